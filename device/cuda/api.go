@@ -1,0 +1,156 @@
+package cuda
+
+import (
+	"structs"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/dylib"
+)
+
+// The driver's types and constants, as cuda.h defines them.
+type (
+	result      int32   // CUresult
+	gpu         int32   // CUdevice
+	attribute   int32   // CUdevice_attribute
+	contextID   uintptr // CUcontext
+	eventID     uintptr // CUevent
+	physicalID  uint64  // CUmemGenericAllocationHandle
+	handleTypes uint32  // CUmemAllocationHandleType
+)
+
+const (
+	success        result = 0
+	errInvalid     result = 1
+	errOutOfMemory result = 2
+	errNotReady    result = 600
+
+	attrHostPageTables attribute = 100
+	attrVirtualMemory  attribute = 102
+	attrPosixHandles   attribute = 103
+	attrRDMA           attribute = 110
+	attrFabricHandles  attribute = 128
+
+	handlePosix  handleTypes = 1
+	handleFabric handleTypes = 8
+
+	allocationPinned       = 1
+	locationDevice         = 1
+	accessReadWrite        = 3
+	granularityRecommended = 1
+	streamNonBlocking      = 1
+	eventDisableTiming     = 2
+
+	streamLegacy    device.StreamID = 1
+	streamPerThread device.StreamID = 2
+)
+
+// fatal reports whether r is one of the errors of a crashed kernel, after which a context runs nothing.
+func (r result) fatal() bool { return r == 700 || r == 702 || r == 710 || r >= 714 && r <= 719 }
+
+// location is CUmemLocation.
+type location struct {
+	_        structs.HostLayout
+	kind, id int32
+}
+
+// properties is CUmemAllocationProp.
+type properties struct {
+	_           structs.HostLayout
+	kind        int32
+	handleTypes handleTypes
+	location    location
+	_           uintptr // Windows only
+	_           uint8   // compression
+	rdma        uint8
+	_           [6]uint8
+}
+
+// access is CUmemAccessDesc.
+type access struct {
+	_        structs.HostLayout
+	location location
+	flags    int32
+}
+
+// api is the part of the driver that this package calls. Tests fill it with a fake.
+type api struct {
+	init           func(flags uint32) result
+	version        func(version *int32) result
+	errorName      func(r result, name **byte) result
+	deviceCount    func(count *int32) result
+	deviceGet      func(g *gpu, ordinal int32) result
+	deviceName     func(name *byte, length int32, g gpu) result
+	deviceMemory   func(total *device.Size, g gpu) result
+	attribute      func(value *int32, a attribute, g gpu) result
+	canAccessPeer  func(can *int32, from, to gpu) result
+	retainContext  func(c *contextID, g gpu) result
+	releaseContext func(g gpu) result
+	pushContext    func(c contextID) result
+	popContext     func(c *contextID) result
+
+	memoryInfo   func(free, total *device.Size) result
+	granularity  func(size *device.Size, p *properties, option uint32) result
+	create       func(h *physicalID, size device.Size, p *properties, flags uint64) result
+	release      func(h physicalID) result
+	reserve      func(p *device.Ptr, size, alignment device.Size, hint device.Ptr, flags uint64) result
+	unreserve    func(p device.Ptr, size device.Size) result
+	mapMemory    func(p device.Ptr, size, offset device.Size, h physicalID, flags uint64) result
+	unmapMemory  func(p device.Ptr, size device.Size) result
+	setAccess    func(p device.Ptr, size device.Size, list *access, count uintptr) result
+	upload       func(dst device.Ptr, src *byte, n device.Size, s device.StreamID) result
+	download     func(dst *byte, src device.Ptr, n device.Size, s device.StreamID) result
+	copyOnDevice func(dst, src device.Ptr, n device.Size, s device.StreamID) result
+	fill         func(dst device.Ptr, value uint8, n device.Size, s device.StreamID) result
+
+	streamCreate  func(s *device.StreamID, flags uint32) result
+	streamDestroy func(s device.StreamID) result
+	streamSync    func(s device.StreamID) result
+	streamContext func(s device.StreamID, c *contextID) result
+	streamWait    func(s device.StreamID, e eventID, flags uint32) result
+	eventCreate   func(e *eventID, flags uint32) result
+	eventDestroy  func(e eventID) result
+	eventRecord   func(e eventID, s device.StreamID) result
+	eventQuery    func(e eventID) result
+}
+
+func bind(l *dylib.Library) (*api, error) {
+	a := new(api)
+	dylib.Bind(l, &a.init, "cuInit")
+	dylib.Bind(l, &a.version, "cuDriverGetVersion")
+	dylib.Bind(l, &a.errorName, "cuGetErrorName")
+	dylib.Bind(l, &a.deviceCount, "cuDeviceGetCount")
+	dylib.Bind(l, &a.deviceGet, "cuDeviceGet")
+	dylib.Bind(l, &a.deviceName, "cuDeviceGetName")
+	dylib.Bind(l, &a.deviceMemory, "cuDeviceTotalMem_v2")
+	dylib.Bind(l, &a.attribute, "cuDeviceGetAttribute")
+	dylib.Bind(l, &a.canAccessPeer, "cuDeviceCanAccessPeer")
+	dylib.Bind(l, &a.retainContext, "cuDevicePrimaryCtxRetain")
+	dylib.Bind(l, &a.releaseContext, "cuDevicePrimaryCtxRelease_v2")
+	dylib.Bind(l, &a.pushContext, "cuCtxPushCurrent_v2")
+	dylib.Bind(l, &a.popContext, "cuCtxPopCurrent_v2")
+
+	dylib.Bind(l, &a.memoryInfo, "cuMemGetInfo_v2")
+	dylib.Bind(l, &a.granularity, "cuMemGetAllocationGranularity")
+	dylib.Bind(l, &a.create, "cuMemCreate")
+	dylib.Bind(l, &a.release, "cuMemRelease")
+	dylib.Bind(l, &a.reserve, "cuMemAddressReserve")
+	dylib.Bind(l, &a.unreserve, "cuMemAddressFree")
+	dylib.Bind(l, &a.mapMemory, "cuMemMap")
+	dylib.Bind(l, &a.unmapMemory, "cuMemUnmap")
+	dylib.Bind(l, &a.setAccess, "cuMemSetAccess")
+	dylib.Bind(l, &a.upload, "cuMemcpyHtoDAsync_v2")
+	dylib.Bind(l, &a.download, "cuMemcpyDtoHAsync_v2")
+	dylib.Bind(l, &a.copyOnDevice, "cuMemcpyDtoDAsync_v2")
+	dylib.Bind(l, &a.fill, "cuMemsetD8Async")
+
+	dylib.Bind(l, &a.streamCreate, "cuStreamCreate")
+	dylib.Bind(l, &a.streamDestroy, "cuStreamDestroy_v2")
+	dylib.Bind(l, &a.streamSync, "cuStreamSynchronize")
+	dylib.Bind(l, &a.streamContext, "cuStreamGetCtx")
+	dylib.Bind(l, &a.streamWait, "cuStreamWaitEvent")
+	dylib.Bind(l, &a.eventCreate, "cuEventCreate")
+	dylib.Bind(l, &a.eventDestroy, "cuEventDestroy_v2")
+	dylib.Bind(l, &a.eventRecord, "cuEventRecord")
+	dylib.Bind(l, &a.eventQuery, "cuEventQuery")
+	return a, l.Err()
+}

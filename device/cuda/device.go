@@ -1,0 +1,197 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/internal/mappings"
+)
+
+// Config chooses a GPU. The zero value is the first.
+type Config struct {
+	Ordinal int
+	// Peers lists other GPUs whose kernels may read and write this one's memory.
+	Peers []int
+}
+
+// Device implements [device.Device] on a GPU.
+type Device struct {
+	api      *api
+	gpu      gpu
+	context  contextID
+	info     device.Info
+	props    properties
+	access   []access
+	standard *stream
+	coherent bool // the GPU reads Go memory directly, so the driver need not stage it
+
+	closed atomic.Bool
+	users  atomic.Int64 // calls in progress, and one for being open; the last releases the context
+
+	mu   sync.Mutex
+	maps mappings.Table[*mapping]
+}
+
+// Open opens a GPU. The same one may be opened many times; the devices then
+// share a context and nothing else.
+func (d *Driver) Open(c Config) (*Device, error) {
+	g, err := d.gpu(c.Ordinal)
+	if err != nil {
+		return nil, err
+	}
+	dev := &Device{api: d.api, gpu: g, info: device.Info{Backend: "cuda", Ordinal: c.Ordinal, HoldsData: true}}
+	dev.standard = &stream{dev: dev}
+	if dev.access, err = d.accessList(g, c); err != nil {
+		return nil, err
+	}
+	if err := d.api.check("cuDevicePrimaryCtxRetain", d.api.retainContext(&dev.context, g)); err != nil {
+		return nil, fmt.Errorf("%v: %w", dev.info, err)
+	}
+	dev.users.Store(1)
+	if err := dev.Do(dev.describe); err != nil {
+		return nil, errors.Join(fmt.Errorf("%v: %w", dev.info, err), dev.leave())
+	}
+	dev.maps = mappings.New[*mapping](dev.info)
+	return dev, nil
+}
+
+func (d *Driver) accessList(owner gpu, c Config) ([]access, error) {
+	var list []access
+	for _, ordinal := range slices.Compact(slices.Sorted(slices.Values(append([]int{c.Ordinal}, c.Peers...)))) {
+		if ordinal != c.Ordinal {
+			peer, err := d.gpu(ordinal)
+			if err != nil {
+				return nil, err
+			}
+			var can int32
+			if err := d.api.check("cuDeviceCanAccessPeer", d.api.canAccessPeer(&can, peer, owner)); err != nil {
+				return nil, err
+			}
+			if can == 0 {
+				return nil, fmt.Errorf("cuda: %w: GPU %d cannot reach the memory of GPU %d", device.ErrInvalid, ordinal, c.Ordinal)
+			}
+		}
+		list = append(list, access{location: location{kind: locationDevice, id: int32(ordinal)}, flags: accessReadWrite})
+	}
+	return list, nil
+}
+
+// describe fills in d.info and d.props.
+func (d *Device) describe() error {
+	a := d.api
+	var errs []error
+	has := func(attr attribute) bool {
+		var value int32
+		// A driver calls an attribute that is newer than itself invalid.
+		if r := a.attribute(&value, attr, d.gpu); r != errInvalid {
+			errs = append(errs, a.check("cuDeviceGetAttribute", r))
+		}
+		return value != 0
+	}
+	d.props = properties{kind: allocationPinned, location: location{kind: locationDevice, id: int32(d.info.Ordinal)}}
+	if has(attrPosixHandles) {
+		d.props.handleTypes = handlePosix
+	}
+	if has(attrRDMA) {
+		d.props.rdma = 1
+	}
+	d.coherent = has(attrHostPageTables)
+	virtual, fabric := has(attrVirtualMemory), has(attrFabricHandles)
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	if !virtual {
+		return fmt.Errorf("%w: this GPU has no virtual memory management", ErrUnavailable)
+	}
+
+	var name [256]byte
+	if err := errors.Join(
+		a.check("cuDeviceGetName", a.deviceName(&name[0], int32(len(name)), d.gpu)),
+		a.check("cuDeviceTotalMem", a.deviceMemory(&d.info.Capacity, d.gpu)),
+		a.check("cuMemGetAllocationGranularity", a.granularity(&d.info.Granularity, &d.props, granularityRecommended)),
+	); err != nil {
+		return err
+	}
+	d.info.Name = unix.ByteSliceToString(name[:])
+	if fabric {
+		return d.tryFabric()
+	}
+	return nil
+}
+
+// Info implements [device.Device].
+func (d *Device) Info() device.Info { return d.info }
+
+// Do calls f on one thread, with this GPU's context current. Wrap calls to CUDA
+// libraries in it: a goroutine changes threads, and a context belongs to a thread.
+func (d *Device) Do(f func() error) (err error) {
+	if !d.enter() {
+		return fmt.Errorf("%v: device is %w", d.info, device.ErrClosed)
+	}
+	defer func() {
+		if leaveErr := d.leave(); err == nil {
+			err = leaveErr
+		}
+	}()
+	return d.inContext(f)
+}
+
+func (d *Device) inContext(f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := d.api.check("cuCtxPushCurrent", d.api.pushContext(d.context)); err != nil {
+		return err
+	}
+	// Popping what was just pushed fails only once the driver has shut down.
+	// To report that would disown whatever f has made.
+	defer d.api.popContext(nil)
+	return f()
+}
+
+// call makes one driver call in the context.
+func (d *Device) call(name string, f func() result) error {
+	return d.Do(func() error { return d.api.check(name, f()) })
+}
+
+// enter keeps the context alive until leave. Unlike a read lock, it never makes
+// Close wait for a call that is stuck in a library.
+func (d *Device) enter() bool {
+	for {
+		n := d.users.Load()
+		if n == 0 || d.closed.Load() {
+			return false
+		}
+		if d.users.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+}
+
+func (d *Device) leave() error {
+	if d.users.Add(-1) > 0 {
+		return nil
+	}
+	return d.api.check("cuDevicePrimaryCtxRelease", d.api.releaseContext(d.gpu))
+}
+
+// Available implements [device.Device].
+func (d *Device) Available() (device.Size, error) {
+	var free, total device.Size
+	err := d.call("cuMemGetInfo", func() result { return d.api.memoryInfo(&free, &total) })
+	return free, err
+}
+
+// Close implements [device.Device].
+func (d *Device) Close() error {
+	if d.closed.Swap(true) {
+		return nil
+	}
+	return errors.Join(d.inContext(d.unmapAll), d.leave())
+}

@@ -1,0 +1,54 @@
+package sim
+
+import (
+	"fmt"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// Op is a kind of driver call.
+type Op string
+
+// The calls that a hook sees.
+const (
+	OpAvailable   Op = "available"
+	OpMap         Op = "map"
+	OpUnmap       Op = "unmap"
+	OpNewStream   Op = "new-stream"
+	OpCloseStream Op = "close-stream"
+	OpNewEvent    Op = "new-event"
+	OpCloseEvent  Op = "close-event"
+	OpRecord      Op = "record"
+	OpQuery       Op = "query"
+	OpWait        Op = "wait"
+	OpSynchronize Op = "synchronize"
+	OpCopy        Op = "copy" // uploads, downloads and fills too
+)
+
+// Call is one driver call. Fields that it has no use for are zero.
+type Call struct {
+	Op     Op
+	Ptr    device.Ptr
+	Size   device.Size
+	Stream device.StreamID
+}
+
+// Intercept has hook called before every driver call, on the caller's goroutine
+// and with no lock held. If hook returns an error, the call returns it and does
+// nothing; if hook blocks, the call stalls. A nil hook removes the last one.
+func (d *Device) Intercept(hook func(Call) error) { d.hook.Store(&hook) }
+
+// do makes one driver call: the hook, then body under the lock.
+func (d *Device) do(c Call, body func() error) error {
+	if hook := d.hook.Load(); hook != nil && *hook != nil {
+		if err := (*hook)(c); err != nil {
+			return fmt.Errorf("%v: %s: %w", d.info, c.Op, err)
+		}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return fmt.Errorf("%v: device is %w", d.info, device.ErrClosed)
+	}
+	return body()
+}

@@ -1,0 +1,49 @@
+// Package dylib loads C libraries at run time, without cgo.
+package dylib
+
+import (
+	"fmt"
+
+	"github.com/ebitengine/purego"
+)
+
+// Library is an open shared library. It is never unloaded: the CUDA driver and
+// NCCL both leave threads running in their code.
+type Library struct {
+	handle  uintptr
+	missing []string
+}
+
+// Open loads a library by path, or by name from the loader's search path.
+func Open(name string) (*Library, error) {
+	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
+	if err != nil {
+		return nil, err
+	}
+	return &Library{handle: handle}, nil
+}
+
+// Bind points *fn at a C function. If there is none, Err reports it.
+func Bind[F any](l *Library, fn *F, name string) {
+	if !BindOptional(l, fn, name) {
+		l.missing = append(l.missing, name)
+	}
+}
+
+// BindOptional points *fn at a C function and reports whether there is one.
+func BindOptional[F any](l *Library, fn *F, name string) bool {
+	address, err := purego.Dlsym(l.handle, name)
+	if err != nil || address == 0 {
+		return false
+	}
+	purego.RegisterFunc(fn, address)
+	return true
+}
+
+// Err names the functions that Bind did not find.
+func (l *Library) Err() error {
+	if len(l.missing) > 0 {
+		return fmt.Errorf("the library lacks %v", l.missing)
+	}
+	return nil
+}

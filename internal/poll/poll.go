@@ -1,0 +1,64 @@
+// Package poll waits for conditions that can only be asked about, such as a GPU event.
+package poll
+
+import (
+	"context"
+	"runtime"
+	"time"
+)
+
+const (
+	spinFor  = 200 * time.Microsecond // an idle stream completes an event well within this
+	maxPause = time.Millisecond
+)
+
+// Until calls done until it reports true or fails, or until ctx ends.
+// It calls done at least once, so a condition that already holds is never missed.
+func Until(ctx context.Context, done func() (bool, error)) error {
+	var start time.Time
+	for {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		if start.IsZero() {
+			start = time.Now()
+		}
+		if waited := time.Since(start); waited < spinFor {
+			runtime.Gosched()
+		} else {
+			time.Sleep(min(waited/8, maxPause))
+		}
+	}
+}
+
+// For is Until with a time limit in place of a context.
+func For(limit time.Duration, done func() (bool, error)) error {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	return Until(ctx, done)
+}
+
+// Closed waits until ch is closed or ctx ends. When both have happened, ch wins.
+func Closed(ctx context.Context, ch <-chan struct{}) error {
+	select {
+	case <-ch:
+	case <-ctx.Done():
+		if !IsClosed(ch) {
+			return context.Cause(ctx)
+		}
+	}
+	return nil
+}
+
+// IsClosed reports whether ch, on which nothing is ever sent, has been closed.
+func IsClosed(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return true
+	default:
+		return false
+	}
+}
