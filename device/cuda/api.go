@@ -45,7 +45,9 @@ const (
 )
 
 // fatal reports whether r is one of the errors of a crashed kernel, after which a context runs nothing.
-func (r result) fatal() bool { return r == 700 || r == 702 || r == 710 || r >= 714 && r <= 719 }
+func (r result) fatal() bool {
+	return r == 226 || r == 700 || r == 702 || r == 710 || r >= 714 && r <= 719
+}
 
 // location is CUmemLocation.
 type location struct {

@@ -1,0 +1,124 @@
+package alloc
+
+import (
+	"fmt"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// Block is allocated memory. It is a small value: copy and compare it freely.
+// Once it is freed, every copy is refused, even if the address is in use again.
+//
+// The zero Block is empty. It is what a request for zero bytes returns, and
+// every call accepts it.
+type Block struct {
+	node *node
+	gen  uint64
+	ptr  device.Ptr
+	size device.Size
+}
+
+// Ptr returns the block's address. What Alloc returns is aligned to 512 bytes.
+func (b Block) Ptr() device.Ptr { return b.ptr }
+
+// Size returns the size that was asked for.
+func (b Block) Size() device.Size { return b.size }
+
+// Slice returns n bytes of b, from offset on. It stands for b in every call but
+// Free, and lives as long as b.
+func (b Block) Slice(offset, n device.Size) (Block, error) {
+	if offset < 0 || n < 0 || n > b.size-offset {
+		return Block{}, fmt.Errorf("alloc: %w: %d bytes at offset %d are outside %v", ErrInvalid, n, offset, b)
+	}
+	if n == 0 {
+		return Block{}, nil
+	}
+	return Block{b.node, b.gen, b.ptr.Add(offset), n}, nil
+}
+
+// String formats b as in "block 0x7f0000000000 (2 MiB)".
+func (b Block) String() string { return fmt.Sprintf("block %v (%v)", b.ptr, b.size) }
+
+// node is a part of a segment, free or not. Nodes are recycled within their
+// heap, whose lock guards every field but heap.
+type node struct {
+	ptr        device.Ptr
+	size       device.Size
+	prev, next *node // neighbours in the segment
+	seg        *segment
+	heap       *heap
+
+	gen       uint64 // rises at each free, which disowns the Blocks given out before
+	requested device.Size
+	uses      *uses // nil unless work off the node's own stream touches it
+
+	left, right, parent *node // in a freeSet
+	priority            uint32
+	class               uint16
+	state               snapshot.State
+	pool                sizePool
+}
+
+func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }
+
+// whole reports whether n is all of its segment.
+func (n *node) whole() bool { return n.prev == nil && n.next == nil }
+
+// lockBlock locks the heap of a block that is live and not empty, and returns it.
+func (a *Allocator) lockBlock(b Block) (*heap, error) {
+	h := b.node.heap
+	if h.alloc != a {
+		return nil, fmt.Errorf("alloc: %v %w", b, ErrForeign)
+	}
+	h.mu.Lock()
+	if h.state == heapClosed {
+		h.mu.Unlock()
+		return nil, errAllocatorClosed
+	}
+	if b.node.gen != b.gen {
+		h.mu.Unlock()
+		return nil, fmt.Errorf("alloc: %v is %w", b, ErrFreed)
+	}
+	return h, nil
+}
+
+// withBlock calls f under the lock of a live block. It skips an empty one.
+func (a *Allocator) withBlock(b Block, f func(*node)) error {
+	if b.node == nil {
+		return a.checkOpen()
+	}
+	h, err := a.lockBlock(b)
+	if err != nil {
+		return err
+	}
+	defer h.mu.Unlock()
+	f(b.node)
+	return nil
+}
+
+// SegmentOf returns the segment that a live block is in. For an empty block it is zero.
+func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
+	err = a.withBlock(b, func(n *node) { seg = n.seg.Segment })
+	return seg, err
+}
+
+// Lookup finds the segment that holds p, and the live block that does, which
+// is empty if there is none. It reports false if p is in no segment.
+func (a *Allocator) Lookup(p device.Ptr) (Segment, Block, bool) {
+	a.mu.Lock()
+	e, ok := a.segments.Covering(p, 1)
+	a.mu.Unlock()
+	if !ok {
+		return Segment{}, Block{}, false
+	}
+	seg := e.Value
+	seg.heap.mu.Lock()
+	defer seg.heap.mu.Unlock()
+	for n := seg.first; n != nil && n.ptr <= p; n = n.next {
+		if n.state == snapshot.Allocated && p < n.ptr.Add(n.requested) {
+			return seg.Segment, n.block(), true
+		}
+	}
+	return seg.Segment, Block{}, true
+}

@@ -1,0 +1,164 @@
+package alloc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// round is how long a longer wait stays on one thing before it looks at the others.
+const round = 10 * time.Millisecond
+
+// miss is an allocation that the cache could not serve at once. Its methods take their own locks.
+type miss struct {
+	*Allocator
+	heap *heap
+	request
+	wanted, least device.Size // segment sizes
+	reclaimed     bool
+	block         Block // the result
+}
+
+func (a *Allocator) allocSlow(h *heap, r request) (Block, error) {
+	m := miss{Allocator: a, heap: h, request: r}
+	h.reap(math.MaxUint64, new(obstacles))
+	if found, err := m.search(); found || err != nil {
+		return m.block, err
+	}
+	wanted, least := a.config.policy.segmentSizes(r)
+	m.wanted, m.least = wanted.RoundUp(a.info.Granularity), least.RoundUp(a.info.Granularity)
+
+	err := m.acquire()
+	if m.reclaimed {
+		a.count(&a.books.Reclaims)
+	}
+	return m.block, err
+}
+
+// acquire takes the steps that the package comment lists, from the second on.
+func (m *miss) acquire() error {
+	if m.least > m.ceiling() {
+		return m.fail(m.describeOOM(m.size, nil)) // no release could help, so the cache is kept
+	}
+	if m.config.policy == Lean {
+		m.reclaimed = m.makeRoom(m.wanted)
+	}
+	if done, err := m.grow(m.wanted); done || err != nil {
+		return err
+	}
+	m.count(&m.books.AllocRetries)
+	for allocated := device.Size(math.MaxInt64); ; {
+		m.count(&m.books.SyncAllStreams)
+		var left obstacles
+		if done, err := m.squeeze(&left); done || err != nil {
+			return err
+		}
+		oom := m.describeOOM(m.size, left.err())
+		if m.config.onOOM == nil || oom.Allocated >= allocated {
+			return m.fail(oom)
+		}
+		if allocated = oom.Allocated; !m.config.onOOM(oom) {
+			return m.fail(oom)
+		}
+	}
+}
+
+// ceiling returns the most that could ever be reserved.
+func (a *Allocator) ceiling() device.Size {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.config.limit > 0 {
+		return min(a.config.limit, a.info.Capacity)
+	}
+	return a.info.Capacity
+}
+
+// search looks in the cache.
+func (m *miss) search() (found bool, err error) {
+	h := m.heap
+	h.mu.Lock()
+	defer h.unlock()
+	if err := h.checkOpen(); err != nil {
+		return false, err
+	}
+	n := h.free[m.pool].bestFit(m.rounded)
+	if n != nil {
+		m.block = h.carve(n, m.size, m.rounded)
+	}
+	return n != nil, nil
+}
+
+// grow serves the request from a new segment. It reports false, with no error, if there is no room for one.
+func (m *miss) grow(size device.Size) (done bool, err error) {
+	h := m.heap
+	seg, err := m.mapSegment(h, m.pool, size)
+	if errors.Is(err, ErrOutOfMemory) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	m.mu.Lock()
+	h.mu.Lock()
+	m.growing--
+	h.incoming--
+	m.mu.Unlock()
+	defer h.unlock()
+	n := h.adopt(seg) // even if h has closed meanwhile: the segment is then released like any idle one
+	if err := h.checkOpen(); err != nil {
+		return false, err
+	}
+	m.block = h.carve(n, m.size, m.rounded)
+	return true, nil
+}
+
+// squeeze releases all it can and tries again, until nothing is in flight any
+// more or the timeout ends. It leaves in left what stood in the way.
+func (m *miss) squeeze(left *obstacles) (done bool, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), m.config.timeout)
+	defer cancel()
+	waitOut(ctx, left, func(now *obstacles) {
+		// What is in flight is noted before the attempts, so that memory which
+		// comes free during them earns another turn.
+		m.reapAll(now)
+		if done, err = m.search(); !done && err == nil {
+			m.reclaimed = m.releaseBriefly(now) || m.reclaimed
+			m.followUp(m.allReleasing(), now)
+			m.noteGrowth(now)
+			done, err = m.search()
+		}
+		if !done && err == nil {
+			done, err = m.grow(m.least)
+		}
+		// So does memory that other goroutines have freed since.
+		more := now.waiting || now.failure == nil && (len(m.idleSegments()) > 0 || len(m.allReleasing()) > 0)
+		now.waiting = more && !done && err == nil
+	})
+	return done, err
+}
+
+func (a *Allocator) describeOOM(size device.Size, cause error) *OOMError {
+	e := &OOMError{Device: a.info, Requested: size, Cause: cause}
+	if free, err := a.dev.Available(); err == nil {
+		e.DeviceFree = free
+	} else {
+		e.Cause = errors.Join(cause, fmt.Errorf("asking for the device's free memory: %w", err))
+	}
+	a.lockAll()
+	defer a.unlockAll()
+	e.Limit, e.Reserved = a.config.limit, a.books.reserved.All.Current
+	e.Allocated = device.Size(a.total(bothPools, allocatedBytes))
+	e.Pending = device.Size(a.total(bothPools, activeBytes)) - e.Allocated
+	return e
+}
+
+func (m *miss) fail(e *OOMError) error {
+	m.count(&m.books.OOMs)
+	m.events.publish(m.events.record(nil, trace.Event{Action: trace.OOM, Stream: m.heap.stream.id, Size: m.rounded, DeviceFree: e.DeviceFree})...)
+	return e
+}

@@ -1,0 +1,207 @@
+package alloc
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"sync"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+type heapState uint8
+
+const (
+	heapOpen    heapState = iota
+	heapRetired           // the stream is closed; its blocks can still be freed
+	heapClosed            // the allocator is closed
+)
+
+// nodesPerSlab is how many nodes a heap asks Go for at a time.
+const nodesPerSlab = 128
+
+// heap holds one stream's segments and blocks. Its methods need mu unless they say otherwise.
+type heap struct {
+	alloc  *Allocator
+	stream *Stream
+	policy Policy
+
+	incoming int // its part of Allocator.growing; guarded by Allocator.mu
+
+	mu     sync.Mutex
+	state  heapState     // written under Allocator.mu too, so either lock may read it
+	outbox []trace.Event // for unlock to deliver
+	spare  *node         // unused nodes, linked by next
+	ledger ledger
+
+	segments []*segment
+	pending  []*node // freed, and waiting for their uses to end; oldest first
+	deferred uint64  // frees that have ever been pending
+	reaping  sync.Mutex
+	random   rand.PCG // treap priorities, which shape the trees and not their order
+
+	free [sizePools]freeSet
+}
+
+// unlock releases mu, then does what had to wait for that. It must not be used
+// under Allocator.mu.
+func (h *heap) unlock() {
+	if h.ledger.overdrawn >= 0 && len(h.outbox) == 0 {
+		h.mu.Unlock()
+		return
+	}
+	h.unlockAndCatchUp()
+}
+
+func (h *heap) unlockAndCatchUp() {
+	var buffer [2]trace.Event
+	events := h.takeOutbox(buffer[:0])
+	overdrawn := h.ledger.overdrawn < 0
+	h.mu.Unlock()
+	if overdrawn {
+		h.alloc.settle()
+	}
+	h.alloc.events.publish(events...)
+}
+
+func (h *heap) takeOutbox(events []trace.Event) []trace.Event {
+	events = append(events, h.outbox...)
+	h.outbox = h.outbox[:0]
+	return events
+}
+
+func (h *heap) emit(action trace.Action, n *node) {
+	if h.alloc.events.wanted.Load() != 0 {
+		h.post(action, n)
+	}
+}
+
+func (h *heap) post(action trace.Action, n *node) {
+	h.outbox = h.alloc.events.record(h.outbox, trace.Event{Action: action, Stream: h.stream.id, Addr: n.ptr, Size: n.requested})
+}
+
+func (h *heap) checkOpen() error {
+	switch h.state {
+	case heapOpen:
+		return nil
+	case heapRetired:
+		return fmt.Errorf("alloc: stream %#x is %w", h.stream.id, ErrClosed)
+	default:
+		return errAllocatorClosed
+	}
+}
+
+func (h *heap) newNode() *node {
+	if h.spare == nil {
+		h.addSlab()
+	}
+	n := h.spare
+	h.spare = n.next
+	return n
+}
+
+func (h *heap) addSlab() {
+	slab := make([]node, nodesPerSlab)
+	for i := range slices.Backward(slab) {
+		slab[i].heap, slab[i].priority = h, uint32(h.random.Uint64())
+		h.recycle(&slab[i])
+	}
+}
+
+func (h *heap) recycle(n *node) { n.next, h.spare = h.spare, n }
+
+// adopt takes in a new segment, and returns its one free node.
+func (h *heap) adopt(seg *segment) *node {
+	n := h.newNode()
+	n.ptr, n.size, n.seg, n.pool, n.prev, n.next = seg.Addr, seg.Size, seg, seg.pool, nil, nil
+	seg.first, seg.index = n, len(h.segments)
+	h.segments = append(h.segments, seg)
+	h.free[n.pool].insert(n)
+	return n
+}
+
+// disown gives up an idle segment.
+func (h *heap) disown(seg *segment) {
+	if !seg.spoiled {
+		h.free[seg.pool].remove(seg.first)
+	}
+	h.recycle(seg.first)
+	seg.first = nil
+	last := len(h.segments) - 1
+	moved := h.segments[last]
+	h.segments[seg.index], moved.index = moved, seg.index
+	h.segments = slices.Delete(h.segments, last, last+1)
+}
+
+// carve hands out the front of the free node n.
+func (h *heap) carve(n *node, requested, rounded device.Size) Block {
+	pool := n.pool
+	set := &h.free[pool]
+	set.remove(n)
+	var fragments, fragmentBytes int64
+	if !n.whole() {
+		fragments, fragmentBytes = -1, -int64(n.size)
+	}
+	if surplus := n.size - rounded; surplus >= h.policy.smallestSplit(pool) {
+		rest := h.newNode()
+		rest.ptr, rest.size, rest.seg, rest.pool = n.ptr.Add(rounded), surplus, n.seg, pool
+		rest.prev, rest.next = n, n.next
+		if n.next != nil {
+			n.next.prev = rest
+		}
+		n.next, n.size = rest, rounded
+		set.insert(rest)
+		fragments, fragmentBytes = fragments+1, fragmentBytes+int64(surplus)
+	}
+	n.state, n.requested = snapshot.Allocated, requested
+	h.ledger.allocate(pool, int64(n.size), int64(requested))
+	h.ledger.fragment(pool, fragments, fragmentBytes)
+	h.emit(trace.Alloc, n)
+	return n.block()
+}
+
+// revoke takes a block from its owner. It stays active until complete.
+func (h *heap) revoke(n *node) {
+	n.gen++
+	h.ledger.requestFree(n.pool, int64(n.size))
+	h.emit(trace.FreeRequested, n)
+}
+
+// complete returns a revoked block to the cache, merged with its free neighbours.
+func (h *heap) complete(n *node) {
+	h.emit(trace.FreeCompleted, n)
+	pool := n.pool
+	set := &h.free[pool]
+	h.ledger.completeFree(pool, int64(n.size), int64(n.requested))
+	n.state = snapshot.Inactive
+
+	fragments, fragmentBytes := int64(1), int64(n.size)
+	if prev := n.prev; prev != nil && prev.state == snapshot.Inactive {
+		set.remove(prev)
+		h.absorbNext(prev)
+		n = prev
+		fragments--
+	}
+	if next := n.next; next != nil && next.state == snapshot.Inactive {
+		set.remove(next)
+		h.absorbNext(n)
+		fragments--
+	}
+	if n.whole() {
+		fragments, fragmentBytes = fragments-1, fragmentBytes-int64(n.size)
+		n.seg.idleSince = h.stream.timeline.now()
+	}
+	set.insert(n)
+	h.ledger.fragment(pool, fragments, fragmentBytes)
+}
+
+func (h *heap) absorbNext(n *node) {
+	gone := n.next
+	n.size += gone.size
+	if n.next = gone.next; n.next != nil {
+		n.next.prev = n
+	}
+	h.recycle(gone)
+}

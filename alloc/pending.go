@@ -1,0 +1,166 @@
+package alloc
+
+import (
+	"math"
+	"slices"
+
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// uses is the work, besides that of its own stream, which touches a block.
+// It does not change once the block is freed, and can then be read without a lock.
+type uses struct {
+	streams []streamUse
+	pins    []*Pin
+	spoiled bool   // by a pin that is no longer listed
+	ticket  uint64 // heap.deferred at the free
+}
+
+type streamUse struct {
+	stream *Stream
+	until  epoch // set at the free
+}
+
+func (n *node) ensureUses() *uses {
+	if n.uses == nil {
+		n.uses = new(uses)
+	}
+	return n.uses
+}
+
+// ended goes by what is known already, and makes no driver call.
+func (u *uses) ended() bool {
+	for _, use := range u.streams {
+		if !use.stream.timeline.passed(use.until) {
+			return false
+		}
+	}
+	return !slices.ContainsFunc(u.pins, (*Pin).held)
+}
+
+// RecordStream says that work on s uses b, as PyTorch's record_stream does. After
+// b is freed, it is not reused until s has finished all that was enqueued by then.
+// It does not order s after b's own stream: that is the caller's job.
+func (a *Allocator) RecordStream(b Block, s *Stream) error {
+	s, err := a.Resolve(s)
+	if err != nil {
+		return err
+	}
+	return a.withBlock(b, func(n *node) {
+		if n.heap == &s.heap {
+			return
+		}
+		u := n.ensureUses()
+		// Streams that have closed since will touch nothing more.
+		u.streams = slices.DeleteFunc(u.streams, func(use streamUse) bool {
+			return use.stream == s || use.stream.timeline.over()
+		})
+		u.streams = append(u.streams, streamUse{stream: s})
+	})
+}
+
+// deferFree puts a revoked block that has uses on the pending list, unless they have ended already.
+func (h *heap) deferFree(n *node) {
+	u := n.uses
+	for i := range u.streams {
+		u.streams[i].until = u.streams[i].stream.timeline.now()
+	}
+	if u.ended() {
+		h.endUses(n)
+		return
+	}
+	h.deferred++
+	n.state, u.ticket = snapshot.PendingFree, h.deferred
+	h.pending = append(h.pending, n)
+}
+
+// mark records the events that a freed block waits for, now, so that it does not
+// also wait for later work. It must be called with no lock held.
+func (u *uses) mark() {
+	for _, use := range u.streams {
+		// The free stands even if this fails: reap tries again, and reports it.
+		_ = use.stream.timeline.advance(use.until)
+	}
+}
+
+// endUses completes the free of a block whose uses have ended, unless one of them failed.
+func (h *heap) endUses(n *node) {
+	failed := n.uses.failed()
+	n.uses = nil
+	if !failed {
+		h.complete(n)
+		return
+	}
+	n.state = snapshot.PendingFree // for good: it is on no list, and only condemn ends it
+	n.seg.spoilage++
+}
+
+// condemn makes a segment idle, and keeps it out of use, if spoiled blocks are all that is left in it.
+func (h *heap) condemn(seg *segment) {
+	var spoiled []*node
+	for n := seg.first; n != nil; n = n.next {
+		if n.state == snapshot.Allocated || n.uses != nil {
+			return
+		}
+		if n.state == snapshot.PendingFree {
+			spoiled = append(spoiled, n)
+		}
+	}
+	for _, n := range spoiled {
+		h.complete(n)
+	}
+	h.free[seg.pool].remove(seg.first)
+	seg.spoilage, seg.spoiled = 0, true
+}
+
+// reap completes the pending frees whose uses have ended. It notes in left what
+// holds up the others, among the first upTo frees ever deferred. It takes its own locks.
+func (h *heap) reap(upTo uint64, left *obstacles) {
+	h.reaping.Lock()
+	h.mu.Lock()
+	waiting := make([]*uses, len(h.pending))
+	for i, n := range h.pending {
+		waiting[i] = n.uses
+	}
+	h.mu.Unlock()
+
+	// Newest first, so that one call per stream covers all its epochs.
+	var polled, failed []*Stream
+	for _, u := range slices.Backward(waiting) {
+		for _, use := range u.streams {
+			s := use.stream
+			if !slices.Contains(polled, s) {
+				polled = append(polled, s)
+				if err := s.timeline.advance(use.until); err != nil {
+					left.fail(err)
+					failed = append(failed, s)
+				}
+			}
+			if u.ticket <= upTo && !s.timeline.passed(use.until) && !slices.Contains(failed, s) {
+				left.stream(s.id)
+			}
+		}
+		for _, p := range u.pins {
+			if p.poll() && u.ticket <= upTo {
+				left.holder(p.holder)
+			}
+		}
+	}
+
+	h.mu.Lock()
+	h.pending = slices.DeleteFunc(h.pending, func(n *node) bool {
+		if !n.uses.ended() {
+			return false
+		}
+		h.endUses(n)
+		return true
+	})
+	h.reaping.Unlock()
+	h.unlock()
+}
+
+func (a *Allocator) reapAll(left *obstacles) {
+	for _, s := range a.allStreams() {
+		s.heap.reap(math.MaxUint64, left)
+	}
+}

@@ -1,0 +1,66 @@
+package alloc
+
+import (
+	"fmt"
+	"slices"
+	"sync/atomic"
+)
+
+const (
+	pinHeld uint32 = iota
+	pinReleased
+	pinSpoiled
+)
+
+// Pin stands for work that uses blocks and that can fail, such as a collective.
+// A pinned block may be freed, but is not reused until the pin is released.
+type Pin struct {
+	holder string
+	check  func()
+	state  atomic.Uint32
+}
+
+// NewPin returns a pin that errors will name by holder. When the allocator wants
+// a block back it calls check, if not nil, with no heap locked: check should see
+// whether the work has ended, without waiting and without calling the allocator,
+// and if so call Release or Spoil.
+func NewPin(holder string, check func()) *Pin { return &Pin{holder: holder, check: check} }
+
+// Release says that the work has ended well. Only the first Release or Spoil counts.
+func (p *Pin) Release() { p.state.CompareAndSwap(pinHeld, pinReleased) }
+
+// Spoil says that the work has failed: this device is done with the blocks, but
+// a peer may still write to them. Once freed they are never handed out again.
+// Their segment is released when nothing else in it is in use.
+func (p *Pin) Spoil() { p.state.CompareAndSwap(pinHeld, pinSpoiled) }
+
+func (p *Pin) held() bool { return p.state.Load() == pinHeld }
+
+// poll is held, after giving the owner a chance to let go.
+func (p *Pin) poll() bool {
+	if p.check != nil && p.held() {
+		p.check()
+	}
+	return p.held()
+}
+
+// Pin puts a live block under p.
+func (a *Allocator) Pin(b Block, p *Pin) error {
+	if p == nil {
+		return fmt.Errorf("alloc: %w: nil pin", ErrInvalid)
+	}
+	return a.withBlock(b, func(n *node) {
+		u := n.ensureUses()
+		// A long-lived block sees many pins: forget those that have ended.
+		for len(u.pins) > 0 && !u.pins[0].held() {
+			u.spoiled = u.spoiled || u.pins[0].state.Load() == pinSpoiled
+			u.pins[0], u.pins = nil, u.pins[1:]
+		}
+		u.pins = append(u.pins, p)
+	})
+}
+
+// failed reports whether failed work has used the block. It needs the heap's lock.
+func (u *uses) failed() bool {
+	return u.spoiled || slices.ContainsFunc(u.pins, func(p *Pin) bool { return p.state.Load() == pinSpoiled })
+}

@@ -1,0 +1,250 @@
+package alloc
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+// Everything in this file takes its own locks unless it says otherwise.
+
+// candidate is a segment that was idle when it was listed. It stays in the cache,
+// and may be taken again, until retire.
+type candidate struct {
+	*segment
+	since epoch
+}
+
+func (c candidate) timeline() *timeline { return &c.heap.stream.timeline }
+
+// idleSegments appends h's to list.
+func (h *heap) idleSegments(list []candidate) []candidate {
+	h.mu.Lock()
+	defer h.unlock()
+	for _, seg := range h.segments {
+		if seg.spoilage > 0 {
+			h.condemn(seg)
+		}
+		if seg.idle() {
+			list = append(list, candidate{seg, seg.idleSince})
+		}
+	}
+	return list
+}
+
+// idleSegments lists those of all streams: largest first, then oldest.
+func (a *Allocator) idleSegments() (list []candidate) {
+	for _, s := range a.allStreams() {
+		list = s.heap.idleSegments(list)
+	}
+	slices.SortFunc(list, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(x.ID, y.ID)) })
+	return list
+}
+
+// segmentsByAge needs a.mu.
+func (a *Allocator) segmentsByAge() []*segment {
+	list := make([]*segment, 0, a.segments.Len())
+	for e := range a.segments.All() {
+		list = append(list, e.Value)
+	}
+	slices.SortFunc(list, func(x, y *segment) int { return cmp.Compare(x.ID, y.ID) })
+	return list
+}
+
+// release retires each candidate as soon as its stream and its watchers allow,
+// and waits until those are unmapped. It reports whether it retired any, and
+// notes in left what it was still waiting for when ctx ended.
+func (a *Allocator) release(ctx context.Context, candidates []candidate, left *obstacles) bool {
+	var retired []*segment
+	var now obstacles
+	_ = poll.Until(ctx, func() (bool, error) { // what an expired wait leaves is in now
+		now = obstacles{failure: now.failure}
+		var ready []candidate
+		ready, candidates = pastTheirStreams(candidates, &now)
+		slow := a.slowWatchers(ctx, ready)
+		for _, c := range ready {
+			switch blocker, forGood := a.heldBy(c.segment, slow); {
+			case forGood:
+				now.fail(abandoned(c.segment, blocker))
+			case blocker != nil:
+				now.holder(blocker.name)
+				candidates = append(candidates, c)
+			case a.retire(c.segment):
+				retired = append(retired, c.segment)
+			}
+		}
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		for _, seg := range retired {
+			seg.noteProgress(&now)
+		}
+		return !now.waiting, nil
+	})
+	left.add(&now)
+	return len(retired) > 0
+}
+
+// pastTheirStreams splits candidates into those that their stream is done with
+// and those to wait for. It drops those whose stream cannot be asked.
+func pastTheirStreams(candidates []candidate, left *obstacles) (ready, waiting []candidate) {
+	newest := map[*timeline]epoch{}
+	for _, c := range candidates {
+		newest[c.timeline()] = max(newest[c.timeline()], c.since)
+	}
+	failures := map[*timeline]error{}
+	for _, c := range candidates {
+		t := c.timeline()
+		if _, asked := failures[t]; !asked {
+			failures[t] = t.advance(newest[t])
+		}
+		switch {
+		case t.passed(c.since):
+			ready = append(ready, c)
+		case failures[t] != nil:
+			left.fail(failures[t])
+		default:
+			left.stream(c.heap.stream.id)
+			waiting = append(waiting, c)
+		}
+	}
+	return ready, waiting
+}
+
+// slowWatchers returns those that hold a candidate and would not give it up
+// soon. To retire it would only make it useless: neither cached nor free.
+func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate) []*Watch {
+	var holders []*Watch
+	a.mu.Lock()
+	for _, c := range candidates {
+		for _, l := range c.leases {
+			if l.state.Load() == leaseClaimed && !slices.Contains(holders, l.watch) {
+				holders = append(holders, l.watch)
+			}
+		}
+	}
+	a.mu.Unlock()
+	return slices.DeleteFunc(holders, func(w *Watch) bool {
+		ctx, cancel := context.WithTimeout(ctx, round)
+		defer cancel()
+		return w.watcher.Ready(ctx)
+	})
+}
+
+// heldBy returns a watcher that has abandoned seg, or else one of slow that holds it.
+func (a *Allocator) heldBy(seg *segment, slow []*Watch) (w *Watch, forGood bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, l := range seg.leases {
+		switch state := l.state.Load(); {
+		case state == leaseAbandoned:
+			return l.watch, true
+		case state == leaseClaimed && slices.Contains(slow, l.watch):
+			w = l.watch
+		}
+	}
+	return w, false
+}
+
+func abandoned(seg *segment, by *Watch) error {
+	return fmt.Errorf("%v stays mapped, since %q could not let go of it", seg.Segment, by.name)
+}
+
+// noteProgress notes what a retired segment is waiting for. It needs a.mu.
+func (s *segment) noteProgress(left *obstacles) {
+	if s.phase != recalling {
+		left.waiting = left.waiting || s.phase != unmapped
+		return
+	}
+	if s.unmapErr != nil {
+		left.fail(s.unmapErr)
+	}
+	for _, l := range s.leases {
+		if l.state.Load() == leaseAbandoned {
+			left.fail(abandoned(s, l.watch))
+		} else {
+			left.holder(l.watch.name)
+		}
+	}
+}
+
+// allReleasing returns a copy of a.releasing.
+func (a *Allocator) allReleasing() []*segment {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.Clone(a.releasing)
+}
+
+// followUp tries again to unmap those of the retired segments for which that
+// has failed, and notes what the rest are waiting for.
+func (a *Allocator) followUp(retired []*segment, left *obstacles) {
+	for _, seg := range retired {
+		a.mu.Lock()
+		a.unmapAndUnlock(seg)
+		a.mu.Lock()
+		seg.noteProgress(left)
+		a.mu.Unlock()
+	}
+}
+
+// awaitUnmapped waits for the segments that have been retired so far.
+func (a *Allocator) awaitUnmapped(ctx context.Context, left *obstacles) {
+	retired := a.allReleasing()
+	waitOut(ctx, left, func(now *obstacles) { a.followUp(retired, now) })
+}
+
+// waitOut calls look until it finds nothing to wait for or ctx ends, and adds its last findings to left.
+func waitOut(ctx context.Context, left *obstacles, look func(*obstacles)) {
+	var now obstacles
+	_ = poll.Until(ctx, func() (bool, error) { // what an expired wait leaves is in now
+		now = obstacles{}
+		look(&now)
+		return !now.waiting, nil
+	})
+	left.add(&now)
+}
+
+// EmptyCache gives every idle segment back to the device. It waits for the frees
+// that are pending, and for streams and watchers to be done with those segments.
+// If the timeout ends first, it has released what it could, and returns a [*BusyError].
+func (a *Allocator) EmptyCache() error {
+	if err := a.checkOpen(); err != nil {
+		return err
+	}
+	a.count(&a.books.SyncAllStreams)
+	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
+	defer cancel()
+
+	// Frees made from here on are not waited for, or a busy program could keep this going.
+	streams := a.allStreams()
+	upTo := make([]uint64, len(streams))
+	for i, s := range streams {
+		s.heap.mu.Lock()
+		upTo[i] = s.heap.deferred
+		s.heap.mu.Unlock()
+	}
+	var left obstacles
+	waitOut(ctx, &left, func(now *obstacles) {
+		for i, s := range streams {
+			s.heap.reap(upTo[i], now)
+		}
+		if now.waiting {
+			a.releaseBriefly(new(obstacles)) // one hung stream must not hold up the rest
+		}
+	})
+	a.release(ctx, a.idleSegments(), &left)
+	a.awaitUnmapped(ctx, &left)
+	if err := left.err(); err != nil {
+		return fmt.Errorf("alloc: emptying the cache: %w", err)
+	}
+	return nil
+}
+
+// releaseBriefly spends one round on releasing every idle segment.
+func (a *Allocator) releaseBriefly(left *obstacles) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), round)
+	defer cancel()
+	return a.release(ctx, a.idleSegments(), left)
+}

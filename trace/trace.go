@@ -1,0 +1,71 @@
+// Package trace defines the events that an allocator emits, and a ring that keeps the latest.
+package trace
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// Action is what happened. The actions are PyTorch's.
+type Action uint8
+
+// The actions. An allocator emits all but the last three, which only recordings hold.
+const (
+	Unknown       Action = iota // in a recording: an action that is not listed here
+	Alloc                       // a block was handed out
+	FreeRequested               // its owner freed it
+	FreeCompleted               // other streams are done with it too
+	SegmentAlloc                // a segment is mapped, and no block of it is handed out yet
+	SegmentFree                 // a segment has left the cache, and is still mapped
+	OOM                         // an allocation failed
+	Snapshot                    // a snapshot was taken
+	SegmentMap                  // pages were added to an expandable segment
+	SegmentUnmap                // pages were taken from one
+	Annotate                    // the program attached a note
+)
+
+var actionNames = [...]string{
+	Unknown: "unknown", Alloc: "alloc", FreeRequested: "free_requested", FreeCompleted: "free_completed",
+	SegmentAlloc: "segment_alloc", SegmentFree: "segment_free", OOM: "oom", Snapshot: "snapshot",
+	SegmentMap: "segment_map", SegmentUnmap: "segment_unmap", Annotate: "annotate",
+}
+
+// String returns PyTorch's name for the action.
+func (a Action) String() string {
+	if int(a) >= len(actionNames) {
+		a = Unknown
+	}
+	return actionNames[a]
+}
+
+// ActionNamed returns the action that PyTorch calls name, or [Unknown].
+func ActionNamed(name string) Action {
+	return Action(max(slices.Index(actionNames[:], name), 0))
+}
+
+// Event is one thing that an allocator did.
+type Event struct {
+	// Seq counts an allocator's events from 1, in the order in which they took effect.
+	Seq    uint64
+	Action Action
+	Device int
+	Stream device.StreamID
+	Addr   device.Ptr
+	// Size is the size that was asked for, for a block; the rounded request, for
+	// OOM; the active bytes, for Snapshot; and the whole size, for a segment.
+	Size device.Size
+	// DeviceFree is the memory that the device had left, for OOM.
+	DeviceFree device.Size
+	UnixMicro  int64
+}
+
+// String formats e as in "SEGMENT_ALLOC 0x7f0000000000 2 MiB stream 0x0".
+func (e Event) String() string {
+	return fmt.Sprintf("%s %v %v stream %#x", strings.ToUpper(e.Action.String()), e.Addr, e.Size, e.Stream)
+}
+
+// Subscriber is a function that is told of events.
+type Subscriber func(Event)
