@@ -1,0 +1,146 @@
+package comm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// ErrAborted means that the communicator was aborted.
+var ErrAborted = hooks.ErrAborted
+
+// Comm is one rank of a communicator. It is safe for concurrent use.
+type Comm struct {
+	engine     Engine
+	alloc      *alloc.Allocator
+	attachment *hooks.Attachment
+	name       string
+
+	revoked     atomic.Bool
+	interrupted atomic.Bool // a launch has failed
+
+	mu         sync.Mutex
+	unfinished []*Work // oldest first
+}
+
+// Attach makes a Comm of an engine, and registers the segments there are now.
+// If it fails, an engine that is owned is aborted, and any other is detached.
+func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*Comm, error) {
+	if engine == nil {
+		return nil, fmt.Errorf("comm: %w: nil engine", alloc.ErrInvalid)
+	}
+	c := &Comm{engine: engine, name: name}
+	var err error
+	if c.attachment, err = h.Attach(name, target{engine, c}); err != nil {
+		if engine.Owned() {
+			err = errors.Join(err, engine.Abort())
+		}
+		return nil, err
+	}
+	c.alloc = h.Allocator()
+	if err := c.attachment.Sync(ctx); err != nil {
+		c.attachment.Fail(err)
+		return nil, c.attachment.Close(context.WithoutCancel(ctx))
+	}
+	return c, nil
+}
+
+// Name returns what errors and snapshots call the communicator.
+func (c *Comm) Name() string { return c.name }
+
+// Rank returns this rank's index, from 0.
+func (c *Comm) Rank() int { return c.engine.Rank() }
+
+// Size returns the number of ranks.
+func (c *Comm) Size() int { return c.engine.Size() }
+
+// Segments returns the segments that are registered now, oldest first.
+func (c *Comm) Segments() []alloc.Segment { return c.attachment.Segments() }
+
+// Err returns nil while the communicator can be used, and after that, why not.
+// One that has failed must still be closed or aborted.
+func (c *Comm) Err() error {
+	c.attachment.Fail(c.engine.Err())
+	return c.attachment.Err()
+}
+
+// AllGather enqueues on s, where nil is the default stream, a copy of every
+// rank's send into recv, in rank order. To work in place, send is this rank's
+// slice of recv.
+func (c *Comm) AllGather(ctx context.Context, send, recv alloc.Block, s *alloc.Stream) (*Work, error) {
+	return c.run(ctx, Op{Kind: AllGather, Type: Uint8}, send, recv, s)
+}
+
+// AllReduce enqueues on s, where nil is the default stream, the element-wise
+// reduction of every rank's send into recv. To work in place, they are the same.
+func (c *Comm) AllReduce(ctx context.Context, send, recv alloc.Block, t DataType, r Reduction, s *alloc.Stream) (*Work, error) {
+	return c.run(ctx, Op{Kind: AllReduce, Type: t, Reduction: r}, send, recv, s)
+}
+
+func (c *Comm) run(ctx context.Context, op Op, send, recv alloc.Block, s *alloc.Stream) (*Work, error) {
+	s, err := c.prepare(&op, send, recv, s)
+	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
+		return nil, fmt.Errorf("%s: %s: %w", c.name, op.Kind, err)
+	}
+	g, err := c.Lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := g.Use(s, send, recv); err != nil {
+		g.release(nil)
+		return nil, err
+	}
+	if send.Size() > 0 {
+		if err = c.engine.Launch(ctx, op); err != nil {
+			err = fmt.Errorf("%s: %w", op.Kind, err)
+		}
+	}
+	return g.finish(err)
+}
+
+func (c *Comm) prepare(op *Op, send, recv alloc.Block, s *alloc.Stream) (*alloc.Stream, error) {
+	s, err := c.alloc.Resolve(s)
+	if err != nil {
+		return nil, err
+	}
+	op.Stream = s.Raw()
+	if op.Send, err = c.buffer(send); err != nil {
+		return nil, err
+	}
+	if op.Recv, err = c.buffer(recv); err != nil {
+		return nil, err
+	}
+	return s, op.check(c.Rank(), c.Size())
+}
+
+func (c *Comm) buffer(b alloc.Block) (Buffer, error) {
+	seg, err := c.alloc.SegmentOf(b)
+	return Buffer{b.Ptr(), b.Size(), seg}, err
+}
+
+// Close waits for unfinished work, deregisters every segment and destroys the
+// communicator. Every rank should call it. If the communicator has failed, or
+// ctx ends first, it is aborted instead, and the error says so.
+//
+// An adopted communicator is only detached: it stays alive, and is the
+// application's to destroy once [Comm.Done] is closed.
+//
+// A ctx without a deadline gets the allocator's timeout.
+func (c *Comm) Close(ctx context.Context) error {
+	c.attachment.Fail(c.engine.Err())
+	return c.attachment.Close(ctx)
+}
+
+// Abort stops unfinished work, frees any goroutine that is blocked in the
+// communicator, deregisters every segment and destroys it, adopted or not.
+// It needs no help from the peers. Deadlines are as for Close.
+func (c *Comm) Abort(ctx context.Context) error { return c.attachment.Abort(ctx) }
+
+// Done is closed when a Close or Abort has finished, even one that timed out first.
+func (c *Comm) Done() <-chan struct{} { return c.attachment.Done() }

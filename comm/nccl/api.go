@@ -1,0 +1,117 @@
+package nccl
+
+import (
+	"fmt"
+	"math"
+	"structs"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/dylib"
+)
+
+// result is ncclResult_t.
+type result int32
+
+const (
+	success    result = 0
+	inProgress result = 7
+)
+
+// rawID is ncclUniqueId, which C takes by value.
+type rawID struct {
+	_     structs.HostLayout
+	bytes UniqueID
+}
+
+// config is ncclConfig_t as of the oldest version supported. NCCL takes the
+// fields that are newer than the stated size and version as unset.
+type config struct {
+	_        structs.HostLayout
+	size     uintptr
+	magic    uint32
+	version  uint32
+	blocking int32
+
+	cgaClusterSize, minCTAs, maxCTAs int32
+	netName                          uintptr
+	splitShare, padding              int32
+}
+
+func newConfig(blocking bool) *config {
+	const unset = math.MinInt32
+	c := &config{
+		size: unsafe.Sizeof(config{}), magic: 0xcafebeef, version: uint32(MinVersion),
+		cgaClusterSize: unset, minCTAs: unset, maxCTAs: unset, splitShare: unset, padding: unset,
+	}
+	if blocking {
+		c.blocking = 1
+	}
+	return c
+}
+
+// api is the part of NCCL that this package calls. Tests fill it with a fake.
+type api struct {
+	errorString func(r result) *byte
+	lastError   func(c Handle) *byte
+	uniqueID    func(id *rawID) result
+	initRank    func(c *Handle, size int32, id rawID, rank int32, cfg *config) result
+	size        func(c Handle, size *int32) result
+	rank        func(c Handle, rank *int32) result
+	device      func(c Handle, ordinal *int32) result
+	asyncError  func(c Handle, state *result) result
+	register    func(c Handle, p device.Ptr, size device.Size, h *hooks.Handle) result
+	deregister  func(c Handle, h hooks.Handle) result
+	allGather   func(send, recv device.Ptr, count uintptr, dataType int32, c Handle, s device.StreamID) result
+	allReduce   func(send, recv device.Ptr, count uintptr, dataType, reduction int32, c Handle, s device.StreamID) result
+	revoke      func(c Handle, flags int32) result // nil before 2.28.7
+	abort       func(c Handle) result
+	destroy     func(c Handle) result
+}
+
+func bind(l *dylib.Library) (*api, error) {
+	a := new(api)
+	dylib.Bind(l, &a.errorString, "ncclGetErrorString")
+	dylib.Bind(l, &a.lastError, "ncclGetLastError")
+	dylib.Bind(l, &a.uniqueID, "ncclGetUniqueId")
+	dylib.Bind(l, &a.initRank, "ncclCommInitRankConfig")
+	dylib.Bind(l, &a.size, "ncclCommCount")
+	dylib.Bind(l, &a.rank, "ncclCommUserRank")
+	dylib.Bind(l, &a.device, "ncclCommCuDevice")
+	dylib.Bind(l, &a.asyncError, "ncclCommGetAsyncError")
+	dylib.Bind(l, &a.register, "ncclCommRegister")
+	dylib.Bind(l, &a.deregister, "ncclCommDeregister")
+	dylib.Bind(l, &a.allGather, "ncclAllGather")
+	dylib.Bind(l, &a.allReduce, "ncclAllReduce")
+	dylib.BindOptional(l, &a.revoke, "ncclCommRevoke")
+	dylib.Bind(l, &a.abort, "ncclCommAbort")
+	dylib.Bind(l, &a.destroy, "ncclCommDestroy")
+	return a, l.Err()
+}
+
+// Error is an NCCL call that failed.
+type Error struct {
+	Call string // such as "ncclAllGather"
+	Code int    // the ncclResult_t
+	Text string // NCCL's words for the code
+	// LastWarning is the last warning in the process, which usually gives the cause.
+	LastWarning string
+}
+
+func (e *Error) Error() string {
+	text := fmt.Sprintf("%s: %s (%d)", e.Call, e.Text, e.Code)
+	if e.LastWarning != "" {
+		text += "; NCCL's last warning: " + e.LastWarning
+	}
+	return text
+}
+
+func (a *api) check(call string, r result) error {
+	if r == success {
+		return nil
+	}
+	return &Error{call, int(r), unix.BytePtrToString(a.errorString(r)), unix.BytePtrToString(a.lastError(0))}
+}

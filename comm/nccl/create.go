@@ -1,0 +1,160 @@
+package nccl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"sync"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// gpu is what NCCL needs of a device: a way to make its context current.
+type gpu interface {
+	device.Device
+	Do(func() error) error
+}
+
+func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
+	if h == nil || h.Allocator() == nil {
+		return nil, fmt.Errorf("nccl: %w: nil hooks", alloc.ErrInvalid)
+	}
+	dev := h.Allocator().Device()
+	g, ok := dev.(gpu)
+	if !ok {
+		return nil, fmt.Errorf("nccl: %w: %v is not a GPU; package local runs on any device", alloc.ErrInvalid, dev.Info())
+	}
+	return &engine{lib: l, api: l.api, gpu: g}, nil
+}
+
+// Create makes one rank of a communicator of size ranks, on the GPU of h.
+// It returns when all ranks have called it with the same id.
+//
+// If ctx ends first, it returns at once. NCCL's set-up cannot always be
+// interrupted; it is then left on a thread of its own, and aborted if it ever ends.
+func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank, size int) (*comm.Comm, error) {
+	if rank < 0 || rank >= size || size > math.MaxInt32 {
+		return nil, fmt.Errorf("nccl: %w: no rank %d among %d", alloc.ErrInvalid, rank, size)
+	}
+	if id == (UniqueID{}) {
+		return nil, fmt.Errorf("nccl: %w: the id is empty; get one from NewUniqueID", alloc.ErrInvalid)
+	}
+	e, err := l.newEngine(h)
+	if err != nil {
+		return nil, err
+	}
+	e.rank, e.size, e.owned = rank, size, true
+
+	made := make(chan error)
+	go func() {
+		err := e.init(ctx, id)
+		if err != nil && e.handle != 0 {
+			err = errors.Join(err, e.Abort())
+		}
+		select {
+		case made <- err:
+		case <-ctx.Done():
+			_ = e.Abort() // nobody is left to tell
+		}
+	}()
+	select {
+	case err = <-made:
+	case <-ctx.Done():
+		err = fmt.Errorf("waiting for the other ranks: %w", context.Cause(ctx))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("creating %s: %w", e.name(), err)
+	}
+	return l.attach(ctx, h, e)
+}
+
+// CreateAll makes a communicator whose ranks are all in this process, one on each of the given hooks.
+func (l *Library) CreateAll(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm.Comm, error) {
+	if len(ranks) == 0 {
+		return nil, fmt.Errorf("nccl: %w: no ranks", alloc.ErrInvalid)
+	}
+	for _, h := range ranks {
+		if _, err := l.newEngine(h); err != nil {
+			return nil, err
+		}
+	}
+	id, err := l.NewUniqueID()
+	if err != nil {
+		return nil, err
+	}
+	together, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	comms := make([]*comm.Comm, len(ranks))
+	var wg sync.WaitGroup
+	var first sync.Once
+	for rank, h := range ranks {
+		wg.Go(func() {
+			c, failure := l.Create(together, h, id, rank, len(ranks))
+			if comms[rank] = c; failure != nil {
+				first.Do(func() { err = failure })
+				cancel(failure)
+			}
+		})
+	}
+	wg.Wait()
+	if err == nil {
+		return comms, nil
+	}
+	for _, c := range comms {
+		if c != nil {
+			err = errors.Join(err, c.Abort(context.WithoutCancel(ctx)))
+		}
+	}
+	return nil, err
+}
+
+// Adopt keeps every segment of h registered with a communicator that the
+// application made, with this same library and on the GPU of h.
+//
+// From now on the application must hold [comm.Comm.Lock] round its own calls on
+// the handle. [comm.Comm.Close] detaches, and leaves the communicator alive.
+func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle) (*comm.Comm, error) {
+	if handle == 0 {
+		return nil, fmt.Errorf("nccl: %w: null communicator", alloc.ErrInvalid)
+	}
+	e, err := l.newEngine(h)
+	if err != nil {
+		return nil, err
+	}
+	e.handle = handle
+	if err := e.describe(ctx); err != nil {
+		return nil, fmt.Errorf("nccl: adopting %#x: %w", handle, err)
+	}
+	return l.attach(ctx, h, e)
+}
+
+// attach refuses a handle that is attached already, since it would have two locks.
+func (l *Library) attach(ctx context.Context, h *hooks.Hooks, e *engine) (*comm.Comm, error) {
+	l.mu.Lock()
+	// A new communicator proves that the last one at its address is gone.
+	if old := l.live[e.handle]; old != nil && !e.owned && !old.detached() {
+		l.mu.Unlock()
+		return nil, fmt.Errorf("nccl: %w: communicator %#x is attached already", alloc.ErrInvalid, e.handle)
+	}
+	maps.DeleteFunc(l.live, func(_ Handle, old *engine) bool { return old.detached() })
+	l.live[e.handle] = e
+	l.mu.Unlock()
+
+	c, err := comm.Attach(ctx, h, e.name(), e)
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err != nil {
+		if l.live[e.handle] == e {
+			delete(l.live, e.handle)
+		}
+		return nil, err
+	}
+	e.done = c.Done()
+	return c, nil
+}

@@ -1,0 +1,180 @@
+package nccl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+// engine implements [comm.Engine] on an ncclComm_t, blocking or not.
+type engine struct {
+	lib        *Library
+	api        *api
+	gpu        gpu
+	handle     Handle
+	rank, size int
+	owned      bool
+	done       <-chan struct{} // the Comm's; guarded by Library.mu
+
+	giveUp atomic.Bool // an abort has begun: stop waiting for calls in progress
+
+	// life keeps Err, which takes no other lock, away from a handle that is being destroyed.
+	life  sync.RWMutex
+	ended bool
+}
+
+func (e *engine) Rank() int   { return e.rank }
+func (e *engine) Size() int   { return e.size }
+func (e *engine) Owned() bool { return e.owned }
+
+func (e *engine) name() string { return fmt.Sprintf("nccl rank %d of %d", e.rank, e.size) }
+
+// detached needs Library.mu.
+func (e *engine) detached() bool { return poll.IsClosed(e.done) }
+
+// init makes a blocking communicator if a revoke can free a thread that hangs in
+// it. Otherwise only a non-blocking one can be aborted safely.
+func (e *engine) init(ctx context.Context, id UniqueID) error {
+	return e.call(ctx, "ncclCommInitRankConfig", func() result {
+		return e.api.initRank(&e.handle, int32(e.size), rawID{bytes: id}, int32(e.rank), newConfig(e.lib.CanRevoke()))
+	})
+}
+
+// describe asks an adopted communicator about itself.
+func (e *engine) describe(ctx context.Context) error {
+	if err := e.await(ctx, "ncclCommGetAsyncError"); err != nil {
+		return err
+	}
+	var rank, size, ordinal int32
+	if err := errors.Join(
+		e.api.check("ncclCommUserRank", e.api.rank(e.handle, &rank)),
+		e.api.check("ncclCommCount", e.api.size(e.handle, &size)),
+		e.api.check("ncclCommCuDevice", e.api.device(e.handle, &ordinal)),
+	); err != nil {
+		return err
+	}
+	if info := e.gpu.Info(); int(ordinal) != info.Ordinal {
+		return fmt.Errorf("%w: it is on GPU %d, and the allocator on %v", alloc.ErrInvalid, ordinal, info)
+	}
+	e.rank, e.size = int(rank), int(size)
+	return nil
+}
+
+// call makes a call in the GPU's context, and sees it through if it goes on in the background.
+func (e *engine) call(ctx context.Context, name string, f func() result) error {
+	var r result
+	if err := e.gpu.Do(func() error { r = f(); return nil }); err != nil {
+		return err
+	}
+	if r == inProgress {
+		return e.await(ctx, name)
+	}
+	return e.api.check(name, r)
+}
+
+func (e *engine) state() result {
+	var state result
+	if r := e.api.asyncError(e.handle, &state); r != success {
+		return r
+	}
+	return state
+}
+
+// await waits for the call in progress. No other is allowed until it ends.
+func (e *engine) await(ctx context.Context, name string) error {
+	return poll.Until(ctx, func() (bool, error) {
+		if state := e.state(); state != inProgress {
+			return true, e.api.check(name, state)
+		}
+		if e.giveUp.Load() {
+			return true, comm.ErrAborted
+		}
+		return false, nil
+	})
+}
+
+func (e *engine) Register(seg alloc.Segment) (hooks.Handle, error) {
+	var h hooks.Handle // stays null where NCCL has registration switched off
+	err := e.call(context.Background(), "ncclCommRegister", func() result { return e.api.register(e.handle, seg.Addr, seg.Size, &h) })
+	return h, err
+}
+
+func (e *engine) Deregister(h hooks.Handle) error {
+	if h == 0 {
+		return nil
+	}
+	return e.call(context.Background(), "ncclCommDeregister", func() result { return e.api.deregister(e.handle, h) })
+}
+
+// Launch ignores the end of ctx. The lock must stay held while a call is in
+// progress, or a deregistration would race with it; only an abort ends the wait.
+func (e *engine) Launch(ctx context.Context, op comm.Op) error {
+	ctx = context.WithoutCancel(ctx)
+	count, dataType, stream := uintptr(op.Send.Size/op.Type.Size()), int32(op.Type), op.Stream.ID()
+	if op.Kind == comm.AllGather {
+		return e.call(ctx, "ncclAllGather", func() result {
+			return e.api.allGather(op.Send.Ptr, op.Recv.Ptr, count, dataType, e.handle, stream)
+		})
+	}
+	return e.call(ctx, "ncclAllReduce", func() result {
+		return e.api.allReduce(op.Send.Ptr, op.Recv.Ptr, count, dataType, int32(op.Reduction), e.handle, stream)
+	})
+}
+
+func (e *engine) Settle() error { return e.await(context.Background(), "ncclCommGetAsyncError") }
+
+func (e *engine) Err() error {
+	if !e.life.TryRLock() {
+		return nil
+	}
+	defer e.life.RUnlock()
+	if e.ended {
+		return nil
+	}
+	if state := e.state(); state != inProgress {
+		return e.api.check("ncclCommGetAsyncError", state)
+	}
+	return nil
+}
+
+func (e *engine) Revoke() error {
+	defer e.giveUp.Store(true)
+	if !e.lib.CanRevoke() {
+		return errors.ErrUnsupported
+	}
+	return e.call(context.Background(), "ncclCommRevoke", func() result { return e.api.revoke(e.handle, 0) })
+}
+
+func (e *engine) Abort() error { return e.end("ncclCommAbort", e.api.abort) }
+
+func (e *engine) Close() error {
+	if !e.owned {
+		return e.end("", nil)
+	}
+	return e.end("ncclCommDestroy", e.api.destroy)
+}
+
+// end makes the last call on the handle, once.
+func (e *engine) end(name string, destroy func(Handle) result) error {
+	e.life.Lock()
+	defer e.life.Unlock()
+	if e.ended || e.handle == 0 {
+		return nil
+	}
+	if e.ended = true; destroy == nil {
+		return nil
+	}
+	return e.gpu.Do(func() error {
+		if r := destroy(e.handle); r != inProgress { // the handle is gone either way
+			return e.api.check(name, r)
+		}
+		return nil
+	})
+}

@@ -1,0 +1,193 @@
+package hooks
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/segalloc/segalloc/alloc"
+)
+
+// ErrAborted means that the target has been aborted.
+var ErrAborted = errors.New("aborted")
+
+// Attachment is one target's connection to the allocator.
+type Attachment struct {
+	hooks  *Hooks
+	name   string
+	target Target
+	comm   Communicator // the target, if it is one
+	watch  *alloc.Watch
+
+	// turn is the target's lock: whoever has sent to it holds it. A channel serves
+	// its waiters in order, so neither the worker nor the application starves.
+	turn chan struct{}
+
+	mu      sync.Mutex
+	offers  []*alloc.Lease // to register, oldest first
+	recalls []*alloc.Lease // to deregister
+	held    map[*alloc.Lease]Handle
+	offered uint64 // offers ever made
+	handled uint64 // and dealt with
+	working bool   // the worker goroutine exists
+	stalled bool   // an allocation gave up waiting for it, and it has not caught up
+	guards  uint64 // guards ever given out
+	guard   uint64 // the one that holds the lock, or 0
+	failure error
+
+	teardown
+}
+
+func newAttachment(h *Hooks, name string, t Target) *Attachment {
+	comm, _ := t.(Communicator)
+	return &Attachment{
+		hooks: h, name: name, target: t, comm: comm,
+		turn: make(chan struct{}, 1), held: map[*alloc.Lease]Handle{},
+		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
+	}
+}
+
+// Name returns the name given to Attach.
+func (at *Attachment) Name() string { return at.name }
+
+// Segments returns the segments that are registered now, oldest first.
+func (at *Attachment) Segments() []alloc.Segment {
+	var segments []alloc.Segment
+	for _, l := range at.leases() {
+		segments = append(segments, l.Segment())
+	}
+	return segments
+}
+
+func (at *Attachment) leases() []*alloc.Lease {
+	at.mu.Lock()
+	leases := slices.Collect(maps.Keys(at.held))
+	at.mu.Unlock()
+	slices.SortFunc(leases, func(x, y *alloc.Lease) int { return cmp.Compare(x.Segment().ID, y.Segment().ID) })
+	return leases
+}
+
+// Err returns nil while the target can be used. After that it says why not: a
+// [*CallError] or what was given to Fail, [ErrAborted], [alloc.ErrClosed], or several.
+func (at *Attachment) Err() error {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	var err error
+	switch at.stage {
+	case attached:
+		err = at.failure
+	case closing:
+		err = errors.Join(alloc.ErrClosed, at.failure)
+	case aborting:
+		err = errors.Join(ErrAborted, at.failure)
+	}
+	return at.named(err)
+}
+
+func (at *Attachment) named(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", at.name, err)
+}
+
+// Fail puts the target out of use, as a failed registration does. It takes no new
+// segments and cannot be locked, but still gives segments up. The first error stays.
+func (at *Attachment) Fail(err error) {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	if at.failure == nil && err != nil {
+		at.failure, at.offers, at.handled = err, nil, at.offered
+	}
+}
+
+// acquire takes the target's lock, unless ctx ends or the target is detached first.
+func (at *Attachment) acquire(ctx context.Context) bool {
+	select {
+	case at.turn <- struct{}{}:
+		return true
+	default:
+	}
+	select {
+	case at.turn <- struct{}{}:
+		return true
+	case <-at.detached:
+	case <-ctx.Done():
+	}
+	return false
+}
+
+func (at *Attachment) release() { <-at.turn }
+
+// Guard is a hold on a target's lock. It belongs to one goroutine at a time.
+type Guard struct {
+	at *Attachment
+	id uint64
+}
+
+// Lock takes the target's lock and registers the segments that were waiting for
+// it. Hold it round your own calls to the target, and no longer: segments cannot
+// be deregistered, and so not released, meanwhile. It is not reentrant.
+func (at *Attachment) Lock(ctx context.Context) (Guard, error) {
+	if !at.acquire(ctx) {
+		return Guard{}, cmp.Or(at.Err(), at.named(context.Cause(ctx)))
+	}
+	at.mu.Lock()
+	at.guards++
+	at.guard = at.guards
+	g := Guard{at, at.guard}
+	at.mu.Unlock()
+	if err := g.Sync(); err != nil {
+		g.Unlock()
+		return Guard{}, err
+	}
+	return g, nil
+}
+
+// Sync returns once every segment there is has been registered. It takes the lock.
+func (at *Attachment) Sync(ctx context.Context) error {
+	g, err := at.Lock(ctx)
+	g.Unlock()
+	return err
+}
+
+func (g Guard) holds() bool {
+	if g.at == nil {
+		return false
+	}
+	g.at.mu.Lock()
+	defer g.at.mu.Unlock()
+	return g.at.guard == g.id
+}
+
+// Sync registers the segments made since Lock. Allocating under the lock works,
+// but the target must not be given such a block before a Sync that returns nil.
+func (g Guard) Sync() error {
+	if !g.holds() {
+		return fmt.Errorf("hooks: %w: the lock is not held", alloc.ErrInvalid)
+	}
+	g.at.registerOffers()
+	return g.at.Err()
+}
+
+// Unlock lets the lock go. A second call does nothing.
+func (g Guard) Unlock() {
+	if !g.holds() {
+		return
+	}
+	at := g.at
+	at.registerOffers()
+	at.mu.Lock()
+	held := at.guard == g.id
+	if held {
+		at.guard = 0
+	}
+	at.mu.Unlock()
+	if held {
+		at.release()
+	}
+}

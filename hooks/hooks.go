@@ -1,0 +1,182 @@
+package hooks
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// Handle is a target's name for one registration.
+type Handle uintptr
+
+// Target is something that segments are registered with. It is called by one
+// goroutine at a time, and must not allocate or empty the cache in these calls.
+type Target interface {
+	Register(alloc.Segment) (Handle, error)
+	Deregister(Handle) error
+}
+
+// Communicator is a target that runs work on the memory, and that can hang on its peers.
+type Communicator interface {
+	Target
+	// Busy reports, without waiting, whether it has unfinished work.
+	Busy() bool
+	// Revoke stops its work and frees any goroutine that is blocked in it. It is
+	// called without the lock. If it cannot, it returns [errors.ErrUnsupported].
+	Revoke() error
+	// Abort destroys it, with any registrations it still has, without its peers' help.
+	Abort() error
+	// Owned reports whether Close destroys it. One that is not owned is never aborted unasked.
+	Owned() bool
+	// Close is the last call to a communicator that is idle and is not aborted.
+	Close() error
+}
+
+// Event is one call to a target.
+type Event struct {
+	Target     string
+	Deregister bool // false for a registration
+	Segment    alloc.Segment
+	Err        error // nil if the call worked
+}
+
+// String formats e as in `register segment 3 (0x7f0000000000, 2 MiB) with "nccl rank 0"`.
+func (e Event) String() string {
+	text := fmt.Sprintf("register %v with %q", e.Segment, e.Target)
+	if e.Deregister {
+		text = fmt.Sprintf("deregister %v from %q", e.Segment, e.Target)
+	}
+	if e.Err != nil {
+		text += ": " + e.Err.Error()
+	}
+	return text
+}
+
+// CallError is a registration or deregistration that failed.
+type CallError struct{ Event }
+
+func (e *CallError) Error() string { return "cannot " + e.String() }
+
+// Unwrap returns the target's error.
+func (e *CallError) Unwrap() error { return e.Err }
+
+// Stats counts the calls that have worked, over all targets there have been.
+type Stats struct{ Registrations, Deregistrations int64 }
+
+// Hooks connects one allocator with its targets. It is safe for concurrent use.
+type Hooks struct {
+	alloc                          *alloc.Allocator
+	observer                       atomic.Pointer[func(Event)]
+	registrations, deregistrations atomic.Int64
+
+	mu       sync.Mutex // taken before the allocator's locks
+	attached []*Attachment
+	closed   bool
+}
+
+// New returns hooks for a, with nothing attached.
+func New(a *alloc.Allocator) *Hooks { return &Hooks{alloc: a} }
+
+// Allocator returns the allocator whose segments are registered.
+func (h *Hooks) Allocator() *alloc.Allocator { return h.alloc }
+
+// Attach starts keeping t registered. Errors and snapshots call it by name.
+//
+// The segments there are now are registered before it returns, unless t is slow
+// about it; [Attachment.Sync] makes sure, and reports a failure.
+func (h *Hooks) Attach(name string, t Target) (*Attachment, error) {
+	if h == nil || h.alloc == nil || t == nil {
+		return nil, fmt.Errorf("hooks: %w: nil allocator or target", alloc.ErrInvalid)
+	}
+	at := newAttachment(h, name, t)
+	if err := h.add(at); err != nil {
+		return nil, fmt.Errorf("hooks: attaching %q: %w", name, err)
+	}
+	(*watcher)(at).Flush()
+	return at, nil
+}
+
+func (h *Hooks) add(at *Attachment) (err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.closed {
+		return alloc.ErrClosed
+	}
+	if at.watch, err = h.alloc.Watch(at.name, (*watcher)(at)); err == nil {
+		h.attached = append(h.attached, at)
+	}
+	return err
+}
+
+func (h *Hooks) remove(at *Attachment) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.attached = slices.DeleteFunc(h.attached, func(other *Attachment) bool { return other == at })
+}
+
+func (h *Hooks) all() []*Attachment {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Clone(h.attached)
+}
+
+// Observe has f called after each call to a target, in place of the last such
+// function. It runs under that target's lock; calls for different targets can overlap.
+func (h *Hooks) Observe(f func(Event)) { h.observer.Store(&f) }
+
+// report counts and announces a call, and returns its error.
+func (h *Hooks) report(e Event) error {
+	var err error
+	switch {
+	case e.Err != nil:
+		err = &CallError{e}
+	case e.Deregister:
+		h.deregistrations.Add(1)
+	default:
+		h.registrations.Add(1)
+	}
+	if f := h.observer.Load(); f != nil && *f != nil {
+		(*f)(e)
+	}
+	return err
+}
+
+// Stats returns the counts so far.
+func (h *Hooks) Stats() Stats { return Stats{h.registrations.Load(), h.deregistrations.Load()} }
+
+// Snapshot returns the allocator's snapshot, with the targets that hold each segment.
+func (h *Hooks) Snapshot() *snapshot.Snapshot {
+	snap := h.alloc.Snapshot()
+	holders := map[snapshot.SegmentID][]string{}
+	for _, at := range h.all() {
+		for _, seg := range at.Segments() {
+			holders[seg.ID] = append(holders[seg.ID], at.name)
+		}
+	}
+	for i := range snap.Segments {
+		snap.Segments[i].Registered = holders[snap.Segments[i].ID]
+	}
+	return snap
+}
+
+// Close closes every attachment, side by side, since one may wait for another.
+// Nothing can attach afterwards.
+func (h *Hooks) Close(ctx context.Context) error {
+	h.mu.Lock()
+	h.closed = true
+	h.mu.Unlock()
+	attached := h.all()
+	errs := make([]error, len(attached))
+	var wg sync.WaitGroup
+	for i, at := range attached {
+		wg.Go(func() { errs[i] = at.Close(ctx) })
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}

@@ -1,0 +1,178 @@
+package hooks
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+// grace is how long an allocation waits for a new segment to be registered.
+// Going on without is safe, since the next to take the lock registers it.
+const grace = 100 * time.Millisecond
+
+// watcher is the side of an Attachment that the allocator sees.
+type watcher Attachment
+
+func (w *watcher) Offer(l *alloc.Lease) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !(*Attachment)(w).usable() {
+		return
+	}
+	if len(w.offers) == cap(w.offers) {
+		// A stuck target would otherwise keep an entry for every segment there has been.
+		before := len(w.offers)
+		w.offers = slices.DeleteFunc(w.offers, (*alloc.Lease).Ended)
+		w.handled += uint64(before - len(w.offers))
+	}
+	w.offers = append(w.offers, l)
+	w.offered++
+}
+
+func (w *watcher) Flush() {
+	at := (*Attachment)(w)
+	at.mu.Lock()
+	offered := at.offered
+	at.startWorker()
+	at.mu.Unlock()
+	if poll.For(grace, func() (bool, error) {
+		at.mu.Lock()
+		defer at.mu.Unlock()
+		return at.handled >= offered || at.guard != 0 || at.stalled || !at.usable(), nil
+	}) != nil {
+		at.mu.Lock()
+		at.stalled = at.working
+		at.mu.Unlock()
+	}
+}
+
+func (w *watcher) Recall(l *alloc.Lease) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.stage == attached { // otherwise the teardown gets to it
+		w.recalls = append(w.recalls, l)
+		(*Attachment)(w).startWorker()
+	}
+}
+
+func (w *watcher) Ready(ctx context.Context) bool {
+	at := (*Attachment)(w)
+	ok := at.acquire(ctx)
+	if ok {
+		at.release()
+	}
+	return ok
+}
+
+// usable needs at.mu.
+func (at *Attachment) usable() bool { return at.stage == attached && at.failure == nil }
+
+// hasWork needs at.mu.
+func (at *Attachment) hasWork() bool {
+	return at.stage == attached && len(at.offers)+len(at.recalls) > 0
+}
+
+// startWorker needs at.mu.
+func (at *Attachment) startWorker() {
+	if !at.working && at.hasWork() {
+		at.working = true
+		go at.work()
+	}
+}
+
+// work empties the queues. It takes the lock anew for each deregistration, so
+// that a long run of them does not keep the application out.
+func (at *Attachment) work() {
+	for more := true; more; {
+		if at.acquire(context.Background()) {
+			at.registerOffers()
+			if l := at.next(&at.recalls); l != nil {
+				at.serveRecall(l)
+			}
+			at.release()
+		}
+		at.mu.Lock()
+		more = at.hasWork()
+		at.working, at.stalled = more, at.stalled && more
+		at.mu.Unlock()
+	}
+}
+
+// next takes the first lease off a queue, unless the teardown has begun.
+func (at *Attachment) next(queue *[]*alloc.Lease) *alloc.Lease {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	if len(*queue) == 0 || at.stage != attached {
+		return nil
+	}
+	l := (*queue)[0]
+	(*queue)[0], *queue = nil, (*queue)[1:]
+	return l
+}
+
+// registerOffers registers the segments offered so far. It needs the target's lock.
+func (at *Attachment) registerOffers() {
+	at.mu.Lock()
+	count := len(at.offers)
+	at.mu.Unlock()
+	for range count {
+		l := at.next(&at.offers)
+		if l == nil {
+			return
+		}
+		if l.Claim() {
+			at.register(l)
+		}
+		at.mu.Lock()
+		at.handled++
+		at.mu.Unlock()
+	}
+}
+
+func (at *Attachment) register(l *alloc.Lease) {
+	handle, err := at.target.Register(l.Segment())
+	if err == nil {
+		at.mu.Lock()
+		at.held[l] = handle
+		at.mu.Unlock()
+	}
+	if err := at.hooks.report(Event{Target: at.name, Segment: l.Segment(), Err: err}); err != nil {
+		at.Fail(err)
+		l.Release()
+	}
+}
+
+// serveRecall needs the target's lock. If the target will not let go, the segment
+// stays mapped, and the teardown tries again.
+func (at *Attachment) serveRecall(l *alloc.Lease) {
+	if err := at.deregister(l); err != nil {
+		at.Fail(err)
+		l.Abandon()
+	}
+}
+
+// deregister needs the target's lock.
+func (at *Attachment) deregister(l *alloc.Lease) error {
+	at.mu.Lock()
+	handle, ok := at.held[l]
+	at.mu.Unlock()
+	if !ok {
+		return nil // recalled while a registration that then failed was under way
+	}
+	err := at.target.Deregister(handle)
+	if err := at.hooks.report(Event{Target: at.name, Deregister: true, Segment: l.Segment(), Err: err}); err != nil {
+		return err
+	}
+	at.drop(l)
+	return nil
+}
+
+func (at *Attachment) drop(l *alloc.Lease) {
+	at.mu.Lock()
+	delete(at.held, l)
+	at.mu.Unlock()
+	l.Release()
+}

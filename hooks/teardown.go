@@ -1,0 +1,174 @@
+package hooks
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+type stage uint8
+
+const (
+	attached stage = iota
+	closing
+	aborting // a close can turn into this
+)
+
+// teardown is the state of an attachment's end. Attachment.mu guards stage and final.
+type teardown struct {
+	stage stage
+	final bool // the target is being destroyed: too late to revoke it
+
+	detached  chan struct{}
+	revoked   chan struct{}
+	revokeErr error // read after revoked
+	done      chan struct{}
+	result    error // read after done
+}
+
+// Close detaches the target. It waits for the lock and for a communicator's
+// unfinished work, deregisters every segment, and closes a communicator.
+// It also reports an earlier failure.
+//
+// An owned communicator is aborted instead if it has failed, or if ctx ends first.
+// A ctx without a deadline gets the allocator's timeout. After an expiry the
+// teardown goes on in the background; see [Attachment.Done].
+func (at *Attachment) Close(ctx context.Context) error {
+	at.mu.Lock()
+	failure := at.failure
+	at.mu.Unlock()
+	owned := at.comm != nil && at.comm.Owned()
+	if owned && failure != nil {
+		at.begin(aborting)
+	} else {
+		at.begin(closing)
+	}
+	err := at.await(ctx)
+	if owned && !poll.IsClosed(at.done) {
+		at.begin(aborting)
+	}
+	return at.named(errors.Join(failure, err))
+}
+
+// Abort ends a communicator without its peers' help, even while a collective or
+// another goroutine hangs in it. It detaches, revokes, deregisters, then aborts:
+// to deregister first faults a late peer and hangs on a stopped one, and to leave
+// the registrations to the abort crashes the peer.
+//
+// A communicator that cannot be revoked has nothing deregistered under unfinished
+// work. For any other target, Abort is Close. Deadlines are as for Close.
+func (at *Attachment) Abort(ctx context.Context) error {
+	at.begin(aborting)
+	return at.named(at.await(ctx))
+}
+
+// Done is closed when a Close or Abort has finished: the target is never called again.
+func (at *Attachment) Done() <-chan struct{} { return at.done }
+
+func (at *Attachment) begin(to stage) {
+	at.mu.Lock()
+	from := at.stage
+	if at.final || to <= from {
+		at.mu.Unlock()
+		return
+	}
+	at.stage, at.offers, at.recalls = to, nil, nil
+	at.mu.Unlock()
+
+	if from == attached {
+		close(at.detached)
+		at.watch.Stop()
+		go at.tearDown()
+	}
+	if to == aborting {
+		go func() {
+			if at.comm != nil {
+				at.revokeErr = at.comm.Revoke()
+			}
+			close(at.revoked)
+		}()
+	}
+}
+
+func (at *Attachment) await(ctx context.Context) error {
+	if _, ok := ctx.Deadline(); !ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, at.hooks.alloc.Timeout())
+		defer cancel()
+	}
+	if err := poll.Closed(ctx, at.done); err != nil {
+		at.mu.Lock()
+		defer at.mu.Unlock()
+		cause := "it has unfinished work, or a call to it has not returned"
+		if at.guard != 0 {
+			cause = "its lock is still held"
+		}
+		return fmt.Errorf("still ending, with %d segments registered: %s: %w", len(at.held), cause, err)
+	}
+	return at.result
+}
+
+// tearDown runs once, on a goroutine of its own, since any step can block.
+func (at *Attachment) tearDown() {
+	at.turn <- struct{}{} // for good
+	if at.comm != nil {
+		_ = poll.Until(context.Background(), func() (bool, error) { return at.isAborting() || !at.comm.Busy(), nil })
+	}
+	// What fails gets a second try, since it would otherwise stay registered for good.
+	errs := at.deregisterAll()
+	errs = append(errs, at.deregisterAll()...)
+
+	destroyed, err := at.destroy()
+	for _, l := range at.leases() {
+		if destroyed {
+			at.drop(l)
+		} else {
+			l.Abandon()
+		}
+	}
+	at.result = errors.Join(append(errs, err)...)
+	at.hooks.remove(at)
+	close(at.done)
+}
+
+func (at *Attachment) isAborting() bool {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	return at.stage == aborting
+}
+
+func (at *Attachment) deregisterAll() (errs []error) {
+	for _, l := range at.leases() {
+		if at.isAborting() {
+			if <-at.revoked; at.revokeErr != nil && at.comm.Busy() {
+				break
+			}
+		}
+		errs = append(errs, at.deregister(l))
+	}
+	return errs
+}
+
+// destroy reports whether the target is gone, and its last registrations with it.
+func (at *Attachment) destroy() (destroyed bool, err error) {
+	at.mu.Lock()
+	at.final = true
+	abort := at.stage == aborting
+	at.mu.Unlock()
+	switch {
+	case at.comm == nil:
+		return false, nil
+	case abort:
+		<-at.revoked
+		err = at.comm.Abort()
+		if errors.Is(at.revokeErr, errors.ErrUnsupported) {
+			return err == nil, err
+		}
+		return err == nil, errors.Join(at.revokeErr, err)
+	default:
+		err = at.comm.Close()
+		return err == nil && at.comm.Owned(), err
+	}
+}
