@@ -1,0 +1,100 @@
+package replay
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+)
+
+// Pass is the outcome of running a workload once.
+type Pass struct {
+	PeakReserved    device.Size `json:"peak_reserved_bytes"`
+	SegmentsCreated int64       `json:"segments_created"`
+	// Reclaims counts the allocations that released idle segments first.
+	Reclaims int64 `json:"reclaims"`
+	// NsPerOp is wall time over allocations and frees, driver calls included.
+	NsPerOp float64 `json:"ns_per_op"`
+}
+
+// Player runs a workload on an allocator, as many times as asked.
+type Player struct {
+	workload *Workload
+	alloc    *alloc.Allocator
+	streams  []*alloc.Stream
+	blocks   []alloc.Block
+}
+
+// NewPlayer makes the streams that w needs.
+func NewPlayer(w *Workload, a *alloc.Allocator) (*Player, error) {
+	if w == nil || a == nil || w.Slots < 0 || slices.ContainsFunc(w.Ops, func(op Op) bool {
+		return int(op.Slot) >= w.Slots || int(op.Stream) >= w.Streams
+	}) {
+		return nil, fmt.Errorf("replay: %w: no allocator, or a workload whose slots or streams are out of range", alloc.ErrInvalid)
+	}
+	p := &Player{workload: w, alloc: a, streams: []*alloc.Stream{a.DefaultStream()}, blocks: make([]alloc.Block, w.Slots)}
+	for len(p.streams) < w.Streams {
+		s, err := a.NewStream()
+		if err != nil {
+			return nil, errors.Join(err, p.Close())
+		}
+		p.streams = append(p.streams, s)
+	}
+	return p, nil
+}
+
+// Pass runs the workload, then frees what is left; the cache stays warm.
+// It resets the allocator's peak statistics first.
+func (p *Player) Pass() (Pass, error) {
+	p.alloc.ResetPeakStats()
+	before := p.alloc.Stats()
+	start := time.Now()
+	err := p.run()
+	elapsed := time.Since(start)
+	after := p.alloc.Stats()
+	for i, b := range p.blocks {
+		if freeErr := p.alloc.Free(b); err == nil {
+			err = freeErr
+		}
+		p.blocks[i] = alloc.Block{}
+	}
+	return Pass{
+		PeakReserved:    after.ReservedBytes.All.Peak,
+		SegmentsCreated: after.DeviceAllocs - before.DeviceAllocs,
+		Reclaims:        after.Reclaims - before.Reclaims,
+		NsPerOp:         float64(elapsed.Nanoseconds()) / float64(max(p.workload.Count, 1)),
+	}, err
+}
+
+func (p *Player) run() error {
+	a, blocks := p.alloc, p.blocks
+	for i, op := range p.workload.Ops {
+		var err error
+		switch op.Kind {
+		case Alloc:
+			blocks[op.Slot], err = a.Alloc(op.Size, p.streams[op.Stream])
+		case Free:
+			if err = a.Free(blocks[op.Slot]); err == nil {
+				blocks[op.Slot] = alloc.Block{}
+			}
+		case EmptyCache:
+			err = a.EmptyCache()
+		}
+		if err != nil {
+			return fmt.Errorf("operation %d of %d: %w", i+1, len(p.workload.Ops), err)
+		}
+	}
+	return nil
+}
+
+// Close closes the player's streams.
+func (p *Player) Close() error {
+	var errs []error
+	for _, s := range p.streams {
+		errs = append(errs, s.Close())
+	}
+	return errors.Join(errs...)
+}

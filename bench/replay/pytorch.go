@@ -1,0 +1,140 @@
+package replay
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/pickle"
+	"github.com/segalloc/segalloc/trace"
+)
+
+func readSnapshot(r io.Reader, ordinal int) (*Workload, error) {
+	snap, err := pickle.Read(r)
+	if err != nil {
+		return nil, err
+	}
+	return FromSnapshot(snap, ordinal)
+}
+
+// FromSnapshot returns the workload in one device's trace.
+//
+// A block is freed at its free_completed event, which is when its memory could be
+// reused. The cache is emptied where the recording released segments. If the trace
+// begins mid-run, the blocks that were live then are allocated first.
+func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
+	b := newBuilder()
+	t, err := chooseTrace(snap, ordinal, b)
+	if err != nil {
+		return nil, err
+	}
+	if err := addEvents(b, t); err != nil {
+		return nil, err
+	}
+	var reserved device.Size
+	private := false
+	for _, seg := range snap.Segments {
+		if seg.Device != t.Device {
+			continue
+		}
+		reserved += seg.Size
+		private = private || seg.Private
+		for _, block := range seg.Blocks {
+			if block.State != snapshot.Inactive {
+				if err := b.existed(block.Addr, block.Requested, seg.Stream); err != nil {
+					return nil, err
+				}
+			}
+		}
+	}
+	if snap.Settings != "" {
+		b.note("recorded with the settings %.200q, which are not replayed", snap.Settings)
+	}
+	if private {
+		b.note("recorded with private pools, which are replayed as one cache")
+	}
+	w, err := b.finish()
+	if err != nil {
+		return nil, err
+	}
+	// Less than was requested means that the recording lacks segments or their events.
+	if peak := recordedPeak(t.Events, reserved); peak >= w.PeakRequested {
+		w.RecordedPeak = peak
+	}
+	return w, nil
+}
+
+func has(t snapshot.Trace, action trace.Action) bool {
+	return slices.ContainsFunc(t.Events, func(e trace.Event) bool { return e.Action == action })
+}
+
+func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Trace, error) {
+	var traces []snapshot.Trace
+	var devices []int
+	for _, t := range snap.Traces {
+		if has(t, trace.Alloc) || has(t, trace.FreeCompleted) {
+			traces, devices = append(traces, t), append(devices, t.Device)
+		}
+	}
+	if len(traces) == 0 {
+		return snapshot.Trace{}, errors.New("the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record")
+	}
+	if ordinal == BusiestDevice {
+		t := slices.MaxFunc(traces, func(x, y snapshot.Trace) int { return cmp.Compare(len(x.Events), len(y.Events)) })
+		if len(traces) > 1 {
+			b.note("of the recorded devices %v, this is device %d, the busiest", devices, t.Device)
+		}
+		return t, nil
+	}
+	if i := slices.Index(devices, ordinal); i >= 0 {
+		return traces[i], nil
+	}
+	return snapshot.Trace{}, fmt.Errorf("the snapshot has traces for devices %v, and none for %d", devices, ordinal)
+}
+
+func addEvents(b *builder, t snapshot.Trace) error {
+	free := trace.FreeCompleted
+	if !has(t, free) { // recorded with skip_actions
+		free = trace.FreeRequested
+	}
+	failures := 0
+	for i, e := range t.Events {
+		var err error
+		switch e.Action {
+		case trace.Alloc:
+			err = b.alloc(e.Addr, e.Size, e.Stream)
+		case free:
+			err = b.free(e.Addr, e.Size, e.Stream)
+		case trace.SegmentFree, trace.SegmentUnmap:
+			b.emptyCache()
+		case trace.OOM:
+			failures++
+		default:
+		}
+		if err != nil {
+			return fmt.Errorf("event %d of device %d: %w", i, t.Device, err)
+		}
+	}
+	b.noteFailures(failures)
+	return nil
+}
+
+// recordedPeak returns the most that was reserved, given what was at the end.
+func recordedPeak(events []trace.Event, final device.Size) device.Size {
+	var change, highest device.Size
+	for _, e := range events {
+		switch e.Action {
+		case trace.SegmentAlloc, trace.SegmentMap:
+			change += e.Size
+		case trace.SegmentFree, trace.SegmentUnmap:
+			change -= e.Size
+		default:
+		}
+		highest = max(highest, change)
+	}
+	return max(final-change, 0) + highest
+}

@@ -1,0 +1,96 @@
+// Package replay reads recorded workloads and runs them on an allocator.
+//
+// A workload is the calls that a program made: allocations with their size and
+// stream, frees, and the times that it emptied the cache. It comes from a PyTorch
+// snapshot with a trace, or from the CSV log of RMM's logging adaptor.
+package replay
+
+import (
+	"bytes"
+	_ "embed"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/gunzip"
+	"github.com/segalloc/segalloc/internal/unpickle"
+)
+
+// Kind is what an [Op] does.
+type Kind uint8
+
+// The kinds of operation.
+const (
+	Alloc Kind = iota
+	Free
+	EmptyCache
+)
+
+// Op is one call.
+type Op struct {
+	Kind   Kind
+	Stream uint16 // for Alloc: an index below Workload.Streams, where 0 is the default stream
+	Slot   uint32 // where the block is kept between its Alloc and its Free
+	Size   device.Size
+}
+
+// Workload is a sequence of calls, and what the recording says about them.
+type Workload struct {
+	Ops            []Op
+	Streams, Slots int
+	Count          int         // allocations and frees
+	PeakRequested  device.Size // the most bytes live at once
+	RecordedPeak   device.Size // the most bytes that were reserved; 0 if the recording does not say
+	// Notes says where the replay must differ from what the program did.
+	Notes []string
+}
+
+// BusiestDevice asks for the device with the most events in a recording.
+const BusiestDevice = -1
+
+// ErrUnknownFormat means that a file is of neither kind.
+var ErrUnknownFormat = errors.New("neither a PyTorch snapshot (a pickle, plain or gzipped) nor an RMM log (CSV with Action, Pointer, Size and Stream columns)")
+
+// Read reads the workload of one recorded device. It tells the formats by their contents.
+func Read(r io.Reader, ordinal int) (*Workload, error) {
+	in, err := gunzip.Open(r)
+	if err != nil {
+		return nil, err
+	}
+	head, err := in.Peek(1)
+	switch {
+	case errors.Is(err, io.EOF):
+		return nil, errors.New("the file is empty")
+	case err != nil:
+		return nil, err
+	case head[0] == unpickle.Proto:
+		return readSnapshot(in, ordinal)
+	case ordinal > 0:
+		return nil, fmt.Errorf("there is no device %d: only a PyTorch snapshot can hold several", ordinal)
+	}
+	return readRMM(in)
+}
+
+// ReadFile is Read on a file. Its errors name the file.
+func ReadFile(path string, ordinal int) (*Workload, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	w, err := Read(f, ordinal)
+	if err = errors.Join(err, f.Close()); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return w, nil
+}
+
+// BundledName is the name of the recording that [Bundled] returns.
+const BundledName = "resnet50-multiscale.pickle.gz"
+
+//go:embed resnet50-multiscale.pickle.gz
+var bundled []byte
+
+// Bundled returns 24 steps of ResNet-50 training at varying resolution, as PyTorch 2.11 ran them on an H200.
+func Bundled() (*Workload, error) { return Read(bytes.NewReader(bundled), BusiestDevice) }
