@@ -14,6 +14,10 @@ const (
 	longestBackoff  = 128
 )
 
+// Idle small segments are spared up to this fraction of the high-water mark.
+// Releasing them saves little, and mapping them again keeps a loop from settling.
+const smallReserve = 16
+
 // backoff is guarded by Allocator.mu.
 type backoff struct {
 	until  time.Time
@@ -24,7 +28,8 @@ type backoff struct {
 // new high, it first releases idle segments. It reports whether it released any.
 func (a *Allocator) makeRoom(size device.Size) bool {
 	a.mu.Lock()
-	excess := a.books.reserved.All.Current + a.promised + size - a.highWater
+	highWater := a.highWater
+	excess := a.books.reserved.All.Current + a.promised + size - highWater
 	patient := time.Now().After(a.backoff.until)
 	a.mu.Unlock()
 	if excess <= 0 {
@@ -35,16 +40,23 @@ func (a *Allocator) makeRoom(size device.Size) bool {
 	if !patient {
 		idle, _ = pastTheirStreams(idle, new(obstacles))
 	}
-	return a.releasePatiently(victims(idle, excess))
+	return a.releasePatiently(victims(idle, excess, highWater/smallReserve))
 }
 
 // victims picks enough of idle, which is sorted largest first, to cover excess.
-func victims(idle []candidate, excess device.Size) []candidate {
-	n := 0
-	for ; n < len(idle) && excess > 0; n++ {
-		excess -= idle[n].Size
+// It passes over the first spared bytes of small segments.
+func victims(idle []candidate, excess, spared device.Size) (picked []candidate) {
+	for _, c := range idle {
+		switch {
+		case excess <= 0:
+			return picked
+		case c.pool == smallPool && spared >= c.Size:
+			spared -= c.Size
+		default:
+			picked, excess = append(picked, c), excess-c.Size
+		}
 	}
-	return idle[:n]
+	return picked
 }
 
 // releasePatiently is release for when failing costs only memory.

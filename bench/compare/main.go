@@ -1,0 +1,149 @@
+// Compare replays workloads on a GPU with segalloc and with PyTorch's allocator,
+// in one run, and prints a Markdown table of their speed and memory.
+//
+//	bench/torch/build.sh bin/torch-replay
+//	go run ./bench/compare -torch bin/torch-replay bench/traces/*.pickle.gz
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/segalloc/segalloc"
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/replay"
+)
+
+// outcome is one allocator's passes over one workload, and its statistics after the first.
+type outcome struct {
+	Passes []replay.Pass    `json:"passes"`
+	Stats  map[string]int64 `json:"stats"`
+}
+
+// warm returns the median time of the passes after the first.
+func (o outcome) warm() float64 {
+	var times []float64
+	for _, p := range o.Passes[1:] {
+		times = append(times, p.NsPerOp)
+	}
+	slices.Sort(times)
+	return (times[len(times)/2] + times[(len(times)-1)/2]) / 2
+}
+
+// efficiency is that of the first pass, in percent.
+func (o outcome) efficiency(w *replay.Workload) float64 {
+	return 100 * float64(w.PeakRequested) / float64(o.Passes[0].PeakReserved)
+}
+
+func runTorch(harness string, w *replay.Workload, passes int) (o outcome, err error) {
+	input := fmt.Appendln(nil, passes, w.Streams, w.Slots, len(w.Ops))
+	for _, op := range w.Ops {
+		input = fmt.Appendln(input, op.Kind, op.Stream, op.Slot, int64(op.Size))
+	}
+	cmd := exec.CommandContext(context.Background(), harness)
+	cmd.Stdin, cmd.Stderr = bytes.NewReader(input), os.Stderr
+	output, err := cmd.Output()
+	if err != nil {
+		return o, fmt.Errorf("%s: %w", harness, err)
+	}
+	if err := json.Unmarshal(output, &o); err != nil {
+		return o, fmt.Errorf("%s: %w", harness, err)
+	}
+	if len(o.Passes) != passes {
+		return o, fmt.Errorf("%s reported %d passes of %d", harness, len(o.Passes), passes)
+	}
+	return o, nil
+}
+
+func runOurs(policy alloc.Policy, w *replay.Workload, passes int) (o outcome, err error) {
+	m, err := segalloc.Open(segalloc.CUDA, 0, alloc.WithPolicy(policy))
+	if err != nil {
+		return o, err
+	}
+	defer func() { err = errors.Join(err, m.Close()) }()
+	player, err := replay.NewPlayer(w, m.Allocator)
+	if err != nil {
+		return o, err
+	}
+	runtime.GC() // of what reading the file left
+	for i := range passes {
+		pass, err := player.Pass()
+		if err != nil {
+			return o, err
+		}
+		o.Passes = append(o.Passes, pass)
+		if i == 0 {
+			stats := m.Stats()
+			o.Stats = maps.Collect(stats.All())
+		}
+	}
+	return o, nil
+}
+
+// equalStats counts the statistics of PyTorch's that ours equal, and prints the others.
+func equalStats(name string, pytorch, ours outcome) (equal int) {
+	for _, key := range slices.Sorted(maps.Keys(pytorch.Stats)) {
+		if value, ok := ours.Stats[key]; ok && value == pytorch.Stats[key] {
+			equal++
+		} else {
+			fmt.Fprintf(os.Stderr, "%s: %s is %d in PyTorch and %d here\n", name, key, pytorch.Stats[key], value)
+		}
+	}
+	return equal
+}
+
+func compare(harness string, passes int, files []string) error {
+	m, err := segalloc.Open(segalloc.CUDA, 0)
+	if err != nil {
+		return err
+	}
+	fmt.Printf("%s, %d CPUs. Times are ns an operation; warm is the median of passes 2 to %d.\n\n", m.Device().Info().Name, runtime.NumCPU(), passes)
+	fmt.Println("| trace | PyTorch, warm | lean, warm | speed-up | torch policy, warm | PyTorch, first pass | lean, first pass | PyTorch efficiency | lean efficiency | statistics equal |")
+	fmt.Println("|---" + strings.Repeat("|--:", 9) + "|")
+	var speedUps float64
+	for _, file := range files {
+		w, err := replay.ReadFile(file, replay.BusiestDevice)
+		if err != nil {
+			return err
+		}
+		pytorch, torchErr := runTorch(harness, w, passes)
+		lean, leanErr := runOurs(alloc.Lean, w, passes)
+		same, sameErr := runOurs(alloc.Torch, w, passes)
+		if err := errors.Join(torchErr, leanErr, sameErr); err != nil {
+			return fmt.Errorf("%s: %w", file, err)
+		}
+		name, _, _ := strings.Cut(filepath.Base(file), ".")
+		speedUp := pytorch.warm() / lean.warm()
+		speedUps += speedUp
+		fmt.Printf("| %s | %.0f | %.0f | %.1f | %.0f | %.0f | %.0f | %.1f%% | %.1f%% | %d of %d |\n",
+			name, pytorch.warm(), lean.warm(), speedUp, same.warm(), pytorch.Passes[0].NsPerOp, lean.Passes[0].NsPerOp,
+			pytorch.efficiency(w), lean.efficiency(w), equalStats(name, pytorch, same), len(pytorch.Stats))
+	}
+	fmt.Printf("\nMean speed-up: %.1f\n", speedUps/float64(len(files)))
+	return m.Close()
+}
+
+func main() {
+	harness := flag.String("torch", "bin/torch-replay", "the program that bench/torch/build.sh builds")
+	passes := flag.Int("passes", 10, "passes over each workload, at least 2")
+	flag.Parse()
+	if flag.NArg() == 0 || *passes < 2 {
+		fmt.Fprintln(os.Stderr, "usage: compare [-torch PROGRAM] [-passes N] FILE...")
+		os.Exit(2)
+	}
+	if err := compare(*harness, *passes, flag.Args()); err != nil {
+		fmt.Fprintln(os.Stderr, "compare:", err)
+		os.Exit(1)
+	}
+}

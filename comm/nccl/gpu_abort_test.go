@@ -1,0 +1,179 @@
+//go:build gpu
+
+package nccl
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+const (
+	abortTrials = 10
+	hangTime    = 300 * time.Millisecond // a collective that has not ended by then is hung
+)
+
+// churn keeps one goroutine allocating and freeing, and another emptying the cache.
+type churn struct {
+	pairs atomic.Int64
+	stop  func()
+}
+
+func (r *rank) startChurn() *churn {
+	s, err := r.mem.NewStream()
+	require.NoError(r, err)
+	ctx, cancel := context.WithCancel(r.Context())
+	var wg sync.WaitGroup
+	c := &churn{stop: func() { cancel(); wg.Wait() }}
+	r.Cleanup(c.stop)
+	wg.Go(func() {
+		random := rand.New(rand.NewPCG(1, uint64(r.index)))
+		for ctx.Err() == nil {
+			b, err := r.mem.Alloc(1+device.Size(random.Int64N(int64(64*device.MiB))), s)
+			if !assert.NoError(r, err) || !assert.NoError(r, r.mem.Free(b)) {
+				return
+			}
+			c.pairs.Add(1)
+			time.Sleep(200 * time.Microsecond)
+		}
+	})
+	wg.Go(func() {
+		for ctx.Err() == nil && assert.NoError(r, r.mem.EmptyCache()) {
+			time.Sleep(5 * time.Millisecond)
+		}
+	})
+	return c
+}
+
+// abortScene is two ranks with registrations in use, and allocation going on.
+type abortScene struct {
+	*rank
+	comm              *comm.Comm
+	send, recv, spare alloc.Block
+	churn             *churn
+}
+
+func eachAbortTrial(t *testing.T, play func(s *abortScene, trial int)) {
+	for trial := range abortTrials {
+		t.Run(fmt.Sprint("trial", trial), func(t *testing.T) {
+			if testing.Short() && trial >= 3 {
+				t.Skip("-short")
+			}
+			t.Parallel()
+			job(t, processes, func(r *rank) {
+				s := &abortScene{rank: r, comm: r.create(), send: r.alloc(chunk), recv: r.alloc(worldSize * chunk), spare: r.alloc(worldSize * chunk)}
+				r.gather(s.comm, s.send, s.recv, "the buffer that will hang")
+				r.gather(s.comm, s.send, s.spare, "the spare buffer")
+				s.churn = r.startChurn()
+				play(s, trial)
+				s.checkAftermath()
+			})
+		})
+	}
+}
+
+// launch starts an all-gather, and returns a channel for its outcome.
+func (s *abortScene) launch(recv alloc.Block) <-chan error {
+	outcome := make(chan error, 1)
+	go func() {
+		work, err := s.comm.AllGather(context.Background(), s.send, recv, s.stream)
+		if err == nil {
+			err = work.Wait(context.Background())
+		}
+		outcome <- err
+	}()
+	return outcome
+}
+
+// abortHung checks that an operation hangs while allocation goes on, and that Abort ends it.
+func (s *abortScene) abortHung(outcome <-chan error) {
+	select {
+	case err := <-outcome:
+		require.FailNow(s, "the all-gather ended without its peer", "%v", err)
+	case <-time.After(hangTime):
+	}
+	before := s.churn.pairs.Load()
+	require.NoError(s, poll.For(10*time.Second, func() (bool, error) { return s.churn.pairs.Load() >= before+50, nil }), "allocation goes on during the hang")
+	s.post("aborting", nil)
+	start := time.Now()
+	require.NoError(s, s.comm.Abort(s.Context()))
+	s.note("abort took %v; %d allocations since the hang", time.Since(start).Round(time.Millisecond), s.churn.pairs.Load()-before)
+	assert.ErrorIs(s, <-outcome, comm.ErrAborted)
+	s.post("aborted", nil)
+}
+
+func (s *abortScene) checkAftermath() {
+	s.churn.stop()
+	assert.Empty(s, s.comm.Segments())
+	if s.lib.CanRevoke() {
+		assert.NotContains(s, s.log(), leftover)
+	}
+	b, got := s.alloc(4), make([]byte, 4)
+	require.NoError(s, s.stream.Fill(b, 9), "the GPU has not faulted")
+	require.NoError(s, s.stream.Download(s.Context(), got, b))
+	assert.Equal(s, []byte{9, 9, 9, 9}, got)
+	s.free(b, s.send, s.recv, s.spare)
+	require.NoError(s, s.mem.EmptyCache())
+	assert.Zero(s, s.mem.Stats().ReservedBytes.All.Current)
+}
+
+func TestGPUAbortWithALatePeer(t *testing.T) {
+	eachAbortTrial(t, func(s *abortScene, trial int) {
+		s.barrier()
+		if s.index == 0 {
+			s.abortHung(s.launch(s.recv))
+			return
+		}
+		// The peer launches during the abort, or after it.
+		if s.fetch([]string{"aborting", "aborted"}[trial%2]); trial%2 == 0 {
+			time.Sleep(time.Duration(trial+2) * 60 * time.Millisecond)
+		}
+		outcome := s.launch(s.recv)
+		time.Sleep(hangTime)
+		require.NoError(s, s.comm.Abort(s.Context()))
+		s.note("the late all-gather gave: %v", <-outcome)
+	})
+}
+
+func TestGPUAbortWithAStoppedPeer(t *testing.T) {
+	eachAbortTrial(t, func(s *abortScene, trial int) {
+		peer, err := strconv.Atoi(string(s.exchange([]byte(strconv.Itoa(os.Getpid())))))
+		require.NoError(s, err)
+		if s.index == 1 {
+			s.fetch("aborted")
+			require.NoError(s, s.comm.Abort(s.Context()))
+			return
+		}
+		require.NoError(s, syscall.Kill(peer, syscall.SIGSTOP))
+		defer func() { assert.NoError(s, syscall.Kill(peer, syscall.SIGCONT)) }()
+		time.Sleep(50 * time.Millisecond) // for the signal to reach all its threads
+		switch trial % 3 {
+		case 0: // the kernel hangs
+			s.abortHung(s.launch(s.recv))
+		case 1: // the launch itself blocks, to set up a new registration with the peer
+			fresh := s.alloc(worldSize * chunk)
+			s.abortHung(s.launch(fresh))
+			s.free(fresh)
+		case 2: // a deregistration blocks on the peer, and the launch waits behind it
+			s.free(s.spare)
+			s.spare = alloc.Block{}
+			time.Sleep(hangTime)
+			s.abortHung(s.launch(s.recv))
+		}
+	})
+}

@@ -1,0 +1,166 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/segalloc/segalloc"
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/replay"
+	"github.com/segalloc/segalloc/comm/local"
+	"github.com/segalloc/segalloc/comm/nccl"
+	"github.com/segalloc/segalloc/device"
+)
+
+type replayFlags struct {
+	backend, policy, limit, nccl       string
+	passes, comms, device, traceDevice int
+	json                               bool
+}
+
+func replayCommand() *cobra.Command {
+	var f replayFlags
+	cmd := &cobra.Command{
+		Use:   "replay [FILE]",
+		Short: "Run a recorded workload on the allocator",
+		Long: `Replay runs a recorded workload, and prints the memory that it took beside what the recording shows.
+
+FILE is a PyTorch memory snapshot with a trace, or an RMM CSV log, plain or
+gzipped; - is standard input. With no file, a bundled recording of ResNet-50
+training is replayed. Running out of memory exits with status 3.`,
+		Example: `  segalloc replay
+  segalloc replay snapshot.pickle --policy torch --limit 8GiB
+  segalloc replay rmm.csv --passes 3 --comms 2 --json`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: f.run,
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.backend, "backend", string(segalloc.Auto), "auto, cuda, host or sim; auto is cuda if there is a GPU, and host if not")
+	flags.StringVar(&f.policy, "policy", alloc.Lean.String(), "lean, or torch for PyTorch's placement")
+	flags.StringVar(&f.limit, "limit", "", "the most memory to reserve: bytes, or a size such as 8GiB")
+	flags.IntVar(&f.passes, "passes", 1, "times to run the workload; the cache stays warm")
+	flags.IntVar(&f.comms, "comms", 0, "communicators to keep registered: NCCL on cuda, local ones otherwise")
+	flags.BoolVar(&f.json, "json", false, "print JSON")
+	flags.IntVar(&f.device, "device", 0, "the GPU to run on")
+	flags.IntVar(&f.traceDevice, "trace-device", replay.BusiestDevice, "the recorded device to replay; -1 is the one with the most events")
+	flags.StringVar(&f.nccl, "nccl", "", ncclUsage)
+	return cmd
+}
+
+// options checks the flags, before any file is read.
+func (f *replayFlags) options(cmd *cobra.Command) ([]alloc.Option, error) {
+	backends := []segalloc.Backend{segalloc.Auto, segalloc.CUDA, segalloc.Host, segalloc.Sim}
+	switch {
+	case !slices.Contains(backends, segalloc.Backend(f.backend)):
+		return nil, fmt.Errorf("--backend %q: choose auto, cuda, host or sim", f.backend)
+	case f.passes < 1:
+		return nil, fmt.Errorf("--passes %d: it must be at least 1", f.passes)
+	case f.comms < 0:
+		return nil, fmt.Errorf("--comms %d: it must not be negative", f.comms)
+	case f.device < 0 || f.traceDevice < replay.BusiestDevice:
+		return nil, errors.New("--device and --trace-device count from 0")
+	}
+	policy, err := alloc.ParsePolicy(f.policy)
+	if err != nil {
+		return nil, fmt.Errorf("--policy: %w", err)
+	}
+	var limit device.Size
+	if cmd.Flags().Changed("limit") {
+		if limit, err = device.ParseSize(f.limit); err != nil {
+			return nil, fmt.Errorf("--limit: %w", err)
+		}
+		if limit == 0 {
+			return nil, fmt.Errorf("--limit %s: nothing fits in that; leave the flag out for no limit", f.limit)
+		}
+	}
+	return []alloc.Option{alloc.WithPolicy(policy), alloc.WithLimit(limit)}, nil
+}
+
+func (f *replayFlags) load(cmd *cobra.Command, args []string) (name string, w *replay.Workload, err error) {
+	switch {
+	case len(args) == 0 && f.traceDevice > 0:
+		return "", nil, usageError{errors.New("--trace-device: the bundled recording has only device 0")}
+	case len(args) == 0:
+		w, err = replay.Bundled()
+		return replay.BundledName, w, err
+	case args[0] == "-":
+		if w, err = replay.Read(cmd.InOrStdin(), f.traceDevice); err != nil {
+			err = fmt.Errorf("standard input: %w", err)
+		}
+	default:
+		w, err = replay.ReadFile(args[0], f.traceDevice)
+	}
+	return args[0], w, err
+}
+
+func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
+	options, err := f.options(cmd)
+	if err != nil {
+		return usageError{err}
+	}
+	name, w, err := f.load(cmd, args)
+	if err != nil {
+		return err
+	}
+	m, err := segalloc.Open(segalloc.Backend(f.backend), f.device, options...)
+	if err != nil {
+		return err
+	}
+	r := newReplayReport(name, w, m)
+	r.Passes, err = f.play(cmd.Context(), w, m)
+	if err = errors.Join(err, m.Close()); err != nil {
+		return fmt.Errorf("replaying %s: %w", name, err)
+	}
+	stats := m.Hooks.Stats()
+	r.comms, r.Registrations, r.Deregistrations = f.comms, stats.Registrations, stats.Deregistrations
+	return emit(cmd, r, f.json)
+}
+
+// play leaves its streams and communicators for m.Close.
+func (f *replayFlags) play(ctx context.Context, w *replay.Workload, m *segalloc.Memory) ([]replay.Pass, error) {
+	if err := f.attach(ctx, m); err != nil {
+		return nil, fmt.Errorf("--comms: %w", err)
+	}
+	player, err := replay.NewPlayer(w, m.Allocator)
+	if err != nil {
+		return nil, err
+	}
+	runtime.GC() // of what reading the file left, so that it is not timed
+	var passes []replay.Pass
+	for i := range f.passes {
+		pass, err := player.Pass()
+		if err != nil {
+			return nil, fmt.Errorf("pass %d: %w", i+1, err)
+		}
+		passes = append(passes, pass)
+	}
+	return passes, nil
+}
+
+// attach makes communicators of one rank each.
+func (f *replayFlags) attach(ctx context.Context, m *segalloc.Memory) error {
+	create := local.New
+	if f.comms > 0 && m.Device().Info().Backend == string(segalloc.CUDA) {
+		// There are no peers, so NCCL has no business listening on the network.
+		if err := os.Setenv("NCCL_SOCKET_IFNAME", "lo"); err != nil {
+			return err
+		}
+		lib, err := nccl.Load(f.nccl)
+		if err != nil {
+			return err
+		}
+		create = lib.CreateAll
+	}
+	for range f.comms {
+		if _, err := create(ctx, m.Hooks); err != nil {
+			return err
+		}
+	}
+	return nil
+}

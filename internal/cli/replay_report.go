@@ -1,0 +1,80 @@
+package cli
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/segalloc/segalloc"
+	"github.com/segalloc/segalloc/bench/replay"
+	"github.com/segalloc/segalloc/device"
+)
+
+type replayReport struct {
+	File            string        `json:"file"`
+	Backend         string        `json:"backend"`
+	Policy          string        `json:"policy"`
+	Ops             int           `json:"ops"`
+	PeakRequested   device.Size   `json:"peak_requested_bytes"`
+	RecordedPeak    device.Size   `json:"recorded_peak_reserved_bytes,omitempty"`
+	Registrations   int64         `json:"registrations"`
+	Deregistrations int64         `json:"deregistrations"`
+	Passes          []replay.Pass `json:"passes"`
+	Notes           []string      `json:"notes,omitempty"`
+
+	deviceName string
+	comms      int
+}
+
+func newReplayReport(file string, w *replay.Workload, m *segalloc.Memory) *replayReport {
+	info := m.Device().Info()
+	r := &replayReport{
+		File: file, Backend: info.Backend, Policy: m.Policy().String(), deviceName: info.Name,
+		Ops: w.Count, PeakRequested: w.PeakRequested, RecordedPeak: w.RecordedPeak, Notes: w.Notes,
+	}
+	if m.Fallback != nil {
+		r.Notes = append(r.Notes, "there is no GPU, so host memory was used (segalloc doctor says why)")
+	}
+	return r
+}
+
+func (r *replayReport) efficiency(reserved device.Size) string {
+	if reserved == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.1f%%", 100*float64(r.PeakRequested)/float64(reserved))
+}
+
+func (r *replayReport) String() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "workload  %s: %d operations, %v requested at the peak\n", r.File, r.Ops, r.PeakRequested)
+	fmt.Fprintf(&b, "back end  %s (%s)\n", r.Backend, r.deviceName)
+	fmt.Fprintf(&b, "policy    %s\n", r.Policy)
+	if r.comms > 0 {
+		fmt.Fprintf(&b, "comms     %d: %d registrations, %d deregistrations\n", r.comms, r.Registrations, r.Deregistrations)
+	}
+
+	fmt.Fprintf(&b, "\n%-9s %14s %11s %9s %9s %8s\n", "", "peak reserved", "efficiency", "segments", "reclaims", "ns/op")
+	if r.RecordedPeak > 0 {
+		fmt.Fprintf(&b, "%-9s %14v %11s\n", "recorded", r.RecordedPeak, r.efficiency(r.RecordedPeak))
+	}
+	for i, p := range r.Passes {
+		fmt.Fprintf(&b, "pass %-4d %14v %11s %9d %9d %8.0f\n", i+1, p.PeakReserved, r.efficiency(p.PeakReserved), p.SegmentsCreated, p.Reclaims, p.NsPerOp)
+	}
+
+	saved := r.RecordedPeak - r.Passes[0].PeakReserved
+	percent := 100 * float64(saved) / float64(r.RecordedPeak)
+	switch {
+	case r.RecordedPeak == 0:
+		b.WriteString("\nThe recording does not say what was reserved.\n")
+	case saved == 0:
+		b.WriteString("\nThe same as recorded, to the byte.\n")
+	case saved > 0:
+		fmt.Fprintf(&b, "\n%v (%.1f%%) less than recorded.\n", saved, percent)
+	default:
+		fmt.Fprintf(&b, "\n%v (%.1f%%) more than recorded.\n", -saved, -percent)
+	}
+	for _, note := range r.Notes {
+		fmt.Fprintf(&b, "Note: %s.\n", note)
+	}
+	return b.String()
+}
