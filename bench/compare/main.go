@@ -12,6 +12,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"maps"
 	"os"
 	"os/exec"
@@ -91,19 +92,19 @@ func runOurs(policy alloc.Policy, w *replay.Workload, passes int) (o outcome, er
 	return o, nil
 }
 
-// equalStats counts the statistics of PyTorch's that ours equal, and prints the others.
-func equalStats(name string, pytorch, ours outcome) (equal int) {
+// equalStats counts the statistics of PyTorch's that ours equal, and prints the others to differences.
+func equalStats(name string, pytorch, ours outcome, differences io.Writer) (equal int) {
 	for _, key := range slices.Sorted(maps.Keys(pytorch.Stats)) {
 		if value, ok := ours.Stats[key]; ok && value == pytorch.Stats[key] {
 			equal++
 		} else {
-			fmt.Fprintf(os.Stderr, "%s: %s is %d in PyTorch and %d here\n", name, key, pytorch.Stats[key], value)
+			_, _ = fmt.Fprintf(differences, "%s: %s is %d in PyTorch and %d here\n", name, key, pytorch.Stats[key], value)
 		}
 	}
 	return equal
 }
 
-func compare(harness string, passes int, files []string) error {
+func compare(harness string, passes int, files []string, differences io.Writer) error {
 	m, err := segalloc.Open(segalloc.CUDA, 0)
 	if err != nil {
 		return err
@@ -128,7 +129,7 @@ func compare(harness string, passes int, files []string) error {
 		speedUps += speedUp
 		fmt.Printf("| %s | %.0f | %.0f | %.1f | %.0f | %.0f | %.0f | %.1f%% | %.1f%% | %d of %d |\n",
 			name, pytorch.warm(), lean.warm(), speedUp, same.warm(), pytorch.Passes[0].NsPerOp, lean.Passes[0].NsPerOp,
-			pytorch.efficiency(w), lean.efficiency(w), equalStats(name, pytorch, same), len(pytorch.Stats))
+			pytorch.efficiency(w), lean.efficiency(w), equalStats(name, pytorch, same, differences), len(pytorch.Stats))
 	}
 	fmt.Printf("\nMean speed-up: %.1f\n", speedUps/float64(len(files)))
 	return m.Close()
@@ -137,12 +138,17 @@ func compare(harness string, passes int, files []string) error {
 func main() {
 	harness := flag.String("torch", "bin/torch-replay", "the program that bench/torch/build.sh builds")
 	passes := flag.Int("passes", 10, "passes over each workload, at least 2")
+	verbose := flag.Bool("v", false, "list the statistics that differ under the torch policy")
 	flag.Parse()
+	differences := io.Discard
+	if *verbose {
+		differences = os.Stderr
+	}
 	if flag.NArg() == 0 || *passes < 2 {
-		fmt.Fprintln(os.Stderr, "usage: compare [-torch PROGRAM] [-passes N] FILE...")
+		fmt.Fprintln(os.Stderr, "usage: compare [-torch PROGRAM] [-passes N] [-v] FILE...")
 		os.Exit(2)
 	}
-	if err := compare(*harness, *passes, flag.Args()); err != nil {
+	if err := compare(*harness, *passes, flag.Args(), differences); err != nil {
 		fmt.Fprintln(os.Stderr, "compare:", err)
 		os.Exit(1)
 	}

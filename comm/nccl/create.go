@@ -29,11 +29,12 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 	if !ok {
 		return nil, fmt.Errorf("nccl: %w: %v is not a GPU; package local runs on any device", alloc.ErrInvalid, dev.Info())
 	}
-	return &engine{lib: l, api: l.api, gpu: g}, nil
+	return &engine{lib: l, api: l.api, gpu: g, siblings: new(siblings)}, nil
 }
 
 // Create makes one rank of a communicator of size ranks, on the GPU of h.
-// It returns when all ranks have called it with the same id.
+// It returns when all ranks have called it with the same id. Aborting the rank
+// aborts the other ranks that l has made with that id, as NCCL requires.
 //
 // If ctx ends first, it returns at once. NCCL's set-up cannot always be
 // interrupted; it is then left on a thread of its own, and aborted if it ever ends.
@@ -48,12 +49,12 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 	if err != nil {
 		return nil, err
 	}
-	e.rank, e.size, e.owned = rank, size, true
+	e.rank, e.size, e.owned, e.siblings = rank, size, true, l.join(id)
 
 	made := make(chan error)
 	go func() {
 		err := e.init(ctx, id)
-		if err != nil && e.handle != 0 {
+		if err != nil {
 			err = errors.Join(err, e.Abort())
 		}
 		select {
@@ -118,6 +119,7 @@ func (l *Library) CreateAll(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm
 //
 // From now on the application must hold [comm.Comm.Lock] round its own calls on
 // the handle. [comm.Comm.Close] detaches, and leaves the communicator alive.
+// If several of its ranks are in this process, abort them all, side by side.
 func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle) (*comm.Comm, error) {
 	if handle == 0 {
 		return nil, fmt.Errorf("nccl: %w: null communicator", alloc.ErrInvalid)
@@ -156,5 +158,6 @@ func (l *Library) attach(ctx context.Context, h *hooks.Hooks, e *engine) (*comm.
 		return nil, err
 	}
 	e.done = c.Done()
+	e.siblings.add(c)
 	return c, nil
 }

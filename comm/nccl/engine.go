@@ -21,9 +21,11 @@ type engine struct {
 	handle     Handle
 	rank, size int
 	owned      bool
+	siblings   *siblings
 	done       <-chan struct{} // the Comm's; guarded by Library.mu
 
-	giveUp atomic.Bool // an abort has begun: stop waiting for calls in progress
+	revoked atomic.Bool
+	giveUp  atomic.Bool // an abort has begun: stop waiting for calls in progress
 
 	// life keeps Err, which takes no other lock, away from a handle that is being destroyed.
 	life  sync.RWMutex
@@ -146,9 +148,17 @@ func (e *engine) Err() error {
 
 func (e *engine) Revoke() error {
 	defer e.giveUp.Store(true)
+	if !e.siblings.abort() {
+		return errors.ErrUnsupported
+	}
+	return e.revoke()
+}
+
+func (e *engine) revoke() error {
 	if !e.lib.CanRevoke() {
 		return errors.ErrUnsupported
 	}
+	e.revoked.Store(true)
 	return e.call(context.Background(), "ncclCommRevoke", func() result { return e.api.revoke(e.handle, 0) })
 }
 
@@ -161,20 +171,25 @@ func (e *engine) Close() error {
 	return e.end("ncclCommDestroy", e.api.destroy)
 }
 
-// end makes the last call on the handle, once.
-func (e *engine) end(name string, destroy func(Handle) result) error {
+// end makes the last call on the handle, if any, once.
+func (e *engine) end(name string, destroy func(Handle) result) (err error) {
 	e.life.Lock()
 	defer e.life.Unlock()
-	if e.ended || e.handle == 0 {
+	if e.ended {
 		return nil
 	}
-	if e.ended = true; destroy == nil {
+	e.ended = true
+	mustRevoke := e.siblings.leave()
+	if destroy == nil || e.handle == 0 {
 		return nil
 	}
-	return e.gpu.Do(func() error {
+	if mustRevoke && e.lib.CanRevoke() && !e.revoked.Load() {
+		err = e.revoke()
+	}
+	return errors.Join(err, e.gpu.Do(func() error {
 		if r := destroy(e.handle); r != inProgress { // the handle is gone either way
 			return e.api.check(name, r)
 		}
 		return nil
-	})
+	}))
 }

@@ -150,6 +150,30 @@ func TestGPUAbortWithALatePeer(t *testing.T) {
 	})
 }
 
+// NCCL's revoke waits for the other ranks in the process, however they end.
+func TestGPUAbortAmongThreads(t *testing.T) {
+	job(t, threads, func(r *rank) {
+		send, recv := r.alloc(chunk), r.alloc(worldSize*chunk)
+		for _, peerCloses := range []bool{false, true} {
+			s := &abortScene{rank: r, comm: r.create(), send: send, churn: r.startChurn()}
+			r.gather(s.comm, send, recv, "the buffer that will hang")
+			if r.barrier(); r.index == 1 && peerCloses {
+				require.NoError(r, s.comm.Close(r.Context()))
+			}
+			if r.barrier(); r.index == 0 && peerCloses {
+				require.NoError(r, s.comm.Abort(r.Context()))
+			} else if r.index == 0 {
+				s.abortHung(s.launch(recv))
+			}
+			r.barrier()
+			require.NoError(r, s.comm.Abort(r.Context()))
+			s.churn.stop()
+			assert.Empty(r, s.comm.Segments())
+		}
+		assert.NotContains(r, r.log(), leftover)
+	})
+}
+
 func TestGPUAbortWithAStoppedPeer(t *testing.T) {
 	eachAbortTrial(t, func(s *abortScene, trial int) {
 		peer, err := strconv.Atoi(string(s.exchange([]byte(strconv.Itoa(os.Getpid())))))

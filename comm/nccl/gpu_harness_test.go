@@ -44,10 +44,12 @@ const (
 	processes layout = "processes"
 )
 
+var loadOnce = sync.OnceValues(func() (*Library, error) { return Load("") })
+
 // sharesMemory reports whether two ranks here can reach each other's memory. If
 // not, they pose as two hosts, and registrations are recorded but not used.
 func sharesMemory(t *testing.T) (lib *Library, gpus int, ok bool) {
-	lib, err := Load("")
+	lib, err := loadOnce()
 	require.NoError(t, err)
 	driver, err := cuda.Load()
 	require.NoError(t, err)

@@ -61,8 +61,9 @@ type Library struct {
 	path    string
 	version Version
 
-	mu   sync.Mutex
-	live map[Handle]*engine
+	mu       sync.Mutex
+	live     map[Handle]*engine
+	siblings map[UniqueID]*siblings
 }
 
 // Load loads the library at path. An empty path means the one that
@@ -86,7 +87,11 @@ func Load(path string) (*Library, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %s: %w; %s", ErrNotFound, path, err, advice)
 	}
-	return &Library{api: a, path: path, version: Version(version), live: map[Handle]*engine{}}, nil
+	return newLibrary(a, path, Version(version)), nil
+}
+
+func newLibrary(a *api, path string, version Version) *Library {
+	return &Library{api: a, path: path, version: version, live: map[Handle]*engine{}, siblings: map[UniqueID]*siblings{}}
 }
 
 // Path returns the path or name that was loaded.

@@ -1,0 +1,88 @@
+package alloc
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// Inspect returns the statistics and a snapshot of one moment, and whatever is wrong with the structures then.
+func (a *Allocator) Inspect() (Stats, *snapshot.Snapshot, error) {
+	a.lockAll()
+	defer a.unlockAll()
+	stats := a.statsLocked()
+	var errs []error
+	for _, s := range a.streams {
+		errs = append(errs, s.heap.check())
+	}
+	for scope := range scopes {
+		for g := range gauges {
+			var shares int64
+			for _, s := range a.streams {
+				shares += s.heap.ledger.share[scope][g]
+			}
+			if peak := a.books.peaks[scope][g]; shares > peak {
+				errs = append(errs, fmt.Errorf("gauge %d: shares of %d exceed the peak of %d", g, shares, peak))
+			}
+		}
+	}
+	return stats, a.snapshotLocked(), errors.Join(errs...)
+}
+
+// StreamCount returns the number of streams that the allocator still tracks.
+func (a *Allocator) StreamCount() int { return len(a.allStreams()) }
+
+func (h *heap) check() error {
+	listed := map[*node]bool{}
+	for pool := range h.free {
+		if err := h.free[pool].check(listed); err != nil {
+			return err
+		}
+	}
+	for i, seg := range h.segments {
+		if seg.index != i || seg.first.prev != nil {
+			return fmt.Errorf("%v is misfiled", seg.Segment)
+		}
+		for n := seg.first; n != nil; n = n.next {
+			free := n.state == snapshot.Inactive
+			switch {
+			case n.seg != seg || n.pool != seg.pool || n.next != nil && n.next.prev != n:
+				return fmt.Errorf("%v is mislinked", n.ptr)
+			case free && n.next != nil && n.next.state == snapshot.Inactive:
+				return fmt.Errorf("%v is not merged with its free neighbour", n.ptr)
+			case listed[n] != (free && !seg.spoiled):
+				return fmt.Errorf("%v is %v, and in the free set: %v", n.ptr, n.state, listed[n])
+			}
+			delete(listed, n)
+		}
+	}
+	if len(listed) > 0 {
+		return fmt.Errorf("%d free nodes are in no segment", len(listed))
+	}
+	return nil
+}
+
+func (s *freeSet) check(listed map[*node]bool) (err error) {
+	var last *node
+	var walk func(n, parent *node, class uint)
+	walk = func(n, parent *node, class uint) {
+		if n == nil {
+			return
+		}
+		walk(n.left, n, class)
+		if n.parent != parent || parent != nil && n.priority > parent.priority || classOf(n.size) != class || last != nil && !last.before(n) {
+			err = fmt.Errorf("%v is out of place in the free set", n.ptr)
+		}
+		listed[n], last = true, n
+		walk(n.right, n, class)
+	}
+	for class, root := range &s.roots {
+		word := s.words[class/64]
+		if (root != nil) != (word>>(class%64)&1 == 1) || (word != 0) != (s.summary>>(class/64)&1 == 1) {
+			return fmt.Errorf("the bitmap is wrong at class %d", class)
+		}
+		walk(root, nil, uint(class))
+	}
+	return err
+}

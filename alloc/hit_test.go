@@ -1,0 +1,79 @@
+package alloc_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/trace"
+)
+
+func pair(t testing.TB, a *alloc.Allocator, size device.Size, s *alloc.Stream) {
+	b, err := a.Alloc(size, s)
+	if err == nil {
+		err = a.Free(b)
+	}
+	if err != nil {
+		t.Error(err)
+	}
+}
+
+func TestAHitMakesNoGarbageAndNoDriverCall(t *testing.T) {
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		r := newRig(t, policy)
+		side := r.stream()
+		r.allocOn(2*MiB, side)
+		r.alloc(KiB)
+		hits := func() {
+			for range 100 {
+				pair(t, r.Allocator, 5*KiB, nil)
+				pair(t, r.Allocator, 3*MiB, side)
+			}
+		}
+		r.dev.Intercept(func(c sim.Call) error { t.Errorf("a hit called %s", c.Op); return nil })
+		assert.Zero(t, testing.AllocsPerRun(1, hits))
+
+		r.RecordHistory(8)
+		r.Subscribe(func(trace.Event) {})
+		assert.Zero(t, testing.AllocsPerRun(1, hits), "with events on")
+	})
+}
+
+func BenchmarkPair(b *testing.B) {
+	r := newRig(b)
+	b.ReportAllocs()
+	for b.Loop() {
+		pair(b, r.Allocator, 4*KiB, nil)
+	}
+}
+
+func BenchmarkPairOnAStreamEach(b *testing.B) {
+	r := newRig(b)
+	b.ReportAllocs()
+	b.RunParallel(func(pb *testing.PB) {
+		s := r.stream()
+		for pb.Next() {
+			pair(b, r.Allocator, 4*KiB, s)
+		}
+	})
+}
+
+func BenchmarkPairRoundStreams(b *testing.B) {
+	for _, count := range []int{2, 16} {
+		b.Run(fmt.Sprint(count), func(b *testing.B) {
+			r := newRig(b)
+			streams := make([]*alloc.Stream, count)
+			for i := range streams {
+				streams[i] = r.stream()
+				r.allocOn(KiB, streams[i])
+			}
+			for i := 0; b.Loop(); i++ {
+				pair(b, r.Allocator, 4*KiB, streams[i%count])
+			}
+		})
+	}
+}

@@ -1,0 +1,139 @@
+package alloc_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/sim"
+)
+
+func (r *rig) oom(size device.Size) *alloc.OOMError {
+	r.t.Helper()
+	_, err := r.Alloc(size, nil)
+	require.ErrorIs(r.t, err, alloc.ErrOutOfMemory)
+	var oom *alloc.OOMError
+	require.ErrorAs(r.t, err, &oom)
+	require.NoError(r.t, audit(r.Allocator))
+	return oom
+}
+
+func TestOOMErrorGivesTheFigures(t *testing.T) {
+	r := newRigOf(t, 200*MiB, torch, alloc.WithLimit(100*MiB))
+	r.free(r.alloc(80 * MiB))
+	r.alloc(30 * MiB)
+	oom := r.oom(60 * MiB)
+	assert.Equal(t, &alloc.OOMError{
+		Device: r.dev.Info(), Requested: 60 * MiB, Limit: 100 * MiB, Reserved: 80 * MiB, Allocated: 30 * MiB, DeviceFree: 120 * MiB,
+	}, oom)
+	assert.EqualError(t, oom, "out of memory on sim:0: cannot allocate 60 MiB under a limit of 100 MiB: 80 MiB reserved, of which 30 MiB allocated; the device has 120 MiB free of 200 MiB")
+	assert.Equal(t, alloc.Counters{AllocRetries: 1, OOMs: 1, SyncAllStreams: 1, DeviceAllocs: 1}, r.Stats().Counters)
+
+	require.NoError(t, r.SetLimit(0))
+	r.alloc(60 * MiB)
+}
+
+func TestAHopelessRequestKeepsTheCache(t *testing.T) {
+	r := newRig(t)
+	r.free(r.alloc(30 * MiB))
+	before := r.Snapshot()
+	r.oom(1 << 50)
+	assert.Equal(t, before, r.Snapshot())
+}
+
+func TestIdleSegmentsOfEveryStreamAreReleasedBeforeFailing(t *testing.T) {
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		for _, r := range []*rig{newRigOf(t, 100*MiB, policy), newRig(t, policy, alloc.WithLimit(100*MiB))} {
+			r.free(r.allocOn(40*MiB, r.stream()), r.alloc(40*MiB), r.alloc(KiB))
+			r.alloc(100 * MiB)
+			stats := r.Stats()
+			assert.Equal(t, 100*MiB, stats.ReservedBytes.All.Peak)
+			assert.EqualValues(t, 1, stats.Reclaims)
+		}
+	})
+}
+
+func TestLeanMakesDoWithASmallerSegment(t *testing.T) {
+	r := newRig(t, alloc.WithLimit(4*MiB))
+	r.alloc(3 * MiB)
+	assert.Equal(t, 4*MiB, r.reserved())
+}
+
+// PyTorch fails here: it waits for the free, and does not search again.
+func TestAPendingFreeIsWaitedForAndThenFound(t *testing.T) {
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		r := newRig(t, policy, alloc.WithLimit(20*MiB))
+		side := r.stream()
+		r.alloc(2 * MiB) // keeps the segment from being released
+		b := r.alloc(18 * MiB)
+		release := r.hold(side)
+		require.NoError(t, r.RecordStream(b, side))
+		r.free(b)
+		r.onCall(sim.OpQuery, 10, func() error { release(); return nil })
+		assert.Equal(t, b.Ptr(), r.alloc(18*MiB).Ptr())
+	})
+}
+
+func TestTheWaitForAHungStreamEnds(t *testing.T) {
+	r := newRig(t, alloc.WithLimit(20*MiB), shortWaits)
+	side := r.stream()
+	b := r.alloc(20 * MiB)
+	r.hold(side)
+	require.NoError(t, r.RecordStream(b, side))
+	r.free(b)
+	oom := r.oom(20 * MiB)
+	assert.Equal(t, 20*MiB, oom.Pending)
+	var busy *alloc.BusyError
+	require.ErrorAs(t, oom, &busy)
+	assert.Equal(t, []device.StreamID{side.ID()}, busy.Streams)
+}
+
+func TestOOMHandler(t *testing.T) {
+	var r *rig
+	var spare []alloc.Block
+	calls := 0
+	r = newRig(t, alloc.WithLimit(60*MiB), alloc.WithOOMHandler(func(*alloc.OOMError) bool {
+		if calls++; len(spare) > 0 {
+			r.free(spare[0])
+			spare = spare[1:]
+		}
+		return true
+	}))
+	spare = []alloc.Block{r.alloc(20 * MiB), r.alloc(20 * MiB)}
+	r.alloc(20 * MiB)
+	r.alloc(40 * MiB)
+	assert.Equal(t, 2, calls, "it is asked again for as long as it frees something")
+	assert.Zero(t, r.Stats().OOMs)
+
+	r.oom(20 * MiB)
+	assert.Equal(t, 3, calls, "and not once it stops")
+}
+
+func TestADriverErrorIsNotOutOfMemory(t *testing.T) {
+	r := newRig(t, alloc.WithLimit(20*MiB))
+	r.onCall(sim.OpMap, 1, func() error { return errInjected })
+	_, err := r.Alloc(20*MiB, nil)
+	assert.ErrorIs(t, err, errInjected)
+	assert.NotErrorIs(t, err, alloc.ErrOutOfMemory)
+	r.alloc(20 * MiB) // the room set aside for it is back
+}
+
+func TestAFailedUnmapStaysCountedAndIsTriedAgain(t *testing.T) {
+	r := newRig(t)
+	r.free(r.alloc(20 * MiB))
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpUnmap {
+			return errInjected
+		}
+		return nil
+	})
+	assert.ErrorIs(t, r.EmptyCache(), errInjected)
+	assert.Equal(t, 20*MiB, r.reserved())
+	assert.True(t, r.Snapshot().Segments[0].Releasing)
+	r.dev.Intercept(nil)
+	assert.NoError(t, r.EmptyCache())
+	assert.Zero(t, r.reserved())
+}

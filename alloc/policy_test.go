@@ -1,0 +1,155 @@
+package alloc_test
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/sim"
+)
+
+// step allocates size bytes and expects them at a place, or frees the block of an earlier step.
+type step struct {
+	size  device.Size
+	place string
+}
+
+func free(index int) step { return step{size: device.Size(index)} }
+
+func TestPlacement(t *testing.T) {
+	for _, c := range []struct {
+		name     string
+		policy   alloc.Policy
+		steps    []step
+		reserved device.Size
+	}{
+		{"sizes round up to 512", alloc.Torch, []step{{1, "1+0 B"}, {513, "1+512 B"}, {512, "1+1.50 KiB"}}, 2 * MiB},
+		{"1 MiB is small, and a byte more is large", alloc.Torch, []step{{MiB, "1+0 B"}, {MiB + 1, "2+0 B"}, {MiB, "1+1 MiB"}, {MiB, "3+0 B"}}, 24 * MiB},
+		{"under 10 MiB shares 20 MiB", alloc.Torch, []step{{10*MiB - 512, "1+0 B"}, {4 * MiB, "1+10.00 MiB"}}, 20 * MiB},
+		{"from 10 MiB a segment is the size in 2 MiB units", alloc.Torch, []step{{10 * MiB, "1+0 B"}, {10*MiB + 1, "2+0 B"}}, 22 * MiB},
+		{"a surplus of 1 MiB stays in a large block", alloc.Torch, []step{{9 * MiB, "1+0 B"}, {10 * MiB, "1+9 MiB"}, free(0), {10 * MiB, "2+0 B"}}, 30 * MiB},
+		{"best fit beats first fit", alloc.Torch, []step{{4 * KiB, "1+0 B"}, {KiB, "1+4 KiB"}, {2 * KiB, "1+5 KiB"}, {KiB, "1+7 KiB"}, free(0), free(2), {2 * KiB, "1+5 KiB"}}, 2 * MiB},
+		{"among equal holes the lowest wins", alloc.Torch, []step{{KiB, "1+0 B"}, {KiB, "1+1 KiB"}, {KiB, "1+2 KiB"}, {KiB, "1+3 KiB"}, free(2), free(0), {KiB, "1+0 B"}}, 2 * MiB},
+		{"among equal segments the newer wins", alloc.Torch, []step{{12 * MiB, "1+0 B"}, {12 * MiB, "2+0 B"}, free(1), free(0), {12 * MiB, "2+0 B"}}, 24 * MiB},
+		{"a free merges both neighbours", alloc.Torch, []step{{5 * MiB, "1+0 B"}, {5 * MiB, "1+5 MiB"}, {5 * MiB, "1+10 MiB"}, free(0), free(2), free(1), {20 * MiB, "1+0 B"}}, 20 * MiB},
+		{"idle segments are kept", alloc.Torch, []step{{30 * MiB, "1+0 B"}, free(0), {40 * MiB, "2+0 B"}}, 70 * MiB},
+
+		{"idle segments go before a new high", alloc.Lean, []step{{30 * MiB, "1+0 B"}, free(0), {40 * MiB, "2+0 B"}}, 40 * MiB},
+		{"no more go than must, largest first", alloc.Lean, []step{{12 * MiB, "1+0 B"}, {30 * MiB, "2+0 B"}, {40 * MiB, "3+0 B"}, free(0), free(1), free(2), {50 * MiB, "4+0 B"}, {12 * MiB, "1+0 B"}}, 62 * MiB},
+		{"every surplus is split off", alloc.Lean, []step{{30 * MiB, "1+0 B"}, {29*MiB + 512, "2+0 B"}, free(0), {29 * MiB, "1+0 B"}, free(3), {2 * MiB, "1+0 B"}}, 60 * MiB},
+		{"a shared segment holds a whole number of blocks", alloc.Lean, []step{{7 * MiB, "1+0 B"}, {7 * MiB, "1+7 MiB"}}, 14 * MiB},
+		{"a few small segments are spared", alloc.Lean, []step{{KiB, "1+0 B"}, {40 * MiB, "2+0 B"}, free(0), {40 * MiB, "3+0 B"}, {KiB, "1+0 B"}}, 82 * MiB},
+		{"but not when they are most of the cache", alloc.Lean, []step{{MiB, "1+0 B"}, {MiB, "1+1 MiB"}, {MiB, "2+0 B"}, free(0), free(1), free(2), {12 * MiB, "3+0 B"}}, 12 * MiB},
+	} {
+		t.Run(c.policy.String()+"/"+c.name, func(t *testing.T) {
+			r := newRig(t, alloc.WithPolicy(c.policy))
+			blocks := make([]alloc.Block, len(c.steps))
+			for i, s := range c.steps {
+				if s.place == "" {
+					r.free(blocks[s.size])
+					continue
+				}
+				blocks[i] = r.alloc(s.size)
+				assert.Equal(t, s.place, r.place(blocks[i]), "step %d", i)
+			}
+			assert.Equal(t, c.reserved, r.reserved())
+		})
+	}
+}
+
+func TestOnlyTorchChargesASurplusToTheBlock(t *testing.T) {
+	for policy, want := range map[alloc.Policy]device.Size{alloc.Torch: 12 * MiB, alloc.Lean: 11 * MiB} {
+		r := newRig(t, alloc.WithPolicy(policy))
+		r.alloc(11 * MiB)
+		assert.Equal(t, want, r.Stats().AllocatedBytes.Large.Current)
+	}
+}
+
+func TestBestFitAmongVeryLargeBlocks(t *testing.T) {
+	r := newRigOf(t, 64*device.TiB, torch)
+	blocks := []alloc.Block{r.alloc(3 * device.TiB), r.alloc(device.TiB), r.alloc(2 * device.TiB)}
+	r.free(blocks...)
+	assert.Equal(t, blocks[2].Ptr(), r.alloc(device.TiB+1).Ptr())
+}
+
+func TestLeanSettlesInALoopOfFixedShapes(t *testing.T) {
+	for seed := range uint64(30) {
+		r := newRig(t)
+		iteration := func() {
+			random := rand.New(rand.NewPCG(seed, 0))
+			var live []alloc.Block
+			for range 300 {
+				if i := random.IntN(2*len(live) + 10); i < len(live) {
+					require.NoError(t, r.Free(live[i]))
+					live = append(live[:i], live[i+1:]...)
+					continue
+				}
+				b, err := r.Alloc(randomSize(random), nil)
+				require.NoError(t, err)
+				live = append(live, b)
+			}
+			r.free(live...)
+		}
+		for range 30 {
+			iteration()
+		}
+		calls := 0
+		r.dev.Intercept(func(sim.Call) error { calls++; return nil })
+		iteration()
+		assert.Zero(t, calls, "seed %d", seed)
+	}
+}
+
+func TestLeanTakesMemoryFromOtherStreams(t *testing.T) {
+	r := newRig(t)
+	r.free(r.allocOn(40*MiB, r.stream()))
+	r.alloc(40 * MiB)
+	stats := r.Stats()
+	assert.Equal(t, 40*MiB, stats.ReservedBytes.All.Peak)
+	assert.EqualValues(t, 1, stats.Reclaims)
+}
+
+func TestLeanGrowsRatherThanWaitForABusyStream(t *testing.T) {
+	r := newRig(t, alloc.WithPatience(time.Millisecond))
+	side := r.stream()
+	release := r.hold(side)
+	old := r.allocOn(40*MiB, side)
+	r.free(old)
+	r.alloc(40 * MiB)
+	assert.True(t, r.dev.Mapped(old.Ptr(), old.Size()), "the stream may still touch it")
+
+	release()
+	r.alloc(40 * MiB)
+	assert.Equal(t, 80*MiB, r.Stats().ReservedBytes.All.Peak)
+}
+
+func TestLeanBacksOffAfterAWaitRunsOut(t *testing.T) {
+	r := newRig(t, alloc.WithPatience(200*time.Millisecond))
+	side := r.stream()
+	r.hold(side)
+	r.free(r.allocOn(40*MiB, side))
+	r.alloc(40 * MiB)
+
+	polls := 0
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpQuery {
+			polls++
+		}
+		return nil
+	})
+	r.alloc(40 * MiB)
+	assert.Equal(t, 1, polls)
+}
+
+func TestParsePolicy(t *testing.T) {
+	p, err := alloc.ParsePolicy("torch")
+	require.NoError(t, err)
+	assert.Equal(t, alloc.Torch, p)
+	_, err = alloc.ParsePolicy("greedy")
+	assert.ErrorContains(t, err, `no policy "greedy"`)
+}
