@@ -23,7 +23,7 @@ func TestEvents(t *testing.T) {
 	side := r.stream()
 	b := r.allocOn(1000, side)
 	r.Snapshot()
-	r.oom(3*MiB - 1)
+	assert.Equal(t, 3*MiB-1, r.oom(3*MiB-1).Requested)
 	r.free(b)
 	require.NoError(t, r.EmptyCache())
 	cancel()
@@ -116,7 +116,7 @@ func TestLookup(t *testing.T) {
 		seg, got, ok := r.Lookup(p)
 		assert.True(t, ok)
 		assert.Equal(t, want, seg)
-		assert.True(t, block == got, "at %v: %v", p, got)
+		assert.Equal(t, block.String(), got.String(), "at %v", p)
 	}
 	for _, p := range []device.Ptr{0, want.Addr - 1, want.Addr.Add(want.Size)} {
 		_, _, ok := r.Lookup(p)

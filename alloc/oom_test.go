@@ -40,7 +40,7 @@ func TestAHopelessRequestKeepsTheCache(t *testing.T) {
 	r := newRig(t)
 	r.free(r.alloc(30 * MiB))
 	before := r.Snapshot()
-	r.oom(1 << 50)
+	assert.Equal(t, 30*MiB, r.oom(1<<50).Reserved)
 	assert.Equal(t, before, r.Snapshot())
 }
 
@@ -108,7 +108,7 @@ func TestOOMHandler(t *testing.T) {
 	assert.Equal(t, 2, calls, "it is asked again for as long as it frees something")
 	assert.Zero(t, r.Stats().OOMs)
 
-	r.oom(20 * MiB)
+	assert.Equal(t, 60*MiB, r.oom(20*MiB).Allocated)
 	assert.Equal(t, 3, calls, "and not once it stops")
 }
 

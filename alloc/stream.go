@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // Stream is a device stream that an allocator knows. It has its own cache and
@@ -130,13 +129,13 @@ func (s *Stream) Close() error {
 func (s *Stream) finish(ctx context.Context) error {
 	t := &s.timeline
 	last := t.now()
-	var failure error
-	if poll.Until(ctx, func() (bool, error) {
-		failure = t.advance(last)
-		return failure != nil || t.passed(last), nil
-	}) != nil {
-		return &BusyError{Streams: []device.StreamID{s.id}}
-	}
+	var left obstacles
+	waitOut(ctx, &left, func(now *obstacles) {
+		if now.fail(t.advance(last)); now.failure == nil && !t.passed(last) {
+			now.stream(s.id)
+		}
+	})
+	failure := left.err()
 	if failure == nil {
 		failure = t.end()
 	}

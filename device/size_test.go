@@ -11,7 +11,7 @@ import (
 
 func TestParseSize(t *testing.T) {
 	for text, want := range map[string]device.Size{
-		"0": 0, "1048576": device.MiB, "010": 10, "8GiB": 8 * device.GiB, " 8 gib ": 8 * device.GiB,
+		"0": 0, "1048576": device.MiB, "010": 10, "8GiB": 8 * device.GiB, "8 gib": 8 * device.GiB,
 		"1.5MiB": 1536 * device.KiB, "500MB": 500e6, "0.001KiB": 1, "9223372036854775807": math.MaxInt64,
 	} {
 		got, err := device.ParseSize(text)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/snapshot"
@@ -72,6 +73,7 @@ type Stats struct{ Registrations, Deregistrations int64 }
 // Hooks connects one allocator with its targets. It is safe for concurrent use.
 type Hooks struct {
 	alloc                          *alloc.Allocator
+	grace                          time.Duration
 	observer                       atomic.Pointer[func(Event)]
 	registrations, deregistrations atomic.Int64
 
@@ -81,7 +83,7 @@ type Hooks struct {
 }
 
 // New returns hooks for a, with nothing attached.
-func New(a *alloc.Allocator) *Hooks { return &Hooks{alloc: a} }
+func New(a *alloc.Allocator) *Hooks { return &Hooks{alloc: a, grace: defaultGrace} }
 
 // Allocator returns the allocator whose segments are registered.
 func (h *Hooks) Allocator() *alloc.Allocator { return h.alloc }

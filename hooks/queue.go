@@ -9,9 +9,9 @@ import (
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// grace is how long an allocation waits for a new segment to be registered.
+// defaultGrace is how long an allocation waits for a new segment to be registered.
 // Going on without is safe, since the next to take the lock registers it.
-const grace = 100 * time.Millisecond
+const defaultGrace = 100 * time.Millisecond
 
 // watcher is the side of an Attachment that the allocator sees.
 type watcher Attachment
@@ -38,7 +38,7 @@ func (w *watcher) Flush() {
 	offered := at.offered
 	at.startWorker()
 	at.mu.Unlock()
-	if poll.For(grace, func() (bool, error) {
+	if poll.For(at.hooks.grace, func() (bool, error) {
 		at.mu.Lock()
 		defer at.mu.Unlock()
 		return at.handled >= offered || at.guard != 0 || at.stalled || !at.usable(), nil

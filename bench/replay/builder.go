@@ -15,6 +15,12 @@ const (
 	maxStreams = 4096
 )
 
+// Errors that mean a gap in a recording. The builder is unchanged after them.
+var (
+	errStillLive  = errors.New("is allocated again before it is freed")
+	errFreedTwice = errors.New("is freed twice")
+)
+
 // builder turns calls on addresses into a Workload.
 type builder struct {
 	ops     []Op
@@ -73,7 +79,7 @@ func (b *builder) alloc(p device.Ptr, size device.Size, stream device.StreamID) 
 		b.ops = append(b.ops, op)
 		return nil
 	case taken:
-		return fmt.Errorf("%v is allocated again before it is freed", p)
+		return fmt.Errorf("%v %w", p, errStillLive)
 	}
 	if last := len(b.vacant) - 1; last >= 0 {
 		op.Slot, b.vacant = b.vacant[last], b.vacant[:last]
@@ -110,7 +116,7 @@ func (b *builder) free(p device.Ptr, size device.Size, stream device.StreamID) e
 	}
 	op, ok := b.live[p]
 	if !ok {
-		return fmt.Errorf("%v is freed twice", p)
+		return fmt.Errorf("%v %w", p, errFreedTwice)
 	}
 	delete(b.live, p)
 	b.vacant = append(b.vacant, op.Slot)

@@ -101,14 +101,19 @@ func addEvents(b *builder, t snapshot.Trace) error {
 	if !has(t, free) { // recorded with skip_actions
 		free = trace.FreeRequested
 	}
-	failures := 0
+	failures, gaps := 0, 0
 	for i, e := range t.Events {
 		var err error
 		switch e.Action {
 		case trace.Alloc:
-			err = b.alloc(e.Addr, e.Size, e.Stream)
+			if err = b.alloc(e.Addr, e.Size, e.Stream); errors.Is(err, errStillLive) {
+				gaps++
+				err = errors.Join(b.free(e.Addr, e.Size, e.Stream), b.alloc(e.Addr, e.Size, e.Stream))
+			}
 		case free:
-			err = b.free(e.Addr, e.Size, e.Stream)
+			if err = b.free(e.Addr, e.Size, e.Stream); errors.Is(err, errFreedTwice) {
+				gaps, err = gaps+1, nil
+			}
 		case trace.SegmentFree, trace.SegmentUnmap:
 			b.emptyCache()
 		case trace.OOM:
@@ -120,6 +125,9 @@ func addEvents(b *builder, t snapshot.Trace) error {
 		}
 	}
 	b.noteFailures(failures)
+	if gaps > 0 { // PyTorch's recording can be paused and resumed
+		b.note("the trace has gaps: allocations or frees without their counterpart (%d) are patched over", gaps)
+	}
 	return nil
 }
 

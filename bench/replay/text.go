@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"io"
 )
 
@@ -37,7 +38,7 @@ func (t *textReader) next() (byte, error) {
 		return first, err
 	}
 	second, err := t.in.ReadByte()
-	if err == io.EOF { //nolint:errorlint // a reader returns EOF itself
+	if errors.Is(err, io.EOF) {
 		err = io.ErrUnexpectedEOF
 	}
 	if t.wide == binary.BigEndian {

@@ -5,7 +5,6 @@ package nccl
 import (
 	"context"
 	"encoding/binary"
-	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -142,7 +141,7 @@ func reduces[T int8 | int32 | uint16 | int64 | float32 | float64](r *rank, c *co
 	got := make([]T, len(want))
 	_, err = binary.Decode(data, binary.NativeEndian, got)
 	require.NoError(r, err)
-	assert.Equal(r, want, got, fmt.Sprintf("type %d, reduction %d", t, op))
+	assert.Equal(r, want, got, "type %d, reduction %d", t, op)
 }
 
 func TestGPUAllReduce(t *testing.T) {

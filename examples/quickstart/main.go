@@ -1,3 +1,4 @@
+// Quickstart is the program in the README.
 package main
 
 import (

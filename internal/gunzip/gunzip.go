@@ -68,7 +68,7 @@ func (g *guard) Read(p []byte) (int, error) {
 		return 0, ErrBomb
 	}
 	n, err := g.unpacked.Read(p)
-	if err != nil && err != io.EOF { //nolint:errorlint // a reader returns EOF itself
+	if err != nil && !errors.Is(err, io.EOF) {
 		err = damaged(err)
 	}
 	return n, err

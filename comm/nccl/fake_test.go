@@ -1,0 +1,179 @@
+package nccl
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+const errSystem result = 2
+
+// simGPU is a simulated device that passes for a GPU.
+type simGPU struct{ *sim.Device }
+
+func (simGPU) Do(f func() error) error { return f() }
+
+func newHooks(t *testing.T) *hooks.Hooks {
+	dev, err := sim.Open(sim.Config{})
+	require.NoError(t, err)
+	a, err := alloc.New(simGPU{dev})
+	require.NoError(t, err)
+	h := hooks.New(a)
+	t.Cleanup(func() {
+		_ = h.Close(context.Background()) // it repeats failures that the test has caused
+		assert.NoError(t, a.Close())
+		assert.Zero(t, dev.Usage())
+	})
+	return h
+}
+
+// fakeNCCL has NCCL's rules on handles, calls in progress, and ranks that share a process.
+type fakeNCCL struct {
+	*Library
+	t *testing.T
+
+	mu      sync.Mutex
+	changed *sync.Cond
+	calls   []string
+	comms   map[Handle]*fakeComm
+	results map[string]result // by the first word of a call
+	polls   int               // how often a call stays in progress; negative for ever
+	noCache bool              // registration is switched off
+	stall   chan struct{}     // if not nil, set-up waits for it
+}
+
+type fakeComm struct {
+	rank, size, device int32
+	blocking           bool
+	pending            int // polls until the call in progress ends
+	state              result
+	revoked, gone      bool
+}
+
+func newFake(t *testing.T, version Version) *fakeNCCL {
+	f := &fakeNCCL{t: t, comms: map[Handle]*fakeComm{}, results: map[string]result{}, polls: 2}
+	f.changed = sync.NewCond(&f.mu)
+	text := func(s string) *byte { return &[]byte(s + "\x00")[0] }
+	query := func(field func(*fakeComm) int32) func(Handle, *int32) result {
+		return func(h Handle, out *int32) result {
+			return f.on(h, func(c *fakeComm) result { *out = field(c); return success })
+		}
+	}
+	a := &api{
+		errorString: func(result) *byte { return text("unhandled system error") },
+		lastError:   func(Handle) *byte { return text("socket closed") },
+		uniqueID:    func(id *rawID) result { id.bytes[127] = 1; return success },
+		initRank:    f.initRank,
+		size:        query(func(c *fakeComm) int32 { return c.size }),
+		rank:        query(func(c *fakeComm) int32 { return c.rank }),
+		device:      query(func(c *fakeComm) int32 { return c.device }),
+		asyncError:  f.asyncError,
+		register: func(h Handle, p device.Ptr, size device.Size, out *hooks.Handle) result {
+			if !f.noCache {
+				*out = hooks.Handle(p)
+			}
+			return f.call(h, false, "register", size)
+		},
+		deregister: func(h Handle, _ hooks.Handle) result { return f.call(h, false, "deregister") },
+		allGather: func(_, _ device.Ptr, count uintptr, dataType int32, h Handle, _ device.StreamID) result {
+			return f.call(h, true, "gather", count, dataType)
+		},
+		allReduce: func(_, _ device.Ptr, count uintptr, dataType, op int32, h Handle, _ device.StreamID) result {
+			return f.call(h, true, "reduce", count, dataType, op)
+		},
+		abort:   func(h Handle) result { return f.end(h, "abort") },
+		destroy: func(h Handle) result { return f.end(h, "destroy") },
+	}
+	if version >= RevokeVersion {
+		a.revoke = f.revoke
+	}
+	f.Library = newLibrary(a, "fake", version)
+	return f
+}
+
+func (f *fakeNCCL) locked(edit func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	edit()
+}
+
+func (f *fakeNCCL) script() (calls []string) {
+	f.locked(func() { calls, f.calls = f.calls, nil })
+	return calls
+}
+
+func (f *fakeNCCL) on(h Handle, body func(*fakeComm) result) (r result) {
+	f.locked(func() {
+		assert.False(f.t, f.comms[h].gone, "a call on a destroyed communicator")
+		r = body(f.comms[h])
+	})
+	return r
+}
+
+func (f *fakeNCCL) initRank(out *Handle, size int32, id rawID, rank int32, cfg *config) result {
+	assert.EqualValues(f.t, 1, id.bytes[127])
+	if f.stall != nil {
+		<-f.stall
+	}
+	f.locked(func() {
+		*out = Handle(len(f.comms) + 1)
+		f.comms[*out] = &fakeComm{rank: rank, size: size, blocking: cfg.blocking == 1}
+	})
+	return f.call(*out, true, "init", cfg.blocking)
+}
+
+func (f *fakeNCCL) call(h Handle, background bool, name string, args ...any) result {
+	return f.on(h, func(c *fakeComm) result {
+		assert.Zero(f.t, c.pending, "%s while a call is in progress", name)
+		if len(args) > 0 {
+			f.calls = append(f.calls, fmt.Sprint(name, args))
+		} else {
+			f.calls = append(f.calls, name)
+		}
+		if background && !c.blocking {
+			c.pending, c.state = f.polls, f.results[name]
+			return inProgress
+		}
+		return f.results[name]
+	})
+}
+
+func (f *fakeNCCL) asyncError(h Handle, out *result) result {
+	return f.on(h, func(c *fakeComm) result {
+		if *out = c.state; c.pending != 0 {
+			*out = inProgress
+			c.pending--
+		}
+		return success
+	})
+}
+
+// revoke returns only once every rank in the process has been revoked.
+func (f *fakeNCCL) revoke(h Handle, _ int32) result {
+	return f.on(h, func(c *fakeComm) result {
+		f.calls, c.revoked = append(f.calls, "revoke"), true
+		f.changed.Broadcast()
+		for _, other := range f.comms {
+			for !other.revoked {
+				f.changed.Wait()
+			}
+		}
+		return success
+	})
+}
+
+func (f *fakeNCCL) end(h Handle, name string) result {
+	return f.on(h, func(c *fakeComm) result {
+		f.calls, c.gone = append(f.calls, name), true
+		return success
+	})
+}

@@ -1,0 +1,115 @@
+package cli_test
+
+import (
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/device/cuda"
+	"github.com/segalloc/segalloc/internal/cli"
+)
+
+const (
+	oom = "../../snapshot/pickle/testdata/oom.pickle"
+	log = "Thread,Time,Action,Pointer,Size,Stream\n" +
+		"1,t,allocate,0x10,31457280,0\n1,t,free,0x10,31457280,0\n1,t,allocate,0x10,41943040,0\n"
+)
+
+func run(t *testing.T, stdin string, args ...string) (code int, stdout, stderr string) {
+	var out, errOut strings.Builder
+	code = cli.Run(t.Context(), args, strings.NewReader(stdin), &out, &errOut)
+	return code, out.String(), errOut.String()
+}
+
+func needsNoGPU(t *testing.T) {
+	if _, err := cuda.Load(); err == nil {
+		t.Skip("this machine has a GPU")
+	}
+}
+
+func TestReplayJSON(t *testing.T) {
+	for _, backend := range []string{"host", "sim"} {
+		code, stdout, stderr := run(t, log, "replay", "-", "--backend", backend, "--passes", "2", "--comms", "3", "--json")
+		require.Zero(t, code, stderr)
+		var got map[string]any
+		require.NoError(t, json.Unmarshal([]byte(stdout), &got))
+		for _, pass := range got["passes"].([]any) {
+			assert.Positive(t, pass.(map[string]any)["ns_per_op"])
+			delete(pass.(map[string]any), "ns_per_op")
+		}
+		untimed, err := json.Marshal(got)
+		require.NoError(t, err)
+		assert.JSONEq(t, `{
+			"file": "-", "backend": "`+backend+`", "policy": "lean", "ops": 3, "peak_requested_bytes": 41943040,
+			"registrations": 6, "deregistrations": 6,
+			"passes": [
+				{"peak_reserved_bytes": 41943040, "segments_created": 2, "reclaims": 1},
+				{"peak_reserved_bytes": 41943040, "segments_created": 0, "reclaims": 0}
+			]}`, string(untimed))
+	}
+}
+
+func TestReplayOfTheBundledRecording(t *testing.T) {
+	needsNoGPU(t)
+	code, stdout, stderr := run(t, "", "replay")
+	require.Zero(t, code, stderr)
+	for _, want := range []string{"46391 operations", "back end  host", "7.59 GiB", "less than recorded", "there is no GPU"} {
+		assert.Contains(t, stdout, want)
+	}
+	code, _, stderr = run(t, "", "replay", "--backend", "cuda")
+	assert.Equal(t, 1, code)
+	assert.Contains(t, stderr, "CUDA is not available")
+}
+
+func TestReplayBesideTheRecording(t *testing.T) {
+	_, stdout, _ := run(t, "", "replay", oom, "--backend", "sim", "--policy", "torch")
+	assert.Contains(t, stdout, "The same as recorded, to the byte.")
+	assert.Contains(t, stdout, "Note: allocations that failed in the recording (1) are left out.")
+	_, stdout, _ = run(t, log, "replay", "-", "--backend", "sim")
+	assert.Contains(t, stdout, "The recording does not say what was reserved.")
+}
+
+func TestFailures(t *testing.T) {
+	snapshot, err := os.ReadFile(oom)
+	require.NoError(t, err)
+	for _, c := range []struct {
+		stdin, args string
+		code        int
+		want        string
+	}{
+		{log, "- --limit 32MiB --json", 3, "operation 3 of 3: out of memory on sim:0: cannot allocate 40 MiB under a limit of 32 MiB"},
+		{log, "- --limit 41943039", 3, "out of memory"},
+		{string(snapshot[:2000]), "-", 1, "standard input: the pickle is truncated"},
+		{"", "cli.go", 1, "cli.go: neither a PyTorch snapshot"},
+		{"", "missing.pickle", 1, "missing.pickle: no such file"},
+		{"", ".", 1, "is a directory"},
+		{"", oom + " --trace-device 1", 1, "none for 1"},
+		{"", "--limit lots", 2, `--limit: invalid argument: size "lots"`},
+		{"", "--limit 0", 2, "nothing fits"},
+		{"", "--limit=", 2, "--limit"},
+		{"", "--policy best", 2, `no policy "best"`},
+		{"", "--backend tpu", 2, `--backend "tpu"`},
+		{"", "--passes 0", 2, "--passes 0"},
+		{"", "--comms -1", 2, "--comms -1"},
+		{"", "--fast", 2, "unknown flag"},
+		{"", "a b", 2, "at most 1"},
+	} {
+		code, stdout, stderr := run(t, c.stdin, strings.Fields("replay --backend sim "+c.args)...)
+		assert.Equal(t, c.code, code, c.args)
+		assert.Contains(t, stderr, c.want)
+		assert.Empty(t, stdout)
+	}
+}
+
+func TestDoctorWithoutAGPU(t *testing.T) {
+	needsNoGPU(t)
+	code, stdout, _ := run(t, "", "doctor", "--nccl", "/nowhere/libnccl.so.2")
+	assert.Equal(t, 1, code)
+	for _, want := range []string{"fail  driver", "Install NVIDIA's driver", "fail  NCCL", "/nowhere/libnccl.so.2", "skip  zero copy"} {
+		assert.Contains(t, stdout, want)
+	}
+}
