@@ -78,8 +78,10 @@ func (m *Memory) Snapshot() *snapshot.Snapshot { return m.Hooks.Snapshot() }
 // the device stays open, and Close can be called again.
 func (m *Memory) Close() error {
 	hooksErr := m.Hooks.Close(context.Background())
-	if err := m.Allocator.Close(); err != nil {
+	err := m.Allocator.Close()
+	// On a device that has crashed, another try would fare no better.
+	if err != nil && (!errors.Is(err, device.ErrFault) || errors.Is(err, alloc.ErrBusy)) {
 		return errors.Join(hooksErr, err)
 	}
-	return errors.Join(hooksErr, m.Device().Close())
+	return errors.Join(hooksErr, err, m.Device().Close())
 }

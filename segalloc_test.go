@@ -15,6 +15,7 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm/local"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/cuda"
 	"github.com/segalloc/segalloc/device/sim"
 	"github.com/segalloc/segalloc/hooks"
@@ -97,4 +98,15 @@ func ExampleOpen() {
 	// Output:
 	// 1000 B 1 KiB 2 MiB
 	// <nil> <nil>
+}
+
+func TestCloseClosesACrashedDevice(t *testing.T) {
+	m, err := segalloc.Open(segalloc.Sim, 0)
+	require.NoError(t, err)
+	_, err = m.Alloc(1, nil)
+	require.NoError(t, err)
+	dev := m.Device().(*sim.Device)
+	dev.Intercept(func(sim.Call) error { return device.ErrFault })
+	assert.ErrorIs(t, m.Close(), device.ErrFault)
+	assert.Zero(t, dev.Usage())
 }

@@ -88,7 +88,8 @@ func (a *Allocator) SetLimit(limit device.Size) error {
 // running. To use it on another stream, order that stream after s and call
 // [Allocator.RecordStream].
 //
-// When memory cannot be had, the error is an [*OOMError].
+// When memory cannot be had, the error is an [*OOMError]. A size of 2^60 or more
+// gets one at once, with no event, count or call to the handler.
 func (a *Allocator) Alloc(size device.Size, s *Stream) (Block, error) {
 	if s == nil {
 		s = a.standard

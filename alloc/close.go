@@ -31,11 +31,13 @@ func (a *Allocator) Close() error {
 		s.heap.revokeAll()
 	}
 	waitOut(ctx, &left, a.reapAll)
-	for _, s := range a.allStreams() {
-		left.fail(s.finish(ctx))
+	if len(left.Holders) == 0 { // whoever holds a pin may be about to enqueue work
+		for _, s := range a.allStreams() {
+			left.fail(s.finish(ctx))
+		}
 	}
 	a.dropAbandoned()
-	a.release(ctx, a.idleSegments(), &left)
+	a.release(ctx, a.idleSegments(), answered{}, &left)
 	a.awaitUnmapped(ctx, &left)
 	if err := left.err(); err != nil {
 		return fmt.Errorf("alloc: closing: %w", err)

@@ -9,8 +9,8 @@ import (
 
 // touch checks that b is live and holds n bytes, and records that s uses it.
 func (s *Stream) touch(b Block, n device.Size) error {
-	if s == nil || s.heap.alloc == nil {
-		return fmt.Errorf("alloc: %w: no stream; see Allocator.DefaultStream", ErrInvalid)
+	if s == nil || s.raw == nil {
+		return errNoStream
 	}
 	if n > b.size {
 		return fmt.Errorf("alloc: %w: %d bytes do not fit in %v", ErrInvalid, n, b)

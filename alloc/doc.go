@@ -39,7 +39,7 @@
 //	Allocator.mu   segments, streams, watchers, and the totals
 //	heap.mu        one stream's blocks; several only under Allocator.mu
 //
-// timeline.mu is held round event calls, and with neither of the last two.
+// A timeline's locks are held round event calls, and with neither of the last two.
 // Those two are never held round a driver call, a wait, a subscriber or the
 // out-of-memory handler. The only foreign code that runs under them is a
 // [Watcher] taking note of a lease.

@@ -25,7 +25,10 @@ var (
 	ErrBusy = errors.New("memory is still in use")
 )
 
-var errAllocatorClosed = fmt.Errorf("alloc: allocator is %w", ErrClosed)
+var (
+	errAllocatorClosed = fmt.Errorf("alloc: allocator is %w", ErrClosed)
+	errNoStream        = fmt.Errorf("alloc: %w: no stream; see Allocator.DefaultStream", ErrInvalid)
+)
 
 // BusyError names what a bounded wait was still waiting for when it ended.
 type BusyError struct {

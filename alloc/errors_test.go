@@ -48,6 +48,8 @@ func TestMisuseChangesNothing(t *testing.T) {
 		"copy into a short block": {s.Copy(front, live), alloc.ErrInvalid},
 		"overlapping copy":        {s.Copy(live, front), alloc.ErrInvalid},
 		"copy on a nil stream":    {(*alloc.Stream)(nil).Fill(live, 0), alloc.ErrInvalid},
+		"mark on a nil stream":    {errOf((*alloc.Stream)(nil).Mark().Done()), alloc.ErrInvalid},
+		"close of a nil stream":   {(*alloc.Stream)(nil).Close(), nil},
 		"foreign block":           {r.Free(foreign), alloc.ErrForeign},
 		"foreign stream":          {errOf(r.Alloc(1, other.DefaultStream())), alloc.ErrForeign},
 		"stream made by hand":     {errOf(r.Alloc(1, new(alloc.Stream))), alloc.ErrForeign},

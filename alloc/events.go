@@ -94,10 +94,12 @@ func (r *recorder) change(edit func(*audience)) {
 // is given, until cancel is called.
 //
 // f runs on the goroutine that caused the event, with no lock held, so it may
-// read the allocator, and allocate and free. Calls from different goroutines
-// can overlap and arrive out of order; Event.Seq has the true order.
+// read the allocator and free blocks. Calls from different goroutines can overlap
+// and arrive out of order; Event.Seq has the true order.
+//
 // SegmentAlloc is delivered before any block of the segment is handed out, and
-// SegmentFree before it is unmapped.
+// SegmentFree before it is unmapped. The segment waits for f, so during those
+// two events f must not allocate or empty the cache.
 func (a *Allocator) Subscribe(f trace.Subscriber, actions ...trace.Action) (cancel func()) {
 	if f == nil {
 		return func() {}

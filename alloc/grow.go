@@ -42,21 +42,22 @@ func (a *Allocator) allocSlow(h *heap, r request) (Block, error) {
 
 // acquire takes the steps that the package comment lists, from the second on.
 func (m *miss) acquire() error {
-	if m.least > m.ceiling() {
-		return m.fail(m.describeOOM(m.size, nil)) // no release could help, so the cache is kept
-	}
-	if m.config.policy == Lean {
-		m.reclaimed = m.makeRoom(m.wanted)
-	}
-	if done, err := m.grow(m.wanted); done || err != nil {
-		return err
-	}
-	m.count(&m.books.AllocRetries)
-	for allocated := device.Size(math.MaxInt64); ; {
-		m.count(&m.books.SyncAllStreams)
-		var left obstacles
-		if done, err := m.squeeze(&left); done || err != nil {
+	if m.couldFit() {
+		if m.config.policy == Lean {
+			m.reclaimed = m.makeRoom(m.wanted)
+		}
+		if done, err := m.grow(m.wanted); done || err != nil {
 			return err
+		}
+		m.count(&m.books.AllocRetries)
+	}
+	for allocated := device.Size(math.MaxInt64); ; {
+		var left obstacles
+		if m.couldFit() {
+			m.count(&m.books.SyncAllStreams)
+			if done, err := m.squeeze(&left); done || err != nil {
+				return err
+			}
 		}
 		oom := m.describeOOM(m.size, left.err())
 		if m.config.onOOM == nil || oom.Allocated >= allocated {
@@ -68,14 +69,12 @@ func (m *miss) acquire() error {
 	}
 }
 
-// ceiling returns the most that could ever be reserved.
-func (a *Allocator) ceiling() device.Size {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.config.limit > 0 {
-		return min(a.config.limit, a.info.Capacity)
-	}
-	return a.info.Capacity
+// couldFit reports whether there would be room if nothing else were reserved.
+// If not, releasing the cache would be for nothing.
+func (m *miss) couldFit() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.least <= m.info.Capacity && (m.config.limit == 0 || m.least <= m.config.limit)
 }
 
 // search looks in the cache.
@@ -122,12 +121,13 @@ func (m *miss) grow(size device.Size) (done bool, err error) {
 func (m *miss) squeeze(left *obstacles) (done bool, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.timeout)
 	defer cancel()
+	alive := answered{}
 	waitOut(ctx, left, func(now *obstacles) {
 		// What is in flight is noted before the attempts, so that memory which
 		// comes free during them earns another turn.
 		m.reapAll(now)
 		if done, err = m.search(); !done && err == nil {
-			m.reclaimed = m.releaseBriefly(now) || m.reclaimed
+			m.reclaimed = m.releaseBriefly(alive, now) || m.reclaimed
 			m.followUp(m.allReleasing(), now)
 			m.noteGrowth(now)
 			done, err = m.search()

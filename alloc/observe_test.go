@@ -53,7 +53,7 @@ func TestSegmentEventsComeWhileTheMemoryIsMappedAndUnused(t *testing.T) {
 	assert.Equal(t, 2, events)
 }
 
-func TestASubscriberMayAllocateAndFree(t *testing.T) {
+func TestASubscriberMayAllocateDuringBlockEvents(t *testing.T) {
 	r := newRig(t)
 	r.Subscribe(func(e trace.Event) {
 		if e.Size == KiB {

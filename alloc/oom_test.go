@@ -137,3 +137,9 @@ func TestAFailedUnmapStaysCountedAndIsTriedAgain(t *testing.T) {
 	assert.NoError(t, r.EmptyCache())
 	assert.Zero(t, r.reserved())
 }
+
+func TestTheOOMHandlerMayRaiseTheLimit(t *testing.T) {
+	var r *rig
+	r = newRig(t, alloc.WithLimit(2*MiB), alloc.WithOOMHandler(func(e *alloc.OOMError) bool { return r.SetLimit(e.Requested) == nil }))
+	assert.Equal(t, 20*MiB, r.alloc(20*MiB).Size())
+}

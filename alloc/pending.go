@@ -78,8 +78,7 @@ func (h *heap) deferFree(n *node) {
 // also wait for later work. It must be called with no lock held.
 func (u *uses) mark() {
 	for _, use := range u.streams {
-		// The free stands even if this fails: reap tries again, and reports it.
-		_ = use.stream.timeline.advance(use.until)
+		use.stream.timeline.advanceHere(use.until)
 	}
 }
 

@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/segalloc/segalloc/device"
@@ -36,7 +37,10 @@ func (a *Allocator) makeRoom(size device.Size) bool {
 		return false
 	}
 	a.reapAll(new(obstacles))
-	idle := a.idleSegments()
+	idle := slices.DeleteFunc(a.idleSegments(), func(c candidate) bool {
+		_, forGood := a.heldBy(c.segment, nil)
+		return forGood
+	})
 	if !patient {
 		idle, _ = pastTheirStreams(idle, new(obstacles))
 	}
@@ -74,7 +78,7 @@ func (a *Allocator) releasePatiently(candidates []candidate) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	var left obstacles
-	released := a.release(ctx, candidates, &left)
+	released := a.release(ctx, candidates, answered{}, &left)
 
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -57,14 +57,14 @@ func (a *Allocator) segmentsByAge() []*segment {
 // release retires each candidate as soon as its stream and its watchers allow,
 // and waits until those are unmapped. It reports whether it retired any, and
 // notes in left what it was still waiting for when ctx ended.
-func (a *Allocator) release(ctx context.Context, candidates []candidate, left *obstacles) bool {
+func (a *Allocator) release(ctx context.Context, candidates []candidate, alive answered, left *obstacles) bool {
 	var retired []*segment
 	var now obstacles
 	_ = poll.Until(ctx, func() (bool, error) { // what an expired wait leaves is in now
 		now = obstacles{failure: now.failure}
 		var ready []candidate
 		ready, candidates = pastTheirStreams(candidates, &now)
-		slow := a.slowWatchers(ctx, ready)
+		slow := a.slowWatchers(ctx, ready, alive)
 		for _, c := range ready {
 			switch blocker, forGood := a.heldBy(c.segment, slow); {
 			case forGood:
@@ -113,14 +113,18 @@ func pastTheirStreams(candidates []candidate, left *obstacles) (ready, waiting [
 	return ready, waiting
 }
 
+// answered holds the watchers that have been ready at some time during one wait.
+// Several that are merely busy might never all be ready at once.
+type answered map[*Watch]bool
+
 // slowWatchers returns those that hold a candidate and would not give it up
 // soon. To retire it would only make it useless: neither cached nor free.
-func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate) []*Watch {
+func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate, alive answered) []*Watch {
 	var holders []*Watch
 	a.mu.Lock()
 	for _, c := range candidates {
 		for _, l := range c.leases {
-			if l.state.Load() == leaseClaimed && !slices.Contains(holders, l.watch) {
+			if l.state.Load() == leaseClaimed && !alive[l.watch] && !slices.Contains(holders, l.watch) {
 				holders = append(holders, l.watch)
 			}
 		}
@@ -129,7 +133,8 @@ func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate) []
 	return slices.DeleteFunc(holders, func(w *Watch) bool {
 		ctx, cancel := context.WithTimeout(ctx, round)
 		defer cancel()
-		return w.watcher.Ready(ctx)
+		alive[w] = w.watcher.Ready(ctx)
+		return alive[w]
 	})
 }
 
@@ -226,15 +231,16 @@ func (a *Allocator) EmptyCache() error {
 		s.heap.mu.Unlock()
 	}
 	var left obstacles
+	alive := answered{}
 	waitOut(ctx, &left, func(now *obstacles) {
 		for i, s := range streams {
 			s.heap.reap(upTo[i], now)
 		}
 		if now.waiting {
-			a.releaseBriefly(new(obstacles)) // one hung stream must not hold up the rest
+			a.releaseBriefly(alive, new(obstacles)) // one hung stream must not hold up the rest
 		}
 	})
-	a.release(ctx, a.idleSegments(), &left)
+	a.release(ctx, a.idleSegments(), alive, &left)
 	a.awaitUnmapped(ctx, &left)
 	if err := left.err(); err != nil {
 		return fmt.Errorf("alloc: emptying the cache: %w", err)
@@ -243,8 +249,8 @@ func (a *Allocator) EmptyCache() error {
 }
 
 // releaseBriefly spends one round on releasing every idle segment.
-func (a *Allocator) releaseBriefly(left *obstacles) bool {
+func (a *Allocator) releaseBriefly(alive answered, left *obstacles) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), round)
 	defer cancel()
-	return a.release(ctx, a.idleSegments(), left)
+	return a.release(ctx, a.idleSegments(), alive, left)
 }

@@ -94,20 +94,31 @@ func (a *Allocator) Resolve(s *Stream) (*Stream, error) {
 }
 
 // ID returns the device's name for the stream: on a GPU, the CUstream.
-func (s *Stream) ID() device.StreamID { return s.id }
+func (s *Stream) ID() device.StreamID {
+	if s == nil {
+		return 0
+	}
+	return s.id
+}
 
 // Raw returns the device's stream, for events and for copies by address.
-func (s *Stream) Raw() device.Stream { return s.raw }
+func (s *Stream) Raw() device.Stream {
+	if s == nil {
+		return nil
+	}
+	return s.raw
+}
 
 // Close waits for the stream's work, stops using the stream, and destroys it if
 // NewStream made it. Its live blocks stay valid. After an error, the stream takes
 // no new blocks, and Close can be called again. On the default stream it does nothing.
+//
+// No other goroutine may be enqueueing work on the stream.
 func (s *Stream) Close() error {
-	h := &s.heap
-	a := h.alloc
-	if a == nil || s == a.standard {
+	if s == nil || s.raw == nil || s == s.heap.alloc.standard {
 		return nil
 	}
+	h, a := &s.heap, s.heap.alloc
 	a.mu.Lock()
 	h.mu.Lock()
 	h.state = max(h.state, heapRetired)

@@ -2,6 +2,7 @@ package alloc_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -213,4 +214,51 @@ func TestASpoiledBlockIsNeverReusedAndDoesNotLeak(t *testing.T) {
 		require.NoError(t, r.EmptyCache())
 		assert.Zero(t, r.reserved())
 	})
+}
+
+func TestCloseKeepsTheStreamsWhileAPinIsHeld(t *testing.T) {
+	r := newRig(t, shortWaits)
+	side, pin := r.stream(), alloc.NewPin("a launch", nil)
+	require.NoError(t, r.Pin(r.allocOn(KiB, side), pin))
+	assert.ErrorContains(t, r.Close(), `"a launch"`)
+
+	release := r.hold(side) // the launch goes ahead
+	done, err := side.Mark().Done()
+	assert.False(t, done)
+	assert.NoError(t, err)
+	release()
+	pin.Release()
+}
+
+// The driver blocks a record on a stream whose queue is full.
+func TestABlockedRecordStopsNoOtherStream(t *testing.T) {
+	r := newRig(t, alloc.WithPatience(time.Millisecond))
+	full := r.stream()
+	r.hold(full)
+	mark := full.Mark()
+	r.free(r.allocOn(40*MiB, full))
+	unblock := make(chan struct{})
+	defer close(unblock)
+	r.onCall(sim.OpRecord, 1, func() error { <-unblock; return nil })
+
+	r.alloc(40 * MiB)
+	r.alloc(40 * MiB)
+	done, err := mark.Done()
+	assert.False(t, done)
+	assert.NoError(t, err)
+}
+
+func TestAMarkNeverWaitsForLaterWork(t *testing.T) {
+	r := newRig(t)
+	s := r.DefaultStream()
+	release := r.hold(s)
+	var last alloc.Mark
+	for range 200 {
+		last = s.Mark()
+	}
+	r.hold(s)
+	release()
+	done, err := last.Done()
+	assert.True(t, done)
+	assert.NoError(t, err)
 }

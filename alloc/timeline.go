@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/segalloc/segalloc/device"
 )
@@ -14,23 +15,30 @@ import (
 // epoch is a stretch of a stream's work. Recording an event ends one.
 type epoch uint64
 
-// maxMarks bounds the events in flight on a stream. The driver blocks once a
-// hung stream's queue is full; epochs beyond the bound share a later event.
-const maxMarks = 128
+// An event is enqueued like any other work, so recording one blocks while a hung
+// stream's queue is full.
+const (
+	// maxMarks keeps frees from filling that queue: epochs beyond it share a later event.
+	maxMarks = 128
+	// recordWait is how long a goroutine with no work on a stream waits for a record on it.
+	recordWait = 100 * time.Millisecond
+)
 
 // timeline tracks how far the device has got on a stream. A free only notes the
 // current epoch, which costs a load. Whoever needs that epoch to be over has
 // one event recorded, and it covers every free before it.
 type timeline struct {
 	current atomic.Uint64
-	done    atomic.Uint64 // epochs below this have finished
+	done    atomic.Uint64         // epochs below this have finished
+	covered atomic.Uint64         // epochs below this have an event
+	fault   atomic.Pointer[error] // why the stream died, if it has
+	stream  device.Stream
 
-	fault atomic.Pointer[error] // why the stream died, if it has
+	recording sync.Mutex // held round a record, and taken before mu
 
-	mu     sync.Mutex
-	stream device.Stream
-	marks  []mark // in flight, oldest first
-	spare  []device.Event
+	mu    sync.Mutex
+	marks []mark // in flight, oldest first
+	spare []device.Event
 }
 
 type mark struct {
@@ -47,15 +55,82 @@ func (t *timeline) passed(e epoch) bool { return uint64(e) < t.done.Load() }
 func (t *timeline) over() bool { return t.done.Load() == math.MaxUint64 }
 
 // advance makes sure that an event covers e, and polls the events in flight.
+// It does not hang with the stream.
 func (t *timeline) advance(e epoch) error {
 	if t.passed(e) {
 		return nil
 	}
+	var err error
+	if t.wantsEvent(e) && t.recording.TryLock() {
+		recorded := make(chan error, 1)
+		go func() { recorded <- t.recordAndUnlock(e) }()
+		select {
+		case err = <-recorded:
+		case <-time.After(recordWait):
+		}
+	}
+	return t.poll(err)
+}
+
+// advanceHere is advance for a caller that uses the stream itself, and so need
+// not be shielded from it. It leaves errors for advance to meet again.
+func (t *timeline) advanceHere(e epoch) {
+	if t.wantsEvent(e) && t.recording.TryLock() {
+		_ = t.poll(t.recordAndUnlock(e))
+	}
+}
+
+func (t *timeline) wantsEvent(e epoch) bool {
+	if uint64(e) < t.covered.Load() {
+		return false
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	err := t.cover(e)
-	if err == nil {
-		err = t.poll()
+	return len(t.marks) < maxMarks
+}
+
+// recordAndUnlock needs t.recording, and releases it.
+func (t *timeline) recordAndUnlock(e epoch) (err error) {
+	defer t.recording.Unlock()
+	if uint64(e) < t.covered.Load() || t.over() {
+		return nil
+	}
+	var event device.Event
+	t.mu.Lock()
+	if last := len(t.spare) - 1; last >= 0 {
+		event, t.spare = t.spare[last], t.spare[:last]
+	}
+	t.mu.Unlock()
+	if event == nil {
+		if event, err = t.stream.Device().NewEvent(); err != nil {
+			return err
+		}
+	}
+	// The epoch ends first: whoever noted it had enqueued their work by then.
+	next := t.current.Add(1)
+	err = event.Record(t.stream)
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err != nil {
+		t.spare = append(t.spare, event)
+		return err
+	}
+	t.marks = append(t.marks, mark{epoch(next - 1), event})
+	t.covered.Store(next)
+	return nil
+}
+
+// poll retires the events that have finished. It passes on the error of a record, or its own.
+func (t *timeline) poll(err error) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for done := true; done && err == nil && len(t.marks) > 0; {
+		m := t.marks[0]
+		if done, err = m.event.Done(); done {
+			t.done.Store(max(t.done.Load(), uint64(m.ends)+1))
+			t.spare, t.marks = append(t.spare, m.event), slices.Delete(t.marks, 0, 1)
+		}
 	}
 	if errors.Is(err, device.ErrFault) {
 		fault := err
@@ -69,43 +144,11 @@ func (t *timeline) advance(e epoch) error {
 	return nil
 }
 
-// cover needs t.mu.
-func (t *timeline) cover(e epoch) error {
-	if n := len(t.marks); t.passed(e) || n > 0 && t.marks[n-1].ends >= e || n >= maxMarks {
-		return nil
-	}
-	if len(t.spare) == 0 {
-		event, err := t.stream.Device().NewEvent()
-		if err != nil {
-			return err
-		}
-		t.spare = append(t.spare, event)
-	}
-	// The epoch ends first: whoever noted it had enqueued their work by then.
-	m := mark{epoch(t.current.Add(1) - 1), t.spare[len(t.spare)-1]}
-	if err := m.event.Record(t.stream); err != nil {
-		return err
-	}
-	t.spare, t.marks = t.spare[:len(t.spare)-1], append(t.marks, m)
-	return nil
-}
-
-// poll needs t.mu.
-func (t *timeline) poll() error {
-	for len(t.marks) > 0 {
-		m := t.marks[0]
-		if done, err := m.event.Done(); !done {
-			return err
-		}
-		t.done.Store(max(t.done.Load(), uint64(m.ends)+1))
-		t.spare, t.marks = append(t.spare, m.event), slices.Delete(t.marks, 0, 1)
-	}
-	return nil
-}
-
 // end declares the stream finished for good, and destroys the events. If that
 // fails, it can be called again.
 func (t *timeline) end() error {
+	t.recording.Lock()
+	defer t.recording.Unlock()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.done.Store(math.MaxUint64)
@@ -130,8 +173,14 @@ type Mark struct {
 
 // Mark returns the point behind all work enqueued on s so far.
 func (s *Stream) Mark() Mark {
-	m := Mark{&s.timeline, s.timeline.now()}
-	_ = s.timeline.advance(m.epoch) // Done tries again, and reports it
+	if s == nil || s.raw == nil {
+		return Mark{}
+	}
+	t := &s.timeline
+	m := Mark{t, t.now()}
+	// Always an event of its own: one that it shared would also wait for later work.
+	t.recording.Lock()
+	_ = t.poll(t.recordAndUnlock(m.epoch)) // Done tries again, and reports it
 	return m
 }
 
@@ -139,7 +188,7 @@ func (s *Stream) Mark() Mark {
 // stream has crashed, it is, and the error matches [device.ErrFault].
 func (m Mark) Done() (bool, error) {
 	if m.timeline == nil {
-		return true, nil
+		return false, errNoStream
 	}
 	if err := m.timeline.advance(m.epoch); err != nil || !m.timeline.passed(m.epoch) {
 		return false, err

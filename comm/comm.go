@@ -29,6 +29,19 @@ type Comm struct {
 	unfinished []*Work // oldest first
 }
 
+// AttachError means that the segments there were could not be registered.
+type AttachError struct {
+	Err error
+	// Done is closed once the engine will not be called again. Unless a call to
+	// it hangs, that is before Attach returns.
+	Done <-chan struct{}
+}
+
+func (e *AttachError) Error() string { return e.Err.Error() }
+
+// Unwrap returns the cause.
+func (e *AttachError) Unwrap() error { return e.Err }
+
 // Attach makes a Comm of an engine, and registers the segments there are now.
 // If it fails, an engine that is owned is aborted, and any other is detached.
 func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*Comm, error) {
@@ -45,8 +58,8 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*C
 	}
 	c.alloc = h.Allocator()
 	if err := c.attachment.Sync(ctx); err != nil {
-		c.attachment.Fail(err)
-		return nil, c.attachment.Close(context.WithoutCancel(ctx))
+		c.fail(err)
+		return nil, &AttachError{c.attachment.Close(context.WithoutCancel(ctx)), c.Done()}
 	}
 	return c, nil
 }
@@ -66,8 +79,15 @@ func (c *Comm) Segments() []alloc.Segment { return c.attachment.Segments() }
 // Err returns nil while the communicator can be used, and after that, why not.
 // One that has failed must still be closed or aborted.
 func (c *Comm) Err() error {
-	c.attachment.Fail(c.engine.Err())
+	c.fail(c.engine.Err())
 	return c.attachment.Err()
+}
+
+// fail puts the communicator out of use. What goes wrong after a revoke is no news.
+func (c *Comm) fail(err error) {
+	if !c.revoked.Load() {
+		c.attachment.Fail(err)
+	}
 }
 
 // AllGather enqueues on s, where nil is the default stream, a copy of every
@@ -126,14 +146,16 @@ func (c *Comm) buffer(b alloc.Block) (Buffer, error) {
 
 // Close waits for unfinished work, deregisters every segment and destroys the
 // communicator. Every rank should call it. If the communicator has failed, or
-// ctx ends first, it is aborted instead, and the error says so.
+// ctx ends while there is unfinished work, it is aborted instead, and Close returns
+// an error. The last step waits for the machine's other ranks and cannot be
+// aborted; if ctx ends during it, the memory is already free of this communicator.
 //
 // An adopted communicator is only detached: it stays alive, and is the
 // application's to destroy once [Comm.Done] is closed.
 //
 // A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) Close(ctx context.Context) error {
-	c.attachment.Fail(c.engine.Err())
+	c.fail(c.engine.Err())
 	return c.attachment.Close(ctx)
 }
 

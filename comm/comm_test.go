@@ -3,6 +3,7 @@ package comm_test
 import (
 	"context"
 	"errors"
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -215,6 +216,9 @@ func TestAFailedSeedingEndsTheEngine(t *testing.T) {
 	_, err := comm.Attach(t.Context(), r.Hooks, "second", e)
 	assert.ErrorIs(t, err, errEngine)
 	assert.Equal(t, "aborted", e.ended)
+	var failed *comm.AttachError
+	require.ErrorAs(t, err, &failed)
+	<-failed.Done
 	assert.Equal(t, []string{"test"}, r.Snapshot().Segments[0].Registered)
 }
 
@@ -239,4 +243,42 @@ func TestGuard(t *testing.T) {
 	_, err = g.Unlock()
 	assert.ErrorIs(t, err, alloc.ErrInvalid)
 	assert.ErrorIs(t, g.Use(nil, b), alloc.ErrInvalid)
+}
+
+func TestClosingTheHooksAbortsAfterALostPeer(t *testing.T) {
+	r := newRig(t)
+	r.engine.lost.Store(true)
+	assert.ErrorIs(t, r.Hooks.Close(t.Context()), errEngine)
+	assert.Equal(t, "aborted", r.engine.ended)
+}
+
+func TestAFailureDuringCloseTurnsItIntoAnAbort(t *testing.T) {
+	r := newRig(t)
+	closed := make(chan error)
+	r.engine.launch = func() error {
+		go func() { closed <- r.comm.Close(context.Background()) }()
+		for r.comm.Err() == nil {
+			runtime.Gosched()
+		}
+		return errEngine
+	}
+	b := r.block()
+	_, err := r.comm.AllReduce(t.Context(), b, b, comm.Int8, comm.Max, nil)
+	assert.ErrorIs(t, err, errEngine)
+	assert.ErrorIs(t, <-closed, errEngine)
+	assert.Equal(t, "aborted", r.engine.ended)
+}
+
+func TestFailedWorkKeepsItsSegmentRegisteredUntilTheAbort(t *testing.T) {
+	r := newRig(t)
+	b := r.block()
+	r.reduce(b)
+	r.engine.lost.Store(true)
+	r.engine.finish()
+	require.NoError(t, r.Free(b))
+	r.block() // would release b's segment first
+	assert.Zero(t, r.Hooks.Stats().Deregistrations)
+	require.NoError(t, r.comm.Abort(t.Context()))
+	require.NoError(t, r.EmptyCache())
+	assert.Equal(t, size, r.Stats().ReservedBytes.All.Current)
 }

@@ -74,10 +74,8 @@ func (g *Guard) finish(err error) (*Work, error) {
 	}
 	if c.revoked.Load() {
 		err = ErrAborted
-	} else if err != nil {
-		// The ranks no longer agree on what has been issued.
-		c.attachment.Fail(err)
 	}
+	c.fail(err) // the ranks no longer agree on what has been issued
 	w := g.work
 	g.release(err)
 	if err != nil {

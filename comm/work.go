@@ -64,6 +64,7 @@ func (w *Work) poll() (over bool, err error) {
 	if w.err == nil {
 		w.pin.Release()
 	} else {
+		w.comm.fail(w.err) // first, so that the blocks' segments stay registered
 		w.pin.Spoil()
 	}
 	w.over.Store(true)

@@ -21,6 +21,7 @@ type Attachment struct {
 	name   string
 	target Target
 	comm   Communicator // the target, if it is one
+	owned  bool         // it is one, and is owned
 	watch  *alloc.Watch
 
 	// turn is the target's lock: whoever has sent to it holds it. A channel serves
@@ -38,6 +39,7 @@ type Attachment struct {
 	guards  uint64 // guards ever given out
 	guard   uint64 // the one that holds the lock, or 0
 	failure error
+	frozen  bool // recalls are left for the teardown
 
 	teardown
 }
@@ -45,7 +47,7 @@ type Attachment struct {
 func newAttachment(h *Hooks, name string, t Target) *Attachment {
 	comm, _ := t.(Communicator)
 	return &Attachment{
-		hooks: h, name: name, target: t, comm: comm,
+		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(),
 		turn: make(chan struct{}, 1), held: map[*alloc.Lease]Handle{},
 		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
 	}
@@ -95,13 +97,20 @@ func (at *Attachment) named(err error) error {
 	return fmt.Errorf("%s: %w", at.name, err)
 }
 
-// Fail puts the target out of use, as a failed registration does. It takes no new
-// segments and cannot be locked, but still gives segments up. The first error stays.
-func (at *Attachment) Fail(err error) {
+// Fail says that the target's work has failed. It cannot be locked any more, and
+// takes no new segments. It keeps those it has until it is closed or aborted,
+// since to deregister before a revoke could fault a peer. The first error stays.
+func (at *Attachment) Fail(err error) { at.fail(err, true) }
+
+func (at *Attachment) fail(err error, freeze bool) {
+	if err == nil {
+		return
+	}
 	at.mu.Lock()
 	defer at.mu.Unlock()
-	if at.failure == nil && err != nil {
-		at.failure, at.offers, at.handled = err, nil, at.offered
+	at.failure, at.offers, at.handled = cmp.Or(at.failure, err), nil, at.offered
+	if freeze {
+		at.frozen, at.recalls = true, nil
 	}
 }
 

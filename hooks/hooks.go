@@ -28,6 +28,8 @@ type Communicator interface {
 	Target
 	// Busy reports, without waiting, whether it has unfinished work.
 	Busy() bool
+	// Err returns, without waiting, a failure that happened in the background.
+	Err() error
 	// Revoke stops its work and frees any goroutine that is blocked in it. It is
 	// called without the lock. If it cannot, it returns [errors.ErrUnsupported].
 	Revoke() error

@@ -151,6 +151,7 @@ func TestAStuckTargetStopsNothingElse(t *testing.T) {
 			w := newWorld(t, alloc.WithLimit(100*MiB), alloc.WithTimeout(300*time.Millisecond), alloc.WithPatience(5*time.Millisecond))
 			stuck, healthy := w.attach("stuck"), w.attach("healthy")
 			cached, other := w.block(40*MiB), w.block(20*MiB)
+			w.hooks.SetGrace(time.Millisecond)
 			reached, resume := w.stallAt("stuck " + stuckIn)
 			switch stuckIn {
 			case "operate":
@@ -160,7 +161,6 @@ func TestAStuckTargetStopsNothingElse(t *testing.T) {
 				assert.ErrorContains(t, w.alloc.EmptyCache(), `gave up waiting for "stuck"`)
 				assert.Equal(t, 60*MiB, w.reserved(), "still counted")
 			default:
-				w.hooks.SetGrace(time.Millisecond)
 				w.block(device.KiB)
 			}
 			<-reached

@@ -52,7 +52,7 @@ func (w *watcher) Flush() {
 func (w *watcher) Recall(l *alloc.Lease) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.stage == attached { // otherwise the teardown gets to it
+	if w.stage == attached && !w.frozen { // otherwise the teardown gets to it
 		w.recalls = append(w.recalls, l)
 		(*Attachment)(w).startWorker()
 	}
@@ -60,11 +60,13 @@ func (w *watcher) Recall(l *alloc.Lease) {
 
 func (w *watcher) Ready(ctx context.Context) bool {
 	at := (*Attachment)(w)
-	ok := at.acquire(ctx)
-	if ok {
-		at.release()
+	if !at.acquire(ctx) {
+		return false
 	}
-	return ok
+	at.release()
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	return !at.frozen
 }
 
 // usable needs at.mu.
@@ -140,7 +142,7 @@ func (at *Attachment) register(l *alloc.Lease) {
 		at.mu.Unlock()
 	}
 	if err := at.hooks.report(Event{Target: at.name, Segment: l.Segment(), Err: err}); err != nil {
-		at.Fail(err)
+		at.fail(err, false)
 		l.Release()
 	}
 }
@@ -149,7 +151,7 @@ func (at *Attachment) register(l *alloc.Lease) {
 // stays mapped, and the teardown tries again.
 func (at *Attachment) serveRecall(l *alloc.Lease) {
 	if err := at.deregister(l); err != nil {
-		at.Fail(err)
+		at.fail(err, false)
 		l.Abandon()
 	}
 }

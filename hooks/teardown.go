@@ -32,24 +32,29 @@ type teardown struct {
 // unfinished work, deregisters every segment, and closes a communicator.
 // It also reports an earlier failure.
 //
-// An owned communicator is aborted instead if it has failed, or if ctx ends first.
-// A ctx without a deadline gets the allocator's timeout. After an expiry the
-// teardown goes on in the background; see [Attachment.Done].
+// An owned communicator is aborted instead if it has failed, or if ctx ends before
+// it is being destroyed. A ctx without a deadline gets the allocator's timeout.
+// After an expiry the teardown goes on in the background; see [Attachment.Done].
 func (at *Attachment) Close(ctx context.Context) error {
-	at.mu.Lock()
-	failure := at.failure
-	at.mu.Unlock()
-	owned := at.comm != nil && at.comm.Owned()
-	if owned && failure != nil {
-		at.begin(aborting)
-	} else {
-		at.begin(closing)
-	}
+	at.abortIfFailed()
+	at.begin(closing)
 	err := at.await(ctx)
-	if owned && !poll.IsClosed(at.done) {
+	if at.owned {
+		at.begin(aborting) // too late, and so nothing, unless the wait ran out
+	}
+	return at.named(errors.Join(at.failed(), err))
+}
+
+func (at *Attachment) failed() error {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	return at.failure
+}
+
+func (at *Attachment) abortIfFailed() {
+	if at.owned && at.failed() != nil {
 		at.begin(aborting)
 	}
-	return at.named(errors.Join(failure, err))
 }
 
 // Abort ends a communicator without its peers' help, even while a collective or
@@ -114,7 +119,15 @@ func (at *Attachment) await(ctx context.Context) error {
 func (at *Attachment) tearDown() {
 	at.turn <- struct{}{} // for good
 	if at.comm != nil {
-		_ = poll.Until(context.Background(), func() (bool, error) { return at.isAborting() || !at.comm.Busy(), nil })
+		_ = poll.Until(context.Background(), func() (bool, error) {
+			if at.isAborting() {
+				return true, nil
+			}
+			busy := at.comm.Busy()
+			at.Fail(at.comm.Err())
+			at.abortIfFailed()
+			return !busy, nil
+		})
 	}
 	// What fails gets a second try, since it would otherwise stay registered for good.
 	errs := at.deregisterAll()
@@ -169,6 +182,6 @@ func (at *Attachment) destroy() (destroyed bool, err error) {
 		return err == nil, errors.Join(at.revokeErr, err)
 	default:
 		err = at.comm.Close()
-		return err == nil && at.comm.Owned(), err
+		return err == nil && at.owned, err
 	}
 }

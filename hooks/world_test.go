@@ -227,6 +227,7 @@ func (t target) Deregister(h hooks.Handle) error {
 }
 
 func (t target) Busy() bool  { return t.f.busy.Load() }
+func (target) Err() error    { return nil }
 func (t target) Owned() bool { return !t.f.adopted }
 
 func (t target) Revoke() error {

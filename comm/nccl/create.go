@@ -29,7 +29,7 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 	if !ok {
 		return nil, fmt.Errorf("nccl: %w: %v is not a GPU; package local runs on any device", alloc.ErrInvalid, dev.Info())
 	}
-	return &engine{lib: l, api: l.api, gpu: g, siblings: new(siblings)}, nil
+	return &engine{lib: l, api: l.api, gpu: g, siblings: &siblings{members: 1}}, nil
 }
 
 // Create makes one rank of a communicator of size ranks, on the GPU of h.
@@ -120,6 +120,7 @@ func (l *Library) CreateAll(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm
 // From now on the application must hold [comm.Comm.Lock] round its own calls on
 // the handle. [comm.Comm.Close] detaches, and leaves the communicator alive.
 // If several of its ranks are in this process, abort them all, side by side.
+// After a [*comm.AttachError], wait for its Done before you destroy the handle.
 func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle) (*comm.Comm, error) {
 	if handle == 0 {
 		return nil, fmt.Errorf("nccl: %w: null communicator", alloc.ErrInvalid)
@@ -151,13 +152,13 @@ func (l *Library) attach(ctx context.Context, h *hooks.Hooks, e *engine) (*comm.
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err != nil {
-		if l.live[e.handle] == e {
-			delete(l.live, e.handle)
-		}
-		return nil, err
+	if err == nil {
+		e.done = c.Done()
+		e.siblings.add(c)
+	} else if failed, ok := errors.AsType[*comm.AttachError](err); ok {
+		e.done = failed.Done
+	} else if l.live[e.handle] == e {
+		delete(l.live, e.handle)
 	}
-	e.done = c.Done()
-	e.siblings.add(c)
-	return c, nil
+	return c, err
 }

@@ -24,8 +24,10 @@ type engine struct {
 	siblings   *siblings
 	done       <-chan struct{} // the Comm's; guarded by Library.mu
 
-	revoked atomic.Bool
-	giveUp  atomic.Bool // an abort has begun: stop waiting for calls in progress
+	ready      bool        // set-up succeeded
+	siblingErr error       // of the parked siblings that Revoke aborted, for Abort to report
+	revoked    atomic.Bool // Revoke has been called
+	giveUp     atomic.Bool // an abort has begun: stop waiting for calls in progress
 
 	// life keeps Err, which takes no other lock, away from a handle that is being destroyed.
 	life  sync.RWMutex
@@ -44,9 +46,11 @@ func (e *engine) detached() bool { return poll.IsClosed(e.done) }
 // init makes a blocking communicator if a revoke can free a thread that hangs in
 // it. Otherwise only a non-blocking one can be aborted safely.
 func (e *engine) init(ctx context.Context, id UniqueID) error {
-	return e.call(ctx, "ncclCommInitRankConfig", func() result {
+	err := e.call(ctx, "ncclCommInitRankConfig", func() result {
 		return e.api.initRank(&e.handle, int32(e.size), rawID{bytes: id}, int32(e.rank), newConfig(e.lib.CanRevoke()))
 	})
+	e.ready = err == nil
+	return err
 }
 
 // describe asks an adopted communicator about itself.
@@ -65,7 +69,7 @@ func (e *engine) describe(ctx context.Context) error {
 	if info := e.gpu.Info(); int(ordinal) != info.Ordinal {
 		return fmt.Errorf("%w: it is on GPU %d, and the allocator on %v", alloc.ErrInvalid, ordinal, info)
 	}
-	e.rank, e.size = int(rank), int(size)
+	e.rank, e.size, e.ready = int(rank), int(size), true
 	return nil
 }
 
@@ -144,52 +148,4 @@ func (e *engine) Err() error {
 		return e.api.check("ncclCommGetAsyncError", state)
 	}
 	return nil
-}
-
-func (e *engine) Revoke() error {
-	defer e.giveUp.Store(true)
-	if !e.siblings.abort() {
-		return errors.ErrUnsupported
-	}
-	return e.revoke()
-}
-
-func (e *engine) revoke() error {
-	if !e.lib.CanRevoke() {
-		return errors.ErrUnsupported
-	}
-	e.revoked.Store(true)
-	return e.call(context.Background(), "ncclCommRevoke", func() result { return e.api.revoke(e.handle, 0) })
-}
-
-func (e *engine) Abort() error { return e.end("ncclCommAbort", e.api.abort) }
-
-func (e *engine) Close() error {
-	if !e.owned {
-		return e.end("", nil)
-	}
-	return e.end("ncclCommDestroy", e.api.destroy)
-}
-
-// end makes the last call on the handle, if any, once.
-func (e *engine) end(name string, destroy func(Handle) result) (err error) {
-	e.life.Lock()
-	defer e.life.Unlock()
-	if e.ended {
-		return nil
-	}
-	e.ended = true
-	mustRevoke := e.siblings.leave()
-	if destroy == nil || e.handle == 0 {
-		return nil
-	}
-	if mustRevoke && e.lib.CanRevoke() && !e.revoked.Load() {
-		err = e.revoke()
-	}
-	return errors.Join(err, e.gpu.Do(func() error {
-		if r := destroy(e.handle); r != inProgress { // the handle is gone either way
-			return e.api.check(name, r)
-		}
-		return nil
-	}))
 }

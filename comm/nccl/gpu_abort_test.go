@@ -160,9 +160,7 @@ func TestGPUAbortAmongThreads(t *testing.T) {
 			if r.barrier(); r.index == 1 && peerCloses {
 				require.NoError(r, s.comm.Close(r.Context()))
 			}
-			if r.barrier(); r.index == 0 && peerCloses {
-				require.NoError(r, s.comm.Abort(r.Context()))
-			} else if r.index == 0 {
+			if r.barrier(); r.index == 0 {
 				s.abortHung(s.launch(recv))
 			}
 			r.barrier()

@@ -83,13 +83,24 @@ func TestAbortSpreadsToTheRanksInTheProcess(t *testing.T) {
 	assert.Equal(t, []string{"revoke", "revoke", "revoke", "abort", "abort", "abort"}, f.script())
 }
 
-func TestAbortAfterASiblingHasClosed(t *testing.T) {
-	f := newFake(t, RevokeVersion)
-	comms := f.create(newHooks(t), newHooks(t))
-	f.script()
-	require.NoError(t, comms[0].Close(t.Context()))
-	require.NoError(t, comms[1].Abort(t.Context()))
-	assert.Equal(t, []string{"destroy", "abort"}, f.script())
+func TestTheLastRankInTheProcessEndsThoseThatClosed(t *testing.T) {
+	for _, c := range []struct {
+		version Version
+		end     func(*comm.Comm, context.Context) error
+		want    []string
+	}{
+		{RevokeVersion, (*comm.Comm).Close, []string{"destroy", "destroy"}},
+		{RevokeVersion, (*comm.Comm).Abort, []string{"revoke", "revoke", "abort", "abort"}},
+		{MinVersion, (*comm.Comm).Abort, []string{"abort", "abort"}},
+	} {
+		f := newFake(t, c.version)
+		comms := f.create(newHooks(t), newHooks(t))
+		f.script()
+		require.NoError(t, comms[0].Close(t.Context()))
+		assert.Empty(t, f.script())
+		require.NoError(t, c.end(comms[1], t.Context()))
+		assert.Equal(t, c.want, f.script())
+	}
 }
 
 func TestCloseAndAbortRace(t *testing.T) {

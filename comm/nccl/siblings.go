@@ -11,13 +11,14 @@ import (
 //
 // NCCL ties them together: a revoke returns only once all of them have been
 // revoked, so one that was merely destroyed would block it for ever. Hence an
-// abort spreads to all, and does without a revoke if one is gone already.
+// abort spreads to all, and a rank that closes is only parked until the last one
+// does. NCCL frees nothing before then anyway.
 type siblings struct {
-	mu        sync.Mutex
-	members   int // that have not left
-	comms     []*comm.Comm
-	aborting  bool
-	destroyed bool // one left before the abort began
+	mu       sync.Mutex
+	members  int // that have not left
+	comms    []*comm.Comm
+	parked   []Handle
+	aborting bool
 }
 
 // join returns the siblings for id, with one more member.
@@ -51,8 +52,8 @@ func (s *siblings) add(c *comm.Comm) {
 	}
 }
 
-// abort starts to abort them all, and reports whether a revoke can return.
-func (s *siblings) abort() (revocable bool) {
+// abort starts to abort them all. The parked ones are for the caller to abort.
+func (s *siblings) abort() (parked []Handle) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.aborting {
@@ -61,17 +62,31 @@ func (s *siblings) abort() (revocable bool) {
 			startAbort(c)
 		}
 	}
-	return !s.destroyed
+	parked, s.parked = s.parked, nil
+	return parked
 }
 
 // startAbort leaves the outcome for c's owner, whose own Abort or Close returns it.
 func startAbort(c *comm.Comm) { go c.Abort(context.Background()) } //nolint:errcheck // see above
 
-// leave is called before a member is destroyed. It reports whether the others are waiting for it to be revoked.
-func (s *siblings) leave() (mustRevoke bool) {
+// park takes over a member that closes, unless an abort has begun. The last
+// to close gets all their handles back, to destroy.
+func (s *siblings) park(h Handle) (destroy []Handle, ok bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.aborting {
+		return nil, false
+	}
+	s.parked = append(s.parked, h)
+	if s.members--; s.members == 0 {
+		destroy, s.parked = s.parked, nil
+	}
+	return destroy, true
+}
+
+// leave drops a member that is aborted.
+func (s *siblings) leave() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.members--
-	s.destroyed = s.destroyed || !s.aborting
-	return !s.destroyed
 }

@@ -6,10 +6,12 @@ import (
 	"runtime"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/devicetest"
 	"github.com/segalloc/segalloc/internal/dylib"
@@ -99,4 +101,40 @@ func TestGPUSharesPointersAndStreamsWithTheRuntime(t *testing.T) {
 	assert.Equal(t, []byte{42, 42, 42}, got)
 	require.NoError(t, s.Close())
 	assert.Zero(t, destroy(id), "closing the wrapper leaves the stream alive")
+}
+
+func TestGPUAllocatorWaitsForABusyStream(t *testing.T) {
+	a, err := alloc.New(openGPU(t), alloc.WithTimeout(200*time.Millisecond))
+	require.NoError(t, err)
+	side, err := a.NewStream()
+	require.NoError(t, err)
+	get := func(value byte) alloc.Block {
+		b, err := a.Alloc(64*device.MiB, nil)
+		require.NoError(t, err)
+		require.NoError(t, a.DefaultStream().Fill(b, value))
+		require.NoError(t, a.DefaultStream().Synchronize(t.Context()))
+		return b
+	}
+	src, dst := get(1), get(0)
+	release := holdOnGPU(t, side.Raw())
+	defer release()
+	require.NoError(t, side.Copy(dst, src))
+	require.NoError(t, a.Free(src))
+	assert.ErrorIs(t, a.EmptyCache(), alloc.ErrBusy)
+	other := get(2)
+	assert.NotEqual(t, src.Ptr(), other.Ptr())
+
+	release()
+	got := make([]byte, 2)
+	require.NoError(t, side.Download(t.Context(), got, dst))
+	assert.Equal(t, []byte{1, 1}, got)
+	require.NoError(t, a.Free(other))
+	assert.Zero(t, testing.AllocsPerRun(1000, func() {
+		if b, err := a.Alloc(3*device.MiB, nil); err != nil || a.Free(b) != nil {
+			t.Error("a hit failed")
+		}
+	}))
+	require.NoError(t, a.EmptyCache())
+	assert.Equal(t, 64*device.MiB, a.Stats().ReservedBytes.All.Current)
+	assert.NoError(t, a.Close())
 }
