@@ -81,7 +81,7 @@ func (m *model) checkUnmap(c sim.Call) error {
 	seg := segments[slices.IndexFunc(segments, func(s snapshot.Segment) bool { return s.Addr == c.Ptr })]
 	for _, b := range slices.Concat(m.live, m.freed) {
 		if overlap(b.Block, seg.Addr, seg.Size) {
-			m.t.Fatalf("%v is unmapped while in use", b.Block)
+			m.t.Errorf("%v is unmapped while in use", b.Block)
 		}
 	}
 	return nil
@@ -135,6 +135,7 @@ func (m *model) step() {
 }
 
 func (m *model) check(limit device.Size) {
+	require.False(m.t, m.t.Failed())
 	require.NoError(m.t, audit(m.Allocator))
 	stats := m.Stats()
 	require.EqualValues(m.t, len(m.live), stats.Allocation.All.Current)

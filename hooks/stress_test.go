@@ -65,7 +65,7 @@ func (w *world) churn(seed uint64, rounds int) {
 	for slot := range current {
 		wg.Go(func() {
 			for i := range rounds / 2 {
-				next := w.attach(fmt.Sprint("comm", slot), func(f *fake) { f.adopted = i%3 == 1 })
+				next := w.attach(fmt.Sprint("comm", slot), func(f *fake) { f.adopted = (i+slot)%2 == 0 })
 				if old := current[slot].Swap(next); i%2 == 0 {
 					w.tolerate(old.Abort(ctx))
 				} else {
@@ -101,6 +101,9 @@ func TestAttachAndAbortWhileOthersAllocate(t *testing.T) {
 	eachSetting(t, func(t *testing.T, options []alloc.Option) {
 		for seed := range uint64(4) {
 			w := newWorld(t, options...)
+			if seed%2 == 0 {
+				w.hooks.SetGrace(0) // leaves more to whoever takes the lock next
+			}
 			w.churn(seed, 200)
 			stats := w.hooks.Stats()
 			assert.Positive(t, stats.Registrations)
