@@ -4,7 +4,8 @@
 // bytes, empties the cache and aborts, printing events as they happen. It uses
 // NCCL on a GPU, and local ranks in host memory without one.
 //
-// Run it with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=REG to see NCCL use the registrations.
+// To see NCCL use the registrations, run it with NCCL_DEBUG=INFO,
+// NCCL_DEBUG_SUBSYS=REG and NCCL_DEBUG_FILE=/dev/stdout.
 package main
 
 import (
