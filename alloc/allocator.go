@@ -31,6 +31,7 @@ type Allocator struct {
 	lastID    snapshot.SegmentID
 	growing   int         // segments that are being mapped and have not reached a heap
 	promised  device.Size // bytes of them that are not yet counted as reserved
+	unmaps    uint64      // segments ever unmapped; unlike the statistic, never reset
 	highWater device.Size // the most ever reserved
 	backoff   backoff
 	books     books

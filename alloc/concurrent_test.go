@@ -104,6 +104,21 @@ func TestContentionAloneIsNotOutOfMemory(t *testing.T) {
 	})
 }
 
+// Others take the memory just before an attempt to map, and give it back just after.
+func TestMemoryThatComesAndGoesIsNotOutOfMemory(t *testing.T) {
+	r := newRig(t, torch)
+	other := r.stream()
+	r.onCall(sim.OpMap, 1, func() error {
+		r.onCall(sim.OpMap, 1, func() error {
+			r.free(r.allocOn(KiB, other))
+			require.NoError(t, r.EmptyCache())
+			return device.ErrOutOfMemory
+		})
+		return device.ErrOutOfMemory
+	})
+	assert.Equal(t, 20*MiB, r.alloc(20*MiB).Size())
+}
+
 func TestCloseWhileOthersAllocate(t *testing.T) {
 	for seed := range uint64(20) {
 		r := newRig(t)

@@ -14,6 +14,10 @@ import (
 // round is how long a longer wait stays on one thing before it looks at the others.
 const round = 10 * time.Millisecond
 
+// maxRaces bounds the attempts that are made only because other goroutines keep
+// taking and leaving memory. Busy neighbours must not put a failure off until the timeout.
+const maxRaces = 500
+
 // miss is an allocation that the cache could not serve at once. Its methods take their own locks.
 type miss struct {
 	*Allocator
@@ -21,6 +25,7 @@ type miss struct {
 	request
 	wanted, least device.Size // segment sizes
 	reclaimed     bool
+	crowded       bool  // the last attempt lost to a segment that another goroutine was mapping
 	block         Block // the result
 }
 
@@ -42,7 +47,7 @@ func (a *Allocator) allocSlow(h *heap, r request) (Block, error) {
 
 // acquire takes the steps that the package comment lists, from the second on.
 func (m *miss) acquire() error {
-	if m.couldFit() {
+	if m.fitsBeside(0) {
 		if m.config.policy == Lean {
 			m.reclaimed = m.makeRoom(m.wanted)
 		}
@@ -53,7 +58,7 @@ func (m *miss) acquire() error {
 	}
 	for allocated := device.Size(math.MaxInt64); ; {
 		var left obstacles
-		if m.couldFit() {
+		if m.fitsBeside(0) {
 			m.count(&m.books.SyncAllStreams)
 			if done, err := m.squeeze(&left); done || err != nil {
 				return err
@@ -69,12 +74,19 @@ func (m *miss) acquire() error {
 	}
 }
 
-// couldFit reports whether there would be room if nothing else were reserved.
-// If not, releasing the cache would be for nothing.
-func (m *miss) couldFit() bool {
+// fitsBeside reports whether there could be room if only so much else were
+// reserved. If not, releasing or waiting for the rest would be for nothing.
+func (m *miss) fitsBeside(taken device.Size) bool {
+	need := max(m.least, taken+m.rounded)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.least <= m.info.Capacity && (m.config.limit == 0 || m.least <= m.config.limit)
+	return need <= m.info.Capacity && (m.config.limit == 0 || need <= m.config.limit)
+}
+
+func (a *Allocator) allocated() device.Size {
+	a.lockAll()
+	defer a.unlockAll()
+	return device.Size(a.total(bothPools, allocatedBytes))
 }
 
 // search looks in the cache.
@@ -96,7 +108,7 @@ func (m *miss) search() (found bool, err error) {
 func (m *miss) grow(size device.Size) (done bool, err error) {
 	h := m.heap
 	seg, err := m.mapSegment(h, m.pool, size)
-	if errors.Is(err, ErrOutOfMemory) {
+	if m.crowded = errors.Is(err, errCrowded); m.crowded || errors.Is(err, ErrOutOfMemory) {
 		return false, nil
 	}
 	if err != nil {
@@ -121,10 +133,8 @@ func (m *miss) grow(size device.Size) (done bool, err error) {
 func (m *miss) squeeze(left *obstacles) (done bool, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), m.config.timeout)
 	defer cancel()
-	alive := answered{}
+	alive, races := answered{}, 0
 	waitOut(ctx, left, func(now *obstacles) {
-		// What is in flight is noted before the attempts, so that memory which
-		// comes free during them earns another turn.
 		m.reapAll(now)
 		if done, err = m.search(); !done && err == nil {
 			m.reclaimed = m.releaseBriefly(alive, now) || m.reclaimed
@@ -133,13 +143,34 @@ func (m *miss) squeeze(left *obstacles) (done bool, err error) {
 			done, err = m.search()
 		}
 		if !done && err == nil {
+			unmaps, _ := m.releases()
 			done, err = m.grow(m.least)
+			if !now.waiting && races < maxRaces && (m.crowded || m.loosenedSince(unmaps, now.failure != nil)) {
+				now.waiting, races = true, races+1
+			}
 		}
-		// So does memory that other goroutines have freed since.
-		more := now.waiting || now.failure == nil && (len(m.idleSegments()) > 0 || len(m.allReleasing()) > 0)
-		now.waiting = more && !done && err == nil
+		if done || err != nil || !m.fitsBeside(m.allocated()) {
+			*now = obstacles{failure: now.failure} // nothing is worth waiting for
+		}
 	})
 	return done, err
+}
+
+// releases returns how many segments have ever been unmapped, and how many are on their way.
+func (a *Allocator) releases() (finished uint64, underWay int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.unmaps, len(a.releasing)
+}
+
+// loosenedSince reports whether other goroutines have let go of memory that stood
+// in the way of a failed attempt. A segment is looked for in the order in which
+// it travels, idle, releasing, unmapped, so it cannot slip between the looks.
+// If releases are failing, only the last counts.
+func (a *Allocator) loosenedSince(unmaps uint64, failing bool) bool {
+	idle := len(a.idleSegments())
+	finished, underWay := a.releases()
+	return finished != unmaps || !failing && idle+underWay > 0
 }
 
 func (a *Allocator) describeOOM(size device.Size, cause error) *OOMError {

@@ -2,6 +2,7 @@ package alloc_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -142,4 +143,26 @@ func TestTheOOMHandlerMayRaiseTheLimit(t *testing.T) {
 	var r *rig
 	r = newRig(t, alloc.WithLimit(2*MiB), alloc.WithOOMHandler(func(e *alloc.OOMError) bool { return r.SetLimit(e.Requested) == nil }))
 	assert.Equal(t, 20*MiB, r.alloc(20*MiB).Size())
+}
+
+func TestThereIsNoWaitThatCannotHelp(t *testing.T) {
+	r := newRig(t, torch, alloc.WithLimit(60*MiB), alloc.WithTimeout(time.Hour))
+	side := r.stream()
+	r.hold(side)
+	r.free(r.allocOn(12*MiB, side))
+	r.alloc(40 * MiB)
+	assert.NoError(t, r.oom(30*MiB).Cause)
+}
+
+func TestBusyNeighboursDoNotPutAFailureOff(t *testing.T) {
+	r := newRig(t, torch, alloc.WithTimeout(time.Hour))
+	other := r.stream()
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op != sim.OpMap || c.Size != 20*MiB {
+			return nil
+		}
+		r.free(r.allocOn(KiB, other))
+		return device.ErrOutOfMemory
+	})
+	assert.NoError(t, r.oom(20*MiB).Cause)
 }

@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -101,6 +102,8 @@ func (a *Allocator) mapSegment(h *heap, pool sizePool, size device.Size) (*segme
 	return seg, nil
 }
 
+var errCrowded = errors.New("the room under the limit is promised to others")
+
 // promise sets size bytes aside under the limit.
 func (a *Allocator) promise(h *heap, size device.Size) error {
 	a.mu.Lock()
@@ -108,8 +111,13 @@ func (a *Allocator) promise(h *heap, size device.Size) error {
 	if err := h.checkOpen(); err != nil {
 		return err
 	}
-	if limit := a.config.limit; limit > 0 && a.books.reserved.All.Current+a.promised+size > limit {
-		return ErrOutOfMemory
+	if limit := a.config.limit; limit > 0 {
+		switch room := limit - a.books.reserved.All.Current; {
+		case size > room:
+			return ErrOutOfMemory
+		case size > room-a.promised:
+			return errCrowded
+		}
 	}
 	a.promised += size
 	a.growing++
@@ -171,6 +179,7 @@ func (a *Allocator) unmapAndUnlock(seg *segment) {
 func (a *Allocator) bookUnmap(seg *segment) {
 	seg.phase = unmapped
 	a.releasing = slices.DeleteFunc(a.releasing, func(s *segment) bool { return s == seg })
+	a.unmaps++
 	a.books.DeviceFrees++
 	a.books.segments.change(seg.pool, -1)
 	a.books.reserved.change(seg.pool, -seg.Size)
