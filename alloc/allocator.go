@@ -29,8 +29,7 @@ type Allocator struct {
 	releasing []*segment           // out of the cache, and not yet unmapped
 	watches   []*Watch             // replaced, never changed, so a copy of the slice can be read unlocked
 	lastID    snapshot.SegmentID
-	growing   int         // segments that are being mapped and have not reached a heap
-	promised  device.Size // bytes of them that are not yet counted as reserved
+	promised  device.Size // bytes being mapped, and not yet counted as reserved
 	unmaps    uint64      // segments ever unmapped; unlike the statistic, never reset
 	highWater device.Size // the most ever reserved
 	backoff   backoff

@@ -49,7 +49,7 @@ func (a *Allocator) Close() error {
 func (a *Allocator) noteGrowth(left *obstacles) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	left.waiting = left.waiting || a.growing > 0
+	left.waiting = left.waiting || slices.ContainsFunc(a.streams, func(s *Stream) bool { return s.heap.incoming > 0 })
 }
 
 // revokeAll frees every live block. It takes its own locks.

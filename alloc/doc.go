@@ -18,14 +18,16 @@
 // unmapped only after an event has shown its stream to be past its last free.
 // The allocator never makes one stream wait for another.
 //
-// A cache hit takes the stream's lock and nothing else: no driver call, no heap
-// allocation, no shared counter. A miss takes these steps until one succeeds:
+// A cache hit takes the stream's lock, and makes no driver call and no heap
+// allocation. There are two exceptions: a stream that passes its share of a peak
+// locks all streams to settle the statistics, and [Torch] first polls any pending
+// frees. A miss takes these steps until one succeeds:
 //
 //  1. Complete the pending frees that have finished, and search again.
 //  2. Map a new segment. [Lean] first gives idle segments back.
 //  3. Release the idle segments of every stream, wait for pending frees, search
-//     again and map again, for as long as something is in flight.
-//  4. Ask the function given to [WithOOMHandler], and start over if it says so.
+//     again and map again, for as long as something in flight could help.
+//  4. Ask the function given to [WithOOMHandler], and go back to 3 if it says so.
 //
 // Placement depends only on the sequence of calls: ties go to the newer segment,
 // then the lower offset. Timing decides only when a pending free completes, and

@@ -3,7 +3,6 @@ package alloc
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
@@ -52,51 +51,6 @@ func (e *BusyError) Error() string {
 
 // Is reports whether target is [ErrBusy].
 func (e *BusyError) Is(target error) bool { return target == ErrBusy }
-
-// obstacles collects what keeps memory from being released.
-type obstacles struct {
-	BusyError
-	waiting bool  // some of it may pass with time
-	failure error // the first that will not
-}
-
-func (o *obstacles) stream(id device.StreamID) {
-	o.waiting = true
-	if !slices.Contains(o.Streams, id) {
-		o.Streams = append(o.Streams, id)
-	}
-}
-
-func (o *obstacles) holder(name string) {
-	o.waiting = true
-	if !slices.Contains(o.Holders, name) {
-		o.Holders = append(o.Holders, name)
-	}
-}
-
-func (o *obstacles) fail(err error) {
-	if o.failure == nil {
-		o.failure = err
-	}
-}
-
-func (o *obstacles) add(more *obstacles) {
-	for _, id := range more.Streams {
-		o.stream(id)
-	}
-	for _, name := range more.Holders {
-		o.holder(name)
-	}
-	o.waiting = o.waiting || more.waiting
-	o.fail(more.failure)
-}
-
-func (o *obstacles) err() error {
-	if o.waiting {
-		return errors.Join(&BusyError{o.Streams, o.Holders}, o.failure)
-	}
-	return o.failure
-}
 
 // OOMError is an allocation that failed for want of memory.
 type OOMError struct {

@@ -5,14 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"time"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/trace"
 )
-
-// round is how long a longer wait stays on one thing before it looks at the others.
-const round = 10 * time.Millisecond
 
 // maxRaces bounds the attempts that are made only because other goroutines keep
 // taking and leaving memory. Busy neighbours must not put a failure off until the timeout.
@@ -116,7 +112,6 @@ func (m *miss) grow(size device.Size) (done bool, err error) {
 	}
 	m.mu.Lock()
 	h.mu.Lock()
-	m.growing--
 	h.incoming--
 	m.mu.Unlock()
 	defer h.unlock()

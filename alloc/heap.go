@@ -28,7 +28,7 @@ type heap struct {
 	stream *Stream
 	policy Policy
 
-	incoming int // its part of Allocator.growing; guarded by Allocator.mu
+	incoming int // segments being mapped for it; guarded by Allocator.mu
 
 	mu     sync.Mutex
 	state  heapState     // written under Allocator.mu too, so either lock may read it
@@ -57,19 +57,14 @@ func (h *heap) unlock() {
 
 func (h *heap) unlockAndCatchUp() {
 	var buffer [2]trace.Event
-	events := h.takeOutbox(buffer[:0])
+	events := append(buffer[:0], h.outbox...)
+	h.outbox = h.outbox[:0]
 	overdrawn := h.ledger.overdrawn < 0
 	h.mu.Unlock()
 	if overdrawn {
 		h.alloc.settle()
 	}
 	h.alloc.events.publish(events...)
-}
-
-func (h *heap) takeOutbox(events []trace.Event) []trace.Event {
-	events = append(events, h.outbox...)
-	h.outbox = h.outbox[:0]
-	return events
 }
 
 func (h *heap) emit(action trace.Action, n *node) {

@@ -5,8 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-
-	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // Everything in this file takes its own locks unless it says otherwise.
@@ -59,11 +57,9 @@ func (a *Allocator) segmentsByAge() []*segment {
 // notes in left what it was still waiting for when ctx ended.
 func (a *Allocator) release(ctx context.Context, candidates []candidate, alive answered, left *obstacles) bool {
 	var retired []*segment
-	var now obstacles
-	_ = poll.Until(ctx, func() (bool, error) { // what an expired wait leaves is in now
-		now = obstacles{failure: now.failure}
+	waitOut(ctx, left, func(now *obstacles) {
 		var ready []candidate
-		ready, candidates = pastTheirStreams(candidates, &now)
+		ready, candidates = pastTheirStreams(candidates, now)
 		slow := a.slowWatchers(ctx, ready, alive)
 		for _, c := range ready {
 			switch blocker, forGood := a.heldBy(c.segment, slow); {
@@ -79,11 +75,10 @@ func (a *Allocator) release(ctx context.Context, candidates []candidate, alive a
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		for _, seg := range retired {
-			seg.noteProgress(&now)
+			seg.noteProgress(now)
 		}
-		return !now.waiting, nil
+		left.fail(now.failure) // at once: a candidate that failed is not looked at again
 	})
-	left.add(&now)
 	return len(retired) > 0
 }
 
@@ -198,17 +193,6 @@ func (a *Allocator) followUp(retired []*segment, left *obstacles) {
 func (a *Allocator) awaitUnmapped(ctx context.Context, left *obstacles) {
 	retired := a.allReleasing()
 	waitOut(ctx, left, func(now *obstacles) { a.followUp(retired, now) })
-}
-
-// waitOut calls look until it finds nothing to wait for or ctx ends, and adds its last findings to left.
-func waitOut(ctx context.Context, left *obstacles, look func(*obstacles)) {
-	var now obstacles
-	_ = poll.Until(ctx, func() (bool, error) { // what an expired wait leaves is in now
-		now = obstacles{}
-		look(&now)
-		return !now.waiting, nil
-	})
-	left.add(&now)
 }
 
 // EmptyCache gives every idle segment back to the device. It waits for the frees

@@ -60,7 +60,7 @@ func (s *segment) event(action trace.Action) trace.Event {
 }
 
 // mapSegment maps a segment for h and tells subscribers and watchers. On
-// success the caller owes a.growing and h.incoming a decrement. It takes its own locks.
+// success the caller owes h.incoming a decrement. It takes its own locks.
 func (a *Allocator) mapSegment(h *heap, pool sizePool, size device.Size) (*segment, error) {
 	if err := a.promise(h, size); err != nil {
 		return nil, err
@@ -70,7 +70,6 @@ func (a *Allocator) mapSegment(h *heap, pool sizePool, size device.Size) (*segme
 	a.mu.Lock()
 	a.promised -= size
 	if err != nil {
-		a.growing--
 		h.incoming--
 		a.mu.Unlock()
 		return nil, fmt.Errorf("alloc: mapping %v: %w", size, err)
@@ -120,7 +119,6 @@ func (a *Allocator) promise(h *heap, size device.Size) error {
 		}
 	}
 	a.promised += size
-	a.growing++
 	h.incoming++
 	return nil
 }
