@@ -48,6 +48,10 @@ type Info struct {
 	Capacity    Size // all of the device's memory
 	Granularity Size // Map takes multiples of this, and aligns to it
 	HoldsData   bool // false where memory is only addresses
+	// Multicast says that one write can reach several devices, which NCCL uses for NVLS.
+	Multicast bool
+	// UUID identifies a GPU across processes and libraries. It is zero on other devices.
+	UUID [16]byte
 }
 
 // String names the device as in "cuda:0".

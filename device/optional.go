@@ -1,0 +1,55 @@
+package device
+
+// A back end may lack what is in this file. The allocator then refuses the
+// feature that needs it, with an error that matches [errors.ErrUnsupported].
+
+// Pager is a [Device] that can take the memory from under a mapping and keep its
+// addresses. [Device.Unmap] works on a mapping in any state.
+type Pager interface {
+	// Evict gives back the physical memory of what Map returned. Like Unmap, it
+	// does not wait for work. When it fails, it may be called again, and so may Restore.
+	Evict(p Ptr) error
+	// Restore puts new physical memory, with undefined contents, under a mapping
+	// that has none. On any other mapping it does nothing.
+	Restore(p Ptr) error
+}
+
+// Pinner is a [Device] with page-locked host memory. [Stream.Copy] takes such
+// memory as either range or both, and stays asynchronous.
+type Pinner interface {
+	// MapHost makes one page-locked allocation, a multiple of Info.Granularity
+	// in size. It does not count towards the device's capacity.
+	MapHost(size Size) (Ptr, error)
+	// UnmapHost gives back what MapHost returned. Work on it must have finished.
+	UnmapHost(p Ptr) error
+	// HostBytes returns n bytes inside one such allocation, valid until it is unmapped.
+	HostBytes(p Ptr, n Size) ([]byte, error)
+}
+
+// Capturer is a [Stream] whose work can be recorded as a graph. The default stream cannot be.
+//
+// During a capture, work enqueued on the stream is recorded and does not run.
+// Another stream joins the capture by waiting for an event that was recorded in
+// it, and the first stream must wait for that one in turn before the end.
+// To wait for or download from such a stream, or to query such an event, is an
+// error that breaks the capture.
+type Capturer interface {
+	BeginCapture() error
+	// EndCapture ends the capture even when it fails.
+	EndCapture() (Graph, error)
+}
+
+// Graph is recorded work. It keeps addresses, not memory.
+type Graph interface {
+	// Launch enqueues the work on s.
+	Launch(s Stream) error
+	// Close destroys the graph. Launches already enqueued still run. A second Close does nothing.
+	Close() error
+}
+
+// Process is a process that holds memory of a device.
+type Process struct {
+	PID  int
+	Name string // empty if it cannot be read
+	Used Size
+}
