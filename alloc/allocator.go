@@ -102,7 +102,7 @@ func (a *Allocator) Alloc(size device.Size, s *Stream) (Block, error) {
 	h.mu.Lock()
 	// PyTorch looks at its pending frees before every search, so Torch must too.
 	if h.state == heapOpen && (h.policy != Torch || len(h.pending) == 0) {
-		if n := h.free[r.pool].bestFit(r.rounded); n != nil {
+		if n := h.free[r.kind].bestFit(r.rounded); n != nil {
 			b := h.carve(n, r.size, r.rounded)
 			h.unlock()
 			return b, nil

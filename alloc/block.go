@@ -57,7 +57,7 @@ type node struct {
 	priority            uint32
 	class               uint16
 	state               snapshot.State
-	pool                sizePool
+	kind                kind
 }
 
 func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }

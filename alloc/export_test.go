@@ -16,13 +16,13 @@ func (a *Allocator) Inspect() (Stats, *snapshot.Snapshot, error) {
 	for _, s := range a.streams {
 		errs = append(errs, s.heap.check())
 	}
-	for scope := range scopes {
+	for k := range tallies {
 		for g := range gauges {
 			var shares int64
 			for _, s := range a.streams {
-				shares += s.heap.ledger.share[scope][g]
+				shares += s.heap.ledger.share[k][g]
 			}
-			if peak := a.books.peaks[scope][g]; shares > peak {
+			if peak := a.books.peaks[k][g]; shares > peak {
 				errs = append(errs, fmt.Errorf("gauge %d: shares of %d exceed the peak of %d", g, shares, peak))
 			}
 		}
@@ -35,8 +35,8 @@ func (a *Allocator) StreamCount() int { return len(a.allStreams()) }
 
 func (h *heap) check() error {
 	listed := map[*node]bool{}
-	for pool := range h.free {
-		if err := h.free[pool].check(listed); err != nil {
+	for k := range h.free {
+		if err := h.free[k].check(listed); err != nil {
 			return err
 		}
 	}
@@ -47,7 +47,7 @@ func (h *heap) check() error {
 		for n := seg.first; n != nil; n = n.next {
 			free := n.state == snapshot.Inactive
 			switch {
-			case n.seg != seg || n.pool != seg.pool || n.next != nil && n.next.prev != n:
+			case n.seg != seg || n.kind != seg.kind || n.next != nil && n.next.prev != n:
 				return fmt.Errorf("%v is mislinked", n.ptr)
 			case free && n.next != nil && n.next.state == snapshot.Inactive:
 				return fmt.Errorf("%v is not merged with its free neighbour", n.ptr)

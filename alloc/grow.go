@@ -82,7 +82,7 @@ func (m *miss) fitsBeside(taken device.Size) bool {
 func (a *Allocator) allocated() device.Size {
 	a.lockAll()
 	defer a.unlockAll()
-	return device.Size(a.total(bothPools, allocatedBytes))
+	return device.Size(a.total(bothKinds, allocatedBytes))
 }
 
 // search looks in the cache.
@@ -93,7 +93,7 @@ func (m *miss) search() (found bool, err error) {
 	if err := h.checkOpen(); err != nil {
 		return false, err
 	}
-	n := h.free[m.pool].bestFit(m.rounded)
+	n := h.free[m.kind].bestFit(m.rounded)
 	if n != nil {
 		m.block = h.carve(n, m.size, m.rounded)
 	}
@@ -103,7 +103,7 @@ func (m *miss) search() (found bool, err error) {
 // grow serves the request from a new segment. It reports false, with no error, if there is no room for one.
 func (m *miss) grow(size device.Size) (done bool, err error) {
 	h := m.heap
-	seg, err := m.mapSegment(h, m.pool, size)
+	seg, err := m.mapSegment(h, m.kind, size)
 	if m.crowded = errors.Is(err, errCrowded); m.crowded || errors.Is(err, ErrOutOfMemory) {
 		return false, nil
 	}
@@ -178,8 +178,8 @@ func (a *Allocator) describeOOM(size device.Size, cause error) *OOMError {
 	a.lockAll()
 	defer a.unlockAll()
 	e.Limit, e.Reserved = a.config.limit, a.books.reserved.All.Current
-	e.Allocated = device.Size(a.total(bothPools, allocatedBytes))
-	e.Pending = device.Size(a.total(bothPools, activeBytes)) - e.Allocated
+	e.Allocated = device.Size(a.total(bothKinds, allocatedBytes))
+	e.Pending = device.Size(a.total(bothKinds, activeBytes)) - e.Allocated
 	return e
 }
 

@@ -42,7 +42,7 @@ type heap struct {
 	reaping  sync.Mutex
 	random   rand.PCG // treap priorities, which shape the trees and not their order
 
-	free [sizePools]freeSet
+	free [kinds]freeSet
 }
 
 // unlock releases mu, then does what had to wait for that. It must not be used
@@ -110,17 +110,17 @@ func (h *heap) recycle(n *node) { n.next, h.spare = h.spare, n }
 // adopt takes in a new segment, and returns its one free node.
 func (h *heap) adopt(seg *segment) *node {
 	n := h.newNode()
-	n.ptr, n.size, n.seg, n.pool, n.prev, n.next = seg.Addr, seg.Size, seg, seg.pool, nil, nil
+	n.ptr, n.size, n.seg, n.kind, n.prev, n.next = seg.Addr, seg.Size, seg, seg.kind, nil, nil
 	seg.first, seg.index = n, len(h.segments)
 	h.segments = append(h.segments, seg)
-	h.free[n.pool].insert(n)
+	h.free[n.kind].insert(n)
 	return n
 }
 
 // disown gives up an idle segment.
 func (h *heap) disown(seg *segment) {
 	if !seg.spoiled {
-		h.free[seg.pool].remove(seg.first)
+		h.free[seg.kind].remove(seg.first)
 	}
 	h.recycle(seg.first)
 	seg.first = nil
@@ -132,16 +132,16 @@ func (h *heap) disown(seg *segment) {
 
 // carve hands out the front of the free node n.
 func (h *heap) carve(n *node, requested, rounded device.Size) Block {
-	pool := n.pool
-	set := &h.free[pool]
+	k := n.kind
+	set := &h.free[k]
 	set.remove(n)
 	var fragments, fragmentBytes int64
 	if !n.whole() {
 		fragments, fragmentBytes = -1, -int64(n.size)
 	}
-	if surplus := n.size - rounded; surplus >= h.policy.smallestSplit(pool) {
+	if surplus := n.size - rounded; surplus >= h.policy.smallestSplit(k) {
 		rest := h.newNode()
-		rest.ptr, rest.size, rest.seg, rest.pool = n.ptr.Add(rounded), surplus, n.seg, pool
+		rest.ptr, rest.size, rest.seg, rest.kind = n.ptr.Add(rounded), surplus, n.seg, k
 		rest.prev, rest.next = n, n.next
 		if n.next != nil {
 			n.next.prev = rest
@@ -151,8 +151,8 @@ func (h *heap) carve(n *node, requested, rounded device.Size) Block {
 		fragments, fragmentBytes = fragments+1, fragmentBytes+int64(surplus)
 	}
 	n.state, n.requested = snapshot.Allocated, requested
-	h.ledger.allocate(pool, int64(n.size), int64(requested))
-	h.ledger.fragment(pool, fragments, fragmentBytes)
+	h.ledger.allocate(k, int64(n.size), int64(requested))
+	h.ledger.fragment(k, fragments, fragmentBytes)
 	h.emit(trace.Alloc, n)
 	return n.block()
 }
@@ -160,16 +160,16 @@ func (h *heap) carve(n *node, requested, rounded device.Size) Block {
 // revoke takes a block from its owner. It stays active until complete.
 func (h *heap) revoke(n *node) {
 	n.gen++
-	h.ledger.requestFree(n.pool, int64(n.size))
+	h.ledger.requestFree(n.kind, int64(n.size))
 	h.emit(trace.FreeRequested, n)
 }
 
 // complete returns a revoked block to the cache, merged with its free neighbours.
 func (h *heap) complete(n *node) {
 	h.emit(trace.FreeCompleted, n)
-	pool := n.pool
-	set := &h.free[pool]
-	h.ledger.completeFree(pool, int64(n.size), int64(n.requested))
+	k := n.kind
+	set := &h.free[k]
+	h.ledger.completeFree(k, int64(n.size), int64(n.requested))
 	n.state = snapshot.Inactive
 
 	fragments, fragmentBytes := int64(1), int64(n.size)
@@ -189,7 +189,7 @@ func (h *heap) complete(n *node) {
 		n.seg.idleSince = h.stream.timeline.now()
 	}
 	set.insert(n)
-	h.ledger.fragment(pool, fragments, fragmentBytes)
+	h.ledger.fragment(k, fragments, fragmentBytes)
 }
 
 func (h *heap) absorbNext(n *node) {

@@ -136,7 +136,7 @@ func audit(a *alloc.Allocator) error {
 			}
 			if b.State != snapshot.Inactive {
 				add(&want.Active, &want.ActiveBytes, seg.Small, b.Size)
-				add(new(alloc.PoolStats[int64]), &want.RequestedBytes, seg.Small, b.Requested)
+				add(new(alloc.BySize[int64]), &want.RequestedBytes, seg.Small, b.Requested)
 			} else if len(seg.Blocks) > 1 {
 				add(&want.InactiveSplit, &want.InactiveSplitBytes, seg.Small, b.Size)
 			}
@@ -153,10 +153,10 @@ func audit(a *alloc.Allocator) error {
 	return nil
 }
 
-func add(count *alloc.PoolStats[int64], bytes *alloc.PoolStats[device.Size], small bool, size device.Size) {
+func add(count *alloc.BySize[int64], bytes *alloc.BySize[device.Size], isSmall bool, size device.Size) {
 	count.All.Current++
 	bytes.All.Current += size
-	if small {
+	if isSmall {
 		count.Small.Current++
 		bytes.Small.Current += size
 	} else {
@@ -168,10 +168,10 @@ func add(count *alloc.PoolStats[int64], bytes *alloc.PoolStats[device.Size], sma
 // gauges flattens the statistics that rise and fall.
 func gauges(s *alloc.Stats) (all [27]alloc.Stat[int64]) {
 	list := all[:0]
-	for _, p := range []*alloc.PoolStats[int64]{&s.Allocation, &s.Active, &s.InactiveSplit, &s.Segment} {
+	for _, p := range []*alloc.BySize[int64]{&s.Allocation, &s.Active, &s.InactiveSplit, &s.Segment} {
 		list = append(list, p.All, p.Small, p.Large)
 	}
-	for _, p := range []*alloc.PoolStats[device.Size]{&s.AllocatedBytes, &s.ActiveBytes, &s.RequestedBytes, &s.InactiveSplitBytes, &s.ReservedBytes} {
+	for _, p := range []*alloc.BySize[device.Size]{&s.AllocatedBytes, &s.ActiveBytes, &s.RequestedBytes, &s.InactiveSplitBytes, &s.ReservedBytes} {
 		for _, g := range []alloc.Stat[device.Size]{p.All, p.Small, p.Large} {
 			list = append(list, alloc.Stat[int64]{Current: int64(g.Current), Peak: int64(g.Peak), Allocated: int64(g.Allocated), Freed: int64(g.Freed)})
 		}

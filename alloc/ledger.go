@@ -16,8 +16,8 @@ const (
 
 // Each gauge is kept for each size pool, and for both together.
 const (
-	bothPools = sizePools
-	scopes    = sizePools + 1
+	bothKinds = kinds
+	tallies   = kinds + 1
 )
 
 type counts [gauges]int64
@@ -31,57 +31,57 @@ type counts [gauges]int64
 // that were passed, and deal out the shares again.
 type ledger struct {
 	overdrawn int64 // negative if any room may be
-	room      [scopes]counts
-	added     [sizePools]counts // all increases, summed
-	share     [scopes]counts    // the gauge's value is share - room
+	room      [tallies]counts
+	added     [kinds]counts   // all increases, summed
+	share     [tallies]counts // the gauge's value is share - room
 }
 
-func (l *ledger) value(scope sizePool, g gauge) int64 { return l.share[scope][g] - l.room[scope][g] }
+func (l *ledger) value(k kind, g gauge) int64 { return l.share[k][g] - l.room[k][g] }
 
 // raise returns a negative number if the heap is now over a share.
-func (l *ledger) raise(pool sizePool, g gauge, by int64) int64 {
-	l.added[pool][g] += by
-	l.room[pool][g] -= by
-	l.room[bothPools][g] -= by
-	return l.room[pool][g] | l.room[bothPools][g]
+func (l *ledger) raise(k kind, g gauge, by int64) int64 {
+	l.added[k][g] += by
+	l.room[k][g] -= by
+	l.room[bothKinds][g] -= by
+	return l.room[k][g] | l.room[bothKinds][g]
 }
 
-func (l *ledger) lower(pool sizePool, g gauge, by int64) {
-	l.room[pool][g] += by
-	l.room[bothPools][g] += by
+func (l *ledger) lower(k kind, g gauge, by int64) {
+	l.room[k][g] += by
+	l.room[bothKinds][g] += by
 }
 
-func (l *ledger) allocate(pool sizePool, size, requested int64) {
-	l.overdrawn |= l.raise(pool, allocations, 1) | l.raise(pool, allocatedBytes, size) |
-		l.raise(pool, activeBlocks, 1) | l.raise(pool, activeBytes, size) |
-		l.raise(pool, requestedBytes, requested)
+func (l *ledger) allocate(k kind, size, requested int64) {
+	l.overdrawn |= l.raise(k, allocations, 1) | l.raise(k, allocatedBytes, size) |
+		l.raise(k, activeBlocks, 1) | l.raise(k, activeBytes, size) |
+		l.raise(k, requestedBytes, requested)
 }
 
-func (l *ledger) requestFree(pool sizePool, size int64) {
-	l.lower(pool, allocations, 1)
-	l.lower(pool, allocatedBytes, size)
+func (l *ledger) requestFree(k kind, size int64) {
+	l.lower(k, allocations, 1)
+	l.lower(k, allocatedBytes, size)
 }
 
-func (l *ledger) completeFree(pool sizePool, size, requested int64) {
-	l.lower(pool, activeBlocks, 1)
-	l.lower(pool, activeBytes, size)
-	l.lower(pool, requestedBytes, requested)
+func (l *ledger) completeFree(k kind, size, requested int64) {
+	l.lower(k, activeBlocks, 1)
+	l.lower(k, activeBytes, size)
+	l.lower(k, requestedBytes, requested)
 }
 
 // fragment books one operation's net change in fragments, of either sign.
-func (l *ledger) fragment(pool sizePool, blocks, bytes int64) {
-	l.added[pool][fragmentBlocks] += max(blocks, 0)
-	l.added[pool][fragmentBytes] += max(bytes, 0)
-	l.lower(pool, fragmentBlocks, -blocks)
-	l.lower(pool, fragmentBytes, -bytes)
-	own, both := &l.room[pool], &l.room[bothPools]
+func (l *ledger) fragment(k kind, blocks, bytes int64) {
+	l.added[k][fragmentBlocks] += max(blocks, 0)
+	l.added[k][fragmentBytes] += max(bytes, 0)
+	l.lower(k, fragmentBlocks, -blocks)
+	l.lower(k, fragmentBytes, -bytes)
+	own, both := &l.room[k], &l.room[bothKinds]
 	l.overdrawn |= own[fragmentBlocks] | own[fragmentBytes] | both[fragmentBlocks] | both[fragmentBytes]
 }
 
 // setRoom changes a share and leaves the gauge's value as it is.
-func (l *ledger) setRoom(scope sizePool, g gauge, room int64) {
-	l.share[scope][g] += room - l.room[scope][g]
-	l.room[scope][g] = room
+func (l *ledger) setRoom(k kind, g gauge, room int64) {
+	l.share[k][g] += room - l.room[k][g]
+	l.room[k][g] = room
 }
 
 // settle brings the peaks up to date. It takes every lock.
@@ -99,10 +99,10 @@ func (a *Allocator) settleLocked() {
 			continue
 		}
 		l.overdrawn = 0
-		for scope := range scopes {
+		for k := range tallies {
 			for g := range gauges {
-				if l.room[scope][g] < 0 {
-					a.deal(scope, g, l)
+				if l.room[k][g] < 0 {
+					a.deal(k, g, l)
 				}
 			}
 		}
@@ -111,22 +111,22 @@ func (a *Allocator) settleLocked() {
 
 // deal raises a peak if it has been passed, and shares out the room below it:
 // half evenly, and the rest to the heap that ran short. It needs every lock.
-func (a *Allocator) deal(scope sizePool, g gauge, short *ledger) {
-	total := a.total(scope, g)
-	peak := &a.books.peaks[scope][g]
+func (a *Allocator) deal(k kind, g gauge, short *ledger) {
+	total := a.total(k, g)
+	peak := &a.books.peaks[k][g]
 	*peak = max(*peak, total)
 	room, heaps := *peak-total, int64(len(a.streams))
 	each := room / (2 * heaps)
 	for _, s := range a.streams {
-		s.heap.ledger.setRoom(scope, g, each)
+		s.heap.ledger.setRoom(k, g, each)
 	}
-	short.setRoom(scope, g, room-each*(heaps-1))
+	short.setRoom(k, g, room-each*(heaps-1))
 }
 
 // total needs every lock.
-func (a *Allocator) total(scope sizePool, g gauge) (sum int64) {
+func (a *Allocator) total(k kind, g gauge) (sum int64) {
 	for _, s := range a.streams {
-		sum += s.heap.ledger.value(scope, g)
+		sum += s.heap.ledger.value(k, g)
 	}
 	return sum
 }

@@ -108,7 +108,7 @@ func (h *heap) condemn(seg *segment) {
 	for _, n := range spoiled {
 		h.complete(n)
 	}
-	h.free[seg.pool].remove(seg.first)
+	h.free[seg.kind].remove(seg.first)
 	seg.spoilage, seg.spoiled = 0, true
 }
 

@@ -40,13 +40,13 @@ func ParsePolicy(name string) (Policy, error) {
 	return 0, fmt.Errorf("%w: no policy %q: choose lean or torch", ErrInvalid, name)
 }
 
-// sizePool keeps small and large blocks in separate segments.
-type sizePool uint8
+// kind keeps small and large blocks in separate segments.
+type kind uint8
 
 const (
-	smallPool sizePool = iota
-	largePool
-	sizePools
+	small kind = iota
+	large
+	kinds
 )
 
 // These sizes are PyTorch's.
@@ -63,20 +63,20 @@ const (
 // request is a size asked for, and what follows from it.
 type request struct {
 	size, rounded device.Size
-	pool          sizePool
+	kind          kind
 }
 
 func newRequest(size device.Size) request {
 	r := request{size: size, rounded: (size + alignment - 1) &^ (alignment - 1)}
 	if r.rounded > largestSmall {
-		r.pool = largePool
+		r.kind = large
 	}
 	return r
 }
 
 // smallestSplit is the least surplus that is cut off a block rather than left in it.
-func (p Policy) smallestSplit(pool sizePool) device.Size {
-	if p == Torch && pool == largePool {
+func (p Policy) smallestSplit(k kind) device.Size {
+	if p == Torch && k == large {
 		return largestSmall + alignment
 	}
 	return alignment
@@ -87,7 +87,7 @@ func (p Policy) smallestSplit(pool sizePool) device.Size {
 func (p Policy) segmentSizes(r request) (wanted, least device.Size) {
 	least = r.rounded.RoundUp(segmentUnit)
 	switch {
-	case r.pool == smallPool || r.rounded >= sharedSegment/2:
+	case r.kind == small || r.rounded >= sharedSegment/2:
 		return least, least
 	case p == Torch:
 		return sharedSegment, sharedSegment

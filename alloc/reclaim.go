@@ -54,7 +54,7 @@ func victims(idle []candidate, excess, spared device.Size) (picked []candidate) 
 		switch {
 		case excess <= 0:
 			return picked
-		case c.pool == smallPool && spared >= c.Size:
+		case c.kind == small && spared >= c.Size:
 			spared -= c.Size
 		default:
 			picked, excess = append(picked, c), excess-c.Size

@@ -35,7 +35,7 @@ const (
 type segment struct {
 	Segment
 	heap *heap
-	pool sizePool
+	kind kind
 
 	// Guarded by heap.mu.
 	first     *node // nil while the segment is not in the heap
@@ -61,7 +61,7 @@ func (s *segment) event(action trace.Action) trace.Event {
 
 // mapSegment maps a segment for h and tells subscribers and watchers. On
 // success the caller owes h.incoming a decrement. It takes its own locks.
-func (a *Allocator) mapSegment(h *heap, pool sizePool, size device.Size) (*segment, error) {
+func (a *Allocator) mapSegment(h *heap, k kind, size device.Size) (*segment, error) {
 	if err := a.promise(h, size); err != nil {
 		return nil, err
 	}
@@ -81,11 +81,11 @@ func (a *Allocator) mapSegment(h *heap, pool sizePool, size device.Size) (*segme
 		}
 	}
 	a.lastID++
-	seg := &segment{Segment: Segment{a.lastID, a.info.Ordinal, addr, size}, heap: h, pool: pool}
+	seg := &segment{Segment: Segment{a.lastID, a.info.Ordinal, addr, size}, heap: h, kind: k}
 	a.segments.Put(addr, size, seg)
 	a.books.DeviceAllocs++
-	a.books.segments.change(pool, 1)
-	a.books.reserved.change(pool, size)
+	a.books.segments.change(k, 1)
+	a.books.reserved.change(k, size)
 	a.highWater = max(a.highWater, a.books.reserved.All.Current)
 	events := a.events.record(nil, seg.event(trace.SegmentAlloc))
 	watches := a.watches
@@ -179,6 +179,6 @@ func (a *Allocator) bookUnmap(seg *segment) {
 	a.releasing = slices.DeleteFunc(a.releasing, func(s *segment) bool { return s == seg })
 	a.unmaps++
 	a.books.DeviceFrees++
-	a.books.segments.change(seg.pool, -1)
-	a.books.reserved.change(seg.pool, -seg.Size)
+	a.books.segments.change(seg.kind, -1)
+	a.books.reserved.change(seg.kind, -seg.Size)
 }

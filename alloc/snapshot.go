@@ -14,7 +14,7 @@ import (
 func (a *Allocator) Snapshot() *snapshot.Snapshot {
 	a.lockAll()
 	snap := a.snapshotLocked()
-	events := a.events.record(nil, trace.Event{Action: trace.Snapshot, Size: device.Size(a.total(bothPools, activeBytes))})
+	events := a.events.record(nil, trace.Event{Action: trace.Snapshot, Size: device.Size(a.total(bothKinds, activeBytes))})
 	a.unlockAll()
 	a.events.publish(events...)
 	return snap
@@ -40,7 +40,7 @@ func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 func (s *segment) describe() snapshot.Segment {
 	d := snapshot.Segment{
 		ID: s.ID, Device: s.Device, Addr: s.Addr, Size: s.Size,
-		Stream: s.heap.stream.id, Small: s.pool == smallPool, Releasing: s.phase != inService,
+		Stream: s.heap.stream.id, Small: s.kind == small, Releasing: s.phase != inService,
 	}
 	if d.Releasing || s.first == nil {
 		d.Blocks = []snapshot.Block{{Addr: s.Addr, Size: s.Size}}

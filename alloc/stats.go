@@ -19,32 +19,32 @@ func (s *Stat[T]) change(by T) {
 	s.Freed += max(-by, 0)
 }
 
-// PoolStats is a quantity for requests of up to 1 MiB, for larger ones, and for both.
-type PoolStats[T ~int64] struct {
+// BySize is a quantity for requests of up to 1 MiB, for larger ones, and for both.
+type BySize[T ~int64] struct {
 	All, Small, Large Stat[T]
 }
 
-func (p *PoolStats[T]) in(scope sizePool) *Stat[T] {
-	return [scopes]*Stat[T]{smallPool: &p.Small, largePool: &p.Large, bothPools: &p.All}[scope]
+func (p *BySize[T]) in(k kind) *Stat[T] {
+	return [tallies]*Stat[T]{small: &p.Small, large: &p.Large, bothKinds: &p.All}[k]
 }
 
-func (p *PoolStats[T]) change(pool sizePool, by T) {
-	p.in(pool).change(by)
+func (p *BySize[T]) change(k kind, by T) {
+	p.in(k).change(by)
 	p.All.change(by)
 }
 
 // Stats holds the statistics of torch.cuda.memory_stats, with the same meanings.
 type Stats struct {
-	Allocation    PoolStats[int64] // blocks handed out
-	Active        PoolStats[int64] // those, and blocks whose free is pending
-	InactiveSplit PoolStats[int64] // free blocks in segments that are in use
-	Segment       PoolStats[int64]
+	Allocation    BySize[int64] // blocks handed out
+	Active        BySize[int64] // those, and blocks whose free is pending
+	InactiveSplit BySize[int64] // free blocks in segments that are in use
+	Segment       BySize[int64]
 
-	AllocatedBytes     PoolStats[device.Size]
-	ActiveBytes        PoolStats[device.Size]
-	RequestedBytes     PoolStats[device.Size] // active bytes, before rounding
-	InactiveSplitBytes PoolStats[device.Size]
-	ReservedBytes      PoolStats[device.Size] // in segments, until they are unmapped
+	AllocatedBytes     BySize[device.Size]
+	ActiveBytes        BySize[device.Size]
+	RequestedBytes     BySize[device.Size] // active bytes, before rounding
+	InactiveSplitBytes BySize[device.Size]
+	ReservedBytes      BySize[device.Size] // in segments, until they are unmapped
 
 	Counters
 }
@@ -74,7 +74,7 @@ func (s *Stats) All() iter.Seq2[string, int64] {
 	}
 }
 
-func (p *PoolStats[T]) each(name string, yield func(string, int64) bool) bool {
+func (p *BySize[T]) each(name string, yield func(string, int64) bool) bool {
 	one := func(key string, s Stat[T]) bool {
 		return yield(key+"current", int64(s.Current)) && yield(key+"peak", int64(s.Peak)) &&
 			yield(key+"allocated", int64(s.Allocated)) && yield(key+"freed", int64(s.Freed))
@@ -85,12 +85,12 @@ func (p *PoolStats[T]) each(name string, yield func(string, int64) bool) bool {
 // books is the part of the statistics that is not in the heaps' ledgers. Allocator.mu guards it.
 type books struct {
 	Counters
-	segments PoolStats[int64]
-	reserved PoolStats[device.Size]
+	segments BySize[int64]
+	reserved BySize[device.Size]
 
-	peaks   [scopes]counts
-	added   [sizePools]counts // by heaps that are gone
-	atReset [sizePools]counts // the gauges when the sums last started from zero
+	peaks   [tallies]counts
+	added   [kinds]counts // by heaps that are gone
+	atReset [kinds]counts // the gauges when the sums last started from zero
 }
 
 // Stats returns the statistics at one moment.
@@ -117,16 +117,16 @@ func (a *Allocator) statsLocked() Stats {
 	}
 }
 
-func gather[T ~int64](a *Allocator, g gauge) (p PoolStats[T]) {
-	p.All.Peak = T(a.books.peaks[bothPools][g])
-	for pool := range sizePools {
-		added := a.books.added[pool][g]
+func gather[T ~int64](a *Allocator, g gauge) (p BySize[T]) {
+	p.All.Peak = T(a.books.peaks[bothKinds][g])
+	for k := range kinds {
+		added := a.books.added[k][g]
 		for _, s := range a.streams {
-			added += s.heap.ledger.added[pool][g]
+			added += s.heap.ledger.added[k][g]
 		}
-		s := p.in(pool)
-		s.Current, s.Peak, s.Allocated = T(a.total(pool, g)), T(a.books.peaks[pool][g]), T(added)
-		s.Freed = T(a.books.atReset[pool][g]) + s.Allocated - s.Current
+		s := p.in(k)
+		s.Current, s.Peak, s.Allocated = T(a.total(k, g)), T(a.books.peaks[k][g]), T(added)
+		s.Freed = T(a.books.atReset[k][g]) + s.Allocated - s.Current
 		p.All.Current += s.Current
 		p.All.Allocated += s.Allocated
 		p.All.Freed += s.Freed
@@ -138,12 +138,12 @@ func gather[T ~int64](a *Allocator, g gauge) (p PoolStats[T]) {
 func (a *Allocator) ResetPeakStats() {
 	a.lockAll()
 	defer a.unlockAll()
-	for scope := range scopes {
+	for k := range tallies {
 		for g := range gauges {
-			a.books.peaks[scope][g] = 0
-			a.deal(scope, g, &a.standard.heap.ledger)
+			a.books.peaks[k][g] = 0
+			a.deal(k, g, &a.standard.heap.ledger)
 		}
-		segments, reserved := a.books.segments.in(scope), a.books.reserved.in(scope)
+		segments, reserved := a.books.segments.in(k), a.books.reserved.in(k)
 		segments.Peak, reserved.Peak = segments.Current, reserved.Current
 	}
 }
@@ -152,17 +152,17 @@ func (a *Allocator) ResetPeakStats() {
 func (a *Allocator) ResetAccumulatedStats() {
 	a.lockAll()
 	defer a.unlockAll()
-	a.books.Counters, a.books.added = Counters{}, [sizePools]counts{}
+	a.books.Counters, a.books.added = Counters{}, [kinds]counts{}
 	for _, s := range a.streams {
-		s.heap.ledger.added = [sizePools]counts{}
+		s.heap.ledger.added = [kinds]counts{}
 	}
-	for pool := range sizePools {
+	for k := range kinds {
 		for g := range gauges {
-			a.books.atReset[pool][g] = a.total(pool, g)
+			a.books.atReset[k][g] = a.total(k, g)
 		}
 	}
-	for scope := range scopes {
-		segments, reserved := a.books.segments.in(scope), a.books.reserved.in(scope)
+	for k := range tallies {
+		segments, reserved := a.books.segments.in(k), a.books.reserved.in(k)
 		segments.Allocated, segments.Freed, reserved.Allocated, reserved.Freed = 0, 0, 0, 0
 	}
 }

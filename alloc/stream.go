@@ -177,9 +177,9 @@ func (a *Allocator) forgetIfEmpty(s *Stream) {
 		return
 	}
 	a.streams = slices.Delete(a.streams, i, i+1)
-	for pool := range sizePools {
+	for k := range kinds {
 		for g := range gauges {
-			a.books.added[pool][g] += h.ledger.added[pool][g]
+			a.books.added[k][g] += h.ledger.added[k][g]
 		}
 	}
 }
