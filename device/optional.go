@@ -32,7 +32,9 @@ type Pinner interface {
 // Another stream joins the capture by waiting for an event that was recorded in
 // it, and the first stream must wait for that one in turn before the end.
 // To wait for or download from such a stream, or to query such an event, is an
-// error that breaks the capture.
+// error that breaks the capture. So is to launch a graph on it, or to have it
+// wait for an event that was recorded outside the capture. [Stream.Upload] is
+// refused and breaks nothing: a graph cannot keep Go memory.
 type Capturer interface {
 	BeginCapture() error
 	// EndCapture ends the capture even when it fails.

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/internal/mappings"
 )
 
 // mapping is one physical allocation at its own addresses. Each flag says that
@@ -36,7 +37,7 @@ func (d *Device) Map(size device.Size) (device.Ptr, error) {
 	m := &mapping{size: size}
 	err := d.Do(func() error {
 		d.mu.Lock()
-		err := d.maps.Admit(size)
+		err := d.maps.Admit(size, mappings.OnDevice)
 		d.mu.Unlock()
 		if err != nil {
 			return err
@@ -79,7 +80,7 @@ func (d *Device) keep(m *mapping) error {
 	if d.closed.Load() {
 		return fmt.Errorf("%v: device is %w", d.info, device.ErrClosed)
 	}
-	d.maps.Add(m.ptr, m.size, m)
+	d.maps.Add(&mappings.Entry[*mapping]{Start: m.ptr, Size: m.size, Value: m})
 	return nil
 }
 
@@ -114,7 +115,10 @@ func (d *Device) Unmap(p device.Ptr) error {
 
 func (d *Device) unmap(p device.Ptr) error {
 	d.mu.Lock()
-	e, err := d.maps.Remove(p)
+	e, err := d.maps.At(p, mappings.OnDevice)
+	if err == nil {
+		d.maps.Remove(e)
+	}
 	d.mu.Unlock()
 	if err != nil {
 		return err

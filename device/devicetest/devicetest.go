@@ -1,10 +1,13 @@
 // Package devicetest is the conformance suite for implementations of [device.Device].
+// The tests of [device.Pager], [device.Pinner] and [device.Capturer] are skipped
+// on a back end that lacks them.
 package devicetest
 
 import (
 	"bytes"
 	"context"
 	"math"
+	"reflect"
 	"sync"
 	"testing"
 	"time"
@@ -41,6 +44,22 @@ func Run(t *testing.T, b Backend) {
 		{"any goroutine may call", anyGoroutine},
 		{"another device's objects are refused", foreignObjects},
 		{"closed objects are refused", closedObjects},
+
+		{"evicting returns memory and keeps addresses", evictKeepsAddresses},
+		{"a restore that does not fit can be tried again", restoreRunsOut},
+		{"evicting does not wait for a busy stream", evictDoesNotWait},
+
+		{"host memory is apart from device memory", hostMemoryIsApart},
+		{"copies go to, from and within host memory", hostCopies},
+		{"copies of host memory do not wait", hostCopiesDoNotWait},
+
+		{"a graph runs at each launch and not before", graphsReplay},
+		{"a stream can join a capture", capturesFork},
+		{"a graph can copy host memory", graphsCopyHostMemory},
+		{"a graph keeps addresses across an eviction", graphsSurviveEviction},
+		{"work outside a capture leaves it whole", capturesSurviveOtherWork},
+		{"forbidden calls break a capture", capturesBreak},
+		{"bad captures and launches are refused", badCaptures},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			dev := b.Open(t)
@@ -61,6 +80,21 @@ func (f fixture) memory(size device.Size) device.Ptr {
 	p, err := f.Map(size)
 	require.NoError(f, err)
 	return p
+}
+
+func (f fixture) available() device.Size {
+	n, err := f.Available()
+	require.NoError(f, err)
+	return n
+}
+
+// optional returns v as an I, or skips the test.
+func optional[I any](f fixture, v any) I {
+	i, ok := v.(I)
+	if !ok {
+		f.Skipf("%T is not a %v", v, reflect.TypeFor[I]())
+	}
+	return i
 }
 
 func (f fixture) stream() device.Stream {
@@ -113,17 +147,12 @@ func mappingsAreDisjoint(f fixture) {
 }
 
 func memoryIsCounted(f fixture) {
-	available := func() device.Size {
-		n, err := f.Available()
-		require.NoError(f, err)
-		return n
-	}
-	before := available()
+	before := f.available()
 	p := f.memory(64 * f.unit)
-	during := available()
+	during := f.available()
 	assert.LessOrEqual(f, during, before-64*f.unit)
 	require.NoError(f, f.Unmap(p))
-	assert.GreaterOrEqual(f, available(), during+64*f.unit)
+	assert.GreaterOrEqual(f, f.available(), during+64*f.unit)
 }
 
 func badArguments(f fixture) {

@@ -5,25 +5,32 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/internal/capture"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// event remembers the task that was last in a stream when it was recorded.
+// position is where an event was last recorded.
+type position struct {
+	recorded bool
+	after    *task               // the stream's last task, if it had any
+	mark     *capture.Mark[step] // set inside a capture
+}
+
 type event struct {
 	dev *Device
 
 	mu     sync.Mutex
-	after  *task
+	at     position
 	closed bool
 }
 
-func (e *event) recorded() (*task, error) {
+func (e *event) position() (position, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.closed {
-		return nil, fmt.Errorf("%v: event is %w", e.dev.info, device.ErrClosed)
+		return position{}, fmt.Errorf("%v: event is %w", e.dev.info, device.ErrClosed)
 	}
-	return e.after, e.dev.checkOpen()
+	return e.at, e.dev.checkOpen()
 }
 
 func (e *event) Record(s device.Stream) error {
@@ -31,21 +38,30 @@ func (e *event) Record(s device.Stream) error {
 	if !ok || stream == nil || stream.dev != e.dev {
 		return fmt.Errorf("%v: %w: stream of another device", e.dev.info, device.ErrInvalid)
 	}
-	if _, err := e.recorded(); err != nil {
+	if _, err := e.position(); err != nil {
 		return err
 	}
-	t, err := stream.tail()
+	at := position{recorded: true}
+	err := stream.do(func() (err error) {
+		at.after = stream.tail()
+		at.mark, err = e.dev.captures.Record(stream.id)
+		return err
+	})
 	if err != nil {
 		return err
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.after = t
+	e.at = at
 	return nil
 }
 
 func (e *event) Done() (bool, error) {
-	t, err := e.recorded()
+	at, err := e.position()
+	if err == nil {
+		err = e.dev.captures.Query(at.mark)
+	}
+	t := at.after
 	if err != nil || t == nil {
 		return err == nil, err
 	}

@@ -61,3 +61,49 @@ func TestMoreThanTheMachineHasCanBeMapped(t *testing.T) {
 	_, err = d.Bytes(last, 3)
 	assert.ErrorIs(t, err, device.ErrInvalid)
 }
+
+var _ interface {
+	device.Pager
+	device.Pinner
+} = (*host.Device)(nil)
+
+func TestEvictedContentsAreLost(t *testing.T) {
+	d := open(t)
+	p, err := d.Map(2 * device.MiB)
+	require.NoError(t, err)
+	b, err := d.Bytes(p, 2)
+	require.NoError(t, err)
+	copy(b, "hi")
+	require.NoError(t, d.Evict(p))
+	_, err = d.Bytes(p, 2)
+	assert.ErrorContains(t, err, "evicted")
+	require.NoError(t, d.Restore(p))
+	b, err = d.Bytes(p, 2)
+	require.NoError(t, err)
+	assert.Equal(t, []byte{0, 0}, b)
+}
+
+func TestAGraphRunsKernelsAndChecksRanges(t *testing.T) {
+	d := open(t)
+	p, err := d.Map(2 * device.MiB)
+	require.NoError(t, err)
+	stream, err := d.NewStream()
+	require.NoError(t, err)
+	s, runs := stream.(*host.Stream), 0
+	require.NoError(t, s.BeginCapture())
+	require.NoError(t, s.Launch(func() error { runs++; return nil }))
+	require.NoError(t, s.Fill(p, 1, 8))
+	g, err := s.EndCapture()
+	require.NoError(t, err)
+	require.NoError(t, g.Launch(s))
+	require.NoError(t, g.Launch(s))
+	require.NoError(t, s.Synchronize(t.Context()))
+	assert.Equal(t, 2, runs)
+
+	release := hold(t, s)
+	require.NoError(t, g.Launch(s))
+	require.NoError(t, d.Evict(p))
+	assert.ErrorIs(t, g.Launch(s), device.ErrInvalid)
+	release()
+	assert.ErrorIs(t, s.Synchronize(t.Context()), device.ErrFault, "the launch that was already enqueued")
+}

@@ -10,7 +10,8 @@ import (
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// Stream implements [device.Stream]. It has a goroutine only while it has work.
+// Stream implements [device.Stream] and [device.Capturer].
+// It has a goroutine only while it has work.
 type Stream struct {
 	dev *Device
 	id  device.StreamID
@@ -45,21 +46,42 @@ func (s *Stream) ID() device.StreamID { return s.id }
 func (s *Stream) Device() device.Device { return s.dev }
 
 // Launch enqueues a function, the host's counterpart of a kernel.
-// If it returns an error, the stream fails for good.
+// If it returns an error, the stream fails for good. Inside a capture it is
+// recorded, and runs at each launch of the graph.
 func (s *Stream) Launch(kernel func() error) error {
 	if kernel == nil {
 		return fmt.Errorf("%v: %w: nil kernel", s.dev.info, device.ErrInvalid)
 	}
+	return s.submit(step{run: kernel})
+}
+
+// submit records w if the stream is in a capture, and enqueues it if not.
+func (s *Stream) submit(w step) error {
+	return s.do(func() error {
+		captured, err := s.dev.captures.Add(s.id, w)
+		if !captured {
+			s.enqueue(w.run)
+		}
+		return err
+	})
+}
+
+// do calls body under s.mu, if the stream is usable.
+func (s *Stream) do(body func() error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := s.usable(); err != nil {
 		return err
 	}
-	s.queue = append(s.queue, &task{run: kernel, done: make(chan struct{})})
+	return body()
+}
+
+// enqueue needs s.mu.
+func (s *Stream) enqueue(run func() error) {
+	s.queue = append(s.queue, &task{run: run, done: make(chan struct{})})
 	if len(s.queue) == 1 {
 		go s.work(s.queue[0])
 	}
-	return nil
 }
 
 // usable needs s.mu.
@@ -92,14 +114,12 @@ func (s *Stream) work(t *task) {
 	}
 }
 
-// tail returns the last task enqueued, or nil if the stream is idle.
-func (s *Stream) tail() (*task, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := s.usable(); err != nil || len(s.queue) == 0 {
-		return nil, err
+// tail returns the last task enqueued, or nil if the stream is idle. It needs s.mu.
+func (s *Stream) tail() *task {
+	if len(s.queue) == 0 {
+		return nil
 	}
-	return s.queue[len(s.queue)-1], nil
+	return s.queue[len(s.queue)-1]
 }
 
 // transfer enqueues f on two ranges of n bytes. They are checked now and again
@@ -122,11 +142,14 @@ func (s *Stream) transfer(dst, src device.Ptr, n device.Size, f func(dst, src []
 	if err := apply(func(_, _ []byte) {}); err != nil {
 		return err
 	}
-	return s.Launch(func() error { return apply(f) })
+	return s.submit(step{run: func() error { return apply(f) }, dst: dst, src: src, n: n})
 }
 
 // Upload implements [device.Stream].
 func (s *Stream) Upload(dst device.Ptr, src []byte) error {
+	if err := s.dev.captures.CheckUpload(s.id); err != nil {
+		return err
+	}
 	staged := bytes.Clone(src)
 	return s.transfer(dst, dst, device.Size(len(src)), func(to, _ []byte) { copy(to, staged) })
 }
@@ -165,16 +188,29 @@ func (s *Stream) Wait(e device.Event) error {
 	if !ok || ev.dev != s.dev {
 		return fmt.Errorf("%v: %w: event of another device", s.dev.info, device.ErrInvalid)
 	}
-	t, err := ev.recorded()
+	at, err := ev.position()
 	if err != nil {
 		return err
 	}
-	return s.Launch(func() error { return t.wait(context.Background()) })
+	return s.do(func() error {
+		if !at.recorded {
+			return nil
+		}
+		if err := s.dev.captures.Wait(s.id, at.mark); err != nil || at.mark != nil {
+			return err
+		}
+		s.enqueue(func() error { return at.after.wait(context.Background()) })
+		return nil
+	})
 }
 
 // Synchronize implements [device.Stream].
 func (s *Stream) Synchronize(ctx context.Context) error {
-	t, err := s.tail()
+	var t *task
+	err := s.do(func() error {
+		t = s.tail()
+		return s.dev.captures.Forbid(s.id, "was waited for")
+	})
 	if err != nil {
 		return err
 	}
@@ -186,5 +222,6 @@ func (s *Stream) Close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.closed = s != s.dev.standard
+	s.dev.captures.Abandon(s.id)
 	return nil
 }

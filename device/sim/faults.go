@@ -14,6 +14,10 @@ const (
 	OpAvailable   Op = "available"
 	OpMap         Op = "map"
 	OpUnmap       Op = "unmap"
+	OpEvict       Op = "evict"
+	OpRestore     Op = "restore"
+	OpMapHost     Op = "map-host"
+	OpUnmapHost   Op = "unmap-host"
 	OpNewStream   Op = "new-stream"
 	OpCloseStream Op = "close-stream"
 	OpNewEvent    Op = "new-event"
@@ -23,6 +27,11 @@ const (
 	OpWait        Op = "wait"
 	OpSynchronize Op = "synchronize"
 	OpCopy        Op = "copy" // uploads, downloads and fills too
+
+	OpBeginCapture Op = "begin-capture"
+	OpEndCapture   Op = "end-capture" // ends the capture even if the hook fails it
+	OpLaunch       Op = "launch"
+	OpCloseGraph   Op = "close-graph"
 )
 
 // Call is one driver call. Fields that it has no use for are zero.
@@ -47,8 +56,16 @@ func (d *Device) do(c Call, body func() error) error {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if err := d.checkOpen(); err != nil {
+		return err
+	}
+	return body()
+}
+
+// checkOpen needs d.mu.
+func (d *Device) checkOpen() error {
 	if d.closed {
 		return fmt.Errorf("%v: device is %w", d.info, device.ErrClosed)
 	}
-	return body()
+	return nil
 }

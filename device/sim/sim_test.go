@@ -58,3 +58,85 @@ func TestAFaultedCallDoesNothing(t *testing.T) {
 	assert.NoError(t, d.Unmap(p))
 	assert.Zero(t, d.Usage())
 }
+
+var _ interface {
+	device.Pager
+	device.Pinner
+} = (*sim.Device)(nil)
+
+func TestUsageCountsEachKindOfMemory(t *testing.T) {
+	d := open(t, 4*device.MiB)
+	p, err := d.Map(4 * device.MiB)
+	require.NoError(t, err)
+	var seen []sim.Call
+	d.Intercept(func(c sim.Call) error { seen = append(seen, c); return nil })
+	pinned, err := d.MapHost(8 * device.MiB)
+	require.NoError(t, err)
+	require.NoError(t, d.Evict(p))
+	assert.Equal(t, sim.Usage{Mappings: 1, HostBytes: 8 * device.MiB}, d.Usage())
+	assert.False(t, d.Mapped(p, 1))
+
+	require.NoError(t, d.Restore(p))
+	require.NoError(t, d.UnmapHost(pinned))
+	assert.Equal(t, sim.Usage{Mappings: 1, Bytes: 4 * device.MiB}, d.Usage())
+	assert.True(t, d.Mapped(p, 1))
+	assert.Equal(t, []sim.Call{
+		{Op: sim.OpMapHost, Size: 8 * device.MiB}, {Op: sim.OpEvict, Ptr: p}, {Op: sim.OpRestore, Ptr: p}, {Op: sim.OpUnmapHost, Ptr: pinned},
+	}, seen)
+}
+
+func newStream(t *testing.T, d *sim.Device) *sim.Stream {
+	s, err := d.NewStream()
+	require.NoError(t, err)
+	return s.(*sim.Stream)
+}
+
+func TestALaunchChecksItsRanges(t *testing.T) {
+	d := open(t, 0)
+	s := newStream(t, d)
+	p, err := d.Map(2 * device.MiB)
+	require.NoError(t, err)
+	require.NoError(t, s.BeginCapture())
+	require.NoError(t, s.Fill(p, 0, 8))
+	g, err := s.EndCapture()
+	require.NoError(t, err)
+	assert.Equal(t, 1, d.Usage().Graphs)
+
+	require.NoError(t, d.Evict(p))
+	assert.ErrorContains(t, g.Launch(s), "evicted")
+	require.NoError(t, d.Unmap(p))
+	assert.ErrorContains(t, g.Launch(s), "not inside one mapping")
+	require.NoError(t, errors.Join(g.Close(), g.Close(), s.Close()))
+	assert.Zero(t, d.Usage())
+}
+
+func TestAFaultedEndStillEndsTheCapture(t *testing.T) {
+	d := open(t, 0)
+	s := newStream(t, d)
+	require.NoError(t, s.BeginCapture())
+	fault := errors.New("injected")
+	d.Intercept(func(sim.Call) error { return fault })
+	_, err := s.EndCapture()
+	assert.ErrorIs(t, err, fault)
+	d.Intercept(nil)
+	assert.NoError(t, s.Synchronize(t.Context()))
+}
+
+func TestCapturesDoNotMix(t *testing.T) {
+	d := open(t, 0)
+	first, second := newStream(t, d), newStream(t, d)
+	e, err := d.NewEvent()
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(first.BeginCapture(), second.BeginCapture(), e.Record(first)))
+	assert.ErrorIs(t, second.Wait(e), device.ErrInvalid)
+	for _, s := range []*sim.Stream{first, second} {
+		_, err := s.EndCapture()
+		assert.ErrorContains(t, err, "another capture")
+	}
+	assert.ErrorContains(t, second.Wait(e), "has ended")
+
+	require.NoError(t, errors.Join(first.BeginCapture(), e.Record(first), second.Wait(e)))
+	assert.ErrorContains(t, d.DefaultStream().Wait(e), "default stream")
+	require.NoError(t, first.Close())
+	assert.NoError(t, second.Synchronize(t.Context()), "closing the first stream ends the capture")
+}

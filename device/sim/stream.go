@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/internal/capture"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -17,7 +18,7 @@ func unfinished(holds []*hold) []*hold {
 	return slices.DeleteFunc(slices.Clone(holds), func(h *hold) bool { return h.released })
 }
 
-// Stream implements [device.Stream].
+// Stream implements [device.Stream] and [device.Capturer].
 type Stream struct {
 	dev    *Device
 	id     device.StreamID
@@ -56,6 +57,9 @@ func (s *Stream) do(c Call, body func() error) error {
 
 // Upload checks the range and drops the bytes.
 func (s *Stream) Upload(dst device.Ptr, src []byte) error {
+	if err := s.dev.captures.CheckUpload(s.id); err != nil {
+		return err
+	}
 	return s.Copy(dst, dst, device.Size(len(src)))
 }
 
@@ -76,7 +80,13 @@ func (s *Stream) Fill(dst device.Ptr, _ byte, n device.Size) error { return s.Co
 
 // Copy checks both ranges.
 func (s *Stream) Copy(dst, src device.Ptr, n device.Size) error {
-	return s.do(Call{Op: OpCopy, Ptr: dst, Size: n}, func() error { return s.dev.maps.CheckCopy(dst, src, n) })
+	return s.do(Call{Op: OpCopy, Ptr: dst, Size: n}, func() error {
+		if err := s.dev.maps.CheckCopy(dst, src, n); err != nil {
+			return err
+		}
+		_, err := s.dev.captures.Add(s.id, transfer{dst, src, n})
+		return err
+	})
 }
 
 // Wait implements [device.Stream].
@@ -86,7 +96,10 @@ func (s *Stream) Wait(e device.Event) error {
 		return fmt.Errorf("%v: %w: event of another device", s.dev.info, device.ErrInvalid)
 	}
 	return s.do(Call{Op: OpWait}, func() error {
-		if err := ev.checkOpen(); err != nil {
+		if err := ev.checkOpen(); err != nil || !ev.recorded {
+			return err
+		}
+		if err := s.dev.captures.Wait(s.id, ev.mark); err != nil || ev.mark != nil {
 			return err
 		}
 		for _, h := range ev.behind {
@@ -103,7 +116,7 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 	var holds []*hold
 	err := s.do(Call{Op: OpSynchronize}, func() error {
 		holds = unfinished(s.behind)
-		return nil
+		return s.dev.captures.Forbid(s.id, "was waited for")
 	})
 	if err != nil {
 		return err
@@ -121,15 +134,18 @@ func (s *Stream) Close() error {
 		if !s.closed && s != s.dev.standard {
 			s.closed = true
 			s.dev.streams--
+			s.dev.captures.Abandon(s.id)
 		}
 		return nil
 	})
 }
 
 type event struct {
-	dev    *Device
-	behind []*hold
-	closed bool
+	dev      *Device
+	behind   []*hold
+	mark     *capture.Mark[transfer] // set if it was last recorded in a capture
+	recorded bool
+	closed   bool
 }
 
 // checkOpen needs the device's lock.
@@ -146,15 +162,24 @@ func (e *event) Record(s device.Stream) error {
 		return fmt.Errorf("%v: %w: stream of another device", e.dev.info, device.ErrInvalid)
 	}
 	return stream.do(Call{Op: OpRecord}, func() error {
-		e.behind = unfinished(stream.behind)
-		return e.checkOpen()
+		if err := e.checkOpen(); err != nil {
+			return err
+		}
+		mark, err := e.dev.captures.Record(stream.id)
+		if err == nil {
+			e.behind, e.mark, e.recorded = unfinished(stream.behind), mark, true
+		}
+		return err
 	})
 }
 
 func (e *event) Done() (done bool, err error) {
 	err = e.dev.do(Call{Op: OpQuery}, func() error {
-		done = !e.closed && len(unfinished(e.behind)) == 0
-		return e.checkOpen()
+		if err := e.checkOpen(); err != nil {
+			return err
+		}
+		done = e.mark == nil && len(unfinished(e.behind)) == 0
+		return e.dev.captures.Query(e.mark)
 	})
 	return done, err
 }

@@ -5,6 +5,7 @@ package mappings
 import (
 	"cmp"
 	"fmt"
+	"iter"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/extent"
@@ -22,57 +23,141 @@ func StandIn(backend, name string, ordinal int, capacity device.Size) (device.In
 	}, nil
 }
 
-// Table records a device's mappings, each with a value of the back end's.
-// The back end locks round it.
+// State says what memory is under a mapping.
+type State uint8
+
+// Only OnDevice counts towards a device's capacity.
+const (
+	OnDevice State = iota
+	Evicted
+	OnHost
+	states
+)
+
+// Entry is a mapping, with a value of the back end's.
+type Entry[V any] struct {
+	Start device.Ptr
+	Size  device.Size
+	State State
+	Value V
+}
+
+// Table records a device's mappings. The back end locks round it.
 type Table[V any] struct {
-	extent.Map[V]
-	info device.Info
-	used device.Size
+	info    device.Info
+	entries extent.Map[*Entry[V]]
+	count   [states]int
+	bytes   [states]device.Size
 }
 
 // New returns an empty table for a device.
-func New[V any](info device.Info) Table[V] { return Table[V]{Map: extent.New[V](), info: info} }
+func New[V any](info device.Info) Table[V] {
+	return Table[V]{info: info, entries: extent.New[*Entry[V]]()}
+}
 
-// Used returns the bytes mapped.
-func (t *Table[V]) Used() device.Size { return t.used }
+// Count returns the number of mappings in a state.
+func (t *Table[V]) Count(s State) int { return t.count[s] }
+
+// Bytes returns the size of all mappings in a state.
+func (t *Table[V]) Bytes(s State) device.Size { return t.bytes[s] }
+
+// Left returns the capacity that is not in use.
+func (t *Table[V]) Left() device.Size { return t.info.Capacity - t.bytes[OnDevice] }
+
+// All yields the mappings in address order. The table must not change meanwhile.
+func (t *Table[V]) All() iter.Seq[*Entry[V]] {
+	return func(yield func(*Entry[V]) bool) {
+		for e := range t.entries.All() {
+			if !yield(e.Value) {
+				return
+			}
+		}
+	}
+}
 
 // Admit returns an error unless a mapping of this size is well formed and fits.
-func (t *Table[V]) Admit(size device.Size) error {
+func (t *Table[V]) Admit(size device.Size, s State) error {
 	if size <= 0 || size%t.info.Granularity != 0 {
 		return fmt.Errorf("%v: %w: %d bytes is not a positive multiple of %v", t.info, device.ErrInvalid, size, t.info.Granularity)
 	}
-	if left := t.info.Capacity - t.used; size > left {
-		return fmt.Errorf("%v: %w: cannot map %v with %v left", t.info, device.ErrOutOfMemory, size, left)
+	if s == OnDevice && size > t.Left() {
+		return fmt.Errorf("%v: %w: cannot map %v with %v left", t.info, device.ErrOutOfMemory, size, t.Left())
 	}
 	return nil
 }
 
 // Add records a mapping.
-func (t *Table[V]) Add(p device.Ptr, size device.Size, value V) {
-	t.Put(p, size, value)
-	t.used += size
+func (t *Table[V]) Add(e *Entry[V]) {
+	t.entries.Put(e.Start, e.Size, e)
+	t.count[e.State]++
+	t.bytes[e.State] += e.Size
 }
 
-// Remove forgets the mapping that starts at p and returns it.
-func (t *Table[V]) Remove(p device.Ptr) (extent.Entry[V], error) {
-	e, ok := t.Delete(p)
-	if !ok {
-		return e, fmt.Errorf("%v: %w: no mapping starts at %v", t.info, device.ErrInvalid, p)
+// Remove forgets a mapping of the table.
+func (t *Table[V]) Remove(e *Entry[V]) {
+	t.entries.Delete(e.Start)
+	t.count[e.State]--
+	t.bytes[e.State] -= e.Size
+}
+
+// Set changes the state of a mapping of the table.
+func (t *Table[V]) Set(e *Entry[V], s State) {
+	t.Remove(e)
+	e.State = s
+	t.Add(e)
+}
+
+// Restore puts an evicted mapping back on the device, if it fits.
+func (t *Table[V]) Restore(e *Entry[V]) error {
+	if e.State != Evicted {
+		return nil
 	}
-	t.used -= e.Size
-	return e, nil
-}
-
-// Find returns the mapping that holds all n bytes at p. An empty range is valid anywhere.
-func (t *Table[V]) Find(p device.Ptr, n device.Size) (extent.Entry[V], error) {
-	e, ok := t.Covering(p, n)
-	if !ok && n != 0 {
-		return e, fmt.Errorf("%v: %w: %d bytes at %v are not inside one mapping", t.info, device.ErrInvalid, n, p)
+	if err := t.Admit(e.Size, OnDevice); err != nil {
+		return err
 	}
-	return e, nil
+	t.Set(e, OnDevice)
+	return nil
 }
 
-// CheckCopy returns an error unless both ranges are mapped.
+// At returns the mapping that starts at p: for OnHost one of host memory, and
+// for OnDevice one of device memory, evicted or not.
+func (t *Table[V]) At(p device.Ptr, side State) (*Entry[V], error) {
+	if e, ok := t.entries.Get(p); ok && (e.Value.State == OnHost) == (side == OnHost) {
+		return e.Value, nil
+	}
+	what := "device"
+	if side == OnHost {
+		what = "pinned host"
+	}
+	return nil, fmt.Errorf("%v: %w: no mapping of %s memory starts at %v", t.info, device.ErrInvalid, what, p)
+}
+
+// Find returns the mapping that holds all n bytes at p, if it has memory under it.
+// An empty range is valid anywhere, and has no mapping.
+func (t *Table[V]) Find(p device.Ptr, n device.Size) (*Entry[V], error) {
+	if n == 0 {
+		return nil, nil
+	}
+	switch e, ok := t.entries.Covering(p, n); {
+	case !ok:
+		return nil, fmt.Errorf("%v: %w: %d bytes at %v are not inside one mapping", t.info, device.ErrInvalid, n, p)
+	case e.Value.State == Evicted:
+		return nil, fmt.Errorf("%v: %w: %d bytes at %v are evicted", t.info, device.ErrInvalid, n, p)
+	default:
+		return e.Value, nil
+	}
+}
+
+// FindHost is Find for host memory alone.
+func (t *Table[V]) FindHost(p device.Ptr, n device.Size) (*Entry[V], error) {
+	e, err := t.Find(p, n)
+	if e != nil && e.State != OnHost {
+		return nil, fmt.Errorf("%v: %w: %v is not pinned host memory", t.info, device.ErrInvalid, p)
+	}
+	return e, err
+}
+
+// CheckCopy returns an error unless both ranges are mapped and have memory.
 func (t *Table[V]) CheckCopy(dst, src device.Ptr, n device.Size) error {
 	if _, err := t.Find(dst, n); err != nil {
 		return err
