@@ -43,7 +43,8 @@ type Capturer interface {
 
 // Graph is recorded work. It keeps addresses, not memory.
 type Graph interface {
-	// Launch enqueues the work on s.
+	// Launch enqueues the work on s. On a GPU, if the graph has a copy from host
+	// memory to host memory, it also waits for s.
 	Launch(s Stream) error
 	// Close destroys the graph. Launches already enqueued still run. A second Close does nothing.
 	Close() error

@@ -9,32 +9,46 @@ import (
 
 // The driver's types and constants, as cuda.h defines them.
 type (
-	result      int32   // CUresult
-	gpu         int32   // CUdevice
-	attribute   int32   // CUdevice_attribute
-	contextID   uintptr // CUcontext
-	eventID     uintptr // CUevent
-	physicalID  uint64  // CUmemGenericAllocationHandle
-	handleTypes uint32  // CUmemAllocationHandleType
+	result        int32   // CUresult
+	gpu           int32   // CUdevice
+	attribute     int32   // CUdevice_attribute
+	contextID     uintptr // CUcontext
+	eventID       uintptr // CUevent
+	graphID       uintptr // CUgraph
+	execID        uintptr // CUgraphExec
+	captureMode   int32   // CUstreamCaptureMode
+	captureStatus int32   // CUstreamCaptureStatus
+	physicalID    uint64  // CUmemGenericAllocationHandle
+	handleTypes   uint32  // CUmemAllocationHandleType
 )
 
 const (
-	success        result = 0
-	errInvalid     result = 1
-	errOutOfMemory result = 2
-	errNotReady    result = 600
+	success         result = 0
+	errInvalid      result = 1
+	errOutOfMemory  result = 2
+	errIllegalState result = 401
+	errNotReady     result = 600
 
 	attrHostPageTables attribute = 100
 	attrVirtualMemory  attribute = 102
 	attrPosixHandles   attribute = 103
 	attrRDMA           attribute = 110
 	attrFabricHandles  attribute = 128
+	attrMulticast      attribute = 132
+	attrHostNode       attribute = 134
 
 	handlePosix  handleTypes = 1
 	handleFabric handleTypes = 8
 
+	captureRelaxed captureMode   = 2
+	notCapturing   captureStatus = 0
+
 	allocationPinned       = 1
 	locationDevice         = 1
+	locationHost           = 2
+	locationHostNode       = 3
+	hostPortable           = 1
+	hostDeviceMapped       = 2
 	accessReadWrite        = 3
 	granularityRecommended = 1
 	streamNonBlocking      = 1
@@ -47,6 +61,11 @@ const (
 // fatal reports whether r is one of the errors of a crashed kernel, after which a context runs nothing.
 func (r result) fatal() bool {
 	return r == 226 || r == 700 || r == 702 || r == 710 || r >= 714 && r <= 719
+}
+
+// misuse reports whether r blames the arguments, or a call that a capture forbids.
+func (r result) misuse() bool {
+	return r == errInvalid || r == errIllegalState || r >= 900 && r <= 908
 }
 
 // location is CUmemLocation.
@@ -82,6 +101,7 @@ type api struct {
 	deviceCount    func(count *int32) result
 	deviceGet      func(g *gpu, ordinal int32) result
 	deviceName     func(name *byte, length int32, g gpu) result
+	deviceUUID     func(uuid *[16]byte, g gpu) result
 	deviceMemory   func(total *device.Size, g gpu) result
 	attribute      func(value *int32, a attribute, g gpu) result
 	canAccessPeer  func(can *int32, from, to gpu) result
@@ -99,6 +119,8 @@ type api struct {
 	mapMemory    func(p device.Ptr, size, offset device.Size, h physicalID, flags uint64) result
 	unmapMemory  func(p device.Ptr, size device.Size) result
 	setAccess    func(p device.Ptr, size device.Size, list *access, count uintptr) result
+	hostAlloc    func(p *device.Ptr, size device.Size, flags uint32) result
+	hostFree     func(p device.Ptr) result
 	upload       func(dst device.Ptr, src *byte, n device.Size, s device.StreamID) result
 	download     func(dst *byte, src device.Ptr, n device.Size, s device.StreamID) result
 	copyOnDevice func(dst, src device.Ptr, n device.Size, s device.StreamID) result
@@ -109,10 +131,20 @@ type api struct {
 	streamSync    func(s device.StreamID) result
 	streamContext func(s device.StreamID, c *contextID) result
 	streamWait    func(s device.StreamID, e eventID, flags uint32) result
+	launchHost    func(s device.StreamID, callback, argument uintptr) result
 	eventCreate   func(e *eventID, flags uint32) result
 	eventDestroy  func(e eventID) result
 	eventRecord   func(e eventID, s device.StreamID) result
 	eventQuery    func(e eventID) result
+
+	exchangeMode func(mode *captureMode) result
+	beginCapture func(s device.StreamID, mode captureMode) result
+	endCapture   func(s device.StreamID, g *graphID) result
+	isCapturing  func(s device.StreamID, status *captureStatus) result
+	instantiate  func(e *execID, g graphID, flags uint64) result // nil before CUDA 11.4
+	graphLaunch  func(e execID, s device.StreamID) result
+	graphDestroy func(g graphID) result
+	execDestroy  func(e execID) result
 }
 
 func bind(l *dylib.Library) (*api, error) {
@@ -123,6 +155,9 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.deviceCount, "cuDeviceGetCount")
 	dylib.Bind(l, &a.deviceGet, "cuDeviceGet")
 	dylib.Bind(l, &a.deviceName, "cuDeviceGetName")
+	if !dylib.BindOptional(l, &a.deviceUUID, "cuDeviceGetUuid_v2") { // which tells MIG instances apart
+		dylib.Bind(l, &a.deviceUUID, "cuDeviceGetUuid")
+	}
 	dylib.Bind(l, &a.deviceMemory, "cuDeviceTotalMem_v2")
 	dylib.Bind(l, &a.attribute, "cuDeviceGetAttribute")
 	dylib.Bind(l, &a.canAccessPeer, "cuDeviceCanAccessPeer")
@@ -140,6 +175,8 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.mapMemory, "cuMemMap")
 	dylib.Bind(l, &a.unmapMemory, "cuMemUnmap")
 	dylib.Bind(l, &a.setAccess, "cuMemSetAccess")
+	dylib.Bind(l, &a.hostAlloc, "cuMemHostAlloc")
+	dylib.Bind(l, &a.hostFree, "cuMemFreeHost")
 	dylib.Bind(l, &a.upload, "cuMemcpyHtoDAsync_v2")
 	dylib.Bind(l, &a.download, "cuMemcpyDtoHAsync_v2")
 	dylib.Bind(l, &a.copyOnDevice, "cuMemcpyDtoDAsync_v2")
@@ -150,9 +187,19 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.streamSync, "cuStreamSynchronize")
 	dylib.Bind(l, &a.streamContext, "cuStreamGetCtx")
 	dylib.Bind(l, &a.streamWait, "cuStreamWaitEvent")
+	dylib.Bind(l, &a.launchHost, "cuLaunchHostFunc")
 	dylib.Bind(l, &a.eventCreate, "cuEventCreate")
 	dylib.Bind(l, &a.eventDestroy, "cuEventDestroy_v2")
 	dylib.Bind(l, &a.eventRecord, "cuEventRecord")
 	dylib.Bind(l, &a.eventQuery, "cuEventQuery")
+
+	dylib.Bind(l, &a.exchangeMode, "cuThreadExchangeStreamCaptureMode")
+	dylib.Bind(l, &a.beginCapture, "cuStreamBeginCapture_v2")
+	dylib.Bind(l, &a.endCapture, "cuStreamEndCapture")
+	dylib.Bind(l, &a.isCapturing, "cuStreamIsCapturing")
+	dylib.BindOptional(l, &a.instantiate, "cuGraphInstantiateWithFlags")
+	dylib.Bind(l, &a.graphLaunch, "cuGraphLaunch")
+	dylib.Bind(l, &a.graphDestroy, "cuGraphDestroy")
+	dylib.Bind(l, &a.execDestroy, "cuGraphExecDestroy")
 	return a, l.Err()
 }

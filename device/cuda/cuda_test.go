@@ -6,8 +6,10 @@ import (
 	"testing"
 	"unsafe"
 
+	"github.com/ebitengine/purego"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/segalloc/segalloc/device"
 )
@@ -20,6 +22,11 @@ type fakeDriver struct {
 	failAt     int // the call to fail, counted from 1
 	fabric     bool
 	noPeers    bool
+	mode       captureMode // of the one thread
+	status     captureStatus
+	refused    []int32 // kinds of location that cuMemCreate does not support
+	hostMemory []byte  // what cuMemHostAlloc returns
+	hostWork   func()  // the last host function enqueued
 	lastProps  properties
 	lastAccess []access
 }
@@ -33,6 +40,7 @@ func newFake(t *testing.T) *fakeDriver {
 		}
 		if resource != "context" && resource != "current" && resource != "" {
 			assert.Positive(t, f.held["current"], "%s without a context", name)
+			assert.Equal(t, captureRelaxed, f.mode, "%s could break a capture", name)
 		}
 		if f.held[resource] += change; f.held[resource] == 0 {
 			delete(f.held, resource)
@@ -48,6 +56,7 @@ func newFake(t *testing.T) *fakeDriver {
 		deviceName:   func(name *byte, _ int32, _ gpu) result { *name = 'G'; return call("name", "", 0) },
 		deviceMemory: func(n *device.Size, _ gpu) result { *n = device.GiB; return call("memory", "", 0) },
 		attribute:    func(v *int32, _ attribute, _ gpu) result { *v = 1; return call("attribute", "", 0) },
+		deviceUUID:   func(uuid *[16]byte, g gpu) result { uuid[15] = byte(g); return call("uuid", "", 0) },
 		canAccessPeer: func(can *int32, _, _ gpu) result {
 			if !f.noPeers {
 				*can = 1
@@ -71,6 +80,9 @@ func newFake(t *testing.T) *fakeDriver {
 			if p.handleTypes&handleFabric != 0 && !f.fabric {
 				return 800 // not permitted
 			}
+			if slices.Contains(f.refused, p.location.kind) {
+				return 801 // not supported
+			}
 			f.lastProps = *p
 			return call("create", "physical", 1)
 		},
@@ -91,6 +103,31 @@ func newFake(t *testing.T) *fakeDriver {
 		streamContext: func(s device.StreamID, c *contextID) result { *c = contextID(s); return success },
 		upload:        func(device.Ptr, *byte, device.Size, device.StreamID) result { return call("upload", "copy", 0) },
 		streamSync:    func(device.StreamID) result { return call("synchronize", "copy", 0) },
+		copyOnDevice:  func(_, _ device.Ptr, _ device.Size, _ device.StreamID) result { return call("copy", "copy", 0) },
+		hostAlloc: func(p *device.Ptr, size device.Size, _ uint32) result {
+			var err error
+			f.hostMemory, err = unix.Mmap(-1, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+			require.NoError(t, err)
+			*p = device.Ptr(unsafe.Pointer(&f.hostMemory[0]))
+			return call("host alloc", "host", 1)
+		},
+		launchHost: func(_ device.StreamID, callback, argument uintptr) result {
+			f.hostWork = func() { purego.SyscallN(callback, argument) }
+			return call("host function", "copy", 0)
+		},
+		hostFree: func(device.Ptr) result { return call("host free", "host", -1) },
+
+		exchangeMode: func(mode *captureMode) result { f.mode, *mode = *mode, f.mode; return success },
+		isCapturing:  func(_ device.StreamID, status *captureStatus) result { *status = f.status; return success },
+		beginCapture: func(_ device.StreamID, mode captureMode) result {
+			assert.Equal(t, captureRelaxed, mode)
+			return call("begin", "graph", 0)
+		},
+		endCapture:   func(_ device.StreamID, g *graphID) result { *g = 1; return call("end", "graph", 1) },
+		instantiate:  func(e *execID, _ graphID, _ uint64) result { *e = 1; return call("instantiate", "exec", 1) },
+		graphLaunch:  func(execID, device.StreamID) result { return call("launch", "exec", 0) },
+		graphDestroy: func(graphID) result { return call("destroy graph", "graph", -1) },
+		execDestroy:  func(execID) result { return call("destroy exec", "exec", -1) },
 	}
 	return f
 }
@@ -194,7 +231,7 @@ func TestRefusals(t *testing.T) {
 }
 
 func TestErrorsMatchThoseOfPackageDevice(t *testing.T) {
-	kinds := map[int]error{1: device.ErrInvalid, 2: device.ErrOutOfMemory, 700: device.ErrFault, 719: device.ErrFault, 800: nil}
+	kinds := map[int]error{1: device.ErrInvalid, 2: device.ErrOutOfMemory, 700: device.ErrFault, 719: device.ErrFault, 800: nil, 401: device.ErrInvalid, 901: device.ErrInvalid}
 	for code, want := range kinds {
 		for _, kind := range []error{device.ErrInvalid, device.ErrOutOfMemory, device.ErrFault} {
 			assert.Equal(t, errors.Is(want, kind), errors.Is(&Error{Code: code}, kind), "%d as %v", code, kind)

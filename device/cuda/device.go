@@ -21,16 +21,17 @@ type Config struct {
 	Peers []int
 }
 
-// Device implements [device.Device] on a GPU.
+// Device implements [device.Device], [device.Pager] and [device.Pinner] on a GPU.
+// Its streams implement [device.Capturer].
 type Device struct {
-	api      *api
-	gpu      gpu
-	context  contextID
-	info     device.Info
-	props    properties
-	access   []access
-	standard *stream
-	coherent bool // the GPU reads Go memory directly, so the driver need not stage it
+	api       *api
+	gpu       gpu
+	context   contextID
+	info      device.Info
+	form      form   // of device memory
+	hostForms []form // of pinned host memory, the best first
+	standard  *stream
+	coherent  bool // the GPU reads Go memory directly, so the driver need not stage it
 
 	closed atomic.Bool
 	users  atomic.Int64 // calls in progress, and one for being open; the last releases the context
@@ -48,7 +49,7 @@ func (d *Driver) Open(c Config) (*Device, error) {
 	}
 	dev := &Device{api: d.api, gpu: g, info: device.Info{Backend: "cuda", Ordinal: c.Ordinal, HoldsData: true}}
 	dev.standard = &stream{dev: dev}
-	if dev.access, err = d.accessList(g, c); err != nil {
+	if dev.form.access, err = d.accessList(g, c); err != nil {
 		return nil, err
 	}
 	if err := d.api.check("cuDevicePrimaryCtxRetain", d.api.retainContext(&dev.context, g)); err != nil {
@@ -83,25 +84,27 @@ func (d *Driver) accessList(owner gpu, c Config) ([]access, error) {
 	return list, nil
 }
 
-// describe fills in d.info and d.props.
+// describe fills in d.info and the forms of memory.
 func (d *Device) describe() error {
 	a := d.api
 	var errs []error
-	has := func(attr attribute) bool {
-		var value int32
+	get := func(attr attribute) (value int32) {
 		// A driver calls an attribute that is newer than itself invalid.
 		if r := a.attribute(&value, attr, d.gpu); r != errInvalid {
 			errs = append(errs, a.check("cuDeviceGetAttribute", r))
 		}
-		return value != 0
+		return value
 	}
-	d.props = properties{kind: allocationPinned, location: location{kind: locationDevice, id: int32(d.info.Ordinal)}}
+	has := func(attr attribute) bool { return get(attr) != 0 }
+	d.form.props = properties{kind: allocationPinned, location: location{kind: locationDevice, id: int32(d.info.Ordinal)}}
 	if has(attrPosixHandles) {
-		d.props.handleTypes = handlePosix
+		d.form.props.handleTypes = handlePosix
 	}
 	if has(attrRDMA) {
-		d.props.rdma = 1
+		d.form.props.rdma = 1
 	}
+	d.hostForms = hostForms(d.form.access, get(attrHostNode))
+	d.info.Multicast = has(attrMulticast)
 	d.coherent = has(attrHostPageTables)
 	virtual, fabric := has(attrVirtualMemory), has(attrFabricHandles)
 	if err := errors.Join(errs...); err != nil {
@@ -114,8 +117,9 @@ func (d *Device) describe() error {
 	var name [256]byte
 	if err := errors.Join(
 		a.check("cuDeviceGetName", a.deviceName(&name[0], int32(len(name)), d.gpu)),
+		a.check("cuDeviceGetUuid", a.deviceUUID(&d.info.UUID, d.gpu)),
 		a.check("cuDeviceTotalMem", a.deviceMemory(&d.info.Capacity, d.gpu)),
-		a.check("cuMemGetAllocationGranularity", a.granularity(&d.info.Granularity, &d.props, granularityRecommended)),
+		a.check("cuMemGetAllocationGranularity", a.granularity(&d.info.Granularity, &d.form.props, granularityRecommended)),
 	); err != nil {
 		return err
 	}
@@ -129,11 +133,12 @@ func (d *Device) describe() error {
 // Info implements [device.Device].
 func (d *Device) Info() device.Info { return d.info }
 
-// Do calls f on one thread, with this GPU's context current. Wrap calls to CUDA
-// libraries in it: a goroutine changes threads, and a context belongs to a thread.
+// Do calls f on one thread, with this GPU's context current and in relaxed
+// capture mode. Wrap calls to CUDA libraries in it: a goroutine changes threads,
+// and both of those belong to a thread.
 func (d *Device) Do(f func() error) (err error) {
 	if !d.enter() {
-		return fmt.Errorf("%v: device is %w", d.info, device.ErrClosed)
+		return d.closedError()
 	}
 	defer func() {
 		if leaveErr := d.leave(); err == nil {
@@ -152,6 +157,11 @@ func (d *Device) inContext(f func() error) error {
 	// Popping what was just pushed fails only once the driver has shut down.
 	// To report that would disown whatever f has made.
 	defer d.api.popContext(nil)
+	mode := captureRelaxed
+	if err := d.api.check("cuThreadExchangeStreamCaptureMode", d.api.exchangeMode(&mode)); err != nil {
+		return err
+	}
+	defer d.api.exchangeMode(&mode)
 	return f()
 }
 

@@ -8,6 +8,8 @@
 // A Device uses the GPU's primary context, the one that the CUDA runtime,
 // cuBLAS and NCCL use, so pointers and streams pass freely between them. Every
 // call makes that context current on its thread and then restores the old one.
+// It does the same with the relaxed capture mode, so that mapping memory or
+// querying an event breaks no capture that another library has begun.
 package cuda
 
 import (
@@ -38,7 +40,7 @@ func (e *Error) Error() string { return fmt.Sprintf("%s: %s (%d)", e.Call, e.Nam
 // Is maps driver codes to the errors of package device.
 func (e *Error) Is(target error) bool {
 	return target == device.ErrOutOfMemory && result(e.Code) == errOutOfMemory ||
-		target == device.ErrInvalid && result(e.Code) == errInvalid ||
+		target == device.ErrInvalid && result(e.Code).misuse() ||
 		target == device.ErrFault && result(e.Code).fatal()
 }
 

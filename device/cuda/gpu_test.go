@@ -4,6 +4,7 @@ package cuda
 
 import (
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -34,20 +35,33 @@ func symbol[F any](t *testing.T, library, name string) (fn F) {
 
 // holdOnGPU makes s wait for a word of pinned host memory to become 1.
 func holdOnGPU(t *testing.T, s device.Stream) func() {
-	const deviceMapped, atLeast = 2, 0
+	const atLeast = 0
 	hostAlloc := symbol[func(**atomic.Uint32, uintptr, uint32) result](t, libraryName, "cuMemHostAlloc")
 	waitValue := symbol[func(device.StreamID, *atomic.Uint32, uint32, uint32) result](t, libraryName, "cuStreamWaitValue32_v2")
 	d := s.Device().(*Device)
 	var flag *atomic.Uint32
-	require.NoError(t, d.call("cuMemHostAlloc", func() result { return hostAlloc(&flag, 4, deviceMapped) }))
+	require.NoError(t, d.call("cuMemHostAlloc", func() result { return hostAlloc(&flag, 4, hostDeviceMapped) }))
 	flag.Store(0)
 	require.NoError(t, d.call("cuStreamWaitValue32", func() result { return waitValue(s.ID(), flag, 1, atLeast) }))
-	return func() { flag.Store(1) }
+	// A call that wrongly waits for the stream fails its test, and does not hang it.
+	release := sync.OnceFunc(func() { flag.Store(1) })
+	time.AfterFunc(3*time.Second, release)
+	t.Cleanup(release) // before the context, and the word with it, is gone
+	return release
 }
 
 func TestGPUConformance(t *testing.T) {
 	openGPU(t) // keeps the context alive between subtests
 	devicetest.Run(t, devicetest.Backend{Open: func(t *testing.T) device.Device { return openGPU(t) }, Hold: holdOnGPU})
+}
+
+func TestGPUConformanceWithCuMemHostAlloc(t *testing.T) {
+	openGPU(t)
+	devicetest.Run(t, devicetest.Backend{Hold: holdOnGPU, Open: func(t *testing.T) device.Device {
+		d := openGPU(t)
+		d.hostForms = nil
+		return d
+	}})
 }
 
 func TestGPUMemoryHasTheFormNCCLWants(t *testing.T) {
@@ -69,7 +83,7 @@ func TestGPUMemoryHasTheFormNCCLWants(t *testing.T) {
 	assert.Equal(t, first, last, "one physical allocation")
 	assert.EqualValues(t, allocationPinned, props.kind)
 	assert.NotZero(t, props.handleTypes&handlePosix)
-	assert.Equal(t, d.props.rdma, props.rdma)
+	assert.Equal(t, d.form.props.rdma, props.rdma)
 	t.Logf("%s: handle types %#x, RDMA %d", d.info.Name, props.handleTypes, props.rdma)
 }
 

@@ -3,139 +3,133 @@ package cuda
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/internal/mappings"
 )
 
-// mapping is one physical allocation at its own addresses. Each flag says that
-// a step is still to be undone, so an Unmap that fails half-way can go on later.
-type mapping struct {
-	ptr      device.Ptr
-	size     device.Size
-	physical physicalID
-
-	created, reserved, mapped bool
-}
-
-// tryFabric asks for fabric handles too, if they can really be had: GPUs claim
-// them on machines that do not permit them.
-func (d *Device) tryFabric() error {
-	props := d.props
-	props.handleTypes |= handleFabric
-	var h physicalID
-	if d.api.create(&h, d.info.Granularity, &props, 0) != success {
-		return nil
-	}
-	d.props = props
-	return d.dismantle(&mapping{physical: h, created: true})
-}
+type entry = mappings.Entry[*mapping]
 
 // Map implements [device.Device].
 func (d *Device) Map(size device.Size) (device.Ptr, error) {
-	m := &mapping{size: size}
-	err := d.Do(func() error {
+	return d.mapOn(mappings.OnDevice, size, func() (*mapping, error) { return d.assemble(&d.form, size) })
+}
+
+// mapOn enters what obtain makes in the table.
+func (d *Device) mapOn(side mappings.State, size device.Size, obtain func() (*mapping, error)) (p device.Ptr, err error) {
+	err = d.Do(func() error {
 		d.mu.Lock()
-		err := d.maps.Admit(size, mappings.OnDevice)
+		err := d.maps.Admit(size, side)
 		d.mu.Unlock()
 		if err != nil {
 			return err
 		}
-		if err = d.build(m); err == nil {
-			err = d.keep(m)
-		}
+		m, err := obtain()
 		if err != nil {
+			return err
+		}
+		if err := d.keep(&entry{Start: m.ptr, Size: size, State: side, Value: m}); err != nil {
 			return errors.Join(err, d.dismantle(m))
 		}
+		p = m.ptr
 		return nil
 	})
-	if err != nil {
-		return 0, err
-	}
-	return m.ptr, nil
+	return p, err
 }
 
-func (d *Device) build(m *mapping) error {
-	a := d.api
-	if err := a.check("cuMemCreate", a.create(&m.physical, m.size, &d.props, 0)); err != nil {
-		return err
-	}
-	m.created = true
-	if err := a.check("cuMemAddressReserve", a.reserve(&m.ptr, m.size, d.info.Granularity, 0, 0)); err != nil {
-		return err
-	}
-	m.reserved = true
-	if err := a.check("cuMemMap", a.mapMemory(m.ptr, m.size, 0, m.physical, 0)); err != nil {
-		return err
-	}
-	m.mapped = true
-	return a.check("cuMemSetAccess", a.setAccess(m.ptr, m.size, &d.access[0], uintptr(len(d.access))))
-}
-
-// keep enters m in the table, unless Close has already swept it.
-func (d *Device) keep(m *mapping) error {
+// keep enters e in the table, unless Close has already swept it.
+func (d *Device) keep(e *entry) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.closed.Load() {
-		return fmt.Errorf("%v: device is %w", d.info, device.ErrClosed)
+		return d.closedError()
 	}
-	d.maps.Add(&mappings.Entry[*mapping]{Start: m.ptr, Size: m.size, Value: m})
+	d.maps.Add(e)
 	return nil
 }
 
-// dismantle gives the addresses back last, so that they name m for as long as any of it is left.
-func (d *Device) dismantle(m *mapping) error {
-	a := d.api
-	if m.mapped {
-		if err := a.check("cuMemUnmap", a.unmapMemory(m.ptr, m.size)); err != nil {
-			return err
-		}
-		m.mapped = false
+func (d *Device) closedError() error { return fmt.Errorf("%v: device is %w", d.info, device.ErrClosed) }
+
+func (d *Device) at(p device.Ptr, side mappings.State) (*entry, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.maps.At(p, side)
+}
+
+// change calls f on the mapping that starts at p, with that mapping's lock held.
+func (d *Device) change(side mappings.State, p device.Ptr, f func(*entry) error) error {
+	e, err := d.at(p, side)
+	if err != nil {
+		return err
 	}
-	if m.created {
-		if err := a.check("cuMemRelease", a.release(m.physical)); err != nil {
-			return err
-		}
-		m.created = false
+	e.Value.mu.Lock()
+	defer e.Value.mu.Unlock()
+	if now, _ := d.at(p, side); now != e {
+		return fmt.Errorf("%v: %w: %v was unmapped by another call", d.info, device.ErrInvalid, p)
 	}
-	if m.reserved {
-		if err := a.check("cuMemAddressFree", a.unreserve(m.ptr, m.size)); err != nil {
-			return err
-		}
-		m.reserved = false
-	}
-	return nil
+	return f(e)
 }
 
 // Unmap implements [device.Device].
 func (d *Device) Unmap(p device.Ptr) error {
-	return d.Do(func() error { return d.unmap(p) })
+	return d.Do(func() error { return d.change(mappings.OnDevice, p, d.unmap) })
 }
 
-func (d *Device) unmap(p device.Ptr) error {
+// unmap takes e out of the table first, since the driver may hand its addresses
+// to another goroutine at once. It needs the mapping's lock.
+func (d *Device) unmap(e *entry) error {
 	d.mu.Lock()
-	e, err := d.maps.At(p, mappings.OnDevice)
-	if err == nil {
-		d.maps.Remove(e)
-	}
+	d.maps.Remove(e)
 	d.mu.Unlock()
-	if err != nil {
-		return err
-	}
 	if err := d.dismantle(e.Value); err != nil {
-		return errors.Join(err, d.keep(e.Value))
+		return errors.Join(err, d.keep(e))
 	}
 	return nil
 }
 
 func (d *Device) unmapAll() error {
+	var all []entry
 	d.mu.Lock()
-	all := slices.Collect(d.maps.All())
+	for e := range d.maps.All() {
+		all = append(all, *e)
+	}
 	d.mu.Unlock()
 	var errs []error
 	for _, e := range all {
-		errs = append(errs, d.unmap(e.Start))
+		errs = append(errs, d.change(e.State, e.Start, d.unmap))
 	}
 	return errors.Join(errs...)
+}
+
+// Evict implements [device.Pager].
+func (d *Device) Evict(p device.Ptr) error { return d.page(p, d.strip) }
+
+// Restore implements [device.Pager]. When it fails, the mapping has no memory.
+func (d *Device) Restore(p device.Ptr) error {
+	return d.page(p, func(m *mapping) error {
+		if m.usable {
+			return nil
+		}
+		if err := d.build(m); err != nil {
+			return errors.Join(err, d.strip(m))
+		}
+		return nil
+	})
+}
+
+// page calls f on a mapping of device memory, and notes in the table how far it got.
+func (d *Device) page(p device.Ptr, f func(*mapping) error) error {
+	return d.Do(func() error {
+		return d.change(mappings.OnDevice, p, func(e *entry) error {
+			err := f(e.Value)
+			state := mappings.Evicted
+			if e.Value.created {
+				state = mappings.OnDevice
+			}
+			d.mu.Lock()
+			defer d.mu.Unlock()
+			d.maps.Set(e, state)
+			return err
+		})
+	})
 }

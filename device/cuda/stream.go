@@ -7,6 +7,7 @@ import (
 	"runtime"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/internal/capture"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -76,6 +77,12 @@ func (s *stream) transfer(name string, n device.Size, f func() result) error {
 func (s *stream) Upload(dst device.Ptr, src []byte) error {
 	defer runtime.KeepAlive(src)
 	n := device.Size(len(src))
+	switch capturing, err := s.capturing(); {
+	case err != nil:
+		return err
+	case capturing:
+		return capture.UploadError(s.dev.info)
+	}
 	return s.transfer("cuMemcpyHtoDAsync", n, func() result {
 		if r := s.dev.api.upload(dst, &src[0], n, s.id); r != success || !s.dev.coherent {
 			return r
@@ -99,7 +106,17 @@ func (s *stream) Download(ctx context.Context, dst []byte, src device.Ptr) error
 	})
 }
 
+// Copy uses the device-to-device call for pinned host memory too, since the GPU has
+// addresses for it. Unlike cuMemcpyAsync, that call refuses an address it does not know.
 func (s *stream) Copy(dst, src device.Ptr, n device.Size) error {
+	if n > 0 && s.dev.bothPinned(dst, src, n) {
+		switch capturing, err := s.capturing(); {
+		case err != nil:
+			return err
+		case !capturing:
+			return s.copyOnHost(dst, src, n)
+		}
+	}
 	return s.transfer("cuMemcpyDtoDAsync", n, func() result { return s.dev.api.copyOnDevice(dst, src, n, s.id) })
 }
 

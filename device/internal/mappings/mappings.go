@@ -157,6 +157,12 @@ func (t *Table[V]) FindHost(p device.Ptr, n device.Size) (*Entry[V], error) {
 	return e, err
 }
 
+// IsHost reports whether all n bytes at p lie inside one mapping of host memory.
+func (t *Table[V]) IsHost(p device.Ptr, n device.Size) bool {
+	e, ok := t.entries.Covering(p, n)
+	return ok && e.Value.State == OnHost
+}
+
 // CheckCopy returns an error unless both ranges are mapped and have memory.
 func (t *Table[V]) CheckCopy(dst, src device.Ptr, n device.Size) error {
 	if _, err := t.Find(dst, n); err != nil {

@@ -1,0 +1,104 @@
+package cuda
+
+import (
+	"errors"
+	"sync"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// form says where a physical allocation lies and who may reach it.
+type form struct {
+	props  properties
+	access []access
+}
+
+// mapping is one physical allocation at its own addresses. Each flag says that
+// a step has been taken, so a call that fails half-way can go on, or back, later.
+type mapping struct {
+	mu       sync.Mutex // held to change a mapping that is in the table; taken before the device's
+	form     *form      // nil for memory from cuMemHostAlloc, which needs no steps
+	ptr      device.Ptr
+	size     device.Size
+	physical physicalID
+
+	created, reserved, mapped, usable bool
+}
+
+// tryFabric asks for fabric handles too, if they can really be had: GPUs claim
+// them on machines that do not permit them.
+func (d *Device) tryFabric() error {
+	props := d.form.props
+	props.handleTypes |= handleFabric
+	var h physicalID
+	if d.api.create(&h, d.info.Granularity, &props, 0) != success {
+		return nil
+	}
+	d.form.props = props
+	return d.strip(&mapping{physical: h, created: true})
+}
+
+// assemble makes a mapping, or holds nothing.
+func (d *Device) assemble(f *form, size device.Size) (*mapping, error) {
+	m := &mapping{form: f, size: size}
+	if err := d.build(m); err != nil {
+		return nil, errors.Join(err, d.dismantle(m))
+	}
+	return m, nil
+}
+
+// build takes the steps that m lacks.
+func (d *Device) build(m *mapping) error {
+	a := d.api
+	if !m.created {
+		if err := a.check("cuMemCreate", a.create(&m.physical, m.size, &m.form.props, 0)); err != nil {
+			return err
+		}
+		m.created = true
+	}
+	if !m.reserved {
+		if err := a.check("cuMemAddressReserve", a.reserve(&m.ptr, m.size, d.info.Granularity, 0, 0)); err != nil {
+			return err
+		}
+		m.reserved = true
+	}
+	if !m.mapped {
+		if err := a.check("cuMemMap", a.mapMemory(m.ptr, m.size, 0, m.physical, 0)); err != nil {
+			return err
+		}
+		m.mapped = true
+	}
+	err := a.check("cuMemSetAccess", a.setAccess(m.ptr, m.size, &m.form.access[0], uintptr(len(m.form.access))))
+	m.usable = err == nil
+	return err
+}
+
+// strip gives back the memory of m and keeps its addresses.
+func (d *Device) strip(m *mapping) error {
+	a := d.api
+	if m.mapped {
+		if err := a.check("cuMemUnmap", a.unmapMemory(m.ptr, m.size)); err != nil {
+			return err
+		}
+		m.mapped, m.usable = false, false
+	}
+	if m.created {
+		if err := a.check("cuMemRelease", a.release(m.physical)); err != nil {
+			return err
+		}
+		m.created = false
+	}
+	return nil
+}
+
+// dismantle gives the addresses back last, so that they name m for as long as any of it is left.
+func (d *Device) dismantle(m *mapping) error {
+	a := d.api
+	if m.form == nil {
+		return a.check("cuMemFreeHost", a.hostFree(m.ptr))
+	}
+	if err := d.strip(m); err != nil || !m.reserved {
+		return err
+	}
+	return a.check("cuMemAddressFree", a.unreserve(m.ptr, m.size))
+}
