@@ -3,6 +3,7 @@ module github.com/segalloc/segalloc
 go 1.26.0
 
 require (
+	github.com/NVIDIA/go-nvml v0.13.4-1
 	github.com/ebitengine/purego v0.11.3
 	github.com/google/btree v1.1.3
 	github.com/spf13/cobra v1.10.2

@@ -1,0 +1,30 @@
+// Package topology reports what only NVML knows about a GPU.
+//
+// It is the module's only use of cgo, so no other library package imports it.
+// NVML is loaded at run time. Without it, without cgo, or off Linux, every call
+// returns [ErrNoNVML].
+package topology
+
+import (
+	"errors"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+var (
+	// ErrNoNVML means that this build or this machine cannot use NVML.
+	ErrNoNVML = errors.New("no NVML")
+	// ErrForeignPIDs means that NVML seems to number processes as another PID
+	// namespace does, so that this process cannot be told from the others.
+	ErrForeignPIDs = errors.New("NVML's process IDs are not this container's")
+)
+
+// Processes returns the other processes that hold memory on a GPU, the largest
+// first. Used is 0 where the driver does not say how much. Call it with the
+// device open: it takes finding this process as proof that NVML's IDs are ours.
+//
+// In a container, a driver may list the container's processes alone, or give the
+// host's IDs. Where it gives the host's, Processes returns [ErrForeignPIDs] and
+// every process, without names: this one is among them. It cannot detect a host
+// ID that happens to equal this process's own.
+func Processes(info device.Info) ([]device.Process, error) { return processes(info) }
