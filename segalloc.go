@@ -79,8 +79,9 @@ func (m *Memory) Snapshot() *snapshot.Snapshot { return m.Hooks.Snapshot() }
 func (m *Memory) Close() error {
 	hooksErr := m.Hooks.Close(context.Background())
 	err := m.Allocator.Close()
-	// On a device that has crashed, another try would fare no better.
-	if err != nil && (!errors.Is(err, device.ErrFault) || errors.Is(err, alloc.ErrBusy)) {
+	// Debug mode reports once all is released. On a device that has crashed, another try would fare no better.
+	final := errors.Is(err, alloc.ErrLeak) || errors.Is(err, alloc.ErrCorrupt) || errors.Is(err, device.ErrFault)
+	if err != nil && (!final || errors.Is(err, alloc.ErrBusy)) {
 		return errors.Join(hooksErr, err)
 	}
 	return errors.Join(hooksErr, err, m.Device().Close())

@@ -1,88 +1,119 @@
 package alloc
 
 import (
+	"context"
 	"fmt"
+	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/extent"
+	"github.com/segalloc/segalloc/internal/hostmem"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
 // Allocator caches one device's memory. It is safe for concurrent use.
 type Allocator struct {
 	// Read on every hit, and rarely written.
-	config   config // its limit is guarded by mu
+	config   config
+	tuning   atomic.Pointer[tuning] // written under every lock
 	dev      device.Device
 	info     device.Info
 	standard *Stream
 	closed   atomic.Bool // set under every lock
 	events   recorder
 
+	host   *Allocator // of pinned host memory; nil in that one
+	parent *Allocator // the other way
+	debug  *debugger  // nil unless in debug mode
+	labels *labelTable
+
 	closing sync.Mutex // serialises Close
 
 	mu        sync.Mutex
-	streams   []*Stream            // those that are open or still have segments, oldest first
-	segments  extent.Map[*segment] // those in service
+	account                        // of all pools together
+	pools     []*Pool              // those that are open or still have segments, oldest first
+	streams   []*Stream            // those that have not finished closing, oldest first
+	graphs    []*Graph             // those that are not closed
+	captures  int                  // in progress
+	segments  extent.Map[*segment] // those in heaps
 	releasing []*segment           // out of the cache, and not yet unmapped
+	vacated   []*segment           // without memory, and keeping their addresses from being used again
 	watches   []*Watch             // replaced, never changed, so a copy of the slice can be read unlocked
 	lastID    snapshot.SegmentID
-	promised  device.Size // bytes being mapped, and not yet counted as reserved
+	lastGraph int
 	unmaps    uint64      // segments ever unmapped; unlike the statistic, never reset
 	highWater device.Size // the most ever reserved
 	backoff   backoff
-	books     books
 }
 
 // New returns an allocator of dev's memory. Closing it leaves dev open.
+// It applies the settings in the variable [ConfVariable], and then the options in order.
 func New(dev device.Device, options ...Option) (*Allocator, error) {
 	if dev == nil {
 		return nil, fmt.Errorf("alloc: %w: nil device", ErrInvalid)
 	}
-	c := config{timeout: DefaultTimeout, patience: DefaultPatience}
-	for _, option := range options {
-		if option != nil {
-			option(&c)
-		}
-	}
-	if err := c.validate(); err != nil {
+	c, err := newConfig(options)
+	if err != nil {
 		return nil, err
 	}
-	info := dev.Info()
-	if info.Granularity <= 0 || info.Granularity%alignment != 0 {
+	if info := dev.Info(); info.Granularity <= 0 || info.Granularity%alignment != 0 {
 		return nil, fmt.Errorf("alloc: %w: the granularity of %v, %d, is not a multiple of %d", ErrInvalid, info, info.Granularity, alignment)
 	}
-	a := &Allocator{config: c, dev: dev, info: info, segments: extent.New[*segment]()}
-	a.events.device = info.Ordinal
-	a.standard = a.addStream(dev.DefaultStream(), false)
+	a := newAllocator(dev, c, nil)
+	a.host = newAllocator(hostmem.Of(dev), c.forHost(), a)
+	a.warnOfIneffective()
 	return a, nil
+}
+
+func newAllocator(dev device.Device, c config, parent *Allocator) *Allocator {
+	a := &Allocator{config: c, dev: dev, info: dev.Info(), parent: parent, segments: extent.New[*segment](), labels: &labelTable{byName: map[string]*label{}}}
+	a.limit, a.events.device = c.limit, a.info.Ordinal
+	a.tuning.Store(&c.tuning)
+	if c.debug {
+		a.debug = &debugger{alloc: a}
+	}
+	name := DefaultPoolName
+	if parent != nil {
+		name = HostPoolName
+	}
+	a.addPool(name, poolConfig{policy: c.policy})
+	a.standard = a.addStream(dev.DefaultStream(), false)
+	return a
 }
 
 // Device returns the device whose memory a hands out.
 func (a *Allocator) Device() device.Device { return a.dev }
 
-// Policy returns the placement policy.
+// Policy returns the default pool's placement policy.
 func (a *Allocator) Policy() Policy { return a.config.policy }
 
 // Timeout returns the bound set by [WithTimeout].
 func (a *Allocator) Timeout() time.Duration { return a.config.timeout }
 
+// Logger returns the logger set by [WithLogger], or one that discards.
+func (a *Allocator) Logger() *slog.Logger { return a.config.log }
+
 // SetLimit changes the cap on reserved bytes; zero removes it. Memory that is
 // already reserved stays: the cap is checked when a segment is to be mapped.
-func (a *Allocator) SetLimit(limit device.Size) error {
+func (a *Allocator) SetLimit(limit device.Size) error { return a.setLimit(&a.account, limit) }
+
+func (a *Allocator) setLimit(of *account, limit device.Size) error {
 	if limit < 0 {
 		return fmt.Errorf("alloc: %w: limit %d is negative", ErrInvalid, limit)
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.config.limit = limit
-	return a.checkOpen()
+	return a.change(func() error {
+		of.limit = limit
+		return a.checkOpen()
+	})
 }
 
 // Alloc returns size bytes for use on stream s, where nil is the default stream.
-// The contents are undefined. Zero bytes give the empty block.
+// The contents are undefined. Zero bytes give the empty block. The block is in
+// the default pool, or while s is being captured, in the graph's pool.
 //
 // The block may have been freed on s a moment ago, with work on it still
 // running. To use it on another stream, order that stream after s and call
@@ -94,37 +125,48 @@ func (a *Allocator) Alloc(size device.Size, s *Stream) (Block, error) {
 	if s == nil {
 		s = a.standard
 	}
-	h := &s.heap
-	if h.alloc != a || size <= 0 || size >= maxRequest {
-		return Block{}, a.refuse(size, s)
+	if s.heap.alloc != a {
+		_, err := a.Resolve(s)
+		return Block{}, err
 	}
-	r := newRequest(size)
+	return s.heap.allocate(size, nil)
+}
+
+// allocate takes its own locks.
+func (h *heap) allocate(size device.Size, l *label) (Block, error) {
+	if size <= 0 || size >= maxRequest {
+		return Block{}, h.refuse(size)
+	}
+	r := newRequest(size, size)
 	h.mu.Lock()
 	// PyTorch looks at its pending frees before every search, so Torch must too.
-	if h.state == heapOpen && (h.policy != Torch || len(h.pending) == 0) {
-		if n := h.free[r.kind].bestFit(r.rounded); n != nil {
-			b := h.carve(n, r.size, r.rounded)
+	if h.direct && (h.policy != Torch || len(h.pending) == 0) {
+		if n := h.place(r); n != nil {
+			b := h.carve(n, r, h.smallestSplit[r.kind], l.plainNote())
 			h.unlock()
 			return b, nil
 		}
 	}
 	h.mu.Unlock()
-	return a.allocSlow(h, r)
+	return h.allocSlow(size, l)
 }
 
 // refuse returns the error, if any, of a request that takes no memory.
-func (a *Allocator) refuse(size device.Size, s *Stream) error {
-	if _, err := a.Resolve(s); err != nil || size == 0 {
+func (h *heap) refuse(size device.Size) error {
+	if _, err := h.alloc.Resolve(h.stream); err != nil || size == 0 {
 		return err
 	}
 	if size < 0 {
 		return fmt.Errorf("alloc: %w: size %d is negative", ErrInvalid, size)
 	}
-	return a.describeOOM(size, nil)
+	return h.pool.explain(size, size, nil)
 }
 
-// Free gives a block back. It does not wait: work that is already enqueued on
-// the block's stream, or on a stream recorded for it, may go on using it.
+// Free gives a block of any pool back. It does not wait: work that is already
+// enqueued on the block's stream, or on a stream recorded for it, may go on using it.
+//
+// In debug mode it does wait, up to the patience, and returns a
+// [*CorruptionError] if the block was overrun. The block is freed all the same.
 func (a *Allocator) Free(b Block) error {
 	n := b.node
 	if n == nil {
@@ -140,14 +182,36 @@ func (a *Allocator) Free(b Block) error {
 		return fmt.Errorf("alloc: %w: %v is a slice; free %v", ErrInvalid, b, whole)
 	}
 	h.revoke(n)
-	if u := n.uses; u != nil {
-		h.deferFree(n)
-		h.unlock()
-		u.mark()
-		return nil
+	if n.uses != nil || !h.direct {
+		return h.freeSlowAndUnlock(n)
 	}
 	h.complete(n)
 	h.unlock()
+	return nil
+}
+
+// freeSlowAndUnlock goes on with the free of a revoked block. It needs h.mu, and releases it.
+func (h *heap) freeSlowAndUnlock(n *node) error {
+	if g := h.stream.capture.Load(); g != nil {
+		g.hold(n) // the captured work may use it
+	}
+	suspect := h.detain(n)
+	u, uncached := n.uses, h.uncached(n)
+	if u != nil {
+		h.deferFree(n)
+	} else {
+		h.complete(n)
+	}
+	h.unlock()
+	if u != nil {
+		u.mark()
+	}
+	if uncached {
+		h.releaseUncached()
+	}
+	if suspect != nil {
+		return h.alloc.debug.admit(suspect)
+	}
 	return nil
 }
 
@@ -158,16 +222,42 @@ func (a *Allocator) checkOpen() error {
 	return nil
 }
 
+// bounded gives the allocator's timeout to a context that has no deadline.
+func (a *Allocator) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
+	if _, ok := ctx.Deadline(); ok {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, a.config.timeout)
+}
+
 func (a *Allocator) lockAll() {
 	a.mu.Lock()
-	for _, s := range a.streams {
-		s.heap.mu.Lock()
+	for _, h := range a.heaps {
+		h.mu.Lock()
 	}
 }
 
 func (a *Allocator) unlockAll() {
-	for _, s := range a.streams {
-		s.heap.mu.Unlock()
+	for _, h := range a.heaps {
+		h.mu.Unlock()
 	}
 	a.mu.Unlock()
+}
+
+// change runs f under every lock, and then has each heap take in what has changed.
+func (a *Allocator) change(f func() error) error {
+	a.lockAll()
+	defer a.unlockAll()
+	err := f()
+	for _, h := range a.heaps {
+		h.refresh()
+	}
+	return err
+}
+
+// allHeaps returns those of the chosen pools. It takes a.mu.
+func (a *Allocator) allHeaps(chosen poolFilter) []*heap {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(a.heaps), func(h *heap) bool { return !chosen(h.pool) })
 }

@@ -52,12 +52,14 @@ type node struct {
 	gen       uint64 // rises at each free, which disowns the Blocks given out before
 	requested device.Size
 	uses      *uses // nil unless work off the node's own stream touches it
+	note      *note // nil unless it has a label or a stack
 
 	left, right, parent *node // in a freeSet
 	priority            uint32
 	class               uint16
 	state               snapshot.State
 	kind                kind
+	borrowed            bool // by the default pool
 }
 
 func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }
@@ -68,11 +70,11 @@ func (n *node) whole() bool { return n.prev == nil && n.next == nil }
 // lockBlock locks the heap of a block that is live and not empty, and returns it.
 func (a *Allocator) lockBlock(b Block) (*heap, error) {
 	h := b.node.heap
-	if h.alloc != a {
+	if h.alloc != a && h.alloc.parent != a {
 		return nil, fmt.Errorf("alloc: %v %w", b, ErrForeign)
 	}
 	h.mu.Lock()
-	if h.state == heapClosed {
+	if h.alloc.closed.Load() {
 		h.mu.Unlock()
 		return nil, errAllocatorClosed
 	}
@@ -84,7 +86,7 @@ func (a *Allocator) lockBlock(b Block) (*heap, error) {
 }
 
 // withBlock calls f under the lock of a live block. It skips an empty one.
-func (a *Allocator) withBlock(b Block, f func(*node)) error {
+func (a *Allocator) withBlock(b Block, f func(*node) error) error {
 	if b.node == nil {
 		return a.checkOpen()
 	}
@@ -93,13 +95,15 @@ func (a *Allocator) withBlock(b Block, f func(*node)) error {
 		return err
 	}
 	defer h.mu.Unlock()
-	f(b.node)
-	return nil
+	return f(b.node)
 }
 
 // SegmentOf returns the segment that a live block is in. For an empty block it is zero.
 func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
-	err = a.withBlock(b, func(n *node) { seg = n.seg.Segment })
+	err = a.withBlock(b, func(n *node) error {
+		seg = n.seg.Segment
+		return nil
+	})
 	return seg, err
 }
 
@@ -108,13 +112,17 @@ func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
 func (a *Allocator) Lookup(p device.Ptr) (Segment, Block, bool) {
 	a.mu.Lock()
 	e, ok := a.segments.Covering(p, 1)
-	a.mu.Unlock()
 	if !ok {
+		a.mu.Unlock()
+		if a.host != nil {
+			return a.host.Lookup(p)
+		}
 		return Segment{}, Block{}, false
 	}
-	seg := e.Value
-	seg.heap.mu.Lock()
-	defer seg.heap.mu.Unlock()
+	seg, h := e.Value, e.Value.heap
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	a.mu.Unlock()
 	for n := seg.first; n != nil && n.ptr <= p; n = n.next {
 		if n.state == snapshot.Allocated && p < n.ptr.Add(n.requested) {
 			return seg.Segment, n.block(), true

@@ -2,75 +2,114 @@ package alloc
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/segalloc/segalloc/snapshot"
 )
 
-// Close waits for all streams and pins, frees every block, and gives every
-// segment back. From then on all calls but Stats and Snapshot return [ErrClosed].
+// Close waits for all streams and pins, closes every graph, frees every block, and gives
+// every segment back. From then on all calls but Stats and Snapshot return [ErrClosed].
 //
 // Memory that is still in use when the timeout ends stays mapped, and the error
 // says why. Close can then be called again.
+//
+// In debug mode, the Close that has given everything back returns a [*LeakError]
+// if blocks were still live, and what [Allocator.Check] would have.
 func (a *Allocator) Close() error {
 	a.closing.Lock()
 	defer a.closing.Unlock()
-	a.lockAll()
-	a.closed.Store(true)
-	for _, s := range a.streams {
-		s.heap.state = heapClosed
+	both := []*Allocator{a, a.host}
+	for _, b := range both {
+		_ = b.change(func() error {
+			b.closed.Store(true)
+			return nil
+		})
 	}
-	a.unlockAll()
-
 	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
 	defer cancel()
 	var left obstacles
-	waitOut(ctx, &left, a.noteGrowth)
-	for _, s := range a.allStreams() {
-		s.heap.revokeAll()
+	for _, b := range both {
+		// Unless the streams have finished, work that was not recorded may touch host memory.
+		if len(left.Streams)+len(left.Holders) == 0 {
+			b.dismantle(ctx, &left)
+		}
 	}
-	waitOut(ctx, &left, a.reapAll)
+	if err := left.err(); err != nil {
+		return fmt.Errorf("alloc: closing: %w", err)
+	}
+	return errors.Join(a.debug.takeReports(), a.host.debug.takeReports())
+}
+
+func (a *Allocator) dismantle(ctx context.Context, left *obstacles) {
+	waitOut(ctx, left, func(now *obstacles) {
+		a.noteGrowth(everyPool, now)
+		for _, g := range a.allGraphs() {
+			if err := g.close(ctx); errors.Is(err, ErrCapturing) || errors.Is(err, ErrBusy) {
+				now.holder(g.name)
+			} else {
+				now.fail(err)
+			}
+		}
+	})
+	if a.debug != nil {
+		a.debug.noteLeaks()
+	}
+	for _, h := range a.allHeaps(everyPool) {
+		h.revokeAll()
+	}
+	waitOut(ctx, left, func(now *obstacles) {
+		a.debug.flush()
+		a.reapAll(everyPool, now)
+	})
 	if len(left.Holders) == 0 { // whoever holds a pin may be about to enqueue work
 		for _, s := range a.allStreams() {
 			left.fail(s.finish(ctx))
 		}
 	}
 	a.dropAbandoned()
-	a.release(ctx, a.idleSegments(), answered{}, &left)
-	a.awaitUnmapped(ctx, &left)
-	if err := left.err(); err != nil {
-		return fmt.Errorf("alloc: closing: %w", err)
+	for _, p := range a.Pools() {
+		left.fail(p.named("closing", p.inTurn(ctx, func() error { return p.forgetPause(ctx) })))
 	}
-	return nil
+	a.release(ctx, a.idleSegments(everyPool), answered{}, left)
+	a.awaitUnmapped(ctx, left)
+	left.fail(a.freeVacated())
+	left.fail(a.debug.close())
 }
 
-// noteGrowth notes whether any segment is being mapped. It takes a.mu.
-func (a *Allocator) noteGrowth(left *obstacles) {
+// allGraphs returns a copy of a.graphs. It takes a.mu.
+func (a *Allocator) allGraphs() []*Graph {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	left.waiting = left.waiting || slices.ContainsFunc(a.streams, func(s *Stream) bool { return s.heap.incoming > 0 })
+	return slices.Clone(a.graphs)
+}
+
+// noteGrowth notes whether any segment is being mapped for the chosen pools. It takes a.mu.
+func (a *Allocator) noteGrowth(chosen poolFilter, left *obstacles) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	left.waiting = left.waiting || slices.ContainsFunc(a.heaps, func(h *heap) bool { return h.incoming > 0 && chosen(h.pool) })
 }
 
 // revokeAll frees every live block. It takes its own locks.
 func (h *heap) revokeAll() {
 	h.mu.Lock()
-	defer h.unlock()
-	var live []*node
-	for _, seg := range h.segments {
-		for n := seg.first; n != nil; n = n.next {
-			if n.state == snapshot.Allocated {
-				live = append(live, n)
-			}
-		}
-	}
-	for _, n := range live {
+	var suspects []*suspect
+	for _, n := range slices.DeleteFunc(slices.Collect(h.nodes), func(n *node) bool { return n.state != snapshot.Allocated }) {
 		h.revoke(n)
+		if s := h.detain(n); s != nil {
+			s.freedAt, suspects = nil, append(suspects, s)
+		}
 		if n.uses == nil {
 			h.complete(n)
 		} else {
 			h.deferFree(n)
 		}
+	}
+	h.unlock()
+	if d := h.alloc.debug; d != nil {
+		d.exclusively(func() { d.settling = append(d.settling, suspects...) })
 	}
 }
 

@@ -7,60 +7,88 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// touch checks that b is live and holds n bytes, and records that s uses it.
-func (s *Stream) touch(b Block, n device.Size) error {
+// enqueue checks that the blocks are live, records that s uses them, and calls f.
+func (s *Stream) enqueue(f func() error, blocks ...Block) error {
 	if s == nil || s.raw == nil {
 		return errNoStream
 	}
-	if n > b.size {
-		return fmt.Errorf("alloc: %w: %d bytes do not fit in %v", ErrInvalid, n, b)
+	s.enqueueing.Add(1)
+	defer s.enqueueing.Add(-1)
+	for _, b := range blocks {
+		if err := s.heap.alloc.RecordStream(b, s); err != nil {
+			return err
+		}
 	}
-	return s.heap.alloc.RecordStream(b, s)
+	return f()
+}
+
+// enqueueWithGo is enqueue for a copy of n bytes between Go memory and the start of b.
+func (s *Stream) enqueueWithGo(b Block, n int, f func() error) error {
+	if s.Capturing() != nil {
+		return fmt.Errorf("%w; a graph can copy to and from pinned host memory only", s.checkNotCapturing())
+	}
+	return s.enqueue(func() error {
+		switch {
+		case device.Size(n) > b.size:
+			return errNoFit(device.Size(n), b)
+		case b.onHost():
+			return fmt.Errorf("alloc: %w: %v is host memory; see Allocator.Bytes", ErrInvalid, b)
+		}
+		return f()
+	}, b)
+}
+
+func (b Block) onHost() bool { return b.node != nil && b.node.heap.alloc.parent != nil }
+
+func errNoFit(n device.Size, b Block) error {
+	return fmt.Errorf("alloc: %w: %d bytes do not fit in %v", ErrInvalid, n, b)
 }
 
 // Upload enqueues a copy of src to the start of dst. The caller may change src at once.
 //
 // Like the other copies, it checks the block and calls [Allocator.RecordStream] for it.
 func (s *Stream) Upload(dst Block, src []byte) error {
-	if err := s.touch(dst, device.Size(len(src))); err != nil {
-		return err
-	}
-	return s.raw.Upload(dst.ptr, src)
+	return s.enqueueWithGo(dst, len(src), func() error { return s.raw.Upload(dst.ptr, src) })
 }
 
 // Download waits for the work enqueued so far, then fills dst from the start of src.
 func (s *Stream) Download(ctx context.Context, dst []byte, src Block) error {
-	if err := s.touch(src, device.Size(len(dst))); err != nil {
-		return err
-	}
-	return s.raw.Download(ctx, dst, src.ptr)
+	return s.enqueueWithGo(src, len(dst), func() error { return s.raw.Download(ctx, dst, src.ptr) })
 }
 
 // Copy enqueues a copy of all of src to the start of dst. They must not overlap.
+// Either may be pinned host memory.
 func (s *Stream) Copy(dst, src Block) error {
-	if err := s.touch(dst, src.size); err != nil {
-		return err
-	}
-	if err := s.touch(src, 0); err != nil {
-		return err
-	}
-	if dst.ptr < src.ptr.Add(src.size) && src.ptr < dst.ptr.Add(src.size) {
-		return fmt.Errorf("alloc: %w: %v and %v overlap", ErrInvalid, dst, src)
-	}
-	return s.raw.Copy(dst.ptr, src.ptr, src.size)
+	return s.enqueue(func() error {
+		switch {
+		case src.size > dst.size:
+			return errNoFit(src.size, dst)
+		case dst.ptr < src.ptr.Add(src.size) && src.ptr < dst.ptr.Add(src.size):
+			return fmt.Errorf("alloc: %w: %v and %v overlap", ErrInvalid, dst, src)
+		}
+		return s.raw.Copy(dst.ptr, src.ptr, src.size)
+	}, dst, src)
 }
 
-// Fill enqueues setting every byte of dst to value.
+// Fill enqueues setting every byte of dst, which is device memory, to value.
 func (s *Stream) Fill(dst Block, value byte) error {
-	if err := s.touch(dst, 0); err != nil {
-		return err
-	}
-	return s.raw.Fill(dst.ptr, value, dst.size)
+	return s.enqueue(func() error {
+		if dst.onHost() {
+			return fmt.Errorf("alloc: %w: %v is host memory; see Allocator.Bytes", ErrInvalid, dst)
+		}
+		return s.raw.Fill(dst.ptr, value, dst.size)
+	}, dst)
 }
 
-// Synchronize waits for the work enqueued so far.
+// Synchronize waits for the work enqueued so far. During a capture it is an error.
 func (s *Stream) Synchronize(ctx context.Context) error {
-	if err := s.touch(Block{}, 0); err != nil {
+	if s == nil || s.raw == nil {
+		return errNoStream
+	}
+	if _, err := s.heap.alloc.Resolve(s); err != nil {
+		return err
+	}
+	if err := s.checkNotCapturing(); err != nil {
 		return err
 	}
 	return s.raw.Synchronize(ctx)

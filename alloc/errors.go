@@ -14,19 +14,29 @@ var (
 	ErrOutOfMemory = device.ErrOutOfMemory
 	// ErrInvalid means a bad size, range or option.
 	ErrInvalid = device.ErrInvalid
-	// ErrClosed means that the allocator or the stream has been closed.
+	// ErrClosed means that the allocator, stream, pool or graph has been closed.
 	ErrClosed = device.ErrClosed
 	// ErrFreed means that the block has been freed already.
 	ErrFreed = errors.New("already freed")
-	// ErrForeign means that the block or stream is another allocator's.
+	// ErrForeign means that the block, stream or pool is another allocator's.
 	ErrForeign = errors.New("belongs to another allocator")
 	// ErrBusy is matched by every [*BusyError].
 	ErrBusy = errors.New("memory is still in use")
+	// ErrPaused means that the pool is paused.
+	ErrPaused = errors.New("paused")
+	// ErrCapturing means that the call cannot be made during a capture.
+	ErrCapturing = errors.New("being captured")
+	// ErrCorrupt is matched by every [*CorruptionError].
+	ErrCorrupt = errors.New("memory corruption")
+	// ErrLeak is matched by every [*LeakError].
+	ErrLeak = errors.New("blocks were never freed")
 )
 
 var (
 	errAllocatorClosed = fmt.Errorf("alloc: allocator is %w", ErrClosed)
 	errNoStream        = fmt.Errorf("alloc: %w: no stream; see Allocator.DefaultStream", ErrInvalid)
+	errNoPool          = fmt.Errorf("alloc: %w: no pool; see Allocator.NewPool", ErrInvalid)
+	errNoGraph         = fmt.Errorf("alloc: %w: no graph; see Allocator.Capture", ErrInvalid)
 )
 
 // BusyError names what a bounded wait was still waiting for when it ended.
@@ -51,40 +61,3 @@ func (e *BusyError) Error() string {
 
 // Is reports whether target is [ErrBusy].
 func (e *BusyError) Is(target error) bool { return target == ErrBusy }
-
-// OOMError is an allocation that failed for want of memory.
-type OOMError struct {
-	Device     device.Info
-	Requested  device.Size
-	Limit      device.Size // 0 if there is none
-	Reserved   device.Size // in segments
-	Allocated  device.Size // in blocks that are handed out
-	Pending    device.Size // in blocks that are freed, but that other work may still touch
-	DeviceFree device.Size // taken by no process; 0 if the device would not say
-	// Cause, if not nil, is why some memory could not be released:
-	// a [*BusyError], or a driver call that failed.
-	Cause error
-}
-
-func (e *OOMError) Error() string {
-	var b strings.Builder
-	fmt.Fprintf(&b, "%v on %v: cannot allocate %v", ErrOutOfMemory, e.Device, e.Requested)
-	if e.Limit > 0 {
-		fmt.Fprintf(&b, " under a limit of %v", e.Limit)
-	}
-	fmt.Fprintf(&b, ": %v reserved, of which %v allocated", e.Reserved, e.Allocated)
-	if e.Pending > 0 {
-		fmt.Fprintf(&b, " and %v waiting to be freed", e.Pending)
-	}
-	fmt.Fprintf(&b, "; the device has %v free of %v", e.DeviceFree, e.Device.Capacity)
-	if e.Cause != nil {
-		fmt.Fprintf(&b, "; %v", e.Cause)
-	}
-	return b.String()
-}
-
-// Is reports whether target is [ErrOutOfMemory].
-func (e *OOMError) Is(target error) bool { return target == ErrOutOfMemory }
-
-// Unwrap returns the cause.
-func (e *OOMError) Unwrap() error { return e.Cause }

@@ -59,7 +59,7 @@ func TestMisuseChangesNothing(t *testing.T) {
 		"record on closed":        {r.RecordStream(live, closed), alloc.ErrClosed},
 		"negative limit":          {r.SetLimit(-1), alloc.ErrInvalid},
 		"nil pin":                 {r.Pin(live, nil), alloc.ErrInvalid},
-		"nil watcher":             {errOf(r.Watch("w", nil)), alloc.ErrInvalid},
+		"nil watcher":             {errOf(r.Watch("w", nil, alloc.AllPools)), alloc.ErrInvalid},
 	} {
 		assert.ErrorIs(t, c.got, c.want, name)
 	}

@@ -8,30 +8,42 @@ import (
 )
 
 // Inspect returns the statistics and a snapshot of one moment, and whatever is wrong with the structures then.
-func (a *Allocator) Inspect() (Stats, *snapshot.Snapshot, error) {
+// The statistics are those of each pool by name, and under "" of all.
+func (a *Allocator) Inspect() (map[string]Stats, *snapshot.Snapshot, error) {
 	a.lockAll()
 	defer a.unlockAll()
-	stats := a.statsLocked()
-	var errs []error
-	for _, s := range a.streams {
-		errs = append(errs, s.heap.check())
+	stats := map[string]Stats{"": a.statsOf(&a.account, everyPool)}
+	for _, p := range a.pools {
+		stats[p.name] = a.statsOf(&p.account, p.is)
 	}
-	for k := range tallies {
-		for g := range gauges {
-			var shares int64
-			for _, s := range a.streams {
-				shares += s.heap.ledger.share[k][g]
-			}
-			if peak := a.books.peaks[k][g]; shares > peak {
-				errs = append(errs, fmt.Errorf("gauge %d: shares of %d exceed the peak of %d", g, shares, peak))
+	var errs []error
+	for _, h := range a.heaps {
+		errs = append(errs, h.check())
+	}
+	a.eachAccount(func(c *account) {
+		for k := range tallies {
+			for g := range gauges {
+				var shares int64
+				for _, h := range c.heaps {
+					shares += h.ledger.share[k][g]
+				}
+				if peak := c.peaks[k][g]; shares > peak {
+					errs = append(errs, fmt.Errorf("gauge %d: shares of %d exceed the peak of %d", g, shares, peak))
+				}
 			}
 		}
-	}
-	return stats, a.snapshotLocked(), errors.Join(errs...)
+	})
+	return stats, a.snapshotLocked(new(stackTable)), errors.Join(errs...)
 }
 
 // StreamCount returns the number of streams that the allocator still tracks.
-func (a *Allocator) StreamCount() int { return len(a.allStreams()) }
+func (a *Allocator) StreamCount() int {
+	streams := map[*Stream]bool{}
+	for _, h := range a.allHeaps(everyPool) {
+		streams[h.stream] = true
+	}
+	return len(streams)
+}
 
 func (h *heap) check() error {
 	listed := map[*node]bool{}

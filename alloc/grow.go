@@ -3,7 +3,6 @@ package alloc
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 
 	"github.com/segalloc/segalloc/device"
@@ -14,53 +13,27 @@ import (
 // taking and leaving memory. Busy neighbours must not put a failure off until the timeout.
 const maxRaces = 500
 
-// miss is an allocation that the cache could not serve at once. Its methods take their own locks.
-type miss struct {
-	*Allocator
-	heap *heap
-	request
-	wanted, least device.Size // segment sizes
-	reclaimed     bool
-	crowded       bool  // the last attempt lost to a segment that another goroutine was mapping
-	block         Block // the result
-}
-
-func (a *Allocator) allocSlow(h *heap, r request) (Block, error) {
-	m := miss{Allocator: a, heap: h, request: r}
-	h.reap(math.MaxUint64, new(obstacles))
-	if found, err := m.search(); found || err != nil {
-		return m.block, err
-	}
-	wanted, least := a.config.policy.segmentSizes(r)
-	m.wanted, m.least = wanted.RoundUp(a.info.Granularity), least.RoundUp(a.info.Granularity)
-
-	err := m.acquire()
-	if m.reclaimed {
-		a.count(&a.books.Reclaims)
-	}
-	return m.block, err
-}
-
 // acquire takes the steps that the package comment lists, from the second on.
 func (m *miss) acquire() error {
-	if m.fitsBeside(0) {
-		if m.config.policy == Lean {
-			m.reclaimed = m.makeRoom(m.wanted)
-		}
-		if done, err := m.grow(m.wanted); done || err != nil {
+	if m.fitsBeside(0, 0) {
+		if done, err := m.growOrBorrow(); done || err != nil {
 			return err
 		}
-		m.count(&m.books.AllocRetries)
+		if m.torch.ThrowOnOOM && m.overLimit() {
+			m.heap.pool.count(func(c *Counters) { c.OOMRejections++ })
+			return m.fail(m.heap.pool.explain(m.size, m.least, nil))
+		}
+		m.heap.pool.count(func(c *Counters) { c.AllocRetries++ })
 	}
 	for allocated := device.Size(math.MaxInt64); ; {
 		var left obstacles
-		if m.fitsBeside(0) {
-			m.count(&m.books.SyncAllStreams)
+		if m.fitsBeside(0, 0) {
+			m.heap.pool.count(func(c *Counters) { c.SyncAllStreams++ })
 			if done, err := m.squeeze(&left); done || err != nil {
 				return err
 			}
 		}
-		oom := m.describeOOM(m.size, left.err())
+		oom := m.heap.pool.explain(m.size, m.least, left.err())
 		if m.config.onOOM == nil || oom.Allocated >= allocated {
 			return m.fail(oom)
 		}
@@ -70,34 +43,74 @@ func (m *miss) acquire() error {
 	}
 }
 
-// fitsBeside reports whether there could be room if only so much else were
-// reserved. If not, releasing or waiting for the rest would be for nothing.
-func (m *miss) fitsBeside(taken device.Size) bool {
-	need := max(m.least, taken+m.rounded)
+// growOrBorrow is the attempt before the whole cache is asked for.
+func (m *miss) growOrBorrow() (done bool, err error) {
+	switch p := m.heap.pool; {
+	case p.lockstep:
+		done, err = m.catchUp()
+	case p.policy == Torch:
+		m.collectGarbage()
+	default:
+		done, err = m.economise()
+	}
+	if !done && err == nil {
+		done, err = m.grow(m.wanted)
+	}
+	if done || err != nil || m.torch.ThrowOnOOM && m.overLimit() {
+		return done, err
+	}
+	if m.borrow() {
+		return true, nil
+	}
+	if m.releaseOversize() {
+		return m.grow(m.wanted)
+	}
+	return false, nil
+}
+
+// borrow serves a request of the default pool's from a lent pool's cache.
+func (m *miss) borrow() bool {
+	if !m.heap.pool.isDefault() {
+		return false
+	}
+	for _, h := range m.allHeaps(func(p *Pool) bool { return p.lent }) {
+		if h.stream == m.heap.stream {
+			h.reap(math.MaxUint64, new(obstacles))
+			if found, _ := m.searchIn(h, (*heap).bestFit); found {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// overLimit reports whether a limit, rather than the device, stands in the way.
+func (m *miss) overLimit() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return need <= m.info.Capacity && (m.config.limit == 0 || need <= m.config.limit)
+	own, shared := m.heap.pool.room()
+	return m.least > min(own, shared)
 }
 
-func (a *Allocator) allocated() device.Size {
-	a.lockAll()
-	defer a.unlockAll()
-	return device.Size(a.total(bothKinds, allocatedBytes))
+// fitsBeside reports whether there could be room if only so much else were reserved,
+// in the pool and in all. If not, releasing or waiting for the rest would be for nothing.
+func (m *miss) fitsBeside(inPool, inAll device.Size) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return max(m.least, inPool+m.rounded) <= m.heap.pool.ceiling() &&
+		max(m.least, inAll+m.rounded) <= min(m.ceiling(), m.info.Capacity)
 }
 
-// search looks in the cache.
-func (m *miss) search() (found bool, err error) {
-	h := m.heap
-	h.mu.Lock()
-	defer h.unlock()
-	if err := h.checkOpen(); err != nil {
-		return false, err
+// liveBytes leaves out paused pools, whose blocks take no memory.
+func (m *miss) liveBytes() (inPool, inAll device.Size) {
+	m.lockAll()
+	defer m.unlockAll()
+	for _, p := range m.pools {
+		if !p.paused {
+			inAll += p.bytes(allocatedBytes)
+		}
 	}
-	n := h.free[m.kind].bestFit(m.rounded)
-	if n != nil {
-		m.block = h.carve(n, m.size, m.rounded)
-	}
-	return n != nil, nil
+	return m.heap.pool.bytes(allocatedBytes), inAll
 }
 
 // grow serves the request from a new segment. It reports false, with no error, if there is no room for one.
@@ -119,8 +132,19 @@ func (m *miss) grow(size device.Size) (done bool, err error) {
 	if err := h.checkOpen(); err != nil {
 		return false, err
 	}
-	m.block = h.carve(n, m.size, m.rounded)
+	m.take(n)
 	return true, nil
+}
+
+// donors chooses the pools whose idle segments could help: at its own limit, only the pool itself.
+func (m *miss) donors() poolFilter {
+	p := m.heap.pool
+	m.mu.Lock()
+	own, _ := p.room()
+	m.mu.Unlock()
+	return func(other *Pool) bool {
+		return other == p && !p.lockstep || m.least <= own && other.yields()
+	}
 }
 
 // squeeze releases all it can and tries again, until nothing is in flight any
@@ -130,21 +154,25 @@ func (m *miss) squeeze(left *obstacles) (done bool, err error) {
 	defer cancel()
 	alive, races := answered{}, 0
 	waitOut(ctx, left, func(now *obstacles) {
-		m.reapAll(now)
-		if done, err = m.search(); !done && err == nil {
-			m.reclaimed = m.releaseBriefly(alive, now) || m.reclaimed
+		donors := m.donors()
+		m.debug.flush()
+		m.reapAll(donors, now)
+		if done, err = m.searchAnywhere(); !done && err == nil {
+			m.reclaimed = m.releaseBriefly(donors, alive, now) || m.reclaimed
 			m.followUp(m.allReleasing(), now)
-			m.noteGrowth(now)
-			done, err = m.search()
+			m.noteGrowth(everyPool, now)
+			done, err = m.searchAnywhere()
 		}
 		if !done && err == nil {
 			unmaps, _ := m.releases()
-			done, err = m.grow(m.least)
-			if !now.waiting && races < maxRaces && (m.crowded || m.loosenedSince(unmaps, now.failure != nil)) {
+			if done, err = m.grow(m.least); !done && err == nil {
+				done = m.borrow()
+			}
+			if !now.waiting && races < maxRaces && (m.crowded || m.loosenedSince(donors, unmaps, now.failure != nil)) {
 				now.waiting, races = true, races+1
 			}
 		}
-		if done || err != nil || !m.fitsBeside(m.allocated()) {
+		if done || err != nil || !m.fitsBeside(m.liveBytes()) {
 			*now = obstacles{failure: now.failure} // nothing is worth waiting for
 		}
 	})
@@ -162,29 +190,26 @@ func (a *Allocator) releases() (finished uint64, underWay int) {
 // in the way of a failed attempt. A segment is looked for in the order in which
 // it travels, idle, releasing, unmapped, so it cannot slip between the looks.
 // If releases are failing, only the last counts.
-func (a *Allocator) loosenedSince(unmaps uint64, failing bool) bool {
-	idle := len(a.idleSegments())
+func (a *Allocator) loosenedSince(donors poolFilter, unmaps uint64, failing bool) bool {
+	idle := 0
+	for _, c := range a.idleSegments(donors) {
+		if !c.timeline().skips(c.since) {
+			idle++
+		}
+	}
 	finished, underWay := a.releases()
 	return finished != unmaps || !failing && idle+underWay > 0
 }
 
-func (a *Allocator) describeOOM(size device.Size, cause error) *OOMError {
-	e := &OOMError{Device: a.info, Requested: size, Cause: cause}
-	if free, err := a.dev.Available(); err == nil {
-		e.DeviceFree = free
-	} else {
-		e.Cause = errors.Join(cause, fmt.Errorf("asking for the device's free memory: %w", err))
-	}
-	a.lockAll()
-	defer a.unlockAll()
-	e.Limit, e.Reserved = a.config.limit, a.books.reserved.All.Current
-	e.Allocated = device.Size(a.total(bothKinds, allocatedBytes))
-	e.Pending = device.Size(a.total(bothKinds, activeBytes)) - e.Allocated
-	return e
-}
-
 func (m *miss) fail(e *OOMError) error {
-	m.count(&m.books.OOMs)
-	m.events.publish(m.events.record(nil, trace.Event{Action: trace.OOM, Stream: m.heap.stream.id, Size: m.rounded, DeviceFree: e.DeviceFree})...)
+	h := m.heap
+	h.pool.count(func(c *Counters) { c.OOMs++ })
+	m.events.publish(m.events.record(nil, trace.Event{
+		Action: trace.OOM, Stream: h.stream.id, Size: m.rounded, DeviceFree: e.DeviceFree, Pool: h.pool.name, Label: m.label,
+	})...)
+	m.config.log.Error("out of memory", "pool", e.Pool, "requested_bytes", int64(e.Requested), "reason", e.Reason.String(), "error", e)
+	if m.config.observer != nil {
+		m.config.observer(e, m.root().Snapshot())
+	}
 	return e
 }

@@ -11,27 +11,23 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-type heapState uint8
-
-const (
-	heapOpen    heapState = iota
-	heapRetired           // the stream is closed; its blocks can still be freed
-	heapClosed            // the allocator is closed
-)
-
 // nodesPerSlab is how many nodes a heap asks Go for at a time.
 const nodesPerSlab = 128
 
-// heap holds one stream's segments and blocks. Its methods need mu unless they say otherwise.
+// heap holds the segments and blocks of one stream in one pool. Its methods need
+// mu unless they say otherwise.
 type heap struct {
 	alloc  *Allocator
 	stream *Stream
+	pool   *Pool
 	policy Policy
+
+	smallestSplit [kinds]device.Size // the least surplus that is cut off a block rather than left in it
 
 	incoming int // segments being mapped for it; guarded by Allocator.mu
 
 	mu     sync.Mutex
-	state  heapState     // written under Allocator.mu too, so either lock may read it
+	direct bool          // requests need none of the slow path's checks and extras
 	outbox []trace.Event // for unlock to deliver
 	spare  *node         // unused nodes, linked by next
 	ledger ledger
@@ -43,6 +39,63 @@ type heap struct {
 	random   rand.PCG // treap priorities, which shape the trees and not their order
 
 	free [kinds]freeSet
+}
+
+// enrol sets up a heap that nobody else knows yet. It needs a.mu.
+func (h *heap) enrol(s *Stream, p *Pool) {
+	h.alloc, h.stream, h.pool, h.policy = p.alloc, s, p, p.policy
+	for k := range kinds {
+		h.smallestSplit[k] = p.smallestSplit(k)
+	}
+	h.refresh()
+	for _, c := range p.accounts() {
+		c.heaps = append(c.heaps, h)
+	}
+}
+
+// refresh needs every lock.
+func (h *heap) refresh() {
+	a := h.alloc
+	h.direct = h.checkOpen() == nil && h.stream.capture.Load() == nil && !a.config.stacks &&
+		(h.policy != Torch || a.parent == nil && a.tuning.Load().torch == TorchSettings{})
+}
+
+// checkOpen returns why h takes no requests now. It needs mu or Allocator.mu.
+func (h *heap) checkOpen() error {
+	p := h.pool
+	g := h.stream.capture.Load()
+	captured := g != nil && g.pool == p
+	switch {
+	case h.alloc.closed.Load():
+		return errAllocatorClosed
+	case h.stream.retired.Load():
+		return fmt.Errorf("alloc: stream %#x is %w", h.stream.id, ErrClosed)
+	case p.closed && !captured:
+		return fmt.Errorf("alloc: pool %q is %w", p.name, ErrClosed)
+	case p.paused:
+		return p.errPaused()
+	case p.graphs > 0 && !captured:
+		return fmt.Errorf("alloc: %w: pool %q serves only captures while it has graphs, whose launches write to its free memory", ErrInvalid, p.name)
+	}
+	return nil
+}
+
+// empty takes mu.
+func (h *heap) empty() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.segments) == 0
+}
+
+// nodes yields every node of every segment.
+func (h *heap) nodes(yield func(*node) bool) {
+	for _, seg := range h.segments {
+		for n := seg.first; n != nil; n = n.next {
+			if !yield(n) {
+				return
+			}
+		}
+	}
 }
 
 // unlock releases mu, then does what had to wait for that. It must not be used
@@ -74,18 +127,9 @@ func (h *heap) emit(action trace.Action, n *node) {
 }
 
 func (h *heap) post(action trace.Action, n *node) {
-	h.outbox = h.alloc.events.record(h.outbox, trace.Event{Action: action, Stream: h.stream.id, Addr: n.ptr, Size: n.requested})
-}
-
-func (h *heap) checkOpen() error {
-	switch h.state {
-	case heapOpen:
-		return nil
-	case heapRetired:
-		return fmt.Errorf("alloc: stream %#x is %w", h.stream.id, ErrClosed)
-	default:
-		return errAllocatorClosed
-	}
+	h.outbox = h.alloc.events.record(h.outbox, trace.Event{
+		Action: action, Stream: h.stream.id, Addr: n.ptr, Size: n.requested, Pool: h.pool.name, Label: n.note.labelName(),
+	})
 }
 
 func (h *heap) newNode() *node {
@@ -111,7 +155,7 @@ func (h *heap) recycle(n *node) { n.next, h.spare = h.spare, n }
 func (h *heap) adopt(seg *segment) *node {
 	n := h.newNode()
 	n.ptr, n.size, n.seg, n.kind, n.prev, n.next = seg.Addr, seg.Size, seg, seg.kind, nil, nil
-	seg.first, seg.index = n, len(h.segments)
+	seg.first, seg.index, seg.idleSince = n, len(h.segments), 0
 	h.segments = append(h.segments, seg)
 	h.free[n.kind].insert(n)
 	return n
@@ -131,15 +175,15 @@ func (h *heap) disown(seg *segment) {
 }
 
 // carve hands out the front of the free node n.
-func (h *heap) carve(n *node, requested, rounded device.Size) Block {
-	k := n.kind
+func (h *heap) carve(n *node, r request, smallestSplit device.Size, note *note) Block {
+	k, requested, rounded := n.kind, r.size, r.rounded
 	set := &h.free[k]
 	set.remove(n)
 	var fragments, fragmentBytes int64
 	if !n.whole() {
 		fragments, fragmentBytes = -1, -int64(n.size)
 	}
-	if surplus := n.size - rounded; surplus >= h.policy.smallestSplit(k) {
+	if surplus := n.size - rounded; surplus >= smallestSplit {
 		rest := h.newNode()
 		rest.ptr, rest.size, rest.seg, rest.kind = n.ptr.Add(rounded), surplus, n.seg, k
 		rest.prev, rest.next = n, n.next
@@ -150,7 +194,10 @@ func (h *heap) carve(n *node, requested, rounded device.Size) Block {
 		set.insert(rest)
 		fragments, fragmentBytes = fragments+1, fragmentBytes+int64(surplus)
 	}
-	n.state, n.requested = snapshot.Allocated, requested
+	n.state, n.requested, n.borrowed = snapshot.Allocated, requested, false
+	if note != nil {
+		n.setNote(note)
+	}
 	h.ledger.allocate(k, int64(n.size), int64(requested))
 	h.ledger.fragment(k, fragments, fragmentBytes)
 	h.emit(trace.Alloc, n)
@@ -160,6 +207,9 @@ func (h *heap) carve(n *node, requested, rounded device.Size) Block {
 // revoke takes a block from its owner. It stays active until complete.
 func (h *heap) revoke(n *node) {
 	n.gen++
+	if n.note != nil {
+		n.note.label.remove(n.requested)
+	}
 	h.ledger.requestFree(n.kind, int64(n.size))
 	h.emit(trace.FreeRequested, n)
 }
@@ -170,7 +220,9 @@ func (h *heap) complete(n *node) {
 	k := n.kind
 	set := &h.free[k]
 	h.ledger.completeFree(k, int64(n.size), int64(n.requested))
-	n.state = snapshot.Inactive
+	if n.state = snapshot.Inactive; n.note != nil {
+		n.note = nil
+	}
 
 	fragments, fragmentBytes := int64(1), int64(n.size)
 	if prev := n.prev; prev != nil && prev.state == snapshot.Inactive {
@@ -186,7 +238,7 @@ func (h *heap) complete(n *node) {
 	}
 	if n.whole() {
 		fragments, fragmentBytes = fragments-1, fragmentBytes-int64(n.size)
-		n.seg.idleSince = h.stream.timeline.now()
+		n.seg.idleSince, n.seg.idleAt = h.stream.timeline.now(), h.pool.searches.Load()
 	}
 	set.insert(n)
 	h.ledger.fragment(k, fragments, fragmentBytes)

@@ -28,7 +28,7 @@ var (
 )
 
 func eachPolicy(t *testing.T, test func(*testing.T, alloc.Option)) {
-	for _, p := range []alloc.Policy{alloc.Lean, alloc.Torch} {
+	for _, p := range []alloc.Policy{alloc.Lean, alloc.Tight, alloc.Torch} {
 		t.Run(p.String(), func(t *testing.T) { test(t, alloc.WithPolicy(p)) })
 	}
 }
@@ -118,14 +118,28 @@ func audit(a *alloc.Allocator) error {
 	if err != nil {
 		return err
 	}
+	for pool, s := range stats {
+		if err := auditPool(pool, s, snap); err != nil {
+			return fmt.Errorf("pool %q: %w", pool, err)
+		}
+	}
+	return nil
+}
+
+func auditPool(pool string, stats alloc.Stats, snap *snapshot.Snapshot) error {
 	var want alloc.Stats
 	var end device.Ptr
 	for _, seg := range snap.Segments {
+		if pool != "" && seg.Pool != pool {
+			continue
+		}
 		if seg.Addr < end {
 			return fmt.Errorf("segment %v overlaps the one before", seg.Addr)
 		}
 		end = seg.Addr
-		add(&want.Segment, &want.ReservedBytes, seg.Small, seg.Size)
+		if !seg.Paused {
+			add(&want.Segment, &want.ReservedBytes, seg.Small, seg.Size)
+		}
 		for _, b := range seg.Blocks {
 			if b.Addr != end || b.Size <= 0 || b.Size%512 != 0 || b.Requested > b.Size {
 				return fmt.Errorf("block %+v does not tile segment %v", b, seg.Addr)

@@ -25,7 +25,8 @@ type counts [gauges]int64
 // ledger is one heap's part of the statistics.
 //
 // Peaks are over all streams, yet a hit must touch nothing shared. So each heap
-// owns a share of every peak, and the shares add up to no more than the peak.
+// owns a share of every peak, and the shares add up to no more than the peak,
+// both within each pool and over all of them.
 // While every heap stays within its share, no peak can have been passed. A heap
 // that overdraws has the allocator settle: add all heaps up, raise the peaks
 // that were passed, and deal out the shares again.
@@ -93,8 +94,8 @@ func (a *Allocator) settle() {
 
 // settleLocked needs every lock.
 func (a *Allocator) settleLocked() {
-	for _, s := range a.streams {
-		l := &s.heap.ledger
+	for _, h := range a.heaps {
+		l := &h.ledger
 		if l.overdrawn >= 0 {
 			continue
 		}
@@ -102,31 +103,28 @@ func (a *Allocator) settleLocked() {
 		for k := range tallies {
 			for g := range gauges {
 				if l.room[k][g] < 0 {
-					a.deal(k, g, l)
+					a.deal(k, g, h)
 				}
 			}
 		}
 	}
 }
 
-// deal raises a peak if it has been passed, and shares out the room below it:
-// half evenly, and the rest to the heap that ran short. It needs every lock.
-func (a *Allocator) deal(k kind, g gauge, short *ledger) {
-	total := a.total(k, g)
-	peak := &a.books.peaks[k][g]
-	*peak = max(*peak, total)
-	room, heaps := *peak-total, int64(len(a.streams))
-	each := room / (2 * heaps)
-	for _, s := range a.streams {
-		s.heap.ledger.setRoom(k, g, each)
+// deal raises the peaks that have been passed, and shares out the room below
+// them: half evenly, and the rest to the heap that ran short. It needs every lock.
+func (a *Allocator) deal(k kind, g gauge, short *heap) {
+	left := a.headroom(k, g)
+	fair := left / int64(2*len(a.heaps))
+	var leftInPool int64
+	for _, p := range a.pools {
+		room, heaps := p.headroom(k, g), int64(len(p.heaps))
+		each := min(fair, room/max(2*heaps, 1))
+		for _, h := range p.heaps {
+			h.ledger.setRoom(k, g, each)
+		}
+		if left -= each * heaps; p == short.pool {
+			leftInPool = room - each*heaps
+		}
 	}
-	short.setRoom(k, g, room-each*(heaps-1))
-}
-
-// total needs every lock.
-func (a *Allocator) total(k kind, g gauge) (sum int64) {
-	for _, s := range a.streams {
-		sum += s.heap.ledger.value(k, g)
-	}
-	return sum
+	short.ledger.setRoom(k, g, short.ledger.room[k][g]+min(left, leftInPool))
 }

@@ -85,7 +85,7 @@ func TestStatsKeysAndResets(t *testing.T) {
 	require.NoError(t, r.EmptyCache())
 	stats := r.Stats()
 	flat := maps.Collect(stats.All())
-	assert.Len(t, flat, 9*3*4+6)
+	assert.Len(t, flat, 9*3*4+9)
 	for key, want := range map[string]device.Size{
 		"allocation.all.peak": 2, "allocated_bytes.small_pool.current": 1024, "requested_bytes.small_pool.current": 1000,
 		"reserved_bytes.all.peak": 22 * MiB, "reserved_bytes.large_pool.freed": 20 * MiB, "segment.all.current": 1,

@@ -25,12 +25,17 @@ func (r *rig) oom(size device.Size) *alloc.OOMError {
 func TestOOMErrorGivesTheFigures(t *testing.T) {
 	r := newRigOf(t, 200*MiB, torch, alloc.WithLimit(100*MiB))
 	r.free(r.alloc(80 * MiB))
-	r.alloc(30 * MiB)
+	b := r.alloc(30 * MiB)
+	seg, err := r.SegmentOf(b)
+	require.NoError(t, err)
 	oom := r.oom(60 * MiB)
 	assert.Equal(t, &alloc.OOMError{
-		Device: r.dev.Info(), Requested: 60 * MiB, Limit: 100 * MiB, Reserved: 80 * MiB, Allocated: 30 * MiB, DeviceFree: 120 * MiB,
+		Device: r.dev.Info(), Pool: "default", Requested: 60 * MiB, Reason: alloc.Fragmented, Limit: 100 * MiB,
+		Reserved: 80 * MiB, Allocated: 30 * MiB, Cached: 50 * MiB, DeviceFree: 120 * MiB,
+		Pinning: []alloc.BlockInfo{{Ptr: b.Ptr(), Size: 30 * MiB, Segment: seg}},
 	}, oom)
-	assert.EqualError(t, oom, "out of memory on sim:0: cannot allocate 60 MiB under a limit of 100 MiB: 80 MiB reserved, of which 30 MiB allocated; the device has 120 MiB free of 200 MiB")
+	assert.EqualError(t, oom, "out of memory on sim:0: cannot allocate 60 MiB under a limit of 100 MiB: fragmented "+
+		"(block 0x10000000000 (30 MiB) pins a segment of 80 MiB); 30 MiB live, 50 MiB cached; the device has 120 MiB free of 200 MiB")
 	assert.Equal(t, alloc.Counters{AllocRetries: 1, OOMs: 1, SyncAllStreams: 1, DeviceAllocs: 1}, r.Stats().Counters)
 
 	require.NoError(t, r.SetLimit(0))

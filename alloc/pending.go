@@ -12,6 +12,8 @@ import (
 type uses struct {
 	streams []streamUse
 	pins    []*Pin
+	graphs  []*Pin // they last as long as the program likes, so nothing waits for them
+	inquiry *Pin   // debug mode's
 	spoiled bool   // by a pin that is no longer listed
 	ticket  uint64 // heap.deferred at the free
 }
@@ -29,26 +31,47 @@ func (n *node) ensureUses() *uses {
 }
 
 // ended goes by what is known already, and makes no driver call.
-func (u *uses) ended() bool {
+func (u *uses) ended() bool { return u.workEnded() && (u.inquiry == nil || !u.inquiry.held()) }
+
+func (u *uses) inGraph() bool { return slices.ContainsFunc(u.graphs, (*Pin).held) }
+
+func (u *uses) workEnded() bool {
 	for _, use := range u.streams {
 		if !use.stream.timeline.passed(use.until) {
 			return false
 		}
 	}
-	return !slices.ContainsFunc(u.pins, (*Pin).held)
+	return !slices.ContainsFunc(u.pins, (*Pin).held) && !u.inGraph()
+}
+
+// note polls the work, and notes in left what has not ended.
+func (u *uses) note(left *obstacles) {
+	for _, use := range u.streams {
+		use.note(left)
+	}
+	for _, p := range u.pins {
+		if p.poll() {
+			left.holder(p.holder)
+		}
+	}
 }
 
 // RecordStream says that work on s uses b, as PyTorch's record_stream does. After
 // b is freed, it is not reused until s has finished all that was enqueued by then.
 // It does not order s after b's own stream: that is the caller's job.
+//
+// If s is being captured, b is not reused for as long as the graph lives.
 func (a *Allocator) RecordStream(b Block, s *Stream) error {
 	s, err := a.Resolve(s)
 	if err != nil {
 		return err
 	}
-	return a.withBlock(b, func(n *node) {
-		if n.heap == &s.heap {
-			return
+	return a.withBlock(b, func(n *node) error {
+		if p := n.heap.pool; p.paused {
+			return p.errPaused()
+		}
+		if g := s.capture.Load(); g != nil && g.hold(n) || n.heap.stream == s {
+			return nil
 		}
 		u := n.ensureUses()
 		// Streams that have closed since will touch nothing more.
@@ -56,6 +79,7 @@ func (a *Allocator) RecordStream(b Block, s *Stream) error {
 			return use.stream == s || use.stream.timeline.over()
 		})
 		u.streams = append(u.streams, streamUse{stream: s})
+		return nil
 	})
 }
 
@@ -65,7 +89,7 @@ func (h *heap) deferFree(n *node) {
 	for i := range u.streams {
 		u.streams[i].until = u.streams[i].stream.timeline.now()
 	}
-	if u.ended() {
+	if !h.inLockstep() && u.ended() {
 		h.endUses(n)
 		return
 	}
@@ -117,10 +141,7 @@ func (h *heap) condemn(seg *segment) {
 func (h *heap) reap(upTo uint64, left *obstacles) {
 	h.reaping.Lock()
 	h.mu.Lock()
-	waiting := make([]*uses, len(h.pending))
-	for i, n := range h.pending {
-		waiting[i] = n.uses
-	}
+	waiting := h.awaitable()
 	h.mu.Unlock()
 
 	// Newest first, so that one call per stream covers all its epochs.
@@ -144,11 +165,14 @@ func (h *heap) reap(upTo uint64, left *obstacles) {
 				left.holder(p.holder)
 			}
 		}
+		if u.inquiry != nil && u.ticket <= upTo && u.workEnded() && u.inquiry.held() {
+			left.holder(u.inquiry.holder)
+		}
 	}
 
 	h.mu.Lock()
 	h.pending = slices.DeleteFunc(h.pending, func(n *node) bool {
-		if !n.uses.ended() {
+		if !n.uses.ended() || h.inLockstep() && n.uses.ticket > upTo {
 			return false
 		}
 		h.endUses(n)
@@ -158,8 +182,24 @@ func (h *heap) reap(upTo uint64, left *obstacles) {
 	h.unlock()
 }
 
-func (a *Allocator) reapAll(left *obstacles) {
-	for _, s := range a.allStreams() {
-		s.heap.reap(math.MaxUint64, left)
+// awaitable returns the uses of the pending frees that end by themselves, oldest first.
+func (h *heap) awaitable() (list []*uses) {
+	for _, n := range h.pending {
+		if !n.uses.inGraph() {
+			list = append(list, n.uses)
+		}
+	}
+	return list
+}
+
+// inLockstep reports whether pending frees complete only at fixed points. It needs any lock.
+func (h *heap) inLockstep() bool { return !h.pool.reapsFreely() }
+
+// reapsFreely reports whether p's pending frees may complete at any moment. It needs any lock.
+func (p *Pool) reapsFreely() bool { return !p.lockstep || p.closed }
+
+func (a *Allocator) reapAll(chosen poolFilter, left *obstacles) {
+	for _, h := range a.allHeaps(chosen) {
+		h.reap(math.MaxUint64, left)
 	}
 }

@@ -36,6 +36,8 @@ func (p *Pin) Spoil() { p.state.CompareAndSwap(pinHeld, pinSpoiled) }
 
 func (p *Pin) held() bool { return p.state.Load() == pinHeld }
 
+func (p *Pin) failed() bool { return p.state.Load() == pinSpoiled }
+
 // poll is held, after giving the owner a chance to let go.
 func (p *Pin) poll() bool {
 	if p.check != nil && p.held() {
@@ -49,18 +51,22 @@ func (a *Allocator) Pin(b Block, p *Pin) error {
 	if p == nil {
 		return fmt.Errorf("alloc: %w: nil pin", ErrInvalid)
 	}
-	return a.withBlock(b, func(n *node) {
+	return a.withBlock(b, func(n *node) error {
+		if pool := n.heap.pool; pool.paused {
+			return pool.errPaused()
+		}
 		u := n.ensureUses()
 		// A long-lived block sees many pins: forget those that have ended.
 		for len(u.pins) > 0 && !u.pins[0].held() {
-			u.spoiled = u.spoiled || u.pins[0].state.Load() == pinSpoiled
+			u.spoiled = u.spoiled || u.pins[0].failed()
 			u.pins[0], u.pins = nil, u.pins[1:]
 		}
 		u.pins = append(u.pins, p)
+		return nil
 	})
 }
 
 // failed reports whether failed work has used the block. It needs the heap's lock.
 func (u *uses) failed() bool {
-	return u.spoiled || slices.ContainsFunc(u.pins, func(p *Pin) bool { return p.state.Load() == pinSpoiled })
+	return u.spoiled || slices.ContainsFunc(u.pins, (*Pin).failed) || slices.ContainsFunc(u.graphs, (*Pin).failed)
 }

@@ -16,15 +16,21 @@ const (
 	// Torch places blocks exactly as PyTorch's allocator does by default. It keeps
 	// every segment until memory runs out or the cache is emptied.
 	Torch
+	// Tight reserves the least, and pays for it with driver calls.
+	Tight
 )
 
-// String returns "lean" or "torch".
+func (p Policy) valid() bool { return p <= Tight }
+
+// String returns "lean", "tight" or "torch".
 func (p Policy) String() string {
 	switch p {
 	case Lean:
 		return "lean"
 	case Torch:
 		return "torch"
+	case Tight:
+		return "tight"
 	default:
 		return fmt.Sprintf("Policy(%d)", uint8(p))
 	}
@@ -32,12 +38,20 @@ func (p Policy) String() string {
 
 // ParsePolicy returns the policy with the given name.
 func ParsePolicy(name string) (Policy, error) {
-	for _, p := range []Policy{Lean, Torch} {
+	p, err := parsePolicy(name)
+	if err != nil {
+		return 0, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	return p, nil
+}
+
+func parsePolicy(name string) (Policy, error) {
+	for p := Lean; p.valid(); p++ {
 		if name == p.String() {
 			return p, nil
 		}
 	}
-	return 0, fmt.Errorf("%w: no policy %q: choose lean or torch", ErrInvalid, name)
+	return 0, fmt.Errorf("no policy %.40q: choose lean, tight or torch", name)
 }
 
 // kind keeps small and large blocks in separate segments.
@@ -55,9 +69,10 @@ const (
 	alignment     device.Size = 1 << alignmentBits
 	maxRequest    device.Size = 1 << 60 // from here on, sums of sizes could overflow
 
-	largestSmall  = device.MiB
-	segmentUnit   = 2 * device.MiB
-	sharedSegment = 20 * device.MiB // holds several blocks of middling size
+	largestSmall     = device.MiB
+	segmentUnit      = 2 * device.MiB
+	sharedSegment    = 20 * device.MiB // holds several blocks of middling size
+	smallestUnshared = 10 * device.MiB
 )
 
 // request is a size asked for, and what follows from it.
@@ -66,8 +81,9 @@ type request struct {
 	kind          kind
 }
 
-func newRequest(size device.Size) request {
-	r := request{size: size, rounded: (size + alignment - 1) &^ (alignment - 1)}
+// newRequest is for a block that must have room for padded bytes.
+func newRequest(size, padded device.Size) request {
+	r := request{size: size, rounded: (padded + alignment - 1) &^ (alignment - 1)}
 	if r.rounded > largestSmall {
 		r.kind = large
 	}
@@ -75,8 +91,11 @@ func newRequest(size device.Size) request {
 }
 
 // smallestSplit is the least surplus that is cut off a block rather than left in it.
-func (p Policy) smallestSplit(k kind) device.Size {
-	if p == Torch && k == large {
+func (p *Pool) smallestSplit(k kind) device.Size {
+	switch {
+	case p.noSplit:
+		return unlimited
+	case p.policy == Torch && k == large:
 		return largestSmall + alignment
 	}
 	return alignment
@@ -84,14 +103,23 @@ func (p Policy) smallestSplit(k kind) device.Size {
 
 // segmentSizes returns the size of segment to map for r, and the size to make
 // do with when memory is short.
-func (p Policy) segmentSizes(r request) (wanted, least device.Size) {
+func (p *Pool) segmentSizes(r request, torch *TorchSettings) (wanted, least device.Size) {
 	least = r.rounded.RoundUp(segmentUnit)
 	switch {
-	case r.kind == small || r.rounded >= sharedSegment/2:
+	case r.kind == small || r.rounded >= smallestUnshared:
 		return least, least
-	case p == Torch:
-		return sharedSegment, sharedSegment
-	default:
-		return (sharedSegment / r.rounded * r.rounded).RoundUp(segmentUnit), least
+	case p.policy == Torch:
+		return torch.largeSegment(), torch.largeSegment()
+	case p.noSplit:
+		return least, least
 	}
+	wanted = (sharedSegment / r.rounded * r.rounded).RoundUp(segmentUnit)
+	if p.lockstep {
+		return wanted, wanted
+	}
+	return wanted, least
 }
+
+func (h *heap) bestFit(r request) *node { return h.free[r.kind].bestFit(r.rounded) }
+
+func (h *heap) place(r request) *node { return h.bestFit(r) }

@@ -30,14 +30,14 @@ type backoff struct {
 func (a *Allocator) makeRoom(size device.Size) bool {
 	a.mu.Lock()
 	highWater := a.highWater
-	excess := a.books.reserved.All.Current + a.promised + size - highWater
-	patient := time.Now().After(a.backoff.until)
+	excess := a.reserved.All.Current + a.promised + size - highWater
+	patient := a.patienceLeft() > 0
 	a.mu.Unlock()
 	if excess <= 0 {
 		return false
 	}
-	a.reapAll(new(obstacles))
-	idle := slices.DeleteFunc(a.idleSegments(), func(c candidate) bool {
+	a.reapAll((*Pool).thrifty, new(obstacles))
+	idle := slices.DeleteFunc(a.idleSegments((*Pool).thrifty), func(c candidate) bool {
 		_, forGood := a.heldBy(c.segment, nil)
 		return forGood
 	})
@@ -63,32 +63,50 @@ func victims(idle []candidate, excess, spared device.Size) (picked []candidate) 
 	return picked
 }
 
+func (m *miss) economise() (bool, error) {
+	m.reclaimed = m.makeRoom(m.wanted)
+	return false, nil
+}
+
 // releasePatiently is release for when failing costs only memory.
-func (a *Allocator) releasePatiently(candidates []candidate) bool {
-	if len(candidates) == 0 {
-		return false
+func (a *Allocator) releasePatiently(candidates []candidate) (released bool) {
+	if len(candidates) > 0 {
+		a.patiently(func(ctx context.Context, left *obstacles) { released = a.release(ctx, candidates, answered{}, left) })
 	}
+	return released
+}
+
+// patienceLeft returns how long a wait that only saves memory may take now. It needs a.mu.
+func (a *Allocator) patienceLeft() time.Duration {
+	if a.captures > 0 || time.Now().Before(a.backoff.until) {
+		return 0
+	}
+	return a.config.patience
+}
+
+// patiently makes such a wait, and backs off if it runs out.
+func (a *Allocator) patiently(wait func(context.Context, *obstacles)) {
 	a.mu.Lock()
-	patience := a.config.patience
-	if time.Now().Before(a.backoff.until) {
-		patience = 0
-	}
+	patience := a.patienceLeft()
 	a.mu.Unlock()
 
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	var left obstacles
-	released := a.release(ctx, candidates, answered{}, &left)
+	wait(ctx, &left)
+	if patience == 0 {
+		return
+	}
 
 	a.mu.Lock()
-	defer a.mu.Unlock()
-	switch b := &a.backoff; {
-	case patience == 0:
-	case left.waiting:
-		b.factor = min(max(2*b.factor, shortestBackoff), longestBackoff)
+	b := &a.backoff
+	if b.factor = min(max(2*b.factor, shortestBackoff), longestBackoff); left.waiting {
 		b.until = time.Now().Add(b.factor * patience)
-	default:
+	} else {
 		b.factor = 0
 	}
-	return released
+	a.mu.Unlock()
+	if left.waiting {
+		a.config.log.Info("stopped waiting to save memory", "patience", patience, "error", left.err())
+	}
 }

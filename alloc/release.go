@@ -13,30 +13,35 @@ import (
 // and may be taken again, until retire.
 type candidate struct {
 	*segment
+	heap  *heap // the segment's at that time
 	since epoch
+	age   uint64 // searches of its pool since then
 }
 
 func (c candidate) timeline() *timeline { return &c.heap.stream.timeline }
 
-// idleSegments appends h's to list.
+// idleSegments appends h's to list, unless they must stay.
 func (h *heap) idleSegments(list []candidate) []candidate {
 	h.mu.Lock()
 	defer h.unlock()
+	if h.pool.anchored() {
+		return list
+	}
 	for _, seg := range h.segments {
 		if seg.spoilage > 0 {
 			h.condemn(seg)
 		}
 		if seg.idle() {
-			list = append(list, candidate{seg, seg.idleSince})
+			list = append(list, candidate{seg, h, seg.idleSince, h.pool.searches.Load() - seg.idleAt})
 		}
 	}
 	return list
 }
 
-// idleSegments lists those of all streams: largest first, then oldest.
-func (a *Allocator) idleSegments() (list []candidate) {
-	for _, s := range a.allStreams() {
-		list = s.heap.idleSegments(list)
+// idleSegments lists those of the chosen pools: largest first, then oldest.
+func (a *Allocator) idleSegments(chosen poolFilter) (list []candidate) {
+	for _, h := range a.allHeaps(chosen) {
+		list = h.idleSegments(list)
 	}
 	slices.SortFunc(list, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(x.ID, y.ID)) })
 	return list
@@ -155,7 +160,7 @@ func abandoned(seg *segment, by *Watch) error {
 // noteProgress notes what a retired segment is waiting for. It needs a.mu.
 func (s *segment) noteProgress(left *obstacles) {
 	if s.phase != recalling {
-		left.waiting = left.waiting || s.phase != unmapped
+		left.waiting = left.waiting || s.phase != unmapped && s.phase != evicted
 		return
 	}
 	if s.unmapErr != nil {
@@ -193,48 +198,4 @@ func (a *Allocator) followUp(retired []*segment, left *obstacles) {
 func (a *Allocator) awaitUnmapped(ctx context.Context, left *obstacles) {
 	retired := a.allReleasing()
 	waitOut(ctx, left, func(now *obstacles) { a.followUp(retired, now) })
-}
-
-// EmptyCache gives every idle segment back to the device. It waits for the frees
-// that are pending, and for streams and watchers to be done with those segments.
-// If the timeout ends first, it has released what it could, and returns a [*BusyError].
-func (a *Allocator) EmptyCache() error {
-	if err := a.checkOpen(); err != nil {
-		return err
-	}
-	a.count(&a.books.SyncAllStreams)
-	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
-	defer cancel()
-
-	// Frees made from here on are not waited for, or a busy program could keep this going.
-	streams := a.allStreams()
-	upTo := make([]uint64, len(streams))
-	for i, s := range streams {
-		s.heap.mu.Lock()
-		upTo[i] = s.heap.deferred
-		s.heap.mu.Unlock()
-	}
-	var left obstacles
-	alive := answered{}
-	waitOut(ctx, &left, func(now *obstacles) {
-		for i, s := range streams {
-			s.heap.reap(upTo[i], now)
-		}
-		if now.waiting {
-			a.releaseBriefly(alive, new(obstacles)) // one hung stream must not hold up the rest
-		}
-	})
-	a.release(ctx, a.idleSegments(), alive, &left)
-	a.awaitUnmapped(ctx, &left)
-	if err := left.err(); err != nil {
-		return fmt.Errorf("alloc: emptying the cache: %w", err)
-	}
-	return nil
-}
-
-// releaseBriefly spends one round on releasing every idle segment.
-func (a *Allocator) releaseBriefly(alive answered, left *obstacles) bool {
-	ctx, cancel := context.WithTimeout(context.Background(), round)
-	defer cancel()
-	return a.release(ctx, a.idleSegments(), alive, left)
 }

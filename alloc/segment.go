@@ -1,8 +1,10 @@
 package alloc
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
@@ -16,6 +18,7 @@ type Segment struct {
 	Device int // the device's ordinal
 	Addr   device.Ptr
 	Size   device.Size
+	Pool   string // the name of its pool
 }
 
 // String formats s as in "segment 3 (0x7f0000000000, 2 MiB)".
@@ -30,23 +33,29 @@ const (
 	recalling        // watchers still hold it; also where it rests after a failed unmap
 	unmapping
 	unmapped
+	evicted // a paused segment's end: out of service, and still in its heap
 )
 
 type segment struct {
 	Segment
-	heap *heap
+	pool *Pool
 	kind kind
+	heap *heap // changed only while the segment is idle, under every lock
 
 	// Guarded by heap.mu.
-	first     *node // nil while the segment is not in the heap
-	index     int   // in heap.segments
-	idleSince epoch // when it last became one free block
-	spoilage  int   // blocks that failed work may still write to
-	spoiled   bool  // idle, and kept out of the free set because of them
+	first     *node  // nil while the segment is not in the heap
+	index     int    // in heap.segments
+	idleSince epoch  // when it last became one free block
+	idleAt    uint64 // pool.searches then
+	spoilage  int    // blocks that failed work may still write to
+	spoiled   bool   // idle, and kept out of the free set because of them
 
 	// Guarded by Allocator.mu.
 	phase    phase
+	backed   bool // it has memory, and counts as reserved
+	pausing  bool // it is to keep its addresses and its blocks
 	leases   []*Lease
+	keepers  []keeper
 	unmapErr error
 }
 
@@ -56,19 +65,30 @@ func (s *segment) idle() bool {
 }
 
 func (s *segment) event(action trace.Action) trace.Event {
-	return trace.Event{Action: action, Stream: s.heap.stream.id, Addr: s.Addr, Size: s.Size}
+	return trace.Event{Action: action, Stream: s.heap.stream.id, Addr: s.Addr, Size: s.Size, Pool: s.Pool}
 }
+
+var errCrowded = errors.New("the room under the limit is promised to others")
 
 // mapSegment maps a segment for h and tells subscribers and watchers. On
 // success the caller owes h.incoming a decrement. It takes its own locks.
 func (a *Allocator) mapSegment(h *heap, k kind, size device.Size) (*segment, error) {
-	if err := a.promise(h, size); err != nil {
+	a.mu.Lock()
+	err := h.checkOpen()
+	if err == nil {
+		err = h.pool.promise(size)
+	}
+	if err != nil {
+		a.mu.Unlock()
 		return nil, err
 	}
+	h.incoming++
+	a.mu.Unlock()
+
 	addr, err := a.dev.Map(size)
 
 	a.mu.Lock()
-	a.promised -= size
+	h.pool.addPromised(-size)
 	if err != nil {
 		h.incoming--
 		a.mu.Unlock()
@@ -81,16 +101,23 @@ func (a *Allocator) mapSegment(h *heap, k kind, size device.Size) (*segment, err
 		}
 	}
 	a.lastID++
-	seg := &segment{Segment: Segment{a.lastID, a.info.Ordinal, addr, size}, heap: h, kind: k}
+	seg := &segment{Segment: Segment{a.lastID, a.info.Ordinal, addr, size, h.pool.name}, pool: h.pool, heap: h, kind: k}
 	a.segments.Put(addr, size, seg)
-	a.books.DeviceAllocs++
-	a.books.segments.change(k, 1)
-	a.books.reserved.change(k, size)
-	a.highWater = max(a.highWater, a.books.reserved.All.Current)
-	events := a.events.record(nil, seg.event(trace.SegmentAlloc))
+	seg.setBacked(true)
+	a.announceAndUnlock(seg)
+	return seg, nil
+}
+
+// announceAndUnlock puts segments in service, and tells subscribers and watchers. It needs a.mu, and releases it.
+func (a *Allocator) announceAndUnlock(segments ...*segment) {
+	var events []trace.Event
 	watches := a.watches
-	for _, w := range watches {
-		w.offer(seg)
+	for _, seg := range segments {
+		seg.phase, seg.pausing, seg.unmapErr = inService, false, nil
+		events = a.events.record(events, seg.event(trace.SegmentAlloc))
+		for _, w := range watches {
+			w.offer(seg)
+		}
 	}
 	a.mu.Unlock()
 
@@ -98,78 +125,88 @@ func (a *Allocator) mapSegment(h *heap, k kind, size device.Size) (*segment, err
 	for _, w := range watches {
 		w.watcher.Flush()
 	}
-	return seg, nil
+	for _, seg := range segments {
+		a.logSegment("segment mapped", seg)
+	}
 }
 
-var errCrowded = errors.New("the room under the limit is promised to others")
-
-// promise sets size bytes aside under the limit.
-func (a *Allocator) promise(h *heap, size device.Size) error {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if err := h.checkOpen(); err != nil {
-		return err
-	}
-	if limit := a.config.limit; limit > 0 {
-		switch room := limit - a.books.reserved.All.Current; {
-		case size > room:
-			return ErrOutOfMemory
-		case size > room-a.promised:
-			return errCrowded
-		}
-	}
-	a.promised += size
-	h.incoming++
-	return nil
+func (a *Allocator) logSegment(message string, seg *segment) {
+	a.config.log.LogAttrs(context.Background(), slog.LevelDebug, message,
+		slog.Uint64("id", uint64(seg.ID)), slog.String("pool", seg.Pool), slog.Int64("bytes", int64(seg.Size)))
 }
 
 // retire takes a segment out of the cache if it is still idle and its stream is
 // done with it, and starts it on its way to being unmapped. It takes its own locks.
 func (a *Allocator) retire(seg *segment) bool {
-	h := seg.heap
 	a.mu.Lock()
+	h := seg.heap
 	h.mu.Lock()
-	ok := seg.idle() && h.stream.timeline.passed(seg.idleSince)
+	ok := seg.idle() && !seg.pool.anchored() && !seg.pausing && h.stream.timeline.passed(seg.idleSince)
 	if ok {
-		h.disown(seg)
+		a.unlist(seg)
 	}
 	h.mu.Unlock()
 	if !ok {
 		a.mu.Unlock()
 		return false
 	}
-	seg.phase = announcing
+	if h.stream.finished || h.pool.closed {
+		a.forgetEmpty()
+	}
+	a.withdrawAndUnlock(seg)
+	return true
+}
+
+// unlist moves an idle segment from the cache to a.releasing. It needs a.mu and the heap's lock.
+func (a *Allocator) unlist(seg *segment) {
+	seg.heap.disown(seg)
 	a.segments.Delete(seg.Addr)
 	a.releasing = append(a.releasing, seg)
-	a.forgetIfEmpty(h.stream)
+}
+
+// withdrawAndUnlock tells subscribers and watchers that seg is going, and takes
+// its memory away if none holds it. It needs a.mu, and releases it.
+func (a *Allocator) withdrawAndUnlock(seg *segment) {
+	seg.phase = announcing
 	events := a.events.record(nil, seg.event(trace.SegmentFree))
 	a.mu.Unlock()
 
 	a.events.publish(events...)
+	a.logSegment("segment released", seg)
 
 	a.mu.Lock()
 	seg.phase = recalling
 	seg.recall()
 	a.unmapAndUnlock(seg)
-	return true
 }
 
-// unmapAndUnlock unmaps seg if it is retired and nobody holds it. It needs a.mu, and releases it.
+// unmapAndUnlock takes seg's memory away if it has been withdrawn and nobody
+// holds it. It needs a.mu, and releases it.
 func (a *Allocator) unmapAndUnlock(seg *segment) {
 	defer a.mu.Unlock()
 	if seg.phase != recalling || len(seg.leases) > 0 {
 		return
 	}
 	seg.phase = unmapping
+	pager, pages := a.dev.(device.Pager)
+	unmap, keepAddresses := a.dev.Unmap, pages && (seg.pausing || seg.kept())
+	if keepAddresses {
+		unmap = pager.Evict
+	}
 	a.mu.Unlock()
-	err := a.dev.Unmap(seg.Addr)
+	err := unmap(seg.Addr)
 	a.mu.Lock()
 	switch {
 	case seg.phase == unmapped:
 	case err != nil:
 		seg.phase, seg.unmapErr = recalling, fmt.Errorf("unmapping %v: %w", seg.Segment, err)
+	case seg.pausing:
+		seg.phase, seg.unmapErr = evicted, nil
+		seg.setBacked(false)
 	default:
-		a.bookUnmap(seg)
+		if a.bookUnmap(seg); keepAddresses {
+			a.vacated = append(a.vacated, seg)
+		}
 	}
 }
 
@@ -177,8 +214,5 @@ func (a *Allocator) unmapAndUnlock(seg *segment) {
 func (a *Allocator) bookUnmap(seg *segment) {
 	seg.phase = unmapped
 	a.releasing = slices.DeleteFunc(a.releasing, func(s *segment) bool { return s == seg })
-	a.unmaps++
-	a.books.DeviceFrees++
-	a.books.segments.change(seg.kind, -1)
-	a.books.reserved.change(seg.kind, -seg.Size)
+	seg.setBacked(false)
 }

@@ -45,6 +45,9 @@ type Stats struct {
 	RequestedBytes     BySize[device.Size] // active bytes, before rounding
 	InactiveSplitBytes BySize[device.Size]
 	ReservedBytes      BySize[device.Size] // in segments, until they are unmapped
+	// PausedBytes is in segments that have given their memory back. They do not
+	// count as segments or as reserved; their blocks count as before.
+	PausedBytes device.Size
 
 	Counters
 }
@@ -53,10 +56,14 @@ type Stats struct {
 type Counters struct {
 	AllocRetries   int64 // allocations that could not map a segment at their first try
 	OOMs           int64 // allocations that failed
+	OOMRejections  int64 // those of them that failed early, under TorchSettings.ThrowOnOOM
 	SyncAllStreams int64 // times that the whole cache was asked for, by EmptyCache or a retry
 	DeviceAllocs   int64 // segments mapped
 	DeviceFrees    int64 // segments unmapped
-	Reclaims       int64 // allocations that released idle segments first; PyTorch has no such counter
+
+	// PyTorch has no such counters.
+	Reclaims  int64 // allocations that released idle segments first
+	Handovers int64 // idle segments that one stream took over from another
 }
 
 // All yields every statistic under its key in torch.cuda.memory_stats,
@@ -70,7 +77,8 @@ func (s *Stats) All() iter.Seq2[string, int64] {
 			s.ReservedBytes.each("reserved_bytes", yield) &&
 			yield("num_alloc_retries", s.AllocRetries) && yield("num_ooms", s.OOMs) &&
 			yield("num_sync_all_streams", s.SyncAllStreams) && yield("num_device_alloc", s.DeviceAllocs) &&
-			yield("num_device_free", s.DeviceFrees) && yield("num_reclaims", s.Reclaims)
+			yield("num_device_free", s.DeviceFrees) && yield("num_oom_rejections", s.OOMRejections) &&
+			yield("num_reclaims", s.Reclaims) && yield("num_handovers", s.Handovers) && yield("paused_bytes", int64(s.PausedBytes))
 	}
 }
 
@@ -82,51 +90,57 @@ func (p *BySize[T]) each(name string, yield func(string, int64) bool) bool {
 	return one(name+".all.", p.All) && one(name+".small_pool.", p.Small) && one(name+".large_pool.", p.Large)
 }
 
-// books is the part of the statistics that is not in the heaps' ledgers. Allocator.mu guards it.
-type books struct {
-	Counters
-	segments BySize[int64]
-	reserved BySize[device.Size]
-
-	peaks   [tallies]counts
-	added   [kinds]counts // by heaps that are gone
-	atReset [kinds]counts // the gauges when the sums last started from zero
-}
-
-// Stats returns the statistics at one moment.
+// Stats returns the statistics of all the device's pools at one moment.
+// Pinned host memory has its own: see [Allocator.HostPool].
 func (a *Allocator) Stats() Stats {
 	a.lockAll()
 	defer a.unlockAll()
-	return a.statsLocked()
+	return a.statsOf(&a.account, everyPool)
 }
 
-// statsLocked needs every lock.
-func (a *Allocator) statsLocked() Stats {
-	a.settleLocked()
-	return Stats{
-		Allocation:         gather[int64](a, allocations),
-		Active:             gather[int64](a, activeBlocks),
-		InactiveSplit:      gather[int64](a, fragmentBlocks),
-		Segment:            a.books.segments,
-		AllocatedBytes:     gather[device.Size](a, allocatedBytes),
-		ActiveBytes:        gather[device.Size](a, activeBytes),
-		RequestedBytes:     gather[device.Size](a, requestedBytes),
-		InactiveSplitBytes: gather[device.Size](a, fragmentBytes),
-		ReservedBytes:      a.books.reserved,
-		Counters:           a.books.Counters,
+// Stats returns the pool's statistics at one moment. Blocks that it has lent count here.
+func (p *Pool) Stats() Stats {
+	if p == nil || p.alloc == nil {
+		return Stats{}
 	}
+	p.alloc.lockAll()
+	defer p.alloc.unlockAll()
+	return p.alloc.statsOf(&p.account, p.is)
 }
 
-func gather[T ~int64](a *Allocator, g gauge) (p BySize[T]) {
-	p.All.Peak = T(a.books.peaks[bothKinds][g])
+// statsOf needs every lock.
+func (a *Allocator) statsOf(c *account, pools poolFilter) Stats {
+	a.settleLocked()
+	s := Stats{
+		Allocation:         gather[int64](c, allocations),
+		Active:             gather[int64](c, activeBlocks),
+		InactiveSplit:      gather[int64](c, fragmentBlocks),
+		Segment:            c.mapped,
+		AllocatedBytes:     gather[device.Size](c, allocatedBytes),
+		ActiveBytes:        gather[device.Size](c, activeBytes),
+		RequestedBytes:     gather[device.Size](c, requestedBytes),
+		InactiveSplitBytes: gather[device.Size](c, fragmentBytes),
+		ReservedBytes:      c.reserved,
+		Counters:           c.counters,
+	}
+	for _, p := range a.pools {
+		if p.paused && pools(p) {
+			s.PausedBytes += p.evictedBytes()
+		}
+	}
+	return s
+}
+
+func gather[T ~int64](c *account, g gauge) (p BySize[T]) {
+	p.All.Peak = T(c.peaks[bothKinds][g])
 	for k := range kinds {
-		added := a.books.added[k][g]
-		for _, s := range a.streams {
-			added += s.heap.ledger.added[k][g]
+		added := c.added[k][g]
+		for _, h := range c.heaps {
+			added += h.ledger.added[k][g]
 		}
 		s := p.in(k)
-		s.Current, s.Peak, s.Allocated = T(a.total(k, g)), T(a.books.peaks[k][g]), T(added)
-		s.Freed = T(a.books.atReset[k][g]) + s.Allocated - s.Current
+		s.Current, s.Peak, s.Allocated = T(c.total(k, g)), T(c.peaks[k][g]), T(added)
+		s.Freed = T(c.atReset[k][g]) + s.Allocated - s.Current
 		p.All.Current += s.Current
 		p.All.Allocated += s.Allocated
 		p.All.Freed += s.Freed
@@ -134,42 +148,56 @@ func gather[T ~int64](a *Allocator, g gauge) (p BySize[T]) {
 	return p
 }
 
-// ResetPeakStats sets every peak to its current value. Placement is not affected.
+// eachAccount calls f, under every lock, with the allocator's account and with each pool's.
+func (a *Allocator) eachAccount(f func(*account)) {
+	f(&a.account)
+	for _, p := range a.pools {
+		f(&p.account)
+	}
+}
+
+// ResetPeakStats sets every peak to its current value, in every pool and label. Placement is not affected.
 func (a *Allocator) ResetPeakStats() {
+	if a.host != nil {
+		a.host.ResetPeakStats()
+	}
 	a.lockAll()
 	defer a.unlockAll()
+	a.labels.resetPeaks()
+	a.eachAccount(func(c *account) {
+		c.peaks = [tallies]counts{}
+		for k := range tallies {
+			mapped, reserved := c.mapped.in(k), c.reserved.in(k)
+			mapped.Peak, reserved.Peak = mapped.Current, reserved.Current
+		}
+	})
 	for k := range tallies {
 		for g := range gauges {
-			a.books.peaks[k][g] = 0
-			a.deal(k, g, &a.standard.heap.ledger)
+			a.deal(k, g, &a.standard.heap)
 		}
-		segments, reserved := a.books.segments.in(k), a.books.reserved.in(k)
-		segments.Peak, reserved.Peak = segments.Current, reserved.Current
 	}
 }
 
-// ResetAccumulatedStats sets every Allocated and Freed sum, and every counter, to zero.
+// ResetAccumulatedStats sets every Allocated and Freed sum, and every counter, to zero, in every pool.
 func (a *Allocator) ResetAccumulatedStats() {
+	if a.host != nil {
+		a.host.ResetAccumulatedStats()
+	}
 	a.lockAll()
 	defer a.unlockAll()
-	a.books.Counters, a.books.added = Counters{}, [kinds]counts{}
-	for _, s := range a.streams {
-		s.heap.ledger.added = [kinds]counts{}
+	for _, h := range a.heaps {
+		h.ledger.added = [kinds]counts{}
 	}
-	for k := range kinds {
-		for g := range gauges {
-			a.books.atReset[k][g] = a.total(k, g)
+	a.eachAccount(func(c *account) {
+		c.counters, c.added = Counters{}, [kinds]counts{}
+		for k := range kinds {
+			for g := range gauges {
+				c.atReset[k][g] = c.total(k, g)
+			}
 		}
-	}
-	for k := range tallies {
-		segments, reserved := a.books.segments.in(k), a.books.reserved.in(k)
-		segments.Allocated, segments.Freed, reserved.Allocated, reserved.Freed = 0, 0, 0, 0
-	}
-}
-
-// count adds one to a counter in a.books.
-func (a *Allocator) count(counter *int64) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	*counter++
+		for k := range tallies {
+			mapped, reserved := c.mapped.in(k), c.reserved.in(k)
+			mapped.Allocated, mapped.Freed, reserved.Allocated, reserved.Freed = 0, 0, 0, 0
+		}
+	})
 }

@@ -13,8 +13,12 @@ import (
 // Stream is a device stream that an allocator knows. It has its own cache and
 // its own lock, so goroutines on different streams do not wait for each other.
 type Stream struct {
-	heap     heap
+	heap     heap                    // in the default pool
+	others   atomic.Pointer[[]*heap] // in other pools; replaced under Allocator.mu
 	timeline timeline
+
+	capture    atomic.Pointer[Graph] // written under every lock
+	enqueueing atomic.Int32          // calls that have checked their blocks, and not yet reached the device
 
 	raw      device.Stream
 	id       device.StreamID
@@ -26,10 +30,49 @@ type Stream struct {
 // addStream needs a.mu.
 func (a *Allocator) addStream(raw device.Stream, owned bool) *Stream {
 	s := &Stream{raw: raw, id: raw.ID(), owned: owned}
-	s.heap.alloc, s.heap.stream, s.heap.policy = a, s, a.config.policy
+	s.others.Store(new([]*heap))
+	s.heap.enrol(s, a.pools[0])
 	s.timeline.stream = raw
 	a.streams = append(a.streams, s)
 	return s
+}
+
+// heapIn returns the stream's heap in p, which it makes on first use. It takes its own locks.
+func (s *Stream) heapIn(p *Pool) (*heap, error) {
+	if h := s.findHeap(p); h != nil {
+		return h, nil
+	}
+	p.alloc.mu.Lock()
+	defer p.alloc.mu.Unlock()
+	if h := s.findHeap(p); h != nil {
+		return h, nil
+	}
+	h := &heap{alloc: p.alloc, stream: s, pool: p}
+	if err := h.checkOpen(); err != nil {
+		return nil, err
+	}
+	h.enrol(s, p)
+	others := append(slices.Clip(*s.others.Load()), h)
+	s.others.Store(&others)
+	return h, nil
+}
+
+func (s *Stream) findHeap(p *Pool) *heap {
+	if s.heap.pool == p {
+		return &s.heap
+	}
+	for _, h := range *s.others.Load() {
+		if h.pool == p {
+			return h
+		}
+	}
+	return nil
+}
+
+// dropHeap needs a.mu.
+func (s *Stream) dropHeap(h *heap) {
+	others := slices.DeleteFunc(slices.Clone(*s.others.Load()), func(other *heap) bool { return other == h })
+	s.others.Store(&others)
 }
 
 // DefaultStream returns the device's default stream.
@@ -118,13 +161,14 @@ func (s *Stream) Close() error {
 	if s == nil || s.raw == nil || s == s.heap.alloc.standard {
 		return nil
 	}
-	h, a := &s.heap, s.heap.alloc
-	a.mu.Lock()
-	h.mu.Lock()
-	h.state = max(h.state, heapRetired)
-	s.retired.Store(true)
-	h.mu.Unlock()
-	a.mu.Unlock()
+	a := s.heap.alloc
+	if err := a.change(func() error {
+		err := s.checkNotCapturing()
+		s.retired.Store(s.retired.Load() || err == nil)
+		return err
+	}); err != nil {
+		return err
+	}
 
 	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
 	defer cancel()
@@ -132,23 +176,15 @@ func (s *Stream) Close() error {
 		return fmt.Errorf("alloc: closing a stream: %w", err)
 	}
 	// Nobody can use its cache now. What does not go at once goes with the next release.
-	a.releasePatiently(h.idleSegments(nil))
+	a.releasePatiently(slices.DeleteFunc(a.idleSegments((*Pool).yields), func(c candidate) bool { return c.heap.stream != s }))
 	return nil
 }
 
 // finish waits for a stream that takes no more work, and frees its driver objects.
 func (s *Stream) finish(ctx context.Context) error {
-	t := &s.timeline
-	last := t.now()
-	var left obstacles
-	waitOut(ctx, &left, func(now *obstacles) {
-		if now.fail(t.advance(last)); now.failure == nil && !t.passed(last) {
-			now.stream(s.id)
-		}
-	})
-	failure := left.err()
+	failure := awaitUses(ctx, usesUpToNow(s))
 	if failure == nil {
-		failure = t.end()
+		failure = s.timeline.end()
 	}
 	if failure == nil && s.owned {
 		failure = unlessFault(s.raw.Close())
@@ -160,28 +196,8 @@ func (s *Stream) finish(ctx context.Context) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	s.finished = true
-	a.forgetIfEmpty(s)
+	a.forgetEmpty()
 	return nil
-}
-
-// forgetIfEmpty drops a closed stream once it has no segment. It needs a.mu.
-func (a *Allocator) forgetIfEmpty(s *Stream) {
-	h := &s.heap
-	if !s.finished || s == a.standard || h.incoming > 0 {
-		return
-	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	i := slices.Index(a.streams, s)
-	if i < 0 || len(h.segments) > 0 {
-		return
-	}
-	a.streams = slices.Delete(a.streams, i, i+1)
-	for k := range kinds {
-		for g := range gauges {
-			a.books.added[k][g] += h.ledger.added[k][g]
-		}
-	}
 }
 
 // allStreams returns a copy of a.streams. It takes a.mu.

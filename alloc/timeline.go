@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // epoch is a stretch of a stream's work. Recording an event ends one.
@@ -32,6 +34,7 @@ type timeline struct {
 	done    atomic.Uint64         // epochs below this have finished
 	covered atomic.Uint64         // epochs below this have an event
 	fault   atomic.Pointer[error] // why the stream died, if it has
+	muted   atomic.Int32          // captures that a record would break or join; raised under recording
 	stream  device.Stream
 
 	recording sync.Mutex // held round a record, and taken before mu
@@ -55,7 +58,7 @@ func (t *timeline) passed(e epoch) bool { return uint64(e) < t.done.Load() }
 func (t *timeline) over() bool { return t.done.Load() == math.MaxUint64 }
 
 // advance makes sure that an event covers e, and polls the events in flight.
-// It does not hang with the stream.
+// It does not hang with the stream. If a capture forbids the event, it returns errMuted.
 func (t *timeline) advance(e epoch) error {
 	if t.passed(e) {
 		return nil
@@ -69,8 +72,33 @@ func (t *timeline) advance(e epoch) error {
 		case <-time.After(recordWait):
 		}
 	}
-	return t.poll(err)
+	if err = t.poll(err); err == nil && t.skips(e) {
+		return errMuted
+	}
+	return err
 }
+
+// skips reports whether e cannot be known to be over before a capture ends.
+func (t *timeline) skips(e epoch) bool {
+	return t.muted.Load() > 0 && !t.passed(e) && uint64(e) >= t.covered.Load()
+}
+
+var errMuted = errors.New("the stream is skipped during a capture")
+
+// mute stops records until unmute. The first covers the work so far with an event.
+func (t *timeline) mute(ctx context.Context) error {
+	if poll.Until(ctx, func() (bool, error) { return t.recording.TryLock(), nil }) != nil {
+		return &BusyError{Streams: []device.StreamID{t.stream.ID()}}
+	}
+	defer t.recording.Unlock()
+	if err := t.record(t.now()); err != nil {
+		return fmt.Errorf("alloc: stream %#x: %w", t.stream.ID(), err)
+	}
+	t.muted.Add(1)
+	return nil
+}
+
+func (t *timeline) unmute() { t.muted.Add(-1) }
 
 // advanceHere is advance for a caller that uses the stream itself, and so need
 // not be shielded from it. It leaves errors for advance to meet again.
@@ -81,7 +109,7 @@ func (t *timeline) advanceHere(e epoch) {
 }
 
 func (t *timeline) wantsEvent(e epoch) bool {
-	if uint64(e) < t.covered.Load() {
+	if uint64(e) < t.covered.Load() || t.muted.Load() > 0 {
 		return false
 	}
 	t.mu.Lock()
@@ -90,9 +118,14 @@ func (t *timeline) wantsEvent(e epoch) bool {
 }
 
 // recordAndUnlock needs t.recording, and releases it.
-func (t *timeline) recordAndUnlock(e epoch) (err error) {
+func (t *timeline) recordAndUnlock(e epoch) error {
 	defer t.recording.Unlock()
-	if uint64(e) < t.covered.Load() || t.over() {
+	return t.record(e)
+}
+
+// record needs t.recording.
+func (t *timeline) record(e epoch) (err error) {
+	if uint64(e) < t.covered.Load() || t.over() || t.muted.Load() > 0 {
 		return nil
 	}
 	var event device.Event
@@ -165,38 +198,11 @@ func (t *timeline) end() error {
 	return errors.Join(errs...)
 }
 
-// Mark is a point in a stream's work. It needs no closing.
-type Mark struct {
-	timeline *timeline
-	epoch    epoch
-}
-
-// Mark returns the point behind all work enqueued on s so far.
-func (s *Stream) Mark() Mark {
-	if s == nil || s.raw == nil {
-		return Mark{}
+func unlessMuted(err error) error {
+	if errors.Is(err, errMuted) {
+		return nil
 	}
-	t := &s.timeline
-	m := Mark{t, t.now()}
-	// Always an event of its own: one that it shared would also wait for later work.
-	t.recording.Lock()
-	_ = t.poll(t.recordAndUnlock(m.epoch)) // Done tries again, and reports it
-	return m
-}
-
-// Done reports, without waiting, whether the work before m is over. If the
-// stream has crashed, it is, and the error matches [device.ErrFault].
-func (m Mark) Done() (bool, error) {
-	if m.timeline == nil {
-		return false, errNoStream
-	}
-	if err := m.timeline.advance(m.epoch); err != nil || !m.timeline.passed(m.epoch) {
-		return false, err
-	}
-	if fault := m.timeline.fault.Load(); fault != nil {
-		return true, *fault
-	}
-	return true, nil
+	return err
 }
 
 // unlessFault drops the error of destroying something on a device that has crashed.

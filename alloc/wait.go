@@ -36,7 +36,7 @@ func (o *obstacles) holder(name string) {
 
 func (o *obstacles) fail(err error) {
 	if o.failure == nil {
-		o.failure = err
+		o.failure = unlessMuted(err)
 	}
 }
 
@@ -67,4 +67,42 @@ func waitOut(ctx context.Context, left *obstacles, look func(*obstacles)) {
 		return !now.waiting, nil
 	})
 	left.add(&now)
+}
+
+// usesUpToNow stands for all work enqueued on the streams so far.
+func usesUpToNow(streams ...*Stream) (uses []streamUse) {
+	for _, s := range streams {
+		until := s.timeline.now()
+		if s.capture.Load() != nil && until > 0 {
+			until-- // nothing has been enqueued since the event that began the capture
+		}
+		uses = append(uses, streamUse{s, until})
+	}
+	return uses
+}
+
+// note polls the stream, and notes it in left if the use has not ended. Unlike
+// a release, it does not skip a stream that is being captured.
+func (u streamUse) note(left *obstacles) {
+	t := &u.stream.timeline
+	if err := unlessMuted(t.advance(u.until)); err != nil {
+		left.fail(err)
+	} else if !t.passed(u.until) {
+		left.stream(u.stream.id)
+	}
+}
+
+func awaitUses(ctx context.Context, uses []streamUse) error {
+	return await(ctx, func(now *obstacles) {
+		for _, u := range uses {
+			u.note(now)
+		}
+	})
+}
+
+// await is waitOut for a caller that only needs to know whether it worked.
+func await(ctx context.Context, look func(*obstacles)) error {
+	var left obstacles
+	waitOut(ctx, &left, look)
+	return left.err()
 }

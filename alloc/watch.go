@@ -24,25 +24,46 @@ type Watcher interface {
 	Ready(ctx context.Context) bool
 }
 
+// Reach says which pools a watcher gets without naming them. None gets a pool that is [ByInvitation].
+type Reach uint8
+
+// The reaches.
+const (
+	AllPools Reach = iota
+	LockstepPools
+	NoPools
+)
+
 // Watch is a watcher's subscription.
 type Watch struct {
 	alloc   *Allocator
 	name    string
 	watcher Watcher
+	reach   Reach
+
+	// Guarded by Allocator.mu.
+	named   []*Pool
+	stopped bool
+	gone    bool
 }
 
-// Watch offers w every segment there is and subscribes it to the rest, in one
-// step: none is missed or offered twice. Errors call the watcher by name.
-func (a *Allocator) Watch(name string, w Watcher) (*Watch, error) {
-	if w == nil {
-		return nil, fmt.Errorf("alloc: %w: nil watcher", ErrInvalid)
+// Watch offers w every segment in its reach or in the given pools, and subscribes
+// it to the rest, in one step: none is missed or offered twice. Errors call the watcher by name.
+func (a *Allocator) Watch(name string, w Watcher, reach Reach, pools ...*Pool) (*Watch, error) {
+	if w == nil || reach > NoPools {
+		return nil, fmt.Errorf("alloc: %w: nil watcher or unknown reach", ErrInvalid)
+	}
+	for _, p := range pools {
+		if err := a.checkPool(p); err != nil {
+			return nil, err
+		}
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if err := a.checkOpen(); err != nil {
 		return nil, err
 	}
-	watch := &Watch{a, name, w}
+	watch := &Watch{alloc: a, name: name, watcher: w, reach: reach, named: slices.Clone(pools)}
 	a.watches = append(slices.Clip(a.watches), watch)
 	// Oldest first, as a watcher that had been there all along saw them.
 	for _, seg := range a.segmentsByAge() {
@@ -51,19 +72,60 @@ func (a *Allocator) Watch(name string, w Watcher) (*Watch, error) {
 	return watch, nil
 }
 
+// Add extends the watch to p, in one step like [Allocator.Watch].
+func (w *Watch) Add(p *Pool) error {
+	a := w.alloc
+	if err := a.checkPool(p); err != nil {
+		return err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if w.stopped {
+		return fmt.Errorf("alloc: the watch of %q is %w", w.name, ErrClosed)
+	}
+	unseen := slices.DeleteFunc(a.segmentsByAge(), func(seg *segment) bool { return w.takes(seg.pool) })
+	if !w.takes(p) {
+		w.named = append(w.named, p)
+	}
+	for _, seg := range unseen {
+		w.offer(seg)
+	}
+	return nil
+}
+
+// Covers reports whether the watcher is offered the segment of a block that is not empty.
+func (w *Watch) Covers(b Block) bool {
+	w.alloc.mu.Lock()
+	defer w.alloc.mu.Unlock()
+	return b.node != nil && b.node.heap.alloc == w.alloc && w.takes(b.node.heap.pool)
+}
+
+// takes needs a.mu.
+func (w *Watch) takes(p *Pool) bool {
+	return !p.invited && (w.reach == AllPools || w.reach == LockstepPools && p.lockstep) ||
+		slices.Contains(w.named, p) || p.lent && w.takes(w.alloc.DefaultPool())
+}
+
 // Stop ends the offers. Claimed leases stay, and can still be recalled.
 func (w *Watch) Stop() {
 	a := w.alloc
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	w.stopped = true
 	a.watches = slices.DeleteFunc(slices.Clone(a.watches), func(other *Watch) bool { return other == w })
 	for e := range a.segments.All() {
 		e.Value.leases = slices.DeleteFunc(e.Value.leases, func(l *Lease) bool { return l.watch == w && l.withdraw() })
 	}
 }
 
-// offer needs a.mu.
+// offer tells of seg, if it is in service and in the watcher's reach. It needs a.mu.
 func (w *Watch) offer(seg *segment) {
+	if seg.phase != inService || !w.takes(seg.pool) {
+		return
+	}
+	if w.alloc.captures > 0 {
+		seg.keep(w, false)
+	}
 	l := &Lease{seg: seg, watch: w}
 	seg.leases = append(seg.leases, l)
 	w.watcher.Offer(l)

@@ -26,7 +26,7 @@ func (*watcher) Recall(l *alloc.Lease)        { go l.Release() }
 func (w *watcher) Ready(context.Context) bool { return w.ready == nil || w.ready() }
 
 func (r *rig) watch(w *watcher) *watcher {
-	_, err := r.Watch("watcher", w)
+	_, err := r.Watch("watcher", w, alloc.AllPools)
 	require.NoError(r.t, err)
 	return w
 }

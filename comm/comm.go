@@ -23,7 +23,8 @@ type Comm struct {
 	name       string
 
 	revoked     atomic.Bool
-	interrupted atomic.Bool // a launch has failed
+	interrupted atomic.Bool                    // a launch has failed
+	graphs      atomic.Pointer[[]*alloc.Graph] // that have captured its collectives; replaced, never changed
 
 	mu         sync.Mutex
 	unfinished []*Work // oldest first
@@ -43,6 +44,7 @@ func (e *AttachError) Error() string { return e.Err.Error() }
 func (e *AttachError) Unwrap() error { return e.Err }
 
 // Attach makes a Comm of an engine, and registers the segments there are now.
+// It takes the pools that h selects, within the rule at [MayUseNVLS].
 // If it fails, an engine that is owned is aborted, and any other is detached.
 func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*Comm, error) {
 	if engine == nil {
@@ -50,7 +52,7 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*C
 	}
 	c := &Comm{engine: engine, name: name}
 	var err error
-	if c.attachment, err = h.Attach(name, target{engine, c}); err != nil {
+	if c.attachment, err = heedNVLS(h, name).Attach(name, target{engine, c}); err != nil {
 		if engine.Owned() {
 			err = errors.Join(err, engine.Abort())
 		}
@@ -75,6 +77,9 @@ func (c *Comm) Size() int { return c.engine.Size() }
 
 // Segments returns the segments that are registered now, oldest first.
 func (c *Comm) Segments() []alloc.Segment { return c.attachment.Segments() }
+
+// AddPool has the communicator register p's segments, now and from now on. Every rank should add the same pools.
+func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error { return c.attachment.AddPool(ctx, p) }
 
 // Err returns nil while the communicator can be used, and after that, why not.
 // One that has failed must still be closed or aborted.
@@ -117,7 +122,10 @@ func (c *Comm) run(ctx context.Context, op Op, send, recv alloc.Block, s *alloc.
 		return nil, err
 	}
 	if send.Size() > 0 {
-		if err = c.engine.Launch(ctx, op); err != nil {
+		if err = c.engine.Launch(ctx, op); op.Captured && errors.Is(err, errors.ErrUnsupported) {
+			g.release(nil)
+			return nil, fmt.Errorf("%s: capturing %s: %w", c.name, op.Kind, err)
+		} else if err != nil {
 			err = fmt.Errorf("%s: %w", op.Kind, err)
 		}
 	}
@@ -129,7 +137,7 @@ func (c *Comm) prepare(op *Op, send, recv alloc.Block, s *alloc.Stream) (*alloc.
 	if err != nil {
 		return nil, err
 	}
-	op.Stream = s.Raw()
+	op.Stream, op.Captured = s.Raw(), s.Capturing() != nil
 	if op.Send, err = c.buffer(send); err != nil {
 		return nil, err
 	}
@@ -141,7 +149,10 @@ func (c *Comm) prepare(op *Op, send, recv alloc.Block, s *alloc.Stream) (*alloc.
 
 func (c *Comm) buffer(b alloc.Block) (Buffer, error) {
 	seg, err := c.alloc.SegmentOf(b)
-	return Buffer{b.Ptr(), b.Size(), seg}, err
+	if seg.Pool == alloc.HostPoolName {
+		err = fmt.Errorf("%w: %v is host memory", alloc.ErrInvalid, b)
+	}
+	return Buffer{b.Ptr(), b.Size(), seg, c.attachment.Covers(b)}, err
 }
 
 // Close waits for unfinished work, deregisters every segment and destroys the
@@ -153,16 +164,20 @@ func (c *Comm) buffer(b alloc.Block) (Buffer, error) {
 // An adopted communicator is only detached: it stays alive, and is the
 // application's to destroy once [Comm.Done] is closed.
 //
+// Graphs that hold its collectives cannot be launched afterwards. Those from
+// [alloc.Allocator.Capture] are destroyed; the last step waits until the
+// application has destroyed any others.
+//
 // A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) Close(ctx context.Context) error {
 	c.fail(c.engine.Err())
-	return c.attachment.Close(ctx)
+	return c.blameGraphs(c.attachment.Close(ctx))
 }
 
 // Abort stops unfinished work, frees any goroutine that is blocked in the
 // communicator, deregisters every segment and destroys it, adopted or not.
-// It needs no help from the peers. Deadlines are as for Close.
-func (c *Comm) Abort(ctx context.Context) error { return c.attachment.Abort(ctx) }
+// It needs no help from the peers. Graphs and deadlines are as for Close.
+func (c *Comm) Abort(ctx context.Context) error { return c.blameGraphs(c.attachment.Abort(ctx)) }
 
 // Done is closed when a Close or Abort has finished, even one that timed out first.
 func (c *Comm) Done() <-chan struct{} { return c.attachment.Done() }

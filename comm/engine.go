@@ -2,8 +2,11 @@ package comm
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"time"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/poll"
 )
@@ -41,7 +44,7 @@ type target struct {
 
 func (t target) Busy() bool {
 	c := t.comm
-	if !c.pollAll() {
+	if !c.pollAll() || slices.ContainsFunc(c.openGraphs(), (*alloc.Graph).Busy) {
 		return true
 	}
 	// After a launch that was cut short, or the application's own calls, there
@@ -55,6 +58,7 @@ func (t target) Revoke() error {
 	go func() {
 		defer close(looked)
 		t.comm.pollAll()
+		_ = t.comm.destroyGraphs() // Abort tries again, and reports it
 	}()
 	ctx, cancel := context.WithTimeout(context.Background(), lastLook)
 	defer cancel()
@@ -63,3 +67,7 @@ func (t target) Revoke() error {
 	t.comm.revoked.Store(true)
 	return t.Engine.Revoke()
 }
+
+func (t target) Abort() error { return errors.Join(t.comm.destroyGraphs(), t.Engine.Abort()) }
+
+func (t target) Close() error { return errors.Join(t.comm.destroyGraphs(), t.Engine.Close()) }

@@ -36,6 +36,9 @@ func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
 // Call it before them. It registers segments made since Lock, so it is required
 // for a block allocated under the lock. It also keeps the blocks from being reused
 // until the work has ended, and lets Close wait for it.
+//
+// If s is being captured, the blocks are kept for as long as the graph lives, and
+// the Work is done at once: the collective runs when the graph is launched.
 func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 	if err := g.hold.Sync(); err != nil {
 		return err
@@ -44,6 +47,12 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 	s, err := c.alloc.Resolve(s)
 	if err != nil {
 		return fmt.Errorf("%s: %w", c.name, err)
+	}
+	if graph := s.Capturing(); graph != nil {
+		if err := c.capture(graph, s, blocks); err != nil {
+			return fmt.Errorf("%s: %w", c.name, err)
+		}
+		return nil
 	}
 	if !slices.Contains(g.streams, s) {
 		g.streams = append(g.streams, s)

@@ -66,6 +66,8 @@ type Buffer struct {
 	Ptr     device.Ptr
 	Size    device.Size
 	Segment alloc.Segment
+	// Registered is false if the segment is in a pool that the communicator does not take.
+	Registered bool
 }
 
 // Op is an operation as an engine gets it: checked, and not empty.
@@ -75,6 +77,9 @@ type Op struct {
 	Type       DataType
 	Reduction  Reduction
 	Stream     device.Stream
+	// Captured says that the stream records the operation in a graph. An engine
+	// that cannot do that returns [errors.ErrUnsupported], having done nothing.
+	Captured bool
 }
 
 // check returns an error unless op is well formed for one rank of size.

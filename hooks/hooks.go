@@ -74,6 +74,12 @@ type Stats struct{ Registrations, Deregistrations int64 }
 
 // Hooks connects one allocator with its targets. It is safe for concurrent use.
 type Hooks struct {
+	*registry
+	selection
+}
+
+// registry is what all views of the same hooks share.
+type registry struct {
 	alloc                          *alloc.Allocator
 	grace                          time.Duration
 	observer                       atomic.Pointer[func(Event)]
@@ -85,17 +91,25 @@ type Hooks struct {
 }
 
 // New returns hooks for a, with nothing attached.
-func New(a *alloc.Allocator) *Hooks { return &Hooks{alloc: a, grace: defaultGrace} }
+// What attaches takes all pools but those that are [alloc.ByInvitation].
+func New(a *alloc.Allocator) *Hooks {
+	return &Hooks{registry: &registry{alloc: a, grace: defaultGrace}}
+}
 
 // Allocator returns the allocator whose segments are registered.
-func (h *Hooks) Allocator() *alloc.Allocator { return h.alloc }
+func (h *Hooks) Allocator() *alloc.Allocator {
+	if h == nil || h.registry == nil {
+		return nil
+	}
+	return h.alloc
+}
 
 // Attach starts keeping t registered. Errors and snapshots call it by name.
 //
 // The segments there are now are registered before it returns, unless t is slow
 // about it; [Attachment.Sync] makes sure, and reports a failure.
 func (h *Hooks) Attach(name string, t Target) (*Attachment, error) {
-	if h == nil || h.alloc == nil || t == nil {
+	if h.Allocator() == nil || t == nil {
 		return nil, fmt.Errorf("hooks: %w: nil allocator or target", alloc.ErrInvalid)
 	}
 	at := newAttachment(h, name, t)
@@ -112,7 +126,12 @@ func (h *Hooks) add(at *Attachment) (err error) {
 	if h.closed {
 		return alloc.ErrClosed
 	}
-	if at.watch, err = h.alloc.Watch(at.name, (*watcher)(at)); err == nil {
+	for _, p := range h.pools {
+		if err := h.admit(p); err != nil {
+			return err
+		}
+	}
+	if at.watch, err = h.alloc.Watch(at.name, (*watcher)(at), h.reach, h.pools...); err == nil {
 		h.attached = append(h.attached, at)
 	}
 	return err
@@ -140,6 +159,7 @@ func (h *Hooks) report(e Event) error {
 	switch {
 	case e.Err != nil:
 		err = &CallError{e}
+		h.alloc.Logger().Error("hook failed", "target", e.Target, "error", err)
 	case e.Deregister:
 		h.deregistrations.Add(1)
 	default:

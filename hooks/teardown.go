@@ -141,6 +141,9 @@ func (at *Attachment) tearDown() {
 			l.Abandon()
 		}
 	}
+	if destroyed || at.comm == nil {
+		at.watch.Gone()
+	}
 	at.result = errors.Join(append(errs, err)...)
 	at.hooks.remove(at)
 	close(at.done)

@@ -10,8 +10,10 @@ import (
 // Snapshot is every segment and block, and the events that led to them.
 type Snapshot struct {
 	Segments []Segment // by device, then address
-	Traces   []Trace   // one for each device that has recorded anything
-	Settings string    // PyTorch's allocator settings, in a snapshot of PyTorch's
+	// HostSegments is the pinned host memory, by address.
+	HostSegments []Segment
+	Traces       []Trace // one for each device that has recorded anything
+	Settings     string  // the last settings string that the allocator was given
 }
 
 // Trace is one device's latest events, oldest first.
@@ -32,8 +34,12 @@ type Segment struct {
 	Size   device.Size
 	Stream device.StreamID
 	Small  bool // serves requests of up to 1 MiB
-	// Private marks a segment of one of PyTorch's graph or user pools.
+	// Pool is the name of its pool. It is empty in a snapshot of PyTorch's.
+	Pool string
+	// Private marks a segment that is not in the default pool.
 	Private bool
+	// Paused marks a segment that has addresses and no memory.
+	Paused bool
 	// Releasing marks a segment that has left the cache and is not yet unmapped.
 	Releasing bool
 	// Registered names the communicators that hold it. Package hooks fills it in.
@@ -47,6 +53,8 @@ type Block struct {
 	Size      device.Size
 	Requested device.Size // 0 when inactive
 	State     State
+	Label     string
+	Frames    []trace.Frame // where it was allocated, innermost first, if stacks are recorded
 }
 
 // State says whether a block is in use.

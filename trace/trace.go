@@ -60,6 +60,8 @@ type Event struct {
 	// DeviceFree is the memory that the device had left, for OOM.
 	DeviceFree device.Size
 	UnixMicro  int64
+	Pool       string // empty for Snapshot, and in a recording of PyTorch's
+	Label      string // the block's, if it has one
 }
 
 // String formats e as in "SEGMENT_ALLOC 0x7f0000000000 2 MiB stream 0x0".

@@ -12,17 +12,25 @@ import (
 
 // shape is what the ranks of an operation must agree on.
 type shape struct {
-	kind      comm.Kind
-	size      device.Size
-	dataType  comm.DataType
-	reduction comm.Reduction
+	kind                           comm.Kind
+	size                           device.Size
+	dataType                       comm.DataType
+	reduction                      comm.Reduction
+	sendRegistered, recvRegistered bool // NCCL leaves a mix undefined
 }
 
 func (s shape) String() string {
+	text := fmt.Sprintf("%s of %d bytes", s.kind, s.size)
 	if s.kind == comm.AllReduce {
-		return fmt.Sprintf("%s of %d bytes (type %d, reduction %d)", s.kind, s.size, s.dataType, s.reduction)
+		text += fmt.Sprintf(" (type %d, reduction %d)", s.dataType, s.reduction)
 	}
-	return fmt.Sprintf("%s of %d bytes", s.kind, s.size)
+	if !s.sendRegistered {
+		text += " from an unregistered pool"
+	}
+	if !s.recvRegistered {
+		text += " into an unregistered pool"
+	}
+	return text
 }
 
 // group is where the ranks meet. Since each waits for the rest, there is one meeting at a time.

@@ -3,10 +3,13 @@
 //
 // It is strict where NCCL is silent: an operation fails if its memory is not
 // registered, or if the registration is of an earlier segment at that address.
+// Memory of a pool that a rank does not take is allowed if no rank takes its own.
 // That makes it the test of the hooks on machines without a GPU.
 //
 // A collective blocks until every rank has called it, so give each rank its own
 // goroutine. Once one rank closes or aborts, the others' collectives fail.
+//
+// Collectives can be captured in graphs on the host back end.
 package local
 
 import (
@@ -14,10 +17,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/extent"
 )
@@ -56,6 +61,7 @@ type engine struct {
 	registered extent.Map[alloc.Segment]
 	revoked    context.Context
 	revoke     context.CancelFunc
+	failure    atomic.Pointer[error] // of a captured collective
 }
 
 func newEngine(g *group, rank int) *engine {
@@ -68,7 +74,13 @@ func (e *engine) Rank() int     { return e.rank }
 func (e *engine) Size() int     { return e.group.size }
 func (e *engine) Owned() bool   { return true }
 func (e *engine) Settle() error { return nil }
-func (e *engine) Err() error    { return nil }
+
+func (e *engine) Err() error {
+	if err := e.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
 
 func (e *engine) Register(seg alloc.Segment) (hooks.Handle, error) {
 	if old, ok := e.registered.Covering(seg.Addr, 1); ok {
@@ -87,6 +99,7 @@ func (e *engine) Deregister(h hooks.Handle) error {
 
 func (e *engine) verify(b comm.Buffer) error {
 	switch found, ok := e.registered.Covering(b.Ptr, b.Size); {
+	case !b.Registered:
 	case !ok:
 		return fmt.Errorf("%w: %v at %v", ErrUnregistered, b.Size, b.Ptr)
 	case found.Value != b.Segment:
@@ -96,32 +109,64 @@ func (e *engine) verify(b comm.Buffer) error {
 }
 
 func (e *engine) Launch(ctx context.Context, op comm.Op) error {
+	if err := errors.Join(e.verify(op.Send), e.verify(op.Recv)); err != nil {
+		return e.tell(err)
+	}
+	if op.Captured {
+		return e.record(op)
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(e.revoked, cancel)()
-	err := e.exchange(ctx, op)
+	mine := make([]byte, op.Send.Size)
+	if err := op.Stream.Download(ctx, mine, op.Send.Ptr); err != nil {
+		return e.tell(err)
+	}
+	result, err := e.exchange(ctx, op, mine)
+	if err == nil {
+		err = op.Stream.Upload(op.Recv.Ptr, result)
+	}
+	return e.tell(err)
+}
+
+// tell passes a failure on to the other ranks.
+func (e *engine) tell(err error) error {
 	if err != nil {
 		e.group.fail(fmt.Errorf("rank %d failed: %w", e.rank, err))
 	}
 	return err
 }
 
-func (e *engine) exchange(ctx context.Context, op comm.Op) error {
-	if err := errors.Join(e.verify(op.Send), e.verify(op.Recv)); err != nil {
-		return err
+// record enqueues op as a kernel. Like NCCL's, it reports a failure through Err, and leaves the stream alive.
+func (e *engine) record(op comm.Op) error {
+	stream, ok := op.Stream.(*host.Stream)
+	if !ok {
+		return errors.ErrUnsupported
 	}
-	mine := make([]byte, op.Send.Size)
-	if err := op.Stream.Download(ctx, mine, op.Send.Ptr); err != nil {
-		return err
+	dev := stream.Device().(*host.Device)
+	return stream.Launch(func() error {
+		send, sendErr := dev.Bytes(op.Send.Ptr, op.Send.Size)
+		recv, recvErr := dev.Bytes(op.Recv.Ptr, op.Recv.Size)
+		if err := errors.Join(sendErr, recvErr); err != nil {
+			return e.tell(err)
+		}
+		result, err := e.exchange(e.revoked, op, slices.Clone(send))
+		if copy(recv, result); e.tell(err) != nil {
+			e.failure.CompareAndSwap(nil, &err)
+		}
+		return nil
+	})
+}
+
+func (e *engine) exchange(ctx context.Context, op comm.Op, mine []byte) ([]byte, error) {
+	all, err := e.group.meet(ctx, e.rank, shape{op.Kind, op.Send.Size, op.Type, op.Reduction, op.Send.Registered, op.Recv.Registered}, mine)
+	switch {
+	case err != nil:
+		return nil, err
+	case op.Kind == comm.AllGather:
+		return slices.Concat(all...), nil
 	}
-	all, err := e.group.meet(ctx, e.rank, shape{op.Kind, op.Send.Size, op.Type, op.Reduction}, mine)
-	if err != nil {
-		return err
-	}
-	if op.Kind == comm.AllGather {
-		return op.Stream.Upload(op.Recv.Ptr, slices.Concat(all...))
-	}
-	return op.Stream.Upload(op.Recv.Ptr, reduce(op.Type, op.Reduction, all))
+	return reduce(op.Type, op.Reduction, all), nil
 }
 
 func (e *engine) Revoke() error { return e.leave("aborted") }

@@ -1,0 +1,63 @@
+package alloc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// EmptyCache gives idle segments back, those of pinned host memory too. It waits for
+// the frees that are pending, and for streams and watchers to be done with those
+// segments. If the timeout ends first, it has released what it could, and returns a [*BusyError].
+//
+// It leaves alone the pools that are paused, have graphs or are in lockstep, named
+// pools under [Torch], and what has been freed on a stream since its capture began.
+func (a *Allocator) EmptyCache() error {
+	if err := a.checkOpen(); err != nil {
+		return err
+	}
+	a.DefaultPool().count(func(c *Counters) { c.SyncAllStreams++ })
+	return errors.Join(a.emptyCache((*Pool).yields), a.host.emptyCache(everyPool))
+}
+
+func (a *Allocator) emptyCache(chosen poolFilter) error {
+	if err := a.checkOpen(); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
+	defer cancel()
+
+	// Frees made from here on are not waited for, or a busy program could keep this going.
+	heaps := a.allHeaps(chosen)
+	upTo := make([]uint64, len(heaps))
+	for i, h := range heaps {
+		h.mu.Lock()
+		upTo[i] = h.deferred
+		h.mu.Unlock()
+	}
+	var left obstacles
+	alive := answered{}
+	waitOut(ctx, &left, func(now *obstacles) {
+		a.debug.flush()
+		for i, h := range heaps {
+			h.reap(upTo[i], now)
+		}
+		if now.waiting {
+			a.releaseBriefly(chosen, alive, new(obstacles)) // one hung stream must not hold up the rest
+		}
+	})
+	a.release(ctx, a.idleSegments(chosen), alive, &left)
+	a.awaitUnmapped(ctx, &left)
+	left.fail(a.freeVacated())
+	if err := left.err(); err != nil {
+		return fmt.Errorf("alloc: emptying the cache: %w", err)
+	}
+	return nil
+}
+
+// releaseBriefly spends one round on releasing the idle segments of the chosen pools.
+func (a *Allocator) releaseBriefly(chosen poolFilter, alive answered, left *obstacles) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), round)
+	defer cancel()
+	return a.release(ctx, a.idleSegments(chosen), alive, left)
+}

@@ -1,0 +1,230 @@
+package alloc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// Graph is captured work, and the claim that it has on memory: the segments of its
+// pool, and the blocks from elsewhere that the capture used or freed. It is safe for concurrent use.
+type Graph struct {
+	alloc *Allocator
+	name  string
+	pool  *Pool
+	pin   *Pin // on the blocks from elsewhere
+	own   bool // made by Capture, so that the device's graph is ours
+
+	// Written under every lock.
+	capturing bool
+	closed    bool
+	muted     []*Stream
+
+	mu        sync.Mutex // taken last
+	exec      device.Graph
+	destroyed bool // it takes no more launches
+	launching int
+	launches  []streamUse // the last on each stream
+	touched   []*Pool
+	needs     []func() error
+}
+
+// String returns a name such as "graph 3".
+func (g *Graph) String() string { return g.name }
+
+// Pool returns the pool that the capture allocates from. Give it to another capture to share it.
+func (g *Graph) Pool() *Pool { return g.pool }
+
+func (g *Graph) setExec(exec device.Graph) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.exec = exec
+}
+
+// Require has launches fail from the moment that check does. It is for work in the
+// graph that depends on something else, such as a communicator. If check is failing
+// when the graph is closed, other than with [ErrClosed], the graph's blocks from
+// outside its pool are spoiled: see [Pin.Spoil].
+func (g *Graph) Require(check func() error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if check != nil {
+		g.needs = append(g.needs, check)
+	}
+}
+
+// obstacle returns the first failure of what the graph requires.
+func (g *Graph) obstacle() error {
+	g.mu.Lock()
+	needs := g.needs
+	g.mu.Unlock()
+	for _, check := range needs {
+		if err := check(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Launch enqueues on s, where nil is the default stream, a graph that
+// [Allocator.Capture] made. It refuses while a pool that the graph is known to use is paused.
+func (g *Graph) Launch(s *Stream) error {
+	if g == nil || g.alloc == nil {
+		return errNoGraph
+	}
+	s, err := g.alloc.Resolve(s)
+	if err != nil {
+		return err
+	}
+	s.enqueueing.Add(1)
+	defer s.enqueueing.Add(-1)
+	g.mu.Lock()
+	exec, destroyed, touched := g.exec, g.destroyed, g.touched
+	g.launching++
+	g.mu.Unlock()
+
+	if err = g.checkLaunch(s, touched); err == nil {
+		switch {
+		case destroyed:
+			err = ErrClosed
+		case exec == nil:
+			err = fmt.Errorf("%w: only a graph that Capture has returned can be launched here", ErrInvalid)
+		default:
+			err = exec.Launch(s.raw)
+		}
+	}
+
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.launching--
+	if err != nil {
+		return fmt.Errorf("alloc: launching %v: %w", g, err)
+	}
+	g.launches = slices.DeleteFunc(g.launches, func(u streamUse) bool { return u.stream == s || u.stream.timeline.over() })
+	g.launches = append(g.launches, streamUse{s, s.timeline.now()})
+	return nil
+}
+
+func (g *Graph) checkLaunch(s *Stream, touched []*Pool) error {
+	if err := errors.Join(s.checkNotCapturing(), g.obstacle()); err != nil {
+		return err
+	}
+	g.alloc.mu.Lock()
+	defer g.alloc.mu.Unlock()
+	if g.pool.paused {
+		return g.pool.errPaused()
+	}
+	if i := slices.IndexFunc(touched, func(p *Pool) bool { return p.paused }); i >= 0 {
+		return touched[i].errPaused()
+	}
+	return nil
+}
+
+// Busy reports, without waiting, whether a call to Launch has work that may not have finished.
+func (g *Graph) Busy() bool {
+	var left obstacles
+	g.noteLaunches(&left)
+	return left.waiting
+}
+
+func (g *Graph) noteLaunches(left *obstacles) {
+	g.mu.Lock()
+	launches := slices.Clone(g.launches)
+	left.waiting = left.waiting || g.launching > 0
+	g.mu.Unlock()
+	for _, u := range launches {
+		u.note(left)
+	}
+}
+
+// Owned reports whether [Allocator.Capture] made the graph, so that Launch and Destroy work on it.
+func (g *Graph) Owned() bool { return g.own }
+
+// Closed reports whether Close has succeeded.
+func (g *Graph) Closed() bool {
+	g.alloc.mu.Lock()
+	defer g.alloc.mu.Unlock()
+	return g.closed
+}
+
+// Destroy destroys the device's graph without waiting for its launches, and keeps
+// the memory until Close. It is for a communicator that cannot end while the
+// graph exists. If the graph was only announced, the error is [errors.ErrUnsupported].
+func (g *Graph) Destroy() error {
+	if !g.own {
+		return fmt.Errorf("alloc: %v is the application's to destroy: %w", g, errors.ErrUnsupported)
+	}
+	g.mu.Lock()
+	exec := g.exec
+	g.destroyed = true
+	g.mu.Unlock()
+	if exec == nil {
+		return nil
+	}
+	return unlessFault(exec.Close())
+}
+
+// Close waits for the graph's launches, destroys it, and ends its claim on memory.
+// A pool that was made for a capture closes with its last graph; its live blocks stay valid.
+//
+// If the graph was only announced, destroy the device's graph first. Its launches
+// are unknown, so Close waits for the work on all of the allocator's streams.
+//
+// After an error, Close can be called again.
+func (g *Graph) Close() error {
+	if g == nil || g.alloc == nil {
+		return nil
+	}
+	ctx, cancel := g.alloc.bounded(context.Background())
+	defer cancel()
+	if err := g.close(ctx); err != nil {
+		return fmt.Errorf("alloc: closing %v: %w", g, err)
+	}
+	a := g.alloc
+	a.reapAll(func(p *Pool) bool { return p == g.pool && p.closed }, new(obstacles))
+	a.releasePatiently(a.idleSegments(func(p *Pool) bool { return p == g.pool && p.closed }))
+	return nil
+}
+
+func (g *Graph) close(ctx context.Context) (err error) {
+	a := g.alloc
+	a.mu.Lock()
+	capturing, closed := g.capturing, g.closed
+	a.mu.Unlock()
+	switch {
+	case closed:
+		return nil
+	case capturing:
+		return fmt.Errorf("it is still %w", ErrCapturing)
+	case g.own:
+		if err = g.Destroy(); err == nil {
+			err = await(ctx, g.noteLaunches)
+		}
+	default:
+		err = awaitUses(ctx, usesUpToNow(a.allStreams()...))
+	}
+	if err != nil {
+		return err
+	}
+	if err := g.obstacle(); err != nil && !errors.Is(err, ErrClosed) {
+		g.pin.Spoil()
+	}
+	g.pin.Release()
+	_ = a.change(func() error {
+		if p := g.pool; !g.closed {
+			g.closed = true
+			a.graphs = slices.DeleteFunc(a.graphs, func(other *Graph) bool { return other == g })
+			p.graphs--
+			p.closed = p.closed || p.transient && p.graphs == 0
+		}
+		return nil
+	})
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.forgetEmpty()
+	return nil
+}

@@ -1,0 +1,242 @@
+package alloc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// Contents says what becomes of the data in a pool that is paused.
+type Contents uint8
+
+// The choices.
+const (
+	KeepContents    Contents = iota // in pinned host memory, until the pool resumes
+	DiscardContents                 // the blocks come back undefined
+)
+
+// pause is what a paused pool needs to resume. It can outlast a pause or a resume, if giving it back fails.
+type pause struct {
+	contents Contents
+	segments []*segment // oldest first
+	hostCopy
+}
+
+func (p *Pool) errPaused() error { return fmt.Errorf("alloc: pool %q is %w", p.name, ErrPaused) }
+
+// Paused reports whether the pool is paused, or is on its way there or back.
+func (p *Pool) Paused() bool {
+	p.alloc.mu.Lock()
+	defer p.alloc.mu.Unlock()
+	return p.paused
+}
+
+// Pause gives the pool's memory back to the device, and keeps its addresses and
+// its blocks. It first waits for the work on all of the allocator's streams, and
+// for collectives on the pool's blocks. Subscribers and communicators see each
+// segment freed. Until Resume, blocks can be freed, and every other use is [ErrPaused].
+// Work that the caller enqueues on them by address would fault.
+//
+// It refuses a pool that has lent live blocks, or that a graph's collective has
+// used while that communicator exists.
+//
+// If it fails, the pool goes on as before, unless memory had begun to go: then
+// [Pool.Paused] is true, and either Pause or Resume can follow. A ctx without a
+// deadline gets the allocator's timeout for each wait.
+func (p *Pool) Pause(ctx context.Context, contents Contents) error {
+	if p == nil || p.alloc == nil {
+		return errNoPool
+	}
+	a := p.alloc
+	ctx, cancel := a.bounded(ctx)
+	defer cancel()
+	return p.named("pausing", p.inTurn(ctx, func() error {
+		_, pages := a.dev.(device.Pager)
+		switch {
+		case contents > DiscardContents:
+			return fmt.Errorf("%w: unknown contents %d", ErrInvalid, contents)
+		case !pages:
+			return errors.ErrUnsupported
+		case !p.Paused():
+			if err := p.prepare(ctx, contents); err != nil {
+				return err
+			}
+		case contents < p.pause.contents:
+			return fmt.Errorf("it is %w already, without its contents", ErrPaused)
+		}
+		err := p.evict(ctx)
+		if err == nil {
+			a.config.log.Info("pool paused", "pool", p.name, "bytes", int64(p.Stats().PausedBytes), "host_bytes", int64(p.pause.size()))
+		}
+		return err
+	}))
+}
+
+// prepare does the part of a pause that can be undone.
+func (p *Pool) prepare(ctx context.Context, contents Contents) error {
+	a := p.alloc
+	if err := errors.Join(context.Cause(ctx), p.forgetPause(ctx)); err != nil {
+		return err
+	}
+	if err := a.change(p.markPaused); err != nil {
+		return err
+	}
+	p.pause = &pause{contents: contents}
+	err := p.quiesce(ctx)
+	if err == nil && contents == KeepContents {
+		err = p.pause.save(ctx, a.dev, p.liveRanges())
+	}
+	if err != nil {
+		p.unpause()
+		patient, cancel := a.bounded(context.Background())
+		defer cancel()
+		return errors.Join(err, p.forgetPause(patient))
+	}
+	a.debug.exclusively(func() {
+		a.lockAll()
+		defer a.unlockAll()
+		p.pauses++
+		p.pause.segments = p.segments()
+		for _, seg := range p.pause.segments {
+			seg.pausing = true
+		}
+	})
+	return nil
+}
+
+// segments returns the pool's, oldest first. It needs a.mu.
+func (p *Pool) segments() []*segment {
+	return slices.DeleteFunc(p.alloc.segmentsByAge(), func(seg *segment) bool { return seg.pool != p })
+}
+
+// markPaused needs every lock.
+func (p *Pool) markPaused() error {
+	switch {
+	case p.alloc.closed.Load() || p.closed && p.graphs+len(p.heaps) == 0:
+		return ErrClosed
+	case p.captures > 0:
+		return fmt.Errorf("a graph is %w into it", ErrCapturing)
+	}
+	for _, seg := range p.segments() {
+		for _, k := range seg.keepers {
+			if k.captured && !k.watch.gone {
+				return fmt.Errorf("%w: a graph has captured a collective of %q on %v, which must keep its memory for as long as that communicator exists", ErrBusy, k.watch.name, seg.Segment)
+			}
+		}
+		for _, l := range seg.leases {
+			if l.state.Load() == leaseAbandoned {
+				return abandoned(seg, l.watch)
+			}
+		}
+		for n := seg.first; n != nil; n = n.next {
+			if n.borrowed && n.state == snapshot.Allocated {
+				return fmt.Errorf("%w: it has lent %v to the default pool", ErrBusy, n.block())
+			}
+		}
+	}
+	p.paused = true
+	return nil
+}
+
+func (p *Pool) unpause() {
+	_ = p.alloc.change(func() error {
+		p.paused = false
+		return nil
+	})
+}
+
+// quiesce waits until nothing touches the pool, and its watchers would let go of it.
+func (p *Pool) quiesce(ctx context.Context) error {
+	a := p.alloc
+	underWay := a.allStreams()
+	if err := await(ctx, func(now *obstacles) {
+		a.noteGrowth(p.is, now)
+		underWay = slices.DeleteFunc(underWay, func(s *Stream) bool { return s.enqueueing.Load() == 0 })
+		for _, s := range underWay {
+			now.stream(s.id)
+		}
+	}); err != nil {
+		return err
+	}
+	var work uses
+	var held []candidate
+	a.lockAll()
+	for _, seg := range p.segments() {
+		held = append(held, candidate{segment: seg})
+		for n := seg.first; n != nil; n = n.next {
+			if n.uses != nil {
+				work.pins = append(work.pins, n.uses.pins...)
+			}
+		}
+	}
+	a.unlockAll()
+	work.streams = usesUpToNow(a.allStreams()...)
+	alive := answered{}
+	return await(ctx, func(now *obstacles) {
+		work.note(now)
+		for _, w := range a.slowWatchers(ctx, held, alive) {
+			now.holder(w.name)
+		}
+	})
+}
+
+// liveRanges returns the runs of live blocks. It takes every lock.
+func (p *Pool) liveRanges() (ranges []savedRange) {
+	p.alloc.lockAll()
+	defer p.alloc.unlockAll()
+	for _, seg := range p.segments() {
+		for n := seg.first; n != nil; n = n.next {
+			switch {
+			case !n.worthKeeping():
+			case n.prev != nil && n.prev.worthKeeping():
+				ranges[len(ranges)-1].size += n.size
+			default:
+				ranges = append(ranges, savedRange{seg: seg, ptr: n.ptr, size: n.size})
+			}
+		}
+	}
+	return ranges
+}
+
+// worthKeeping reports whether the program, or a graph, may still read n.
+func (n *node) worthKeeping() bool {
+	return n.state == snapshot.Allocated || n.uses != nil && n.uses.inGraph()
+}
+
+// evict takes the memory from under every segment of the pause, from any state.
+func (p *Pool) evict(ctx context.Context) error {
+	a := p.alloc
+	if err := p.pause.settle(ctx); err != nil {
+		return err
+	}
+	for _, seg := range p.pause.segments {
+		a.mu.Lock()
+		if seg.phase == inService {
+			a.withdrawAndUnlock(seg)
+			continue
+		}
+		if seg.phase == evicted && seg.backed {
+			seg.phase = recalling
+		}
+		a.mu.Unlock()
+	}
+	leaving := slices.DeleteFunc(a.allReleasing(), func(seg *segment) bool { return seg.pool != p })
+	leaving = append(leaving, p.pause.segments...)
+	return await(ctx, func(now *obstacles) { a.followUp(leaving, now) })
+}
+
+// evictedBytes needs every lock.
+func (p *Pool) evictedBytes() (sum device.Size) {
+	for _, h := range p.heaps {
+		for _, seg := range h.segments {
+			if !seg.backed {
+				sum += seg.Size
+			}
+		}
+	}
+	return sum
+}

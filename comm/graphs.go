@@ -1,0 +1,65 @@
+package comm
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/segalloc/segalloc/alloc"
+)
+
+// capture says that g records work of c's, on a stream in its capture, that touches the blocks.
+func (c *Comm) capture(g *alloc.Graph, s *alloc.Stream, blocks []alloc.Block) error {
+	for _, b := range blocks {
+		if err := errors.Join(c.alloc.RecordStream(b, s), c.attachment.Captured(b)); err != nil {
+			return err
+		}
+	}
+	open := c.openGraphs()
+	if !slices.Contains(open, g) {
+		g.Require(c.Err)
+		open = append(open, g)
+	}
+	c.graphs.Store(&open) // the attachment's lock makes this the only writer
+	return nil
+}
+
+// openGraphs returns those that hold c's collectives.
+func (c *Comm) openGraphs() []*alloc.Graph {
+	all := c.graphs.Load()
+	if all == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(*all), (*alloc.Graph).Closed)
+}
+
+// destroyGraphs destroys those that are ours: NCCL cannot end a communicator while such a graph exists.
+func (c *Comm) destroyGraphs() error {
+	var errs []error
+	for _, g := range c.openGraphs() {
+		if g.Owned() {
+			errs = append(errs, g.Destroy())
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// blameGraphs adds the application's graphs to the error of a teardown that has not ended.
+func (c *Comm) blameGraphs(err error) error {
+	select {
+	case <-c.Done():
+		return err
+	default:
+	}
+	var names []string
+	for _, g := range c.openGraphs() {
+		if !g.Owned() {
+			names = append(names, g.String())
+		}
+	}
+	if err == nil || len(names) == 0 {
+		return err
+	}
+	return fmt.Errorf("%w; it cannot end until the application destroys the graphs that hold its collectives: %s", err, strings.Join(names, ", "))
+}

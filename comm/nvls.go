@@ -1,0 +1,38 @@
+package comm
+
+import (
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// MayUseNVLS reports whether NCCL may use NVLink SHARP on a device: it has
+// multicast, and NCCL_NVLS_ENABLE is not 0.
+//
+// NVLS binds the ranks' registered segments to each other, and ranks that pair them
+// differently from one call to the next can hang. So there, a communicator registers
+// lockstep pools only, unless it is made from [hooks.Hooks.WithAllPools].
+// Collectives on other memory work, through NCCL's own buffers.
+func MayUseNVLS(info device.Info) bool {
+	setting, err := strconv.ParseInt(strings.TrimSpace(os.Getenv("NCCL_NVLS_ENABLE")), 0, 64)
+	return info.Multicast && (err != nil || setting != 0)
+}
+
+// heedNVLS returns the hooks that a communicator is to attach through.
+func heedNVLS(h *hooks.Hooks, name string) *hooks.Hooks {
+	a := h.Allocator()
+	if a == nil || !MayUseNVLS(a.Device().Info()) {
+		return h
+	}
+	h, restricted := h.InLockstep()
+	if restricted {
+		a.Logger().Warn("NVLS may be used, so only lockstep pools are registered", "communicator", name,
+			"to_register_all", "set NCCL_NVLS_ENABLE=0, or use Hooks.WithAllPools")
+	} else {
+		a.Logger().Warn("NVLS may be used and all pools are registered, so ranks that place blocks differently can hang", "communicator", name)
+	}
+	return h
+}

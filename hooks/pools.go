@@ -1,0 +1,70 @@
+package hooks
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/alloc"
+)
+
+// selection is the pools that a target takes.
+type selection struct {
+	reach    alloc.Reach
+	pools    []*alloc.Pool
+	askedAll bool // the user has chosen AllPools, and not just left it
+	lockstep bool // no other kind of pool may be added
+}
+
+// WithPools returns the same hooks, except that what attaches through the result
+// takes only the given pools. With none, it takes none until [Attachment.AddPool].
+func (h *Hooks) WithPools(pools ...*alloc.Pool) *Hooks {
+	return &Hooks{h.registry, selection{reach: alloc.NoPools, pools: slices.Clone(pools)}}
+}
+
+// WithAllPools returns the same hooks, except that what attaches through the
+// result takes all pools even where it would keep to those in lockstep. Pools that
+// are [alloc.ByInvitation] must still be named, here or later.
+func (h *Hooks) WithAllPools(invited ...*alloc.Pool) *Hooks {
+	return &Hooks{h.registry, selection{pools: slices.Clone(invited), askedAll: true}}
+}
+
+// InLockstep is for a target whose ranks must pair the same segments. It returns
+// hooks that give it lockstep pools only, unless h is from WithAllPools, and reports which.
+func (h *Hooks) InLockstep() (_ *Hooks, restricted bool) {
+	if h.askedAll {
+		return h, false
+	}
+	s := h.selection
+	s.reach, s.lockstep = max(s.reach, alloc.LockstepPools), true
+	return &Hooks{h.registry, s}, true
+}
+
+// admit returns why a target cannot take p.
+func (h *Hooks) admit(p *alloc.Pool) error {
+	switch {
+	case !slices.Contains(h.alloc.Pools(), p):
+		return fmt.Errorf("%w: not an open pool of this allocator's device memory", alloc.ErrInvalid)
+	case h.lockstep && !p.IsLockstep():
+		return fmt.Errorf("%w: pool %q is not in lockstep, and the ranks must pair the same segments; see Hooks.WithAllPools", alloc.ErrInvalid, p.Name())
+	}
+	return nil
+}
+
+// AddPool has the target take p from now on, and returns once its segments are registered. It takes the lock.
+func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
+	err := at.hooks.admit(p)
+	if err == nil {
+		err = at.watch.Add(p)
+	}
+	if err != nil {
+		return at.named(err)
+	}
+	return at.Sync(ctx)
+}
+
+// Covers reports whether b is in a pool that the target takes.
+func (at *Attachment) Covers(b alloc.Block) bool { return at.watch.Covers(b) }
+
+// Captured says that a graph has captured the target's work on b. See [alloc.Watch.Captured].
+func (at *Attachment) Captured(b alloc.Block) error { return at.watch.Captured(b) }
