@@ -84,10 +84,26 @@ func (p *Player) run() error {
 			err = a.EmptyCache()
 		}
 		if err != nil {
+			p.namePinning(err, i)
 			return fmt.Errorf("operation %d of %d: %w", i+1, len(p.workload.Ops), err)
 		}
 	}
 	return nil
+}
+
+// namePinning labels the blocks in an out-of-memory error with the operations that allocated them.
+func (p *Player) namePinning(err error, failed int) {
+	oom, ok := errors.AsType[*alloc.OOMError](err)
+	if !ok {
+		return
+	}
+	for i, op := range p.workload.Ops[:failed] { // the last allocation in a slot is the live one
+		for j := range oom.Pinning {
+			if b := &oom.Pinning[j]; op.Kind == Alloc && p.blocks[op.Slot].Ptr() == b.Ptr {
+				b.Label, b.Frames = fmt.Sprint("operation ", i+1), nil
+			}
+		}
+	}
 }
 
 // Close closes the player's streams.

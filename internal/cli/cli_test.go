@@ -73,6 +73,26 @@ func TestReplayBesideTheRecording(t *testing.T) {
 	assert.Contains(t, stdout, "The recording does not say what was reserved.")
 }
 
+func TestSettings(t *testing.T) {
+	replay := func(args ...string) string {
+		_, stdout, stderr := run(t, log, append([]string{"replay", "-", "--backend", "sim"}, args...)...)
+		return stdout + stderr
+	}
+	got := replay("--conf", "expandable_segments:True,max_split_size_mb:128")
+	assert.Contains(t, got, "Note: expandable_segments has no effect")
+	assert.Contains(t, got, "Note: max_split_size_mb has no effect")
+	assert.NotContains(t, replay("--conf", "max_split_size_mb:128", "--policy", "torch"), "no effect")
+
+	t.Setenv("SEGALLOC_CONF", "policy:torch,limit:32MiB")
+	assert.Contains(t, replay(), "under a limit of 32 MiB")
+	assert.Contains(t, replay("--limit", "1GiB"), "policy    torch")
+	assert.Contains(t, replay("--conf", "policy:tight,limit:1GiB"), "policy    tight")
+	assert.Contains(t, replay("--conf", "policy:tight,limit:1GiB", "--policy", "lean"), "policy    lean")
+
+	t.Setenv("SEGALLOC_CONF", "polcy:torch")
+	assert.Contains(t, replay(), `SEGALLOC_CONF: alloc: invalid argument: unknown setting "polcy"`)
+}
+
 func TestFailures(t *testing.T) {
 	snapshot, err := os.ReadFile(oom)
 	require.NoError(t, err)
@@ -92,6 +112,10 @@ func TestFailures(t *testing.T) {
 		{"", "--limit 0", 2, "nothing fits"},
 		{"", "--limit=", 2, "--limit"},
 		{"", "--policy best", 2, `no policy "best"`},
+		{"", "--conf max_split_size:128", 2, `unknown setting "max_split_size": did you mean max_split_size_mb?`},
+		{"", "--conf max_split_size_mb:2", 2, "max_split_size_mb"},
+		{"", "--conf debug:True,", 2, `stray ","`},
+		{"", "../../bench/replay/testdata/pinned-segment.csv --policy torch --limit 16GiB", 3, `(1.06 GiB) "operation 4" pins a segment of 12.53 GiB`},
 		{"", "--backend tpu", 2, `--backend "tpu"`},
 		{"", "--passes 0", 2, "--passes 0"},
 		{"", "--comms -1", 2, "--comms -1"},

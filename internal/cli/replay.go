@@ -16,10 +16,11 @@ import (
 	"github.com/segalloc/segalloc/comm/local"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/topology"
 )
 
 type replayFlags struct {
-	backend, policy, limit, nccl       string
+	backend, policy, limit, conf, nccl string
 	passes, comms, device, traceDevice int
 	json                               bool
 }
@@ -36,13 +37,15 @@ gzipped; - is standard input. With no file, a bundled recording of ResNet-50
 training is replayed. Running out of memory exits with status 3.`,
 		Example: `  segalloc replay
   segalloc replay snapshot.pickle --policy torch --limit 8GiB
+  segalloc replay snapshot.pickle --policy torch --conf max_split_size_mb:128
   segalloc replay rmm.csv --passes 3 --comms 2 --json`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: f.run,
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.backend, "backend", string(segalloc.Auto), "auto, cuda, host or sim; auto is cuda if there is a GPU, and host if not")
-	flags.StringVar(&f.policy, "policy", alloc.Lean.String(), "lean, or torch for PyTorch's placement")
+	flags.StringVar(&f.policy, "policy", alloc.Lean.String(), "lean, tight, or torch for PyTorch's placement")
+	flags.StringVar(&f.conf, "conf", "", "settings in PyTorch's grammar, applied after $"+alloc.ConfVariable+" and before --policy and --limit")
 	flags.StringVar(&f.limit, "limit", "", "the most memory to reserve: bytes, or a size such as 8GiB")
 	flags.IntVar(&f.passes, "passes", 1, "times to run the workload; the cache stays warm")
 	flags.IntVar(&f.comms, "comms", 0, "communicators to keep registered: NCCL on cuda, local ones otherwise")
@@ -66,20 +69,34 @@ func (f *replayFlags) options(cmd *cobra.Command) ([]alloc.Option, error) {
 	case f.device < 0 || f.traceDevice < replay.BusiestDevice:
 		return nil, errors.New("--device and --trace-device count from 0")
 	}
-	policy, err := alloc.ParsePolicy(f.policy)
-	if err != nil {
-		return nil, fmt.Errorf("--policy: %w", err)
+	options := []alloc.Option{alloc.WithProcesses(topology.Processes)}
+	if err := alloc.CheckConf(os.Getenv(alloc.ConfVariable)); err != nil {
+		return nil, fmt.Errorf("%s: %w", alloc.ConfVariable, err)
 	}
-	var limit device.Size
+	if cmd.Flags().Changed("conf") {
+		if err := alloc.CheckConf(f.conf); err != nil {
+			return nil, fmt.Errorf("--conf: %w", err)
+		}
+		options = append(options, alloc.WithConf(f.conf))
+	}
+	if cmd.Flags().Changed("policy") {
+		policy, err := alloc.ParsePolicy(f.policy)
+		if err != nil {
+			return nil, fmt.Errorf("--policy: %w", err)
+		}
+		options = append(options, alloc.WithPolicy(policy))
+	}
 	if cmd.Flags().Changed("limit") {
-		if limit, err = device.ParseSize(f.limit); err != nil {
+		limit, err := device.ParseSize(f.limit)
+		if err != nil {
 			return nil, fmt.Errorf("--limit: %w", err)
 		}
 		if limit == 0 {
 			return nil, fmt.Errorf("--limit %s: nothing fits in that; leave the flag out for no limit", f.limit)
 		}
+		options = append(options, alloc.WithLimit(limit))
 	}
-	return []alloc.Option{alloc.WithPolicy(policy), alloc.WithLimit(limit)}, nil
+	return options, nil
 }
 
 func (f *replayFlags) load(cmd *cobra.Command, args []string) (name string, w *replay.Workload, err error) {
@@ -143,7 +160,7 @@ func (f *replayFlags) play(ctx context.Context, w *replay.Workload, m *segalloc.
 	return passes, nil
 }
 
-// attach makes communicators of one rank each.
+// attach makes communicators of one rank each, which have nobody to pair segments with.
 func (f *replayFlags) attach(ctx context.Context, m *segalloc.Memory) error {
 	create := local.New
 	if f.comms > 0 && m.Device().Info().Backend == string(segalloc.CUDA) {
@@ -158,7 +175,7 @@ func (f *replayFlags) attach(ctx context.Context, m *segalloc.Memory) error {
 		create = lib.CreateAll
 	}
 	for range f.comms {
-		if _, err := create(ctx, m.Hooks); err != nil {
+		if _, err := create(ctx, m.Hooks.WithAllPools()); err != nil {
 			return err
 		}
 	}

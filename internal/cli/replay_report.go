@@ -31,6 +31,9 @@ func newReplayReport(file string, w *replay.Workload, m *segalloc.Memory) *repla
 		File: file, Backend: info.Backend, Policy: m.Policy().String(), deviceName: info.Name,
 		Ops: w.Count, PeakRequested: w.PeakRequested, RecordedPeak: w.RecordedPeak, Notes: w.Notes,
 	}
+	for _, setting := range m.Ineffective() {
+		r.Notes = append(r.Notes, setting.String())
+	}
 	if m.Fallback != nil {
 		r.Notes = append(r.Notes, "there is no GPU, so host memory was used (segalloc doctor says why)")
 	}

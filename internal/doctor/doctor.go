@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/cuda"
@@ -95,6 +96,7 @@ func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
 		return nil
 	}
 	r.add("driver", OK, fmt.Sprintf("CUDA %v; GPUs visible: %d", version, count), "")
+	var multicast, nvls bool
 	for ordinal := range count {
 		name := fmt.Sprintf("GPU %d", ordinal)
 		info, available, err := m.GPU(ctx, ordinal)
@@ -106,7 +108,18 @@ func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
 		default:
 			r.add(name, OK, fmt.Sprintf("%s, %v free of %v; segments work", info.Name, available, info.Capacity), "")
 			working = append(working, ordinal)
+			multicast = multicast || info.Multicast
+			nvls = nvls || comm.MayUseNVLS(info)
 		}
+	}
+	switch {
+	case nvls:
+		r.add("NVLS", Warning, "NCCL may use multicast here, so communicators register lockstep pools only",
+			"Put the buffers of collectives in a pool made with alloc.Lockstep. To register all pools, set NCCL_NVLS_ENABLE=0, or use Hooks.WithAllPools if every rank places its blocks alike.")
+	case multicast:
+		r.add("NVLS", OK, "NCCL_NVLS_ENABLE is 0, so communicators register all pools", "")
+	case len(working) > 0:
+		r.add("NVLS", OK, "there is no multicast, so communicators register all pools", "")
 	}
 	return working
 }

@@ -18,13 +18,14 @@ type machine struct {
 	gpus                []error
 	version             nccl.Version
 	log                 string
+	multicast           bool
 	probed              []int
 }
 
 func (m *machine) Driver() (cuda.Version, int, error) { return 13000, len(m.gpus), m.driverErr }
 
 func (m *machine) GPU(_ context.Context, ordinal int) (device.Info, device.Size, error) {
-	return device.Info{}, 0, m.gpus[ordinal]
+	return device.Info{Multicast: m.multicast}, 0, m.gpus[ordinal]
 }
 
 func (m *machine) NCCL() (doctor.Library, error) {
@@ -68,5 +69,20 @@ func TestFindings(t *testing.T) {
 		for _, check := range r.Checks {
 			assert.Equal(t, check.Status == doctor.Failure || check.Status == doctor.Warning, check.Advice != "", "%s: advice on %s", name, check.Name)
 		}
+	}
+}
+
+func TestNVLS(t *testing.T) {
+	for _, c := range []struct {
+		multicast     bool
+		setting, want string
+	}{
+		{true, "", "warn  NVLS       NCCL may use multicast here, so communicators register lockstep pools only"},
+		{true, "1", "warn  NVLS"},
+		{true, "0", "ok    NVLS       NCCL_NVLS_ENABLE is 0"},
+		{false, "1", "ok    NVLS       there is no multicast"},
+	} {
+		t.Setenv("NCCL_NVLS_ENABLE", c.setting)
+		assert.Contains(t, doctor.Examine(t.Context(), &machine{gpus: []error{nil}, multicast: c.multicast}).String(), c.want)
 	}
 }

@@ -120,7 +120,7 @@ func Probe(ctx context.Context, gpus []string) (err error) {
 		if err != nil {
 			return err
 		}
-		memories, ranks = append(memories, m), append(ranks, m.Hooks)
+		memories, ranks = append(memories, m), append(ranks, m.Hooks.WithAllPools()) // the ranks make the same calls
 	}
 	comms, err := lib.CreateAll(ctx, ranks...)
 	if err != nil {
