@@ -69,13 +69,14 @@ func (c *account) ceiling() device.Size {
 	if c.limit == 0 {
 		return unlimited
 	}
-	return c.limit
+	return min(c.limit, unlimited)
 }
 
 // ceiling also heeds the memory fraction. It needs a.mu.
 func (a *Allocator) ceiling() device.Size {
 	if fraction := a.tuning.Load().fraction; fraction < 1 {
-		return min(a.account.ceiling(), device.Size(fraction*float64(a.info.Capacity)))
+		// At least a byte, since a limit of 0 would be reported as none.
+		return min(a.account.ceiling(), max(device.Size(fraction*float64(a.info.Capacity)), 1))
 	}
 	return a.account.ceiling()
 }

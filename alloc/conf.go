@@ -3,15 +3,7 @@ package alloc
 import (
 	"errors"
 	"fmt"
-	"maps"
-	"math"
-	"math/bits"
-	"regexp"
 	"slices"
-	"time"
-
-	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/conf"
 )
 
 // ConfVariable is the environment variable whose settings [New] starts from.
@@ -41,7 +33,9 @@ func CheckConf(text string) error {
 // Configure applies a string like [WithConf]'s to later requests. It cannot change
 // the policy, the timeout, the patience, stacks or debug mode. After an error, nothing has changed.
 func (a *Allocator) Configure(text string) error {
-	var now tuning
+	if a.unmade() {
+		return errNoAllocator
+	}
 	err := a.change(func() error {
 		c := a.config
 		c.tuning, c.limit = *a.tuning.Load(), a.limit
@@ -54,8 +48,8 @@ func (a *Allocator) Configure(text string) error {
 		if err := a.checkOpen(); err != nil {
 			return err
 		}
-		now, a.limit = c.tuning, c.limit
-		forHost := now.forHost()
+		now, forHost := c.tuning, c.tuning.forHost()
+		a.limit = c.limit
 		a.tuning.Store(&now)
 		a.host.tuning.Store(&forHost)
 		return nil
@@ -74,6 +68,9 @@ func (i Ineffective) String() string { return i.Key + " has no effect: " + i.Why
 
 // Ineffective returns the settings that have no effect on the default pool. They are also logged.
 func (a *Allocator) Ineffective() []Ineffective {
+	if a.unmade() {
+		return nil
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	t := a.tuning.Load()
@@ -82,7 +79,7 @@ func (a *Allocator) Ineffective() []Ineffective {
 		switch {
 		case a.config.policy != Torch:
 			list = append(list, Ineffective{key, fmt.Sprintf("it tunes the torch policy, and this is %v", a.config.policy)})
-		case (key == keyGC || key == keyThrow) && a.ceiling() == unlimited:
+		case a.ceiling() == unlimited && (key == keyGC || key == keyThrow && a.DefaultPool().limit == 0):
 			list = append(list, Ineffective{key, "it needs a limit or per_process_memory_fraction"})
 		case key == keyNonSplit && t.torch.MaxSplitSize == 0:
 			list = append(list, Ineffective{key, "it needs " + keyMaxSplit})
@@ -95,196 +92,4 @@ func (a *Allocator) warnOfIneffective() {
 	for _, i := range a.Ineffective() {
 		a.config.log.Warn("setting has no effect", "key", i.Key, "why", i.Why)
 	}
-}
-
-func (c *config) parse(text string) error {
-	pairs, err := conf.Parse(text)
-	if err != nil {
-		return err
-	}
-	t := &c.torch
-	t.MaxSplitSize, t.MaxNonSplitRounding, t.GCThreshold, t.RoundupDivisions = 0, 0, 0, [divisionBuckets]int{}
-	c.text = text
-	keys := c.keys()
-	for _, p := range pairs {
-		set, ok := keys[p.Key]
-		if !ok {
-			if near := conf.Nearest(p.Key, slices.Sorted(maps.Keys(keys))); near != "" {
-				return fmt.Errorf("unknown setting %.80q: did you mean %s?", p.Key, near)
-			}
-			return fmt.Errorf("unknown setting %.80q", p.Key)
-		}
-		if err := set(p); err != nil {
-			return fmt.Errorf("setting %.120q: %w", p.String(), err)
-		}
-	}
-	return t.validate()
-}
-
-type setter = func(conf.Pair) error
-
-// keys returns how each key changes c.
-func (c *config) keys() map[string]setter {
-	t := &c.torch
-	// moot checks a value, and notes that it changes nothing.
-	moot := func(why string, check setter) setter {
-		return func(p conf.Pair) error {
-			c.moot = slices.DeleteFunc(slices.Clone(c.moot), func(i Ineffective) bool { return i.Key == p.Key })
-			c.moot = append(c.moot, Ineffective{p.Key, why})
-			return check(p)
-		}
-	}
-	const (
-		whole    = "each segment is one physical allocation, so that it can be registered"
-		unlocked = "no lock is ever held round a driver call"
-		mapped   = "pinned memory is mapped by the driver, in the calling goroutine"
-		bestFit  = "torch places by best fit"
-	)
-	ignoredBool := into(new(bool), conf.Pair.Bool)
-	return map[string]setter{
-		"policy":      into(&c.policy, func(p conf.Pair) (Policy, error) { return parsePolicy(p.Value) }),
-		"limit":       into(&c.limit, func(p conf.Pair) (device.Size, error) { return device.ParseSize(p.Value) }),
-		"timeout_ms":  into(&c.timeout, milliseconds(1)),
-		"patience_ms": into(&c.patience, milliseconds(0)),
-		"stacks":      into(&c.stacks, conf.Pair.Bool),
-		"debug":       into(&c.debug, conf.Pair.Bool),
-
-		"per_process_memory_fraction": into(&c.fraction, conf.Pair.Fraction),
-
-		keyLargeSegment:  into(&t.LargeSegmentSize, mebibytes),
-		keyMaxSplit:      into(&t.MaxSplitSize, mebibytes),
-		keyNonSplit:      into(&t.MaxNonSplitRounding, mebibytes),
-		keyGC:            into(&t.GCThreshold, threshold),
-		keyDivisions:     into(&t.RoundupDivisions, divisions),
-		keyThrow:         into(&t.ThrowOnOOM, conf.Pair.Bool),
-		keyPinnedRound:   into(&t.PinnedMaxRound, pinnedBound),
-		keyPinnedCached:  into(&t.PinnedMaxCached, pinnedBound),
-		keyPinnedReserve: into(&t.PinnedReserve, mebibytes),
-
-		"backend":                              moot("segalloc is the allocator", func(p conf.Pair) error { return p.OneOf("native", "cudaMallocAsync") }),
-		"expandable_segments":                  moot(whole, ignoredBool),
-		"expandable_segments_reserve":          moot(whole, reserve),
-		"expandable_segments_reserve_by_class": moot(whole, reserves),
-		"release_lock_on_cudamalloc":           moot(unlocked, ignoredBool),
-		"release_lock_on_hipmalloc":            moot(unlocked, ignoredBool),
-		"graph_capture_record_stream_reuse":    moot("a block that two streams of a capture use is not reused before the capture ends", ignoredBool),
-		"pinned_use_cuda_host_register":        moot(mapped, ignoredBool),
-		"pinned_use_hip_host_register":         moot(mapped, ignoredBool),
-		"pinned_num_register_threads":          moot(mapped, threads),
-		"pinned_use_background_threads":        moot("pending frees are polled when memory is wanted", ignoredBool),
-		"pinned_free_catch_all":                moot("a failed free is an error value", ignoredBool),
-		"large_block_placement":                moot(bestFit, func(p conf.Pair) error { return p.OneOf("best_fit", "first_fit") }),
-		"first_fit_max_size_mb":                moot(bestFit, into(new(device.Size), mebibytes)),
-	}
-}
-
-func into[T any](field *T, read func(conf.Pair) (T, error)) setter {
-	return func(p conf.Pair) (err error) {
-		*field, err = read(p)
-		return err
-	}
-}
-
-func milliseconds(least int64) func(conf.Pair) (time.Duration, error) {
-	return func(p conf.Pair) (time.Duration, error) {
-		n, err := p.Whole(math.MaxInt64 / int64(time.Millisecond*2*longestBackoff))
-		if err == nil && n < least {
-			err = errNotPositive
-		}
-		return time.Duration(n) * time.Millisecond, err
-	}
-}
-
-var errNotPositive = errors.New("it must be more than 0")
-
-func mebibytes(p conf.Pair) (device.Size, error) {
-	n, err := p.Whole(int64(maxRequest / device.MiB))
-	if err == nil && n == 0 {
-		err = errNotPositive
-	}
-	return device.Size(n) * device.MiB, err
-}
-
-// pinnedBound reads 0 as one byte, since a zero field means no bound.
-func pinnedBound(p conf.Pair) (device.Size, error) {
-	n, err := p.Whole(int64(maxRequest / device.MiB))
-	return max(device.Size(n)*device.MiB, 1), err
-}
-
-func threshold(p conf.Pair) (float64, error) {
-	f, err := p.Fraction()
-	if err != nil || f == 0 || f == 1 {
-		return 0, errors.New("write a number between 0 and 1")
-	}
-	return f, nil
-}
-
-func powerOfTwo(p conf.Pair) (int, error) {
-	n, err := p.Whole(math.MaxInt32)
-	if err != nil || bits.OnesCount64(uint64(n)) != 1 {
-		return 0, fmt.Errorf("%.40q is not a power of two", p.Value)
-	}
-	return int(n), nil
-}
-
-func threads(p conf.Pair) error {
-	if n, err := powerOfTwo(p); err != nil || n > 128 {
-		return errors.New("write a power of two up to 128")
-	}
-	return nil
-}
-
-// divisions reads one number for all sizes, or a list of MiB:number and >:number.
-func divisions(p conf.Pair) (buckets [divisionBuckets]int, err error) {
-	fill := func(from, to, d int) {
-		for i := from; i < to; i++ {
-			buckets[i] = d
-		}
-	}
-	if p.List == nil {
-		d, err := powerOfTwo(p)
-		fill(0, divisionBuckets, d)
-		return buckets, err
-	}
-	last := 0
-	for i, item := range p.List {
-		d, err := powerOfTwo(item)
-		if err != nil && item.Value != "0" {
-			return buckets, err
-		}
-		if item.Key == ">" {
-			fill(last+1, divisionBuckets, d)
-			continue
-		}
-		size, err := powerOfTwo(conf.Pair{Value: item.Key})
-		if err != nil {
-			return buckets, err
-		}
-		last = divisionBucket(device.Size(size) * device.MiB)
-		if buckets[last] = d; i == 0 {
-			fill(0, last, d)
-		}
-	}
-	return buckets, nil
-}
-
-var reserveSyntax = regexp.MustCompile(`^(\d+\.?\d*|\.\d+)(?i:[KMGT]i?B?)?$`)
-
-func reserve(p conf.Pair) error {
-	if !reserveSyntax.MatchString(p.Value) {
-		return errors.New("write a fraction of the device's memory, or a size such as 40G")
-	}
-	return nil
-}
-
-func reserves(p conf.Pair) error {
-	if p.List == nil {
-		return errors.New("write a list such as [name:40G]")
-	}
-	for _, item := range p.List {
-		if err := reserve(item); err != nil {
-			return err
-		}
-	}
-	return nil
 }

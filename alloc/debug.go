@@ -29,12 +29,14 @@ const (
 
 // debugger is debug mode. A freed block is pending until the work on it has ended;
 // then its guard is read and it is poisoned; then it sits in quarantine; then the
-// poison is read, and it returns to the cache. So no work is ever under way on memory
-// in the cache, and the debugger can use one stream of its own for everything.
+// poison is read, and it returns to the cache. So no work is under way on memory in
+// the cache, and the debugger can use one stream of its own for everything. The
+// exception is what was freed while its pool had graphs or was pausing.
 //
 // Its methods accept nil, and take their own locks unless they say otherwise.
 type debugger struct {
-	alloc *Allocator
+	alloc     *Allocator
+	unchecked sync.Map // of *heap to the epoch of its last free that went straight to the cache
 
 	mu          sync.Mutex // taken before any other lock, and held round driver calls
 	stream      device.Stream
@@ -47,6 +49,7 @@ type debugger struct {
 // suspect is a block to check.
 type suspect struct {
 	sighting
+	block   Block
 	note    *note
 	pool    *Pool
 	pauses  uint64 // the pool's count when it was last known to have its bytes
@@ -57,7 +60,7 @@ type suspect struct {
 
 // suspect needs the heap's lock.
 func (n *node) suspect() *suspect {
-	return &suspect{sighting: n.sight(), note: n.note, pool: n.heap.pool, pauses: n.heap.pool.pauses}
+	return &suspect{sighting: n.sight(), block: n.block(), note: n.note, pool: n.heap.pool, pauses: n.heap.pool.pauses}
 }
 
 // checks reports whether blocks in p get guards and poison. A graph's memory cannot:
@@ -66,7 +69,10 @@ func (d *debugger) checks(p *Pool) bool { return d != nil && d.alloc.info.HoldsD
 
 // detain keeps a revoked block pending for the debugger, which must then be given the result, unless it is nil.
 func (h *heap) detain(n *node) *suspect {
-	if !h.alloc.debug.checks(h.pool) {
+	if d := h.alloc.debug; !d.checks(h.pool) {
+		if d != nil && d.alloc.info.HoldsData {
+			d.unchecked.Store(h, h.stream.timeline.now())
+		}
 		return nil
 	}
 	s := n.suspect()
@@ -94,18 +100,6 @@ func (d *debugger) fill(p device.Ptr, value byte, n device.Size) error {
 	return d.io(func(_ context.Context, s device.Stream) error { return s.Fill(p, value, n) })
 }
 
-// arm fills the guard of a new block that has room bytes after it.
-func (d *debugger) arm(s *suspect, room device.Size) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	room = min(room, mostGuard)
-	if err := d.fill(s.Ptr.Add(s.Size), guardByte, room); err != nil {
-		return fmt.Errorf("alloc: writing guard bytes: %w", err)
-	}
-	s.note.guard = room
-	return nil
-}
-
 // live lists the live blocks of the chosen pools. It needs mu, which keeps them from being reused.
 func (d *debugger) live(chosen poolFilter) (list []*suspect) {
 	a := d.alloc
@@ -119,23 +113,6 @@ func (d *debugger) live(chosen poolFilter) (list []*suspect) {
 		}
 	}
 	return list
-}
-
-// rearm fills the guards of a pool that has lost its contents.
-func (d *debugger) rearm(p *Pool) error {
-	if d == nil {
-		return nil
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for _, s := range d.live(p.is) {
-		if s.note.guard > 0 {
-			if err := d.fill(s.Ptr.Add(s.Size), guardByte, s.note.guard); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 // inspect returns a report if the n bytes at offset in s are not all want. It needs mu.
@@ -187,6 +164,7 @@ func (d *debugger) unlock(since int) {
 
 // advance moves the suspects on, and leaves at most keep in quarantine. It needs mu.
 func (d *debugger) advance(keep int) {
+	d.forgetUnchecked()
 	d.settling = slices.DeleteFunc(d.settling, func(s *suspect) bool {
 		if s.uses.note(new(obstacles)); !s.uses.workEnded() {
 			return false
@@ -243,18 +221,6 @@ func (d *debugger) exclusively(f func()) {
 	f()
 }
 
-// checkLive reads the guards of the live blocks, and fills those that were hit again.
-func (d *debugger) checkLive() {
-	d.exclusively(func() {
-		for _, s := range d.live(func(p *Pool) bool { return !p.paused }) {
-			if err := d.inspect(s, Overrun, s.Size, s.note.guard, guardByte); err != nil {
-				d.report(err)
-				d.report(d.fill(s.Ptr.Add(s.Size), guardByte, s.note.guard))
-			}
-		}
-	})
-}
-
 // takeReports returns what has been found since the last call.
 func (d *debugger) takeReports() error {
 	if d == nil {
@@ -300,7 +266,7 @@ func (d *debugger) close() error {
 // and all the poison. It returns a [*CorruptionError] for each fault, up to 100,
 // that has been found since the last Check. Outside debug mode it is an error.
 func (a *Allocator) Check() error {
-	if a.debug == nil {
+	if a.unmade() || a.debug == nil {
 		return fmt.Errorf("alloc: %w: Check needs debug mode", ErrInvalid)
 	}
 	if err := a.checkOpen(); err != nil {

@@ -13,6 +13,9 @@ import (
 // It leaves alone the pools that are paused, have graphs or are in lockstep, named
 // pools under [Torch], and what has been freed on a stream since its capture began.
 func (a *Allocator) EmptyCache() error {
+	if a.unmade() {
+		return errNoAllocator
+	}
 	if err := a.checkOpen(); err != nil {
 		return err
 	}

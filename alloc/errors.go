@@ -34,10 +34,18 @@ var (
 
 var (
 	errAllocatorClosed = fmt.Errorf("alloc: allocator is %w", ErrClosed)
+	errNoAllocator     = fmt.Errorf("alloc: %w: no allocator; see New", ErrInvalid)
+	errNoScope         = fmt.Errorf("alloc: %w: no scope; see Allocator.NewScope", ErrInvalid)
 	errNoStream        = fmt.Errorf("alloc: %w: no stream; see Allocator.DefaultStream", ErrInvalid)
 	errNoPool          = fmt.Errorf("alloc: %w: no pool; see Allocator.NewPool", ErrInvalid)
 	errNoGraph         = fmt.Errorf("alloc: %w: no graph; see Allocator.Capture", ErrInvalid)
 )
+
+// unmade reports whether a is nil or zero, rather than what [New] returned.
+func (a *Allocator) unmade() bool { return a == nil || a.standard == nil }
+
+// unmade reports whether p is nil or zero.
+func (p *Pool) unmade() bool { return p == nil || p.alloc == nil }
 
 // BusyError names what a bounded wait was still waiting for when it ended.
 type BusyError struct {

@@ -25,7 +25,11 @@ func (v variable) String() string {
 		Pools  map[string]map[string]int64 `json:"pools"`
 		Labels map[string]LabelStats       `json:"labels"`
 	}{flatten(a.Stats()), map[string]map[string]int64{}, a.Labels()}
-	for _, p := range append(a.Pools(), a.HostPool()) {
+	pools := a.Pools()
+	if !a.unmade() {
+		pools = append(pools, a.HostPool())
+	}
+	for _, p := range pools {
 		all.Pools[p.name] = flatten(p.Stats())
 	}
 	text, _ := json.Marshal(all) // numbers and strings always encode

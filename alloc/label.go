@@ -51,6 +51,8 @@ func (l *label) plainNote() *note {
 	return &l.plain
 }
 
+func (l *label) dropped() bool { return l != nil && l.blocks.Load() < 0 }
+
 func (l *label) remove(size device.Size) {
 	if l != nil {
 		l.bytes.Add(-int64(size))
@@ -121,12 +123,11 @@ func (t *labelTable) resetPeaks() {
 // SetLabel names a live block in statistics, snapshots, events and errors, in
 // place of any earlier label. The empty name removes it.
 func (a *Allocator) SetLabel(b Block, name string) error {
-	if b.node != nil && b.node.heap.alloc.parent == a {
-		a = a.host
+	if a.unmade() {
+		return errNoAllocator
 	}
-	l := a.labels.intern(name)
 	return a.withBlock(b, func(n *node) error {
-		old := n.note
+		l, old := n.heap.alloc.labels.intern(name), n.note
 		if old != nil {
 			old.label.remove(n.requested)
 		}
@@ -146,6 +147,9 @@ func (a *Allocator) SetLabel(b Block, name string) error {
 // Labels returns the statistics of each label on device memory. Beyond 4,096
 // labels, those without live blocks may be forgotten.
 func (a *Allocator) Labels() map[string]LabelStats {
+	if a.unmade() {
+		return nil
+	}
 	a.lockAll()
 	defer a.unlockAll()
 	a.labels.mu.Lock()

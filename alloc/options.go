@@ -1,7 +1,7 @@
 package alloc
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"log/slog"
 	"os"
@@ -60,7 +60,7 @@ func newConfig(options []Option) (config, error) {
 	if c.stacks = c.stacks || c.debug; c.log == nil {
 		c.log = slog.New(slog.DiscardHandler)
 	}
-	return c, invalidSetting(errors.Join(c.err, c.validate()))
+	return c, invalidSetting(cmp.Or(c.err, c.validate()))
 }
 
 func invalidSetting(err error) error {

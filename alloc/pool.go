@@ -71,10 +71,18 @@ func Lockstep() PoolOption { return func(c *poolConfig) { c.lockstep = true } }
 func ByInvitation() PoolOption { return func(c *poolConfig) { c.invited = true } }
 
 // DefaultPool returns the pool that [Allocator.Alloc] uses.
-func (a *Allocator) DefaultPool() *Pool { return a.standard.heap.pool }
+func (a *Allocator) DefaultPool() *Pool {
+	if a.unmade() {
+		return nil
+	}
+	return a.standard.heap.pool
+}
 
 // Pools returns the device's pools that are open or still have segments, oldest first.
 func (a *Allocator) Pools() []*Pool {
+	if a.unmade() {
+		return nil
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return slices.Clone(a.pools)
@@ -82,6 +90,9 @@ func (a *Allocator) Pools() []*Pool {
 
 // NewPool makes a pool. No other of [Allocator.Pools] may have its name.
 func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
+	if a.unmade() {
+		return nil, errNoAllocator
+	}
 	c := poolConfig{policy: a.config.policy}
 	for _, option := range options {
 		if option != nil {
@@ -128,7 +139,7 @@ func (a *Allocator) addPool(name string, c poolConfig) *Pool {
 // checkPool returns an error unless p is one of a's pools of device memory.
 func (a *Allocator) checkPool(p *Pool) error {
 	switch {
-	case p == nil || p.alloc == nil:
+	case p.unmade():
 		return errNoPool
 	case p.alloc == a.host:
 		return fmt.Errorf("alloc: %w: pool %q is not device memory", ErrInvalid, p.name)
@@ -139,19 +150,29 @@ func (a *Allocator) checkPool(p *Pool) error {
 }
 
 // Name returns the pool's name.
-func (p *Pool) Name() string { return p.name }
+func (p *Pool) Name() string {
+	if p.unmade() {
+		return ""
+	}
+	return p.name
+}
 
 // Policy returns the pool's placement policy.
-func (p *Pool) Policy() Policy { return p.policy }
+func (p *Pool) Policy() Policy {
+	if p.unmade() {
+		return Lean
+	}
+	return p.policy
+}
 
 // IsLockstep reports whether the pool was made with [Lockstep].
-func (p *Pool) IsLockstep() bool { return p.lockstep }
+func (p *Pool) IsLockstep() bool { return p != nil && p.lockstep }
 
 func (p *Pool) isDefault() bool { return p == p.alloc.DefaultPool() }
 
 // SetLimit is [Allocator.SetLimit] for the pool's own cap.
 func (p *Pool) SetLimit(limit device.Size) error {
-	if p == nil || p.alloc == nil {
+	if p.unmade() {
 		return errNoPool
 	}
 	return p.alloc.setLimit(&p.account, limit)
@@ -161,7 +182,7 @@ func (p *Pool) SetLimit(limit device.Size) error {
 func (p *Pool) Alloc(size device.Size, s *Stream) (Block, error) { return p.allocNoted(size, s, nil) }
 
 func (p *Pool) allocNoted(size device.Size, s *Stream, l *label) (Block, error) {
-	if p == nil || p.alloc == nil {
+	if p.unmade() {
 		return Block{}, errNoPool
 	}
 	a := p.alloc
@@ -199,8 +220,11 @@ func (p *Pool) is(other *Pool) bool { return p == other }
 // EmptyCache is [Allocator.EmptyCache] for this pool alone, also one that that leaves out.
 // It releases nothing while the pool is paused or has graphs.
 func (p *Pool) EmptyCache() error {
-	if p == nil || p.alloc == nil {
+	if p.unmade() {
 		return errNoPool
+	}
+	if err := p.alloc.checkOpen(); err != nil {
+		return err
 	}
 	p.count(func(c *Counters) { c.SyncAllStreams++ })
 	return p.alloc.emptyCache(p.is)
@@ -211,7 +235,7 @@ func (p *Pool) EmptyCache() error {
 // release. A paused pool must have no live blocks and no graphs. On the default
 // pool and on pinned host memory, Close does nothing.
 func (p *Pool) Close() error {
-	if p == nil || p.alloc == nil || p.isDefault() || p.alloc.closed.Load() {
+	if p.unmade() || p.isDefault() || p.alloc.closed.Load() {
 		return nil
 	}
 	a := p.alloc

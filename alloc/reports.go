@@ -19,6 +19,18 @@ const (
 	WriteAfterFree                   // to a block that had been freed, by work that its free did not cover
 )
 
+// String returns "overrun" or "write after free".
+func (c Corruption) String() string {
+	switch c {
+	case Overrun:
+		return "overrun"
+	case WriteAfterFree:
+		return "write after free"
+	default:
+		return fmt.Sprintf("Corruption(%d)", uint8(c))
+	}
+}
+
 // CorruptionError is a stray write that debug mode has found.
 type CorruptionError struct {
 	What    Corruption
@@ -30,13 +42,9 @@ type CorruptionError struct {
 
 func (e *CorruptionError) Error() string {
 	var b strings.Builder
-	what := "overrun of"
-	if e.What == WriteAfterFree {
-		what = "write after free to"
-	}
 	block := e.Block
 	block.Frames = nil
-	fmt.Fprintf(&b, "%v: %s %v: %d bytes, the first at offset %d", ErrCorrupt, what, block, e.Bytes, e.Offset)
+	fmt.Fprintf(&b, "%v: %v in %v: %v changed, from offset %d", ErrCorrupt, e.What, block, e.Bytes, e.Offset)
 	writeStack(&b, "allocated", e.Block.Frames)
 	writeStack(&b, "freed", e.FreedAt)
 	return b.String()

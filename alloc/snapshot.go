@@ -12,6 +12,9 @@ import (
 // Snapshot returns every segment and block at one moment, and the history up to
 // it if [Allocator.RecordHistory] is on. Allocation pauses while it is taken.
 func (a *Allocator) Snapshot() *snapshot.Snapshot {
+	if a.unmade() {
+		return new(snapshot.Snapshot)
+	}
 	var stacks stackTable
 	a.lockAll()
 	snap := a.snapshotLocked(&stacks)

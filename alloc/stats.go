@@ -68,7 +68,7 @@ type Counters struct {
 
 // All yields every statistic under its key in torch.cuda.memory_stats,
 // such as "reserved_bytes.all.peak", in a fixed order.
-func (s *Stats) All() iter.Seq2[string, int64] {
+func (s Stats) All() iter.Seq2[string, int64] {
 	return func(yield func(string, int64) bool) {
 		_ = s.Allocation.each("allocation", yield) && s.Active.each("active", yield) &&
 			s.InactiveSplit.each("inactive_split", yield) && s.Segment.each("segment", yield) &&
@@ -93,6 +93,9 @@ func (p *BySize[T]) each(name string, yield func(string, int64) bool) bool {
 // Stats returns the statistics of all the device's pools at one moment.
 // Pinned host memory has its own: see [Allocator.HostPool].
 func (a *Allocator) Stats() Stats {
+	if a.unmade() {
+		return Stats{}
+	}
 	a.lockAll()
 	defer a.unlockAll()
 	return a.statsOf(&a.account, everyPool)
@@ -100,7 +103,7 @@ func (a *Allocator) Stats() Stats {
 
 // Stats returns the pool's statistics at one moment. Blocks that it has lent count here.
 func (p *Pool) Stats() Stats {
-	if p == nil || p.alloc == nil {
+	if p.unmade() {
 		return Stats{}
 	}
 	p.alloc.lockAll()
@@ -158,6 +161,9 @@ func (a *Allocator) eachAccount(f func(*account)) {
 
 // ResetPeakStats sets every peak to its current value, in every pool and label. Placement is not affected.
 func (a *Allocator) ResetPeakStats() {
+	if a.unmade() {
+		return
+	}
 	if a.host != nil {
 		a.host.ResetPeakStats()
 	}
@@ -180,6 +186,9 @@ func (a *Allocator) ResetPeakStats() {
 
 // ResetAccumulatedStats sets every Allocated and Freed sum, and every counter, to zero, in every pool.
 func (a *Allocator) ResetAccumulatedStats() {
+	if a.unmade() {
+		return
+	}
 	if a.host != nil {
 		a.host.ResetAccumulatedStats()
 	}

@@ -72,6 +72,14 @@ func (p *parser) stray() error {
 	return fmt.Errorf("stray %q after %q: join key:value pairs with single commas", p.text[at:at+1], p.text[max(at-60, 0):at])
 }
 
+// notAPair describes a word with no colon. It may be the rest of the value before it, as in "0,5".
+func notAPair(word string, before []Pair) error {
+	if len(before) == 0 {
+		return fmt.Errorf("%.80q is not a pair: write key:value", word)
+	}
+	return fmt.Errorf("%.80q, after %.80q, is not a pair: write key:value, with no comma in a value", word, before[len(before)-1].String())
+}
+
 func (p *parser) pairs(inList bool) (pairs []Pair, err error) {
 	for more := true; more; more = p.accept(',') {
 		pair := Pair{Key: p.word()}
@@ -79,7 +87,7 @@ func (p *parser) pairs(inList bool) (pairs []Pair, err error) {
 		case pair.Key == "":
 			return nil, p.stray()
 		case !p.accept(':'):
-			return nil, fmt.Errorf("%.80q is not a pair: write key:value", pair.Key)
+			return nil, notAPair(pair.Key, pairs)
 		case !inList && p.accept('['):
 			if pair.List, err = p.pairs(true); err != nil {
 				return nil, err
@@ -92,6 +100,9 @@ func (p *parser) pairs(inList bool) (pairs []Pair, err error) {
 			}
 		default:
 			if pair.Value = p.word(); pair.Value == "" {
+				if p.at < len(p.text) && strings.ContainsRune(":[", rune(p.text[p.at])) {
+					return nil, p.stray()
+				}
 				return nil, fmt.Errorf("%.80q has no value", pair.Key)
 			}
 		}
@@ -113,10 +124,7 @@ func (p Pair) Whole(most int64) (int64, error) {
 	if p.Value == "" || strings.Trim(p.Value, "0123456789") != "" {
 		return 0, errors.New("write a whole number, with no sign or unit")
 	}
-	n, err := strconv.ParseInt(p.Value, 10, 64)
-	if errors.Is(err, strconv.ErrSyntax) {
-		return 0, errors.New("write a whole number, with no sign or unit")
-	}
+	n, _ := strconv.ParseInt(p.Value, 10, 64) // beyond its range it gives the largest
 	return min(n, most), nil
 }
 
