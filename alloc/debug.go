@@ -43,7 +43,8 @@ type debugger struct {
 	settling    []*suspect // oldest first
 	quarantine  []*suspect
 	quarantined device.Size
-	reports     []error // not yet returned
+	reports     []error     // not yet returned
+	leaks       []BlockInfo // likewise
 }
 
 // suspect is a block to check.
@@ -158,9 +159,11 @@ func (d *debugger) unlock(since int) {
 	fresh := slices.Clone(d.reports[since:])
 	d.mu.Unlock()
 	for _, err := range fresh {
-		d.alloc.config.log.Error("memory check failed", "error", err)
+		d.log(err)
 	}
 }
+
+func (d *debugger) log(err error) { d.alloc.config.log.Error("memory check failed", "error", err) }
 
 // advance moves the suspects on, and leaves at most keep in quarantine. It needs mu.
 func (d *debugger) advance(keep int) {
@@ -229,21 +232,29 @@ func (d *debugger) takeReports() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	reports := d.reports
-	d.reports = nil
+	if len(d.leaks) > 0 {
+		reports = append(reports, &LeakError{d.leaks})
+	}
+	d.reports, d.leaks = nil, nil
 	return errors.Join(reports...)
 }
 
-// noteLeaks reports the blocks that are live.
+// noteLeaks reports the blocks that are live. Those of pinned host memory join the device's, in one error.
 func (d *debugger) noteLeaks() {
+	var leaks []BlockInfo
 	d.exclusively(func() {
-		var leaks LeakError
 		for _, s := range d.live(everyPool) {
-			leaks.Blocks = append(leaks.Blocks, s.info())
-		}
-		if len(leaks.Blocks) > 0 {
-			d.reports = append(d.reports, &leaks)
+			leaks = append(leaks, s.info())
 		}
 	})
+	if len(leaks) == 0 {
+		return
+	}
+	root := d.alloc.root().debug
+	root.mu.Lock()
+	root.leaks = append(root.leaks, leaks...)
+	root.mu.Unlock()
+	d.log(&LeakError{leaks})
 }
 
 func (d *debugger) close() error {

@@ -197,6 +197,11 @@ func (p *Pool) allocNoted(size device.Size, s *Stream, l *label) (Block, error) 
 	if err != nil {
 		return Block{}, err
 	}
+	if size == 0 { // heapIn has checked this only if it made the heap
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		return Block{}, h.checkOpen()
+	}
 	return h.allocate(size, l)
 }
 
