@@ -12,7 +12,7 @@ import (
 // Capture records as a graph what record enqueues on s, which cannot be the
 // default stream. It is [Allocator.AnnounceCapture] round the device's own capture.
 // If anything fails, the capture has ended and there is no graph.
-func (a *Allocator) Capture(s *Stream, pool *Pool, record func(*Graph) error) (_ *Graph, err error) {
+func (a *Allocator) Capture(s *Stream, pool *Pool, record func(*Graph) error) (made *Graph, err error) {
 	if s, err = a.Resolve(s); err != nil {
 		return nil, err
 	}
@@ -27,26 +27,27 @@ func (a *Allocator) Capture(s *Stream, pool *Pool, record func(*Graph) error) (_
 	if err != nil {
 		return nil, err
 	}
-	began, complete := false, false
+	began, wanted := false, true
 	defer func() { // also when record panics
 		if began {
 			exec, endErr := capturer.EndCapture()
-			g.setExec(exec)
-			err = errors.Join(err, endErr)
+			wanted, err = g.setExec(exec), errors.Join(err, endErr)
 		}
 		g.endCapture()
 		if err == nil {
 			err = g.obstacle()
 		}
-		if err != nil || !complete {
-			err = errors.Join(fmt.Errorf("alloc: capturing %v: %w", g, err), g.Close())
+		if err == nil && !wanted {
+			err = ErrClosed
+		}
+		if err != nil || made == nil {
+			made, err = nil, errors.Join(fmt.Errorf("alloc: capturing %v: %w", g, err), g.Close())
 		}
 	}()
 	if err = capturer.BeginCapture(); err == nil {
 		began = true
 		err = record(g)
 	}
-	complete = true
 	return g, err
 }
 
@@ -79,8 +80,8 @@ func (a *Allocator) beginCapture(s *Stream, pool *Pool, own bool) (*Graph, error
 	}
 	if err := g.Include(s); err != nil {
 		g.endCapture()
-		g.own = true // it was never launched, so there is nothing to wait for
-		return nil, errors.Join(err, g.Close())
+		g.dropClaim()
+		return nil, err
 	}
 	return g, nil
 }
@@ -118,7 +119,7 @@ func (g *Graph) enrol() error {
 // Include says that s is about to join the capture, by waiting for an event that
 // was recorded in it. It stays in the capture until that ends.
 func (g *Graph) Include(s *Stream) error {
-	if g == nil || g.alloc == nil {
+	if g.unmade() {
 		return errNoGraph
 	}
 	a := g.alloc
@@ -177,7 +178,7 @@ func unmute(streams []*Stream) {
 // EndCapture says that a capture announced with [Allocator.AnnounceCapture] has
 // ended, well or not. A second call does nothing.
 func (g *Graph) EndCapture() error {
-	if g == nil || g.alloc == nil {
+	if g.unmade() {
 		return errNoGraph
 	}
 	if g.own {
@@ -211,7 +212,7 @@ func (s *Stream) Capturing() *Graph {
 }
 
 func (s *Stream) checkNotCapturing() error {
-	if g := s.capture.Load(); g != nil {
+	if g := s.Capturing(); g != nil {
 		return fmt.Errorf("alloc: stream %#x is %w into %v", s.id, ErrCapturing, g)
 	}
 	return nil

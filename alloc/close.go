@@ -18,10 +18,12 @@ import (
 // In debug mode, the Close that has given everything back returns a [*LeakError]
 // if blocks were still live, and what [Allocator.Check] would have.
 func (a *Allocator) Close() error {
+	if a.unmade() {
+		return nil
+	}
 	a.closing.Lock()
 	defer a.closing.Unlock()
-	both := []*Allocator{a, a.host}
-	for _, b := range both {
+	for _, b := range []*Allocator{a, a.host} {
 		_ = b.change(func() error {
 			b.closed.Store(true)
 			return nil
@@ -30,11 +32,10 @@ func (a *Allocator) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
 	defer cancel()
 	var left obstacles
-	for _, b := range both {
-		// Unless the streams have finished, work that was not recorded may touch host memory.
-		if len(left.Streams)+len(left.Holders) == 0 {
-			b.dismantle(ctx, &left)
-		}
+	a.dismantle(ctx, &left)
+	// Until the streams have finished, work that was not recorded may touch host memory.
+	if !slices.ContainsFunc(a.allStreams(), func(s *Stream) bool { return !s.timeline.over() }) {
+		a.host.dismantle(ctx, &left)
 	}
 	if err := left.err(); err != nil {
 		return fmt.Errorf("alloc: closing: %w", err)
@@ -43,8 +44,11 @@ func (a *Allocator) Close() error {
 }
 
 func (a *Allocator) dismantle(ctx context.Context, left *obstacles) {
+	if err := a.awaitEnqueues(ctx, everyPool); err != nil {
+		left.fail(err) // there is no telling what such a call will touch
+		return
+	}
 	waitOut(ctx, left, func(now *obstacles) {
-		a.noteGrowth(everyPool, now)
 		for _, g := range a.allGraphs() {
 			if err := g.close(ctx); errors.Is(err, ErrCapturing) || errors.Is(err, ErrBusy) {
 				now.holder(g.name)
@@ -74,7 +78,7 @@ func (a *Allocator) dismantle(ctx context.Context, left *obstacles) {
 	}
 	a.release(ctx, a.idleSegments(everyPool), answered{}, left)
 	a.awaitUnmapped(ctx, left)
-	left.fail(a.freeVacated())
+	waitOut(ctx, left, a.noteVacated)
 	left.fail(a.debug.close())
 }
 

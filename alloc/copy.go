@@ -24,8 +24,8 @@ func (s *Stream) enqueue(f func() error, blocks ...Block) error {
 
 // enqueueWithGo is enqueue for a copy of n bytes between Go memory and the start of b.
 func (s *Stream) enqueueWithGo(b Block, n int, f func() error) error {
-	if s.Capturing() != nil {
-		return fmt.Errorf("%w; a graph can copy to and from pinned host memory only", s.checkNotCapturing())
+	if err := s.checkNotCapturing(); err != nil {
+		return fmt.Errorf("%w; a graph can copy to and from pinned host memory only", err)
 	}
 	return s.enqueue(func() error {
 		switch {
@@ -53,6 +53,9 @@ func (s *Stream) Upload(dst Block, src []byte) error {
 
 // Download waits for the work enqueued so far, then fills dst from the start of src.
 func (s *Stream) Download(ctx context.Context, dst []byte, src Block) error {
+	if ctx == nil {
+		return errNoContext
+	}
 	return s.enqueueWithGo(src, len(dst), func() error { return s.raw.Download(ctx, dst, src.ptr) })
 }
 
@@ -84,6 +87,9 @@ func (s *Stream) Fill(dst Block, value byte) error {
 func (s *Stream) Synchronize(ctx context.Context) error {
 	if s == nil || s.raw == nil {
 		return errNoStream
+	}
+	if ctx == nil {
+		return errNoContext
 	}
 	if _, err := s.heap.alloc.Resolve(s); err != nil {
 		return err

@@ -14,11 +14,19 @@ import (
 // [Allocator.Bytes] gives the CPU's view. The CPU is on no stream, so a freed block
 // is reused only when every stream that was recorded for it has finished with it.
 // Copy records its stream, and so does Alloc if it is given one.
-func (a *Allocator) HostPool() *Pool { return a.host.DefaultPool() }
+func (a *Allocator) HostPool() *Pool {
+	if a.unmade() {
+		return nil
+	}
+	return a.host.DefaultPool()
+}
 
 // Bytes returns the memory of a live block of [Allocator.HostPool]. The slice is
 // valid until the block is freed. Do not touch it while a copy is under way.
 func (a *Allocator) Bytes(b Block) ([]byte, error) {
+	if a.unmade() {
+		return nil, errNoAllocator
+	}
 	err := a.withBlock(b, func(n *node) error {
 		if n.heap.alloc != a.host {
 			return fmt.Errorf("alloc: %w: %v is device memory; copy it", ErrInvalid, b)

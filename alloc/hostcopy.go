@@ -22,10 +22,12 @@ type savedRange struct {
 // hostCopy holds ranges in pinned host memory. It is mapped for the purpose, and
 // not cached: it is large, and the host should have it back.
 type hostCopy struct {
-	pinner device.Pinner
-	stream device.Stream // its own, so that no work of the program's is in the way
-	chunks []device.Ptr
-	ranges []savedRange
+	alloc   *Allocator
+	pinner  device.Pinner
+	stream  device.Stream // its own, so that no work of the program's is in the way
+	copying bool          // the stream may have work
+	chunks  []device.Ptr
+	ranges  []savedRange
 }
 
 func (c *hostCopy) size() (sum device.Size) {
@@ -36,17 +38,20 @@ func (c *hostCopy) size() (sum device.Size) {
 }
 
 // save copies the ranges out. Whether or not it fails, discard must follow.
-func (c *hostCopy) save(ctx context.Context, dev device.Device, ranges []savedRange) (err error) {
+func (c *hostCopy) save(ctx context.Context, ranges []savedRange) error {
 	if len(ranges) == 0 {
 		return nil
 	}
+	dev := c.alloc.dev
 	var ok bool
 	if c.pinner, ok = dev.(device.Pinner); !ok {
 		return fmt.Errorf("keeping the contents: %w", errors.ErrUnsupported)
 	}
-	if c.stream, err = dev.NewStream(); err != nil {
+	stream, err := dev.NewStream()
+	if err != nil {
 		return err
 	}
+	c.stream, c.copying = stream, true
 	for c.ranges = ranges; len(ranges) > 0; {
 		count, size := 1, ranges[0].size
 		for ; count < len(ranges) && size+ranges[count].size <= hostChunk; count++ {
@@ -79,6 +84,7 @@ func (c *hostCopy) load(ctx context.Context, segments []*segment) error {
 	}
 	for _, r := range c.ranges {
 		if wanted[r.seg] {
+			c.copying = true
 			if err := c.stream.Copy(r.ptr, r.host, r.size); err != nil {
 				return err
 			}
@@ -89,10 +95,14 @@ func (c *hostCopy) load(ctx context.Context, segments []*segment) error {
 
 // settle waits for the copies.
 func (c *hostCopy) settle(ctx context.Context) error {
-	if c.stream == nil {
+	if !c.copying {
 		return nil
 	}
-	return c.stream.Synchronize(ctx)
+	ctx, cancel := c.alloc.bounded(ctx)
+	defer cancel()
+	err := c.stream.Synchronize(ctx)
+	c.copying = err != nil && !errors.Is(err, device.ErrFault) // a dead stream touches nothing more
+	return err
 }
 
 // discard gives everything back. If it fails, it can be called again.

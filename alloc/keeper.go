@@ -34,6 +34,9 @@ func (s *segment) kept() bool {
 // addresses are not used again. The second also holds for every segment that is
 // offered during a capture.
 func (w *Watch) Captured(b Block) error {
+	if w.unmade() {
+		return errNoWatch
+	}
 	a := w.alloc
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -48,8 +51,30 @@ func (w *Watch) Captured(b Block) error {
 	})
 }
 
+// spoilCaptured spoils the segments of p that captured work of a watcher's has
+// used. Its blocks there may have been freed and merged long ago. It takes its own locks.
+func (p *Pool) spoilCaptured() {
+	a := p.alloc
+	a.mu.Lock()
+	segments := slices.DeleteFunc(p.segments(), func(seg *segment) bool {
+		return !slices.ContainsFunc(seg.keepers, func(k keeper) bool { return k.captured })
+	})
+	a.mu.Unlock()
+	for _, seg := range segments {
+		a.mu.Lock()
+		h := seg.heap
+		h.mu.Lock()
+		a.mu.Unlock()
+		h.spoil(seg)
+		h.unlock()
+	}
+}
+
 // Gone says that what stood behind the watcher has been destroyed, and remembers no addresses.
 func (w *Watch) Gone() {
+	if w.unmade() {
+		return
+	}
 	w.alloc.mu.Lock()
 	w.gone = true
 	w.alloc.mu.Unlock()
@@ -60,22 +85,32 @@ func (w *Watch) Gone() {
 func (a *Allocator) freeVacated() error {
 	var due []*segment
 	a.mu.Lock()
-	a.vacated = slices.DeleteFunc(a.vacated, func(seg *segment) bool {
-		if seg.kept() {
-			return false
+	for _, seg := range a.vacated {
+		if seg.phase == unmapped && !seg.kept() {
+			seg.phase, due = unmapping, append(due, seg)
 		}
-		due = append(due, seg)
-		return true
-	})
+	}
 	a.mu.Unlock()
 	var errs []error
 	for _, seg := range due {
-		if err := a.dev.Unmap(seg.Addr); err != nil {
+		err := a.dev.Unmap(seg.Addr)
+		a.mu.Lock()
+		if seg.phase = unmapped; err != nil {
 			errs = append(errs, fmt.Errorf("freeing the addresses of %v: %w", seg.Segment, err))
-			a.mu.Lock()
-			a.vacated = append(a.vacated, seg)
-			a.mu.Unlock()
+		} else {
+			a.vacated = slices.DeleteFunc(a.vacated, func(other *segment) bool { return other == seg })
 		}
+		a.mu.Unlock()
 	}
 	return errors.Join(errs...)
+}
+
+// noteVacated is freeVacated for a closed allocator, which must also wait for
+// the addresses that other goroutines are giving back. It takes a.mu.
+func (a *Allocator) noteVacated(left *obstacles) {
+	err := a.freeVacated()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	left.fail(err)
+	left.waiting = left.waiting || err == nil && len(a.vacated) > 0
 }

@@ -30,9 +30,46 @@ func (p *Pool) errPaused() error { return fmt.Errorf("alloc: pool %q is %w", p.n
 
 // Paused reports whether the pool is paused, or is on its way there or back.
 func (p *Pool) Paused() bool {
+	if p.unmade() {
+		return false
+	}
 	p.alloc.mu.Lock()
 	defer p.alloc.mu.Unlock()
 	return p.paused
+}
+
+// pausedInVain reports whether a closed pool still has a pause, and nothing to resume for.
+func (p *Pool) pausedInVain() bool {
+	p.alloc.lockAll()
+	defer p.alloc.unlockAll()
+	return p.pause != nil && p.closed && p.graphs == 0 && p.total(bothKinds, activeBlocks) == 0
+}
+
+// setPause needs the turn, and takes a.mu.
+func (p *Pool) setPause(to *pause) {
+	p.alloc.mu.Lock()
+	defer p.alloc.mu.Unlock()
+	p.pause = to
+}
+
+// transition runs f, a pause or a resume, in its turn.
+func (p *Pool) transition(ctx context.Context, doing string, f func() error) error {
+	switch {
+	case p.unmade():
+		return errNoPool
+	case ctx == nil:
+		return errNoContext
+	}
+	err := errors.Join(p.alloc.checkOpen(), context.Cause(ctx))
+	if err == nil {
+		queueing, cancel := p.alloc.bounded(ctx)
+		defer cancel()
+		err = p.inTurn(queueing, f)
+	}
+	if cause := context.Cause(ctx); err != nil && cause != nil && !errors.Is(err, cause) {
+		err = fmt.Errorf("%w: %w", err, cause)
+	}
+	return p.named(doing, err)
 }
 
 // Pause gives the pool's memory back to the device, and keeps its addresses and
@@ -48,13 +85,8 @@ func (p *Pool) Paused() bool {
 // [Pool.Paused] is true, and either Pause or Resume can follow. A ctx without a
 // deadline gets the allocator's timeout for each wait.
 func (p *Pool) Pause(ctx context.Context, contents Contents) error {
-	if p == nil || p.alloc == nil {
-		return errNoPool
-	}
-	a := p.alloc
-	ctx, cancel := a.bounded(ctx)
-	defer cancel()
-	return p.named("pausing", p.inTurn(ctx, func() error {
+	return p.transition(ctx, "pausing", func() error {
+		a := p.alloc
 		_, pages := a.dev.(device.Pager)
 		switch {
 		case contents > DiscardContents:
@@ -73,28 +105,26 @@ func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 			a.config.log.Info("pool paused", "pool", p.name, "bytes", int64(p.Stats().PausedBytes), "host_bytes", int64(p.pause.size()))
 		}
 		return err
-	}))
+	})
 }
 
 // prepare does the part of a pause that can be undone.
 func (p *Pool) prepare(ctx context.Context, contents Contents) error {
 	a := p.alloc
-	if err := errors.Join(context.Cause(ctx), p.forgetPause(ctx)); err != nil {
+	if err := p.forgetPause(ctx); err != nil {
 		return err
 	}
 	if err := a.change(p.markPaused); err != nil {
 		return err
 	}
-	p.pause = &pause{contents: contents}
+	p.setPause(&pause{contents: contents, hostCopy: hostCopy{alloc: a}})
 	err := p.quiesce(ctx)
 	if err == nil && contents == KeepContents {
-		err = p.pause.save(ctx, a.dev, p.liveRanges())
+		err = p.pause.save(ctx, p.liveRanges())
 	}
 	if err != nil {
 		p.unpause()
-		patient, cancel := a.bounded(context.Background())
-		defer cancel()
-		return errors.Join(err, p.forgetPause(patient))
+		return errors.Join(err, p.forgetPause(context.Background()))
 	}
 	a.debug.exclusively(func() {
 		a.lockAll()
@@ -152,14 +182,7 @@ func (p *Pool) unpause() {
 // quiesce waits until nothing touches the pool, and its watchers would let go of it.
 func (p *Pool) quiesce(ctx context.Context) error {
 	a := p.alloc
-	underWay := a.allStreams()
-	if err := await(ctx, func(now *obstacles) {
-		a.noteGrowth(p.is, now)
-		underWay = slices.DeleteFunc(underWay, func(s *Stream) bool { return s.enqueueing.Load() == 0 })
-		for _, s := range underWay {
-			now.stream(s.id)
-		}
-	}); err != nil {
+	if err := a.awaitEnqueues(ctx, p.is); err != nil {
 		return err
 	}
 	var work uses
@@ -176,6 +199,8 @@ func (p *Pool) quiesce(ctx context.Context) error {
 	a.unlockAll()
 	work.streams = usesUpToNow(a.allStreams()...)
 	alive := answered{}
+	ctx, cancel := a.bounded(ctx)
+	defer cancel()
 	return await(ctx, func(now *obstacles) {
 		work.note(now)
 		for _, w := range a.slowWatchers(ctx, held, alive) {
@@ -226,7 +251,7 @@ func (p *Pool) evict(ctx context.Context) error {
 	}
 	leaving := slices.DeleteFunc(a.allReleasing(), func(seg *segment) bool { return seg.pool != p })
 	leaving = append(leaving, p.pause.segments...)
-	return await(ctx, func(now *obstacles) { a.followUp(leaving, now) })
+	return a.awaitBounded(ctx, func(now *obstacles) { a.followUp(leaving, now) })
 }
 
 // evictedBytes needs every lock.

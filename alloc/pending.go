@@ -8,13 +8,13 @@ import (
 )
 
 // uses is the work, besides that of its own stream, which touches a block.
-// It does not change once the block is freed, and can then be read without a lock.
+// Its lists do not change once the block is freed, and can then be read without a lock.
 type uses struct {
 	streams []streamUse
 	pins    []*Pin
 	graphs  []*Pin // they last as long as the program likes, so nothing waits for them
 	inquiry *Pin   // debug mode's
-	spoiled bool   // by a pin that is no longer listed
+	spoiled bool   // by work that is not listed
 	ticket  uint64 // heap.deferred at the free
 }
 
@@ -118,6 +118,23 @@ func (h *heap) endUses(n *node) {
 	n.seg.spoilage++
 }
 
+// spoil treats every part of seg as a block that failed work has used.
+func (h *heap) spoil(seg *segment) {
+	for n := seg.first; n != nil && !seg.spoiled; n = n.next {
+		switch {
+		case n.state == snapshot.Inactive:
+			h.carve(n, newRequest(n.size, n.size), unlimited, nil)
+			h.revoke(n)
+			n.ensureUses().spoiled = true
+			h.endUses(n)
+		case n.state == snapshot.Allocated:
+			n.ensureUses().spoiled = true
+		case n.uses != nil && n.uses.inquiry == nil: // what debug mode holds was freed before any graph
+			n.uses.spoiled = true
+		}
+	}
+}
+
 // condemn makes a segment idle, and keeps it out of use, if spoiled blocks are all that is left in it.
 func (h *heap) condemn(seg *segment) {
 	var spoiled []*node
@@ -151,12 +168,12 @@ func (h *heap) reap(upTo uint64, left *obstacles) {
 			s := use.stream
 			if !slices.Contains(polled, s) {
 				polled = append(polled, s)
-				if err := s.timeline.advance(use.until); err != nil {
+				if err := unlessMuted(s.timeline.advance(use.until)); err != nil {
 					left.fail(err)
 					failed = append(failed, s)
 				}
 			}
-			if u.ticket <= upTo && !s.timeline.passed(use.until) && !slices.Contains(failed, s) {
+			if u.ticket <= upTo && s.timeline.awaits(use.until) && !slices.Contains(failed, s) {
 				left.stream(s.id)
 			}
 		}

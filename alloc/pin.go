@@ -27,12 +27,18 @@ type Pin struct {
 func NewPin(holder string, check func()) *Pin { return &Pin{holder: holder, check: check} }
 
 // Release says that the work has ended well. Only the first Release or Spoil counts.
-func (p *Pin) Release() { p.state.CompareAndSwap(pinHeld, pinReleased) }
+func (p *Pin) Release() { p.end(pinReleased) }
 
 // Spoil says that the work has failed: this device is done with the blocks, but
 // a peer may still write to them. Once freed they are never handed out again.
 // Their segment is released when nothing else in it is in use.
-func (p *Pin) Spoil() { p.state.CompareAndSwap(pinHeld, pinSpoiled) }
+func (p *Pin) Spoil() { p.end(pinSpoiled) }
+
+func (p *Pin) end(state uint32) {
+	if p != nil {
+		p.state.CompareAndSwap(pinHeld, state)
+	}
+}
 
 func (p *Pin) held() bool { return p.state.Load() == pinHeld }
 
@@ -48,8 +54,8 @@ func (p *Pin) poll() bool {
 
 // Pin puts a live block under p.
 func (a *Allocator) Pin(b Block, p *Pin) error {
-	if p == nil {
-		return fmt.Errorf("alloc: %w: nil pin", ErrInvalid)
+	if a.unmade() || p == nil {
+		return fmt.Errorf("alloc: %w: nil allocator or pin", ErrInvalid)
 	}
 	return a.withBlock(b, func(n *node) error {
 		if pool := n.heap.pool; pool.paused {

@@ -15,16 +15,12 @@ import (
 // or is in lockstep. On a pool that is not paused, it does nothing.
 //
 // If it fails, with an [*OOMError] for one, the pool stays paused, holds no new
-// memory, and has lost nothing. Deadlines are as for Pause.
+// memory, and has lost nothing. If only giving the host copy back fails,
+// [Pool.Paused] is false, and another Resume tries that again. Deadlines are as for Pause.
 func (p *Pool) Resume(ctx context.Context) error {
-	if p == nil || p.alloc == nil {
-		return errNoPool
-	}
-	a := p.alloc
-	ctx, cancel := a.bounded(ctx)
-	defer cancel()
-	return p.named("resuming", p.inTurn(ctx, func() error {
-		if err := errors.Join(a.checkOpen(), context.Cause(ctx)); err != nil {
+	return p.transition(ctx, "resuming", func() error {
+		a := p.alloc
+		if err := a.checkOpen(); err != nil {
 			return err
 		}
 		if p.Paused() {
@@ -34,7 +30,7 @@ func (p *Pool) Resume(ctx context.Context) error {
 			a.config.log.Info("pool resumed", "pool", p.name)
 		}
 		return p.forgetPause(ctx)
-	}))
+	})
 }
 
 func (p *Pool) resume(ctx context.Context) error {
@@ -56,9 +52,7 @@ func (p *Pool) resume(ctx context.Context) error {
 		err = a.debug.rearm(p)
 	}
 	if err != nil {
-		patient, cancel := a.bounded(context.Background())
-		defer cancel()
-		return errors.Join(err, p.evict(patient))
+		return errors.Join(err, p.evict(context.Background()))
 	}
 	a.mu.Lock()
 	a.announceAndUnlock(p.pause.segments...)
@@ -70,7 +64,7 @@ func (p *Pool) resume(ctx context.Context) error {
 // will never get there is taken back as it is.
 func (p *Pool) stopEvicting(ctx context.Context) error {
 	a := p.alloc
-	return await(ctx, func(now *obstacles) {
+	return a.awaitBounded(ctx, func(now *obstacles) {
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		for _, seg := range p.pause.segments {
@@ -163,7 +157,12 @@ func (p *Pool) forgetPause(ctx context.Context) error {
 		return nil
 	}
 	if p.Paused() {
-		if err := errors.Join(p.pause.settle(ctx), p.stopEvicting(ctx)); err != nil {
+		a := p.alloc
+		reaped := a.awaitBounded(ctx, func(now *obstacles) {
+			a.debug.flush()
+			a.reapAll(p.is, now)
+		})
+		if err := errors.Join(reaped, p.pause.settle(ctx), p.stopEvicting(ctx)); err != nil {
 			return err
 		}
 		if p.dropIdle(); len(p.pause.segments) > 0 {
@@ -174,6 +173,6 @@ func (p *Pool) forgetPause(ctx context.Context) error {
 	if err := p.pause.discard(ctx); err != nil {
 		return fmt.Errorf("giving the host copy back: %w", err)
 	}
-	p.pause = nil
+	p.setPause(nil)
 	return nil
 }

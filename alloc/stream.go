@@ -76,10 +76,18 @@ func (s *Stream) dropHeap(h *heap) {
 }
 
 // DefaultStream returns the device's default stream.
-func (a *Allocator) DefaultStream() *Stream { return a.standard }
+func (a *Allocator) DefaultStream() *Stream {
+	if a == nil {
+		return nil
+	}
+	return a.standard
+}
 
 // NewStream makes a stream on the device.
 func (a *Allocator) NewStream() (*Stream, error) {
+	if a.unmade() {
+		return nil, errNoAllocator
+	}
 	if err := a.checkOpen(); err != nil {
 		return nil, err
 	}
@@ -97,8 +105,8 @@ func (a *Allocator) NewStream() (*Stream, error) {
 // WrapStream returns the Stream for one that was made elsewhere; for the same
 // stream, the same one. Close it before you destroy the original.
 func (a *Allocator) WrapStream(raw device.Stream) (*Stream, error) {
-	if raw == nil {
-		return nil, fmt.Errorf("alloc: %w: nil stream", ErrInvalid)
+	if a.unmade() || raw == nil {
+		return nil, fmt.Errorf("alloc: %w: nil allocator or stream", ErrInvalid)
 	}
 	if raw.Device() != a.dev {
 		return nil, fmt.Errorf("alloc: %w: stream %#x is on another device", ErrInvalid, raw.ID())
@@ -122,6 +130,9 @@ func (a *Allocator) admit(raw device.Stream, owned bool) (*Stream, error) {
 // Resolve returns s, or the default stream if s is nil. It is an error if the
 // stream is closed or is another allocator's.
 func (a *Allocator) Resolve(s *Stream) (*Stream, error) {
+	if a.unmade() {
+		return nil, errNoAllocator
+	}
 	if s == nil {
 		s = a.standard
 	}

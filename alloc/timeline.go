@@ -83,6 +83,9 @@ func (t *timeline) skips(e epoch) bool {
 	return t.muted.Load() > 0 && !t.passed(e) && uint64(e) >= t.covered.Load()
 }
 
+// awaits reports whether e is not over, and is worth waiting for.
+func (t *timeline) awaits(e epoch) bool { return !t.passed(e) && !t.skips(e) }
+
 var errMuted = errors.New("the stream is skipped during a capture")
 
 // mute stops records until unmute. The first covers the work so far with an event.
@@ -162,7 +165,14 @@ func (t *timeline) poll(err error) error {
 		m := t.marks[0]
 		if done, err = m.event.Done(); done {
 			t.done.Store(max(t.done.Load(), uint64(m.ends)+1))
+		}
+		// An event that a capture has swallowed, because it was announced late or not at
+		// all, can never be queried. A later one takes its place.
+		if done || errors.Is(err, device.ErrInvalid) {
 			t.spare, t.marks = append(t.spare, m.event), slices.Delete(t.marks, 0, 1)
+			if !done && len(t.marks) == 0 {
+				t.covered.Store(t.done.Load())
+			}
 		}
 	}
 	if errors.Is(err, device.ErrFault) {

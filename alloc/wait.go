@@ -3,12 +3,15 @@ package alloc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/poll"
 )
+
+var errNoContext = fmt.Errorf("alloc: %w: nil context", ErrInvalid)
 
 // round is how long a longer wait stays on one thing before it looks at the others.
 const round = 10 * time.Millisecond
@@ -72,8 +75,9 @@ func waitOut(ctx context.Context, left *obstacles, look func(*obstacles)) {
 // usesUpToNow stands for all work enqueued on the streams so far.
 func usesUpToNow(streams ...*Stream) (uses []streamUse) {
 	for _, s := range streams {
+		captured := s.capture.Load() != nil // first, or the epoch might be the one before that event
 		until := s.timeline.now()
-		if s.capture.Load() != nil && until > 0 {
+		if captured && until > 0 {
 			until-- // nothing has been enqueued since the event that began the capture
 		}
 		uses = append(uses, streamUse{s, until})
@@ -96,6 +100,26 @@ func awaitUses(ctx context.Context, uses []streamUse) error {
 	return await(ctx, func(now *obstacles) {
 		for _, u := range uses {
 			u.note(now)
+		}
+	})
+}
+
+// awaitBounded is await, with the allocator's timeout if ctx has no deadline.
+func (a *Allocator) awaitBounded(ctx context.Context, look func(*obstacles)) error {
+	ctx, cancel := a.bounded(ctx)
+	defer cancel()
+	return await(ctx, look)
+}
+
+// awaitEnqueues waits for the calls that have checked their blocks by now to reach
+// the device, and for the segments that are being mapped for the chosen pools.
+func (a *Allocator) awaitEnqueues(ctx context.Context, chosen poolFilter) error {
+	underWay := a.allStreams()
+	return a.awaitBounded(ctx, func(now *obstacles) {
+		a.noteGrowth(chosen, now)
+		underWay = slices.DeleteFunc(underWay, func(s *Stream) bool { return s.enqueueing.Load() == 0 })
+		for _, s := range underWay {
+			now.stream(s.id)
 		}
 	})
 }

@@ -50,8 +50,8 @@ type Watch struct {
 // Watch offers w every segment in its reach or in the given pools, and subscribes
 // it to the rest, in one step: none is missed or offered twice. Errors call the watcher by name.
 func (a *Allocator) Watch(name string, w Watcher, reach Reach, pools ...*Pool) (*Watch, error) {
-	if w == nil || reach > NoPools {
-		return nil, fmt.Errorf("alloc: %w: nil watcher or unknown reach", ErrInvalid)
+	if a.unmade() || w == nil || reach > NoPools {
+		return nil, fmt.Errorf("alloc: %w: nil allocator, nil watcher or unknown reach", ErrInvalid)
 	}
 	for _, p := range pools {
 		if err := a.checkPool(p); err != nil {
@@ -72,8 +72,15 @@ func (a *Allocator) Watch(name string, w Watcher, reach Reach, pools ...*Pool) (
 	return watch, nil
 }
 
+var errNoWatch = fmt.Errorf("alloc: %w: no watch; see Allocator.Watch", ErrInvalid)
+
+func (w *Watch) unmade() bool { return w == nil || w.alloc == nil }
+
 // Add extends the watch to p, in one step like [Allocator.Watch].
 func (w *Watch) Add(p *Pool) error {
+	if w.unmade() {
+		return errNoWatch
+	}
 	a := w.alloc
 	if err := a.checkPool(p); err != nil {
 		return err
@@ -95,6 +102,9 @@ func (w *Watch) Add(p *Pool) error {
 
 // Covers reports whether the watcher is offered the segment of a block that is not empty.
 func (w *Watch) Covers(b Block) bool {
+	if w.unmade() {
+		return false
+	}
 	w.alloc.mu.Lock()
 	defer w.alloc.mu.Unlock()
 	return b.node != nil && b.node.heap.alloc == w.alloc && w.takes(b.node.heap.pool)
@@ -108,6 +118,9 @@ func (w *Watch) takes(p *Pool) bool {
 
 // Stop ends the offers. Claimed leases stay, and can still be recalled.
 func (w *Watch) Stop() {
+	if w.unmade() {
+		return
+	}
 	a := w.alloc
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -145,21 +158,33 @@ type Lease struct {
 	state atomic.Uint32
 }
 
+func (l *Lease) unmade() bool { return l == nil || l.seg == nil }
+
 // Segment returns the segment.
-func (l *Lease) Segment() Segment { return l.seg.Segment }
+func (l *Lease) Segment() Segment {
+	if l.unmade() {
+		return Segment{}
+	}
+	return l.seg.Segment
+}
 
 // Claim keeps the segment mapped until Release. It reports false if the segment
 // has left the cache since the offer: a watcher that is behind holds nothing up.
-func (l *Lease) Claim() bool { return l.state.CompareAndSwap(leaseOffered, leaseClaimed) }
+func (l *Lease) Claim() bool {
+	return !l.unmade() && l.state.CompareAndSwap(leaseOffered, leaseClaimed)
+}
 
 // Ended reports whether the offer has lapsed or the lease has been released.
-func (l *Lease) Ended() bool { return l.state.Load() == leaseEnded }
+func (l *Lease) Ended() bool { return l.unmade() || l.state.Load() == leaseEnded }
 
 func (l *Lease) withdraw() bool { return l.state.CompareAndSwap(leaseOffered, leaseEnded) }
 
 // Release ends the lease. The last one on a recalled segment unmaps it, on the
 // caller's goroutine. It must not be called from Offer or Recall.
 func (l *Lease) Release() {
+	if l.unmade() {
+		return
+	}
 	a := l.watch.alloc
 	a.mu.Lock()
 	l.state.Store(leaseEnded)
@@ -169,7 +194,11 @@ func (l *Lease) Release() {
 
 // Abandon says that a claimed lease will never be released. The segment stays
 // mapped until the allocator closes, and nothing waits for it.
-func (l *Lease) Abandon() { l.state.CompareAndSwap(leaseClaimed, leaseAbandoned) }
+func (l *Lease) Abandon() {
+	if !l.unmade() {
+		l.state.CompareAndSwap(leaseClaimed, leaseAbandoned)
+	}
+}
 
 // recall withdraws the offers of s that nobody took up, and asks for the rest back. It needs a.mu.
 func (s *segment) recall() {

@@ -1,0 +1,211 @@
+package alloc_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device/sim"
+)
+
+func TestGraphMemoryStaysWhileAnyGraphLives(t *testing.T) {
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		r := newRig(t, policy, alloc.WithLimit(3*gpWhole))
+		s := r.stream()
+		var scratch alloc.Block
+		first := r.gpCapture(s, nil, func(*alloc.Graph) { scratch = r.gpScratch(gpWhole, s) })
+		p := first.Pool()
+		second := r.gpCapture(s, p, func(*alloc.Graph) {
+			assert.Equal(t, scratch.Ptr(), r.gpScratch(gpWhole, s).Ptr(), "graphs share what they free")
+		})
+		require.NoError(t, s.Close())
+		for _, g := range []*alloc.Graph{first, second} {
+			require.NoError(t, errors.Join(r.EmptyCache(), p.EmptyCache()))
+			assert.ErrorIs(t, errOf(r.Alloc(3*gpWhole, nil)), alloc.ErrOutOfMemory)
+			b := r.alloc(gpWhole)
+			assert.NotEqual(t, scratch.Ptr(), b.Ptr())
+			r.free(b)
+			require.NoError(t, errors.Join(second.Launch(nil), g.Close(), g.Close()))
+			assert.ErrorIs(t, g.Launch(nil), alloc.ErrClosed)
+		}
+		assert.False(t, r.gpMapped(scratch))
+		assert.Len(t, r.Pools(), 1)
+		assert.ErrorIs(t, errOf(r.AnnounceCapture(r.stream(), p)), alloc.ErrClosed)
+	})
+}
+
+func TestGraphKeepsBlocksFromElsewhere(t *testing.T) {
+	for name, use := range map[string]func(r *rig, s *alloc.Stream) (b alloc.Block, inCapture func()){
+		"used on its own stream": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
+			b := r.allocOn(gpWhole, s)
+			return b, func() { require.NoError(r.t, s.Fill(b, 1)) }
+		},
+		"used on another": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
+			b := r.alloc(gpWhole)
+			return b, func() { require.NoError(r.t, r.RecordStream(b, s)) }
+		},
+		"freed in the capture": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
+			b := r.allocOn(gpWhole, s)
+			return b, func() { r.free(b) }
+		},
+		"taken from a named pool in the capture": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
+			p := r.gpPool("p", alloc.PoolPolicy(alloc.Lean))
+			b := r.gpAlloc(p, gpWhole, s)
+			r.free(b)
+			return b, func() { r.gpAlloc(p, gpWhole, s) }
+		},
+		"pinned host memory": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
+			b := r.gpAlloc(r.HostPool(), gpWhole, nil)
+			return b, func() { require.NoError(r.t, s.Copy(r.allocOn(gpWhole, s), b)) }
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, torch)
+			s := r.stream()
+			b, inCapture := use(r, s)
+			g := r.gpCapture(s, nil, func(*alloc.Graph) { inCapture() })
+			_, live, _ := r.Lookup(b.Ptr())
+			r.free(live)
+			require.NoError(t, r.EmptyCache())
+			assert.True(t, r.gpMapped(b))
+			require.NoError(t, errors.Join(g.Launch(s), g.Close(), r.EmptyCache()))
+			assert.False(t, r.gpMapped(b))
+		})
+	}
+}
+
+func TestGraphCloseWaitsForItsLaunches(t *testing.T) {
+	r := newRig(t, shortWaits)
+	s, elsewhere := r.stream(), r.stream()
+	var scratch, output alloc.Block
+	g := r.gpCapture(s, nil, func(*alloc.Graph) { output, scratch = r.allocOn(MiB, s), r.gpScratch(gpWhole, s) })
+	release := r.hold(elsewhere)
+	require.NoError(t, g.Launch(elsewhere))
+	assert.True(t, g.Busy())
+	assert.ErrorIs(t, g.Close(), alloc.ErrBusy)
+	assert.True(t, g.Destroyed())
+	assert.False(t, g.Closed())
+	require.NoError(t, r.EmptyCache())
+	assert.True(t, r.gpMapped(scratch))
+
+	release()
+	r.gpFail(sim.OpQuery)
+	assert.True(t, g.Busy(), "for all that is known")
+	r.gpFail(sim.OpCloseGraph)
+	assert.ErrorIs(t, g.Close(), errInjected)
+	r.dev.Intercept(nil)
+	require.NoError(t, g.Close())
+	assert.False(t, r.gpMapped(scratch))
+	require.NoError(t, s.Fill(output, 1), "live blocks outlast the graph")
+	r.free(output)
+	require.NoError(t, r.EmptyCache())
+	assert.Len(t, r.Pools(), 1)
+}
+
+func TestANamedPoolOutlivesItsGraphs(t *testing.T) {
+	r := newRig(t, torch)
+	s, p := r.stream(), r.gpPool("p")
+	var scratch alloc.Block
+	require.NoError(t, r.gpCapture(s, p, func(*alloc.Graph) { scratch = r.gpScratch(gpWhole, s) }).Close())
+	assert.Equal(t, scratch.Ptr(), r.gpAlloc(p, gpWhole, s).Ptr())
+}
+
+func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
+	for name, c := range map[string]struct {
+		outcomes []error
+		reused   bool
+	}{
+		"closed":             {[]error{alloc.ErrClosed}, true},
+		"failed":             {[]error{errInjected}, false},
+		"closed, and failed": {[]error{alloc.ErrClosed, errInjected}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, torch)
+			s, p, w := r.stream(), r.gpPool("p"), r.gpWatch("comm")
+			outside := r.allocOn(gpWhole, s)
+			var freed, live, untouched alloc.Block
+			g := r.gpCapture(s, p, func(*alloc.Graph) {
+				freed, live, untouched = r.allocOn(gpWhole, s), r.allocOn(KiB, s), r.allocOn(2*gpWhole, s)
+				require.NoError(t, errors.Join(r.RecordStream(outside, s), w.Captured(freed), w.Captured(live)))
+				r.free(freed, untouched)
+			})
+			for _, outcome := range c.outcomes {
+				g.Require(func() error { return outcome })
+			}
+			assert.ErrorIs(t, g.Launch(s), c.outcomes[len(c.outcomes)-1])
+			require.NoError(t, errors.Join(g.Close(), audit(r.Allocator)))
+			r.free(outside, live)
+			assert.Equal(t, untouched.Ptr(), r.gpAlloc(p, 2*gpWhole, s).Ptr())
+			again := []alloc.Block{r.allocOn(gpWhole, s), r.gpAlloc(p, gpWhole, s), r.gpAlloc(p, KiB, s)}
+			for i, old := range []alloc.Block{outside, freed, live} {
+				assert.Equal(t, c.reused, old.Ptr() == again[i].Ptr(), i)
+			}
+			r.free(again...)
+			require.NoError(t, errors.Join(r.EmptyCache(), p.EmptyCache()))
+			assert.Equal(t, 2*gpWhole, r.reserved())
+		})
+	}
+}
+
+func TestCloseWaitsForAddressesThatAreBeingGivenBack(t *testing.T) {
+	r := newRig(t, shortWaits)
+	w, b := r.gpWatch("comm"), r.alloc(gpWhole)
+	require.NoError(t, errors.Join(w.Captured(b), r.Free(b), r.EmptyCache()))
+	assert.Equal(t, 1, r.dev.Usage().Mappings)
+	assert.Zero(t, r.dev.Usage().Bytes)
+	reached, release := r.gpStallAt(sim.OpUnmap)
+	gone := gpAsync(func() error { w.Gone(); return nil })
+	<-reached
+	assert.ErrorIs(t, r.Close(), alloc.ErrBusy)
+	release()
+	<-gone
+}
+
+func TestCloseWaitsForACopyThatHasCheckedItsBlocks(t *testing.T) {
+	r := newRig(t, shortWaits)
+	b := r.alloc(gpWhole)
+	reached, release := r.gpStallAt(sim.OpCopy)
+	filled := gpAsync(func() error { return r.DefaultStream().Fill(b, 1) })
+	<-reached
+	assert.ErrorIs(t, r.Close(), alloc.ErrBusy)
+	release()
+	assert.NoError(t, <-filled)
+}
+
+func TestGraphsAndWatchesAcceptNilAndZero(t *testing.T) {
+	for _, g := range []*alloc.Graph{nil, {}} {
+		g.Require(func() error { return nil })
+		for _, err := range []error{g.Launch(nil), g.Include(nil), g.EndCapture(), g.Destroy()} {
+			assert.ErrorIs(t, err, alloc.ErrInvalid)
+		}
+		assert.NoError(t, g.Close())
+		assert.True(t, g.Closed() && g.Destroyed() && !g.Busy() && !g.Owned() && g.Pool() == nil && g.String() != "")
+	}
+	for _, a := range []*alloc.Allocator{nil, {}} {
+		for _, err := range []error{
+			errOf(a.Capture(nil, nil, nil)), errOf(a.AnnounceCapture(nil, nil)), errOf(a.Bytes(alloc.Block{})), errOf(a.HostPool().Alloc(1, nil)),
+			errOf(a.NewStream()), errOf(a.WrapStream(new(sim.Stream))), errOf(a.Watch("w", gpIdleWatcher{}, alloc.AllPools)),
+			a.Pin(alloc.Block{}, new(alloc.Pin)), a.RecordStream(alloc.Block{}, a.DefaultStream()),
+		} {
+			assert.ErrorIs(t, err, alloc.ErrInvalid)
+		}
+		assert.NoError(t, a.Close())
+	}
+	for _, w := range []*alloc.Watch{nil, {}} {
+		w.Stop()
+		w.Gone()
+		assert.False(t, w.Covers(alloc.Block{}))
+		assert.ErrorIs(t, w.Add(nil), alloc.ErrInvalid)
+		assert.ErrorIs(t, w.Captured(alloc.Block{}), alloc.ErrInvalid)
+	}
+	for _, l := range []*alloc.Lease{nil, {}} {
+		l.Release()
+		l.Abandon()
+		assert.True(t, l.Ended() && !l.Claim() && l.Segment() == alloc.Segment{})
+	}
+	(*alloc.Pin)(nil).Release()
+	(*alloc.Pin)(nil).Spoil()
+}

@@ -1,0 +1,108 @@
+package alloc_test
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// gpRank makes the calls of a seed on a lockstep pool, and returns what became of them.
+// A collective ends after up to lag looks at it. With a lag, the rank also uses other memory in between.
+func gpRank(t *testing.T, policy alloc.Option, seed uint64, lag int) (log []string) {
+	r := newRig(t, policy, alloc.WithLimit(4*device.GiB))
+	calls, timing := rand.New(rand.NewPCG(seed, 0)), rand.New(rand.NewPCG(seed, uint64(lag)))
+	p := r.gpPool("p", alloc.Lockstep(), alloc.PoolLimit(120*MiB))
+	streams := []*alloc.Stream{r.DefaultStream(), r.stream()}
+	ordinals, mapped := map[device.Ptr]int{}, 0
+	r.Subscribe(func(e trace.Event) {
+		if e.Pool == p.Name() && e.Action == trace.SegmentAlloc {
+			mapped++
+			ordinals[e.Addr] = mapped
+		}
+	}, trace.SegmentAlloc)
+
+	var live []alloc.Block
+	for range 200 {
+		switch choice := calls.IntN(100); {
+		case choice < 50:
+			b, err := p.Alloc(1+device.Size(calls.Int64N(int64(KiB<<calls.IntN(15)))), streams[calls.IntN(2)])
+			if err != nil {
+				require.ErrorIs(t, err, alloc.ErrOutOfMemory)
+			}
+			seg, _ := r.SegmentOf(b)
+			live, log = append(live, b), append(log, fmt.Sprint(ordinals[seg.Addr], " of ", seg.Size, " + ", b.Ptr()-seg.Addr))
+		case choice < 97 && len(live) > 0:
+			i, looks := calls.IntN(len(live)), timing.IntN(lag+1)
+			var pin *alloc.Pin
+			pin = alloc.NewPin("collective", func() {
+				if looks--; looks <= 0 {
+					pin.Release()
+				}
+			})
+			switch calls.IntN(3) {
+			case 0:
+				require.NoError(t, r.Pin(live[i], pin))
+			case 1:
+				require.NoError(t, r.RecordStream(live[i], streams[calls.IntN(2)]))
+			}
+			if looks == 0 {
+				pin.Release()
+			}
+			require.NoError(t, r.Free(live[i]))
+			live = slices.Delete(live, i, i+1)
+		case choice == 97:
+			require.NoError(t, errors.Join(p.Pause(t.Context(), alloc.DiscardContents), p.Resume(t.Context())))
+		case choice == 98:
+			require.NoError(t, p.EmptyCache())
+		}
+		switch noise := timing.IntN(20); {
+		case lag == 0:
+		case noise < 2:
+			r.free(r.allocOn(device.Size(1+timing.IntN(500))*MiB, streams[noise]))
+		case noise == 2:
+			require.NoError(t, r.EmptyCache())
+		case noise == 3:
+			require.ErrorIs(t, errOf(r.Alloc(4*device.GiB+1-p.Stats().ReservedBytes.All.Current, nil)), alloc.ErrOutOfMemory)
+		}
+	}
+	return log
+}
+
+func TestLockstepRanksAgreeWhateverTheirTiming(t *testing.T) {
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		for seed := range uint64(2) {
+			want := gpRank(t, policy, seed, 0)
+			for _, lag := range []int{1, 12} {
+				require.Equal(t, want, gpRank(t, policy, seed, lag), "seed %d, lag %d", seed, lag)
+			}
+		}
+	})
+}
+
+func TestLockstepFreesComeBackAtFixedPoints(t *testing.T) {
+	r := newRig(t, shortWaits)
+	p, s := r.gpPool("p", alloc.Lockstep(), alloc.PoolLimit(3*gpWhole)), r.stream()
+	take := func() alloc.Block { return r.gpAlloc(p, gpWhole, nil) }
+	giveBack := func(b alloc.Block) { require.NoError(t, errors.Join(r.RecordStream(b, s), r.Free(b))) }
+
+	first := take()
+	giveBack(first)
+	second := take()
+	assert.NotEqual(t, first.Ptr(), second.Ptr(), "the newer half is left alone, though its work has ended")
+	release := r.hold(s)
+	giveBack(second)
+	assert.Equal(t, first.Ptr(), take().Ptr())
+	take()
+	assert.ErrorIs(t, errOf(p.Alloc(gpWhole, nil)), alloc.ErrBusy, "at the limit it waits for all")
+	release()
+	assert.Equal(t, second.Ptr(), take().Ptr())
+}

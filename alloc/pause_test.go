@@ -1,0 +1,427 @@
+package alloc_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/host"
+	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/trace"
+)
+
+func TestPauseGivesMemoryBackAndKeepsAddresses(t *testing.T) {
+	for contents, kept := range map[alloc.Contents]device.Size{alloc.KeepContents: gpWhole + 2*MiB, alloc.DiscardContents: 0} {
+		r, ctx := newRig(t, torch), t.Context()
+		s, p := r.DefaultStream(), r.gpPool("p")
+		live, freedLater, idle := r.gpAlloc(p, gpWhole, nil), r.gpAlloc(p, KiB, nil), r.gpAlloc(p, 2*gpWhole, nil)
+		r.free(idle)
+		var events []trace.Action
+		r.Subscribe(func(e trace.Event) {
+			if e.Addr == live.Ptr() {
+				assert.True(t, r.gpMapped(live))
+				events = append(events, e.Action)
+			}
+		}, trace.SegmentAlloc, trace.SegmentFree)
+
+		require.NoError(t, errors.Join(p.Pause(ctx, contents), p.Pause(ctx, contents), audit(r.Allocator)))
+		assert.True(t, p.Paused())
+		assert.Zero(t, r.dev.Usage().Bytes+r.reserved())
+		assert.Equal(t, kept, r.dev.Usage().HostBytes)
+		for _, err := range []error{errOf(p.Alloc(KiB, nil)), errOf(p.Alloc(KiB, r.stream())), s.Fill(live, 1), r.Pin(live, alloc.NewPin("pin", nil))} {
+			assert.ErrorIs(t, err, alloc.ErrPaused)
+		}
+		r.free(freedLater)
+		require.NoError(t, errors.Join(r.EmptyCache(), p.EmptyCache()))
+		assert.ErrorIs(t, p.Close(), alloc.ErrPaused)
+		assert.NotEqual(t, live.Ptr(), r.alloc(gpWhole).Ptr())
+
+		require.NoError(t, errors.Join(p.Resume(ctx), p.Resume(ctx), audit(r.Allocator), s.Fill(live, 1)))
+		assert.False(t, p.Paused())
+		assert.Equal(t, []trace.Action{trace.SegmentFree, trace.SegmentAlloc}, events)
+		assert.Zero(t, r.dev.Usage().HostBytes)
+		assert.Equal(t, 2, r.dev.Usage().Mappings, "the idle segments are gone")
+		r.gpAlloc(p, KiB, nil)
+	}
+}
+
+func TestPauseKeepsContentsAndGraphs(t *testing.T) {
+	for name, option := range map[string]alloc.Option{"plain": nil, "debug": alloc.WithDebug()} {
+		t.Run(name, func(t *testing.T) {
+			r, ctx := gpHostRig(t, option), t.Context()
+			s, weights := r.stream(), r.gpPool("weights")
+			in, hole, other := r.gpAlloc(weights, KiB, s), r.gpAlloc(weights, KiB, s), r.gpAlloc(weights, 3*KiB, s)
+			r.free(hole)
+			var out alloc.Block
+			g := r.gpCapture(s, nil, func(*alloc.Graph) {
+				r.gpScratch(2*MiB, s) // its segment is idle, and must come back
+				out = r.allocOn(KiB, s)
+				require.NoError(t, s.Copy(out, in))
+			})
+			release := r.gpStall(s)
+			require.NoError(t, errors.Join(s.Fill(in, 5), s.Fill(other, 6), r.Free(in)))
+			paused := gpAsync(func() error { return weights.Pause(ctx, alloc.KeepContents) })
+			gpUntil(t, weights.Paused)
+			release()
+			require.NoError(t, <-paused)
+			assert.ErrorIs(t, g.Launch(s), alloc.ErrPaused)
+			require.NoError(t, errors.Join(g.Pool().Pause(ctx, alloc.DiscardContents), weights.Resume(ctx)))
+			assert.ErrorIs(t, g.Launch(s), alloc.ErrPaused)
+			require.NoError(t, errors.Join(g.Pool().Resume(ctx), g.Launch(s)))
+			assert.True(t, r.gpHolds(s, out, 5), "the graph reads a block that had been freed")
+			assert.True(t, r.gpHolds(s, other, 6))
+			r.free(other)
+		})
+	}
+}
+
+func TestPauseWaitsForWorkInFlight(t *testing.T) {
+	for name, c := range map[string]struct {
+		start   func(*rig, *alloc.Pool, alloc.Block) (finish func())
+		culprit string
+	}{
+		"any stream": {func(r *rig, _ *alloc.Pool, _ alloc.Block) func() { return r.hold(r.stream()) }, "stream 0x1"},
+		"a collective on a freed block": {func(r *rig, _ *alloc.Pool, b alloc.Block) func() {
+			pin := alloc.NewPin("all-reduce", nil)
+			require.NoError(r.t, errors.Join(r.Pin(b, pin), r.Free(b)))
+			return pin.Release
+		}, "all-reduce"},
+		"a copy on its way to the device": {func(r *rig, _ *alloc.Pool, b alloc.Block) func() {
+			reached, release := r.gpStallAt(sim.OpCopy)
+			filled := gpAsync(func() error { return r.DefaultStream().Fill(b, 1) })
+			<-reached
+			return func() { release(); assert.NoError(r.t, <-filled) }
+		}, "stream 0x0"},
+		"a segment being mapped": {func(r *rig, p *alloc.Pool, _ alloc.Block) func() {
+			reached, release := r.gpStallAt(sim.OpMap)
+			allocated := gpAsync(func() error { return errOf(p.Alloc(gpWhole, nil)) })
+			<-reached
+			return func() { release(); assert.NoError(r.t, <-allocated) }
+		}, "a driver call"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, torch, shortWaits)
+			p := r.gpPool("p")
+			b := r.gpAlloc(p, gpWhole, nil)
+			finish := c.start(r, p, b)
+			err := p.Pause(t.Context(), alloc.DiscardContents)
+			assert.ErrorIs(t, err, alloc.ErrBusy)
+			assert.ErrorContains(t, err, c.culprit)
+			assert.False(t, p.Paused())
+			assert.True(t, r.gpMapped(b))
+			finish()
+			require.NoError(t, p.Pause(t.Context(), alloc.DiscardContents))
+			assert.Zero(t, r.dev.Usage().Bytes)
+		})
+	}
+}
+
+func TestPauseRefusals(t *testing.T) {
+	r, ctx := newRig(t, torch, alloc.WithLimit(gpWhole)), t.Context()
+	lent, closed, emptied := r.gpPool("lent", alloc.Lent()), r.gpPool("closed"), r.gpPool("emptied")
+	r.free(r.gpAlloc(lent, gpWhole, nil))
+	r.alloc(gpWhole)
+	require.NoError(t, errors.Join(closed.Close(), emptied.Pause(ctx, alloc.DiscardContents)))
+	cancelled, cancel := context.WithCancel(ctx)
+	cancel()
+	var none context.Context
+	for name, c := range map[string]struct{ got, want error }{
+		"lent blocks":       {lent.Pause(ctx, alloc.KeepContents), alloc.ErrBusy},
+		"closed":            {closed.Pause(ctx, alloc.KeepContents), alloc.ErrClosed},
+		"contents are gone": {emptied.Pause(ctx, alloc.KeepContents), alloc.ErrPaused},
+		"unknown contents":  {emptied.Pause(ctx, 9), alloc.ErrInvalid},
+		"host memory":       {r.HostPool().Pause(ctx, alloc.KeepContents), errors.ErrUnsupported},
+		"nil pool":          {(*alloc.Pool)(nil).Pause(ctx, alloc.KeepContents), alloc.ErrInvalid},
+		"zero pool":         {new(alloc.Pool).Resume(ctx), alloc.ErrInvalid},
+		"nil context":       {emptied.Resume(none), alloc.ErrInvalid},
+		"nil context, sync": {r.DefaultStream().Synchronize(none), alloc.ErrInvalid},
+		"nil context, copy": {r.DefaultStream().Download(none, nil, alloc.Block{}), alloc.ErrInvalid},
+		"cancelled":         {emptied.Resume(cancelled), context.Canceled},
+	} {
+		assert.ErrorIs(t, c.got, c.want, name)
+	}
+	assert.False(t, lent.Paused() || (*alloc.Pool)(nil).Paused())
+}
+
+func TestACancelledPauseSaysSo(t *testing.T) {
+	r := newRig(t)
+	p := r.gpPool("p")
+	r.hold(r.DefaultStream())
+	ctx, cancel := context.WithCancel(t.Context())
+	paused := gpAsync(func() error { return p.Pause(ctx, alloc.KeepContents) })
+	gpUntil(t, p.Paused)
+	cancel()
+	assert.ErrorIs(t, <-paused, context.Canceled)
+	assert.False(t, p.Paused())
+}
+
+// gpFaulty is a device with real contents whose calls pass through a hook, as the simulator's do.
+type gpFaulty struct {
+	*host.Device
+	hook            func(sim.Op) error
+	streams, chunks atomic.Int32
+}
+
+func (d *gpFaulty) via(op sim.Op, call func() error) error {
+	if err := d.hook(op); err != nil {
+		return err
+	}
+	return call()
+}
+
+func (d *gpFaulty) Unmap(p device.Ptr) error {
+	return d.via(sim.OpUnmap, func() error { return d.Device.Unmap(p) })
+}
+
+func (d *gpFaulty) Evict(p device.Ptr) error {
+	return d.via(sim.OpEvict, func() error { return d.Device.Evict(p) })
+}
+
+func (d *gpFaulty) Restore(p device.Ptr) error {
+	return d.via(sim.OpRestore, func() error { return d.Device.Restore(p) })
+}
+
+func (d *gpFaulty) MapHost(size device.Size) (p device.Ptr, err error) {
+	err = d.via(sim.OpMapHost, func() error { d.chunks.Add(1); p, err = d.Device.MapHost(size); return err })
+	return p, err
+}
+
+func (d *gpFaulty) UnmapHost(p device.Ptr) error {
+	return d.via(sim.OpUnmapHost, func() error { d.chunks.Add(-1); return d.Device.UnmapHost(p) })
+}
+
+func (d *gpFaulty) NewEvent() (e device.Event, err error) {
+	err = d.via(sim.OpNewEvent, func() error { e, err = d.Device.NewEvent(); return err })
+	return e, err
+}
+
+func (d *gpFaulty) NewStream() (s device.Stream, err error) {
+	err = d.via(sim.OpNewStream, func() error { d.streams.Add(1); s, err = d.Device.NewStream(); return err })
+	return gpFaultyStream{s, d}, err
+}
+
+type gpFaultyStream struct {
+	device.Stream
+	dev *gpFaulty
+}
+
+func (s gpFaultyStream) Copy(dst, src device.Ptr, n device.Size) error {
+	return s.dev.via(sim.OpCopy, func() error { return s.Stream.Copy(dst, src, n) })
+}
+
+func (s gpFaultyStream) Synchronize(ctx context.Context) error {
+	return s.dev.via(sim.OpSynchronize, func() error { return s.Stream.Synchronize(ctx) })
+}
+
+func (s gpFaultyStream) Close() error {
+	return s.dev.via(sim.OpCloseStream, func() error { s.dev.streams.Add(-1); return s.Stream.Close() })
+}
+
+// gpFaultyCycle pauses and resumes a pool while the calls from the nth on fail, count of them.
+// It reports whether there was an nth.
+func gpFaultyCycle(t *testing.T, nth, count int, pauseAgain bool) (reached bool) {
+	plain, err := host.Open(host.Config{})
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, plain.Close()) }()
+	var calls atomic.Int64
+	var healed atomic.Bool
+	dev := &gpFaulty{Device: plain, hook: func(sim.Op) error {
+		if n := int(calls.Add(1)) - nth; n >= 0 && n < count && !healed.Load() {
+			return errInjected
+		}
+		return nil
+	}}
+	a, err := alloc.New(dev, torch, alloc.WithTimeout(5*time.Second))
+	require.NoError(t, err)
+	r, ctx, s := &rig{Allocator: a, t: t}, t.Context(), a.DefaultStream()
+	p := r.gpPool("p", alloc.NoSplit())
+	blocks := []alloc.Block{r.gpAlloc(p, KiB, nil), r.gpAlloc(p, KiB, nil)}
+	r.free(r.gpAlloc(p, KiB, nil))
+	for i, b := range blocks {
+		blocks[i], _ = b.Slice(0, 8)
+		require.NoError(t, s.Fill(blocks[i], byte(i+1)))
+	}
+	failed := func(err error) bool {
+		require.NoError(t, audit(a))
+		if err != nil {
+			require.ErrorIs(t, err, errInjected)
+			healed.Store(true)
+		}
+		return err != nil
+	}
+
+	if failed(p.Pause(ctx, alloc.KeepContents)) && pauseAgain {
+		require.NoError(t, p.Pause(ctx, alloc.KeepContents))
+		require.Zero(t, r.reserved())
+	}
+	if failed(p.Resume(ctx)) {
+		if count == 1 && p.Paused() {
+			assert.Zero(t, r.reserved())
+		}
+		if pauseAgain {
+			require.NoError(t, p.Pause(ctx, alloc.KeepContents))
+			require.Zero(t, r.reserved())
+		}
+		require.NoError(t, p.Resume(ctx))
+	}
+	reached = int(calls.Load()) >= nth
+	healed.Store(true)
+	for i, b := range blocks {
+		assert.True(t, r.gpHolds(s, b, byte(i+1)))
+	}
+	assert.Zero(t, dev.chunks.Load()+dev.streams.Load(), "the host copy has been given back")
+	require.NoError(t, a.Close())
+	assert.Zero(t, r.reserved())
+	return reached
+}
+
+func TestAFaultAtAnyCallOfPauseOrResumeLosesNothing(t *testing.T) {
+	for _, count := range []int{1, 1 << 30} {
+		for _, pauseAgain := range []bool{false, true} {
+			nth := 1
+			for more := true; more; nth++ {
+				t.Run(fmt.Sprint(count, " from call ", nth, ", pause again ", pauseAgain), func(t *testing.T) {
+					more = false
+					more = gpFaultyCycle(t, nth, count, pauseAgain)
+				})
+			}
+			assert.Greater(t, nth, 15)
+		}
+	}
+}
+
+func TestPauseBoundsEachWaitAndNotTheirSum(t *testing.T) {
+	dev := &gpDeadlines{Device: newRig(t).dev}
+	a, err := alloc.New(dev)
+	require.NoError(t, err)
+	require.NoError(t, errOf(a.Alloc(KiB, nil)))
+	require.NoError(t, a.DefaultPool().Pause(context.Background(), alloc.KeepContents))
+	assert.False(t, dev.deadline.Before(dev.pinned.Add(a.Timeout())), "pinning a large host copy may take longer than any wait")
+	require.NoError(t, a.Close())
+}
+
+// gpDeadlines notes when it pinned memory, and the deadline of the last wait on a stream that it made.
+type gpDeadlines struct {
+	*sim.Device
+	pinned, deadline time.Time
+}
+
+func (d *gpDeadlines) MapHost(size device.Size) (device.Ptr, error) {
+	d.pinned = time.Now()
+	return d.Device.MapHost(size)
+}
+
+func (d *gpDeadlines) NewStream() (device.Stream, error) {
+	s, err := d.Device.NewStream()
+	return gpDeadlineStream{s, d}, err
+}
+
+type gpDeadlineStream struct {
+	device.Stream
+	dev *gpDeadlines
+}
+
+func (s gpDeadlineStream) Synchronize(ctx context.Context) error {
+	s.dev.deadline, _ = ctx.Deadline()
+	return s.Stream.Synchronize(ctx)
+}
+
+func TestResumeWithoutRoomCanBeRetried(t *testing.T) {
+	for name, r := range map[string]*rig{
+		"at the limit": newRig(t, torch, alloc.WithLimit(2*gpWhole)), "device full": newRigOf(t, 2*gpWhole, torch),
+	} {
+		p := r.gpPool("p")
+		r.gpAlloc(p, gpWhole, nil)
+		r.gpAlloc(p, gpWhole, nil)
+		require.NoError(t, p.Pause(t.Context(), alloc.KeepContents))
+		squatter := r.alloc(gpWhole)
+		var oom *alloc.OOMError
+		require.ErrorAs(t, p.Resume(t.Context()), &oom, name)
+		assert.Equal(t, alloc.OtherPools, oom.Reason, name)
+		assert.True(t, p.Paused())
+		assert.Equal(t, gpWhole, r.dev.Usage().Bytes)
+		r.free(squatter)
+		require.NoError(t, p.Resume(t.Context()), "it empties the cache first")
+	}
+}
+
+func TestClosingWhatIsPaused(t *testing.T) {
+	setUp := func(t *testing.T) (*rig, *alloc.Pool, alloc.Block) {
+		r := newRig(t)
+		p := r.gpPool("p")
+		return r, p, r.gpAlloc(p, gpWhole, nil)
+	}
+	clean := func(t *testing.T, r *rig) {
+		assert.Zero(t, r.dev.Usage().Mappings)
+		assert.Zero(t, r.dev.Usage().HostBytes)
+	}
+	t.Run("the allocator", func(t *testing.T) {
+		r, p, _ := setUp(t)
+		require.NoError(t, p.Pause(t.Context(), alloc.KeepContents))
+		r.gpFail(sim.OpRestore)
+		require.NoError(t, r.Close())
+		clean(t, r)
+		assert.ErrorIs(t, p.Resume(t.Context()), alloc.ErrClosed)
+		assert.ErrorIs(t, p.Pause(t.Context(), alloc.KeepContents), alloc.ErrClosed)
+	})
+	for _, op := range []sim.Op{sim.OpMapHost, sim.OpEvict, sim.OpRestore} {
+		t.Run("the allocator, during "+string(op), func(t *testing.T) {
+			r, p, _ := setUp(t)
+			reached, release := r.gpStallAt(op)
+			cycled := gpAsync(func() error { return errors.Join(p.Pause(t.Context(), alloc.KeepContents), p.Resume(t.Context())) })
+			<-reached
+			closed := gpAsync(r.Close)
+			gpUntil(t, func() bool { return r.Stats().AllocatedBytes.All.Current == 0 })
+			release()
+			require.NoError(t, <-closed)
+			<-cycled
+			clean(t, r)
+		})
+	}
+	t.Run("the pool, with a free pending", func(t *testing.T) {
+		r, p, b := setUp(t)
+		s := r.stream()
+		require.NoError(t, errors.Join(r.RecordStream(b, s), p.Pause(t.Context(), alloc.KeepContents)))
+		release := r.hold(s)
+		r.free(b)
+		r.onCall(sim.OpQuery, 5, func() error { release(); return nil })
+		require.NoError(t, p.Close())
+		clean(t, r)
+		assert.Len(t, r.Pools(), 1)
+	})
+	t.Run("the last graph", func(t *testing.T) {
+		r := newRig(t)
+		s := r.stream()
+		var out alloc.Block
+		g := r.gpCapture(s, nil, func(*alloc.Graph) { out = r.allocOn(MiB, s) })
+		require.NoError(t, errors.Join(g.Pool().Pause(t.Context(), alloc.KeepContents), r.Free(out), g.Close()))
+		clean(t, r)
+		assert.Len(t, r.Pools(), 1)
+	})
+}
+
+func TestPausesAndResumesTakeTurns(t *testing.T) {
+	r := gpHostRig(t)
+	p, s := r.gpPool("p"), r.DefaultStream()
+	b := r.gpAlloc(p, KiB, nil)
+	require.NoError(t, s.Fill(b, 9))
+	var wg sync.WaitGroup
+	for range 3 {
+		wg.Go(func() {
+			for range 10 {
+				assert.NoError(t, errors.Join(p.Pause(t.Context(), alloc.KeepContents), p.Resume(t.Context())))
+			}
+		})
+	}
+	wg.Wait()
+	assert.True(t, r.gpHolds(s, b, 9))
+}
