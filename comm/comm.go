@@ -15,6 +15,11 @@ import (
 // ErrAborted means that the communicator was aborted.
 var ErrAborted = hooks.ErrAborted
 
+var (
+	errNoComm    = fmt.Errorf("comm: %w: no communicator; see Attach", alloc.ErrInvalid)
+	errNoContext = fmt.Errorf("comm: %w: nil context", alloc.ErrInvalid)
+)
+
 // Comm is one rank of a communicator. It is safe for concurrent use.
 type Comm struct {
 	engine     Engine
@@ -50,15 +55,17 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*C
 	if engine == nil {
 		return nil, fmt.Errorf("comm: %w: nil engine", alloc.ErrInvalid)
 	}
-	c := &Comm{engine: engine, name: name}
-	var err error
-	if c.attachment, err = heedNVLS(h, name).Attach(name, target{engine, c}); err != nil {
+	c := &Comm{engine: engine, alloc: h.Allocator(), name: name}
+	err := errNoContext
+	if ctx != nil {
+		c.attachment, err = heedNVLS(h, name).Attach(name, target{engine, c})
+	}
+	if err != nil {
 		if engine.Owned() {
 			err = errors.Join(err, engine.Abort())
 		}
 		return nil, err
 	}
-	c.alloc = h.Allocator()
 	if err := c.attachment.Sync(ctx); err != nil {
 		c.fail(err)
 		return nil, &AttachError{c.attachment.Close(context.WithoutCancel(ctx)), c.Done()}
@@ -66,24 +73,47 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*C
 	return c, nil
 }
 
+// attached returns the attachment, whose methods accept the nil that a nil or zero Comm has.
+func (c *Comm) attached() *hooks.Attachment {
+	if c == nil {
+		return nil
+	}
+	return c.attachment
+}
+
+func (c *Comm) unmade() bool { return c.attached() == nil }
+
 // Name returns what errors and snapshots call the communicator.
-func (c *Comm) Name() string { return c.name }
+func (c *Comm) Name() string { return c.attached().Name() }
 
 // Rank returns this rank's index, from 0.
-func (c *Comm) Rank() int { return c.engine.Rank() }
+func (c *Comm) Rank() int {
+	if c.unmade() {
+		return 0
+	}
+	return c.engine.Rank()
+}
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return c.engine.Size() }
+func (c *Comm) Size() int {
+	if c.unmade() {
+		return 0
+	}
+	return c.engine.Size()
+}
 
 // Segments returns the segments that are registered now, oldest first.
-func (c *Comm) Segments() []alloc.Segment { return c.attachment.Segments() }
+func (c *Comm) Segments() []alloc.Segment { return c.attached().Segments() }
 
 // AddPool has the communicator register p's segments, now and from now on. Every rank should add the same pools.
-func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error { return c.attachment.AddPool(ctx, p) }
+func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error { return c.attached().AddPool(ctx, p) }
 
 // Err returns nil while the communicator can be used, and after that, why not.
 // One that has failed must still be closed or aborted.
 func (c *Comm) Err() error {
+	if c.unmade() {
+		return errNoComm
+	}
 	c.fail(c.engine.Err())
 	return c.attachment.Err()
 }
@@ -109,6 +139,12 @@ func (c *Comm) AllReduce(ctx context.Context, send, recv alloc.Block, t DataType
 }
 
 func (c *Comm) run(ctx context.Context, op Op, send, recv alloc.Block, s *alloc.Stream) (*Work, error) {
+	switch {
+	case c.unmade():
+		return nil, errNoComm
+	case ctx == nil:
+		return nil, errNoContext
+	}
 	s, err := c.prepare(&op, send, recv, s)
 	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
 		return nil, fmt.Errorf("%s: %s: %w", c.name, op.Kind, err)
@@ -170,6 +206,9 @@ func (c *Comm) buffer(b alloc.Block) (Buffer, error) {
 //
 // A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) Close(ctx context.Context) error {
+	if c.unmade() {
+		return errNoComm
+	}
 	c.fail(c.engine.Err())
 	return c.blameGraphs(c.attachment.Close(ctx))
 }
@@ -177,7 +216,10 @@ func (c *Comm) Close(ctx context.Context) error {
 // Abort stops unfinished work, frees any goroutine that is blocked in the
 // communicator, deregisters every segment and destroys it, adopted or not.
 // It needs no help from the peers. Graphs and deadlines are as for Close.
-func (c *Comm) Abort(ctx context.Context) error { return c.blameGraphs(c.attachment.Abort(ctx)) }
+func (c *Comm) Abort(ctx context.Context) error { return c.blameGraphs(c.attached().Abort(ctx)) }
 
 // Done is closed when a Close or Abort has finished, even one that timed out first.
-func (c *Comm) Done() <-chan struct{} { return c.attachment.Done() }
+func (c *Comm) Done() <-chan struct{} { return c.attached().Done() }
+
+// Gone says that the application has destroyed an adopted communicator. See [hooks.Attachment.Gone].
+func (c *Comm) Gone() error { return c.attached().Gone() }

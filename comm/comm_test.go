@@ -282,3 +282,48 @@ func TestFailedWorkKeepsItsSegmentRegisteredUntilTheAbort(t *testing.T) {
 	require.NoError(t, r.EmptyCache())
 	assert.Equal(t, size, r.Stats().ReservedBytes.All.Current)
 }
+
+func TestPauseWaitsForACollective(t *testing.T) {
+	r := newRig(t)
+	b, p := r.block(), r.DefaultPool()
+	work := r.reduce(b)
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	assert.ErrorIs(t, p.Pause(ctx, alloc.KeepContents), context.DeadlineExceeded)
+	assert.Len(t, r.comm.Segments(), 1)
+	r.engine.finish()
+	require.NoError(t, errors.Join(p.Pause(t.Context(), alloc.KeepContents), work.Wait(t.Context())))
+	assert.Empty(t, r.comm.Segments())
+	_, err := r.comm.AllReduce(t.Context(), b, b, comm.Int8, comm.Sum, nil)
+	assert.ErrorIs(t, err, alloc.ErrPaused)
+	require.NoError(t, errors.Join(p.Resume(t.Context()), r.comm.Err()))
+	r.reduce(b)
+}
+
+func TestNilAndZeroValues(t *testing.T) {
+	r, ctx := newRig(t), t.Context()
+	var none context.Context
+	second := func(_ any, err error) error { return err }
+	var errs []error
+	for _, c := range []*comm.Comm{nil, {}} {
+		<-c.Done()
+		assert.True(t, c.Name() == "" && c.Rank()+c.Size() == 0 && c.Segments() == nil)
+		errs = append(errs, c.Err(), c.Gone(), c.AddPool(ctx, nil), c.Close(ctx), c.Abort(ctx), second(c.Lock(ctx)),
+			second(c.AllGather(ctx, alloc.Block{}, alloc.Block{}, nil)))
+	}
+	for _, g := range []*comm.Guard{nil, {}} {
+		errs = append(errs, g.Use(nil), second(g.Unlock()))
+	}
+	for _, w := range []*comm.Work{nil, {}} {
+		errs = append(errs, w.Wait(ctx))
+	}
+	for _, h := range []*hooks.Hooks{nil, {}, hooks.New(new(alloc.Allocator))} {
+		errs = append(errs, second(comm.Attach(ctx, h, "c", quietEngine())))
+	}
+	errs = append(errs, second(comm.Attach(none, r.Hooks, "c", quietEngine())), second(r.comm.Lock(none)), r.comm.Close(none), r.comm.Abort(none),
+		second(r.comm.AllGather(none, alloc.Block{}, alloc.Block{}, nil)), r.reduce(r.block()).Wait(none))
+	for i, err := range errs {
+		assert.ErrorIs(t, err, alloc.ErrInvalid, i)
+	}
+	assert.NoError(t, r.comm.Err())
+}

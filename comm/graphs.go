@@ -1,6 +1,7 @@
 package comm
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -18,11 +19,17 @@ func (c *Comm) capture(g *alloc.Graph, s *alloc.Stream, blocks []alloc.Block) er
 	}
 	open := c.openGraphs()
 	if !slices.Contains(open, g) {
-		g.Require(c.Err)
+		g.Require(c.fitForGraphs)
 		open = append(open, g)
 	}
 	c.graphs.Store(&open) // the attachment's lock makes this the only writer
 	return nil
+}
+
+// fitForGraphs is Err, except that a failure is not hidden by a Close that came after it.
+func (c *Comm) fitForGraphs() error {
+	err := c.Err()
+	return cmp.Or(c.attachment.Failure(), err)
 }
 
 // openGraphs returns those that hold c's collectives.
@@ -45,7 +52,7 @@ func (c *Comm) destroyGraphs() error {
 	return errors.Join(errs...)
 }
 
-// blameGraphs adds the application's graphs to the error of a teardown that has not ended.
+// blameGraphs adds the graphs that still exist to the error of a teardown that has not ended.
 func (c *Comm) blameGraphs(err error) error {
 	select {
 	case <-c.Done():
@@ -55,11 +62,13 @@ func (c *Comm) blameGraphs(err error) error {
 	var names []string
 	for _, g := range c.openGraphs() {
 		if !g.Owned() {
+			names = append(names, g.String()+" (the application's)")
+		} else if !g.Destroyed() {
 			names = append(names, g.String())
 		}
 	}
 	if err == nil || len(names) == 0 {
 		return err
 	}
-	return fmt.Errorf("%w; it cannot end until the application destroys the graphs that hold its collectives: %s", err, strings.Join(names, ", "))
+	return fmt.Errorf("%w; it cannot end until the graphs that hold its collectives are destroyed: %s", err, strings.Join(names, ", "))
 }

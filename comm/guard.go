@@ -9,6 +9,8 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 )
 
+var errNotHeld = fmt.Errorf("comm: %w: the lock is not held", alloc.ErrInvalid)
+
 // Guard is a hold on a communicator's lock. It belongs to one goroutine at a time.
 type Guard struct {
 	comm    *Comm
@@ -24,7 +26,7 @@ type Guard struct {
 // Allocating and freeing work under the lock. Segments cannot be deregistered
 // under it, so memory that this communicator holds is not released until Unlock.
 func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
-	hold, err := c.attachment.Lock(ctx)
+	hold, err := c.attached().Lock(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -37,9 +39,12 @@ func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
 // for a block allocated under the lock. It also keeps the blocks from being reused
 // until the work has ended, and lets Close wait for it.
 //
-// If s is being captured, the blocks are kept for as long as the graph lives, and
+// If s is being captured, their memory is kept for as long as the graph lives, and
 // the Work is done at once: the collective runs when the graph is launched.
 func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
+	if g == nil {
+		return errNotHeld
+	}
 	if err := g.hold.Sync(); err != nil {
 		return err
 	}
@@ -70,7 +75,7 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 // returned. After the first call, it only returns an error.
 func (g *Guard) Unlock() (*Work, error) {
 	if g == nil || g.work == nil {
-		return nil, fmt.Errorf("comm: %w: the lock is not held", alloc.ErrInvalid)
+		return nil, errNotHeld
 	}
 	return g.finish(g.comm.engine.Settle())
 }

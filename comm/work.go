@@ -74,6 +74,9 @@ func (w *Work) poll() (over bool, err error) {
 // Done reports, without waiting, whether the operation has finished well.
 // An error means that it has failed, or that it cannot finish.
 func (w *Work) Done() (bool, error) {
+	if w == nil || w.comm == nil {
+		return false, fmt.Errorf("comm: %w: no work", alloc.ErrInvalid)
+	}
 	c := w.comm
 	over, err := w.poll()
 	if !over && err == nil {
@@ -89,7 +92,12 @@ func (w *Work) Done() (bool, error) {
 
 // Wait blocks until the operation has finished or failed, or ctx ends. The end
 // of ctx does not stop the operation: [Comm.Abort] does.
-func (w *Work) Wait(ctx context.Context) error { return poll.Until(ctx, w.Done) }
+func (w *Work) Wait(ctx context.Context) error {
+	if ctx == nil {
+		return errNoContext
+	}
+	return poll.Until(ctx, w.Done)
+}
 
 // forgetFinished drops work from the front of the list, up to the first that is not over.
 func (c *Comm) forgetFinished() {

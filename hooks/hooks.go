@@ -96,6 +96,9 @@ func New(a *alloc.Allocator) *Hooks {
 	return &Hooks{registry: &registry{alloc: a, grace: defaultGrace}}
 }
 
+// unmade reports whether h is nil or zero, or was made of no allocator.
+func (h *Hooks) unmade() bool { return h.Allocator().DefaultPool() == nil }
+
 // Allocator returns the allocator whose segments are registered.
 func (h *Hooks) Allocator() *alloc.Allocator {
 	if h == nil || h.registry == nil {
@@ -109,7 +112,7 @@ func (h *Hooks) Allocator() *alloc.Allocator {
 // The segments there are now are registered before it returns, unless t is slow
 // about it; [Attachment.Sync] makes sure, and reports a failure.
 func (h *Hooks) Attach(name string, t Target) (*Attachment, error) {
-	if h.Allocator() == nil || t == nil {
+	if h.unmade() || t == nil {
 		return nil, fmt.Errorf("hooks: %w: nil allocator or target", alloc.ErrInvalid)
 	}
 	at := newAttachment(h, name, t)
@@ -151,7 +154,11 @@ func (h *Hooks) all() []*Attachment {
 
 // Observe has f called after each call to a target, in place of the last such
 // function. It runs under that target's lock; calls for different targets can overlap.
-func (h *Hooks) Observe(f func(Event)) { h.observer.Store(&f) }
+func (h *Hooks) Observe(f func(Event)) {
+	if !h.unmade() {
+		h.observer.Store(&f)
+	}
+}
 
 // report counts and announces a call, and returns its error.
 func (h *Hooks) report(e Event) error {
@@ -172,10 +179,18 @@ func (h *Hooks) report(e Event) error {
 }
 
 // Stats returns the counts so far.
-func (h *Hooks) Stats() Stats { return Stats{h.registrations.Load(), h.deregistrations.Load()} }
+func (h *Hooks) Stats() Stats {
+	if h.unmade() {
+		return Stats{}
+	}
+	return Stats{h.registrations.Load(), h.deregistrations.Load()}
+}
 
 // Snapshot returns the allocator's snapshot, with the targets that hold each segment.
 func (h *Hooks) Snapshot() *snapshot.Snapshot {
+	if h.unmade() {
+		return new(snapshot.Snapshot)
+	}
 	snap := h.alloc.Snapshot()
 	holders := map[snapshot.SegmentID][]string{}
 	for _, at := range h.all() {
@@ -192,6 +207,12 @@ func (h *Hooks) Snapshot() *snapshot.Snapshot {
 // Close closes every attachment, side by side, since one may wait for another.
 // Nothing can attach afterwards.
 func (h *Hooks) Close(ctx context.Context) error {
+	if h.unmade() {
+		return nil
+	}
+	if ctx == nil {
+		return errNoContext
+	}
 	h.mu.Lock()
 	h.closed = true
 	h.mu.Unlock()

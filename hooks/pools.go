@@ -1,11 +1,13 @@
 package hooks
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // selection is the pools that a target takes.
@@ -19,25 +21,32 @@ type selection struct {
 // WithPools returns the same hooks, except that what attaches through the result
 // takes only the given pools. With none, it takes none until [Attachment.AddPool].
 func (h *Hooks) WithPools(pools ...*alloc.Pool) *Hooks {
-	return &Hooks{h.registry, selection{reach: alloc.NoPools, pools: slices.Clone(pools)}}
+	return h.with(selection{reach: alloc.NoPools, pools: slices.Clone(pools)})
 }
 
 // WithAllPools returns the same hooks, except that what attaches through the
 // result takes all pools even where it would keep to those in lockstep. Pools that
 // are [alloc.ByInvitation] must still be named, here or later.
 func (h *Hooks) WithAllPools(invited ...*alloc.Pool) *Hooks {
-	return &Hooks{h.registry, selection{pools: slices.Clone(invited), askedAll: true}}
+	return h.with(selection{pools: slices.Clone(invited), askedAll: true})
 }
 
 // InLockstep is for a target whose ranks must pair the same segments. It returns
 // hooks that give it lockstep pools only, unless h is from WithAllPools, and reports which.
 func (h *Hooks) InLockstep() (_ *Hooks, restricted bool) {
-	if h.askedAll {
+	if h.unmade() || h.askedAll {
 		return h, false
 	}
 	s := h.selection
 	s.reach, s.lockstep = max(s.reach, alloc.LockstepPools), true
-	return &Hooks{h.registry, s}, true
+	return h.with(s), true
+}
+
+func (h *Hooks) with(s selection) *Hooks {
+	if h.unmade() {
+		return h
+	}
+	return &Hooks{h.registry, s}
 }
 
 // admit returns why a target cannot take p.
@@ -53,7 +62,10 @@ func (h *Hooks) admit(p *alloc.Pool) error {
 
 // AddPool has the target take p from now on, and returns once its segments are registered. It takes the lock.
 func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
-	err := at.hooks.admit(p)
+	if err := at.check(ctx); err != nil {
+		return err
+	}
+	err := cmp.Or(at.Err(), at.hooks.admit(p))
 	if err == nil {
 		err = at.watch.Add(p)
 	}
@@ -64,7 +76,26 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 }
 
 // Covers reports whether b is in a pool that the target takes.
-func (at *Attachment) Covers(b alloc.Block) bool { return at.watch.Covers(b) }
+func (at *Attachment) Covers(b alloc.Block) bool { return at != nil && at.watch.Covers(b) }
 
 // Captured says that a graph has captured the target's work on b. See [alloc.Watch.Captured].
-func (at *Attachment) Captured(b alloc.Block) error { return at.watch.Captured(b) }
+func (at *Attachment) Captured(b alloc.Block) error {
+	if at.unmade() {
+		return errNoAttachment
+	}
+	return at.watch.Captured(b)
+}
+
+// Gone says that the application has destroyed a communicator that Close only
+// detached. Until then, the memory that its captures have seen cannot be paused, and
+// those addresses are not used again. It is an error before [Attachment.Done] is closed.
+func (at *Attachment) Gone() error {
+	switch {
+	case at.unmade():
+		return errNoAttachment
+	case !poll.IsClosed(at.done):
+		return at.named(fmt.Errorf("%w: it is still attached", alloc.ErrInvalid))
+	}
+	at.watch.Gone()
+	return nil
+}

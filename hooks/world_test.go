@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"runtime"
 	"slices"
 	"strings"
@@ -51,8 +52,11 @@ func newWorld(t *testing.T, options ...alloc.Option) *world {
 	w := &world{t: t, dev: dev, alloc: a, hooks: hooks.New(a)}
 	w.hooks.SetGrace(time.Minute) // so that a slow machine sees the same calls
 	dev.Intercept(func(c sim.Call) error {
-		if c.Op == sim.OpUnmap {
+		if c.Op == sim.OpUnmap || c.Op == sim.OpEvict {
 			w.checkUnregistered(c.Ptr)
+		}
+		if c.Op == sim.OpRestore {
+			w.forget(c.Ptr)
 		}
 		return w.call(string(c.Op))
 	})
@@ -127,6 +131,25 @@ func (w *world) checkUnregistered(p device.Ptr) {
 	}
 }
 
+// forget allows the segment at p, which is being resumed, to be registered again by those who have let it go.
+func (w *world) forget(p device.Ptr) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, f := range w.fakes {
+		maps.DeleteFunc(f.seen, func(id snapshot.SegmentID, addr device.Ptr) bool {
+			_, held := f.held[hooks.Handle(id)]
+			return addr == p && !held
+		})
+	}
+}
+
+// patient is for a call that is to succeed in a world of short waits.
+func patient(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	t.Cleanup(cancel)
+	return ctx
+}
+
 func (w *world) checkNothingLeaks() {
 	w.inject(nil)
 	_ = w.hooks.Close(context.Background()) // it repeats failures that the test has caused
@@ -165,7 +188,7 @@ type fake struct {
 	busy, inCall      atomic.Bool
 
 	held  map[hooks.Handle]alloc.Segment
-	seen  map[snapshot.SegmentID]bool
+	seen  map[snapshot.SegmentID]device.Ptr
 	ended bool
 }
 
@@ -173,7 +196,11 @@ type fake struct {
 type target struct{ f *fake }
 
 func (w *world) attach(name string, setUp ...func(*fake)) *fake {
-	f := &fake{world: w, name: name, held: map[hooks.Handle]alloc.Segment{}, seen: map[snapshot.SegmentID]bool{}}
+	return w.attachVia(w.hooks, name, setUp...)
+}
+
+func (w *world) attachVia(h *hooks.Hooks, name string, setUp ...func(*fake)) *fake {
+	f := &fake{world: w, name: name, held: map[hooks.Handle]alloc.Segment{}, seen: map[snapshot.SegmentID]device.Ptr{}}
 	for _, edit := range setUp {
 		edit(f)
 	}
@@ -181,7 +208,7 @@ func (w *world) attach(name string, setUp ...func(*fake)) *fake {
 	w.fakes = append(w.fakes, f)
 	w.mu.Unlock()
 	var err error
-	f.Attachment, err = w.hooks.Attach(name, target{f})
+	f.Attachment, err = h.Attach(name, target{f})
 	assert.NoError(w.t, err)
 	return f
 }
@@ -209,10 +236,10 @@ func (f *fake) do(call string, effect func()) error {
 func (t target) Register(seg alloc.Segment) (hooks.Handle, error) {
 	f, h := t.f, hooks.Handle(seg.ID)
 	return h, f.do(fmt.Sprint("register ", seg.ID), func() {
-		if f.seen[seg.ID] || seg.Device != f.world.dev.Info().Ordinal || !f.world.dev.Mapped(seg.Addr, seg.Size) {
+		if f.seen[seg.ID] != 0 || seg.Device != f.world.dev.Info().Ordinal || !f.world.dev.Mapped(seg.Addr, seg.Size) {
 			f.world.t.Errorf("rule 1: %s is given %v twice, unmapped, or of another device", f.name, seg)
 		}
-		f.held[h], f.seen[seg.ID] = seg, true
+		f.held[h], f.seen[seg.ID] = seg, seg.Addr
 	})
 }
 

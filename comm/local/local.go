@@ -36,8 +36,8 @@ var (
 // New makes a communicator with one rank on each of the given hooks. The same
 // hooks may be given more than once.
 func New(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm.Comm, error) {
-	if len(ranks) == 0 {
-		return nil, fmt.Errorf("local: %w: no ranks", alloc.ErrInvalid)
+	if ctx == nil || len(ranks) == 0 {
+		return nil, fmt.Errorf("local: %w: nil context or no ranks", alloc.ErrInvalid)
 	}
 	g := newGroup(len(ranks))
 	var comms []*comm.Comm

@@ -14,6 +14,8 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 )
 
+var errNoContext = fmt.Errorf("nccl: %w: nil context", alloc.ErrInvalid)
+
 // gpu is what NCCL needs of a device: a way to make its context current.
 type gpu interface {
 	device.Device
@@ -21,8 +23,8 @@ type gpu interface {
 }
 
 func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
-	if h == nil || h.Allocator() == nil {
-		return nil, fmt.Errorf("nccl: %w: nil hooks", alloc.ErrInvalid)
+	if l.unmade() || h.Allocator().DefaultPool() == nil {
+		return nil, fmt.Errorf("nccl: %w: nil library or hooks", alloc.ErrInvalid)
 	}
 	dev := h.Allocator().Device()
 	g, ok := dev.(gpu)
@@ -39,6 +41,9 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 // If ctx ends first, it returns at once. NCCL's set-up cannot always be
 // interrupted; it is then left on a thread of its own, and aborted if it ever ends.
 func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank, size int) (*comm.Comm, error) {
+	if ctx == nil {
+		return nil, errNoContext
+	}
 	if rank < 0 || rank >= size || size > math.MaxInt32 {
 		return nil, fmt.Errorf("nccl: %w: no rank %d among %d", alloc.ErrInvalid, rank, size)
 	}
@@ -76,6 +81,9 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 
 // CreateAll makes a communicator whose ranks are all in this process, one on each of the given hooks.
 func (l *Library) CreateAll(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm.Comm, error) {
+	if ctx == nil {
+		return nil, errNoContext
+	}
 	if len(ranks) == 0 {
 		return nil, fmt.Errorf("nccl: %w: no ranks", alloc.ErrInvalid)
 	}
@@ -122,6 +130,9 @@ func (l *Library) CreateAll(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm
 // If several of its ranks are in this process, abort them all, side by side.
 // After a [*comm.AttachError], wait for its Done before you destroy the handle.
 func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle) (*comm.Comm, error) {
+	if ctx == nil {
+		return nil, errNoContext
+	}
 	if handle == 0 {
 		return nil, fmt.Errorf("nccl: %w: null communicator", alloc.ErrInvalid)
 	}
