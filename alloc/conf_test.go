@@ -135,7 +135,7 @@ func TestBadTuningOptions(t *testing.T) {
 		assert.ErrorIs(t, errOf(alloc.New(dev, alloc.WithTorchSettings(s))), alloc.ErrInvalid, s)
 	}
 	r := newRig(t, nil, alloc.WithLogger(nil), alloc.WithOOMHandler(nil), alloc.WithOOMObserver(nil), alloc.WithProcesses(nil))
-	r.oom(1 << 50)
+	r.cannotAlloc(r.DefaultPool(), 1<<50)
 }
 
 func TestOptionsOverrideTheEnvironment(t *testing.T) {

@@ -273,9 +273,10 @@ func (d *debugger) close() error {
 	return err
 }
 
-// Check, in debug mode, waits for the work on all streams and reads every guard
-// and all the poison. It returns a [*CorruptionError] for each fault, up to 100,
-// that has been found since the last Check. Outside debug mode it is an error.
+// Check waits for the work on all streams, and reads every guard and all the
+// poison. It returns a [*CorruptionError] for each fault, up to 100,
+// that has been found since the last Check, also one that Free has returned.
+// Outside debug mode it is an error.
 func (a *Allocator) Check() error {
 	if a.unmade() || a.debug == nil {
 		return fmt.Errorf("alloc: %w: Check needs debug mode", ErrInvalid)

@@ -40,8 +40,8 @@ func newDebugRig(t *testing.T, options ...alloc.Option) debugRig {
 	return debugRig{a, t}
 }
 
-func (r debugRig) allocateHere(p *alloc.Pool, size device.Size, s *alloc.Stream) alloc.Block {
-	b, err := p.Alloc(size, s)
+func (r debugRig) allocateHere(p *alloc.Pool, size device.Size) alloc.Block {
+	b, err := p.Alloc(size, nil)
 	require.NoError(r.t, err)
 	return b
 }
@@ -54,8 +54,8 @@ func (r debugRig) stream() *alloc.Stream {
 	return s
 }
 
-func (r debugRig) pool(name string, options ...alloc.PoolOption) *alloc.Pool {
-	p, err := r.NewPool(name, options...)
+func (r debugRig) pool(name string) *alloc.Pool {
+	p, err := r.NewPool(name)
 	require.NoError(r.t, err)
 	return p
 }
@@ -93,11 +93,11 @@ func TestFreeReportsAnOverrunOfOneByte(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		r := newDebugRig(t, policy, alloc.WithPatience(alloc.DefaultTimeout))
 		for _, size := range []device.Size{1, 511, 512, MiB, 2 * MiB} {
-			b := r.allocateHere(r.DefaultPool(), size, nil)
+			b := r.allocateHere(r.DefaultPool(), size)
 			r.scribble(r.DefaultStream(), b, 0, size)
 			require.NoError(t, r.Free(b))
 
-			b = r.allocateHere(r.DefaultPool(), size, nil)
+			b = r.allocateHere(r.DefaultPool(), size)
 			r.scribble(r.DefaultStream(), b, 0, size+1)
 			r.wantReport(r.freeHere(b), alloc.Overrun, b, size, 1, "freeHere")
 			assert.ErrorIs(t, r.Free(b), alloc.ErrFreed)
@@ -110,7 +110,7 @@ func TestAScopeFreesAllDespiteAnOverrun(t *testing.T) {
 	r := newDebugRig(t, alloc.WithPatience(alloc.DefaultTimeout))
 	sc := r.NewScope("")
 	require.NoError(t, errOf(sc.Alloc(1, nil)))
-	b := r.allocateHere(r.DefaultPool(), 1000, nil)
+	b := r.allocateHere(r.DefaultPool(), 1000)
 	require.NoError(t, errors.Join(sc.Add(b), r.SetLabel(b, "logits")))
 	r.scribble(r.DefaultStream(), b, 1500, 3)
 	err := sc.Free()
@@ -124,7 +124,7 @@ func TestAScopeFreesAllDespiteAnOverrun(t *testing.T) {
 func TestAnOverrunOnASideStreamIsFoundWhenItsWorkEnds(t *testing.T) {
 	r := newDebugRig(t)
 	side := r.stream()
-	b := r.allocateHere(r.DefaultPool(), KiB, nil)
+	b := r.allocateHere(r.DefaultPool(), KiB)
 	release := r.stall(side)
 	require.NoError(t, r.RecordStream(b, side))
 	r.scribble(side, b, 0, KiB+1)
@@ -136,7 +136,7 @@ func TestAnOverrunOnASideStreamIsFoundWhenItsWorkEnds(t *testing.T) {
 func TestAnOverrunOfALiveBlockIsReportedOnce(t *testing.T) {
 	r := newDebugRig(t)
 	for _, p := range []*alloc.Pool{r.DefaultPool(), r.pool("named"), r.HostPool()} {
-		b, zeros := r.allocateHere(p, 100, nil), r.allocateHere(r.DefaultPool(), 101, nil)
+		b, zeros := r.allocateHere(p, 100), r.allocateHere(r.DefaultPool(), 101)
 		s := r.DefaultStream()
 		require.NoError(t, errors.Join(s.Fill(zeros, 0), s.Raw().Copy(b.Ptr(), zeros.Ptr(), 101)))
 		r.wantReport(r.Check(), alloc.Overrun, b, 100, 1, "")
@@ -147,7 +147,7 @@ func TestAnOverrunOfALiveBlockIsReportedOnce(t *testing.T) {
 func TestGuardsSurviveAPause(t *testing.T) {
 	r := newDebugRig(t)
 	p := r.pool("p")
-	b := r.allocateHere(p, 100, nil)
+	b := r.allocateHere(p, 100)
 	for _, contents := range []alloc.Contents{alloc.KeepContents, alloc.DiscardContents} {
 		require.NoError(t, errors.Join(p.Pause(t.Context(), contents), r.Check(), p.Resume(t.Context()), r.Check()))
 		r.scribble(r.DefaultStream(), b, 100, 1)
@@ -156,10 +156,21 @@ func TestGuardsSurviveAPause(t *testing.T) {
 	assert.NoError(t, r.Free(b))
 }
 
+func TestAFreeThatOutlastsAPauseIsNotChecked(t *testing.T) {
+	r := newDebugRig(t)
+	p, s := r.pool("p"), r.stream()
+	b := r.allocateHere(p, 100)
+	g, err := r.Capture(s, nil, func(*alloc.Graph) error { return s.Fill(b, 1) })
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(r.Free(b), p.Pause(t.Context(), alloc.DiscardContents), g.Close()))
+	assert.NoError(t, errors.Join(r.Check(), p.Resume(t.Context()), r.Check()))
+	assert.Zero(t, p.Stats().Active.All.Current)
+}
+
 func TestAWriteAfterFreeIsFound(t *testing.T) {
 	r := newDebugRig(t, alloc.WithPatience(alloc.DefaultTimeout))
 	side := r.stream()
-	b := r.allocateHere(r.DefaultPool(), 5*MiB, nil)
+	b := r.allocateHere(r.DefaultPool(), 5*MiB)
 	release := r.stall(side)
 	r.scribble(side, b, 4*MiB+7, 2) // with no RecordStream
 	require.NoError(t, r.freeHere(b))
@@ -167,7 +178,7 @@ func TestAWriteAfterFreeIsFound(t *testing.T) {
 	stale := make([]byte, 8)
 	require.NoError(t, r.DefaultStream().Raw().Download(t.Context(), stale, b.Ptr()))
 	assert.Equal(t, bytes.Repeat([]byte{0xff}, 8), stale, "a read after free gets NaNs")
-	next := r.allocateHere(r.DefaultPool(), 5*MiB, nil)
+	next := r.allocateHere(r.DefaultPool(), 5*MiB)
 	assert.NotEqual(t, b.Ptr(), next.Ptr())
 	release()
 	r.wantReport(r.Check(), alloc.WriteAfterFree, b, 4*MiB+7, 2, "freeHere")
@@ -176,7 +187,7 @@ func TestAWriteAfterFreeIsFound(t *testing.T) {
 
 func TestCloseFindsAWriteToFreedPinnedMemory(t *testing.T) {
 	r := newDebugRig(t)
-	b := r.allocateHere(r.HostPool(), KiB, nil)
+	b := r.allocateHere(r.HostPool(), KiB)
 	data, err := r.Bytes(b)
 	require.NoError(t, err)
 	assert.Equal(t, len(data), cap(data), "append cannot reach the guard")
@@ -187,16 +198,16 @@ func TestCloseFindsAWriteToFreedPinnedMemory(t *testing.T) {
 
 func TestCloseReportsLeaks(t *testing.T) {
 	r := newDebugRig(t)
-	require.NoError(t, r.Free(r.allocateHere(r.DefaultPool(), 1, nil)))
+	require.NoError(t, r.Free(r.allocateHere(r.DefaultPool(), 1)))
 	for range 3 {
-		r.allocateHere(r.DefaultPool(), KiB, nil)
+		r.allocateHere(r.DefaultPool(), KiB)
 	}
 	paused := r.pool("paused")
 	require.NoError(t, errOf(paused.NewScope("kv").Alloc(MiB, nil)))
 	require.NoError(t, paused.Pause(t.Context(), alloc.DiscardContents))
-	overrun := r.allocateHere(r.DefaultPool(), 7, nil)
+	overrun := r.allocateHere(r.DefaultPool(), 7)
 	r.scribble(r.DefaultStream(), overrun, 7, 1)
-	r.allocateHere(r.HostPool(), 100, nil)
+	r.allocateHere(r.HostPool(), 100)
 
 	err := r.Close()
 	var leaks *alloc.LeakError
@@ -221,17 +232,17 @@ func TestDebugModeOnADeviceWithoutContents(t *testing.T) {
 func TestWorkOnAnUncheckedFreeIsNoOverrunOfTheNextBlock(t *testing.T) {
 	r := newDebugRig(t, torch, alloc.WithPatience(0))
 	p, s := r.pool("p"), r.stream()
-	old := r.allocateHere(p, 64*KiB, nil)
+	old := r.allocateHere(p, 64*KiB)
 	g, err := r.Capture(s, p, func(*alloc.Graph) error { return nil })
 	require.NoError(t, err)
 	release := r.stall(r.DefaultStream())
 	require.NoError(t, errors.Join(r.DefaultStream().Fill(old, 0), r.Free(old), g.Close()))
-	b := r.allocateHere(p, KiB, nil)
+	b := r.allocateHere(p, KiB)
 	require.Equal(t, old.Ptr(), b.Ptr())
 	release()
 	assert.NoError(t, errors.Join(r.Check(), r.Free(b)))
 
-	b = r.allocateHere(p, KiB, nil)
+	b = r.allocateHere(p, KiB)
 	r.scribble(r.DefaultStream(), b, KiB, 1)
 	r.wantReport(r.Check(), alloc.Overrun, b, KiB, 1, "")
 	assert.NoError(t, r.Free(b))
@@ -242,12 +253,12 @@ func TestNoGuardIsWrittenToMemoryThatHasGone(t *testing.T) {
 	r := newDebugRig(t)
 	p := r.pool("p")
 	cancel := r.Subscribe(func(trace.Event) { assert.NoError(t, p.Pause(t.Context(), alloc.KeepContents)) }, trace.Alloc)
-	b := r.allocateHere(p, KiB, nil)
+	b := r.allocateHere(p, KiB)
 	cancel()
 	assert.NoError(t, errors.Join(p.Resume(t.Context()), r.Check(), r.Free(b)))
 
 	r.Subscribe(func(trace.Event) { assert.ErrorIs(t, r.Close(), alloc.ErrLeak) }, trace.Alloc)
-	r.allocateHere(p, KiB, nil)
+	r.allocateHere(p, KiB)
 }
 
 func TestDebugModeRaisesNoFalseAlarm(t *testing.T) {

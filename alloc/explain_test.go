@@ -14,9 +14,9 @@ import (
 )
 
 // pinSegment leaves one block of the given size in a larger segment of the default pool's.
-func (r *rig) pinSegment(segment, block device.Size) alloc.Block {
+func (r *rig) pinSegment(segment, block device.Size) {
 	r.free(r.alloc(segment))
-	return r.alloc(block)
+	r.alloc(block)
 }
 
 func (r *rig) freeBehindHungStream(b alloc.Block) {

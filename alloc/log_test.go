@@ -47,7 +47,7 @@ func TestLogLinesComeWithNoLockHeld(t *testing.T) {
 	require.NoError(t, r.Configure("limit:40MiB"))
 	p := r.namedPool("kv")
 	r.allocFrom(p, 30*MiB)
-	r.oom(20 * MiB)
+	r.cannotAlloc(r.DefaultPool(), 20*MiB)
 	require.NoError(t, errors.Join(p.Pause(t.Context(), alloc.DiscardContents), p.Resume(t.Context()), r.Close()))
 	const warning = `level=WARN msg="setting has no effect" key=expandable_segments why=`
 	const mapped, released = `level=DEBUG msg="segment mapped" id=1 pool=kv bytes=31457280`, `level=DEBUG msg="segment released" id=1`
@@ -60,10 +60,10 @@ func TestDebugModeLogsWithNoLockHeld(t *testing.T) {
 	var log nosyLog
 	r := newDebugRig(t, log.option(slog.LevelInfo), alloc.WithPatience(time.Hour))
 	log.peek = func() { _ = r.Check() }
-	b := r.allocateHere(r.DefaultPool(), 1, nil)
+	b := r.allocateHere(r.DefaultPool(), 1)
 	r.scribble(r.DefaultStream(), b, 1, 1)
 	assert.ErrorIs(t, r.Free(b), alloc.ErrCorrupt)
-	r.allocateHere(r.DefaultPool(), 1, nil)
+	r.allocateHere(r.DefaultPool(), 1)
 	assert.ErrorIs(t, r.Close(), alloc.ErrLeak)
 	log.want(t, `level=ERROR msg="memory check failed" error="memory corruption: overrun`, `level=ERROR msg="memory check failed" error="blocks were never freed`)
 }

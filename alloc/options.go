@@ -122,6 +122,7 @@ func WithPatience(d time.Duration) Option { return func(c *config) { c.patience 
 // WithOOMHandler sets a function to call before an allocation fails. It runs with
 // no lock held, and may free blocks. If it returns true the request is tried
 // again, for as long as each call is followed by a fall in allocated bytes.
+// It should not allocate: if that failed, it would be called from within itself.
 func WithOOMHandler(f func(*OOMError) (retry bool)) Option { return func(c *config) { c.onOOM = f } }
 
 // WithOOMObserver sets a function to call when an allocation has failed, with a

@@ -35,6 +35,11 @@ func (r *rig) oomFrom(p *alloc.Pool, size device.Size) (oom *alloc.OOMError) {
 	return oom
 }
 
+func (r *rig) cannotAlloc(p *alloc.Pool, size device.Size) {
+	r.t.Helper()
+	require.ErrorIs(r.t, r.oomFrom(p, size), alloc.ErrOutOfMemory)
+}
+
 func TestNewPool(t *testing.T) {
 	r := newRig(t, torch)
 	kv, weights := r.namedPool("kv", nil), r.namedPool("weights", alloc.PoolPolicy(alloc.Tight), alloc.Lockstep())
@@ -83,7 +88,7 @@ func TestAPoolAtItsOwnLimitLeavesOtherCachesAlone(t *testing.T) {
 	p := r.namedPool("p", alloc.PoolLimit(40*MiB))
 	r.free(r.alloc(30 * MiB))
 	r.allocFrom(p, 30*MiB)
-	r.oomFrom(p, 30*MiB)
+	r.cannotAlloc(p, 30*MiB)
 	assert.Equal(t, 30*MiB, r.DefaultPool().Stats().ReservedBytes.All.Current)
 }
 
@@ -106,7 +111,7 @@ func TestALentPoolServesOnlyTheDefaultPoolOnTheSameStream(t *testing.T) {
 		r.free(r.allocFrom(lent, 40*MiB))
 		r.alloc(20 * MiB)
 		assert.Zero(t, lent.Stats().Allocation.All.Current, "not while the default pool can grow")
-		r.oomFrom(r.namedPool("other"), 20*MiB)
+		r.cannotAlloc(r.namedPool("other"), 20*MiB)
 		assert.ErrorIs(t, errOf(r.Alloc(20*MiB, r.stream())), alloc.ErrOutOfMemory)
 
 		b := r.alloc(20 * MiB)
@@ -116,7 +121,7 @@ func TestALentPoolServesOnlyTheDefaultPoolOnTheSameStream(t *testing.T) {
 		assert.Equal(t, 20*MiB, lent.Stats().AllocatedBytes.All.Current)
 
 		require.NoError(t, lent.Close())
-		r.oom(20 * MiB)
+		r.cannotAlloc(r.DefaultPool(), 20*MiB)
 		r.free(b)
 		r.alloc(40 * MiB)
 	})

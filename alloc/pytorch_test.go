@@ -100,11 +100,11 @@ func TestPyTorchMemPoolLimitedMemoryWithAllocator(t *testing.T) {
 	r := newRig(t, torch, alloc.WithLimit(80*MiB))
 	a, b := r.namedPool("a"), r.namedPool("b", alloc.Lent())
 	inA, inB := r.allocFrom(a, 40*MiB), r.allocFrom(b, 40*MiB)
-	r.oom(40 * MiB)
+	r.cannotAlloc(r.DefaultPool(), 40*MiB)
 	r.free(inA, inB)
 	borrowed := r.alloc(30 * MiB)
 	assert.Equal(t, inB.Ptr(), borrowed.Ptr())
-	r.oom(30 * MiB)
+	r.cannotAlloc(r.DefaultPool(), 30*MiB)
 	r.free(borrowed)
 	assert.Equal(t, inB.Ptr(), r.allocFrom(b, 20*MiB).Ptr())
 }
@@ -137,7 +137,7 @@ func TestPyTorchNestedMemPool(t *testing.T) {
 func TestPyTorchMaxSplitExpandable(t *testing.T) {
 	r := newRig(t, torch, alloc.WithLimit(120*MiB), alloc.WithConf("max_split_size_mb:40"))
 	blocks := []alloc.Block{r.alloc(40 * MiB), r.alloc(40 * MiB), r.alloc(40 * MiB)}
-	r.oom(40 * MiB)
+	r.cannotAlloc(r.DefaultPool(), 40*MiB)
 	r.free(blocks...)
 	r.alloc(120 * MiB)
 	assert.EqualValues(t, 1, r.Stats().AllocRetries, "only the failure emptied the cache")
@@ -224,7 +224,7 @@ func TestPyTorchMemPoolCtxMultithread(t *testing.T) {
 func TestPyTorchOutOfMemoryRetry(t *testing.T) {
 	r := newRigOf(t, 1000*MiB, torch)
 	first := r.alloc(510 * MiB)
-	r.oom(510 * MiB)
+	r.cannotAlloc(r.DefaultPool(), 510*MiB)
 	r.free(first)
 	r.alloc(510 * MiB)
 }

@@ -138,7 +138,7 @@ func TestNoGarbageIsCollectedDuringACapture(t *testing.T) {
 func TestThrowOnOOMKeepsTheCache(t *testing.T) {
 	r := tunedRig(t, "limit:60MiB,throw_on_cudamalloc_oom:True")
 	r.free(r.alloc(30 * MiB))
-	r.oom(40 * MiB)
+	r.cannotAlloc(r.DefaultPool(), 40*MiB)
 	assert.Equal(t, alloc.Counters{OOMs: 1, OOMRejections: 1, DeviceAllocs: 1}, r.Stats().Counters)
 	require.NoError(t, r.Configure("throw_on_cudamalloc_oom:False"))
 	r.alloc(40 * MiB)

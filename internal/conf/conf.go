@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 )
 
 // Pair is one setting. It has a Value or a List.
@@ -66,10 +67,11 @@ func (p *parser) word() string {
 // stray describes the separator at the parser's place, or the last if the text has ended.
 func (p *parser) stray() error {
 	at := min(p.at, len(p.text)-1)
+	_, n := utf8.DecodeRuneInString(p.text[at:])
 	if at == 0 {
-		return fmt.Errorf("stray %q at the start", p.text[:1])
+		return fmt.Errorf("stray %q at the start", p.text[:n])
 	}
-	return fmt.Errorf("stray %q after %q: join key:value pairs with single commas", p.text[at:at+1], p.text[max(at-60, 0):at])
+	return fmt.Errorf("stray %q after %q: join key:value pairs with single commas", p.text[at:at+n], p.text[max(at-60, 0):at])
 }
 
 // notAPair describes a word with no colon. It may be the rest of the value before it, as in "0,5".

@@ -24,6 +24,7 @@ var mistakes = map[string]string{
 	"a:[b:1]c:2":  `stray "c" after "a:[b:1]"`,
 	"a:[b:[c:1]]": `stray "[" after "a:[b:"`,
 	"a:[b:1;c:2]": `stray ";" after "a:[b:1"`,
+	"a:[b:1]，c:2": `stray "，" after "a:[b:1]"`,
 	"a:[b:1":      `the list of "a" lacks its closing "]"`,
 	"a":           `"a" is not a pair`,
 	"a=1":         `"a=1" is not a pair`,
