@@ -2,6 +2,7 @@ package alloc_test
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 func TestCaptureTakesFromAPrivatePool(t *testing.T) {
@@ -120,6 +122,24 @@ func TestAFreeFromBeforeACaptureCanSaveARequestInIt(t *testing.T) {
 		r.onCall(sim.OpQuery, 20, func() error { release(); return nil })
 		assert.Equal(t, before.Ptr(), r.alloc(gpWhole).Ptr())
 	})
+}
+
+func TestPauseDoesNotWaitForACaptureThatBeginsMeanwhile(t *testing.T) {
+	r := newRig(t)
+	s, p := r.stream(), r.gpPool("p")
+	recording, looking := make(chan struct{}), make(chan struct{})
+	look := sync.OnceFunc(func() { close(looking) })
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpRecord && c.Stream == s.ID() && !poll.IsClosed(recording) {
+			close(recording)
+			<-looking
+		} else if c.Op == sim.OpRecord {
+			look()
+		}
+		return nil
+	})
+	paused := gpAsync(func() error { <-recording; return p.Pause(t.Context(), alloc.KeepContents) })
+	r.gpCapture(s, nil, func(*alloc.Graph) { assert.NoError(t, <-paused) })
 }
 
 func TestCapturingAWrappedStreamSparesTheDefaultStream(t *testing.T) {

@@ -197,12 +197,15 @@ func (p *Pool) quiesce(ctx context.Context) error {
 		}
 	}
 	a.unlockAll()
-	work.streams = usesUpToNow(a.allStreams()...)
+	enqueued := usesUpToNow(a.allStreams()...)
 	alive := answered{}
 	ctx, cancel := a.bounded(ctx)
 	defer cancel()
 	return await(ctx, func(now *obstacles) {
 		work.note(now)
+		for _, u := range enqueued {
+			u.noteRunning(now)
+		}
 		for _, w := range a.slowWatchers(ctx, held, alive) {
 			now.holder(w.name)
 		}

@@ -75,12 +75,7 @@ func waitOut(ctx context.Context, left *obstacles, look func(*obstacles)) {
 // usesUpToNow stands for all work enqueued on the streams so far.
 func usesUpToNow(streams ...*Stream) (uses []streamUse) {
 	for _, s := range streams {
-		captured := s.capture.Load() != nil // first, or the epoch might be the one before that event
-		until := s.timeline.now()
-		if captured && until > 0 {
-			until-- // nothing has been enqueued since the event that began the capture
-		}
-		uses = append(uses, streamUse{s, until})
+		uses = append(uses, streamUse{s, s.timeline.now()})
 	}
 	return uses
 }
@@ -96,10 +91,19 @@ func (u streamUse) note(left *obstacles) {
 	}
 }
 
+// noteRunning is note for work that really runs. A capture that is under way
+// has none in the epoch that it began, whenever that was.
+func (u streamUse) noteRunning(left *obstacles) {
+	if u.until > 0 && u.stream.timeline.skips(u.until) && u.stream.capture.Load() != nil {
+		u.until--
+	}
+	u.note(left)
+}
+
 func awaitUses(ctx context.Context, uses []streamUse) error {
 	return await(ctx, func(now *obstacles) {
 		for _, u := range uses {
-			u.note(now)
+			u.noteRunning(now)
 		}
 	})
 }

@@ -19,6 +19,12 @@
 // Every rank must issue the same operations in the same order. A launch may block
 // until the peers launch too, so give each rank in a process its own goroutine.
 //
+// # Graphs
+//
+// On a stream that is being captured, an operation is recorded and not run. Its
+// segments cannot be paused while the communicator exists, and their addresses are
+// not used again. The graph cannot be launched once the communicator has ended or failed.
+//
 // # Locks
 //
 // The attachment's lock comes first, then Work.mu. Comm.mu guards only the list
