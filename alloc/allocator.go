@@ -86,20 +86,45 @@ func newAllocator(dev device.Device, c config, parent *Allocator) *Allocator {
 }
 
 // Device returns the device whose memory a hands out.
-func (a *Allocator) Device() device.Device { return a.dev }
+func (a *Allocator) Device() device.Device {
+	if a.unmade() {
+		return nil
+	}
+	return a.dev
+}
 
 // Policy returns the default pool's placement policy.
-func (a *Allocator) Policy() Policy { return a.config.policy }
+func (a *Allocator) Policy() Policy {
+	if a.unmade() {
+		return Lean
+	}
+	return a.config.policy
+}
 
 // Timeout returns the bound set by [WithTimeout].
-func (a *Allocator) Timeout() time.Duration { return a.config.timeout }
+func (a *Allocator) Timeout() time.Duration {
+	if a.unmade() {
+		return DefaultTimeout
+	}
+	return a.config.timeout
+}
 
 // Logger returns the logger set by [WithLogger], or one that discards.
-func (a *Allocator) Logger() *slog.Logger { return a.config.log }
+func (a *Allocator) Logger() *slog.Logger {
+	if a.unmade() {
+		return slog.New(slog.DiscardHandler)
+	}
+	return a.config.log
+}
 
 // SetLimit changes the cap on reserved bytes; zero removes it. Memory that is
 // already reserved stays: the cap is checked when a segment is to be mapped.
-func (a *Allocator) SetLimit(limit device.Size) error { return a.setLimit(&a.account, limit) }
+func (a *Allocator) SetLimit(limit device.Size) error {
+	if a.unmade() {
+		return errNoAllocator
+	}
+	return a.setLimit(&a.account, limit)
+}
 
 func (a *Allocator) setLimit(of *account, limit device.Size) error {
 	if limit < 0 {
@@ -122,6 +147,9 @@ func (a *Allocator) setLimit(of *account, limit device.Size) error {
 // When memory cannot be had, the error is an [*OOMError]. A size of 2^60 or more
 // gets one at once, with no event, count or call to the handler.
 func (a *Allocator) Alloc(size device.Size, s *Stream) (Block, error) {
+	if a.unmade() {
+		return Block{}, errNoAllocator
+	}
 	if s == nil {
 		s = a.standard
 	}
@@ -216,6 +244,9 @@ func (h *heap) freeSlowAndUnlock(n *node) error {
 }
 
 func (a *Allocator) checkOpen() error {
+	if a.unmade() {
+		return errNoAllocator
+	}
 	if a.closed.Load() {
 		return errAllocatorClosed
 	}

@@ -70,7 +70,7 @@ func (n *node) whole() bool { return n.prev == nil && n.next == nil }
 // lockBlock locks the heap of a block that is live and not empty, and returns it.
 func (a *Allocator) lockBlock(b Block) (*heap, error) {
 	h := b.node.heap
-	if h.alloc != a && h.alloc.parent != a {
+	if h.alloc != a && (a == nil || h.alloc.parent != a) {
 		return nil, fmt.Errorf("alloc: %v %w", b, ErrForeign)
 	}
 	h.mu.Lock()
@@ -110,6 +110,9 @@ func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
 // Lookup finds the segment that holds p, and the live block that does, which
 // is empty if there is none. It reports false if p is in no segment.
 func (a *Allocator) Lookup(p device.Ptr) (Segment, Block, bool) {
+	if a.unmade() {
+		return Segment{}, Block{}, false
+	}
 	a.mu.Lock()
 	e, ok := a.segments.Covering(p, 1)
 	if !ok {

@@ -101,7 +101,7 @@ func (r *recorder) change(edit func(*audience)) {
 // SegmentFree before it is unmapped. The segment waits for f, so during those
 // two events f must not allocate or empty the cache.
 func (a *Allocator) Subscribe(f trace.Subscriber, actions ...trace.Action) (cancel func()) {
-	if f == nil {
+	if f == nil || a.unmade() {
 		return func() {}
 	}
 	s := &subscription{deliver: f}
@@ -122,6 +122,9 @@ func (a *Allocator) Subscribe(f trace.Subscriber, actions ...trace.Action) (canc
 // RecordHistory keeps the latest n events for snapshots, and discards those kept
 // so far. If n is not positive, none are kept.
 func (a *Allocator) RecordHistory(n int) {
+	if a.unmade() {
+		return
+	}
 	a.events.change(func(to *audience) {
 		if to.history = nil; n > 0 {
 			to.history = trace.NewRing(n)

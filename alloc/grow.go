@@ -32,6 +32,8 @@ func (m *miss) acquire() error {
 			if done, err := m.squeeze(&left); done || err != nil {
 				return err
 			}
+		} else if done, err := m.searchAnywhere(); done || err != nil || m.borrow() {
+			return err // no segment could fit, but a cached block did
 		}
 		oom := m.heap.pool.explain(m.size, m.least, left.err())
 		if m.config.onOOM == nil || oom.Allocated >= allocated {
