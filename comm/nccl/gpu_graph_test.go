@@ -1,0 +1,224 @@
+//go:build gpu
+
+package nccl
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+func (r *rank) newPool(name string) *alloc.Pool {
+	p, err := r.mem.NewPool(name)
+	require.NoError(r, err)
+	return p
+}
+
+func (r *rank) head(b alloc.Block, n device.Size) alloc.Block {
+	part, err := b.Slice(0, n)
+	require.NoError(r, err)
+	return part
+}
+
+// churn has another goroutine map, use and release segments until stop. await returns after a whole round of that.
+func (r *rank) churn() (await, stop func()) {
+	s := r.newStream()
+	var rounds atomic.Int64
+	ctx, cancel := context.WithCancel(r.Context())
+	done := make(chan error, 1)
+	go func() {
+		random := rand.New(rand.NewPCG(2, uint64(r.index)))
+		var err error
+		for ; err == nil && ctx.Err() == nil; rounds.Add(1) {
+			var b alloc.Block
+			if b, err = r.mem.Alloc(device.Size(1+random.IntN(64))*device.MiB, s); err == nil {
+				err = errors.Join(s.Fill(b, 0xee), r.mem.Free(b), r.mem.EmptyCache())
+			}
+		}
+		done <- err
+	}()
+	await = func() {
+		until := rounds.Load() + 2
+		require.NoError(r, poll.For(jobTimeout, func() (bool, error) { return rounds.Load() >= until || len(done) > 0, nil }))
+	}
+	return await, func() {
+		cancel()
+		require.NoError(r, <-done)
+	}
+}
+
+// sumThroughScratch enqueues out = the sum of the ranks' in, by way of blocks that it allocates and frees.
+func (r *rank) sumThroughScratch(c *comm.Comm, out, in alloc.Block) error {
+	scratch, sum := r.alloc(in.Size()), r.alloc(in.Size())
+	defer r.free(scratch, sum)
+	if err := r.stream.Copy(scratch, in); err != nil {
+		return err
+	}
+	if _, err := c.AllReduce(r.Context(), scratch, sum, comm.Int32, comm.Sum, r.stream); err != nil {
+		return err
+	}
+	return r.stream.Copy(out, sum)
+}
+
+func TestGPUGraphsShareAPool(t *testing.T) {
+	const batches, row = 20, 3 * device.MiB
+	for _, l := range []layout{threads, processes} {
+		t.Run(string(l), func(t *testing.T) {
+			job(t, l, func(r *rank) {
+				check, c, pool := r.newChecker(), r.create(), r.newPool("graphs")
+				in, out := r.alloc(batches*row), r.alloc(batches*row)
+				require.NoError(r, r.sumThroughScratch(c, out, in))
+				require.Zero(r, check.failures())
+
+				await, stop := r.churn()
+				var graphs []*alloc.Graph
+				// Upwards from the middle, so that captures map segments; then the rest, so that they share them.
+				sizes := make([]device.Size, batches)
+				for i := range sizes {
+					sizes[i] = device.Size((i+batches-4)%batches+1) * row
+					g, err := r.mem.Capture(r.stream, pool, func(*alloc.Graph) error {
+						defer await()
+						return r.sumThroughScratch(c, r.head(out, sizes[i]), r.head(in, sizes[i]))
+					})
+					require.NoError(r, err)
+					graphs = append(graphs, g)
+				}
+				stats := pool.Stats()
+				assert.Positive(r, stats.DeviceAllocs, "segments mapped inside captures")
+				assert.Less(r, stats.ReservedBytes.All.Current, batches*(batches+1)*row/2, "under half of what separate pools would need")
+
+				value := byte(0)
+				for range 3 {
+					for i, g := range graphs {
+						value++
+						require.NoError(r, r.stream.Fill(in, value+byte(r.index)))
+						require.NoError(r, g.Launch(r.stream))
+						check.expect(r.head(out, sizes[i]), 2*value+1, 0)
+					}
+					assert.Zero(r, check.failures())
+				}
+				stop()
+
+				err := pool.Pause(r.Context(), alloc.DiscardContents)
+				assert.ErrorIs(r, err, alloc.ErrBusy)
+				assert.False(r, pool.Paused())
+				r.note("%d graphs in %v and %d segments; %d segments released meanwhile; %v",
+					len(graphs), stats.ReservedBytes.All.Current, stats.DeviceAllocs, r.mem.Stats().DeviceFrees, err)
+
+				r.barrier()
+				require.NoError(r, c.Abort(r.Context()), "with the graphs still alive")
+				assert.ErrorIs(r, graphs[0].Launch(r.stream), comm.ErrAborted)
+			})
+		})
+	}
+}
+
+// The application captures in the strictest mode, and keeps its graph past the abort.
+func TestGPUAnnouncedCapture(t *testing.T) {
+	job(t, processes, func(r *rank) {
+		const globalMode = 0
+		begin := driverCall[func(device.StreamID, int32) int32](r, "cuStreamBeginCapture_v2")
+		end := driverCall[func(device.StreamID, *uintptr) int32](r, "cuStreamEndCapture")
+		instantiate := driverCall[func(*uintptr, uintptr, uint64) int32](r, "cuGraphInstantiateWithFlags")
+		launch := driverCall[func(uintptr, device.StreamID) int32](r, "cuGraphLaunch")
+		check, c := r.newChecker(), r.create()
+		in, out := r.alloc(chunk), r.alloc(chunk)
+		require.NoError(r, r.sumThroughScratch(c, out, in))
+		await, stop := r.churn()
+
+		runtime.LockOSThread() // such a capture must end on the thread that began it
+		defer runtime.UnlockOSThread()
+		g, err := r.mem.AnnounceCapture(r.stream, nil)
+		require.NoError(r, err)
+		var graph, exec uintptr
+		r.onGPU(func() int32 { return begin(r.stream.ID(), globalMode) })
+		require.NoError(r, r.sumThroughScratch(c, out, in))
+		await()
+		r.onGPU(func() int32 { return end(r.stream.ID(), &graph) })
+		require.NoError(r, g.EndCapture())
+		stop()
+
+		r.onGPU(func() int32 { return instantiate(&exec, graph, 0) })
+		require.NoError(r, r.stream.Fill(in, 7+byte(r.index)))
+		r.onGPU(func() int32 { return launch(exec, r.stream.ID()) })
+		check.expect(out, 15, 0)
+		assert.Zero(r, check.failures())
+
+		r.barrier()
+		ctx, cancel := context.WithTimeout(r.Context(), 3*time.Second)
+		defer cancel()
+		assert.ErrorContains(r, c.Abort(ctx), g.String())
+		r.onGPU(func() int32 { return driverCall[func(uintptr) int32](r, "cuGraphExecDestroy")(exec) })
+		r.onGPU(func() int32 { return driverCall[func(uintptr) int32](r, "cuGraphDestroy")(graph) })
+		require.NoError(r, g.Close())
+		require.NoError(r, c.Abort(r.Context()))
+	})
+}
+
+func TestGPUPause(t *testing.T) {
+	const size = device.GiB
+	for _, l := range []layout{threads, processes} {
+		t.Run(string(l), func(t *testing.T) {
+			job(t, l, func(r *rank) {
+				check, c := r.newChecker(), r.create()
+				weights, scratch := r.newPool("weights"), r.newPool("graphs")
+				allocIn := func(size device.Size) alloc.Block {
+					b, err := weights.Alloc(size, r.stream)
+					require.NoError(r, err)
+					return b
+				}
+				model, send, recv, out := allocIn(size), allocIn(chunk), allocIn(worldSize*chunk), r.alloc(size)
+				r.gather(c, send, recv, "a pool before its pause") // so that the peer has mapped them too
+				g, err := r.mem.Capture(r.stream, scratch, func(*alloc.Graph) error {
+					between := r.alloc(size)
+					defer r.free(between)
+					return errors.Join(r.stream.Copy(between, model), r.stream.Copy(out, between))
+				})
+				require.NoError(r, err)
+				require.NoError(r, g.Launch(r.stream))
+
+				for value := range byte(2) {
+					held := weights.Stats().ReservedBytes.All.Current + scratch.Stats().ReservedBytes.All.Current
+					before := r.available()
+					check.expect(check.wrong, 0, 200*time.Millisecond) // the pause must wait for the fill behind this
+					require.NoError(r, r.stream.Fill(model, 40+value))
+					require.NoError(r, weights.Pause(r.Context(), alloc.KeepContents))
+					require.NoError(r, scratch.Pause(r.Context(), alloc.DiscardContents))
+					gained := r.available() - before
+					assert.GreaterOrEqual(r, gained, r.ranksOnThisGPU()*held-8*device.MiB, "less the page tables of the host copy")
+					assert.ErrorIs(r, g.Launch(r.stream), alloc.ErrPaused)
+					assert.Len(r, c.Segments(), int(r.mem.DefaultPool().Stats().Segment.All.Current))
+
+					start := time.Now()
+					require.NoError(r, errors.Join(weights.Resume(r.Context()), scratch.Resume(r.Context())))
+					r.note("pausing %v a rank freed %v on the GPU; resuming took %v", held, gained, time.Since(start).Round(time.Millisecond))
+					require.NoError(r, g.Launch(r.stream))
+					check.expect(model, 40+value, 0)
+					check.expect(out, 40+value, 0)
+					assert.Zero(r, check.failures())
+					r.gather(c, send, recv, "a pool after its pause")
+				}
+				r.barrier()
+			})
+		})
+	}
+}
+
+func (r *rank) ranksOnThisGPU() device.Size {
+	if _, gpus, _ := sharesMemory(r.T); gpus > 1 {
+		return 1
+	}
+	return worldSize
+}

@@ -1,0 +1,222 @@
+//go:build gpu
+
+package nccl
+
+import (
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc"
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+// The model is a transformer of 417 million parameters: float32 weights, gradients and Adam
+// state, and 16-bit activations. Each step has a batch of 8, and a length of its own.
+const (
+	layers, width, vocabulary = 12, 1536, 50304
+	batch, shortest, longest  = 8, 128, 1024
+
+	// A matrix product is a read of its input, a write of its output, and the time
+	// that its arithmetic would take at this rate, which is more than an H100 sustains.
+	flopsPerNanosecond = 700e3
+)
+
+// trainer is one rank of data-parallel training. Every read checks the whole
+// tensor, so memory that is reused or unmapped too early shows.
+type trainer struct {
+	*checker
+	comm         *comm.Comm
+	side         *alloc.Stream // of the collectives
+	event        device.Event
+	tags         byte
+	live, peak   device.Size
+	weights      []tensor
+	moments      [][2]tensor
+	gradientTags byte
+}
+
+// write reads the inputs, and writes a new tensor.
+func (t *trainer) write(size device.Size, tag byte, flops float64, inputs ...tensor) tensor {
+	out := tensor{t.alloc(size), tag}
+	t.live += size
+	t.peak = max(t.peak, t.live)
+	var last tensor
+	for i, in := range inputs {
+		if last = in; i < len(inputs)-1 {
+			t.run(in, tensor{}, 0)
+		}
+	}
+	t.run(last, out, time.Duration(flops/flopsPerNanosecond))
+	return out
+}
+
+func (t *trainer) op(size device.Size, flops float64, inputs ...tensor) tensor {
+	t.tags++
+	return t.write(size, t.tags, flops, inputs...)
+}
+
+func (t *trainer) drop(tensors ...tensor) {
+	for _, x := range tensors {
+		t.free(x.Block)
+		t.live -= x.Size()
+	}
+}
+
+func (t *trainer) order(first, then *alloc.Stream) {
+	require.NoError(t, t.event.Record(first.Raw()))
+	require.NoError(t, then.Raw().Wait(t.event))
+}
+
+// gradient computes one, and starts its all-reduce on the side stream.
+func (t *trainer) gradient(weight tensor, flops float64, inputs ...tensor) tensor {
+	t.gradientTags = (t.gradientTags + 1) % 120
+	g := t.write(weight.Size(), t.gradientTags+byte(t.index), flops, inputs...)
+	t.order(t.stream, t.side)
+	_, err := t.comm.AllReduce(t.Context(), g.Block, g.Block, comm.Int32, comm.Sum, t.side)
+	require.NoError(t, err)
+	return tensor{g.Block, 2*t.gradientTags + 1}
+}
+
+func (t *trainer) step(tokens device.Size) {
+	hidden := 2 * tokens * width
+	flops := func(weight tensor) float64 { return 2 * float64(tokens) * float64(weight.Size()/4) }
+	attention := 4 * float64(tokens) * float64(tokens/batch) * width
+	head := t.weights[2*layers]
+
+	var saved [][]tensor
+	x := t.op(hidden, 0)
+	for l := range layers {
+		attend, feed := t.weights[2*l], t.weights[2*l+1]
+		normed := t.op(hidden, 0, x)
+		statistics := t.op(16*tokens, 0)
+		qkv := t.op(3*hidden, flops(attend), normed)
+		mixed := t.op(hidden, attention, qkv)
+		projected := t.op(hidden, 0, mixed)
+		middle := t.op(hidden, 0, projected)
+		t.drop(projected)
+		wide := t.op(4*hidden, flops(feed), middle)
+		active := t.op(4*hidden, 0, wide)
+		saved = append(saved, []tensor{x, normed, statistics, qkv, mixed, middle, wide, active})
+		x = t.op(hidden, 0, active)
+	}
+	logits := t.op(2*tokens*vocabulary, flops(head), x)
+	exact := t.op(4*tokens*vocabulary, 0, logits)
+	t.drop(logits)
+	dLogits := t.op(2*tokens*vocabulary, 0, exact)
+	t.drop(exact)
+
+	gradients := make([]tensor, len(t.weights))
+	dx := t.op(hidden, flops(head), dLogits)
+	gradients[2*layers] = t.gradient(head, flops(head), x)
+	t.drop(dLogits, x)
+	for l, s := range slices.Backward(saved) {
+		attend, feed := t.weights[2*l], t.weights[2*l+1]
+		dWide := t.op(4*hidden, flops(feed), dx, s[6])
+		gradients[2*l+1] = t.gradient(feed, flops(feed), s[7], s[5])
+		dMiddle := t.op(hidden, 0, dWide)
+		t.drop(dx, dWide, s[7], s[6], s[5])
+		dQKV := t.op(3*hidden, 2*attention, dMiddle, s[3], s[4])
+		gradients[2*l] = t.gradient(attend, flops(attend), s[1])
+		dx = t.op(hidden, flops(attend), dQKV, s[0], s[2])
+		t.drop(dMiddle, dQKV)
+		t.drop(s[:5]...)
+	}
+	t.drop(dx)
+
+	t.order(t.side, t.stream)
+	for i, w := range t.weights {
+		if len(t.moments) == i { // Adam makes its state in the first step
+			t.moments = append(t.moments, [2]tensor{t.op(w.Size(), 0), t.op(w.Size(), 0)})
+		}
+		update := t.op(w.Size(), 0, gradients[i], t.moments[i][0], t.moments[i][1], w)
+		t.drop(update)
+	}
+	t.drop(gradients...)
+}
+
+// training is the outcome of a run.
+type training struct {
+	took       time.Duration
+	efficiency float64
+	ahead      int // steps that the host finished enqueueing before the GPU had finished the one before
+	stats      alloc.Stats
+}
+
+// train runs steps from an empty cache and a new communicator.
+func (r *rank) train(policy alloc.Policy, steps int) (result training) {
+	require.NoError(r, r.mem.Close())
+	var err error
+	r.mem, err = segalloc.Open(segalloc.CUDA, r.mem.Device().Info().Ordinal, alloc.WithPolicy(policy))
+	require.NoError(r, err)
+	r.stream = r.newStream()
+	t := &trainer{checker: r.newChecker(), side: r.newStream()}
+	t.comm = r.create()
+	t.event, err = r.mem.Device().NewEvent()
+	require.NoError(r, err)
+	first := t.op(4*device.MiB, 0) // NCCL connects at its first collective, whoever allocates
+	t.drop(t.gradient(first, 0), first)
+	require.NoError(r, t.side.Synchronize(r.Context()))
+	r.barrier()
+
+	start := time.Now()
+	for range layers {
+		t.weights = append(t.weights, t.op(4*4*width*width, 0), t.op(4*8*width*width, 0))
+	}
+	t.weights = append(t.weights, t.op(4*vocabulary*width, 0))
+	random := rand.New(rand.NewPCG(1, uint64(r.index)))
+	previous := r.stream.Mark()
+	for range steps {
+		t.step(device.Size(batch * (shortest + random.IntN(longest-shortest+1))))
+		current := r.stream.Mark()
+		if done, _ := previous.Done(); !done {
+			result.ahead++
+		}
+		require.NoError(r, poll.Until(r.Context(), previous.Done))
+		previous = current
+	}
+	assert.Zero(r, t.failures(), "wrong contents under %v", policy)
+	result.took, result.stats = time.Since(start), r.mem.Stats()
+	result.efficiency = 100 * float64(t.peak) / float64(result.stats.ReservedBytes.All.Peak)
+
+	t.expect(t.weights[0].Block, t.weights[0].tag+1, 0)
+	assert.NotZero(r, t.failures(), "the check can fail")
+	require.NoError(r, t.event.Close())
+	r.barrier()
+	require.NoError(r, t.comm.Close(r.Context()))
+	r.barrier()
+	return result
+}
+
+func (r *rank) newStream() *alloc.Stream {
+	s, err := r.mem.NewStream()
+	require.NoError(r, err)
+	return s
+}
+
+// The times are reported, not judged.
+func TestGPUTraining(t *testing.T) {
+	const steps = 200
+	job(t, threads, func(r *rank) {
+		keepContext, err := segalloc.Open(segalloc.CUDA, r.mem.Device().Info().Ordinal)
+		require.NoError(r, err)
+		defer func() { assert.NoError(r, keepContext.Close()) }()
+		r.train(alloc.Torch, 2) // loads the kernels
+		for _, policy := range []alloc.Policy{alloc.Torch, alloc.Lean} {
+			run := r.train(policy, steps)
+			r.note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
+				policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)
+			assert.Greater(r, run.ahead, steps/2, "the GPU must be busy for this to mean anything")
+			if policy == alloc.Lean {
+				assert.GreaterOrEqual(r, run.efficiency, 90.0)
+			}
+		}
+	})
+}
