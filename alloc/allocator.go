@@ -45,9 +45,9 @@ type Allocator struct {
 	watches   []*Watch             // replaced, never changed, so a copy of the slice can be read unlocked
 	lastID    snapshot.SegmentID
 	lastGraph int
-	unmaps    uint64      // segments ever unmapped; unlike the statistic, never reset
-	highWater device.Size // the most ever reserved
-	backoff   backoff
+	unmaps    uint64 // segments ever unmapped; unlike the statistic, never reset
+	thrift
+	backoff backoff
 }
 
 // New returns an allocator of dev's memory. Closing it leaves dev open.
@@ -226,6 +226,7 @@ func (h *heap) freeSlowAndUnlock(n *node) error {
 	suspect := h.detain(n)
 	u, uncached := n.uses, h.uncached(n)
 	if u != nil {
+		n.seg.shared = n.seg.shared || len(u.pins) > 0
 		h.deferFree(n)
 	} else {
 		h.complete(n)

@@ -55,8 +55,10 @@ type node struct {
 	note      *note // nil unless it has a label or a stack
 
 	left, right, parent *node // in a freeSet
+	birth               birth // of a large block, under Lean
 	priority            uint32
 	class               uint16
+	site                uint16
 	state               snapshot.State
 	kind                kind
 	borrowed            bool // by the default pool

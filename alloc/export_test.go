@@ -47,9 +47,15 @@ func (a *Allocator) StreamCount() int {
 
 func (h *heap) check() error {
 	listed := map[*node]bool{}
-	for k := range h.free {
-		if err := h.free[k].check(listed); err != nil {
+	for i := range h.free {
+		own := map[*node]bool{}
+		if err := h.free[i].check(own); err != nil {
 			return err
+		}
+		for n := range own {
+			if listed[n] = true; h.setOf(n) != &h.free[i] {
+				return fmt.Errorf("%v is on shelf %d", n.ptr, i)
+			}
 		}
 	}
 	for i, seg := range h.segments {

@@ -22,6 +22,8 @@ type heap struct {
 	pool   *Pool
 	policy Policy
 
+	careful       bool               // the pool's
+	unit          device.Size        // of segment sizes
 	smallestSplit [kinds]device.Size // the least surplus that is cut off a block rather than left in it
 
 	incoming int // segments being mapped for it; guarded by Allocator.mu
@@ -31,6 +33,8 @@ type heap struct {
 	outbox []trace.Event // for unlock to deliver
 	spare  *node         // unused nodes, linked by next
 	ledger ledger
+	forecast
+	loop *loop // nil before its first reclaim
 
 	segments []*segment
 	pending  []*node // freed, and waiting for their uses to end; oldest first
@@ -38,12 +42,13 @@ type heap struct {
 	reaping  sync.Mutex
 	random   rand.PCG // treap priorities, which shape the trees and not their order
 
-	free [kinds]freeSet
+	free [shelves]freeSet
 }
 
 // enrol sets up a heap that nobody else knows yet. It needs a.mu.
 func (h *heap) enrol(s *Stream, p *Pool) {
 	h.alloc, h.stream, h.pool, h.policy = p.alloc, s, p, p.policy
+	h.careful, h.unit = p.careful(), segmentUnit.RoundUp(p.alloc.info.Granularity)
 	for k := range kinds {
 		h.smallestSplit[k] = p.smallestSplit(k)
 	}
@@ -157,14 +162,17 @@ func (h *heap) adopt(seg *segment) *node {
 	n.ptr, n.size, n.seg, n.kind, n.prev, n.next = seg.Addr, seg.Size, seg, seg.kind, nil, nil
 	seg.first, seg.index, seg.idleSince = n, len(h.segments), 0
 	h.segments = append(h.segments, seg)
-	h.free[n.kind].insert(n)
+	if seg.shelf = lasting; seg.kind == large && h.lessons == nil && h.pool.learns() {
+		h.lessons = new(lessons)
+	}
+	h.setOf(n).insert(n)
 	return n
 }
 
 // disown gives up an idle segment.
 func (h *heap) disown(seg *segment) {
 	if !seg.spoiled {
-		h.free[seg.kind].remove(seg.first)
+		h.setOf(seg.first).remove(seg.first)
 	}
 	h.recycle(seg.first)
 	seg.first = nil
@@ -177,8 +185,12 @@ func (h *heap) disown(seg *segment) {
 // carve hands out the front of the free node n.
 func (h *heap) carve(n *node, r request, smallestSplit device.Size, note *note) Block {
 	k, requested, rounded := n.kind, r.size, r.rounded
-	set := &h.free[k]
+	set := h.setOf(n)
 	set.remove(n)
+	if k == large && h.careful {
+		h.shelve(n, rounded)
+		set = &h.free[n.seg.shelf%shelves]
+	}
 	var fragments, fragmentBytes int64
 	if !n.whole() {
 		fragments, fragmentBytes = -1, -int64(n.size)
@@ -198,6 +210,10 @@ func (h *heap) carve(n *node, r request, smallestSplit device.Size, note *note) 
 	if note != nil {
 		n.setNote(note)
 	}
+	if k == large && h.careful {
+		h.allocated(n)
+	}
+	h.tick(1)
 	h.ledger.allocate(k, int64(n.size), int64(requested))
 	h.ledger.fragment(k, fragments, fragmentBytes)
 	h.emit(trace.Alloc, n)
@@ -210,6 +226,9 @@ func (h *heap) revoke(n *node) {
 	if n.note != nil {
 		n.note.label.remove(n.requested)
 	}
+	if h.tick(0); n.kind == large && h.careful {
+		h.freed(n)
+	}
 	h.ledger.requestFree(n.kind, int64(n.size))
 	h.emit(trace.FreeRequested, n)
 }
@@ -218,7 +237,10 @@ func (h *heap) revoke(n *node) {
 func (h *heap) complete(n *node) {
 	h.emit(trace.FreeCompleted, n)
 	k := n.kind
-	set := &h.free[k]
+	set := &h.free[smallShelf]
+	if k == large {
+		set = &h.free[n.seg.shelf%shelves]
+	}
 	h.ledger.completeFree(k, int64(n.size), int64(n.requested))
 	if n.state = snapshot.Inactive; n.note != nil {
 		n.note = nil
@@ -239,6 +261,7 @@ func (h *heap) complete(n *node) {
 	if n.whole() {
 		fragments, fragmentBytes = fragments-1, fragmentBytes-int64(n.size)
 		n.seg.idleSince, n.seg.idleAt = h.stream.timeline.now(), h.pool.searches.Load()
+		set = h.setOf(n)
 	}
 	set.insert(n)
 	h.ledger.fragment(k, fragments, fragmentBytes)

@@ -22,6 +22,7 @@ type miss struct {
 
 	wanted, least device.Size // segment sizes
 	reclaimed     bool
+	stalled       bool // a wait has found the device busy
 	crowded       bool // the last attempt lost to a segment that another goroutine was mapping
 
 	// The result.
@@ -86,14 +87,12 @@ func (m *miss) serve() error {
 	if m.torch.GCThreshold != 0 && m.kind == large {
 		p.searches.Add(1)
 	}
-	if found, err := m.searchIn(h, (*heap).place); found || err != nil {
+	if found, err := m.search(); found || err != nil {
 		return err
 	}
-	wanted, least := p.segmentSizes(m.request, m.torch)
-	if m.parent != nil && h.empty() {
-		wanted = max(wanted, m.torch.PinnedReserve)
+	if m.wanted, m.least = m.segmentSizes(); m.parent != nil && h.empty() {
+		m.wanted = max(m.wanted, m.torch.PinnedReserve.RoundUp(m.info.Granularity))
 	}
-	m.wanted, m.least = wanted.RoundUp(m.info.Granularity), least.RoundUp(m.info.Granularity)
 
 	err := m.acquire()
 	if m.reclaimed {
@@ -115,6 +114,14 @@ func (m *miss) searchIn(h *heap, find func(*heap, request) *node) (found bool, e
 	}
 	m.take(n)
 	return true, nil
+}
+
+// search looks where the policy would. A graph's pool releases nothing, so there it is no use being choosy.
+func (m *miss) search() (found bool, err error) {
+	if m.capture != nil && m.capture.pool == m.heap.pool {
+		return m.searchAnywhere()
+	}
+	return m.searchIn(m.heap, (*heap).place)
 }
 
 // searchAnywhere looks for any free block of the heap's that is large enough.

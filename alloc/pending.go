@@ -149,7 +149,7 @@ func (h *heap) condemn(seg *segment) {
 	for _, n := range spoiled {
 		h.complete(n)
 	}
-	h.free[seg.kind].remove(seg.first)
+	h.setOf(seg.first).remove(seg.first)
 	seg.spoilage, seg.spoiled = 0, true
 }
 

@@ -10,8 +10,9 @@ import (
 type Policy uint8
 
 const (
-	// Lean reserves little more than the program's peak. Before it grows past the
-	// most it has ever reserved, it gives idle segments back.
+	// Lean reserves little more than the program's peak. It keeps long-lived blocks out
+	// of large segments, and gives idle segments back before it grows. It spends some
+	// memory to stop that in a loop of fixed shapes, and where it holds the device up.
 	Lean Policy = iota
 	// Torch places blocks exactly as PyTorch's allocator does by default. It keeps
 	// every segment until memory runs out or the cache is emptied.
@@ -75,6 +76,13 @@ const (
 	smallestUnshared = 10 * device.MiB
 )
 
+// Lean and Tight map middling blocks several to a segment, of about this size.
+const (
+	leanSpan    = 16 * device.MiB
+	tightSpan   = 8 * device.MiB
+	longestSpan = 64 * device.MiB
+)
+
 // request is a size asked for, and what follows from it.
 type request struct {
 	size, rounded device.Size
@@ -101,25 +109,21 @@ func (p *Pool) smallestSplit(k kind) device.Size {
 	return alignment
 }
 
-// segmentSizes returns the size of segment to map for r, and the size to make
-// do with when memory is short.
-func (p *Pool) segmentSizes(r request, torch *TorchSettings) (wanted, least device.Size) {
-	least = r.rounded.RoundUp(segmentUnit)
+// segmentSizes returns the size of segment to map, and the size to make do with when memory is short.
+func (m *miss) segmentSizes() (wanted, least device.Size) {
+	h := m.heap
+	least = m.rounded.RoundUp(h.unit)
 	switch {
-	case r.kind == small || r.rounded >= smallestUnshared:
+	case m.kind == small || h.policy == Torch && m.rounded >= smallestUnshared:
 		return least, least
-	case p.policy == Torch:
-		return torch.largeSegment(), torch.largeSegment()
-	case p.noSplit:
+	case h.policy == Torch:
+		least = m.torch.largeSegment().RoundUp(m.info.Granularity)
 		return least, least
 	}
-	wanted = (sharedSegment / r.rounded * r.rounded).RoundUp(segmentUnit)
-	if p.lockstep {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if wanted = h.segmentFor(m.rounded); h.pool.lockstep {
 		return wanted, wanted
 	}
 	return wanted, least
 }
-
-func (h *heap) bestFit(r request) *node { return h.free[r.kind].bestFit(r.rounded) }
-
-func (h *heap) place(r request) *node { return h.bestFit(r) }

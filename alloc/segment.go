@@ -46,6 +46,8 @@ type segment struct {
 	first     *node  // nil while the segment is not in the heap
 	index     int    // in heap.segments
 	idleSince epoch  // when it last became one free block
+	shelf     shelf  // of its free blocks, while it is large and busy
+	shared    bool   // a collective has used it
 	idleAt    uint64 // pool.searches then
 	spoilage  int    // blocks that failed work may still write to
 	spoiled   bool   // idle, and kept out of the free set because of them

@@ -1,0 +1,62 @@
+package alloc
+
+import (
+	"context"
+	"time"
+)
+
+// After a wait to save memory has run out, there is none for this many times the
+// patience; twice as long after the next, up to the longer bound.
+const (
+	shortestBackoff = 2
+	longestBackoff  = 128
+)
+
+// backoff is guarded by Allocator.mu.
+type backoff struct {
+	until  time.Time
+	factor time.Duration
+}
+
+// releasePatiently is release for when failing costs only memory.
+func (a *Allocator) releasePatiently(candidates []candidate) (released bool) {
+	if len(candidates) > 0 {
+		a.patiently(func(ctx context.Context, left *obstacles) { released = a.release(ctx, candidates, answered{}, left) })
+	}
+	return released
+}
+
+// patienceLeft returns how long a wait that only saves memory may take now. It needs a.mu.
+func (a *Allocator) patienceLeft() time.Duration {
+	if a.captures > 0 || time.Now().Before(a.backoff.until) {
+		return 0
+	}
+	return a.config.patience
+}
+
+// patiently makes such a wait, and backs off if it runs out.
+func (a *Allocator) patiently(wait func(context.Context, *obstacles)) {
+	a.mu.Lock()
+	patience := a.patienceLeft()
+	a.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	var left obstacles
+	wait(ctx, &left)
+	if patience == 0 {
+		return
+	}
+
+	a.mu.Lock()
+	b := &a.backoff
+	if b.factor = min(max(2*b.factor, shortestBackoff), longestBackoff); left.waiting {
+		b.until = time.Now().Add(b.factor * patience)
+	} else {
+		b.factor = 0
+	}
+	a.mu.Unlock()
+	if left.waiting {
+		a.config.log.Info("stopped waiting to save memory", "patience", patience, "error", left.err())
+	}
+}
