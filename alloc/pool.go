@@ -33,7 +33,7 @@ type Pool struct {
 	transient bool   // closes with its last graph
 
 	turn  chan struct{} // held by a pause, a resume or a close
-	pause *pause        // guarded by turn
+	pause *pause        // written under turn and Allocator.mu
 }
 
 type poolConfig struct {
@@ -302,5 +302,5 @@ func (a *Allocator) forgetEmpty() {
 		}
 	}
 	a.streams = slices.DeleteFunc(a.streams, func(s *Stream) bool { return s.finished && s != a.standard })
-	a.pools = slices.DeleteFunc(a.pools, func(p *Pool) bool { return p.closed && p.graphs == 0 && len(p.heaps) == 0 })
+	a.pools = slices.DeleteFunc(a.pools, func(p *Pool) bool { return p.closed && p.graphs == 0 && len(p.heaps) == 0 && p.pause == nil })
 }

@@ -99,14 +99,14 @@ func pastTheirStreams(candidates []candidate, left *obstacles) (ready, waiting [
 	for _, c := range candidates {
 		t := c.timeline()
 		if _, asked := failures[t]; !asked {
-			failures[t] = t.advance(newest[t])
+			failures[t] = unlessMuted(t.advance(newest[t]))
 		}
 		switch {
 		case t.passed(c.since):
 			ready = append(ready, c)
 		case failures[t] != nil:
 			left.fail(failures[t])
-		default:
+		case !t.skips(c.since):
 			left.stream(c.heap.stream.id)
 			waiting = append(waiting, c)
 		}

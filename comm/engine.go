@@ -68,6 +68,11 @@ func (t target) Revoke() error {
 	return t.Engine.Revoke()
 }
 
-func (t target) Abort() error { return errors.Join(t.comm.destroyGraphs(), t.Engine.Abort()) }
+func (t target) Abort() error { return errors.Join(t.comm.outliveGraphs(), t.Engine.Abort()) }
 
-func (t target) Close() error { return errors.Join(t.comm.destroyGraphs(), t.Engine.Close()) }
+func (t target) Close() error {
+	if !t.Owned() { // it lives on, and so may the application's graphs
+		return errors.Join(t.comm.destroyGraphs(), t.Engine.Close())
+	}
+	return errors.Join(t.comm.outliveGraphs(), t.Engine.Close())
+}

@@ -2,12 +2,14 @@ package comm
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // capture says that g records work of c's, on a stream in its capture, that touches the blocks.
@@ -50,6 +52,15 @@ func (c *Comm) destroyGraphs() error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// outliveGraphs destroys ours, and waits for the rest. NCCL does not wait for them
+// once it has been revoked, and each calls back into the communicator when it is destroyed.
+func (c *Comm) outliveGraphs() error {
+	err := c.destroyGraphs()
+	return errors.Join(err, poll.Until(context.Background(), func() (bool, error) {
+		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !g.Destroyed() }), nil
+	}))
 }
 
 // blameGraphs adds the graphs that still exist to the error of a teardown that has not ended.

@@ -209,7 +209,7 @@ func TestGPUTraining(t *testing.T) {
 		require.NoError(r, err)
 		defer func() { assert.NoError(r, keepContext.Close()) }()
 		r.train(alloc.Torch, 2) // loads the kernels
-		for _, policy := range []alloc.Policy{alloc.Torch, alloc.Lean} {
+		for _, policy := range []alloc.Policy{alloc.Torch, alloc.Lean, alloc.Lean, alloc.Torch} {
 			run := r.train(policy, steps)
 			r.note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
 				policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)

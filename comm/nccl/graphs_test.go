@@ -88,6 +88,8 @@ func TestAbortNamesTheApplicationsGraphs(t *testing.T) {
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 	assert.ErrorContains(t, err, "are destroyed: graph 2 (the application's)")
 	require.NoError(t, exec.Close())
+	assert.NotContains(t, r.fake.script(), "abort", "NCCL is not asked while the graph may exist")
+	require.NoError(t, theirs.Close())
 	assert.NoError(t, r.comm.Abort(t.Context()))
 }
 
@@ -110,8 +112,11 @@ func TestAbortNamesAGraphOfOursThatCannotBeDestroyed(t *testing.T) {
 func TestAbortDuringACaptureFailsIt(t *testing.T) {
 	r := newGraphRig(t)
 	_, err := r.Capture(r.stream, nil, func(g *alloc.Graph) error {
-		return errors.Join(r.reduce(g), r.comm.Abort(t.Context()))
+		require.NoError(t, r.reduce(g))
+		assert.ErrorContains(t, r.abortBriefly(), "are destroyed: graph 1")
+		return nil
 	})
+	<-r.comm.Done()
 	assert.ErrorIs(t, err, comm.ErrAborted)
 	assert.Zero(t, r.dev.Usage().Graphs)
 }
