@@ -168,7 +168,7 @@ func (h *heap) allocate(size device.Size, l *label) (Block, error) {
 	r := newRequest(size, size)
 	h.mu.Lock()
 	// PyTorch looks at its pending frees before every search, so Torch must too.
-	if h.direct && (h.policy != Torch || len(h.pending) == 0) {
+	if h.direct && (len(h.pending) == 0 || h.policy != Torch && !h.cramped(r)) {
 		if n := h.place(r); n != nil {
 			b := h.carve(n, r, h.smallestSplit[r.kind], l.plainNote())
 			h.unlock()

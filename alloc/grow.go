@@ -53,7 +53,9 @@ func (m *miss) growOrBorrow() (done bool, err error) {
 	case p.policy == Torch:
 		m.collectGarbage()
 	default:
-		done, err = m.economise()
+		if done, err = m.economise(); !done && err == nil {
+			m.widen()
+		}
 	}
 	if !done && err == nil {
 		done, err = m.grow(m.wanted)
@@ -130,6 +132,7 @@ func (m *miss) grow(size device.Size) (done bool, err error) {
 	h.incoming--
 	m.mu.Unlock()
 	defer h.unlock()
+	seg.roomy = m.roomy && size == m.wanted
 	n := h.adopt(seg) // even if h has closed meanwhile: the segment is then released like any idle one
 	if err := h.checkOpen(); err != nil {
 		return false, err

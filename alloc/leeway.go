@@ -31,7 +31,7 @@ type thrift struct {
 }
 
 // grant works the leeway out anew after a reclaim or a hand-over, and passes it to the heaps.
-func (m *miss) grant(costly bool) {
+func (m *miss) grant(costly bool) thrift {
 	a := m.Allocator
 	a.lockAll()
 	defer a.unlockAll()
@@ -55,6 +55,35 @@ func (m *miss) grant(costly bool) {
 			h.leeway = leeway{a.extra, stake}
 		}
 	}
+	return a.thrift
+}
+
+// Each segment costs a collective milliseconds to set up, and to take down. So under
+// strain, blocks that come and go share roomy segments, of up to this part of the
+// peak, whose holes fit any shape. Blocks that can exceed giantShare have their own.
+const (
+	roomyShare = 24
+	giantShare = 32
+)
+
+// widen makes the segment to map a roomy one, as far as that sets no new high.
+func (m *miss) widen() {
+	h := m.heap
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.strain == 0 || m.kind == small {
+		return
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	s := h.known(h.site())
+	if s.rise == 0 || s.largest.size() > h.peak/giantShare {
+		return
+	}
+	own, shared := h.pool.room()
+	room := min(max(m.highWater, m.mostLive+m.extra)-m.reserved.All.Current, own, shared)
+	size := min(h.peak/roomyShare, room, s.rise.size()+m.rounded) / h.unit * h.unit
+	m.wanted, m.roomy = max(m.wanted, size), size >= m.wanted
 }
 
 // noteRepeat shows the heap's loop detector a request that the cache could not serve within the peak.

@@ -22,6 +22,7 @@ type miss struct {
 
 	wanted, least device.Size // segment sizes
 	reclaimed     bool
+	roomy         bool // wanted has been widened
 	stalled       bool // a wait has found the device busy
 	crowded       bool // the last attempt lost to a segment that another goroutine was mapping
 
@@ -86,6 +87,12 @@ func (m *miss) serve() error {
 	}
 	if m.torch.GCThreshold != 0 && m.kind == large {
 		p.searches.Add(1)
+	}
+	h.mu.Lock()
+	cramped := h.cramped(m.request)
+	h.mu.Unlock()
+	if cramped {
+		m.awaitBacklog(h)
 	}
 	if found, err := m.search(); found || err != nil {
 		return err

@@ -86,14 +86,14 @@ func smaller(a, b *node) *node {
 }
 
 func (h *heap) pinnable(from shelf, size device.Size) *node {
-	if n := h.free[from].bestFit(size); n != nil && h.mayPin(size, n.seg.Size) {
+	if n := h.free[from].bestFit(size); n != nil && h.mayPin(size, n.seg.Size, n.seg.roomy) {
 		return n
 	}
 	return nil
 }
 
 // mayPin reports whether a large block that may last can have a segment of the given size.
-func (h *heap) mayPin(size, segment device.Size) bool {
+func (h *heap) mayPin(size, segment device.Size, roomy bool) bool {
 	surplus := segment - size
 	if h.policy == Tight {
 		return surplus <= size/16 || segment <= h.segmentFor(size)
@@ -109,16 +109,16 @@ func (h *heap) mayPin(size, segment device.Size) bool {
 			return true
 		}
 		// With leeway, it may waste that, and what will be spare at the top of its life.
-		if h.extra != 0 && surplus <= min(h.extra+max(room-s.rise.size(), 0), h.stake) {
+		if h.extra != 0 && (roomy || surplus <= min(h.extra+max(room-s.rise.size(), 0), h.stake)) {
 			return true
 		}
 	}
 	return segment <= h.segmentFor(size)
 }
 
-// suits reports whether the policy would give r the idle segment seg, were it the heap's.
-func (h *heap) suits(r request, seg *segment) bool {
-	return seg.kind == r.kind && seg.Size >= r.rounded && (r.kind == small || h.passes(r.rounded) || h.mayPin(r.rounded, seg.Size))
+// suits reports whether the policy would give r another heap's idle segment, were it this one's.
+func (h *heap) suits(r request, c candidate) bool {
+	return c.kind == r.kind && c.Size >= r.rounded && (r.kind == small || h.passes(r.rounded) || h.mayPin(r.rounded, c.Size, c.roomy))
 }
 
 // segmentFor returns the size of segment to map for a large block: room for as many like it as fit in a span.

@@ -11,10 +11,8 @@ import (
 
 const (
 	// Lean grows rather than drain the device's queue for idle segments that add up to
-	// no more than this part of the peak, or wait for pending frees that do.
-	slightIdle    = 64
-	slightPending = 32
-	leastPending  = 32 * device.MiB
+	// no more than this part of the peak.
+	slightIdle = 64
 
 	// A stream that is not through this long after an event was recorded has real work.
 	stall = 2 * time.Millisecond
@@ -28,8 +26,8 @@ func (m *miss) economise() (found bool, err error) {
 	if excess <= 0 {
 		return false, nil
 	}
-	if found, err = m.awaitPending(peak); found || err != nil {
-		return found, err
+	for _, h := range m.allHeaps((*Pool).thrifty) {
+		m.awaitBacklog(h)
 	}
 	idle := m.releasable()
 	if found, err = m.search(); found || err != nil {
@@ -82,52 +80,6 @@ func (m *miss) wait(look func(*obstacles)) (ended bool) {
 	return ended
 }
 
-// awaitPending keeps a host that runs ahead of the device from piling up pending
-// frees. It waits for them, oldest first, while they are a real part of the peak.
-// It never waits for a heap's newest, so that double buffering still overlaps.
-func (m *miss) awaitPending(peak device.Size) (found bool, err error) {
-	if m.parent != nil { // staging memory is there so that the host need not wait
-		return false, nil
-	}
-	for _, h := range m.allHeaps((*Pool).thrifty) {
-		due := h.overdue(max(peak/slightPending, leastPending))
-		if len(due) == 0 {
-			continue
-		}
-		m.wait(func(now *obstacles) {
-			for len(due) > 0 && !found && err == nil {
-				if due[0].note(now); now.waiting {
-					return
-				}
-				h.reap(due[0].ticket, new(obstacles))
-				due = slices.DeleteFunc(due[1:], (*uses).workEnded)
-				found, err = m.search()
-			}
-		})
-		if found || err != nil {
-			break
-		}
-	}
-	return found, err
-}
-
-// overdue returns the oldest pending frees, without which no more than so many bytes are pending. It takes mu.
-func (h *heap) overdue(bearable device.Size) (due []*uses) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	var newer device.Size
-	for _, n := range slices.Backward(h.pending) {
-		if u := n.uses; !u.inGraph() && u.inquiry == nil {
-			if newer > 0 && newer+n.size > bearable {
-				due = append(due, u)
-			}
-			newer += n.size
-		}
-	}
-	slices.Reverse(due)
-	return due
-}
-
 // releasable returns the idle segments that may go to keep the peak low: largest first, then newest.
 func (a *Allocator) releasable() []candidate {
 	a.reapAll((*Pool).thrifty, new(obstacles))
@@ -141,48 +93,6 @@ func (a *Allocator) releasable() []candidate {
 	return idle
 }
 
-// takeOver serves the request from the smallest idle segment that suits it on another
-// of the pool's streams, once that stream is done with it. It stays mapped and registered.
-func (m *miss) takeOver(idle []candidate) (found bool, err error) {
-	h := m.heap
-	var best []candidate
-	h.mu.Lock()
-	for _, c := range idle {
-		if c.pool == h.pool && c.heap != h && h.suits(m.request, c.segment) && (best == nil || c.Size < best[0].Size) {
-			best = []candidate{c}
-		}
-	}
-	h.mu.Unlock()
-	if best == nil || !m.outwait(best) {
-		return false, nil
-	}
-	if h.policy == Lean {
-		m.noteRepeat()
-		m.grant(m.stalled)
-	}
-
-	seg, from := best[0].segment, best[0].heap
-	m.mu.Lock()
-	if seg.heap != from || h.checkOpen() != nil {
-		m.mu.Unlock()
-		return m.search()
-	}
-	from.mu.Lock()
-	h.mu.Lock()
-	defer h.unlock()
-	if found = seg.idle() && !seg.spoiled && !h.pool.anchored() && from.stream.timeline.passed(seg.idleSince); found {
-		from.disown(seg)
-		seg.heap = h
-		m.take(h.adopt(seg))
-		for _, c := range h.pool.accounts() {
-			c.counters.Handovers++
-		}
-	}
-	from.mu.Unlock()
-	m.mu.Unlock()
-	return found, nil
-}
-
 // outwait waits for the streams to be done with the candidates, and reports whether they are.
 func (m *miss) outwait(candidates []candidate) bool {
 	return m.wait(func(now *obstacles) { _, candidates = pastTheirStreams(candidates, now) })
@@ -190,30 +100,58 @@ func (m *miss) outwait(candidates []candidate) bool {
 
 // reclaim releases idle segments, and reports whether nothing stood in the way.
 //
-// Once the device's queue is drained, more segments cost little, so all go but the
-// smallest, and what is needed is mapped in the sizes that are needed now.
-// A loop keeps all it can instead, so that its segments converge.
+// Once the device's queue is drained, more segments cost little. So all go, and what is
+// needed is mapped in the sizes that are needed now. Only those that are worth keeping
+// stay if they can. A loop keeps all it can, so that its segments converge.
 func (m *miss) reclaim(idle []candidate, excess device.Size) bool {
-	if m.heap.policy == Lean {
-		m.noteRepeat()
-	}
-	m.outwait(idle)
-	ready, _ := pastTheirStreams(idle, new(obstacles))
-	if m.heap.policy == Lean {
-		m.grant(m.stalled || m.parent != nil || slices.ContainsFunc(ready, func(c candidate) bool { return c.shared }))
-	}
+	lean := m.heap.policy == Lean
 	m.mu.Lock()
-	looping := m.looping && m.heap.policy == Lean
+	t := m.thrift
 	m.mu.Unlock()
-	for i, c := range ready {
-		if excess <= 0 && (looping || c.Size <= segmentUnit) {
-			ready = ready[:i]
-			break
-		}
-		excess -= c.Size
+	if early := t.withoutDraining(idle, excess); early != nil {
+		idle = early
+		m.outwait(idle)
+	} else if m.outwait(idle); m.stalled {
+		idle = m.releasable() // pending frees have ended meanwhile
+		m.outwait(idle)
 	}
-	m.reclaimed = m.releasePatiently(ready) || m.reclaimed
+	ready, _ := pastTheirStreams(idle, new(obstacles))
+	if t = (thrift{}); lean {
+		m.noteRepeat()
+		t = m.grant(m.stalled || m.parent != nil || slices.ContainsFunc(ready, func(c candidate) bool { return c.shared }))
+	}
+	var victims, spared []candidate
+	for _, c := range ready {
+		if t.looping || t.worthKeeping(c) {
+			spared = append(spared, c)
+		} else {
+			victims, excess = append(victims, c), excess-c.Size
+		}
+	}
+	for ; excess > 0 && len(spared) > 0; spared = spared[1:] {
+		victims, excess = append(victims, spared[0]), excess-spared[0].Size
+	}
+	m.reclaimed = m.releasePatiently(victims) || m.reclaimed
 	return m.reclaimed && (excess <= 0 || len(ready) == len(idle))
+}
+
+// withoutDraining returns, under strain, the segments that an event already covers, if
+// they make up the excess. The device still has the later work to do while they go.
+func (t thrift) withoutDraining(idle []candidate, excess device.Size) (early []candidate) {
+	for _, c := range idle {
+		if t.strain > 0 && !t.worthKeeping(c) && c.timeline().covers(c.since) {
+			early, excess = append(early, c), excess-c.Size
+		}
+	}
+	if excess > 0 {
+		return nil
+	}
+	return early
+}
+
+// worthKeeping reports whether c costs much to map again for what it would save.
+func (t thrift) worthKeeping(c candidate) bool {
+	return c.Size <= segmentUnit || t.strain > 0 && (c.roomy || c.shared && c.Size < t.mostLive/giantShare)
 }
 
 // makeRoom releases the idle segments if so many more bytes would set a new high.

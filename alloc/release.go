@@ -13,10 +13,10 @@ import (
 // and may be taken again, until retire.
 type candidate struct {
 	*segment
-	heap   *heap // the segment's at that time
-	since  epoch
-	age    uint64 // searches of its pool since then
-	shared bool   // as the segment's was
+	heap          *heap // the segment's at that time
+	since         epoch
+	age           uint64 // searches of its pool since then
+	roomy, shared bool   // as the segment's were
 }
 
 func (c candidate) timeline() *timeline { return &c.heap.stream.timeline }
@@ -33,7 +33,7 @@ func (h *heap) idleSegments(list []candidate) []candidate {
 			h.condemn(seg)
 		}
 		if seg.idle() {
-			list = append(list, candidate{seg, h, seg.idleSince, h.pool.searches.Load() - seg.idleAt, seg.shared})
+			list = append(list, candidate{seg, h, seg.idleSince, h.pool.searches.Load() - seg.idleAt, seg.roomy, seg.shared})
 		}
 	}
 	return list

@@ -47,6 +47,7 @@ type segment struct {
 	index     int    // in heap.segments
 	idleSince epoch  // when it last became one free block
 	shelf     shelf  // of its free blocks, while it is large and busy
+	roomy     bool   // mapped for many blocks, of any size
 	shared    bool   // a collective has used it
 	idleAt    uint64 // pool.searches then
 	spoilage  int    // blocks that failed work may still write to

@@ -78,9 +78,12 @@ func (t *timeline) advance(e epoch) error {
 	return err
 }
 
+// covers reports whether an event has been recorded behind e.
+func (t *timeline) covers(e epoch) bool { return uint64(e) < t.covered.Load() || t.passed(e) }
+
 // skips reports whether e cannot be known to be over before a capture ends.
 func (t *timeline) skips(e epoch) bool {
-	return t.muted.Load() > 0 && !t.passed(e) && uint64(e) >= t.covered.Load()
+	return t.muted.Load() > 0 && !t.covers(e)
 }
 
 // awaits reports whether e is not over, and is worth waiting for.

@@ -5,11 +5,18 @@ import (
 	"context"
 	"runtime"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
 	spinFor  = 200 * time.Microsecond // an idle stream completes an event well within this
-	maxPause = time.Millisecond
+
+	// A GPU that has run out of work stands idle until the waiter notices, and
+	// Go's timers take a millisecond. So short waits nap in the kernel instead.
+	napFor = 200 * time.Millisecond
+	nap    = 30 * time.Microsecond
+	pause  = time.Millisecond
 )
 
 // Until calls done until it reports true or fails, or until ctx ends.
@@ -26,10 +33,15 @@ func Until(ctx context.Context, done func() (bool, error)) error {
 		if start.IsZero() {
 			start = time.Now()
 		}
-		if waited := time.Since(start); waited < spinFor {
+		switch waited := time.Since(start); {
+		case waited < spinFor:
 			runtime.Gosched()
-		} else {
-			time.Sleep(min(waited/8, maxPause))
+		case waited < napFor:
+			timeout := unix.NsecToTimeval(int64(nap))
+			_, _ = unix.Select(0, nil, nil, nil, &timeout) // a signal only shortens it
+			runtime.Gosched()
+		default:
+			time.Sleep(pause)
 		}
 	}
 }

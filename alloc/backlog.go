@@ -1,0 +1,66 @@
+package alloc
+
+import (
+	"math"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// A host that runs ahead of the device piles up pending frees. New blocks are then
+// placed round them, and the holes that they leave come too late to be of use. So
+// Lean and Tight wait for such a backlog where the peak is at stake. That holds back
+// the host and not the device, which has at least the newest free's work still to do.
+
+// A backlog is pending frees beyond this part of the heap's peak, and beyond this size.
+const (
+	backlogShare = 32
+	leastBacklog = 32 * device.MiB
+)
+
+// backlog returns its bytes, or 0 if there is none. It needs mu.
+func (h *heap) backlog() device.Size {
+	bytes := device.Size(h.ledger.value(large, activeBytes) - h.ledger.value(large, allocatedBytes))
+	// Staging memory is there so that the host need not wait.
+	if len(h.pending) < 2 || !h.careful || h.alloc.parent != nil || bytes <= max(h.peak/backlogShare, leastBacklog) {
+		return 0
+	}
+	return bytes
+}
+
+// cramped reports whether the backlog, and what is expected to be live while r is, come near the peak. It needs mu.
+func (h *heap) cramped(r request) bool {
+	backlog := h.backlog()
+	if backlog == 0 || r.kind == small {
+		return false
+	}
+	s := h.known(h.site())
+	if n := unitsOf(r.rounded); n < s.largest { // a smaller step
+		s.rise = units(uint64(s.rise) * uint64(n) / uint64(s.largest))
+	}
+	return backlog+h.live+r.rounded+s.rise.size() > h.peak-h.peak/8
+}
+
+// awaitBacklog waits for all of h's but the newest free, so that double buffering still overlaps.
+func (m *miss) awaitBacklog(h *heap) {
+	var due []*uses
+	h.mu.Lock()
+	if h.backlog() > 0 {
+		due = h.awaitable()
+	}
+	h.mu.Unlock()
+	if len(due) < 2 {
+		return
+	}
+	due = due[:len(due)-1]
+	if t := &h.stream.timeline; h == m.heap {
+		t.advanceHere(t.now()) // so that what is idle by now can go later without draining the stream
+	}
+	m.wait(func(now *obstacles) {
+		for ; len(due) > 0; due = due[1:] {
+			if due[0].note(now); now.waiting {
+				return
+			}
+		}
+	})
+	h.reap(math.MaxUint64, new(obstacles))
+}
