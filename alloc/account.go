@@ -55,8 +55,10 @@ func (c *account) total(k kind, g gauge) (sum int64) {
 func (c *account) bytes(g gauge) device.Size { return device.Size(c.total(bothKinds, g)) }
 
 // headroom raises a peak if it has been passed, and returns the room below it. It needs every lock.
-func (c *account) headroom(k kind, g gauge) int64 {
-	total, peak := c.total(k, g), &c.peaks[k][g]
+func (c *account) headroom(k kind, g gauge) int64 { return c.raisePeak(k, g, c.total(k, g)) }
+
+func (c *account) raisePeak(k kind, g gauge, total int64) int64 {
+	peak := &c.peaks[k][g]
 	*peak = max(*peak, total)
 	return *peak - total
 }

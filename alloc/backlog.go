@@ -27,7 +27,7 @@ func (h *heap) backlog() device.Size {
 	return bytes
 }
 
-// cramped reports whether the backlog, and what is expected to be live while r is, come near the peak. It needs mu.
+// cramped reports whether the backlog, and what is expected to be live while r is, would pass the peak. It needs mu.
 func (h *heap) cramped(r request) bool {
 	backlog := h.backlog()
 	if backlog == 0 || r.kind == small {
@@ -37,7 +37,7 @@ func (h *heap) cramped(r request) bool {
 	if n := unitsOf(r.rounded); n < s.largest { // a smaller step
 		s.rise = units(uint64(s.rise) * uint64(n) / uint64(s.largest))
 	}
-	return backlog+h.live+r.rounded+s.rise.size() > h.peak-h.peak/8
+	return backlog+h.live+r.rounded+s.rise.size() > h.peak
 }
 
 // awaitBacklog waits for all of h's but the newest free, so that double buffering still overlaps.

@@ -114,10 +114,17 @@ func (a *Allocator) settleLocked() {
 // them: half evenly, and the rest to the heap that ran short. It needs every lock.
 func (a *Allocator) deal(k kind, g gauge, short *heap) {
 	left := a.headroom(k, g)
+	total := a.peaks[k][g] - left
 	fair := left / int64(2*len(a.heaps))
 	var leftInPool int64
 	for _, p := range a.pools {
-		room, heaps := p.headroom(k, g), int64(len(p.heaps))
+		heaps := int64(len(p.heaps))
+		var room int64
+		if len(p.heaps) == len(a.heaps) { // the usual case, and the sum is known
+			room = p.raisePeak(k, g, total)
+		} else {
+			room = p.headroom(k, g)
+		}
 		each := min(fair, room/max(2*heaps, 1))
 		for _, h := range p.heaps {
 			h.ledger.setRoom(k, g, each)

@@ -73,13 +73,14 @@ func TestAPendingFreeIsWaitedForAndThenFound(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		r := newRig(t, policy, alloc.WithLimit(20*MiB))
 		side := r.stream()
-		r.alloc(2 * MiB) // keeps the segment from being released
-		b := r.alloc(18 * MiB)
+		r.free(r.alloc(20 * MiB))
+		b := r.alloc(19*MiB - 2*KiB)
+		r.alloc(MiB + KiB) // keeps the segment from being released
 		release := r.hold(side)
 		require.NoError(t, r.RecordStream(b, side))
 		r.free(b)
 		r.onCall(sim.OpQuery, 10, func() error { release(); return nil })
-		assert.Equal(t, b.Ptr(), r.alloc(18*MiB).Ptr())
+		assert.Equal(t, b.Ptr(), r.alloc(b.Size()).Ptr())
 	})
 }
 

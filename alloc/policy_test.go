@@ -40,11 +40,20 @@ func TestPlacement(t *testing.T) {
 		{"idle segments are kept", alloc.Torch, []step{{30 * MiB, "1+0 B"}, free(0), {40 * MiB, "2+0 B"}}, 70 * MiB},
 
 		{"idle segments go before a new high", alloc.Lean, []step{{30 * MiB, "1+0 B"}, free(0), {40 * MiB, "2+0 B"}}, 40 * MiB},
-		{"no more go than must, largest first", alloc.Lean, []step{{12 * MiB, "1+0 B"}, {30 * MiB, "2+0 B"}, {40 * MiB, "3+0 B"}, free(0), free(1), free(2), {50 * MiB, "4+0 B"}, {12 * MiB, "1+0 B"}}, 62 * MiB},
-		{"every surplus is split off", alloc.Lean, []step{{30 * MiB, "1+0 B"}, {29*MiB + 512, "2+0 B"}, free(0), {29 * MiB, "1+0 B"}, free(3), {2 * MiB, "1+0 B"}}, 60 * MiB},
+		{"they all go", alloc.Lean, []step{{12 * MiB, "1+0 B"}, {30 * MiB, "2+0 B"}, {40 * MiB, "3+0 B"}, free(0), free(1), free(2), {50 * MiB, "4+0 B"}}, 50 * MiB},
+		{"but for the smallest", alloc.Lean, []step{{KiB, "1+0 B"}, {40 * MiB, "2+0 B"}, free(0), free(1), {30 * MiB, "3+0 B"}, {KiB, "1+0 B"}}, 32 * MiB},
+		{"unless those are needed too", alloc.Lean, []step{{MiB, "1+0 B"}, {MiB, "1+1 MiB"}, {MiB, "2+0 B"}, free(0), free(1), free(2), {12 * MiB, "3+0 B"}}, 12 * MiB},
+		{"a sliver of idle memory is not worth a reclaim", alloc.Lean, []step{{1000 * MiB, "1+0 B"}, {12 * MiB, "2+0 B"}, free(1), {14 * MiB, "3+0 B"}}, 1026 * MiB},
+		{"none go below the old high", alloc.Lean, []step{{100 * MiB, "1+0 B"}, free(0), {20 * MiB, "2+0 B"}, free(2), {30 * MiB, "3+0 B"}}, 50 * MiB},
+		{"a block may pin an eighth more than itself", alloc.Lean, []step{{90 * MiB, "1+0 B"}, free(0), {80 * MiB, "1+0 B"}}, 90 * MiB},
+		{"and no more", alloc.Lean, []step{{92 * MiB, "1+0 B"}, free(0), {80 * MiB, "2+0 B"}}, 80 * MiB},
+		{"every surplus is split off", alloc.Lean, []step{{29 * MiB, "1+0 B"}, free(0), {28 * MiB, "1+0 B"}, {MiB + 512, "1+28 MiB"}}, 30 * MiB},
 		{"a shared segment holds a whole number of blocks", alloc.Lean, []step{{7 * MiB, "1+0 B"}, {7 * MiB, "1+7 MiB"}}, 14 * MiB},
-		{"a few small segments are spared", alloc.Lean, []step{{KiB, "1+0 B"}, {40 * MiB, "2+0 B"}, free(0), {40 * MiB, "3+0 B"}, {KiB, "1+0 B"}}, 82 * MiB},
-		{"but not when they are most of the cache", alloc.Lean, []step{{MiB, "1+0 B"}, {MiB, "1+1 MiB"}, {MiB, "2+0 B"}, free(0), free(1), free(2), {12 * MiB, "3+0 B"}}, 12 * MiB},
+
+		{"a block may pin a sixteenth more than itself", alloc.Tight, []step{{84 * MiB, "1+0 B"}, free(0), {80 * MiB, "1+0 B"}}, 84 * MiB},
+		{"and no more", alloc.Tight, []step{{86 * MiB, "1+0 B"}, free(0), {80 * MiB, "2+0 B"}}, 80 * MiB},
+		{"any idle memory is worth a reclaim", alloc.Tight, []step{{1000 * MiB, "1+0 B"}, {12 * MiB, "2+0 B"}, free(1), {14 * MiB, "3+0 B"}}, 1014 * MiB},
+		{"rounding is not wasted on each block", alloc.Tight, []step{{4096 * MiB, "1+0 B"}, {5 * MiB, "2+0 B"}, {5 * MiB, "2+5 MiB"}}, 4106 * MiB},
 	} {
 		t.Run(c.policy.String()+"/"+c.name, func(t *testing.T) {
 			r := newRig(t, alloc.WithPolicy(c.policy))
@@ -95,7 +104,7 @@ func TestLeanSettlesInALoopOfFixedShapes(t *testing.T) {
 			}
 			r.free(live...)
 		}
-		for range 30 {
+		for range 40 {
 			iteration()
 		}
 		calls := 0
@@ -108,10 +117,62 @@ func TestLeanSettlesInALoopOfFixedShapes(t *testing.T) {
 func TestLeanTakesMemoryFromOtherStreams(t *testing.T) {
 	r := newRig(t)
 	r.free(r.allocOn(40*MiB, r.stream()))
-	r.alloc(40 * MiB)
+	r.alloc(20 * MiB)
 	stats := r.Stats()
-	assert.Equal(t, 40*MiB, stats.ReservedBytes.All.Peak)
+	assert.Equal(t, 20*MiB, stats.ReservedBytes.All.Current)
 	assert.EqualValues(t, 1, stats.Reclaims)
+}
+
+func TestASegmentChangesStreamsOnceTheFirstIsDoneWithIt(t *testing.T) {
+	for _, policy := range []alloc.Policy{alloc.Lean, alloc.Tight} {
+		r := newRig(t, alloc.WithPolicy(policy), alloc.WithPatience(time.Minute))
+		side := r.stream()
+		release, done := r.hold(side), false
+		old := r.allocOn(40*MiB, side)
+		r.free(old)
+		r.onCall(sim.OpQuery, 10, func() error { release(); done = true; return nil })
+		assert.Equal(t, old.Ptr(), r.alloc(40*MiB).Ptr())
+		assert.True(t, done)
+		assert.Equal(t, alloc.Counters{DeviceAllocs: 1, Handovers: 1}, r.Stats().Counters)
+		assert.Zero(t, r.Snapshot().Segments[0].Stream)
+		assert.NoError(t, side.Close())
+	}
+}
+
+func TestASegmentStaysInItsPool(t *testing.T) {
+	r := newRig(t)
+	p, err := r.NewPool("other")
+	require.NoError(t, err)
+	b, err := p.Alloc(40*MiB, r.stream())
+	require.NoError(t, err)
+	r.free(b)
+	assert.Equal(t, "2+0 B", r.place(r.alloc(40*MiB)))
+	assert.Equal(t, 40*MiB, r.Stats().ReservedBytes.All.Peak)
+}
+
+func TestLeanLearnsWhichBlocksAreBrief(t *testing.T) {
+	for _, brief := range []bool{true, false} {
+		r := newRig(t)
+		r.alloc(KiB)
+		prelude := func() { // the same calls before a request make it the same site
+			for range 16 {
+				r.free(r.alloc(KiB))
+			}
+		}
+		prelude()
+		b := r.alloc(20 * MiB)
+		if brief {
+			r.free(b)
+		}
+		r.free(r.alloc(400 * MiB))
+		if !brief {
+			r.free(b)
+		}
+		prelude()
+		seg, err := r.SegmentOf(r.alloc(30 * MiB))
+		require.NoError(t, err)
+		assert.Equal(t, brief, seg.Size == 400*MiB, "only a block that is gone before live bytes rise may have the large segment")
+	}
 }
 
 func TestLeanGrowsRatherThanWaitForABusyStream(t *testing.T) {
@@ -143,7 +204,7 @@ func TestLeanBacksOffAfterAWaitRunsOut(t *testing.T) {
 		return nil
 	})
 	r.alloc(40 * MiB)
-	assert.Equal(t, 1, polls)
+	assert.LessOrEqual(t, polls, 3, "a look for a hand-over, and two for a release")
 }
 
 func TestParsePolicy(t *testing.T) {

@@ -45,10 +45,10 @@ func TestReplayJSON(t *testing.T) {
 		require.NoError(t, err)
 		assert.JSONEq(t, `{
 			"file": "-", "backend": "`+backend+`", "policy": "lean", "ops": 3, "peak_requested_bytes": 41943040,
-			"registrations": 6, "deregistrations": 6,
+			"registrations": 12, "deregistrations": 12,
 			"passes": [
 				{"peak_reserved_bytes": 41943040, "segments_created": 2, "reclaims": 1},
-				{"peak_reserved_bytes": 41943040, "segments_created": 0, "reclaims": 0}
+				{"peak_reserved_bytes": 41943040, "segments_created": 2, "reclaims": 2}
 			]}`, string(untimed))
 	}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	spinFor  = 200 * time.Microsecond // an idle stream completes an event well within this
+	spinFor = 200 * time.Microsecond // an idle stream completes an event well within this
 
 	// A GPU that has run out of work stands idle until the waiter notices, and
 	// Go's timers take a millisecond. So short waits nap in the kernel instead.

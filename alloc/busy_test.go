@@ -1,0 +1,134 @@
+package alloc_test
+
+import (
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/sim"
+)
+
+// laggard is a device that finishes work only when the host waits for it.
+type laggard struct {
+	*rig
+	mu    sync.Mutex
+	queue []func() // oldest first
+	polls int      // within the current call
+}
+
+func newLaggard(t *testing.T, options ...alloc.Option) *laggard {
+	const waiting = 150 // more polls than a call makes unless it waits
+	l := &laggard{rig: newRig(t, append(options, alloc.WithPatience(time.Minute))...)}
+	t.Cleanup(func() { l.finishAllBut(0) })
+	l.dev.Intercept(func(c sim.Call) error {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if c.Op == sim.OpQuery && len(l.queue) > 0 {
+			if l.polls++; l.polls > waiting {
+				l.queue[0]()
+				l.queue = l.queue[1:]
+			}
+		}
+		return nil
+	})
+	return l
+}
+
+func (l *laggard) work(s *alloc.Stream) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.queue = append(l.queue, s.Raw().(*sim.Stream).Hold())
+}
+
+func (l *laggard) finishAllBut(n int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for ; len(l.queue) > n; l.queue = l.queue[1:] {
+		l.queue[0]()
+	}
+}
+
+func (l *laggard) get(size device.Size) alloc.Block {
+	l.mu.Lock()
+	l.polls = 0
+	l.mu.Unlock()
+	b, err := l.Alloc(size, nil)
+	require.NoError(l.t, err)
+	return b
+}
+
+func (l *laggard) put(blocks ...alloc.Block) {
+	for _, b := range blocks {
+		require.NoError(l.t, l.Free(b))
+	}
+}
+
+// reduce stands for a collective on b.
+func (l *laggard) reduce(b alloc.Block, s *alloc.Stream) {
+	l.work(s)
+	mark := s.Mark()
+	var pin *alloc.Pin
+	pin = alloc.NewPin("collective", func() {
+		if done, _ := mark.Done(); done {
+			pin.Release()
+		}
+	})
+	require.NoError(l.t, l.Pin(b, pin))
+}
+
+func TestLeanOnADeviceThatIsAStepBehind(t *testing.T) {
+	const layers, weight, steps = 10, 96 * MiB, 100
+	for seed := range uint64(2) {
+		l, random := newLaggard(t), rand.New(rand.NewPCG(seed, 3))
+		side := l.stream()
+		for range 3 * layers {
+			l.get(weight)
+		}
+		reduced := map[alloc.Segment]bool{}
+		for range steps {
+			hidden := device.Size(128+random.IntN(897)) * 24 * KiB
+			var saved [][]alloc.Block
+			for range layers {
+				saved = append(saved, []alloc.Block{l.get(hidden), l.get(3 * hidden), l.get(hidden), l.get(4 * hidden), l.get(4 * hidden)})
+				l.work(l.DefaultStream())
+			}
+			l.put(l.get(32*hidden), l.get(64*hidden))
+			var gradients []alloc.Block
+			for _, activations := range slices.Backward(saved) {
+				scratch, g := l.get(4*hidden), l.get(weight)
+				l.reduce(g, side)
+				seg, err := l.SegmentOf(g)
+				require.NoError(t, err)
+				gradients, reduced[seg] = append(gradients, g), true
+				l.put(append(activations, scratch)...)
+			}
+			l.put(gradients...)
+			l.finishAllBut(2 * layers)
+		}
+		require.NoError(t, audit(l.Allocator))
+		stats := l.Stats()
+		assert.Greater(t, float64(stats.AllocatedBytes.All.Peak)/float64(stats.ReservedBytes.All.Peak), 0.9)
+		assert.Less(t, len(reduced), 70, "segments that collectives had to set up")
+	}
+}
+
+func TestPendingFreesDoNotPileUp(t *testing.T) {
+	for policy, blocks := range map[alloc.Policy]device.Size{alloc.Lean: 2, alloc.Tight: 2, alloc.Torch: 20} {
+		l := newLaggard(t, alloc.WithPolicy(policy))
+		side := l.stream()
+		for range 20 {
+			b := l.get(64 * MiB)
+			l.work(side)
+			require.NoError(t, l.RecordStream(b, side))
+			l.put(b)
+		}
+		assert.Equal(t, blocks*64*MiB, l.Stats().ReservedBytes.All.Peak, "%v: the newest is never waited for", policy)
+	}
+}
