@@ -21,6 +21,7 @@ func (m *miss) noteRepeat() {
 type loop struct {
 	seen     [256]beat
 	period   uint64
+	longest  uint64 // of the periods since the loop began: short loops nest in long ones
 	lastBeat uint64 // when a reclaim last came on the period
 	nextLap  uint64
 	laps     int
@@ -32,7 +33,7 @@ type beat struct {
 	at, gap    uint64
 }
 
-func (l *loop) lapsed(now uint64) bool { return now > l.lastBeat+2*l.period }
+func (l *loop) lapsed(now uint64) bool { return now > l.lastBeat+2*l.longest }
 
 func (l *loop) note(now uint64, live, size device.Size) {
 	// A new one replaces an arbitrary one: by age, or by its own hash, some loops would never be seen.
@@ -43,13 +44,13 @@ func (l *loop) note(now uint64, live, size device.Size) {
 		gap = now - b.at
 	}
 	if gap != 0 && (gap == b.gap || gap == l.period) {
-		l.period, l.lastBeat, l.strays = gap, now, 0
+		l.period, l.longest, l.lastBeat, l.strays = gap, max(gap, l.longest), now, 0
 		if now >= l.nextLap {
 			// A model's layers repeat too, but briefly: short periods count for less in an old program.
 			l.laps, l.nextLap = l.laps+1, now+max(gap, min(now/16, 1024))
 		}
 	} else if l.strays++; l.strays > 4 && l.lapsed(now) {
-		l.laps = 0
+		l.laps, l.longest = 0, 0
 	}
 	*b = beat{live, size, now, gap}
 }

@@ -104,7 +104,7 @@ func TestLeanSettlesInALoopOfFixedShapes(t *testing.T) {
 			}
 			r.free(live...)
 		}
-		for range 40 {
+		for range 30 {
 			iteration()
 		}
 		calls := 0
