@@ -123,8 +123,8 @@ func (p *Pool) survey(e *OOMError, counted *account) (blame shares) {
 	return blame
 }
 
-// pinning returns the live blocks that are smaller than the free space in their
-// segments, from the segments with the most of it. It needs every lock.
+// pinning returns the live blocks that are no more than three times the free space
+// in their segments, from the segments with the most of it. It needs every lock.
 func (p *Pool) pinning() (list []sighting) {
 	type pinned struct {
 		*segment
@@ -143,7 +143,7 @@ func (p *Pool) pinning() (list []sighting) {
 	slices.SortStableFunc(segments, func(x, y pinned) int { return cmp.Compare(y.free, x.free) })
 	for _, s := range segments {
 		for n, named := s.first, 0; n != nil && named < mostNamed && len(list) < mostPinning; n = n.next {
-			if n.state == snapshot.Allocated && n.size <= s.free {
+			if n.state == snapshot.Allocated && n.size/3 <= s.free {
 				list, named = append(list, n.sight()), named+1
 			}
 		}

@@ -124,7 +124,7 @@ func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, torch)
-			s, p, w := r.stream(), r.gpPool("p"), r.gpWatch("comm")
+			s, p, w := r.stream(), r.gpPool("p"), r.gpWatch()
 			outside := r.allocOn(gpWhole, s)
 			var freed, live, untouched alloc.Block
 			g := r.gpCapture(s, p, func(*alloc.Graph) {
@@ -152,7 +152,7 @@ func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
 
 func TestCloseWaitsForAddressesThatAreBeingGivenBack(t *testing.T) {
 	r := newRig(t, shortWaits)
-	w, b := r.gpWatch("comm"), r.alloc(gpWhole)
+	w, b := r.gpWatch(), r.alloc(gpWhole)
 	require.NoError(t, errors.Join(w.Captured(b), r.Free(b), r.EmptyCache()))
 	assert.Equal(t, 1, r.dev.Usage().Mappings)
 	assert.Zero(t, r.dev.Usage().Bytes)

@@ -136,8 +136,8 @@ func (gpIdleWatcher) Flush()                     {}
 func (gpIdleWatcher) Recall(*alloc.Lease)        {}
 func (gpIdleWatcher) Ready(context.Context) bool { return true }
 
-func (r *rig) gpWatch(name string) *alloc.Watch {
-	w, err := r.Watch(name, gpIdleWatcher{}, alloc.AllPools)
+func (r *rig) gpWatch() *alloc.Watch {
+	w, err := r.Watch("comm", gpIdleWatcher{}, alloc.AllPools)
 	require.NoError(r.t, err)
 	return w
 }

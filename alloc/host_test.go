@@ -57,7 +57,7 @@ func TestPinnedBlocksWaitForEveryRecordedStream(t *testing.T) {
 
 func TestPinnedMemoryIsApartFromTheDevices(t *testing.T) {
 	r, other := newRig(t, alloc.WithLimit(2*MiB)), newRig(t)
-	s, w := r.DefaultStream(), r.gpWatch("comm")
+	s, w := r.DefaultStream(), r.gpWatch()
 	b, onDevice := r.gpAlloc(r.HostPool(), gpWhole, nil), r.alloc(KiB)
 	assert.Equal(t, 2*MiB, r.reserved())
 	assert.Equal(t, r.dev.Usage().HostBytes, r.HostPool().Stats().ReservedBytes.All.Current)

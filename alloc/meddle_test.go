@@ -105,7 +105,7 @@ func TestGraphsPausesAndCloseRaceUnderFaults(t *testing.T) {
 		var graph atomic.Pointer[alloc.Graph]
 		var watch atomic.Pointer[alloc.Watch]
 		var calls, steps atomic.Uint64
-		watch.Store(r.gpWatch("comm"))
+		watch.Store(r.gpWatch())
 		var meddlers []*gpMeddler
 		for i := range uint64(4) {
 			meddlers = append(meddlers, &gpMeddler{rig: r, random: rand.New(rand.NewPCG(seed, i)), pools: pools, graph: &graph, watch: &watch, s: r.stream()})

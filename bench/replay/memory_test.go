@@ -97,3 +97,12 @@ func TestScenarios(t *testing.T) {
 		assert.Less(t, got.PeakReserved, 500*device.MiB, policy)
 	}
 }
+
+func TestRunningOutInAScenarioNamesThePinningBlocks(t *testing.T) {
+	for name, limit := range map[string]device.Size{"pinned-segment": 16 * device.GiB, "slivers": 22 * device.GiB} {
+		p, _ := newPlayer(t, scenario(t, name), alloc.WithPolicy(alloc.Torch), alloc.WithLimit(limit))
+		_, err := p.Pass()
+		require.ErrorIs(t, err, alloc.ErrOutOfMemory)
+		assert.Regexp(t, `fragmented \(block \S+ \(.*\) "operation \d+" pins a segment`, err.Error())
+	}
+}
