@@ -19,12 +19,19 @@ const (
 
 // backlog returns its bytes, or 0 if there is none. It needs mu.
 func (h *heap) backlog() device.Size {
-	bytes := device.Size(h.ledger.value(large, activeBytes) - h.ledger.value(large, allocatedBytes))
+	bytes := h.awaited
 	// Staging memory is there so that the host need not wait.
 	if len(h.pending) < 2 || !h.careful || h.alloc.parent != nil || bytes <= max(h.peak/backlogShare, leastBacklog) {
 		return 0
 	}
 	return bytes
+}
+
+// countAwaited adds a pending free to the backlog, unless no wait could end it. It needs mu.
+func (h *heap) countAwaited(n *node) {
+	if n.kind == large && !n.uses.inGraph() {
+		h.awaited += n.size
+	}
 }
 
 // cramped reports whether the backlog, and what is expected to be live while r is, would pass the peak. It needs mu.

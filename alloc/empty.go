@@ -58,6 +58,29 @@ func (a *Allocator) emptyCache(chosen poolFilter) error {
 	return nil
 }
 
+// outwaitCaptures waits for what emptyCache would skip because a capture silences its
+// stream. In a lockstep pool, to skip it would put the ranks out of step unnoticed.
+func (p *Pool) outwaitCaptures() error {
+	a := p.alloc
+	return a.awaitBounded(context.Background(), func(now *obstacles) {
+		a.debug.flush()
+		for _, h := range a.allHeaps(func(other *Pool) bool { return other == p && !p.anchored() }) {
+			h.mu.Lock()
+			due := h.awaitable()
+			h.mu.Unlock()
+			for _, u := range due {
+				u.note(now)
+			}
+			if len(due) > 0 && !now.waiting {
+				h.reap(due[len(due)-1].ticket, now)
+			}
+			for _, c := range h.idleSegments(nil) {
+				streamUse{h.stream, c.since}.note(now)
+			}
+		}
+	})
+}
+
 // releaseBriefly spends one round on releasing the idle segments of the chosen pools.
 func (a *Allocator) releaseBriefly(chosen poolFilter, alive answered, left *obstacles) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), round)

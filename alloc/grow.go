@@ -162,7 +162,8 @@ func (m *miss) squeeze(left *obstacles) (done bool, err error) {
 		donors := m.donors()
 		m.debug.flush()
 		m.reapAll(donors, now)
-		if done, err = m.searchAnywhere(); !done && err == nil {
+		// An idle segment that the policy would not pin is better released.
+		if done, err = m.search(); !done && err == nil {
 			m.reclaimed = m.releaseBriefly(donors, alive, now) || m.reclaimed
 			m.followUp(m.allReleasing(), now)
 			m.noteGrowth(everyPool, now)

@@ -38,6 +38,9 @@ func (m *miss) takeOver(idle []candidate) (found bool, err error) {
 		}
 	}
 	from.mu.Unlock()
+	if found && from.stream.finished {
+		m.forgetEmpty() // it locks only heaps that are closed, which h is not
+	}
 	m.mu.Unlock()
 	return found, nil
 }

@@ -37,8 +37,9 @@ type heap struct {
 	loop *loop // nil before its first reclaim
 
 	segments []*segment
-	pending  []*node // freed, and waiting for their uses to end; oldest first
-	deferred uint64  // frees that have ever been pending
+	pending  []*node     // freed, and waiting for their uses to end; oldest first
+	awaited  device.Size // in those of them that are large and end by themselves
+	deferred uint64      // frees that have ever been pending
 	reaping  sync.Mutex
 	random   rand.PCG // treap priorities, which shape the trees and not their order
 

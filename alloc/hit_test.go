@@ -43,6 +43,14 @@ func TestAHitMakesNoGarbageAndNoDriverCall(t *testing.T) {
 	})
 }
 
+func TestFreesThatAGraphHoldsAreNoBacklog(t *testing.T) {
+	r := newRig(t)
+	s := r.stream()
+	inputs := []alloc.Block{r.allocOn(40*MiB, s), r.allocOn(40*MiB, s)}
+	r.gpCapture(s, nil, func(*alloc.Graph) { r.free(inputs...) })
+	assert.Zero(t, testing.AllocsPerRun(10, func() { pair(t, r.Allocator, 20*MiB, s) }))
+}
+
 func BenchmarkPair(b *testing.B) {
 	r := newRig(b)
 	b.ReportAllocs()

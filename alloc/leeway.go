@@ -24,11 +24,13 @@ type thrift struct {
 	strain    int
 	looping   bool
 	extra     device.Size
+	outside   device.Size // of the device, and not ours, at the last grant
 }
 
 // grant works the leeway out anew after a reclaim or a hand-over, and passes it to the heaps.
 func (m *miss) grant(costly bool) thrift {
 	a := m.Allocator
+	a.measureOutside()
 	a.lockAll()
 	defer a.unlockAll()
 	if costly {
@@ -36,7 +38,7 @@ func (m *miss) grant(costly bool) thrift {
 	} else {
 		a.strain = max(a.strain-1, 0)
 	}
-	stake := max(min(a.ceiling(), a.info.Capacity)-a.mostLive, 0) / 4
+	stake := a.stake()
 	var forLoops device.Size
 	for _, h := range a.heaps {
 		// Near a limit, a loop keeps reclaiming.
@@ -46,12 +48,42 @@ func (m *miss) grant(costly bool) thrift {
 	}
 	a.looping = forLoops > 0
 	a.extra = max(forLoops, min(a.mostLive/strainShare*device.Size(a.strain), stake))
+	a.passOnLeeway()
+	return a.thrift
+}
+
+// measureOutside asks the device what others have taken, from the first leeway on. It takes a.mu.
+func (a *Allocator) measureOutside() {
+	a.mu.Lock()
+	matters := a.parent == nil && a.extra+a.outside != 0
+	a.mu.Unlock()
+	if !matters {
+		return
+	}
+	if available, err := a.dev.Available(); err == nil {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.outside = max(a.info.Capacity-available-a.reserved.All.Current, 0)
+	}
+}
+
+// attainable is the most that could be reserved. It needs a.mu.
+func (a *Allocator) attainable() device.Size { return min(a.ceiling(), a.info.Capacity-a.outside) }
+
+// stakeShare is the part of the room above the peak that may be risked.
+const stakeShare = 4
+
+// stake needs a.mu.
+func (a *Allocator) stake() device.Size { return max(a.attainable()-a.mostLive, 0) / stakeShare }
+
+// passOnLeeway gives it to the heaps that can afford it under their pools' limits. It needs every lock.
+func (a *Allocator) passOnLeeway() {
 	for _, h := range a.heaps {
-		if h.pool.learns() {
+		h.leeway = leeway{}
+		if stake := min(a.stake(), (h.pool.ceiling()-h.pool.mostLive)/stakeShare); h.pool.learns() && a.extra <= stake {
 			h.leeway = leeway{a.extra, stake}
 		}
 	}
-	return a.thrift
 }
 
 // Each segment costs a collective milliseconds to set up, and to take down. So under

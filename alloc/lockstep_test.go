@@ -88,6 +88,31 @@ func TestLockstepRanksAgreeWhateverTheirTiming(t *testing.T) {
 	})
 }
 
+func TestEmptyingALockstepPoolSkipsNothingForACapture(t *testing.T) {
+	for _, pending := range []bool{false, true} {
+		r := newRig(t, shortWaits)
+		p, own := r.gpPool("p", alloc.Lockstep()), r.DefaultStream()
+		if pending {
+			own = r.stream()
+		}
+		b := r.gpAlloc(p, gpWhole, own)
+		require.NoError(t, r.RecordStream(b, nil))
+
+		// Another goroutine's capture, on a stream made elsewhere, silences the default stream.
+		raw, err := r.dev.NewStream()
+		require.NoError(t, err)
+		wrapped, err := r.WrapStream(raw)
+		require.NoError(t, err)
+		g, err := r.AnnounceCapture(wrapped, nil)
+		require.NoError(t, err)
+
+		r.free(b)
+		assert.ErrorIs(t, p.EmptyCache(), alloc.ErrBusy, "a rank without the capture has released the segment")
+		require.NoError(t, errors.Join(g.EndCapture(), p.EmptyCache(), g.Close(), wrapped.Close(), raw.Close()))
+		assert.Zero(t, r.reserved())
+	}
+}
+
 func TestLockstepFreesComeBackAtFixedPoints(t *testing.T) {
 	r := newRig(t, shortWaits)
 	p, s := r.gpPool("p", alloc.Lockstep(), alloc.PoolLimit(3*gpWhole)), r.stream()

@@ -102,6 +102,7 @@ func (m *miss) serve() error {
 	}
 
 	err := m.acquire()
+	m.correctPeak()
 	if m.reclaimed {
 		p.count(func(c *Counters) { c.Reclaims++ })
 	}

@@ -50,6 +50,19 @@ func TestAHopelessRequestKeepsTheCache(t *testing.T) {
 	assert.Equal(t, before, r.Snapshot())
 }
 
+func TestARequestThatDidNotFitIsNotThePeak(t *testing.T) {
+	for _, policy := range []alloc.Policy{alloc.Lean, alloc.Tight} {
+		r := newRigOf(t, device.GiB, alloc.WithPolicy(policy))
+		held := r.alloc(100 * MiB)
+		r.oom(1000 * MiB) // as a search for the largest batch does
+		r.free(held)
+		for size := 120 * MiB; size <= 200*MiB; size += 20 * MiB {
+			r.free(r.alloc(size))
+		}
+		assert.Equal(t, 200*MiB, r.Stats().ReservedBytes.All.Peak, policy)
+	}
+}
+
 func TestIdleSegmentsOfEveryStreamAreReleasedBeforeFailing(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		for _, r := range []*rig{newRigOf(t, 100*MiB, policy), newRig(t, policy, alloc.WithLimit(100*MiB))} {
@@ -69,6 +82,31 @@ func TestLeanMakesDoWithASmallerSegment(t *testing.T) {
 }
 
 // PyTorch fails here: it waits for the free, and does not search again.
+func TestAtAnyLimitAnIdleSegmentIsReleasedRatherThanPinned(t *testing.T) {
+	for _, policy := range []alloc.Policy{alloc.Lean, alloc.Tight} {
+		for _, poolLimit := range []bool{true, false} {
+			r := newRigOf(t, device.GiB, alloc.WithPolicy(policy))
+			r.free(r.alloc(device.GiB)) // below this high, nothing is reclaimed to save memory
+			require.NoError(t, r.EmptyCache())
+			p, others := r.gpPool("p"), device.Size(2*MiB)
+			if poolLimit {
+				require.NoError(t, p.SetLimit(100*MiB))
+			} else {
+				others = device.GiB - 100*MiB
+			}
+			taken, err := r.dev.Map(others)
+			require.NoError(t, err)
+
+			r.free(r.gpAlloc(p, 100*MiB, nil))
+			first := r.gpAlloc(p, 30*MiB, nil)
+			r.gpAlloc(p, 30*MiB, nil)
+			r.free(first)
+			assert.NoError(t, errOf(p.Alloc(60*MiB, nil)), "%v, pool limit: %v", policy, poolLimit)
+			require.NoError(t, r.dev.Unmap(taken))
+		}
+	}
+}
+
 func TestAPendingFreeIsWaitedForAndThenFound(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		r := newRig(t, policy, alloc.WithLimit(20*MiB))

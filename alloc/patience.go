@@ -6,10 +6,12 @@ import (
 )
 
 // After a wait to save memory has run out, there is none for this many times the
-// patience; twice as long after the next, up to the longer bound.
+// patience; twice as long after the next, up to the longer bound. It starts afresh
+// after a calm of several back-offs: a wait that ends well may have been for another stream.
 const (
 	shortestBackoff = 2
 	longestBackoff  = 128
+	calmBackoffs    = 8
 )
 
 // backoff is guarded by Allocator.mu.
@@ -49,10 +51,10 @@ func (a *Allocator) patiently(wait func(context.Context, *obstacles)) {
 	}
 
 	a.mu.Lock()
-	b := &a.backoff
-	if b.factor = min(max(2*b.factor, shortestBackoff), longestBackoff); left.waiting {
+	if b := &a.backoff; left.waiting {
+		b.factor = min(max(2*b.factor, shortestBackoff), longestBackoff)
 		b.until = time.Now().Add(b.factor * patience)
-	} else {
+	} else if time.Since(b.until) > calmBackoffs*b.factor*patience {
 		b.factor = 0
 	}
 	a.mu.Unlock()

@@ -96,6 +96,7 @@ func (h *heap) deferFree(n *node) {
 	h.deferred++
 	n.state, u.ticket = snapshot.PendingFree, h.deferred
 	h.pending = append(h.pending, n)
+	h.countAwaited(n)
 }
 
 // mark records the events that a freed block waits for, now, so that it does not
@@ -188,8 +189,10 @@ func (h *heap) reap(upTo uint64, left *obstacles) {
 	}
 
 	h.mu.Lock()
+	h.awaited = 0
 	h.pending = slices.DeleteFunc(h.pending, func(n *node) bool {
 		if !n.uses.ended() || h.inLockstep() && n.uses.ticket > upTo {
+			h.countAwaited(n)
 			return false
 		}
 		h.endUses(n)

@@ -175,6 +175,43 @@ func TestLeanLearnsWhichBlocksAreBrief(t *testing.T) {
 	}
 }
 
+func TestLeewayHeedsEveryLimit(t *testing.T) {
+	laps := func(r *rig) error {
+		for range 40 {
+			random := rand.New(rand.NewPCG(17, 0))
+			var live []alloc.Block
+			for range 60 {
+				if i := random.IntN(2*len(live) + 3); i < len(live) {
+					require.NoError(t, r.Free(live[i]))
+					live = append(live[:i], live[i+1:]...)
+					continue
+				}
+				b, err := r.Alloc(device.Size(10+random.IntN(200))*2*MiB, nil)
+				if err != nil {
+					return err
+				}
+				live = append(live, b)
+			}
+			r.free(live...)
+		}
+		return nil
+	}
+	r := newRig(t)
+	require.NoError(t, laps(r))
+	limit := (r.Stats().AllocatedBytes.All.Peak * 6 / 5).RoundUp(2 * MiB)
+	assert.NoError(t, laps(newRig(t, alloc.WithLimit(limit))), "the allocator's limit")
+
+	r = newRig(t)
+	require.NoError(t, r.DefaultPool().SetLimit(limit))
+	assert.NoError(t, laps(r), "the pool's limit")
+
+	r = newRig(t)
+	taken, err := r.dev.Map(r.dev.Info().Capacity - limit)
+	require.NoError(t, err)
+	assert.NoError(t, laps(r), "what other processes leave")
+	require.NoError(t, r.dev.Unmap(taken))
+}
+
 func TestLeanGrowsRatherThanWaitForABusyStream(t *testing.T) {
 	r := newRig(t, alloc.WithPatience(time.Millisecond))
 	side := r.stream()
@@ -205,6 +242,32 @@ func TestLeanBacksOffAfterAWaitRunsOut(t *testing.T) {
 	})
 	r.alloc(40 * MiB)
 	assert.LessOrEqual(t, polls, 3, "a look for a hand-over, and two for a release")
+}
+
+func TestWaitsOnHealthyStreamsDoNotEndTheBackoff(t *testing.T) {
+	const patience = 4 * time.Millisecond
+	r := newRig(t, alloc.WithPatience(patience))
+	hung, healthy := r.stream(), r.stream()
+	r.hold(hung)
+	r.free(r.allocOn(10*MiB, hung))
+
+	stalls, polls := 0, 0
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpQuery {
+			polls++
+		}
+		return nil
+	})
+	for size, start := 20*MiB, time.Now(); time.Since(start) < 100*patience; size += 2 * MiB {
+		polls = 0
+		pair(t, r.Allocator, size, nil) // a reclaim, which would like the hung stream's segment too
+		if polls > 10 {
+			stalls++
+		}
+		time.Sleep(patience / 4)
+		pair(t, r.Allocator, size, healthy) // a hand-over
+	}
+	assert.LessOrEqual(t, stalls, 10)
 }
 
 func TestParsePolicy(t *testing.T) {

@@ -22,7 +22,9 @@ type Pool struct {
 	poolConfig
 	searches atomic.Uint64 // the clock of PyTorch's garbage collection
 
-	account // guarded by Allocator.mu
+	// Guarded by Allocator.mu.
+	account
+	mostLive device.Size // as thrift's, in this pool
 
 	// Written under every lock, so any one may read them.
 	closed    bool
@@ -232,6 +234,11 @@ func (p *Pool) EmptyCache() error {
 		return err
 	}
 	p.count(func(c *Counters) { c.SyncAllStreams++ })
+	if p.lockstep {
+		if err := p.outwaitCaptures(); err != nil {
+			return p.named("emptying", err)
+		}
+	}
 	return p.alloc.emptyCache(p.is)
 }
 

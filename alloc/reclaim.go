@@ -52,16 +52,27 @@ func (m *miss) economise() (found bool, err error) {
 // overshoot returns by how much a new segment would exceed what may be reserved
 // without a reclaim, the program's peak, and whether a limit is in the way.
 func (m *miss) overshoot() (excess, peak device.Size, pressed bool) {
-	_, live := m.liveBytes()
+	inPool, live := m.liveBytes()
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if p := m.heap.pool; inPool+m.rounded <= p.ceiling() {
+		p.mostLive = max(p.mostLive, inPool+m.rounded)
+	}
 	m.mostLive = max(m.mostLive, live+m.rounded)
-	after, most := m.reserved.All.Current+m.promised+m.wanted, min(m.ceiling(), m.info.Capacity)
+	after, most := m.reserved.All.Current+m.promised+m.wanted, m.attainable()
 	allowed := m.mostLive
 	if m.heap.policy == Lean {
 		allowed += m.extra
 	}
 	return after - min(max(m.highWater, allowed), most), m.mostLive, after > most
+}
+
+// correctPeak takes back what overshoot counted, if the request then failed or the
+// OOM handler made room for it. A peak that never was would put an end to reclaims.
+func (m *miss) correctPeak() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.mostLive = min(m.mostLive, m.highWater)
 }
 
 // wait is a wait that only saves memory. It reports whether all that look waits for has ended.

@@ -125,6 +125,16 @@ func TestClosingAStream(t *testing.T) {
 	assert.Equal(t, alloc.Stat[int64]{Peak: 3, Allocated: 3, Freed: 3}, r.Stats().Allocation.All)
 }
 
+func TestAClosedStreamIsForgottenOnceItsLastSegmentIsTakenOver(t *testing.T) {
+	r := newRig(t)
+	s := r.stream()
+	b := r.allocOn(40*MiB, s)
+	require.NoError(t, s.Close())
+	r.free(b)
+	assert.Equal(t, b.Ptr(), r.alloc(40*MiB).Ptr())
+	assert.Equal(t, 1, r.StreamCount())
+}
+
 func TestAWrappedStreamOutlivesItsWrapper(t *testing.T) {
 	r := newRig(t)
 	raw, err := r.dev.NewStream()
