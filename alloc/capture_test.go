@@ -24,8 +24,8 @@ func TestCaptureTakesFromAPrivatePool(t *testing.T) {
 			require.NoError(t, err)
 			return seg.Pool
 		}
-		r.gpScratch(MiB, s) // so that the next would be a hit
-		g := r.gpCapture(s, nil, func(g *alloc.Graph) {
+		r.useScratch(MiB, s) // so that the next would be a hit
+		g := r.mustCapture(s, nil, func(g *alloc.Graph) {
 			assert.Same(t, g, s.Capturing())
 			assert.Equal(t, g.Pool().Name(), poolOf(r.allocOn(MiB, s)))
 			assert.Equal(t, alloc.DefaultPoolName, poolOf(r.allocOn(MiB, other)))
@@ -39,17 +39,17 @@ func TestCaptureTakesFromAPrivatePool(t *testing.T) {
 
 func TestNothingDisturbsACapture(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
-		r := newRig(t, policy, gpEndless, alloc.WithLimit(20*gpWhole))
-		s, other, weights := r.stream(), r.stream(), r.gpPool("weights")
-		r.gpAlloc(weights, MiB, s)
-		r.gpScratch(gpWhole, s)
-		own, shared := r.allocOn(2*gpWhole, s), r.allocOn(gpWhole, other)
+		r := newRig(t, policy, endless, alloc.WithLimit(20*whole))
+		s, other, weights := r.stream(), r.stream(), r.mustPool("weights")
+		r.mustAllocIn(weights, MiB, s)
+		r.useScratch(whole, s)
+		own, shared := r.allocOn(2*whole, s), r.allocOn(whole, other)
 		require.NoError(t, r.RecordStream(shared, s))
-		earlier := r.gpCapture(s, nil, func(*alloc.Graph) { r.gpScratch(MiB, s) })
+		earlier := r.mustCapture(s, nil, func(*alloc.Graph) { r.useScratch(MiB, s) })
 		require.NoError(t, earlier.Launch(s))
 
 		var calls atomic.Int32
-		g := r.gpCapture(s, nil, func(g *alloc.Graph) {
+		g := r.mustCapture(s, nil, func(g *alloc.Graph) {
 			r.dev.Intercept(func(c sim.Call) error {
 				if c.Stream == s.ID() {
 					calls.Add(1)
@@ -57,10 +57,10 @@ func TestNothingDisturbsACapture(t *testing.T) {
 				return nil
 			})
 			defer r.dev.Intercept(nil)
-			r.free(own, shared, r.allocOn(gpWhole, s), r.allocOn(3*gpWhole, other))
+			r.free(own, shared, r.allocOn(whole, s), r.allocOn(3*whole, other))
 			assert.NoError(t, r.EmptyCache())
-			assert.ErrorIs(t, errOf(r.Alloc(19*gpWhole, other)), alloc.ErrOutOfMemory)
-			assert.ErrorIs(t, errOf(r.Alloc(19*gpWhole, s)), alloc.ErrOutOfMemory)
+			assert.ErrorIs(t, errOf(r.Alloc(19*whole, other)), alloc.ErrOutOfMemory)
+			assert.ErrorIs(t, errOf(r.Alloc(19*whole, s)), alloc.ErrOutOfMemory)
 			assert.NoError(t, earlier.Close())
 			assert.NoError(t, weights.Pause(t.Context(), alloc.KeepContents))
 			assert.NoError(t, weights.Resume(t.Context()))
@@ -82,51 +82,51 @@ func TestNothingDisturbsACapture(t *testing.T) {
 
 func TestNoWaitToSaveMemoryDuringACapture(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
-		r := newRig(t, policy, gpEndless)
+		r := newRig(t, policy, endless)
 		s, busy, other := r.stream(), r.stream(), r.stream()
-		b := r.allocOn(gpWhole, busy)
+		b := r.allocOn(whole, busy)
 		r.hold(busy)
 		r.free(b)
-		r.gpCapture(s, nil, func(*alloc.Graph) {
-			r.allocOn(2*gpWhole, s)
-			r.allocOn(2*gpWhole, other)
+		r.mustCapture(s, nil, func(*alloc.Graph) {
+			r.allocOn(2*whole, s)
+			r.allocOn(2*whole, other)
 		})
-		assert.True(t, r.gpMapped(b))
+		assert.True(t, r.isMapped(b))
 	})
 }
 
 func TestWorkFromBeforeACaptureIsStillWaitedFor(t *testing.T) {
 	r := newRig(t, torch, shortWaits)
-	s, p := r.stream(), r.gpPool("p")
-	r.gpAlloc(p, MiB, s)
-	b := r.allocOn(gpWhole, s)
+	s, p := r.stream(), r.mustPool("p")
+	r.mustAllocIn(p, MiB, s)
+	b := r.allocOn(whole, s)
 	release := r.hold(s)
 	r.free(b)
-	r.gpCapture(s, nil, func(*alloc.Graph) {
+	r.mustCapture(s, nil, func(*alloc.Graph) {
 		assert.ErrorIs(t, r.EmptyCache(), alloc.ErrBusy)
 		assert.ErrorIs(t, p.Pause(t.Context(), alloc.DiscardContents), alloc.ErrBusy)
 		release()
 		assert.NoError(t, r.EmptyCache())
-		assert.False(t, r.gpMapped(b))
+		assert.False(t, r.isMapped(b))
 	})
 }
 
 func TestAFreeFromBeforeACaptureCanSaveARequestInIt(t *testing.T) {
-	r := newRig(t, torch, alloc.WithLimit(2*gpWhole))
+	r := newRig(t, torch, alloc.WithLimit(2*whole))
 	s := r.stream()
-	before, during := r.alloc(gpWhole), r.alloc(gpWhole)
+	before, during := r.alloc(whole), r.alloc(whole)
 	release := r.hold(s)
 	require.NoError(t, errors.Join(r.RecordStream(before, s), r.RecordStream(during, s), r.Free(before)))
-	r.gpCapture(s, nil, func(*alloc.Graph) {
+	r.mustCapture(s, nil, func(*alloc.Graph) {
 		r.free(during)
 		r.onCall(sim.OpQuery, 20, func() error { release(); return nil })
-		assert.Equal(t, before.Ptr(), r.alloc(gpWhole).Ptr())
+		assert.Equal(t, before.Ptr(), r.alloc(whole).Ptr())
 	})
 }
 
 func TestPauseDoesNotWaitForACaptureThatBeginsMeanwhile(t *testing.T) {
 	r := newRig(t)
-	s, p := r.stream(), r.gpPool("p")
+	s, p := r.stream(), r.mustPool("p")
 	recording, looking := make(chan struct{}), make(chan struct{})
 	look := sync.OnceFunc(func() { close(looking) })
 	r.dev.Intercept(func(c sim.Call) error {
@@ -138,8 +138,8 @@ func TestPauseDoesNotWaitForACaptureThatBeginsMeanwhile(t *testing.T) {
 		}
 		return nil
 	})
-	paused := gpAsync(func() error { <-recording; return p.Pause(t.Context(), alloc.KeepContents) })
-	r.gpCapture(s, nil, func(*alloc.Graph) { assert.NoError(t, <-paused) })
+	paused := inBackground(func() error { <-recording; return p.Pause(t.Context(), alloc.KeepContents) })
+	r.mustCapture(s, nil, func(*alloc.Graph) { assert.NoError(t, <-paused) })
 }
 
 func TestCapturingAWrappedStreamSparesTheDefaultStream(t *testing.T) {
@@ -148,41 +148,41 @@ func TestCapturingAWrappedStreamSparesTheDefaultStream(t *testing.T) {
 	require.NoError(t, err)
 	s, err := r.WrapStream(raw)
 	require.NoError(t, err)
-	b := r.alloc(gpWhole)
-	r.gpCapture(s, nil, func(*alloc.Graph) {
-		r.gpFail(sim.OpRecord)
+	b := r.alloc(whole)
+	r.mustCapture(s, nil, func(*alloc.Graph) {
+		r.failEvery(sim.OpRecord)
 		r.free(b)
 		assert.NoError(t, r.EmptyCache())
 	})
 	r.dev.Intercept(nil)
 	require.NoError(t, r.EmptyCache())
-	assert.False(t, r.gpMapped(b))
+	assert.False(t, r.isMapped(b))
 	require.NoError(t, errors.Join(s.Close(), raw.Close()))
 }
 
 func TestForkedCapture(t *testing.T) {
-	r := gpHostRig(t, torch)
+	r := newHostRig(t, torch)
 	s, fork := r.stream(), r.stream()
 	in, out := r.allocOn(KiB, s), r.allocOn(KiB, s)
 	var first alloc.Block
-	g := r.gpCapture(s, nil, func(g *alloc.Graph) {
+	g := r.mustCapture(s, nil, func(g *alloc.Graph) {
 		first = r.allocOn(KiB, s)
 		require.NoError(t, errors.Join(s.Copy(first, in), g.Include(fork), g.Include(fork)))
-		r.gpAfter(fork, s)
+		r.orderAfter(fork, s)
 		second := r.allocOn(KiB, fork)
 		require.NoError(t, fork.Copy(second, first))
 		r.free(first)
-		assert.NotEqual(t, first.Ptr(), r.gpScratch(KiB, s).Ptr(), "the fork may still be reading it")
+		assert.NotEqual(t, first.Ptr(), r.useScratch(KiB, s).Ptr(), "the fork may still be reading it")
 		require.NoError(t, fork.Copy(out, second))
 		r.free(second)
 		require.NoError(t, r.EmptyCache())
-		r.gpAfter(s, fork)
+		r.orderAfter(s, fork)
 	})
 	assert.Nil(t, fork.Capturing())
 	assert.ErrorIs(t, g.Include(fork), alloc.ErrInvalid)
 	require.NoError(t, errors.Join(s.Fill(in, 7), g.Launch(s)))
-	assert.True(t, r.gpHolds(s, out, 7))
-	r.gpCapture(s, g.Pool(), func(*alloc.Graph) { assert.Equal(t, first.Ptr(), r.gpScratch(KiB, s).Ptr()) })
+	assert.True(t, r.holdsOnly(s, out, 7))
+	r.mustCapture(s, g.Pool(), func(*alloc.Graph) { assert.Equal(t, first.Ptr(), r.useScratch(KiB, s).Ptr()) })
 }
 
 func TestAnnouncedCapture(t *testing.T) {
@@ -191,7 +191,7 @@ func TestAnnouncedCapture(t *testing.T) {
 	capturer := s.Raw().(device.Capturer)
 	g, err := r.AnnounceCapture(s, nil)
 	require.NoError(t, errors.Join(err, capturer.BeginCapture()))
-	b := r.gpScratch(gpWhole, s)
+	b := r.useScratch(whole, s)
 	require.NoError(t, r.EmptyCache())
 	exec, err := capturer.EndCapture()
 	require.NoError(t, errors.Join(err, g.EndCapture(), g.EndCapture(), r.EmptyCache()))
@@ -202,16 +202,16 @@ func TestAnnouncedCapture(t *testing.T) {
 	require.NoError(t, errors.Join(exec.Launch(elsewhere.Raw()), exec.Close()))
 	release := r.hold(elsewhere)
 	assert.ErrorIs(t, g.Close(), alloc.ErrBusy, "it may have been launched on any stream")
-	assert.True(t, r.gpMapped(b))
+	assert.True(t, r.isMapped(b))
 	release()
 	require.NoError(t, g.Close())
-	assert.False(t, r.gpMapped(b))
+	assert.False(t, r.isMapped(b))
 }
 
 func TestACaptureAnnouncedTooLateDoesNoLastingHarm(t *testing.T) {
 	r := newRig(t, torch)
 	s := r.stream()
-	b := r.gpScratch(gpWhole, s)
+	b := r.useScratch(whole, s)
 	capturer := s.Raw().(device.Capturer)
 	require.NoError(t, capturer.BeginCapture())
 	g, err := r.AnnounceCapture(s, nil)
@@ -220,7 +220,7 @@ func TestACaptureAnnouncedTooLateDoesNoLastingHarm(t *testing.T) {
 	require.NoError(t, errors.Join(err, g.EndCapture(), exec.Close()))
 	assert.ErrorIs(t, r.EmptyCache(), alloc.ErrInvalid)
 	require.NoError(t, r.EmptyCache())
-	assert.False(t, r.gpMapped(b))
+	assert.False(t, r.isMapped(b))
 }
 
 func TestAFailedCaptureLeavesNothing(t *testing.T) {
@@ -247,10 +247,10 @@ func TestAFailedCaptureLeavesNothing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
 			s := r.stream()
-			r.gpFail(c.failing)
+			r.failEvery(c.failing)
 			capture := func() {
 				g, err := r.Capture(s, nil, func(g *alloc.Graph) error {
-					if r.gpScratch(gpWhole, s); c.record == nil {
+					if r.useScratch(whole, s); c.record == nil {
 						return nil
 					}
 					return c.record(r, s, g)
@@ -267,7 +267,7 @@ func TestAFailedCaptureLeavesNothing(t *testing.T) {
 			assert.Nil(t, s.Capturing())
 			assert.Len(t, r.Pools(), 1)
 			assert.Zero(t, r.dev.Usage().Graphs+r.dev.Usage().Mappings)
-			r.gpCapture(s, nil, func(*alloc.Graph) {})
+			r.mustCapture(s, nil, func(*alloc.Graph) {})
 		})
 	}
 }
@@ -275,10 +275,10 @@ func TestAFailedCaptureLeavesNothing(t *testing.T) {
 func TestCaptureRefusals(t *testing.T) {
 	r, other := newRig(t), newRig(t)
 	s, closedStream := r.stream(), r.stream()
-	closed, paused := r.gpPool("closed"), r.gpPool("paused")
+	closed, paused := r.mustPool("closed"), r.mustPool("paused")
 	require.NoError(t, errors.Join(closedStream.Close(), closed.Close(), paused.Pause(t.Context(), alloc.KeepContents)))
 	announce := func(s *alloc.Stream, p *alloc.Pool) error { return errOf(r.AnnounceCapture(s, p)) }
-	g := r.gpCapture(s, nil, func(*alloc.Graph) {})
+	g := r.mustCapture(s, nil, func(*alloc.Graph) {})
 	pools := r.Pools()
 	for name, c := range map[string]struct{ got, want error }{
 		"default stream":          {announce(nil, nil), alloc.ErrInvalid},
@@ -288,7 +288,7 @@ func TestCaptureRefusals(t *testing.T) {
 		"default pool":            {announce(s, r.DefaultPool()), alloc.ErrInvalid},
 		"host pool":               {announce(s, r.HostPool()), alloc.ErrInvalid},
 		"zero pool":               {announce(s, new(alloc.Pool)), alloc.ErrInvalid},
-		"foreign pool":            {announce(s, other.gpPool("p")), alloc.ErrForeign},
+		"foreign pool":            {announce(s, other.mustPool("p")), alloc.ErrForeign},
 		"closed pool":             {announce(s, closed), alloc.ErrClosed},
 		"paused pool":             {announce(s, paused), alloc.ErrPaused},
 		"no function":             {errOf(r.Capture(s, nil, nil)), alloc.ErrInvalid},
@@ -299,18 +299,32 @@ func TestCaptureRefusals(t *testing.T) {
 		assert.ErrorIs(t, c.got, c.want, name)
 	}
 	assert.Equal(t, pools, r.Pools())
-	assert.ErrorIs(t, announce(s, r.gpPool("lent", alloc.Lent())), alloc.ErrInvalid)
+	assert.ErrorIs(t, announce(s, r.mustPool("lent", alloc.Lent())), alloc.ErrInvalid)
 }
 
 func TestCloseDuringACapture(t *testing.T) {
 	r := newRig(t, shortWaits)
 	s := r.stream()
-	g := r.gpCapture(s, nil, func(g *alloc.Graph) {
-		b := r.gpScratch(MiB, s)
+	g := r.mustCapture(s, nil, func(g *alloc.Graph) {
+		b := r.useScratch(MiB, s)
 		err := r.Close()
 		assert.ErrorIs(t, err, alloc.ErrBusy)
 		assert.ErrorContains(t, err, g.String())
-		assert.True(t, r.gpMapped(b))
+		assert.True(t, r.isMapped(b))
 	})
 	assert.ErrorIs(t, g.Launch(s), alloc.ErrClosed)
+}
+
+func TestASegmentIdleFromBeforeACaptureCanSaveARequestInIt(t *testing.T) {
+	r := newRig(t, torch, alloc.WithLimit(2*whole))
+	s, other := r.stream(), r.stream()
+	before, during := r.allocOn(whole, s), r.allocOn(whole, s)
+	release := r.hold(s)
+	r.free(before)
+	g := r.mustCapture(s, nil, func(*alloc.Graph) { r.free(during) })
+	r.mustCapture(s, nil, func(*alloc.Graph) {
+		require.NoError(t, g.Close())
+		r.onCall(sim.OpQuery, 2000, func() error { release(); return nil })
+		r.allocOn(whole, other)
+	})
 }

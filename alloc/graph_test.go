@@ -13,25 +13,25 @@ import (
 
 func TestGraphMemoryStaysWhileAnyGraphLives(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
-		r := newRig(t, policy, alloc.WithLimit(3*gpWhole))
+		r := newRig(t, policy, alloc.WithLimit(3*whole))
 		s := r.stream()
 		var scratch alloc.Block
-		first := r.gpCapture(s, nil, func(*alloc.Graph) { scratch = r.gpScratch(gpWhole, s) })
+		first := r.mustCapture(s, nil, func(*alloc.Graph) { scratch = r.useScratch(whole, s) })
 		p := first.Pool()
-		second := r.gpCapture(s, p, func(*alloc.Graph) {
-			assert.Equal(t, scratch.Ptr(), r.gpScratch(gpWhole, s).Ptr(), "graphs share what they free")
+		second := r.mustCapture(s, p, func(*alloc.Graph) {
+			assert.Equal(t, scratch.Ptr(), r.useScratch(whole, s).Ptr(), "graphs share what they free")
 		})
 		require.NoError(t, s.Close())
 		for _, g := range []*alloc.Graph{first, second} {
 			require.NoError(t, errors.Join(r.EmptyCache(), p.EmptyCache()))
-			assert.ErrorIs(t, errOf(r.Alloc(3*gpWhole, nil)), alloc.ErrOutOfMemory)
-			b := r.alloc(gpWhole)
+			assert.ErrorIs(t, errOf(r.Alloc(3*whole, nil)), alloc.ErrOutOfMemory)
+			b := r.alloc(whole)
 			assert.NotEqual(t, scratch.Ptr(), b.Ptr())
 			r.free(b)
 			require.NoError(t, errors.Join(second.Launch(nil), g.Close(), g.Close()))
 			assert.ErrorIs(t, g.Launch(nil), alloc.ErrClosed)
 		}
-		assert.False(t, r.gpMapped(scratch))
+		assert.False(t, r.isMapped(scratch))
 		assert.Len(t, r.Pools(), 1)
 		assert.ErrorIs(t, errOf(r.AnnounceCapture(r.stream(), p)), alloc.ErrClosed)
 	})
@@ -40,39 +40,39 @@ func TestGraphMemoryStaysWhileAnyGraphLives(t *testing.T) {
 func TestGraphKeepsBlocksFromElsewhere(t *testing.T) {
 	for name, use := range map[string]func(r *rig, s *alloc.Stream) (b alloc.Block, inCapture func()){
 		"used on its own stream": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
-			b := r.allocOn(gpWhole, s)
+			b := r.allocOn(whole, s)
 			return b, func() { require.NoError(r.t, s.Fill(b, 1)) }
 		},
 		"used on another": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
-			b := r.alloc(gpWhole)
+			b := r.alloc(whole)
 			return b, func() { require.NoError(r.t, r.RecordStream(b, s)) }
 		},
 		"freed in the capture": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
-			b := r.allocOn(gpWhole, s)
+			b := r.allocOn(whole, s)
 			return b, func() { r.free(b) }
 		},
 		"taken from a named pool in the capture": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
-			p := r.gpPool("p", alloc.PoolPolicy(alloc.Lean))
-			b := r.gpAlloc(p, gpWhole, s)
+			p := r.mustPool("p", alloc.PoolPolicy(alloc.Lean))
+			b := r.mustAllocIn(p, whole, s)
 			r.free(b)
-			return b, func() { r.gpAlloc(p, gpWhole, s) }
+			return b, func() { r.mustAllocIn(p, whole, s) }
 		},
 		"pinned host memory": func(r *rig, s *alloc.Stream) (alloc.Block, func()) {
-			b := r.gpAlloc(r.HostPool(), gpWhole, nil)
-			return b, func() { require.NoError(r.t, s.Copy(r.allocOn(gpWhole, s), b)) }
+			b := r.mustAllocIn(r.HostPool(), whole, nil)
+			return b, func() { require.NoError(r.t, s.Copy(r.allocOn(whole, s), b)) }
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, torch)
 			s := r.stream()
 			b, inCapture := use(r, s)
-			g := r.gpCapture(s, nil, func(*alloc.Graph) { inCapture() })
+			g := r.mustCapture(s, nil, func(*alloc.Graph) { inCapture() })
 			_, live, _ := r.Lookup(b.Ptr())
 			r.free(live)
 			require.NoError(t, r.EmptyCache())
-			assert.True(t, r.gpMapped(b))
+			assert.True(t, r.isMapped(b))
 			require.NoError(t, errors.Join(g.Launch(s), g.Close(), r.EmptyCache()))
-			assert.False(t, r.gpMapped(b))
+			assert.False(t, r.isMapped(b))
 		})
 	}
 }
@@ -81,7 +81,7 @@ func TestGraphCloseWaitsForItsLaunches(t *testing.T) {
 	r := newRig(t, shortWaits)
 	s, elsewhere := r.stream(), r.stream()
 	var scratch, output alloc.Block
-	g := r.gpCapture(s, nil, func(*alloc.Graph) { output, scratch = r.allocOn(MiB, s), r.gpScratch(gpWhole, s) })
+	g := r.mustCapture(s, nil, func(*alloc.Graph) { output, scratch = r.allocOn(MiB, s), r.useScratch(whole, s) })
 	release := r.hold(elsewhere)
 	require.NoError(t, g.Launch(elsewhere))
 	assert.True(t, g.Busy())
@@ -89,16 +89,16 @@ func TestGraphCloseWaitsForItsLaunches(t *testing.T) {
 	assert.True(t, g.Destroyed())
 	assert.False(t, g.Closed())
 	require.NoError(t, r.EmptyCache())
-	assert.True(t, r.gpMapped(scratch))
+	assert.True(t, r.isMapped(scratch))
 
 	release()
-	r.gpFail(sim.OpQuery)
+	r.failEvery(sim.OpQuery)
 	assert.True(t, g.Busy(), "for all that is known")
-	r.gpFail(sim.OpCloseGraph)
+	r.failEvery(sim.OpCloseGraph)
 	assert.ErrorIs(t, g.Close(), errInjected)
 	r.dev.Intercept(nil)
 	require.NoError(t, g.Close())
-	assert.False(t, r.gpMapped(scratch))
+	assert.False(t, r.isMapped(scratch))
 	require.NoError(t, s.Fill(output, 1), "live blocks outlast the graph")
 	r.free(output)
 	require.NoError(t, r.EmptyCache())
@@ -107,10 +107,10 @@ func TestGraphCloseWaitsForItsLaunches(t *testing.T) {
 
 func TestANamedPoolOutlivesItsGraphs(t *testing.T) {
 	r := newRig(t, torch)
-	s, p := r.stream(), r.gpPool("p")
+	s, p := r.stream(), r.mustPool("p")
 	var scratch alloc.Block
-	require.NoError(t, r.gpCapture(s, p, func(*alloc.Graph) { scratch = r.gpScratch(gpWhole, s) }).Close())
-	assert.Equal(t, scratch.Ptr(), r.gpAlloc(p, gpWhole, s).Ptr())
+	require.NoError(t, r.mustCapture(s, p, func(*alloc.Graph) { scratch = r.useScratch(whole, s) }).Close())
+	assert.Equal(t, scratch.Ptr(), r.mustAllocIn(p, whole, s).Ptr())
 }
 
 func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
@@ -124,11 +124,11 @@ func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, torch)
-			s, p, w := r.stream(), r.gpPool("p"), r.gpWatch()
-			outside := r.allocOn(gpWhole, s)
+			s, p, w := r.stream(), r.mustPool("p"), r.mustWatch()
+			outside := r.allocOn(whole, s)
 			var freed, live, untouched alloc.Block
-			g := r.gpCapture(s, p, func(*alloc.Graph) {
-				freed, live, untouched = r.allocOn(gpWhole, s), r.allocOn(KiB, s), r.allocOn(2*gpWhole, s)
+			g := r.mustCapture(s, p, func(*alloc.Graph) {
+				freed, live, untouched = r.allocOn(whole, s), r.allocOn(KiB, s), r.allocOn(2*whole, s)
 				require.NoError(t, errors.Join(r.RecordStream(outside, s), w.Captured(freed), w.Captured(live)))
 				r.free(freed, untouched)
 			})
@@ -138,26 +138,26 @@ func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
 			assert.ErrorIs(t, g.Launch(s), c.outcomes[len(c.outcomes)-1])
 			require.NoError(t, errors.Join(g.Close(), audit(r.Allocator)))
 			r.free(outside, live)
-			assert.Equal(t, untouched.Ptr(), r.gpAlloc(p, 2*gpWhole, s).Ptr())
-			again := []alloc.Block{r.allocOn(gpWhole, s), r.gpAlloc(p, gpWhole, s), r.gpAlloc(p, KiB, s)}
+			assert.Equal(t, untouched.Ptr(), r.mustAllocIn(p, 2*whole, s).Ptr())
+			again := []alloc.Block{r.allocOn(whole, s), r.mustAllocIn(p, whole, s), r.mustAllocIn(p, KiB, s)}
 			for i, old := range []alloc.Block{outside, freed, live} {
 				assert.Equal(t, c.reused, old.Ptr() == again[i].Ptr(), i)
 			}
 			r.free(again...)
 			require.NoError(t, errors.Join(r.EmptyCache(), p.EmptyCache()))
-			assert.Equal(t, 2*gpWhole, r.reserved())
+			assert.Equal(t, 2*whole, r.reserved())
 		})
 	}
 }
 
 func TestCloseWaitsForAddressesThatAreBeingGivenBack(t *testing.T) {
 	r := newRig(t, shortWaits)
-	w, b := r.gpWatch(), r.alloc(gpWhole)
+	w, b := r.mustWatch(), r.alloc(whole)
 	require.NoError(t, errors.Join(w.Captured(b), r.Free(b), r.EmptyCache()))
 	assert.Equal(t, 1, r.dev.Usage().Mappings)
 	assert.Zero(t, r.dev.Usage().Bytes)
-	reached, release := r.gpStallAt(sim.OpUnmap)
-	gone := gpAsync(func() error { w.Gone(); return nil })
+	reached, release := r.stallAt(sim.OpUnmap)
+	gone := inBackground(func() error { w.Gone(); return nil })
 	<-reached
 	assert.ErrorIs(t, r.Close(), alloc.ErrBusy)
 	release()
@@ -166,9 +166,9 @@ func TestCloseWaitsForAddressesThatAreBeingGivenBack(t *testing.T) {
 
 func TestCloseWaitsForACopyThatHasCheckedItsBlocks(t *testing.T) {
 	r := newRig(t, shortWaits)
-	b := r.alloc(gpWhole)
-	reached, release := r.gpStallAt(sim.OpCopy)
-	filled := gpAsync(func() error { return r.DefaultStream().Fill(b, 1) })
+	b := r.alloc(whole)
+	reached, release := r.stallAt(sim.OpCopy)
+	filled := inBackground(func() error { return r.DefaultStream().Fill(b, 1) })
 	<-reached
 	assert.ErrorIs(t, r.Close(), alloc.ErrBusy)
 	release()
@@ -187,7 +187,7 @@ func TestGraphsAndWatchesAcceptNilAndZero(t *testing.T) {
 	for _, a := range []*alloc.Allocator{nil, {}} {
 		for _, err := range []error{
 			errOf(a.Capture(nil, nil, nil)), errOf(a.AnnounceCapture(nil, nil)), errOf(a.Bytes(alloc.Block{})), errOf(a.HostPool().Alloc(1, nil)),
-			errOf(a.NewStream()), errOf(a.WrapStream(new(sim.Stream))), errOf(a.Watch("w", gpIdleWatcher{}, alloc.AllPools)),
+			errOf(a.NewStream()), errOf(a.WrapStream(new(sim.Stream))), errOf(a.Watch("w", idleWatcher{}, alloc.AllPools)),
 			a.Pin(alloc.Block{}, new(alloc.Pin)), a.RecordStream(alloc.Block{}, a.DefaultStream()),
 		} {
 			assert.ErrorIs(t, err, alloc.ErrInvalid)

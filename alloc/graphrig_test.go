@@ -21,14 +21,14 @@ import (
 
 // Helpers for the tests of graphs, pause, pinned memory and lockstep.
 
-// gpWhole is a request that takes a segment to itself.
-const gpWhole = 20 * MiB
+// whole is a request that takes a segment to itself.
+const whole = 20 * MiB
 
-// gpEndless makes any wait that only saves memory hang the test.
-var gpEndless = alloc.WithPatience(time.Hour)
+// endless makes any wait that only saves memory hang the test.
+var endless = alloc.WithPatience(time.Hour)
 
-// gpHostRig is a rig with real contents. It has no simulated device.
-func gpHostRig(t testing.TB, options ...alloc.Option) *rig {
+// newHostRig is a rig with real contents. It has no simulated device.
+func newHostRig(t testing.TB, options ...alloc.Option) *rig {
 	dev, err := host.Open(host.Config{})
 	require.NoError(t, err)
 	a, err := alloc.New(dev, options...)
@@ -44,13 +44,13 @@ func gpHostRig(t testing.TB, options ...alloc.Option) *rig {
 	return &rig{Allocator: a, t: t}
 }
 
-func (r *rig) gpPool(name string, options ...alloc.PoolOption) *alloc.Pool {
+func (r *rig) mustPool(name string, options ...alloc.PoolOption) *alloc.Pool {
 	p, err := r.NewPool(name, options...)
 	require.NoError(r.t, err)
 	return p
 }
 
-func (r *rig) gpAlloc(p *alloc.Pool, size device.Size, s *alloc.Stream) alloc.Block {
+func (r *rig) mustAllocIn(p *alloc.Pool, size device.Size, s *alloc.Stream) alloc.Block {
 	r.t.Helper()
 	b, err := p.Alloc(size, s)
 	require.NoError(r.t, err)
@@ -58,15 +58,15 @@ func (r *rig) gpAlloc(p *alloc.Pool, size device.Size, s *alloc.Stream) alloc.Bl
 	return b
 }
 
-func (r *rig) gpCapture(s *alloc.Stream, p *alloc.Pool, record func(*alloc.Graph)) *alloc.Graph {
+func (r *rig) mustCapture(s *alloc.Stream, p *alloc.Pool, record func(*alloc.Graph)) *alloc.Graph {
 	r.t.Helper()
 	g, err := r.Capture(s, p, func(g *alloc.Graph) error { record(g); return nil })
 	require.NoError(r.t, err)
 	return g
 }
 
-// gpScratch allocates, fills and frees a block, as a captured step does.
-func (r *rig) gpScratch(size device.Size, s *alloc.Stream) alloc.Block {
+// useScratch allocates, fills and frees a block, as a captured step does.
+func (r *rig) useScratch(size device.Size, s *alloc.Stream) alloc.Block {
 	r.t.Helper()
 	b := r.allocOn(size, s)
 	require.NoError(r.t, s.Fill(b, 1))
@@ -74,15 +74,15 @@ func (r *rig) gpScratch(size device.Size, s *alloc.Stream) alloc.Block {
 	return b
 }
 
-// gpAfter orders later work on s after the work on other so far.
-func (r *rig) gpAfter(s, other *alloc.Stream) {
+// orderAfter orders later work on s after the work on other so far.
+func (r *rig) orderAfter(s, other *alloc.Stream) {
 	e, err := r.Device().NewEvent()
 	require.NoError(r.t, err)
 	require.NoError(r.t, errors.Join(e.Record(other.Raw()), s.Raw().Wait(e), e.Close()))
 }
 
-// gpStall enqueues, on a stream of the host back end, work that runs until release is called.
-func (r *rig) gpStall(s *alloc.Stream) (release func()) {
+// stallStream enqueues, on a stream of the host back end, work that runs until release is called.
+func (r *rig) stallStream(s *alloc.Stream) (release func()) {
 	gate := make(chan struct{})
 	release = sync.OnceFunc(func() { close(gate) })
 	r.t.Cleanup(release)
@@ -90,16 +90,16 @@ func (r *rig) gpStall(s *alloc.Stream) (release func()) {
 	return release
 }
 
-// gpHolds reports whether every byte of b is value, once s has finished.
-func (r *rig) gpHolds(s *alloc.Stream, b alloc.Block, value byte) bool {
+// holdsOnly reports whether every byte of b is value, once s has finished.
+func (r *rig) holdsOnly(s *alloc.Stream, b alloc.Block, value byte) bool {
 	got := make([]byte, b.Size())
 	return assert.NoError(r.t, s.Download(context.Background(), got, b)) && bytes.Count(got, []byte{value}) == len(got)
 }
 
-func (r *rig) gpMapped(b alloc.Block) bool { return r.dev.Mapped(b.Ptr(), b.Size()) }
+func (r *rig) isMapped(b alloc.Block) bool { return r.dev.Mapped(b.Ptr(), b.Size()) }
 
-// gpFail makes every driver call of the given kinds fail.
-func (r *rig) gpFail(ops ...sim.Op) {
+// failEvery makes every driver call of the given kinds fail.
+func (r *rig) failEvery(ops ...sim.Op) {
 	r.dev.Intercept(func(c sim.Call) error {
 		if slices.Contains(ops, c.Op) {
 			return errInjected
@@ -108,8 +108,8 @@ func (r *rig) gpFail(ops ...sim.Op) {
 	})
 }
 
-// gpStallAt blocks the next driver call of a kind, until release is called.
-func (r *rig) gpStallAt(op sim.Op) (reached <-chan struct{}, release func()) {
+// stallAt blocks the next driver call of a kind, until release is called.
+func (r *rig) stallAt(op sim.Op) (reached <-chan struct{}, release func()) {
 	arrived, gate := make(chan struct{}), make(chan struct{})
 	release = sync.OnceFunc(func() { close(gate) })
 	r.t.Cleanup(release)
@@ -117,27 +117,27 @@ func (r *rig) gpStallAt(op sim.Op) (reached <-chan struct{}, release func()) {
 	return arrived, release
 }
 
-func gpAsync(f func() error) <-chan error {
+func inBackground(f func() error) <-chan error {
 	result := make(chan error, 1)
 	go func() { result <- f() }()
 	return result
 }
 
-func gpUntil(t testing.TB, condition func() bool) {
+func waitUntil(t testing.TB, condition func() bool) {
 	t.Helper()
 	require.NoError(t, poll.For(time.Minute, func() (bool, error) { return condition(), nil }))
 }
 
-// gpIdleWatcher takes no lease. Its watch stands for a communicator that remembers addresses.
-type gpIdleWatcher struct{}
+// idleWatcher takes no lease. Its watch stands for a communicator that remembers addresses.
+type idleWatcher struct{}
 
-func (gpIdleWatcher) Offer(*alloc.Lease)         {}
-func (gpIdleWatcher) Flush()                     {}
-func (gpIdleWatcher) Recall(*alloc.Lease)        {}
-func (gpIdleWatcher) Ready(context.Context) bool { return true }
+func (idleWatcher) Offer(*alloc.Lease)         {}
+func (idleWatcher) Flush()                     {}
+func (idleWatcher) Recall(*alloc.Lease)        {}
+func (idleWatcher) Ready(context.Context) bool { return true }
 
-func (r *rig) gpWatch() *alloc.Watch {
-	w, err := r.Watch("comm", gpIdleWatcher{}, alloc.AllPools)
+func (r *rig) mustWatch() *alloc.Watch {
+	w, err := r.Watch("comm", idleWatcher{}, alloc.AllPools)
 	require.NoError(r.t, err)
 	return w
 }

@@ -47,7 +47,7 @@ func TestFreesThatAGraphHoldsAreNoBacklog(t *testing.T) {
 	r := newRig(t)
 	s := r.stream()
 	inputs := []alloc.Block{r.allocOn(40*MiB, s), r.allocOn(40*MiB, s)}
-	r.gpCapture(s, nil, func(*alloc.Graph) { r.free(inputs...) })
+	r.mustCapture(s, nil, func(*alloc.Graph) { r.free(inputs...) })
 	assert.Zero(t, testing.AllocsPerRun(10, func() { pair(t, r.Allocator, 20*MiB, s) }))
 }
 

@@ -14,12 +14,12 @@ import (
 
 func TestPinnedBlocksKeepTheirBytesUntilTheCopyRuns(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
-		r := gpHostRig(t, policy)
+		r := newHostRig(t, policy)
 		s := r.stream()
-		release := r.gpStall(s)
+		release := r.stallStream(s)
 		var onDevice []alloc.Block
 		for value := range byte(8) {
-			staging := r.gpAlloc(r.HostPool(), KiB, nil)
+			staging := r.mustAllocIn(r.HostPool(), KiB, nil)
 			bytes, err := r.Bytes(staging)
 			require.NoError(t, err)
 			for i := range bytes {
@@ -30,7 +30,7 @@ func TestPinnedBlocksKeepTheirBytesUntilTheCopyRuns(t *testing.T) {
 			r.free(staging)
 		}
 		release()
-		back := r.gpAlloc(r.HostPool(), KiB, nil)
+		back := r.mustAllocIn(r.HostPool(), KiB, nil)
 		for value, b := range onDevice {
 			require.NoError(t, errors.Join(s.Copy(back, b), s.Synchronize(t.Context())))
 			bytes, err := r.Bytes(back)
@@ -43,22 +43,22 @@ func TestPinnedBlocksKeepTheirBytesUntilTheCopyRuns(t *testing.T) {
 func TestPinnedBlocksWaitForEveryRecordedStream(t *testing.T) {
 	r := newRig(t, torch, shortWaits)
 	first, second, pinned := r.stream(), r.DefaultStream(), r.HostPool()
-	b := r.gpAlloc(pinned, 2*MiB, first)
+	b := r.mustAllocIn(pinned, 2*MiB, first)
 	releases := []func(){r.hold(first), r.hold(second)}
 	require.NoError(t, second.Copy(r.alloc(2*MiB), b))
 	r.free(b)
 	for i := range releases {
-		assert.NotEqual(t, b.Ptr(), r.gpAlloc(pinned, 2*MiB, nil).Ptr())
+		assert.NotEqual(t, b.Ptr(), r.mustAllocIn(pinned, 2*MiB, nil).Ptr())
 		assert.ErrorIs(t, pinned.EmptyCache(), alloc.ErrBusy)
 		releases[1-i]()
 	}
-	assert.Equal(t, b.Ptr(), r.gpAlloc(pinned, 2*MiB, nil).Ptr())
+	assert.Equal(t, b.Ptr(), r.mustAllocIn(pinned, 2*MiB, nil).Ptr())
 }
 
 func TestPinnedMemoryIsApartFromTheDevices(t *testing.T) {
 	r, other := newRig(t, alloc.WithLimit(2*MiB)), newRig(t)
-	s, w := r.DefaultStream(), r.gpWatch()
-	b, onDevice := r.gpAlloc(r.HostPool(), gpWhole, nil), r.alloc(KiB)
+	s, w := r.DefaultStream(), r.mustWatch()
+	b, onDevice := r.mustAllocIn(r.HostPool(), whole, nil), r.alloc(KiB)
 	assert.Equal(t, 2*MiB, r.reserved())
 	assert.Equal(t, r.dev.Usage().HostBytes, r.HostPool().Stats().ReservedBytes.All.Current)
 	assert.False(t, w.Covers(b))
@@ -83,10 +83,10 @@ func TestPinnedMemoryIsApartFromTheDevices(t *testing.T) {
 
 func TestCloseKeepsPinnedMemoryWhileAStreamRuns(t *testing.T) {
 	r := newRig(t, shortWaits)
-	b := r.gpAlloc(r.HostPool(), MiB, nil)
+	b := r.mustAllocIn(r.HostPool(), MiB, nil)
 	r.hold(r.stream()) // work that nobody has recorded for b
 	assert.ErrorIs(t, r.Close(), alloc.ErrBusy)
-	assert.True(t, r.gpMapped(b))
+	assert.True(t, r.isMapped(b))
 }
 
 func TestADeviceWithoutPinningOrPaging(t *testing.T) {

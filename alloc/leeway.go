@@ -71,7 +71,7 @@ func (a *Allocator) measureOutside() {
 func (a *Allocator) attainable() device.Size { return min(a.ceiling(), a.info.Capacity-a.outside) }
 
 // stakeShare is the part of the room above the peak that may be risked.
-const stakeShare = 4
+const stakeShare = 8
 
 // stake needs a.mu.
 func (a *Allocator) stake() device.Size { return max(a.attainable()-a.mostLive, 0) / stakeShare }

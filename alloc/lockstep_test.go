@@ -15,12 +15,12 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// gpRank makes the calls of a seed on a lockstep pool, and returns what became of them.
+// lockstepRank makes the calls of a seed on a lockstep pool, and returns what became of them.
 // A collective ends after up to lag looks at it. With a lag, the rank also uses other memory in between.
-func gpRank(t *testing.T, policy alloc.Option, seed uint64, lag int) (log []string) {
+func lockstepRank(t *testing.T, policy alloc.Option, seed uint64, lag int) (log []string) {
 	r := newRig(t, policy, alloc.WithLimit(4*device.GiB))
 	calls, timing := rand.New(rand.NewPCG(seed, 0)), rand.New(rand.NewPCG(seed, uint64(lag)))
-	p := r.gpPool("p", alloc.Lockstep(), alloc.PoolLimit(120*MiB))
+	p := r.mustPool("p", alloc.Lockstep(), alloc.PoolLimit(120*MiB))
 	streams := []*alloc.Stream{r.DefaultStream(), r.stream()}
 	ordinals, mapped := map[device.Ptr]int{}, 0
 	r.Subscribe(func(e trace.Event) {
@@ -80,9 +80,9 @@ func gpRank(t *testing.T, policy alloc.Option, seed uint64, lag int) (log []stri
 func TestLockstepRanksAgreeWhateverTheirTiming(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		for seed := range uint64(2) {
-			want := gpRank(t, policy, seed, 0)
+			want := lockstepRank(t, policy, seed, 0)
 			for _, lag := range []int{1, 12} {
-				require.Equal(t, want, gpRank(t, policy, seed, lag), "seed %d, lag %d", seed, lag)
+				require.Equal(t, want, lockstepRank(t, policy, seed, lag), "seed %d, lag %d", seed, lag)
 			}
 		}
 	})
@@ -91,11 +91,11 @@ func TestLockstepRanksAgreeWhateverTheirTiming(t *testing.T) {
 func TestEmptyingALockstepPoolSkipsNothingForACapture(t *testing.T) {
 	for _, pending := range []bool{false, true} {
 		r := newRig(t, shortWaits)
-		p, own := r.gpPool("p", alloc.Lockstep()), r.DefaultStream()
+		p, own := r.mustPool("p", alloc.Lockstep()), r.DefaultStream()
 		if pending {
 			own = r.stream()
 		}
-		b := r.gpAlloc(p, gpWhole, own)
+		b := r.mustAllocIn(p, whole, own)
 		require.NoError(t, r.RecordStream(b, nil))
 
 		// Another goroutine's capture, on a stream made elsewhere, silences the default stream.
@@ -115,8 +115,8 @@ func TestEmptyingALockstepPoolSkipsNothingForACapture(t *testing.T) {
 
 func TestLockstepFreesComeBackAtFixedPoints(t *testing.T) {
 	r := newRig(t, shortWaits)
-	p, s := r.gpPool("p", alloc.Lockstep(), alloc.PoolLimit(3*gpWhole)), r.stream()
-	take := func() alloc.Block { return r.gpAlloc(p, gpWhole, nil) }
+	p, s := r.mustPool("p", alloc.Lockstep(), alloc.PoolLimit(3*whole)), r.stream()
+	take := func() alloc.Block { return r.mustAllocIn(p, whole, nil) }
 	giveBack := func(b alloc.Block) { require.NoError(t, errors.Join(r.RecordStream(b, s), r.Free(b))) }
 
 	first := take()
@@ -127,7 +127,7 @@ func TestLockstepFreesComeBackAtFixedPoints(t *testing.T) {
 	giveBack(second)
 	assert.Equal(t, first.Ptr(), take().Ptr())
 	take()
-	assert.ErrorIs(t, errOf(p.Alloc(gpWhole, nil)), alloc.ErrBusy, "at the limit it waits for all")
+	assert.ErrorIs(t, errOf(p.Alloc(whole, nil)), alloc.ErrBusy, "at the limit it waits for all")
 	release()
 	assert.Equal(t, second.Ptr(), take().Ptr())
 }

@@ -18,8 +18,8 @@ import (
 	"github.com/segalloc/segalloc/device/sim"
 )
 
-// gpMeddler makes random calls on pools and graphs that other goroutines use too.
-type gpMeddler struct {
+// meddler makes random calls on pools and graphs that other goroutines use too.
+type meddler struct {
 	*rig
 	random *rand.Rand
 	pools  []*alloc.Pool
@@ -29,7 +29,7 @@ type gpMeddler struct {
 	live   []alloc.Block
 }
 
-func (m *gpMeddler) take(p *alloc.Pool) error {
+func (m *meddler) take(p *alloc.Pool) error {
 	b, err := p.Alloc(1+device.Size(m.random.Int64N(int64(KiB<<m.random.IntN(15)))), m.s)
 	if err != nil {
 		return err
@@ -38,7 +38,7 @@ func (m *gpMeddler) take(p *alloc.Pool) error {
 	return m.s.Copy(b, alloc.Block{})
 }
 
-func (m *gpMeddler) giveBack() error {
+func (m *meddler) giveBack() error {
 	if len(m.live) == 0 {
 		return nil
 	}
@@ -47,8 +47,8 @@ func (m *gpMeddler) giveBack() error {
 	return m.Free(b)
 }
 
-func (m *gpMeddler) record(*alloc.Graph) error {
-	b, err := m.Alloc(gpWhole, m.s)
+func (m *meddler) record(*alloc.Graph) error {
+	b, err := m.Alloc(whole, m.s)
 	if err != nil {
 		return err
 	}
@@ -58,7 +58,7 @@ func (m *gpMeddler) record(*alloc.Graph) error {
 	return errors.Join(err, m.s.Fill(b, 1), m.Free(b), m.giveBack())
 }
 
-func (m *gpMeddler) step() error {
+func (m *meddler) step() error {
 	ctx, p := context.Background(), m.pools[m.random.IntN(len(m.pools))]
 	switch m.random.IntN(16) {
 	case 0:
@@ -82,7 +82,7 @@ func (m *gpMeddler) step() error {
 			return errors.Join(q.Pause(ctx, alloc.KeepContents), q.Resume(ctx))
 		}
 	case 8:
-		w, err := m.Watch("comm", gpIdleWatcher{}, alloc.AllPools)
+		w, err := m.Watch("comm", idleWatcher{}, alloc.AllPools)
 		if err == nil {
 			w = m.watch.Swap(w)
 			w.Stop()
@@ -100,15 +100,15 @@ func (m *gpMeddler) step() error {
 // The simulator refuses a launch or a copy on memory that is gone, and a capture that was broken.
 func TestGraphsPausesAndCloseRaceUnderFaults(t *testing.T) {
 	for seed := range uint64(9) {
-		r := newRig(t, alloc.WithPolicy(alloc.Policy(seed%3)), alloc.WithLimit(10*gpWhole), alloc.WithTimeout(10*time.Second))
-		pools := []*alloc.Pool{r.DefaultPool(), r.gpPool("graphs"), r.gpPool("lockstep", alloc.Lockstep()), r.gpPool("lent", alloc.Lent()), r.HostPool()}
+		r := newRig(t, alloc.WithPolicy(alloc.Policy(seed%3)), alloc.WithLimit(10*whole), alloc.WithTimeout(10*time.Second))
+		pools := []*alloc.Pool{r.DefaultPool(), r.mustPool("graphs"), r.mustPool("lockstep", alloc.Lockstep()), r.mustPool("lent", alloc.Lent()), r.HostPool()}
 		var graph atomic.Pointer[alloc.Graph]
 		var watch atomic.Pointer[alloc.Watch]
 		var calls, steps atomic.Uint64
-		watch.Store(r.gpWatch())
-		var meddlers []*gpMeddler
+		watch.Store(r.mustWatch())
+		var meddlers []*meddler
 		for i := range uint64(4) {
-			meddlers = append(meddlers, &gpMeddler{rig: r, random: rand.New(rand.NewPCG(seed, i)), pools: pools, graph: &graph, watch: &watch, s: r.stream()})
+			meddlers = append(meddlers, &meddler{rig: r, random: rand.New(rand.NewPCG(seed, i)), pools: pools, graph: &graph, watch: &watch, s: r.stream()})
 		}
 		r.dev.Intercept(func(sim.Call) error {
 			runtime.Gosched()

@@ -88,7 +88,7 @@ func TestAtAnyLimitAnIdleSegmentIsReleasedRatherThanPinned(t *testing.T) {
 			r := newRigOf(t, device.GiB, alloc.WithPolicy(policy))
 			r.free(r.alloc(device.GiB)) // below this high, nothing is reclaimed to save memory
 			require.NoError(t, r.EmptyCache())
-			p, others := r.gpPool("p"), device.Size(2*MiB)
+			p, others := r.mustPool("p"), device.Size(2*MiB)
 			if poolLimit {
 				require.NoError(t, p.SetLimit(100*MiB))
 			} else {
@@ -97,9 +97,9 @@ func TestAtAnyLimitAnIdleSegmentIsReleasedRatherThanPinned(t *testing.T) {
 			taken, err := r.dev.Map(others)
 			require.NoError(t, err)
 
-			r.free(r.gpAlloc(p, 100*MiB, nil))
-			first := r.gpAlloc(p, 30*MiB, nil)
-			r.gpAlloc(p, 30*MiB, nil)
+			r.free(r.mustAllocIn(p, 100*MiB, nil))
+			first := r.mustAllocIn(p, 30*MiB, nil)
+			r.mustAllocIn(p, 30*MiB, nil)
 			r.free(first)
 			assert.NoError(t, errOf(p.Alloc(60*MiB, nil)), "%v, pool limit: %v", policy, poolLimit)
 			require.NoError(t, r.dev.Unmap(taken))

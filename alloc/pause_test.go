@@ -20,15 +20,15 @@ import (
 )
 
 func TestPauseGivesMemoryBackAndKeepsAddresses(t *testing.T) {
-	for contents, kept := range map[alloc.Contents]device.Size{alloc.KeepContents: gpWhole + 2*MiB, alloc.DiscardContents: 0} {
+	for contents, kept := range map[alloc.Contents]device.Size{alloc.KeepContents: whole + 2*MiB, alloc.DiscardContents: 0} {
 		r, ctx := newRig(t, torch), t.Context()
-		s, p := r.DefaultStream(), r.gpPool("p")
-		live, freedLater, idle := r.gpAlloc(p, gpWhole, nil), r.gpAlloc(p, KiB, nil), r.gpAlloc(p, 2*gpWhole, nil)
+		s, p := r.DefaultStream(), r.mustPool("p")
+		live, freedLater, idle := r.mustAllocIn(p, whole, nil), r.mustAllocIn(p, KiB, nil), r.mustAllocIn(p, 2*whole, nil)
 		r.free(idle)
 		var events []trace.Action
 		r.Subscribe(func(e trace.Event) {
 			if e.Addr == live.Ptr() {
-				assert.True(t, r.gpMapped(live))
+				assert.True(t, r.isMapped(live))
 				events = append(events, e.Action)
 			}
 		}, trace.SegmentAlloc, trace.SegmentFree)
@@ -43,42 +43,42 @@ func TestPauseGivesMemoryBackAndKeepsAddresses(t *testing.T) {
 		r.free(freedLater)
 		require.NoError(t, errors.Join(r.EmptyCache(), p.EmptyCache()))
 		assert.ErrorIs(t, p.Close(), alloc.ErrPaused)
-		assert.NotEqual(t, live.Ptr(), r.alloc(gpWhole).Ptr())
+		assert.NotEqual(t, live.Ptr(), r.alloc(whole).Ptr())
 
 		require.NoError(t, errors.Join(p.Resume(ctx), p.Resume(ctx), audit(r.Allocator), s.Fill(live, 1)))
 		assert.False(t, p.Paused())
 		assert.Equal(t, []trace.Action{trace.SegmentFree, trace.SegmentAlloc}, events)
 		assert.Zero(t, r.dev.Usage().HostBytes)
 		assert.Equal(t, 2, r.dev.Usage().Mappings, "the idle segments are gone")
-		r.gpAlloc(p, KiB, nil)
+		r.mustAllocIn(p, KiB, nil)
 	}
 }
 
 func TestPauseKeepsContentsAndGraphs(t *testing.T) {
 	for name, option := range map[string]alloc.Option{"plain": nil, "debug": alloc.WithDebug()} {
 		t.Run(name, func(t *testing.T) {
-			r, ctx := gpHostRig(t, option), t.Context()
-			s, weights := r.stream(), r.gpPool("weights")
-			in, hole, other := r.gpAlloc(weights, KiB, s), r.gpAlloc(weights, KiB, s), r.gpAlloc(weights, 3*KiB, s)
+			r, ctx := newHostRig(t, option), t.Context()
+			s, weights := r.stream(), r.mustPool("weights")
+			in, hole, other := r.mustAllocIn(weights, KiB, s), r.mustAllocIn(weights, KiB, s), r.mustAllocIn(weights, 3*KiB, s)
 			r.free(hole)
 			var out alloc.Block
-			g := r.gpCapture(s, nil, func(*alloc.Graph) {
-				r.gpScratch(2*MiB, s) // its segment is idle, and must come back
+			g := r.mustCapture(s, nil, func(*alloc.Graph) {
+				r.useScratch(2*MiB, s) // its segment is idle, and must come back
 				out = r.allocOn(KiB, s)
 				require.NoError(t, s.Copy(out, in))
 			})
-			release := r.gpStall(s)
+			release := r.stallStream(s)
 			require.NoError(t, errors.Join(s.Fill(in, 5), s.Fill(other, 6), r.Free(in)))
-			paused := gpAsync(func() error { return weights.Pause(ctx, alloc.KeepContents) })
-			gpUntil(t, weights.Paused)
+			paused := inBackground(func() error { return weights.Pause(ctx, alloc.KeepContents) })
+			waitUntil(t, weights.Paused)
 			release()
 			require.NoError(t, <-paused)
 			assert.ErrorIs(t, g.Launch(s), alloc.ErrPaused)
 			require.NoError(t, errors.Join(g.Pool().Pause(ctx, alloc.DiscardContents), weights.Resume(ctx)))
 			assert.ErrorIs(t, g.Launch(s), alloc.ErrPaused)
 			require.NoError(t, errors.Join(g.Pool().Resume(ctx), g.Launch(s)))
-			assert.True(t, r.gpHolds(s, out, 5), "the graph reads a block that had been freed")
-			assert.True(t, r.gpHolds(s, other, 6))
+			assert.True(t, r.holdsOnly(s, out, 5), "the graph reads a block that had been freed")
+			assert.True(t, r.holdsOnly(s, other, 6))
 			r.free(other)
 		})
 	}
@@ -96,28 +96,28 @@ func TestPauseWaitsForWorkInFlight(t *testing.T) {
 			return pin.Release
 		}, "all-reduce"},
 		"a copy on its way to the device": {func(r *rig, _ *alloc.Pool, b alloc.Block) func() {
-			reached, release := r.gpStallAt(sim.OpCopy)
-			filled := gpAsync(func() error { return r.DefaultStream().Fill(b, 1) })
+			reached, release := r.stallAt(sim.OpCopy)
+			filled := inBackground(func() error { return r.DefaultStream().Fill(b, 1) })
 			<-reached
 			return func() { release(); assert.NoError(r.t, <-filled) }
 		}, "stream 0x0"},
 		"a segment being mapped": {func(r *rig, p *alloc.Pool, _ alloc.Block) func() {
-			reached, release := r.gpStallAt(sim.OpMap)
-			allocated := gpAsync(func() error { return errOf(p.Alloc(gpWhole, nil)) })
+			reached, release := r.stallAt(sim.OpMap)
+			allocated := inBackground(func() error { return errOf(p.Alloc(whole, nil)) })
 			<-reached
 			return func() { release(); assert.NoError(r.t, <-allocated) }
 		}, "a driver call"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, torch, shortWaits)
-			p := r.gpPool("p")
-			b := r.gpAlloc(p, gpWhole, nil)
+			p := r.mustPool("p")
+			b := r.mustAllocIn(p, whole, nil)
 			finish := c.start(r, p, b)
 			err := p.Pause(t.Context(), alloc.DiscardContents)
 			assert.ErrorIs(t, err, alloc.ErrBusy)
 			assert.ErrorContains(t, err, c.culprit)
 			assert.False(t, p.Paused())
-			assert.True(t, r.gpMapped(b))
+			assert.True(t, r.isMapped(b))
 			finish()
 			require.NoError(t, p.Pause(t.Context(), alloc.DiscardContents))
 			assert.Zero(t, r.dev.Usage().Bytes)
@@ -126,10 +126,10 @@ func TestPauseWaitsForWorkInFlight(t *testing.T) {
 }
 
 func TestPauseRefusals(t *testing.T) {
-	r, ctx := newRig(t, torch, alloc.WithLimit(gpWhole)), t.Context()
-	lent, closed, emptied := r.gpPool("lent", alloc.Lent()), r.gpPool("closed"), r.gpPool("emptied")
-	r.free(r.gpAlloc(lent, gpWhole, nil))
-	r.alloc(gpWhole)
+	r, ctx := newRig(t, torch, alloc.WithLimit(whole)), t.Context()
+	lent, closed, emptied := r.mustPool("lent", alloc.Lent()), r.mustPool("closed"), r.mustPool("emptied")
+	r.free(r.mustAllocIn(lent, whole, nil))
+	r.alloc(whole)
 	require.NoError(t, errors.Join(closed.Close(), emptied.Pause(ctx, alloc.DiscardContents)))
 	cancelled, cancel := context.WithCancel(ctx)
 	cancel()
@@ -154,87 +154,87 @@ func TestPauseRefusals(t *testing.T) {
 
 func TestACancelledPauseSaysSo(t *testing.T) {
 	r := newRig(t)
-	p := r.gpPool("p")
+	p := r.mustPool("p")
 	r.hold(r.DefaultStream())
 	ctx, cancel := context.WithCancel(t.Context())
-	paused := gpAsync(func() error { return p.Pause(ctx, alloc.KeepContents) })
-	gpUntil(t, p.Paused)
+	paused := inBackground(func() error { return p.Pause(ctx, alloc.KeepContents) })
+	waitUntil(t, p.Paused)
 	cancel()
 	assert.ErrorIs(t, <-paused, context.Canceled)
 	assert.False(t, p.Paused())
 }
 
-// gpFaulty is a device with real contents whose calls pass through a hook, as the simulator's do.
-type gpFaulty struct {
+// faultyDevice is a device with real contents whose calls pass through a hook, as the simulator's do.
+type faultyDevice struct {
 	*host.Device
 	hook            func(sim.Op) error
 	streams, chunks atomic.Int32
 }
 
-func (d *gpFaulty) via(op sim.Op, call func() error) error {
+func (d *faultyDevice) via(op sim.Op, call func() error) error {
 	if err := d.hook(op); err != nil {
 		return err
 	}
 	return call()
 }
 
-func (d *gpFaulty) Unmap(p device.Ptr) error {
+func (d *faultyDevice) Unmap(p device.Ptr) error {
 	return d.via(sim.OpUnmap, func() error { return d.Device.Unmap(p) })
 }
 
-func (d *gpFaulty) Evict(p device.Ptr) error {
+func (d *faultyDevice) Evict(p device.Ptr) error {
 	return d.via(sim.OpEvict, func() error { return d.Device.Evict(p) })
 }
 
-func (d *gpFaulty) Restore(p device.Ptr) error {
+func (d *faultyDevice) Restore(p device.Ptr) error {
 	return d.via(sim.OpRestore, func() error { return d.Device.Restore(p) })
 }
 
-func (d *gpFaulty) MapHost(size device.Size) (p device.Ptr, err error) {
+func (d *faultyDevice) MapHost(size device.Size) (p device.Ptr, err error) {
 	err = d.via(sim.OpMapHost, func() error { d.chunks.Add(1); p, err = d.Device.MapHost(size); return err })
 	return p, err
 }
 
-func (d *gpFaulty) UnmapHost(p device.Ptr) error {
+func (d *faultyDevice) UnmapHost(p device.Ptr) error {
 	return d.via(sim.OpUnmapHost, func() error { d.chunks.Add(-1); return d.Device.UnmapHost(p) })
 }
 
-func (d *gpFaulty) NewEvent() (e device.Event, err error) {
+func (d *faultyDevice) NewEvent() (e device.Event, err error) {
 	err = d.via(sim.OpNewEvent, func() error { e, err = d.Device.NewEvent(); return err })
 	return e, err
 }
 
-func (d *gpFaulty) NewStream() (s device.Stream, err error) {
+func (d *faultyDevice) NewStream() (s device.Stream, err error) {
 	err = d.via(sim.OpNewStream, func() error { d.streams.Add(1); s, err = d.Device.NewStream(); return err })
-	return gpFaultyStream{s, d}, err
+	return faultyStream{s, d}, err
 }
 
-type gpFaultyStream struct {
+type faultyStream struct {
 	device.Stream
-	dev *gpFaulty
+	dev *faultyDevice
 }
 
-func (s gpFaultyStream) Copy(dst, src device.Ptr, n device.Size) error {
+func (s faultyStream) Copy(dst, src device.Ptr, n device.Size) error {
 	return s.dev.via(sim.OpCopy, func() error { return s.Stream.Copy(dst, src, n) })
 }
 
-func (s gpFaultyStream) Synchronize(ctx context.Context) error {
+func (s faultyStream) Synchronize(ctx context.Context) error {
 	return s.dev.via(sim.OpSynchronize, func() error { return s.Stream.Synchronize(ctx) })
 }
 
-func (s gpFaultyStream) Close() error {
+func (s faultyStream) Close() error {
 	return s.dev.via(sim.OpCloseStream, func() error { s.dev.streams.Add(-1); return s.Stream.Close() })
 }
 
-// gpFaultyCycle pauses and resumes a pool while the calls from the nth on fail, count of them.
+// faultyCycle pauses and resumes a pool while the calls from the nth on fail, count of them.
 // It reports whether there was an nth.
-func gpFaultyCycle(t *testing.T, nth, count int, pauseAgain bool) (reached bool) {
+func faultyCycle(t *testing.T, nth, count int, pauseAgain bool) (reached bool) {
 	plain, err := host.Open(host.Config{})
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, plain.Close()) }()
 	var calls atomic.Int64
 	var healed atomic.Bool
-	dev := &gpFaulty{Device: plain, hook: func(sim.Op) error {
+	dev := &faultyDevice{Device: plain, hook: func(sim.Op) error {
 		if n := int(calls.Add(1)) - nth; n >= 0 && n < count && !healed.Load() {
 			return errInjected
 		}
@@ -243,9 +243,9 @@ func gpFaultyCycle(t *testing.T, nth, count int, pauseAgain bool) (reached bool)
 	a, err := alloc.New(dev, torch, alloc.WithTimeout(5*time.Second))
 	require.NoError(t, err)
 	r, ctx, s := &rig{Allocator: a, t: t}, t.Context(), a.DefaultStream()
-	p := r.gpPool("p", alloc.NoSplit())
-	blocks := []alloc.Block{r.gpAlloc(p, KiB, nil), r.gpAlloc(p, KiB, nil)}
-	r.free(r.gpAlloc(p, KiB, nil))
+	p := r.mustPool("p", alloc.NoSplit())
+	blocks := []alloc.Block{r.mustAllocIn(p, KiB, nil), r.mustAllocIn(p, KiB, nil)}
+	r.free(r.mustAllocIn(p, KiB, nil))
 	for i, b := range blocks {
 		blocks[i], _ = b.Slice(0, 8)
 		require.NoError(t, s.Fill(blocks[i], byte(i+1)))
@@ -276,7 +276,7 @@ func gpFaultyCycle(t *testing.T, nth, count int, pauseAgain bool) (reached bool)
 	reached = int(calls.Load()) >= nth
 	healed.Store(true)
 	for i, b := range blocks {
-		assert.True(t, r.gpHolds(s, b, byte(i+1)))
+		assert.True(t, r.holdsOnly(s, b, byte(i+1)))
 	}
 	assert.Zero(t, dev.chunks.Load()+dev.streams.Load(), "the host copy has been given back")
 	require.NoError(t, a.Close())
@@ -291,7 +291,7 @@ func TestAFaultAtAnyCallOfPauseOrResumeLosesNothing(t *testing.T) {
 			for more := true; more; nth++ {
 				t.Run(fmt.Sprint(count, " from call ", nth, ", pause again ", pauseAgain), func(t *testing.T) {
 					more = false
-					more = gpFaultyCycle(t, nth, count, pauseAgain)
+					more = faultyCycle(t, nth, count, pauseAgain)
 				})
 			}
 			assert.Greater(t, nth, 15)
@@ -300,7 +300,7 @@ func TestAFaultAtAnyCallOfPauseOrResumeLosesNothing(t *testing.T) {
 }
 
 func TestPauseBoundsEachWaitAndNotTheirSum(t *testing.T) {
-	dev := &gpDeadlines{Device: newRig(t).dev}
+	dev := &deadlineDevice{Device: newRig(t).dev}
 	a, err := alloc.New(dev)
 	require.NoError(t, err)
 	require.NoError(t, errOf(a.Alloc(KiB, nil)))
@@ -309,46 +309,46 @@ func TestPauseBoundsEachWaitAndNotTheirSum(t *testing.T) {
 	require.NoError(t, a.Close())
 }
 
-// gpDeadlines notes when it pinned memory, and the deadline of the last wait on a stream that it made.
-type gpDeadlines struct {
+// deadlineDevice notes when it pinned memory, and the deadline of the last wait on a stream that it made.
+type deadlineDevice struct {
 	*sim.Device
 	pinned, deadline time.Time
 }
 
-func (d *gpDeadlines) MapHost(size device.Size) (device.Ptr, error) {
+func (d *deadlineDevice) MapHost(size device.Size) (device.Ptr, error) {
 	d.pinned = time.Now()
 	return d.Device.MapHost(size)
 }
 
-func (d *gpDeadlines) NewStream() (device.Stream, error) {
+func (d *deadlineDevice) NewStream() (device.Stream, error) {
 	s, err := d.Device.NewStream()
-	return gpDeadlineStream{s, d}, err
+	return deadlineStream{s, d}, err
 }
 
-type gpDeadlineStream struct {
+type deadlineStream struct {
 	device.Stream
-	dev *gpDeadlines
+	dev *deadlineDevice
 }
 
-func (s gpDeadlineStream) Synchronize(ctx context.Context) error {
+func (s deadlineStream) Synchronize(ctx context.Context) error {
 	s.dev.deadline, _ = ctx.Deadline()
 	return s.Stream.Synchronize(ctx)
 }
 
 func TestResumeWithoutRoomCanBeRetried(t *testing.T) {
 	for name, r := range map[string]*rig{
-		"at the limit": newRig(t, torch, alloc.WithLimit(2*gpWhole)), "device full": newRigOf(t, 2*gpWhole, torch),
+		"at the limit": newRig(t, torch, alloc.WithLimit(2*whole)), "device full": newRigOf(t, 2*whole, torch),
 	} {
-		p := r.gpPool("p")
-		r.gpAlloc(p, gpWhole, nil)
-		r.gpAlloc(p, gpWhole, nil)
+		p := r.mustPool("p")
+		r.mustAllocIn(p, whole, nil)
+		r.mustAllocIn(p, whole, nil)
 		require.NoError(t, p.Pause(t.Context(), alloc.KeepContents))
-		squatter := r.alloc(gpWhole)
+		squatter := r.alloc(whole)
 		var oom *alloc.OOMError
 		require.ErrorAs(t, p.Resume(t.Context()), &oom, name)
 		assert.Equal(t, alloc.OtherPools, oom.Reason, name)
 		assert.True(t, p.Paused())
-		assert.Equal(t, gpWhole, r.dev.Usage().Bytes)
+		assert.Equal(t, whole, r.dev.Usage().Bytes)
 		r.free(squatter)
 		require.NoError(t, p.Resume(t.Context()), "it empties the cache first")
 	}
@@ -357,8 +357,8 @@ func TestResumeWithoutRoomCanBeRetried(t *testing.T) {
 func TestClosingWhatIsPaused(t *testing.T) {
 	setUp := func(t *testing.T) (*rig, *alloc.Pool, alloc.Block) {
 		r := newRig(t)
-		p := r.gpPool("p")
-		return r, p, r.gpAlloc(p, gpWhole, nil)
+		p := r.mustPool("p")
+		return r, p, r.mustAllocIn(p, whole, nil)
 	}
 	clean := func(t *testing.T, r *rig) {
 		assert.Zero(t, r.dev.Usage().Mappings)
@@ -367,7 +367,7 @@ func TestClosingWhatIsPaused(t *testing.T) {
 	t.Run("the allocator", func(t *testing.T) {
 		r, p, _ := setUp(t)
 		require.NoError(t, p.Pause(t.Context(), alloc.KeepContents))
-		r.gpFail(sim.OpRestore)
+		r.failEvery(sim.OpRestore)
 		require.NoError(t, r.Close())
 		clean(t, r)
 		assert.ErrorIs(t, p.Resume(t.Context()), alloc.ErrClosed)
@@ -376,11 +376,11 @@ func TestClosingWhatIsPaused(t *testing.T) {
 	for _, op := range []sim.Op{sim.OpMapHost, sim.OpEvict, sim.OpRestore} {
 		t.Run("the allocator, during "+string(op), func(t *testing.T) {
 			r, p, _ := setUp(t)
-			reached, release := r.gpStallAt(op)
-			cycled := gpAsync(func() error { return errors.Join(p.Pause(t.Context(), alloc.KeepContents), p.Resume(t.Context())) })
+			reached, release := r.stallAt(op)
+			cycled := inBackground(func() error { return errors.Join(p.Pause(t.Context(), alloc.KeepContents), p.Resume(t.Context())) })
 			<-reached
-			closed := gpAsync(r.Close)
-			gpUntil(t, func() bool { return r.Stats().AllocatedBytes.All.Current == 0 })
+			closed := inBackground(r.Close)
+			waitUntil(t, func() bool { return r.Stats().AllocatedBytes.All.Current == 0 })
 			release()
 			require.NoError(t, <-closed)
 			<-cycled
@@ -402,7 +402,7 @@ func TestClosingWhatIsPaused(t *testing.T) {
 		r := newRig(t)
 		s := r.stream()
 		var out alloc.Block
-		g := r.gpCapture(s, nil, func(*alloc.Graph) { out = r.allocOn(MiB, s) })
+		g := r.mustCapture(s, nil, func(*alloc.Graph) { out = r.allocOn(MiB, s) })
 		require.NoError(t, errors.Join(g.Pool().Pause(t.Context(), alloc.KeepContents), r.Free(out), g.Close()))
 		clean(t, r)
 		assert.Len(t, r.Pools(), 1)
@@ -410,9 +410,9 @@ func TestClosingWhatIsPaused(t *testing.T) {
 }
 
 func TestPausesAndResumesTakeTurns(t *testing.T) {
-	r := gpHostRig(t)
-	p, s := r.gpPool("p"), r.DefaultStream()
-	b := r.gpAlloc(p, KiB, nil)
+	r := newHostRig(t)
+	p, s := r.mustPool("p"), r.DefaultStream()
+	b := r.mustAllocIn(p, KiB, nil)
 	require.NoError(t, s.Fill(b, 9))
 	var wg sync.WaitGroup
 	for range 3 {
@@ -423,5 +423,14 @@ func TestPausesAndResumesTakeTurns(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	assert.True(t, r.gpHolds(s, b, 9))
+	assert.True(t, r.holdsOnly(s, b, 9))
+}
+
+func TestCloseGivesBackAHostCopyThatAPoolCouldNot(t *testing.T) {
+	r := newRig(t)
+	p := r.mustPool("p")
+	b := r.mustAllocIn(p, MiB, nil)
+	require.NoError(t, errors.Join(p.Pause(t.Context(), alloc.KeepContents), r.Free(b)))
+	r.failEvery(sim.OpUnmapHost)
+	assert.ErrorIs(t, p.Close(), errInjected)
 }

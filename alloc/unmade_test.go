@@ -53,3 +53,12 @@ func TestNilZeroAndClosedReceiversDoNotPanic(t *testing.T) {
 		assert.ErrorIs(t, errOf(a.NewScope("x").Alloc(1, nil)), alloc.ErrInvalid)
 	}
 }
+
+func TestNoMethodOfANilOrZeroAllocatorPanics(t *testing.T) {
+	for method := range reflect.TypeFor[*alloc.Allocator]().Methods() {
+		if method.Name != "Inspect" && method.Name != "StreamCount" {
+			callWithZeros(t, (*alloc.Allocator)(nil), method.Name)
+			callWithZeros(t, new(alloc.Allocator), method.Name)
+		}
+	}
+}
