@@ -27,9 +27,10 @@ type Comm struct {
 	attachment *hooks.Attachment
 	name       string
 
-	revoked     atomic.Bool
-	interrupted atomic.Bool                    // a launch has failed
-	graphs      atomic.Pointer[[]*alloc.Graph] // that have captured its collectives; replaced, never changed
+	revoked      atomic.Bool
+	interrupted  atomic.Bool                    // a launch has failed
+	graphs       atomic.Pointer[[]*alloc.Graph] // that have captured its collectives; replaced, never changed
+	goneAtRevoke *[]*alloc.Graph                // graphs then, if all had ended; the hooks order its write before its read
 
 	mu         sync.Mutex
 	unfinished []*Work // oldest first

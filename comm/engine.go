@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
@@ -32,6 +33,13 @@ type Engine interface {
 	Close() error
 }
 
+// Abandoner is an [Engine] that cannot safely be destroyed if a graph with its
+// collectives still existed, or still ran, when it was revoked.
+type Abandoner interface {
+	// Abandon is then called in place of Abort. It reports whether it has left its own memory allocated.
+	Abandon() (leaked bool, err error)
+}
+
 // lastLook bounds the look at unfinished work before a revoke: a driver that is
 // blocked by the very hang being aborted must not hold the revoke up.
 const lastLook = 100 * time.Millisecond
@@ -55,20 +63,37 @@ func (t target) Busy() bool {
 func (t target) Revoke() error {
 	// Work that has finished by now has not failed.
 	looked := make(chan struct{})
+	var gone atomic.Pointer[[]*alloc.Graph]
 	go func() {
 		defer close(looked)
 		t.comm.pollAll()
-		_ = t.comm.destroyGraphs() // Abort tries again, and reports it
+		gone.Store(t.comm.endGraphs())
 	}()
 	ctx, cancel := context.WithTimeout(context.Background(), lastLook)
 	defer cancel()
 	_ = poll.Closed(ctx, looked)
 
 	t.comm.revoked.Store(true)
+	if t.comm.goneAtRevoke = gone.Load(); t.comm.goneAtRevoke != nil {
+		time.Sleep(graphNotice)
+	}
 	return t.Engine.Revoke()
 }
 
-func (t target) Abort() error { return errors.Join(t.comm.outliveGraphs(), t.Engine.Abort()) }
+func (t target) Abort() error {
+	c := t.comm
+	err := c.outliveGraphs()
+	abandoner, ok := t.Engine.(Abandoner)
+	if !ok || c.graphs.Load() == c.goneAtRevoke {
+		return errors.Join(err, t.Engine.Abort())
+	}
+	leaked, abandonErr := abandoner.Abandon()
+	if leaked {
+		c.alloc.Logger().Warn("a graph outlasted the revoke, so the communicator's own memory cannot be freed",
+			"communicator", c.name, "to_avoid", "set NCCL_GRAPH_REGISTER=0")
+	}
+	return errors.Join(err, abandonErr)
+}
 
 func (t target) Close() error {
 	if !t.Owned() { // it lives on, and so may the application's graphs

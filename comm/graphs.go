@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/poll"
@@ -52,6 +53,21 @@ func (c *Comm) destroyGraphs() error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// graphNotice is how long the driver gets to tell a communicator that its graphs are gone.
+// It does that from a thread of its own, and there is no way to wait for it.
+const graphNotice = 100 * time.Millisecond
+
+// endGraphs destroys ours. If that leaves none existing or running, it returns c.graphs.
+func (c *Comm) endGraphs() *[]*alloc.Graph {
+	all := c.graphs.Load()
+	if c.destroyGraphs() != nil || poll.For(lastLook/2, func() (bool, error) {
+		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !g.Destroyed() || g.Busy() }), nil
+	}) != nil {
+		return nil
+	}
+	return all
 }
 
 // outliveGraphs destroys ours, and waits for the rest. NCCL does not wait for them

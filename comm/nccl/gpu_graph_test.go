@@ -7,6 +7,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -120,6 +121,8 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				r.barrier()
 				require.NoError(r, c.Abort(r.Context()), "with the graphs still alive")
 				assert.ErrorIs(r, graphs[0].Launch(r.stream), comm.ErrAborted)
+				assert.NotContains(r, r.log(), leftover)
+				assert.Contains(r, r.log(), "Abort COMPLETE")
 			})
 		})
 	}
@@ -164,7 +167,46 @@ func TestGPUAnnouncedCapture(t *testing.T) {
 		r.onGPU(func() int32 { return driverCall[func(uintptr) int32](r, "cuGraphDestroy")(graph) })
 		require.NoError(r, g.Close())
 		require.NoError(r, c.Abort(r.Context()))
+		assert.NotContains(r, r.log(), leftover)
 	})
+}
+
+// Rank 0 launches a graph whose collective the peer never joins.
+func TestGPUAbortOfAHungGraph(t *testing.T) {
+	for _, register := range []string{"1", "0"} {
+		t.Run("NCCL_GRAPH_REGISTER_"+register, func(t *testing.T) {
+			t.Setenv("NCCL_GRAPH_REGISTER", register)
+			job(t, processes, func(r *rank) {
+				var before device.Size
+				for round, hang := range []bool{false, false, true, true, true} {
+					c, in, out := r.create(), r.alloc(chunk), r.alloc(chunk)
+					logged := len(r.log())
+					g, err := r.mem.Capture(r.stream, nil, func(*alloc.Graph) error { return r.sumThroughScratch(c, out, in) })
+					require.NoError(r, err)
+					require.NoError(r, errors.Join(g.Launch(r.stream), r.stream.Synchronize(r.Context())))
+					assert.Equal(r, r.shared, strings.Contains(r.log()[logged:], "IPC register buffer"), "zero copy in a graph")
+					r.barrier()
+					if hang && r.index == 0 {
+						require.NoError(r, g.Launch(r.stream))
+					}
+					if hang {
+						require.NoError(r, c.Abort(r.Context()))
+					} else {
+						require.NoError(r, c.Close(r.Context()))
+					}
+					r.free(in, out)
+					require.NoError(r, errors.Join(g.Close(), r.mem.EmptyCache()))
+					assert.Zero(r, r.mem.Stats().ReservedBytes.All.Current)
+					if after := r.available(); round > 0 {
+						r.note("hang %v: the GPU has %v less free", hang, before-after)
+						assert.True(r, after == before || hang && register == "1", "%v is lost", before-after)
+					}
+					before = r.available()
+				}
+				assert.NotContains(r, r.log(), leftover)
+			})
+		})
+	}
 }
 
 func TestGPUPause(t *testing.T) {

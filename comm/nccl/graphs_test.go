@@ -3,6 +3,8 @@ package nccl
 import (
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -119,4 +121,28 @@ func TestAbortDuringACaptureFailsIt(t *testing.T) {
 	<-r.comm.Done()
 	assert.ErrorIs(t, err, comm.ErrAborted)
 	assert.Zero(t, r.dev.Usage().Graphs)
+}
+
+func TestACommunicatorThatAGraphOutlastsIsNotFreed(t *testing.T) {
+	for _, c := range []struct {
+		running bool
+		setting string
+		freed   bool
+	}{{false, "", true}, {true, "", false}, {true, "1", false}, {true, "0", true}} {
+		t.Setenv("NCCL_GRAPH_REGISTER", c.setting)
+		r := newGraphRig(t)
+		g, err := r.Capture(r.stream, nil, r.reduce)
+		require.NoError(t, err)
+		if c.running {
+			release, revoke := r.stream.Raw().(*sim.Stream).Hold(), r.fake.api.revoke
+			r.fake.api.revoke = func(h Handle, flags int32) result {
+				release()
+				return revoke(h, flags)
+			}
+		}
+		require.NoError(t, g.Launch(r.stream))
+		require.NoError(t, r.comm.Abort(t.Context()))
+		assert.Empty(t, r.comm.Segments())
+		assert.Equal(t, c.freed, strings.Contains(fmt.Sprint(r.fake.script()), "abort"), "%+v", c)
+	}
 }

@@ -3,6 +3,8 @@ package nccl
 import (
 	"context"
 	"errors"
+	"os"
+	"strconv"
 	"sync"
 )
 
@@ -45,6 +47,21 @@ func (e *engine) Abort() error {
 		return nil
 	}
 	return e.abort()
+}
+
+// Abandon leaves a revoked communicator allocated. A capture adds its own reference to a
+// registration, and a revoke is NCCL's last look at which graphs are gone. An abort
+// would clean up the rest through state that it has freed, and crash.
+func (e *engine) Abandon() (leaked bool, err error) {
+	setting, parseErr := strconv.ParseInt(os.Getenv("NCCL_GRAPH_REGISTER"), 0, 64)
+	if !e.lib.CanRevoke() || parseErr == nil && setting == 0 {
+		return false, e.Abort()
+	}
+	if !e.end() {
+		return false, nil
+	}
+	e.siblings.leave()
+	return true, e.siblingErr
 }
 
 func (e *engine) abort() (err error) {
