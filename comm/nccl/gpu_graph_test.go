@@ -100,6 +100,8 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				assert.Positive(r, stats.DeviceAllocs, "segments mapped inside captures")
 				assert.Less(r, stats.ReservedBytes.All.Current, batches*(batches+1)*row/2, "under half of what separate pools would need")
 
+				// Ranks in one context: the driver may make a graph only while no collective waits on the GPU.
+				r.barrier()
 				value := byte(0)
 				for range 3 {
 					for i, g := range graphs {

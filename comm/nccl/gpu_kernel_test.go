@@ -113,6 +113,7 @@ func (r *rank) newChecker() *checker {
 		return driverCall[func(*uintptr, uintptr, string) int32](r, "cuModuleGetFunction")(&c.kernel, module, "check")
 	})
 	require.NoError(r, r.stream.Fill(c.wrong, 0))
+	c.run(tensor{}, tensor{}, 0) // loading it later could wait for a collective that waits for this rank
 	return c
 }
 
