@@ -54,7 +54,7 @@ func TestARequestThatDidNotFitIsNotThePeak(t *testing.T) {
 	for _, policy := range []alloc.Policy{alloc.Lean, alloc.Tight} {
 		r := newRigOf(t, device.GiB, alloc.WithPolicy(policy))
 		held := r.alloc(100 * MiB)
-		r.oom(1000 * MiB) // as a search for the largest batch does
+		assert.Equal(t, 1000*MiB, r.oom(1000*MiB).Requested) // as a search for the largest batch does
 		r.free(held)
 		for size := 120 * MiB; size <= 200*MiB; size += 20 * MiB {
 			r.free(r.alloc(size))
@@ -88,7 +88,7 @@ func TestAtAnyLimitAnIdleSegmentIsReleasedRatherThanPinned(t *testing.T) {
 			r := newRigOf(t, device.GiB, alloc.WithPolicy(policy))
 			r.free(r.alloc(device.GiB)) // below this high, nothing is reclaimed to save memory
 			require.NoError(t, r.EmptyCache())
-			p, others := r.mustPool("p"), device.Size(2*MiB)
+			p, others := r.mustPool("p"), 2*MiB
 			if poolLimit {
 				require.NoError(t, p.SetLimit(100*MiB))
 			} else {
