@@ -24,7 +24,8 @@ type thrift struct {
 	strain    int
 	looping   bool
 	extra     device.Size
-	outside   device.Size // of the device, and not ours, at the last grant
+	outside   device.Size // of the device, and not ours, at the last look
+	grants    int         // that have needed it
 }
 
 // grant works the leeway out anew after a reclaim or a hand-over, and passes it to the heaps.
@@ -52,12 +53,18 @@ func (m *miss) grant(costly bool) thrift {
 	return a.thrift
 }
 
+// remeasure is how many grants one look at the device's free memory serves. The call is slow, and the device may be idle during it.
+const remeasure = 16
+
 // measureOutside asks the device what others have taken, from the first leeway on. It takes a.mu.
 func (a *Allocator) measureOutside() {
 	a.mu.Lock()
-	matters := a.parent == nil && a.extra+a.outside != 0
+	due := false
+	if a.parent == nil && a.extra+a.outside != 0 {
+		due, a.grants = a.grants%remeasure == 0, a.grants+1
+	}
 	a.mu.Unlock()
-	if !matters {
+	if !due {
 		return
 	}
 	if available, err := a.dev.Available(); err == nil {

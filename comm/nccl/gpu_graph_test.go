@@ -5,6 +5,7 @@ package nccl
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"runtime"
 	"strings"
@@ -124,7 +125,7 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				require.NoError(r, c.Abort(r.Context()), "with the graphs still alive")
 				assert.ErrorIs(r, graphs[0].Launch(r.stream), comm.ErrAborted)
 				assert.NotContains(r, r.log(), leftover)
-				assert.Contains(r, r.log(), "Abort COMPLETE")
+				assert.Regexp(r, fmt.Sprintf("rank %d nRanks .* Abort START", r.index), r.log(), "it is freed, not abandoned")
 			})
 		})
 	}

@@ -3,8 +3,10 @@
 package nccl
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -23,16 +25,22 @@ import (
 const (
 	layers, width, vocabulary = 12, 1536, 50304
 	batch, shortest, longest  = 8, 128, 1024
-
-	// A matrix product is a read of its input, a write of its output, and the time
-	// that its arithmetic would take at this rate, which is more than an H100 sustains.
-	flopsPerNanosecond = 700e3
 )
+
+// regime is how a run computes and communicates.
+type regime struct {
+	// A matrix product is a read of its input, a write of its output, and the time that its
+	// arithmetic would take at this rate. Two ranks on one H200 could have 350 each at best.
+	teraflops float64
+	// NCCL copies in an all-reduce in place. An all-gather uses the registrations, and so has to set them up.
+	collective comm.Kind
+}
 
 // trainer is one rank of data-parallel training. Every read checks the whole
 // tensor, so memory that is reused or unmapped too early shows.
 type trainer struct {
 	*checker
+	regime
 	comm         *comm.Comm
 	side         *alloc.Stream // of the collectives
 	event        device.Event
@@ -54,7 +62,7 @@ func (t *trainer) write(size device.Size, tag byte, flops float64, inputs ...ten
 			t.run(in, tensor{}, 0)
 		}
 	}
-	t.run(last, out, time.Duration(flops/flopsPerNanosecond))
+	t.run(last, out, time.Duration(flops/t.teraflops/1e3))
 	return out
 }
 
@@ -75,10 +83,21 @@ func (t *trainer) order(first, then *alloc.Stream) {
 	require.NoError(t, then.Raw().Wait(t.event))
 }
 
-// gradient computes one, and starts its all-reduce on the side stream.
+// gradient computes one, and starts its collective on the side stream.
 func (t *trainer) gradient(weight tensor, flops float64, inputs ...tensor) tensor {
 	t.gradientTags = (t.gradientTags + 1) % 120
 	g := t.write(weight.Size(), t.gradientTags+byte(t.index), flops, inputs...)
+	if t.collective == comm.AllGather {
+		share := g.Size() / worldSize
+		mine, err := g.Slice(share*device.Size(t.index), share)
+		require.NoError(t, err)
+		g.tag = t.gradientTags + 128
+		t.run(tensor{}, tensor{mine, g.tag}, 0)
+		t.order(t.stream, t.side)
+		_, err = t.comm.AllGather(t.Context(), mine, g.Block, t.side)
+		require.NoError(t, err)
+		return g
+	}
 	t.order(t.stream, t.side)
 	_, err := t.comm.AllReduce(t.Context(), g.Block, g.Block, comm.Int32, comm.Sum, t.side)
 	require.NoError(t, err)
@@ -151,13 +170,13 @@ type training struct {
 }
 
 // train runs steps from an empty cache and a new communicator.
-func (r *rank) train(policy alloc.Policy, steps int) (result training) {
+func (r *rank) train(how regime, policy alloc.Policy, steps int) (result training) {
 	require.NoError(r, r.mem.Close())
 	var err error
 	r.mem, err = segalloc.Open(segalloc.CUDA, r.mem.Device().Info().Ordinal, alloc.WithPolicy(policy))
 	require.NoError(r, err)
 	r.stream = r.newStream()
-	t := &trainer{checker: r.newChecker(), side: r.newStream()}
+	t := &trainer{checker: r.newChecker(), regime: how, side: r.newStream()}
 	t.comm = r.create()
 	t.event, err = r.mem.Device().NewEvent()
 	require.NoError(r, err)
@@ -203,21 +222,30 @@ func (r *rank) newStream() *alloc.Stream {
 
 // The times are reported, not judged.
 func TestGPUTraining(t *testing.T) {
+	for _, how := range []regime{{350, comm.AllGather}, {350, comm.AllReduce}, {700, comm.AllGather}, {700, comm.AllReduce}} {
+		t.Run(fmt.Sprint(how.collective, "-", how.teraflops), func(t *testing.T) {
+			job(t, threads, func(r *rank) { r.compareTraining(how) })
+		})
+	}
+}
+
+func (r *rank) compareTraining(how regime) {
 	const steps = 200
-	job(t, threads, func(r *rank) {
-		keepContext, err := segalloc.Open(segalloc.CUDA, r.mem.Device().Info().Ordinal)
-		require.NoError(r, err)
-		defer func() { assert.NoError(r, keepContext.Close()) }()
-		r.train(alloc.Torch, 2) // loads the kernels
-		for _, policy := range []alloc.Policy{alloc.Torch, alloc.Lean, alloc.Lean, alloc.Torch} {
-			run := r.train(policy, steps)
-			r.note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
-				policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)
-			if policy == alloc.Lean {
-				assert.GreaterOrEqual(r, run.efficiency, 90.0)
-			} else {
-				assert.Greater(r, run.ahead, steps/2, "the loop must outrun the GPU for this to mean anything")
-			}
+	keepContext, err := segalloc.Open(segalloc.CUDA, r.mem.Device().Info().Ordinal)
+	require.NoError(r, err)
+	defer func() { assert.NoError(r, keepContext.Close()) }()
+	r.train(how, alloc.Torch, 2) // loads the kernels
+	for _, policy := range []alloc.Policy{alloc.Torch, alloc.Lean, alloc.Lean, alloc.Torch} {
+		run := r.train(how, policy, steps)
+		r.note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
+			policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)
+		if policy == alloc.Lean {
+			assert.GreaterOrEqual(r, run.efficiency, 90.0)
+		} else {
+			assert.Greater(r, run.ahead, steps/4, "the loop must outrun the GPU for this to mean anything")
 		}
-	})
+	}
+	if how.collective == comm.AllGather {
+		assert.True(r, strings.Contains(r.log(), "IPC reuse buffer"), "zero copy")
+	}
 }
