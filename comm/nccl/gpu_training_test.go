@@ -251,6 +251,6 @@ func (r *rank) compareTraining(how regime) {
 		}
 	}
 	if how.collective == comm.AllGather {
-		assert.True(r, strings.Contains(r.log(), "IPC reuse buffer"), "zero copy")
+		assert.Positive(r, strings.Count(r.log(), "IPC reuse buffer"), "zero copy")
 	}
 }
