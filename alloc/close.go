@@ -29,7 +29,7 @@ func (a *Allocator) Close() error {
 			return nil
 		})
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
+	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
 	var left obstacles
 	a.dismantle(ctx, &left)

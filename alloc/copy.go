@@ -32,13 +32,17 @@ func (s *Stream) enqueueWithGo(b Block, n int, f func() error) error {
 		case device.Size(n) > b.size:
 			return errNoFit(device.Size(n), b)
 		case b.onHost():
-			return fmt.Errorf("alloc: %w: %v is host memory; see Allocator.Bytes", ErrInvalid, b)
+			return errOnHost(b)
 		}
 		return f()
 	}, b)
 }
 
 func (b Block) onHost() bool { return b.node != nil && b.node.heap.alloc.parent != nil }
+
+func errOnHost(b Block) error {
+	return fmt.Errorf("alloc: %w: %v is host memory; see Allocator.Bytes", ErrInvalid, b)
+}
 
 func errNoFit(n device.Size, b Block) error {
 	return fmt.Errorf("alloc: %w: %d bytes do not fit in %v", ErrInvalid, n, b)
@@ -77,7 +81,7 @@ func (s *Stream) Copy(dst, src Block) error {
 func (s *Stream) Fill(dst Block, value byte) error {
 	return s.enqueue(func() error {
 		if dst.onHost() {
-			return fmt.Errorf("alloc: %w: %v is host memory; see Allocator.Bytes", ErrInvalid, dst)
+			return errOnHost(dst)
 		}
 		return s.raw.Fill(dst.ptr, value, dst.size)
 	}, dst)

@@ -27,7 +27,7 @@ func (a *Allocator) emptyCache(chosen poolFilter) error {
 	if err := a.checkOpen(); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
+	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
 
 	// Frees made from here on are not waited for, or a busy program could keep this going.

@@ -155,7 +155,7 @@ func (m *miss) donors() poolFilter {
 // squeeze releases all it can and tries again, until nothing is in flight any
 // more or the timeout ends. It leaves in left what stood in the way.
 func (m *miss) squeeze(left *obstacles) (done bool, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), m.config.timeout)
+	ctx, cancel := m.bounded(context.Background())
 	defer cancel()
 	alive, races := answered{}, 0
 	waitOut(ctx, left, func(now *obstacles) {
@@ -198,7 +198,7 @@ func (a *Allocator) releases() (finished uint64, underWay int) {
 // If releases are failing, only the last counts.
 func (a *Allocator) loosenedSince(donors poolFilter, unmaps uint64, failing bool) bool {
 	idle := 0
-	for _, c := range a.idleSegments(donors) {
+	for _, c := range a.listIdle(donors) {
 		if !c.timeline().skips(c.since) {
 			idle++
 		}

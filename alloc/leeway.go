@@ -43,13 +43,15 @@ func (m *miss) grant(costly bool) thrift {
 	var forLoops device.Size
 	for _, h := range a.heaps {
 		// Near a limit, a loop keeps reclaiming.
-		if l := h.loop; l != nil && (h == m.heap || !l.lapsed(h.clock)) && l.extra(a.mostLive) <= stake {
-			forLoops = max(forLoops, l.extra(a.mostLive))
+		if l := h.loop; l != nil && (h == m.heap || !l.lapsed(h.clock)) {
+			if extra := l.extra(a.mostLive); extra <= stake {
+				forLoops = max(forLoops, extra)
+			}
 		}
 	}
 	a.looping = forLoops > 0
 	a.extra = max(forLoops, min(a.mostLive/strainShare*device.Size(a.strain), stake))
-	a.passOnLeeway()
+	a.passOnLeeway(stake)
 	return a.thrift
 }
 
@@ -84,10 +86,10 @@ const stakeShare = 8
 func (a *Allocator) stake() device.Size { return max(a.attainable()-a.mostLive, 0) / stakeShare }
 
 // passOnLeeway gives it to the heaps that can afford it under their pools' limits. It needs every lock.
-func (a *Allocator) passOnLeeway() {
+func (a *Allocator) passOnLeeway(most device.Size) {
 	for _, h := range a.heaps {
 		h.leeway = leeway{}
-		if stake := min(a.stake(), (h.pool.ceiling()-h.pool.mostLive)/stakeShare); h.pool.learns() && a.extra <= stake {
+		if stake := min(most, (h.pool.ceiling()-h.pool.mostLive)/stakeShare); h.pool.learns() && a.extra <= stake {
 			h.leeway = leeway{a.extra, stake}
 		}
 	}

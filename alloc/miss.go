@@ -48,10 +48,6 @@ func (h *heap) allocSlow(size device.Size, l *label) (Block, error) {
 		m.note = &note{label: l, stack: trace.Callers()}
 	}
 	m.measure(size)
-	if a.debug == nil {
-		err := m.serve()
-		return m.block, err
-	}
 	if err := m.serve(); err != nil || m.suspect == nil {
 		return m.block, err
 	}

@@ -157,10 +157,8 @@ func (p *Pool) markPaused() error {
 				return fmt.Errorf("%w: a graph has captured a collective of %q on %v, which must keep its memory for as long as that communicator exists", ErrBusy, k.watch.name, seg.Segment)
 			}
 		}
-		for _, l := range seg.leases {
-			if l.state.Load() == leaseAbandoned {
-				return abandoned(seg, l.watch)
-			}
+		if by := seg.abandonedBy(); by != nil {
+			return abandoned(seg, by)
 		}
 		for n := seg.first; n != nil; n = n.next {
 			if n.borrowed && n.state == snapshot.Allocated {

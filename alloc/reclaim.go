@@ -94,11 +94,9 @@ func (m *miss) wait(look func(*obstacles)) (ended bool) {
 // releasable returns the idle segments that may go to keep the peak low: largest first, then newest.
 func (a *Allocator) releasable() []candidate {
 	a.reapAll((*Pool).thrifty, new(obstacles))
-	idle := a.idleSegments((*Pool).thrifty)
+	idle := a.listIdle((*Pool).thrifty)
 	a.mu.Lock()
-	idle = slices.DeleteFunc(idle, func(c candidate) bool {
-		return slices.ContainsFunc(c.leases, func(l *Lease) bool { return l.state.Load() == leaseAbandoned })
-	})
+	idle = slices.DeleteFunc(idle, func(c candidate) bool { return c.abandonedBy() != nil })
 	a.mu.Unlock()
 	slices.SortFunc(idle, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(y.ID, x.ID)) })
 	return idle
@@ -115,11 +113,10 @@ func (m *miss) outwait(candidates []candidate) bool {
 // needed is mapped in the sizes that are needed now. Only those that are worth keeping
 // stay if they can. A loop keeps all it can, so that its segments converge.
 func (m *miss) reclaim(idle []candidate, excess device.Size) bool {
-	lean := m.heap.policy == Lean
 	m.mu.Lock()
-	t := m.thrift
+	before := m.thrift
 	m.mu.Unlock()
-	if early := t.withoutDraining(idle, excess); early != nil {
+	if early := before.withoutDraining(idle, excess); early != nil {
 		idle = early
 		m.outwait(idle)
 	} else if m.outwait(idle); m.stalled {
@@ -127,7 +124,8 @@ func (m *miss) reclaim(idle []candidate, excess device.Size) bool {
 		m.outwait(idle)
 	}
 	ready, _ := pastTheirStreams(idle, new(obstacles))
-	if t = (thrift{}); lean {
+	var t thrift // Tight gets no leeway
+	if m.heap.policy == Lean {
 		m.noteRepeat()
 		t = m.grant(m.stalled || m.parent != nil || slices.ContainsFunc(ready, func(c candidate) bool { return c.shared }))
 	}

@@ -39,11 +39,17 @@ func (h *heap) idleSegments(list []candidate) []candidate {
 	return list
 }
 
-// idleSegments lists those of the chosen pools: largest first, then oldest.
-func (a *Allocator) idleSegments(chosen poolFilter) (list []candidate) {
+// listIdle lists the idle segments of the chosen pools, in no particular order.
+func (a *Allocator) listIdle(chosen poolFilter) (list []candidate) {
 	for _, h := range a.allHeaps(chosen) {
 		list = h.idleSegments(list)
 	}
+	return list
+}
+
+// idleSegments is listIdle, largest first, then oldest.
+func (a *Allocator) idleSegments(chosen poolFilter) []candidate {
+	list := a.listIdle(chosen)
 	slices.SortFunc(list, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(x.ID, y.ID)) })
 	return list
 }
@@ -144,14 +150,25 @@ func (a *Allocator) heldBy(seg *segment, slow []*Watch) (w *Watch, forGood bool)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, l := range seg.leases {
-		switch state := l.state.Load(); {
-		case state == leaseAbandoned:
-			return l.watch, true
-		case state == leaseClaimed && slices.Contains(slow, l.watch):
+		if l.state.Load() == leaseClaimed && slices.Contains(slow, l.watch) {
 			w = l.watch
 		}
 	}
+	// Asked last, so that a lease that is abandoned meanwhile is seen by one look or the other.
+	if by := seg.abandonedBy(); by != nil {
+		return by, true
+	}
 	return w, false
+}
+
+// abandonedBy returns a watcher that will never let go of s, or nil. It needs a.mu.
+func (s *segment) abandonedBy() *Watch {
+	for _, l := range s.leases {
+		if l.state.Load() == leaseAbandoned {
+			return l.watch
+		}
+	}
+	return nil
 }
 
 func abandoned(seg *segment, by *Watch) error {

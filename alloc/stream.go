@@ -181,7 +181,7 @@ func (s *Stream) Close() error {
 		return err
 	}
 
-	ctx, cancel := context.WithTimeout(context.Background(), a.config.timeout)
+	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
 	if err := s.finish(ctx); err != nil {
 		return fmt.Errorf("alloc: closing a stream: %w", err)

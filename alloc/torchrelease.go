@@ -10,12 +10,15 @@ import (
 
 // collectGarbage releases the default pool's older idle segments, until what is reserved is under the threshold.
 func (m *miss) collectGarbage() {
+	if m.torch.GCThreshold == 0 {
+		return
+	}
 	p := m.DefaultPool()
 	m.mu.Lock()
 	ceiling, capturing := m.ceiling(), m.captures > 0
 	excess := m.reserved.All.Current - device.Size(m.torch.GCThreshold*float64(ceiling))
 	m.mu.Unlock()
-	if m.torch.GCThreshold == 0 || ceiling == unlimited || excess <= 0 || capturing {
+	if ceiling == unlimited || excess <= 0 || capturing {
 		return
 	}
 	idle := slices.DeleteFunc(m.idleSegments(p.is), func(c candidate) bool { return c.kind == small })

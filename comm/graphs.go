@@ -81,10 +81,8 @@ func (c *Comm) outliveGraphs() error {
 
 // blameGraphs adds the graphs that still exist to the error of a teardown that has not ended.
 func (c *Comm) blameGraphs(err error) error {
-	select {
-	case <-c.Done():
+	if err == nil || poll.IsClosed(c.Done()) {
 		return err
-	default:
 	}
 	var names []string
 	for _, g := range c.openGraphs() {
@@ -94,7 +92,7 @@ func (c *Comm) blameGraphs(err error) error {
 			names = append(names, g.String())
 		}
 	}
-	if err == nil || len(names) == 0 {
+	if len(names) == 0 {
 		return err
 	}
 	return fmt.Errorf("%w; it cannot end until the graphs that hold its collectives are destroyed: %s", err, strings.Join(names, ", "))

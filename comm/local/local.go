@@ -3,8 +3,8 @@
 //
 // It is strict where NCCL is silent: an operation fails if its memory is not
 // registered, or if the registration is of an earlier segment at that address.
-// Memory of a pool that a rank does not take is allowed if no rank takes its own.
-// That makes it the test of the hooks on machines without a GPU.
+// That makes it the test of the hooks on machines without a GPU. Memory of a pool
+// that the communicator does not take is allowed, if that is so on every rank.
 //
 // A collective blocks until every rank has called it, so give each rank its own
 // goroutine. Once one rank closes or aborts, the others' collectives fail.
