@@ -1,0 +1,98 @@
+// Package flight is the record of a device's recent collectives: the dump that a
+// failed group writes, and what the dumps of several ranks say about a hang.
+package flight
+
+import (
+	"time"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// Version is the format that this release writes.
+const Version = 1
+
+// Dump is what one device has issued lately, on all its groups.
+type Dump struct {
+	Version int       `json:"segalloc_flight"`
+	Time    time.Time `json:"time"`
+	Host    string    `json:"host"`
+	PID     int       `json:"pid"`
+	Device  string    `json:"device"` // such as "cuda:0"
+	// Recorder is random, and the same in every dump of one open device.
+	Recorder string `json:"recorder"`
+	Reason   string `json:"reason,omitempty"` // why it was written
+
+	// Groups holds those that are open, and those that Ops mentions.
+	Groups []Group `json:"groups"`
+	// Ops is in the order of issue. Dropped counts the earlier ones, which the ring has lost.
+	Ops     []Op   `json:"ops"`
+	Dropped uint64 `json:"dropped"`
+}
+
+// Group is one rank's view of a group.
+type Group struct {
+	ID   string `json:"id"`             // the same on all its ranks
+	Name string `json:"name,omitempty"` // the user's
+	Rank int    `json:"rank"`
+	// Members gives each rank's number in the job. Where that is not known, it counts from 0.
+	Members []int `json:"members"`
+	// Unordered says that its operations do not wait for those of other groups, nor theirs for its.
+	Unordered bool `json:"unordered,omitempty"`
+
+	// Collectives counts those issued. Sent and Received count the point-to-point operations, by peer rank.
+	Collectives uint64         `json:"collectives"`
+	Sent        map[int]uint64 `json:"sent,omitempty"`
+	Received    map[int]uint64 `json:"received,omitempty"`
+
+	Closed  bool   `json:"closed,omitempty"` // in good order
+	Failure string `json:"failure,omitempty"`
+}
+
+// State is how far an operation got.
+type State string
+
+// The states.
+const (
+	Launching State = "launching" // the call to the engine has not returned
+	Enqueued  State = "enqueued"  // on the device, and not seen to end
+	Finished  State = "finished"
+	Failed    State = "failed"   // its launch failed, or it ended after the group had failed
+	Captured  State = "captured" // recorded in a graph, and not run
+)
+
+// The kinds of operation that are not collectives.
+const (
+	Send = "send"
+	Recv = "recv"
+	// Own is whatever an application enqueued itself, under the group's lock. It has no sequence number.
+	Own = "own"
+)
+
+// Op is one operation.
+type Op struct {
+	Group string `json:"group"` // its ID
+	// Kind is Send, Recv, Own, or a collective: all-reduce, all-gather, reduce-scatter,
+	// broadcast, reduce, gather, scatter, all-to-all, permute or barrier.
+	Kind string `json:"kind"`
+	// Sequence counts from 1 in each group: collectives apart from sends and receives.
+	Sequence uint64 `json:"sequence"`
+	// Peer is a rank of the group: the root, or the other end of a send or receive.
+	Peer *int `json:"peer,omitempty"`
+	// Turn says that this is the n-th send to Peer, or the n-th receive from it, from 1.
+	Turn uint64 `json:"turn,omitempty"`
+
+	// The ranks of a collective must agree on Kind, Peer and all of these. The two ends of a send must agree on Bytes.
+	Bytes        device.Size `json:"bytes"` // of one rank's share
+	Type         string      `json:"type,omitempty"`
+	Reduction    string      `json:"reduction,omitempty"`
+	Pairs        string      `json:"pairs,omitempty"`        // of a permute, as in "0>1 1>0"
+	Unregistered bool        `json:"unregistered,omitempty"` // a buffer is in a pool that the group does not take
+
+	// Step rises through the dump. Operations of one step may run side by side: they are
+	// one batch, or one step of a plan. A step starts when the one before has ended.
+	Step uint64 `json:"step"`
+
+	State    State         `json:"state"`
+	Issued   time.Time     `json:"issued"`
+	Duration time.Duration `json:"duration_ns,omitempty"` // on the device, if the group times its work
+}
