@@ -1,5 +1,7 @@
 package device
 
+import "time"
+
 // A back end may lack what is in this file. The allocator then refuses the
 // feature that needs it, with an error that matches [errors.ErrUnsupported].
 
@@ -49,6 +51,39 @@ type Graph interface {
 	// Close destroys the graph. Launches already enqueued still run. A second Close does nothing.
 	Close() error
 }
+
+// Timer is a [Device] that can time its work.
+type Timer interface {
+	// NewTimedEvent makes an event that notes when the work before it ends. It costs more to record.
+	NewTimedEvent() (Event, error)
+	// Elapsed returns the time between two such events. Both must have been recorded, and be done.
+	Elapsed(start, end Event) (time.Duration, error)
+}
+
+// Binder is a [Device] that must bind itself to the thread for each call, and can do so once for many.
+type Binder interface {
+	// Bind calls f on one thread. The Orderer is good there, until f returns.
+	Bind(f func(Orderer) error) error
+}
+
+// Orderer has [Event.Record] and [Stream.Wait].
+type Orderer interface {
+	Record(Event, Stream) error
+	Wait(Stream, Event) error
+}
+
+// Bind is [Binder.Bind] on a device that has it, and just calls f on any other.
+func Bind(d Device, f func(Orderer) error) error {
+	if b, ok := d.(Binder); ok {
+		return b.Bind(f)
+	}
+	return f(unbound{})
+}
+
+type unbound struct{}
+
+func (unbound) Record(e Event, s Stream) error { return e.Record(s) }
+func (unbound) Wait(s Stream, e Event) error   { return s.Wait(e) }
 
 // Process is a process that holds memory of a device.
 type Process struct {

@@ -2,6 +2,9 @@ package cuda
 
 import (
 	"structs"
+	"unsafe"
+
+	"github.com/ebitengine/purego"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/dylib"
@@ -23,11 +26,12 @@ type (
 )
 
 const (
-	success         result = 0
-	errInvalid      result = 1
-	errOutOfMemory  result = 2
-	errIllegalState result = 401
-	errNotReady     result = 600
+	success          result = 0
+	errInvalid       result = 1
+	errOutOfMemory   result = 2
+	errInvalidHandle result = 400
+	errIllegalState  result = 401
+	errNotReady      result = 600
 
 	attrHostPageTables attribute = 100
 	attrVirtualMemory  attribute = 102
@@ -136,6 +140,7 @@ type api struct {
 	eventDestroy  func(e eventID) result
 	eventRecord   func(e eventID, s device.StreamID) result
 	eventQuery    func(e eventID) result
+	eventElapsed  func(milliseconds *float32, start, end eventID) result
 
 	exchangeMode func(mode *captureMode) result
 	beginCapture func(s device.StreamID, mode captureMode) result
@@ -163,8 +168,6 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.canAccessPeer, "cuDeviceCanAccessPeer")
 	dylib.Bind(l, &a.retainContext, "cuDevicePrimaryCtxRetain")
 	dylib.Bind(l, &a.releaseContext, "cuDevicePrimaryCtxRelease_v2")
-	dylib.Bind(l, &a.pushContext, "cuCtxPushCurrent_v2")
-	dylib.Bind(l, &a.popContext, "cuCtxPopCurrent_v2")
 
 	dylib.Bind(l, &a.memoryInfo, "cuMemGetInfo_v2")
 	dylib.Bind(l, &a.granularity, "cuMemGetAllocationGranularity")
@@ -186,14 +189,11 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.streamDestroy, "cuStreamDestroy_v2")
 	dylib.Bind(l, &a.streamSync, "cuStreamSynchronize")
 	dylib.Bind(l, &a.streamContext, "cuStreamGetCtx")
-	dylib.Bind(l, &a.streamWait, "cuStreamWaitEvent")
 	dylib.Bind(l, &a.launchHost, "cuLaunchHostFunc")
 	dylib.Bind(l, &a.eventCreate, "cuEventCreate")
 	dylib.Bind(l, &a.eventDestroy, "cuEventDestroy_v2")
-	dylib.Bind(l, &a.eventRecord, "cuEventRecord")
-	dylib.Bind(l, &a.eventQuery, "cuEventQuery")
+	dylib.Bind(l, &a.eventElapsed, "cuEventElapsedTime")
 
-	dylib.Bind(l, &a.exchangeMode, "cuThreadExchangeStreamCaptureMode")
 	dylib.Bind(l, &a.beginCapture, "cuStreamBeginCapture_v2")
 	dylib.Bind(l, &a.endCapture, "cuStreamEndCapture")
 	dylib.Bind(l, &a.isCapturing, "cuStreamIsCapturing")
@@ -201,5 +201,23 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.graphLaunch, "cuGraphLaunch")
 	dylib.Bind(l, &a.graphDestroy, "cuGraphDestroy")
 	dylib.Bind(l, &a.execDestroy, "cuGraphExecDestroy")
+	a.bindFrequent(l)
 	return a, l.Err()
+}
+
+// bindFrequent binds, without reflection, the calls that every collective makes.
+func (a *api) bindFrequent(l *dylib.Library) {
+	outcome := func(r, _, _ uintptr) result { return result(r) }
+	push, pop, exchange := l.Find("cuCtxPushCurrent_v2"), l.Find("cuCtxPopCurrent_v2"), l.Find("cuThreadExchangeStreamCaptureMode")
+	record, query, wait := l.Find("cuEventRecord"), l.Find("cuEventQuery"), l.Find("cuStreamWaitEvent")
+	a.pushContext = func(c contextID) result { return outcome(purego.SyscallN(push, uintptr(c))) }
+	a.popContext = func(c *contextID) result { return outcome(purego.SyscallN(pop, uintptr(unsafe.Pointer(c)))) }
+	a.exchangeMode = func(m *captureMode) result { return outcome(purego.SyscallN(exchange, uintptr(unsafe.Pointer(m)))) }
+	a.eventRecord = func(e eventID, s device.StreamID) result {
+		return outcome(purego.SyscallN(record, uintptr(e), uintptr(s)))
+	}
+	a.eventQuery = func(e eventID) result { return outcome(purego.SyscallN(query, uintptr(e))) }
+	a.streamWait = func(s device.StreamID, e eventID, flags uint32) result {
+		return outcome(purego.SyscallN(wait, uintptr(s), uintptr(e), uintptr(flags)))
+	}
 }

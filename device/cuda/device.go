@@ -21,8 +21,8 @@ type Config struct {
 	Peers []int
 }
 
-// Device implements [device.Device], [device.Pager] and [device.Pinner] on a GPU.
-// Its streams implement [device.Capturer].
+// Device implements [device.Device], [device.Pager], [device.Pinner], [device.Timer]
+// and [device.Binder] on a GPU. Its streams implement [device.Capturer].
 type Device struct {
 	api       *api
 	gpu       gpu

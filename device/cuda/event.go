@@ -1,8 +1,10 @@
 package cuda
 
 import (
+	"cmp"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/segalloc/segalloc/device"
 )
@@ -40,22 +42,53 @@ type event struct {
 }
 
 // NewEvent implements [device.Device].
-func (d *Device) NewEvent() (device.Event, error) {
+func (d *Device) NewEvent() (device.Event, error) { return d.newEvent(eventDisableTiming) }
+
+// NewTimedEvent implements [device.Timer].
+func (d *Device) NewTimedEvent() (device.Event, error) { return d.newEvent(0) }
+
+func (d *Device) newEvent(flags uint32) (device.Event, error) {
 	e := &event{dev: d}
-	if err := d.call("cuEventCreate", func() result { return d.api.eventCreate(&e.id, eventDisableTiming) }); err != nil {
+	if err := d.call("cuEventCreate", func() result { return d.api.eventCreate(&e.id, flags) }); err != nil {
 		return nil, err
 	}
 	return e, nil
 }
 
-func (e *event) Record(s device.Stream) error {
-	st, ok := s.(*stream)
-	if !ok || st.dev != e.dev {
-		return fmt.Errorf("%v: %w: stream of another device", e.dev.info, device.ErrInvalid)
+// Elapsed implements [device.Timer].
+func (d *Device) Elapsed(start, end device.Event) (time.Duration, error) {
+	from, fromErr := d.ownEvent(start)
+	to, toErr := d.ownEvent(end)
+	if err := cmp.Or(fromErr, toErr); err != nil {
+		return 0, err
 	}
-	return e.life.use("event", func() error {
-		return st.call("cuEventRecord", func() result { return e.dev.api.eventRecord(e.id, st.id) })
+	var milliseconds float32
+	measure := func() error {
+		return d.call("cuEventElapsedTime", func() result {
+			if r := d.api.eventElapsed(&milliseconds, from.id, to.id); r != errNotReady && r != errInvalidHandle {
+				return r
+			}
+			return errInvalid
+		})
+	}
+	err := from.life.use("event", func() error {
+		if from == to {
+			return measure()
+		}
+		return to.life.use("event", measure)
 	})
+	return time.Duration(float64(milliseconds) * float64(time.Millisecond)), err
+}
+
+func (d *Device) ownEvent(e device.Event) (*event, error) {
+	if own, ok := e.(*event); ok && own.dev == d {
+		return own, nil
+	}
+	return nil, fmt.Errorf("%v: %w: event of another device", d.info, device.ErrInvalid)
+}
+
+func (e *event) Record(s device.Stream) error {
+	return e.dev.Do(func() error { return current{e.dev}.Record(e, s) })
 }
 
 func (e *event) Done() (done bool, err error) {

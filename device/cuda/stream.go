@@ -125,13 +125,7 @@ func (s *stream) Fill(dst device.Ptr, value byte, n device.Size) error {
 }
 
 func (s *stream) Wait(e device.Event) error {
-	ev, ok := e.(*event)
-	if !ok || ev.dev != s.dev {
-		return fmt.Errorf("%v: %w: event of another device", s.dev.info, device.ErrInvalid)
-	}
-	return ev.life.use("event", func() error {
-		return s.call("cuStreamWaitEvent", func() result { return s.dev.api.streamWait(s.id, ev.id, 0) })
-	})
+	return s.dev.Do(func() error { return current{s.dev}.Wait(s, e) })
 }
 
 // Synchronize polls an event, since cuStreamSynchronize cannot be cancelled.

@@ -1,6 +1,6 @@
 // Package devicetest is the conformance suite for implementations of [device.Device].
-// The tests of [device.Pager], [device.Pinner] and [device.Capturer] are skipped
-// on a back end that lacks them.
+// The tests of [device.Pager], [device.Pinner], [device.Timer] and [device.Capturer]
+// are skipped on a back end that lacks them.
 package devicetest
 
 import (
@@ -44,6 +44,9 @@ func Run(t *testing.T, b Backend) {
 		{"any goroutine may call", anyGoroutine},
 		{"another device's objects are refused", foreignObjects},
 		{"closed objects are refused", closedObjects},
+
+		{"bound calls order streams", boundCallsOrder},
+		{"timed events span the work between them", eventsTime},
 
 		{"evicting returns memory and keeps addresses", evictKeepsAddresses},
 		{"a restore that does not fit can be tried again", restoreRunsOut},

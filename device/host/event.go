@@ -3,6 +3,7 @@ package host
 import (
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/internal/capture"
@@ -14,10 +15,12 @@ type position struct {
 	recorded bool
 	after    *task               // the stream's last task, if it had any
 	mark     *capture.Mark[step] // set inside a capture
+	time     *time.Time          // of a timed event; read once after has ended
 }
 
 type event struct {
-	dev *Device
+	dev   *Device
+	timed bool
 
 	mu     sync.Mutex
 	at     position
@@ -43,8 +46,13 @@ func (e *event) Record(s device.Stream) error {
 	}
 	at := position{recorded: true}
 	err := stream.do(func() (err error) {
-		at.after = stream.tail()
 		at.mark, err = e.dev.captures.Record(stream.id)
+		if e.timed && at.mark == nil && err == nil {
+			now := new(time.Time)
+			at.time = now
+			stream.enqueue(func() error { *now = time.Now(); return nil })
+		}
+		at.after = stream.tail()
 		return err
 	})
 	if err != nil {
@@ -76,4 +84,34 @@ func (e *event) Close() error {
 	defer e.mu.Unlock()
 	e.closed = true
 	return nil
+}
+
+// NewTimedEvent implements [device.Timer].
+func (d *Device) NewTimedEvent() (device.Event, error) {
+	if err := d.checkOpen(); err != nil {
+		return nil, err
+	}
+	return &event{dev: d, timed: true}, nil
+}
+
+// Elapsed implements [device.Timer].
+func (d *Device) Elapsed(start, end device.Event) (time.Duration, error) {
+	var times [2]time.Time
+	for i, e := range []device.Event{start, end} {
+		own, ok := e.(*event)
+		if !ok || own.dev != d {
+			return 0, fmt.Errorf("%v: %w: event of another device", d.info, device.ErrInvalid)
+		}
+		at, err := own.position()
+		switch {
+		case err != nil:
+			return 0, err
+		case at.time == nil || !poll.IsClosed(at.after.done):
+			return 0, fmt.Errorf("%v: %w: the event is not timed, not recorded or not done", d.info, device.ErrInvalid)
+		case at.after.err != nil:
+			return 0, at.after.err
+		}
+		times[i] = *at.time
+	}
+	return times[1].Sub(times[0]), nil
 }

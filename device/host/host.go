@@ -27,7 +27,7 @@ type Config struct {
 	Multicast bool        // what Info reports
 }
 
-// Device implements [device.Device], [device.Pager] and [device.Pinner] on CPU memory.
+// Device implements [device.Device], [device.Pager], [device.Pinner] and [device.Timer] on CPU memory.
 type Device struct {
 	info       device.Info
 	standard   *Stream

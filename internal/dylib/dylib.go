@@ -30,6 +30,16 @@ func Bind[F any](l *Library, fn *F, name string) {
 	}
 }
 
+// Find returns the address of a C function, for [purego.SyscallN], which is several
+// times cheaper a call than what Bind makes. If there is none, Err reports it.
+func (l *Library) Find(name string) uintptr {
+	address, err := purego.Dlsym(l.handle, name)
+	if err != nil || address == 0 {
+		l.missing = append(l.missing, name)
+	}
+	return address
+}
+
 // BindOptional points *fn at a C function and reports whether there is one.
 func BindOptional[F any](l *Library, fn *F, name string) bool {
 	address, err := purego.Dlsym(l.handle, name)
@@ -40,7 +50,7 @@ func BindOptional[F any](l *Library, fn *F, name string) bool {
 	return true
 }
 
-// Err names the functions that Bind did not find.
+// Err names the functions that Bind and Find did not find.
 func (l *Library) Err() error {
 	if len(l.missing) > 0 {
 		return fmt.Errorf("the library lacks %v", l.missing)
