@@ -1,0 +1,59 @@
+package flight
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// Write writes the dump as one line of JSON. A Version of 0 is written as [Version].
+func (d *Dump) Write(w io.Writer) error {
+	if d == nil || w == nil {
+		return fmt.Errorf("flight: %w: no dump, or no writer", device.ErrInvalid)
+	}
+	stamped := *d
+	if stamped.Version == 0 {
+		stamped.Version = Version
+	}
+	out := json.NewEncoder(w)
+	out.SetEscapeHTML(false)
+	if err := out.Encode(stamped); err != nil {
+		return fmt.Errorf("flight: writing a dump: %w", err)
+	}
+	return nil
+}
+
+// WriteFile writes a file that only its owner can read, and makes its directory if
+// need be. The file appears whole or not at all, and replaces any that is there.
+func (d *Dump) WriteFile(path string) error {
+	if d == nil || path == "" {
+		return fmt.Errorf("flight: %w: no dump, or no path", device.ErrInvalid)
+	}
+	if err := replace(path, d.Write); err != nil {
+		return fmt.Errorf("flight: writing %s: %w", path, err)
+	}
+	return nil
+}
+
+func replace(path string, write func(io.Writer) error) error {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	f, err := os.CreateTemp(dir, ".flight-*.tmp")
+	if err != nil {
+		return err
+	}
+	if err = errors.Join(write(f), f.Sync(), f.Close()); err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(f.Name()))
+	}
+	return nil
+}
