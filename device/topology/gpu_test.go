@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -79,4 +80,28 @@ func TestGPUProcessesFindsAChild(t *testing.T) {
 	assert.Equal(t, filepath.Base(os.Args[0]), child.Name)
 	assert.GreaterOrEqual(t, child.Used, childHolds)
 	assert.Less(t, child.Used, parentHolds)
+}
+
+func TestGPUFabricAgreesWithNvidiaSMI(t *testing.T) {
+	info := hold(t, 2*device.MiB)
+	got, err := topology.Fabric(info)
+	require.NoError(t, err)
+	t.Log(got)
+
+	u := info.UUID
+	id := fmt.Sprintf("GPU-%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
+	out, err := exec.Command("nvidia-smi", "-q", "-i", id).Output()
+	if err != nil {
+		t.Skip("nothing to compare with: nvidia-smi: ", err)
+	}
+	fields := map[string]string{}
+	for line := range strings.Lines(string(out)) {
+		name, value, _ := strings.Cut(line, ":")
+		fields[strings.ToLower(strings.Join(strings.Fields(name), ""))] = strings.TrimSpace(value)
+	}
+	want := "no fabric"
+	if cluster := fields["clusteruuid"]; cluster != "N/A" && strings.Trim(cluster, "0-") != "" {
+		want = fmt.Sprintf("cluster %s, clique %s", cluster, fields["cliqueid"])
+	}
+	assert.Equal(t, want, got.String())
 }

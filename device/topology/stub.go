@@ -8,6 +8,8 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-func processes(device.Info) ([]device.Process, error) {
-	return nil, fmt.Errorf("%w: it needs a build for Linux with cgo", ErrNoNVML)
-}
+var errThisBuild = fmt.Errorf("%w: it needs a build for Linux with cgo", ErrNoNVML)
+
+func processes(device.Info) ([]device.Process, error) { return nil, errThisBuild }
+
+func fabric(device.Info) (device.Fabric, error) { return device.Fabric{}, errThisBuild }

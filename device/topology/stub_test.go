@@ -14,4 +14,7 @@ import (
 func TestThisBuildHasNoNVML(t *testing.T) {
 	_, err := topology.Processes(device.Info{UUID: [16]byte{1}})
 	assert.ErrorIs(t, err, topology.ErrNoNVML)
+	f, err := topology.Fabric(device.Info{UUID: [16]byte{1}})
+	assert.ErrorIs(t, err, topology.ErrNoNVML)
+	assert.Zero(t, f)
 }

@@ -17,6 +17,10 @@ var (
 	// ErrForeignPIDs means that NVML seems to number processes as another PID
 	// namespace does, so that this process cannot be told from the others.
 	ErrForeignPIDs = errors.New("NVML's process IDs are not this container's")
+	// ErrFabricNotReady means that the GPU has not yet registered with the fabric manager.
+	ErrFabricNotReady = errors.New("the NVLink fabric is not ready")
+	// ErrFabricFailed means that the GPU's registration with the fabric manager ended in an error.
+	ErrFabricFailed = errors.New("the GPU failed to join the NVLink fabric")
 )
 
 // Processes returns the other processes that hold memory on a GPU, the largest
@@ -28,3 +32,10 @@ var (
 // every process, without names: this one is among them. It cannot detect a host
 // ID that happens to equal this process's own.
 func Processes(info device.Info) ([]device.Process, error) { return processes(info) }
+
+// Fabric returns the multi-machine NVLink fabric that a GPU is in, for [device.Domains].
+// It is zero, with no error, where the GPU or its driver has no such fabric, and for a
+// MIG instance. It is also zero with any error, so a caller may go on within the machine.
+//
+// Only mocks of NVML have reported a fabric to it.
+func Fabric(info device.Info) (device.Fabric, error) { return fabric(info) }
