@@ -1,0 +1,24 @@
+// Package job starts the processes of a job, and keeps them in touch when some fail.
+//
+// [FromEnv] reads what a launcher has set. [Join] waits for every rank, and returns
+// a [Job], which is a comm.Link.
+//
+// # Structure
+//
+// Rank 0 hosts the rendezvous, and hands out every rank's address and a key. From
+// then on it is a rank like any other. Ranks send each other notes, one to a
+// connection. A note needs no handshake, so the kernel takes it in even for a
+// stopped process, and keeps it after the sender has gone. A rank drains those
+// notes before it draws a conclusion from silence.
+//
+// Each rank holds idle connections to about a dozen others. One that finds a port
+// closed, and no farewell among its notes, tells everyone of the death. No timeout
+// makes a rank dead, other than TCP's keep-alive.
+//
+// The lowest member gathers a meeting. With patience, another can take over: see
+// [Job.Meet] for the contract, and elect.go for why all agree.
+//
+// # Locks
+//
+// Job.mu guards all that notes change. No I/O is done and no callback runs under it.
+package job

@@ -1,0 +1,182 @@
+package job
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// A meeting with patience has no majority to rely on: one survivor is enough. It
+// relies instead on notes reaching stopped ranks. A leader, under a ballot above all it has heard of:
+//
+//	calls every member      then drains, and takes over the highest proposal that it finds
+//	proposes to every one   then drains, and steps down if it finds a higher ballot
+//	decides
+//
+// Each of two leaders writes to the other before it reads. So the earlier one sees
+// the call and does not decide, or the later one sees the proposal and repeats it.
+// Timeouts only choose who leads.
+
+// elect takes part in a meeting with patience, until it is over or this rank is left out.
+func (a *attendance) elect(ctx context.Context, deadline time.Time) error {
+	passed := map[int]bool{} // leaders that did not answer under this ballot
+	leader, ballot := a.members[0], 0
+	for {
+		var over, late bool
+		a.locked(func() {
+			if over, late = a.over(), a.leftOut(); a.m.ballot != ballot {
+				ballot = a.m.ballot
+				clear(passed)
+			}
+			if ctx.Err() == nil {
+				leader = a.leader(passed)
+			}
+		})
+		switch {
+		case over:
+			return nil
+		case late:
+			return a.late()
+		case ctx.Err() != nil:
+			return a.unfinished(ctx, leader)
+		case leader == a.env.Rank:
+			if err := a.lead(ctx, deadline); err != nil {
+				return err
+			}
+			continue
+		}
+		overdue := !time.Now().Before(deadline)
+		r, _ := a.send(ctx, leader, a.about(arriving, note{}), a.own)
+		a.heed(r)
+		if !r.Here && (overdue || r.Over) {
+			passed[leader] = true
+			continue
+		}
+		pause := time.Until(deadline)
+		if overdue {
+			pause = grace
+		}
+		wait, cancel := context.WithTimeout(ctx, pause)
+		a.await(wait, func() bool { return a.over() || a.leftOut() || a.m.ballot != ballot || a.fates[leader] != living })
+		cancel()
+	}
+}
+
+// leader returns the owner of the highest ballot, or else the lowest member that may lead. It needs a.mu.
+func (a *attendance) leader(passed map[int]bool) int {
+	able := func(r int) bool { return a.fates[r] == living && !passed[r] }
+	if owner := a.m.ballot % a.env.Size; a.m.ballot > 0 && able(owner) {
+		return owner
+	}
+	return a.members[slices.IndexFunc(a.members, able)] // this rank is always able
+}
+
+// leftOut needs a.mu.
+func (a *attendance) leftOut() bool { return a.m.offer != nil && !a.m.offer.Ranks.has(a.env.Rank) }
+
+func (a *attendance) late() error { return fmt.Errorf("%w: %s", ErrLate, a.name) }
+
+// unfinished is the error for a context that ended. Only a leader knows who came.
+func (a *attendance) unfinished(ctx context.Context, leader int) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if leader == a.env.Rank {
+		if missing := a.awaited(); missing != nil {
+			return absence{Missing: setOf(missing), Ending: endingOf(ctx)}.err(a.name)
+		}
+	}
+	return fmt.Errorf("job: %s, led by rank %d: %w", a.name, leader, ctx.Err())
+}
+
+// awaited returns the living members that have not come. It needs a.mu.
+func (a *attendance) awaited() (missing []int) {
+	for _, r := range a.m.lacks(a.members) {
+		if a.fates[r] == living {
+			missing = append(missing, r)
+		}
+	}
+	return missing
+}
+
+// lead tries for a decision under one ballot. It may return nil without one.
+func (a *attendance) lead(ctx context.Context, deadline time.Time) error {
+	var ballot int
+	a.locked(func() {
+		ballot = (a.m.ballot/a.env.Size+1)*a.env.Size + a.env.Rank
+		a.m.ballot = ballot
+	})
+	deposed := func() bool { return a.m.ballot != ballot || a.over() || a.leftOut() }
+	stillLeads := func() (yes bool) {
+		if a.drain(ctx) {
+			a.locked(func() { yes = !deposed() })
+		}
+		return yes && ctx.Err() == nil
+	}
+
+	settled := a.call(ctx, ballot)
+	if !stillLeads() {
+		return nil
+	}
+	var offer *note
+	if a.locked(func() { offer = a.m.offer }); offer == nil {
+		if settled { // its proposal never got here
+			return a.late()
+		}
+		wait, cancel := context.WithDeadline(ctx, deadline)
+		a.await(wait, func() bool { return deposed() || a.awaited() == nil })
+		cancel()
+		if !stillLeads() {
+			return nil
+		}
+		wait, cancel = context.WithTimeout(ctx, grace)
+		a.await(wait, func() bool { return a.m.loading == 0 }) // arrivals that the drain found
+		cancel()
+		a.locked(func() {
+			offer = &note{Ranks: setOf(slices.DeleteFunc(slices.Clone(a.members), func(r int) bool {
+				_, came := a.m.data[r]
+				return !came || a.fates[r] != living
+			}))}
+		})
+	}
+
+	ranks := offer.Ranks.list()
+	data, err := a.load(ctx, ranks)
+	if err != nil {
+		return err
+	}
+	proposal, all := a.about(proposing, note{Ballot: ballot, Ranks: offer.Ranks}), sharesOf(ranks, data)
+	a.hearOwn(proposal)
+	a.fanOut(a.members, func(to int) {
+		if proposal.Ranks.has(to) {
+			a.send(ctx, to, proposal, all)
+		} else {
+			a.send(ctx, to, proposal, nil)
+		}
+	})
+	if stillLeads() {
+		result := a.about(deciding, note{Ranks: proposal.Ranks})
+		a.decide(result)
+		a.tell(a.open, ranks, result, nil)
+	}
+	return nil
+}
+
+// call claims the lead, takes the data of those who are waiting, and reports whether any has finished.
+func (a *attendance) call(ctx context.Context, ballot int) (settled bool) {
+	a.fanOut(a.members, func(to int) {
+		r, _ := a.send(ctx, to, a.about(calling, note{Ballot: ballot}), nil)
+		a.heed(r)
+		a.locked(func() {
+			if settled = settled || r.Settled; r.Here {
+				a.m.data[to] = append([]byte{}, r.Data...)
+			}
+		})
+	})
+	return settled
+}
+
+func (a *attendance) hearOwn(n note) {
+	m, _ := a.hearMeeting(n)
+	a.takeShares(m, n, nil)
+}

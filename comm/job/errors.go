@@ -1,0 +1,91 @@
+package job
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/segalloc/segalloc/alloc"
+)
+
+var (
+	// ErrNoLauncher means that no launcher started this process. It can run alone: join Env{Size: 1}.
+	ErrNoLauncher = errors.New("job: not started by torchrun, srun, mpirun or segalloc launch")
+	// ErrRefused means that this rank does not belong to the job at the master's address.
+	ErrRefused = errors.New("job: turned away")
+	// ErrLate means that a meeting went ahead without this rank.
+	ErrLate = errors.New("job: the others met without this rank")
+	// ErrClosed means that this rank has left the job.
+	ErrClosed = errors.New("job: closed")
+)
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("job: %w: %s", alloc.ErrInvalid, fmt.Sprintf(format, args...))
+}
+
+// MissingError names the ranks for want of which Join or Meet failed. Each list ascends.
+// It wraps the context's error if a context ended the wait, this rank's or another's.
+type MissingError struct {
+	// Missing had not come. If the rank that gathers the others does not answer, it alone is named.
+	Missing    []int
+	Died, Left []int
+
+	during, detail string
+	cause          error
+}
+
+func (e *MissingError) Error() string {
+	if e == nil {
+		return "job: ranks are missing"
+	}
+	var parts []string
+	add := func(ranks []int, what string) {
+		if len(ranks) > 0 {
+			parts = append(parts, nameRanks(ranks)+" "+what)
+		}
+	}
+	add(e.Died, "died")
+	add(e.Left, "left")
+	add(e.Missing, "did not come")
+	text := "job: " + e.during + ": " + strings.Join(parts, "; ")
+	if e.detail != "" {
+		text += " (" + e.detail + ")"
+	}
+	if e.cause != nil {
+		text += ": " + e.cause.Error()
+	}
+	return text
+}
+
+func (e *MissingError) Unwrap() error {
+	if e == nil {
+		return nil
+	}
+	return e.cause
+}
+
+// nameRanks writes ascending ranks as "rank 3" or "ranks 1, 4-7", and cuts a long list short.
+func nameRanks(ranks []int) string {
+	const most = 16
+	if len(ranks) == 1 {
+		return "rank " + strconv.Itoa(ranks[0])
+	}
+	var runs []string
+	for len(ranks) > 0 && len(runs) < most {
+		n := 1
+		for n < len(ranks) && ranks[n] == ranks[0]+n {
+			n++
+		}
+		run := strconv.Itoa(ranks[0])
+		if n > 1 {
+			run += "-" + strconv.Itoa(ranks[n-1])
+		}
+		runs, ranks = append(runs, run), ranks[n:]
+	}
+	text := "ranks " + strings.Join(runs, ", ")
+	if len(ranks) > 0 {
+		text += fmt.Sprintf(" and %d more", len(ranks))
+	}
+	return text
+}

@@ -1,0 +1,100 @@
+package job
+
+import (
+	"cmp"
+	"strconv"
+	"strings"
+)
+
+// vars reads the environment, and keeps the first mistake that it finds there.
+// Each launcher's method returns the master's host and port too, empty where it has none.
+type vars struct {
+	getenv func(string) string
+	err    error
+}
+
+func (v *vars) get(name string) string { return strings.TrimSpace(v.getenv(name)) }
+func (v *vars) has(name string) bool   { return v.get(name) != "" }
+
+func (v *vars) fail(name, want string) {
+	if v.err == nil {
+		v.err = invalid("%s is %.80q, but must be %s", name, v.get(name), want)
+	}
+}
+
+func (v *vars) number(name string) int {
+	n, err := strconv.ParseUint(v.get(name), 10, 31)
+	if err != nil {
+		v.fail(name, "a whole number")
+	}
+	return int(n)
+}
+
+func (v *vars) numberOr(name string, otherwise int) int {
+	if !v.has(name) {
+		return otherwise
+	}
+	return v.number(name)
+}
+
+// torch reads torchrun's variables, which segalloc launch and others set too.
+func (v *vars) torch() (env Env, host, port string) {
+	env = Env{
+		Rank: v.number("RANK"), Size: v.number("WORLD_SIZE"),
+		LocalRank: v.numberOr("LOCAL_RANK", 0), LocalSize: v.numberOr("LOCAL_WORLD_SIZE", 0),
+	}
+	host, port = v.get("MASTER_ADDR"), v.get("MASTER_PORT")
+	switch {
+	case v.has("TORCHELASTIC_RUN_ID"): // launch removes it, so torchrun is the inner one
+		env.Launcher, env.ID = Torchrun, "torchrun/"+v.get("TORCHELASTIC_RUN_ID")+"/"+port
+		// Each machine counts only its own failures, so with several the counts differ.
+		// There, no worker starts until every agent has stopped its earlier ones.
+		if env.LocalSize == env.Size {
+			env.ID += "/" + v.get("TORCHELASTIC_RESTART_COUNT")
+		}
+		return env, host, "" // torchrun's store has MASTER_PORT
+	case v.has("SEGALLOC_LAUNCH_ID"):
+		env.Launcher, env.ID = Launch, "launch/"+v.get("SEGALLOC_LAUNCH_ID")
+		return env, host, v.get("SEGALLOC_LAUNCH_PORT")
+	}
+	env.Launcher, env.ID = Manual, "manual"
+	if v.inSlurmStep() {
+		env.ID += "/" + v.get("SLURM_JOB_ID")
+	}
+	return env, host, port
+}
+
+func (v *vars) openMPI() (env Env, host, port string) {
+	return Env{
+		Rank: v.number("OMPI_COMM_WORLD_RANK"), Size: v.number("OMPI_COMM_WORLD_SIZE"),
+		LocalRank: v.number("OMPI_COMM_WORLD_LOCAL_RANK"), LocalSize: v.number("OMPI_COMM_WORLD_LOCAL_SIZE"),
+		ID:       "mpirun/" + cmp.Or(v.get("PMIX_NAMESPACE"), v.get("OMPI_MCA_ess_base_jobid")),
+		Launcher: OpenMPI,
+	}, v.get("MASTER_ADDR"), v.get("MASTER_PORT")
+}
+
+// inSlurmStep reports whether srun started this task. A batch script and salloc's
+// shell have SLURM_PROCID and SLURM_NTASKS too, but no step or a reserved one.
+func (v *vars) inSlurmStep() bool {
+	const firstReserved = 0xfffffff0
+	step, err := strconv.ParseUint(v.get("SLURM_STEP_ID"), 10, 32)
+	return err == nil && step < firstReserved && v.has("SLURM_PROCID")
+}
+
+func (v *vars) slurm() (env Env, host, port string) {
+	env = Env{
+		Rank: v.number("SLURM_PROCID"), Size: v.number("SLURM_STEP_NUM_TASKS"), LocalRank: v.number("SLURM_LOCALID"),
+		ID:       "srun/" + v.get("SLURM_JOB_ID") + "." + v.get("SLURM_STEP_ID"),
+		Launcher: Slurm,
+	}
+	var ok bool
+	if env.LocalSize, ok = tasksOn(v.get("SLURM_STEP_TASKS_PER_NODE"), v.number("SLURM_NODEID")); !ok {
+		v.fail("SLURM_STEP_TASKS_PER_NODE", "counts such as 2(x3),1, with one for node SLURM_NODEID")
+	}
+	if host = v.get("MASTER_ADDR"); host == "" {
+		if host, ok = firstHost(v.get("SLURM_STEP_NODELIST")); !ok {
+			v.fail("SLURM_STEP_NODELIST", "a node list such as gpu[03-05,9],x")
+		}
+	}
+	return env, host, v.get("MASTER_PORT")
+}

@@ -1,0 +1,100 @@
+package job
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"io"
+
+	"github.com/segalloc/segalloc/comm"
+)
+
+// kind is what a note says.
+type kind string
+
+const (
+	watching   kind = "watch"    // keep this connection open
+	draining   kind = "drain"    // to oneself: answer when earlier notes have been read
+	leaving    kind = "leave"    // the sender is closing
+	mourning   kind = "died"     // Ranks have died
+	announcing kind = "announce" // Notice, for Group
+
+	arriving  kind = "arrive"  // the sender has come, with its data
+	quitting  kind = "quit"    // the sender wants to stop waiting, because of Failed
+	calling   kind = "call"    // the sender leads, under Ballot
+	proposing kind = "propose" // Ranks and their data, under Ballot
+	deciding  kind = "decide"  // the result is Ranks, or Failed
+)
+
+// A connection carries a pass, a note and its shares one way, and a receipt back.
+type (
+	note struct {
+		Kind    kind
+		Ranks   rankSet         `json:",omitzero"`
+		Group   digest          `json:",omitzero"`
+		Notice  *comm.PeerError `json:",omitzero"`
+		Meeting meetingID       `json:",omitzero"`
+		Terms   digest          `json:",omitzero"`
+		Ballot  int             `json:",omitzero"`
+		Failed  *absence        `json:",omitzero"`
+		Shares  int             `json:",omitzero"`
+	}
+	receipt struct {
+		Here    bool    `json:",omitzero"` // the receiver is in the meeting
+		Data    []byte  `json:",omitzero"` // its data, in answer to a call
+		Came    rankSet `json:",omitzero"` // in answer to a quit
+		Over    bool    `json:",omitzero"` // the receiver has the meeting's result, or is past it
+		Settled bool    `json:",omitzero"` // it has completed this meeting, or a later one of the key
+		Clash   bool    `json:",omitzero"` // it knows the meeting under other terms
+	}
+)
+
+// digest stands for a name of any length.
+type digest [2]uint64
+
+func digestOf(name string) digest {
+	sum := sha256.Sum256([]byte(name))
+	return digest{binary.BigEndian.Uint64(sum[:]), binary.BigEndian.Uint64(sum[8:])}
+}
+
+const passSize = 4 + sha256.Size
+
+// pass opens a connection: the sender's rank, and proof that it is of this job.
+func (j *Job) pass(from, to int) []byte {
+	sender := binary.BigEndian.AppendUint32(nil, uint32(from))
+	return append(sender, sign(j.key, "pass", sender, binary.BigEndian.AppendUint32(nil, uint32(to)))...)
+}
+
+// shares are members' data, encoded once for any number of receivers.
+type shares struct {
+	count int
+	bytes []byte
+}
+
+func sharesOf(ranks []int, data map[int][]byte) *shares {
+	s := &shares{count: len(ranks)}
+	for _, r := range ranks {
+		s.bytes = binary.BigEndian.AppendUint16(s.bytes, uint16(r))
+		s.bytes = binary.BigEndian.AppendUint16(s.bytes, uint16(len(data[r])))
+		s.bytes = append(s.bytes, data[r]...)
+	}
+	return s
+}
+
+func readShares(r io.Reader, count, size int) (map[int][]byte, error) {
+	data := map[int][]byte{}
+	for range min(count, size) {
+		var head [4]byte
+		if _, err := io.ReadFull(r, head[:]); err != nil {
+			return nil, err
+		}
+		rank, length := int(binary.BigEndian.Uint16(head[:])), binary.BigEndian.Uint16(head[2:])
+		if rank >= size || length > MaxData {
+			return nil, errGarbled
+		}
+		data[rank] = make([]byte, length)
+		if _, err := io.ReadFull(r, data[rank]); err != nil {
+			return nil, err
+		}
+	}
+	return data, nil
+}
