@@ -66,6 +66,7 @@ type Machine interface {
 	Driver() (version cuda.Version, gpus int, err error)
 	// GPU makes a segment on one, and reads back what it wrote there.
 	GPU(ctx context.Context, ordinal int) (info device.Info, available device.Size, err error)
+	Fabric(info device.Info) (device.Fabric, error)
 	NCCL() (Library, error)
 	// Probe runs an all-gather with one rank on each of the GPUs, and returns NCCL's log.
 	Probe(ctx context.Context, gpus []int) (log string, err error)
@@ -97,6 +98,7 @@ func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
 	}
 	r.add("driver", OK, fmt.Sprintf("CUDA %v; GPUs visible: %d", version, count), "")
 	var multicast, nvls bool
+	var infos []device.Info
 	for ordinal := range count {
 		name := fmt.Sprintf("GPU %d", ordinal)
 		info, available, err := m.GPU(ctx, ordinal)
@@ -107,7 +109,7 @@ func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
 			r.add(name, Failure, err.Error(), "Segments need CUDA's virtual memory management. Update the driver; on a vGPU, enable unified memory; check the compute mode with nvidia-smi.")
 		default:
 			r.add(name, OK, fmt.Sprintf("%s, %v free of %v; segments work", info.Name, available, info.Capacity), "")
-			working = append(working, ordinal)
+			working, infos = append(working, ordinal), append(infos, info)
 			multicast = multicast || info.Multicast
 			nvls = nvls || comm.MayUseNVLS(info)
 		}
@@ -121,6 +123,7 @@ func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
 	case len(working) > 0:
 		r.add("NVLS", OK, "there is no multicast, so communicators register all pools", "")
 	}
+	r.checkFabric(m, infos)
 	return working
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/cuda"
+	"github.com/segalloc/segalloc/device/topology"
 	"github.com/segalloc/segalloc/internal/doctor"
 )
 
@@ -20,7 +21,11 @@ type machine struct {
 	log                 string
 	multicast           bool
 	probed              []int
+	fabric              device.Fabric
+	fabricErr           error
 }
+
+func (m *machine) Fabric(device.Info) (device.Fabric, error) { return m.fabric, m.fabricErr }
 
 func (m *machine) Driver() (cuda.Version, int, error) { return 13000, len(m.gpus), m.driverErr }
 
@@ -84,5 +89,18 @@ func TestNVLS(t *testing.T) {
 	} {
 		t.Setenv("NCCL_NVLS_ENABLE", c.setting)
 		assert.Contains(t, doctor.Examine(t.Context(), &machine{gpus: []error{nil}, multicast: c.multicast}).String(), c.want)
+	}
+}
+
+func TestFabric(t *testing.T) {
+	for want, m := range map[string]machine{
+		"ok    fabric     no NVLink to other machines":    {},
+		"ok    fabric     GPU 0 is in cluster 01000000-":  {fabric: device.Fabric{Cluster: [16]byte{1}}},
+		"warn  fabric     the NVLink fabric is not ready": {fabricErr: topology.ErrFabricNotReady},
+		"skip  fabric     no NVML":                        {fabricErr: topology.ErrNoNVML},
+	} {
+		assert.NotContains(t, doctor.Examine(t.Context(), &m).String(), "fabric", "with no GPU")
+		m.gpus = []error{nil}
+		assert.Contains(t, doctor.Examine(t.Context(), &m).String(), want)
 	}
 }
