@@ -29,14 +29,19 @@ const (
 	success          result = 0
 	errInvalid       result = 1
 	errOutOfMemory   result = 2
+	errInvalidDevice result = 101
+	errNoPeerAccess  result = 217
 	errInvalidHandle result = 400
 	errIllegalState  result = 401
 	errNotReady      result = 600
+	errNotPermitted  result = 800
+	errNotSupported  result = 801
 
 	attrHostPageTables attribute = 100
 	attrVirtualMemory  attribute = 102
 	attrPosixHandles   attribute = 103
 	attrRDMA           attribute = 110
+	attrWideCounters   attribute = 122
 	attrFabricHandles  attribute = 128
 	attrMulticast      attribute = 132
 	attrHostNode       attribute = 134
@@ -57,6 +62,7 @@ const (
 	granularityRecommended = 1
 	streamNonBlocking      = 1
 	eventDisableTiming     = 2
+	waitAtLeast            = 0
 
 	streamLegacy    device.StreamID = 1
 	streamPerThread device.StreamID = 2
@@ -130,6 +136,13 @@ type api struct {
 	copyOnDevice func(dst, src device.Ptr, n device.Size, s device.StreamID) result
 	fill         func(dst device.Ptr, value uint8, n device.Size, s device.StreamID) result
 
+	exportFile   func(fd *int32, h physicalID, kind handleTypes, flags uint64) result
+	exportFabric func(handle *[64]byte, h physicalID, kind handleTypes, flags uint64) result
+	importFile   func(h *physicalID, fd uintptr, kind handleTypes) result
+	importFabric func(h *physicalID, handle *[64]byte, kind handleTypes) result
+	writeValue   func(s device.StreamID, p device.Ptr, value uint64, flags uint32) result // nil before CUDA 11.7
+	waitValue    func(s device.StreamID, p device.Ptr, value uint64, flags uint32) result // likewise
+
 	streamCreate  func(s *device.StreamID, flags uint32) result
 	streamDestroy func(s device.StreamID) result
 	streamSync    func(s device.StreamID) result
@@ -184,6 +197,13 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.download, "cuMemcpyDtoHAsync_v2")
 	dylib.Bind(l, &a.copyOnDevice, "cuMemcpyDtoDAsync_v2")
 	dylib.Bind(l, &a.fill, "cuMemsetD8Async")
+
+	dylib.Bind(l, &a.exportFile, "cuMemExportToShareableHandle")
+	dylib.Bind(l, &a.exportFabric, "cuMemExportToShareableHandle")
+	dylib.Bind(l, &a.importFile, "cuMemImportFromShareableHandle")
+	dylib.Bind(l, &a.importFabric, "cuMemImportFromShareableHandle")
+	dylib.BindOptional(l, &a.writeValue, "cuStreamWriteValue64_v2")
+	dylib.BindOptional(l, &a.waitValue, "cuStreamWaitValue64_v2")
 
 	dylib.Bind(l, &a.streamCreate, "cuStreamCreate")
 	dylib.Bind(l, &a.streamDestroy, "cuStreamDestroy_v2")

@@ -21,8 +21,8 @@ type Config struct {
 	Peers []int
 }
 
-// Device implements [device.Device], [device.Pager], [device.Pinner], [device.Timer]
-// and [device.Binder] on a GPU. Its streams implement [device.Capturer].
+// Device implements [device.Device], [device.Pager], [device.Pinner], [device.Timer],
+// [device.Binder] and [device.Sharer] on a GPU. Its streams implement [device.Capturer] and [device.Signaler].
 type Device struct {
 	api       *api
 	gpu       gpu
@@ -31,6 +31,7 @@ type Device struct {
 	form      form   // of device memory
 	hostForms []form // of pinned host memory, the best first
 	standard  *stream
+	counts    bool // its streams can set and wait for counters
 	coherent  bool // the GPU reads Go memory directly, so the driver need not stage it
 
 	closed atomic.Bool
@@ -106,6 +107,7 @@ func (d *Device) describe() error {
 	d.hostForms = hostForms(d.form.access, get(attrHostNode))
 	d.info.Multicast = has(attrMulticast)
 	d.coherent = has(attrHostPageTables)
+	d.counts = has(attrWideCounters) && a.writeValue != nil && a.waitValue != nil
 	virtual, fabric := has(attrVirtualMemory), has(attrFabricHandles)
 	if err := errors.Join(errs...); err != nil {
 		return err

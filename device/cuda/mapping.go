@@ -23,6 +23,7 @@ type mapping struct {
 	physical physicalID
 
 	created, reserved, mapped, usable bool
+	borrowed                          bool // physical is another mapping's to release
 }
 
 // tryFabric asks for fabric handles too, if they can really be had: GPUs claim
@@ -40,7 +41,11 @@ func (d *Device) tryFabric() error {
 
 // assemble makes a mapping, or holds nothing.
 func (d *Device) assemble(f *form, size device.Size) (*mapping, error) {
-	m := &mapping{form: f, size: size}
+	return d.complete(&mapping{form: f, size: size})
+}
+
+// complete builds m, or gives back all of it.
+func (d *Device) complete(m *mapping) (*mapping, error) {
 	if err := d.build(m); err != nil {
 		return nil, errors.Join(err, d.dismantle(m))
 	}
@@ -82,7 +87,7 @@ func (d *Device) strip(m *mapping) error {
 		}
 		m.mapped, m.usable = false, false
 	}
-	if m.created {
+	if m.created && !m.borrowed {
 		if err := a.check("cuMemRelease", a.release(m.physical)); err != nil {
 			return err
 		}

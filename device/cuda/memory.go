@@ -121,6 +121,9 @@ func (d *Device) Restore(p device.Ptr) error {
 func (d *Device) page(p device.Ptr, f func(*mapping) error) error {
 	return d.Do(func() error {
 		return d.change(mappings.OnDevice, p, func(e *entry) error {
+			if err := d.maps.Pageable(e); err != nil {
+				return err
+			}
 			err := f(e.Value)
 			state := mappings.Evicted
 			if e.Value.created {

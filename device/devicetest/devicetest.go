@@ -1,6 +1,6 @@
 // Package devicetest is the conformance suite for implementations of [device.Device].
-// The tests of [device.Pager], [device.Pinner], [device.Timer] and [device.Capturer]
-// are skipped on a back end that lacks them.
+// The tests of [device.Pager], [device.Pinner], [device.Timer], [device.Sharer] and
+// [device.Capturer] are skipped on a back end that lacks them.
 package devicetest
 
 import (
@@ -55,6 +55,12 @@ func Run(t *testing.T, b Backend) {
 		{"host memory is apart from device memory", hostMemoryIsApart},
 		{"copies go to, from and within host memory", hostCopies},
 		{"copies of host memory do not wait", hostCopiesDoNotWait},
+
+		{"an import is the same memory, and outlasts its owner's mapping", importsShareMemory},
+		{"imports are counted one by one, and not as capacity", importsAreApart},
+		{"bad exports and imports are refused", badSharing},
+		{"a counter orders the streams of two devices", countersOrder},
+		{"the CPU can raise a counter", countersYieldToTheCPU},
 
 		{"a graph runs at each launch and not before", graphsReplay},
 		{"a stream can join a capture", capturesFork},

@@ -25,28 +25,34 @@ type Config struct {
 	Ordinal   int
 	Capacity  device.Size // the most that may be mapped; 512 GiB if zero
 	Multicast bool        // what Info reports
+	// Shareable puts each mapping in a file in memory, which costs a descriptor, so
+	// that other processes can import it. It needs Linux.
+	Shareable bool
 }
 
-// Device implements [device.Device], [device.Pager], [device.Pinner] and [device.Timer] on CPU memory.
+// Device implements [device.Device], [device.Pager], [device.Pinner], [device.Timer]
+// and [device.Sharer] on CPU memory.
 type Device struct {
 	info       device.Info
+	shareable  bool
 	standard   *Stream
 	lastStream atomic.Uintptr
 	closed     atomic.Bool
 	captures   *capture.Tracker[step]
 
-	mu   sync.RWMutex // read-held while a copy runs
-	maps mappings.Table[region]
+	mu    sync.RWMutex // read-held while a copy runs
+	maps  mappings.Table[*region]
+	extra map[*entry]int // direct imports of what was in maps already
 }
 
-// Open returns a new device. Devices share nothing.
+// Open returns a new device. Devices share nothing but what they import.
 func Open(c Config) (*Device, error) {
 	info, err := mappings.StandIn("host", "CPU memory", c.Ordinal, c.Capacity)
 	if err != nil {
 		return nil, err
 	}
 	info.HoldsData, info.Multicast = true, c.Multicast
-	d := &Device{info: info, maps: mappings.New[region](info), captures: capture.New[step](info)}
+	d := &Device{info: info, shareable: c.Shareable, maps: mappings.New[*region](info), extra: map[*entry]int{}, captures: capture.New[step](info)}
 	d.standard = &Stream{dev: d}
 	return d, nil
 }
@@ -87,7 +93,7 @@ func (d *Device) Close() error {
 	d.closed.Store(true)
 	var errs []error
 	for _, e := range slices.Collect(d.maps.All()) {
-		errs = append(errs, d.release(e))
+		errs = append(errs, d.forget(e))
 	}
 	return errors.Join(errs...)
 }

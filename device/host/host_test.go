@@ -1,6 +1,8 @@
 package host_test
 
 import (
+	"errors"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -26,6 +28,22 @@ func hold(t *testing.T, s device.Stream) func() {
 
 func TestConformance(t *testing.T) {
 	devicetest.Run(t, devicetest.Backend{Open: func(t *testing.T) device.Device { return open(t) }, Hold: hold})
+}
+
+func TestConformanceWhenShareable(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("needs Linux")
+	}
+	devicetest.Run(t, devicetest.Backend{Hold: hold, Open: func(t *testing.T) device.Device {
+		d, err := host.Open(host.Config{Shareable: true})
+		require.NoError(t, err)
+		p, err := d.Map(2 * device.MiB)
+		require.NoError(t, err)
+		h, err := d.Export(p, device.ByDescriptor) // so that the suite cannot skip this route
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(h.File.Close(), d.Unmap(p)))
+		return d
+	}})
 }
 
 func TestMemoryUnmappedTooEarlyFailsTheStream(t *testing.T) {

@@ -1,24 +1,14 @@
 package host
 
 import (
+	"errors"
 	"fmt"
-	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/internal/mappings"
 )
 
-const (
-	readWrite = unix.PROT_READ | unix.PROT_WRITE
-	anonymous = unix.MAP_PRIVATE | unix.MAP_ANON | unix.MAP_NORESERVE
-)
-
-// region is an anonymous mapping, and the aligned part of it that is handed out.
-type region struct{ whole, aligned []byte }
-
-type entry = mappings.Entry[region]
+type entry = mappings.Entry[*region]
 
 // Available returns the capacity less the device memory that is mapped and not evicted.
 func (d *Device) Available() (device.Size, error) {
@@ -42,14 +32,17 @@ func (d *Device) mapOn(side mappings.State, size device.Size) (device.Ptr, error
 	if err := d.maps.Admit(size, side); err != nil {
 		return 0, err
 	}
-	whole, err := unix.Mmap(-1, 0, int(size+d.info.Granularity), readWrite, anonymous)
-	if err != nil {
-		return 0, fmt.Errorf("%v: %w: mmap of %v: %w", d.info, device.ErrOutOfMemory, size, err)
+	r, err := newRegion(size, d.info.Granularity)
+	if err == nil && d.shareable {
+		if err = r.renew(true); err != nil {
+			err = errors.Join(err, r.drop())
+		}
 	}
-	base := device.Size(uintptr(unsafe.Pointer(&whole[0])))
-	start := base.RoundUp(d.info.Granularity)
-	d.maps.Add(&entry{Start: device.Ptr(start), Size: size, State: side, Value: region{whole, whole[start-base:][:size]}})
-	return device.Ptr(start), nil
+	if err != nil {
+		return 0, fmt.Errorf("%v: %w", d.info, err)
+	}
+	d.maps.Add(&entry{Start: r.start(), Size: size, State: side, Value: r})
+	return r.start(), nil
 }
 
 // change calls f, under d.mu, on the mapping that starts at p.
@@ -72,22 +65,33 @@ func (d *Device) Unmap(p device.Ptr) error { return d.change(mappings.OnDevice, 
 // UnmapHost implements [device.Pinner].
 func (d *Device) UnmapHost(p device.Ptr) error { return d.change(mappings.OnHost, p, d.release) }
 
-// release needs d.mu.
+// release ends one use of e. It needs d.mu.
 func (d *Device) release(e *entry) error {
-	if err := unix.Munmap(e.Value.whole); err != nil {
-		return fmt.Errorf("%v: munmap at %v: %w", d.info, e.Start, err)
+	if d.extra[e] > 0 {
+		d.extra[e]--
+		return nil
+	}
+	return d.forget(e)
+}
+
+// forget ends all uses of e. It needs d.mu.
+func (d *Device) forget(e *entry) error {
+	if err := e.Value.drop(); err != nil {
+		return fmt.Errorf("%v: %w", d.info, err)
 	}
 	d.maps.Remove(e)
+	delete(d.extra, e)
 	return nil
 }
 
-// Evict implements [device.Pager]. It maps untouched pages over the old ones,
-// since madvise does not drop contents on every system.
+// Evict implements [device.Pager].
 func (d *Device) Evict(p device.Ptr) error {
 	return d.change(mappings.OnDevice, p, func(e *entry) error {
-		start := unsafe.Pointer(&e.Value.aligned[0])
-		if _, err := unix.MmapPtr(-1, 0, start, uintptr(e.Size), readWrite, anonymous|unix.MAP_FIXED); err != nil {
-			return fmt.Errorf("%v: mmap over %v: %w", d.info, p, err)
+		if err := d.maps.Pageable(e); err != nil {
+			return err
+		}
+		if err := e.Value.renew(d.shareable); err != nil {
+			return fmt.Errorf("%v: %w", d.info, err)
 		}
 		d.maps.Set(e, mappings.Evicted)
 		return nil

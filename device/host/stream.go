@@ -10,7 +10,7 @@ import (
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// Stream implements [device.Stream] and [device.Capturer].
+// Stream implements [device.Stream], [device.Capturer] and [device.Signaler].
 // It has a goroutine only while it has work.
 type Stream struct {
 	dev *Device

@@ -31,6 +31,7 @@ const (
 	OnDevice State = iota
 	Evicted
 	OnHost
+	Imported // another device's memory
 	states
 )
 
@@ -120,7 +121,7 @@ func (t *Table[V]) Restore(e *Entry[V]) error {
 }
 
 // At returns the mapping that starts at p: for OnHost one of host memory, and
-// for OnDevice one of device memory, evicted or not.
+// for OnDevice one of device memory, in any state.
 func (t *Table[V]) At(p device.Ptr, side State) (*Entry[V], error) {
 	if e, ok := t.entries.Get(p); ok && (e.Value.State == OnHost) == (side == OnHost) {
 		return e.Value, nil
@@ -130,6 +131,39 @@ func (t *Table[V]) At(p device.Ptr, side State) (*Entry[V], error) {
 		what = "pinned host"
 	}
 	return nil, fmt.Errorf("%v: %w: no mapping of %s memory starts at %v", t.info, device.ErrInvalid, what, p)
+}
+
+// Pageable returns an error if the memory under e is not the device's to take away.
+func (t *Table[V]) Pageable(e *Entry[V]) error {
+	if e.State == Imported {
+		return fmt.Errorf("%v: %w: %v is another device's memory", t.info, device.ErrInvalid, e.Start)
+	}
+	return nil
+}
+
+// Exportable returns the mapping that starts at p, if it has memory of its own.
+func (t *Table[V]) Exportable(p device.Ptr) (*Entry[V], error) {
+	if e, ok := t.entries.Get(p); ok && (e.Value.State == OnDevice || e.Value.State == OnHost) {
+		return e.Value, nil
+	}
+	return nil, fmt.Errorf("%v: %w: no mapping that can be exported starts at %v", t.info, device.ErrInvalid, p)
+}
+
+// Sides returns the state in which the owner of h has its mapping, and that in which an importer does.
+func Sides(h device.Handle) (owner, importer State) {
+	if h.Host {
+		return OnHost, OnHost
+	}
+	return OnDevice, Imported
+}
+
+// CheckCounter returns an error unless p and value suit a [device.Signaler].
+func (t *Table[V]) CheckCounter(p device.Ptr, value uint64) error {
+	if p%8 != 0 || value >= 1<<63 {
+		return fmt.Errorf("%v: %w: a counter at %v cannot hold %d", t.info, device.ErrInvalid, p, value)
+	}
+	_, err := t.FindHost(p, 8)
+	return err
 }
 
 // Find returns the mapping that holds all n bytes at p, if it has memory under it.
