@@ -65,6 +65,7 @@ func (a *Allocator) dismantle(ctx context.Context, left *obstacles) {
 	}
 	waitOut(ctx, left, func(now *obstacles) {
 		a.debug.flush()
+		a.noteShares(now)
 		a.reapAll(everyPool, now)
 	})
 	if len(left.Holders) == 0 { // whoever holds a pin may be about to enqueue work

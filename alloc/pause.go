@@ -78,8 +78,8 @@ func (p *Pool) transition(ctx context.Context, doing string, f func() error) err
 // segment freed. Until Resume, blocks can be freed, and every other use is [ErrPaused].
 // Work that the caller enqueues on them by address would fault.
 //
-// It refuses a pool that has lent live blocks, or that a graph's collective has
-// used while that communicator exists.
+// It refuses a pool that has lent live blocks, that has a peer buffer, or that a
+// graph's collective has used while that communicator exists.
 //
 // If it fails, the pool goes on as before, unless memory had begun to go: then
 // [Pool.Paused] is true, and either Pause or Resume can follow. A ctx without a
@@ -161,6 +161,9 @@ func (p *Pool) markPaused() error {
 			return abandoned(seg, by)
 		}
 		for n := seg.first; n != nil; n = n.next {
+			if by := n.sharedBy(); by != nil {
+				return fmt.Errorf("%w: %q has mapped %v into other devices", ErrBusy, by.holder, seg.Segment)
+			}
 			if n.borrowed && n.state == snapshot.Allocated {
 				return fmt.Errorf("%w: it has lent %v to the default pool", ErrBusy, n.block())
 			}

@@ -13,6 +13,7 @@ type uses struct {
 	streams []streamUse
 	pins    []*Pin
 	graphs  []*Pin // they last as long as the program likes, so nothing waits for them
+	shares  []*Pin // those of graphs that come from Share
 	inquiry *Pin   // debug mode's
 	spoiled bool   // by work that is not listed
 	ticket  uint64 // heap.deferred at the free
