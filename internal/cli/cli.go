@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/launch"
 )
 
 // Exit codes.
@@ -33,7 +34,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		SilenceUsage:     true,
 		PersistentPreRun: func(*cobra.Command, []string) { parsed = true },
 	}
-	root.AddCommand(replayCommand(), doctorCommand(), probeCommand())
+	root.AddCommand(replayCommand(), doctorCommand(), launchCommand(), probeCommand())
 	root.SetArgs(append([]string{}, args...)) // nil would mean os.Args
 	root.SetIn(stdin)
 	root.SetOut(stdout)
@@ -47,6 +48,9 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	if _, usage := errors.AsType[usageError](err); usage || !parsed {
 		root.PrintErrf("Run '%s --help' for usage.\n", cmd.CommandPath())
 		return exitUsage
+	}
+	if failed, ok := errors.AsType[*launch.Error](err); ok {
+		return failed.Status
 	}
 	if errors.Is(err, alloc.ErrOutOfMemory) {
 		return exitOutOfMemory

@@ -1,0 +1,42 @@
+package cli
+
+import (
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/segalloc/segalloc/internal/launch"
+)
+
+func launchCommand() *cobra.Command {
+	var c launch.Config
+	cmd := &cobra.Command{
+		Use:   "launch -n N [flags] -- PROGRAM [ARG...]",
+		Short: "Run the ranks of a job on this machine",
+		Long: `Launch runs N copies of a program, with the variables that torchrun would set.
+When one fails, it ends the others and their children, and exits with that
+rank's status, or 128 plus the signal that killed it.`,
+		Example: "  segalloc launch -n 4 --prefix -- ./train --steps 100",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			c.Command, c.Stdout, c.Stderr = args, cmd.OutOrStdout(), cmd.ErrOrStderr()
+			if err := c.Check(); err != nil {
+				return usageError{err}
+			}
+			signals := make(chan os.Signal, 2)
+			signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
+			defer signal.Stop(signals)
+			c.Signals = signals
+			return launch.Run(cmd.Context(), c)
+		},
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false) // what follows the program is its own
+	flags.IntVarP(&c.Ranks, "ranks", "n", 0, "how many ranks to start")
+	flags.IntVar(&c.Tolerate, "tolerate", 0, "how many ranks may fail without ending the rest")
+	flags.DurationVar(&c.Grace, "grace", 10*time.Second, "the time between asking a rank to end and killing it")
+	flags.BoolVar(&c.Prefix, "prefix", false, "start each line of output with its rank")
+	return cmd
+}

@@ -1,0 +1,259 @@
+package launch
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+)
+
+// TestMain is also a launcher that a test can kill.
+func TestMain(m *testing.M) {
+	if script := os.Getenv("LAUNCH_TEST_SCRIPT"); script != "" {
+		c := shell(2, script)
+		c.Stdout, c.Stderr = os.Stdout, os.Stderr
+		fmt.Println(Run(context.Background(), c))
+		return
+	}
+	m.Run()
+}
+
+// shell has a grace that no test outlasts.
+func shell(ranks int, script string) Config {
+	return Config{Command: []string{"sh", "-c", script}, Ranks: ranks, Grace: time.Hour}
+}
+
+func run(t *testing.T, c Config) (stdout []string, stderr string, err error) {
+	var out, errOut strings.Builder
+	c.Stdout, c.Stderr = &out, &errOut
+	err = Run(t.Context(), c)
+	return slices.Sorted(strings.Lines(out.String())), errOut.String(), err
+}
+
+// background returns once each rank has printed a line of process ids. wait returns all later output.
+func background(ctx context.Context, t *testing.T, c Config) (pids []int, wait func() (string, error)) {
+	out, in := io.Pipe()
+	c.Stdout, c.Stderr = in, in
+	result := make(chan error, 1)
+	go func() { result <- errors.Join(Run(ctx, c), in.Close()) }()
+	lines := bufio.NewReader(out)
+	return readPids(t, lines, c.Ranks), func() (string, error) {
+		rest, _ := io.ReadAll(lines)
+		return string(rest), <-result
+	}
+}
+
+func readPids(t *testing.T, lines *bufio.Reader, ranks int) (pids []int) {
+	for range ranks {
+		line, err := lines.ReadString('\n')
+		require.NoError(t, err)
+		for field := range strings.FieldsSeq(line) {
+			pid, err := strconv.Atoi(field)
+			require.NoError(t, err)
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// stateOf is a letter of ps, or empty for no process.
+func stateOf(pid int) string {
+	state, _ := exec.Command("ps", "-o", "state=", "-p", strconv.Itoa(pid)).Output()
+	return string(state[:min(1, len(state))])
+}
+
+func awaitState(t *testing.T, pids []int, states ...string) {
+	t.Helper()
+	require.NotEmpty(t, stateOf(os.Getpid()), "ps does not work")
+	for _, pid := range pids {
+		require.Eventually(t, func() bool { return slices.Contains(states, stateOf(pid)) }, time.Minute, 5*time.Millisecond)
+	}
+}
+
+func assertFailure(t *testing.T, err error, status int, text string) {
+	t.Helper()
+	var failure *Error
+	require.ErrorAs(t, err, &failure)
+	assert.Equal(t, status, failure.Status)
+	assert.ErrorContains(t, err, text)
+}
+
+func TestVariables(t *testing.T) {
+	for _, name := range []string{"RANK", "TORCHELASTIC_RUN_ID", "SEGALLOC_MASTER", "SEGALLOC_SECRET", "KEPT"} {
+		t.Setenv(name, "outer")
+	}
+	out, _, err := run(t, shell(2, `echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR $KEPT $TORCHELASTIC_RUN_ID $SEGALLOC_MASTER`))
+	require.NoError(t, err)
+	assert.Equal(t, []string{"0 0 2 2 127.0.0.1 outer\n", "1 1 2 2 127.0.0.1 outer\n"}, out)
+
+	secrets := shell(2, `echo $SEGALLOC_SECRET`)
+	one, _, _ := run(t, secrets)
+	other, _, _ := run(t, secrets)
+	assert.Equal(t, one[0], one[1])
+	assert.NotEqual(t, one[0], other[0])
+}
+
+func TestLinesStayWhole(t *testing.T) {
+	t.Parallel()
+	c := shell(3, `for i in $(seq 200); do printf $RANK; printf -- -$RANK; echo; done; printf 'no\rend' >&2`)
+	c.Prefix = true
+	out, stderr, err := run(t, c)
+	require.NoError(t, err)
+	assert.Len(t, out, 600)
+	assert.Equal(t, []string{"[0] 0-0\n", "[1] 1-1\n", "[2] 2-2\n"}, slices.Compact(out))
+	assert.Equal(t, []string{"[0] no\rend\n", "[1] no\rend\n", "[2] no\rend\n"}, slices.Sorted(strings.Lines(stderr)))
+}
+
+func TestAnEndlessLineIsBroken(t *testing.T) {
+	t.Parallel()
+	out, _, err := run(t, shell(1, fmt.Sprintf("head -c %d /dev/zero", 2*maxLine+5)))
+	require.NoError(t, err)
+	require.Len(t, out, 3)
+	assert.Equal(t, []int{maxLine + 1, maxLine + 1, 6}, []int{len(out[0]), len(out[1]), len(out[2])})
+}
+
+func TestLostOutputIsAnError(t *testing.T) {
+	t.Parallel()
+	out, in := io.Pipe()
+	require.NoError(t, out.Close())
+	c := shell(1, "echo")
+	c.Stdout, c.Stderr = in, in
+	assert.ErrorIs(t, Run(t.Context(), c), io.ErrClosedPipe)
+}
+
+func TestOneFailureEndsAll(t *testing.T) {
+	t.Parallel()
+	_, stderr, err := run(t, shell(3, `[ $RANK = 1 ] && exit 7; exec sleep 600`))
+	assertFailure(t, err, 7, "rank 1 exited with status 7")
+	assert.Empty(t, stderr)
+}
+
+func TestStoppedRanksAndGrandchildrenEnd(t *testing.T) {
+	t.Parallel()
+	pids, wait := background(t.Context(), t, shell(3, `sleep 600 & echo $$ $!; wait`))
+	require.NoError(t, syscall.Kill(-pids[0], syscall.SIGSTOP))
+	awaitState(t, pids[:2], "T")
+	require.NoError(t, syscall.Kill(pids[2], syscall.SIGKILL))
+	_, err := wait()
+	assertFailure(t, err, 137, "was killed by SIGKILL")
+	awaitState(t, pids, "", "Z")
+}
+
+const stubborn = `trap '' TERM INT; echo $$; exec sleep 600`
+
+func TestTheStubbornAreKilledAfterTheGrace(t *testing.T) {
+	t.Parallel()
+	c := shell(1, stubborn)
+	c.Grace = 20 * time.Millisecond
+	ctx, cancel := context.WithCancel(t.Context())
+	pids, wait := background(ctx, t, c)
+	cancel()
+	out, err := wait()
+	assert.ErrorIs(t, err, context.Canceled)
+	assert.Equal(t, "segalloc: rank 0 did not end on SIGTERM, and is killed\n", out)
+	awaitState(t, pids, "")
+}
+
+func TestSignals(t *testing.T) {
+	t.Parallel()
+	signals := make(chan os.Signal)
+	c := shell(2, `trap 'echo caught; exit 0' USR1; echo $$; while :; do :; done`)
+	c.Signals = signals
+	_, wait := background(t.Context(), t, c)
+	signals <- syscall.SIGUSR1
+	out, err := wait()
+	assertFailure(t, err, 128+int(syscall.SIGUSR1), "ended by SIGUSR1")
+	assert.Equal(t, "caught\ncaught\n", out)
+
+	c.Command[2] = stubborn
+	_, wait = background(t.Context(), t, c)
+	signals <- syscall.SIGINT
+	signals <- syscall.SIGINT
+	out, err = wait()
+	assertFailure(t, err, 130, "ended by SIGINT")
+	assert.Contains(t, out, "rank 1 did not end on SIGINT")
+}
+
+func TestTolerate(t *testing.T) {
+	t.Parallel()
+	c := shell(3, `[ $RANK = 0 ] && kill -9 $$; sleep 0.1; echo done`)
+	c.Tolerate = 1
+	out, stderr, err := run(t, c)
+	require.NoError(t, err)
+	assert.Equal(t, []string{"done\n", "done\n"}, out)
+	assert.Equal(t, "segalloc: rank 0 was killed by SIGKILL; the others go on\n", stderr)
+
+	c.Command[2] = `[ $RANK = 2 ] && exec sleep 600; exit 5`
+	_, _, err = run(t, c)
+	assertFailure(t, err, 5, "exited with status 5")
+}
+
+func TestAProcessThatLeavesItsGroupDoesNotHoldTheLauncher(t *testing.T) {
+	t.Parallel()
+	if _, err := exec.LookPath("setsid"); err != nil {
+		t.Skip(err)
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	pids, wait := background(ctx, t, shell(1, `setsid sh -c 'echo $$; exec sleep 600' & wait`))
+	cancel()
+	_, err := wait()
+	assert.ErrorIs(t, err, context.Canceled)
+	assert.NoError(t, syscall.Kill(pids[0], syscall.SIGKILL))
+}
+
+func TestNothingOutlivesAKilledLauncher(t *testing.T) {
+	t.Parallel()
+	if runtime.GOOS != "linux" {
+		t.Skip("only on Linux")
+	}
+	launcher := exec.CommandContext(t.Context(), os.Args[0])
+	launcher.Env = append(os.Environ(), `LAUNCH_TEST_SCRIPT=sleep 600 & echo $$ $!; wait`)
+	out, err := launcher.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, launcher.Start())
+	pids := readPids(t, bufio.NewReader(out), 2)
+	require.NoError(t, launcher.Process.Kill())
+	assert.Error(t, launcher.Wait())
+	awaitState(t, pids, "", "Z")
+}
+
+func TestWhatCannotStart(t *testing.T) {
+	t.Parallel()
+	for program, status := range map[string]int{"no-such-program": 127, "./no-such-program": 127, "./launch.go": 126} {
+		_, _, err := run(t, Config{Command: []string{program}, Ranks: 2})
+		assertFailure(t, err, status, "rank 0 did not start")
+	}
+	_, _, err := run(t, Config{Ranks: 1})
+	assert.ErrorIs(t, err, alloc.ErrInvalid)
+}
+
+func TestAReservedPortTakesAListener(t *testing.T) {
+	t.Parallel()
+	port, release, err := ReservePort()
+	require.NoError(t, err)
+	defer release()
+	if runtime.GOOS == "linux" {
+		dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port}}
+		_, err = dialer.Dial("tcp", dialer.LocalAddr.String())
+		assert.ErrorIs(t, err, syscall.EADDRINUSE)
+	}
+	l, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port))
+	require.NoError(t, err)
+	assert.NoError(t, l.Close())
+}

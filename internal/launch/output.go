@@ -1,0 +1,95 @@
+package launch
+
+import (
+	"bufio"
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	maxLine = 1 << 20 // a longer one is broken
+	// A process that left its group may hold a pipe open. Once the group has ended, reads
+	// of the pipe get this much time in all, and as many bytes as it can have held.
+	linger  = time.Second
+	maxPipe = 1 << 20
+)
+
+// console lets one line through at a time, since standard output and error may be one file.
+type console struct {
+	mu  sync.Mutex
+	err error // the first
+}
+
+func (c *console) write(to io.Writer, line []byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, err := to.Write(line); err != nil && c.err == nil {
+		c.err = fmt.Errorf("output was lost: %w", err)
+	}
+}
+
+// relay copies whole lines from a pipe.
+type relay struct {
+	in, out   *os.File
+	finishing atomic.Bool
+	extra     int // bytes read since then
+	waited    time.Duration
+	done      chan struct{}
+}
+
+func (c *console) relay(to io.Writer, prefix string) (*relay, error) {
+	out, in, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	r := &relay{in: in, out: out, done: make(chan struct{})}
+	go func() {
+		defer close(r.done)
+		lines := bufio.NewScanner(r)
+		lines.Buffer(nil, 2*maxLine)
+		lines.Split(splitLines)
+		for line := []byte(prefix); lines.Scan(); {
+			line = append(append(line[:len(prefix)], lines.Bytes()...), '\n')
+			c.write(to, line)
+		}
+		_ = out.Close()
+	}()
+	return r, nil
+}
+
+// splitLines keeps carriage returns, and has no line too long.
+func splitLines(data []byte, atEOF bool) (advance int, line []byte, err error) {
+	if i := bytes.IndexByte(data, '\n'); i >= 0 && i <= maxLine {
+		return i + 1, data[:i], nil
+	}
+	if n := min(len(data), maxLine); len(data) > maxLine || atEOF && n > 0 {
+		return n, data[:n], nil
+	}
+	return 0, nil, nil
+}
+
+func (r *relay) Read(p []byte) (int, error) {
+	if !r.finishing.Load() {
+		return r.out.Read(p)
+	}
+	if r.extra >= maxPipe {
+		return 0, io.EOF
+	}
+	start := time.Now()
+	_ = r.out.SetReadDeadline(start.Add(linger - r.waited))
+	n, err := r.out.Read(p)
+	r.extra, r.waited = r.extra+n, r.waited+time.Since(start)
+	return n, err
+}
+
+// finish waits for what is left in the pipe.
+func (r *relay) finish() {
+	r.finishing.Store(true)
+	_ = r.out.SetReadDeadline(time.Now().Add(linger))
+	<-r.done
+}

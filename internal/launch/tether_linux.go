@@ -1,0 +1,33 @@
+package launch
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// startTethered starts cmd so that the kernel kills its process group when this process ends.
+//
+// The parent-death signal reaches only the child, which may be a wrapper. So the group also
+// inherits a pipe that nobody writes to, set to raise SIGKILL when our end closes.
+func startTethered(cmd *exec.Cmd) (release func(), err error) {
+	theirs, ours, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close() //nolint:errcheck // nothing was written
+	cmd.ExtraFiles = []*os.File{theirs}
+	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
+	if err := cmd.Start(); err != nil {
+		return nil, errors.Join(err, ours.Close())
+	}
+	for _, setting := range [][2]int{{unix.F_SETOWN, -cmd.Process.Pid}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+		if _, err := unix.FcntlInt(theirs.Fd(), setting[0], setting[1]); err != nil {
+			break // a sandbox may refuse, which leaves the parent-death signal
+		}
+	}
+	return func() { _ = ours.Close() }, nil
+}

@@ -1,0 +1,8 @@
+//go:build !linux
+
+package launch
+
+import "os/exec"
+
+// startTethered starts cmd. Only Linux can tie its life to this process's.
+func startTethered(cmd *exec.Cmd) (release func(), err error) { return func() {}, cmd.Start() }
