@@ -126,9 +126,9 @@ func untilCame(t *testing.T, j *Job, count int) {
 	}, time.Minute, time.Millisecond)
 }
 
-func follow(j *Job, group string, members ...int) <-chan comm.PeerError {
+func follow(j *Job, members ...int) <-chan comm.PeerError {
 	ended := make(chan comm.PeerError, 8)
-	j.Follow(group, members, func(e comm.PeerError) { ended <- e })
+	j.Follow("group", members, func(e comm.PeerError) { ended <- e })
 	return ended
 }
 

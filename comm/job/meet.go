@@ -72,7 +72,7 @@ func (j *Job) Meet(ctx context.Context, key string, members []int, patience time
 func (j *Job) enter(key string, members []int, patient bool, data []byte) *attendance {
 	a := &attendance{
 		Job: j, id: meetingID{Key: digestOf(key)}, name: fmt.Sprintf("meeting %.100q", key),
-		members: members, terms: digestOf(fmt.Sprint(patient, setOf(members))),
+		members: members, terms: digestOf(fmt.Sprintf("%t %x", patient, setOf(members))),
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()

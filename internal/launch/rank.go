@@ -75,12 +75,18 @@ func (s *supervisor) tend(r *rank) {
 
 	grace, cancel := context.WithTimeout(s.hurry, s.Grace)
 	defer cancel()
-	for r.signal(0) && grace.Err() == nil {
-		time.Sleep(5 * time.Millisecond)
+	select {
+	case <-exited:
+	case <-grace.Done():
 	}
-	if grace.Err() != nil && r.signal(syscall.SIGKILL) {
-		s.say("rank %d did not end on %s, and is killed", r.n, nameOf(signal))
+	for pause := time.Millisecond; r.runs(); pause = min(2*pause, 100*time.Millisecond) {
+		if grace.Err() != nil {
+			s.say("rank %d did not end on %s, and is killed", r.n, nameOf(signal))
+			break
+		}
+		time.Sleep(pause)
 	}
+	r.signal(syscall.SIGKILL)
 	_ = r.cmd.Process.Kill() // it may have left its group
 	<-exited
 	r.release()
@@ -91,6 +97,8 @@ func (s *supervisor) tend(r *rank) {
 
 // signal reports whether the rank's group had a process to send it to.
 func (r *rank) signal(s syscall.Signal) bool { return syscall.Kill(-r.cmd.Process.Pid, s) == nil }
+
+func (r *rank) runs() bool { return r.signal(0) && !onlyZombies(r.cmd.Process.Pid) }
 
 func failureOf(n int, state *os.ProcessState, err error) *Error {
 	if state == nil {

@@ -1,9 +1,12 @@
 package launch
 
 import (
+	"bytes"
 	"errors"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -30,4 +33,18 @@ func startTethered(cmd *exec.Cmd) (release func(), err error) {
 		}
 	}
 	return func() { _ = ours.Close() }, nil
+}
+
+// onlyZombies reports whether all of a process group have exited. A container's
+// first process may never collect orphans, and they stay in the group until it does.
+func onlyZombies(group int) bool {
+	files, _ := filepath.Glob("/proc/[0-9]*/stat")
+	for _, file := range files {
+		stat, _ := os.ReadFile(file)
+		fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]) // state, parent, group
+		if len(fields) > 2 && string(fields[2]) == strconv.Itoa(group) && string(fields[0]) != "Z" {
+			return false
+		}
+	}
+	return len(files) > 0
 }

@@ -1,0 +1,157 @@
+package job
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+)
+
+const (
+	sbatch = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0 SLURM_NTASKS=7 SLURM_JOB_NODELIST=gpu[01-05,9],x "
+	srun   = sbatch + "SLURM_STEP_ID=2 SLURM_STEP_NUM_TASKS=7 SLURM_STEP_TASKS_PER_NODE=2(x3),1 SLURM_STEP_NODELIST=gpu[03-05,9],x " +
+		"SLURM_PROCID=5 SLURM_NODEID=2 SLURM_LOCALID=1 "
+	mpirun = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2 " +
+		"PMIX_NAMESPACE=prterun-a-9@1 "
+	manual   = "RANK=2 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500 "
+	torchrun = manual + "LOCAL_RANK=2 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0 "
+	launched = manual + "LOCAL_RANK=2 LOCAL_WORLD_SIZE=8 SEGALLOC_LAUNCH_ID=abc SEGALLOC_LAUNCH_PORT=4000 SEGALLOC_SECRET=s "
+)
+
+// parse reads settings that spaces part. The last of a name counts.
+func parse(settings string) (Env, error) {
+	values := map[string]string{}
+	for setting := range strings.SplitSeq(settings, " ") {
+		name, value, _ := strings.Cut(setting, "=")
+		values[name] = value
+	}
+	return fromVars(func(name string) string { return values[name] })
+}
+
+func TestLaunchers(t *testing.T) {
+	derived := func(host, id string) string { return host + ":" + portFor(id) }
+	slurm := Env{5, 7, 1, 2, derived("gpu03", "srun/77.2"), "srun/77.2", "", Slurm}
+	torch := Env{2, 8, 2, 4, derived("head", "torchrun/none/29500"), "torchrun/none/29500", "", Torchrun}
+	const mpi = "mpirun/prterun-a-9@1"
+	for name, c := range map[string]struct {
+		settings string
+		want     Env
+	}{
+		"srun":                   {srun, slurm},
+		"srun, WORLD_SIZE alone": {srun + "WORLD_SIZE=99", slurm},
+		"srun with a master":     {srun + "MASTER_ADDR=::2 MASTER_PORT=5", Env{5, 7, 1, 2, "[::2]:5", "srun/77.2", "", Slurm}},
+		"torchrun":               {torchrun, torch},
+		"torchrun under srun":    {srun + torchrun, torch},
+		"torchrun under launch":  {launched + torchrun + "SEGALLOC_SECRET=", torch},
+		"one machine restarted":  {torchrun + "TORCHELASTIC_RESTART_COUNT=1", torch},
+		"the only one restarted": {torchrun + "LOCAL_WORLD_SIZE=8 TORCHELASTIC_RESTART_COUNT=1",
+			Env{2, 8, 2, 8, derived(loopback, torch.ID+"/1"), torch.ID + "/1", "", Torchrun}},
+		"mpirun through srun": {srun + mpirun + "MASTER_ADDR=a", Env{3, 4, 1, 2, derived("a", mpi), mpi, "", OpenMPI}},
+		"mpirun, one machine": {sbatch + mpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=4", Env{3, 4, 1, 4, derived(loopback, mpi), mpi, "", OpenMPI}},
+		"launch under srun":   {srun + launched, Env{2, 8, 2, 8, "127.0.0.1:4000", "launch/abc", "s", Launch}},
+		"manual":              {manual, Env{2, 8, 0, 0, "head:29500", "manual", "", Manual}},
+		"from a CRLF file":    {"RANK=02\r WORLD_SIZE=8\r MASTER_ADDR=[::2]\r MASTER_PORT=5\r", Env{2, 8, 0, 0, "[::2]:5", "manual", "", Manual}},
+		"overrides":           {mpirun + "SEGALLOC_MASTER=b:6 SEGALLOC_JOB=x", Env{3, 4, 1, 2, "b:6", mpi + "/x", "", OpenMPI}},
+	} {
+		got, err := parse(c.settings)
+		assert.NoError(t, err, name)
+		assert.Equal(t, c.want, got, name)
+	}
+}
+
+func TestDerivedPorts(t *testing.T) {
+	ports := map[string]bool{}
+	for step := range 20 {
+		port := portFor(fmt.Sprint("srun/77.", step))
+		assert.Regexp(t, `^2[0-8]\d\d\d$`, port)
+		ports[port] = true
+	}
+	assert.Len(t, ports, 20)
+}
+
+func TestNoLauncher(t *testing.T) {
+	for _, settings := range []string{"", sbatch, sbatch + "WORLD_SIZE=7 MASTER_ADDR=a", srun + "SLURM_STEP_ID=4294967290"} {
+		_, err := parse(settings)
+		assert.ErrorIs(t, err, ErrNoLauncher, settings)
+	}
+}
+
+func TestBadVariables(t *testing.T) {
+	for settings, want := range map[string]string{
+		"RANK=1":                               "WORLD_SIZE is not",
+		manual + "RANK=-1":                     `RANK is "-1"`,
+		manual + "WORLD_SIZE=8.0":              `WORLD_SIZE is "8.0"`,
+		manual + "RANK=8":                      "rank 8 is outside a world of 8",
+		manual + "WORLD_SIZE=0":                "world size of 0",
+		manual + "WORLD_SIZE=999999":           "world size of 999999",
+		manual + "MASTER_PORT=65536":           "not host:port",
+		manual + "MASTER_ADDR=head:1":          "not host:port",
+		manual + "SEGALLOC_MASTER=head":        "not host:port",
+		manual + "MASTER_ADDR=":                "set MASTER_ADDR",
+		torchrun + "LOCAL_RANK=4":              "local rank 4",
+		torchrun + "LOCAL_WORLD_SIZE=9":        "local size of 9",
+		sbatch + mpirun:                        "-x MASTER_ADDR",
+		srun + "SLURM_NODEID=4":                "SLURM_STEP_TASKS_PER_NODE",
+		srun + "SLURM_STEP_TASKS_PER_NODE=2(x": "SLURM_STEP_TASKS_PER_NODE",
+		srun + "SLURM_STEP_NODELIST=gpu[1":     "SLURM_STEP_NODELIST",
+	} {
+		_, err := parse(settings)
+		assert.ErrorIs(t, err, alloc.ErrInvalid, want)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestSlurmLists(t *testing.T) {
+	for list, want := range map[string]string{
+		"a": "a", "a.b-c,d": "a.b-c", "gpu[03-05,9],x": "gpu03", "x,gpu[1-2]": "x", "r[2,4]n[007-9]-ib": "r2n007-ib",
+		"": "", ",a": "", "a[]": "", "a[b]": "", "a[1-]": "", "a]": "",
+	} {
+		host, ok := firstHost(list)
+		assert.Equal(t, want, host, list)
+		assert.Equal(t, want != "", ok, list)
+	}
+	for node, want := range []int{2, 2, 2, 1, 8, 8, 0} {
+		tasks, _ := tasksOn("2(x3),1,8(x2)", node)
+		assert.Equal(t, want, tasks, node)
+	}
+}
+
+func TestWhereRanksListen(t *testing.T) {
+	for master, want := range map[string]string{
+		"127.0.0.1:1": loopback, "127.0.1.1:1": "127.0.1.1", "[::1]:1": "::1", "LocalHost:1": loopback, "localhost.localdomain:1": loopback,
+		"head:1": "", "192.0.2.1:1": "",
+	} {
+		_, _, listen := Env{Size: 2, Master: master}.route()
+		assert.Equal(t, want, listen, master)
+	}
+	host, _, listen := Env{Size: 2, LocalSize: 2, Master: "head:1"}.route()
+	assert.Equal(t, []string{loopback, loopback}, []string{host, listen}, "a job on one machine")
+}
+
+func TestRanksOnTheMastersMachineAreNotPublishedAsLoopback(t *testing.T) {
+	ip := netip.MustParseAddr
+	peers := []netip.AddrPort{seenAt(ip("127.0.1.1"), 5), seenAt(ip("192.0.2.2"), 6)}
+	assert.Equal(t, []string{"192.0.2.1:5", "192.0.2.2:6"}, locate(peers, ip("192.0.2.1")))
+}
+
+func TestTheSecretDoesNotPrint(t *testing.T) {
+	env := Env{Secret: "sesame"}
+	text, err := json.Marshal(env)
+	require.NoError(t, err)
+	assert.NotContains(t, fmt.Sprintf("%v %+v %#v %s", env, env, env, text), "sesame")
+}
+
+func TestNameRanks(t *testing.T) {
+	assert.Equal(t, "ranks 1, 3-5, 9", nameRanks([]int{1, 3, 4, 5, 9}))
+	var even []int
+	for r := range 1000 {
+		even = append(even, 2*r)
+	}
+	assert.Regexp(t, `^ranks 0, 2, .*, 30 and 984 more$`, nameRanks(even))
+}
