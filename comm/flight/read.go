@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"unique"
 
 	"github.com/segalloc/segalloc/device"
@@ -72,7 +73,9 @@ func checkOutline(data []byte) error {
 		return fmt.Errorf("%w: it is empty", ErrNotDump)
 	case broken && !bytes.Contains(data, []byte(versionKey)):
 		return fmt.Errorf("%w: it is not JSON in UTF-8", ErrNotDump)
-	case broken && syntax.Error() == "unexpected end of JSON input":
+	case broken && strings.HasSuffix(syntax.Error(), "after top-level value"):
+		return fmt.Errorf("%w: something follows it at byte %d; a file holds one dump", ErrDamaged, syntax.Offset)
+	case broken && syntax.Offset >= int64(len(data)):
 		return fmt.Errorf("%w: it is cut short after %d bytes", ErrDamaged, len(data))
 	case broken:
 		return fmt.Errorf("%w: at byte %d: %w", ErrDamaged, syntax.Offset, err)

@@ -1,8 +1,13 @@
 package flight
 
 import (
+	"cmp"
+	"fmt"
+	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/segalloc/segalloc/device"
 )
 
 // printable escapes whatever a terminal might obey.
@@ -16,4 +21,105 @@ func printable(text string) string {
 		}
 	}
 	return b.String()
+}
+
+func count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprintf("%d %s", n, noun)
+}
+
+func abridged(items []string, most int) []string {
+	if len(items) <= most {
+		return items
+	}
+	return append(items[:most:most], fmt.Sprintf("(%d more)", len(items)-most))
+}
+
+// exactly tells apart sizes that would round to the same.
+func exactly(size device.Size) string {
+	if text := size.String(); !strings.Contains(text, ".") {
+		return text
+	}
+	return fmt.Sprintf("%d B", size)
+}
+
+// sortedSet never returns nil, so that JSON has a list.
+func sortedSet(numbers []int) []int {
+	return append([]int{}, slices.Compact(slices.Sorted(slices.Values(numbers)))...)
+}
+
+// spans formats numbers as in "0-3, 8, 9".
+func spans(numbers []int) string {
+	numbers = sortedSet(numbers)
+	var parts []string
+	for len(numbers) > 0 {
+		n := 1
+		for n < len(numbers) && numbers[n] == numbers[0]+n {
+			n++
+		}
+		if n < 3 {
+			n, parts = 1, append(parts, strconv.Itoa(numbers[0]))
+		} else {
+			parts = append(parts, fmt.Sprintf("%d-%d", numbers[0], numbers[n-1]))
+		}
+		numbers = numbers[n:]
+	}
+	return strings.Join(abridged(parts, 16), ", ")
+}
+
+func (g *group) inJob(ranks []int) []int {
+	numbers := make([]int, len(ranks))
+	for i, rank := range ranks {
+		numbers[i] = g.members[rank]
+	}
+	return numbers
+}
+
+// ranks names ranks of the group by their numbers in the job, and by both where those differ.
+func (g *group) ranks(ranks ...int) string {
+	noun, numbers := "ranks", g.inJob(ranks)
+	if len(ranks) == 1 {
+		noun = "rank"
+	}
+	if slices.Equal(numbers, ranks) {
+		return noun + " " + spans(numbers)
+	}
+	return fmt.Sprintf("%s %s (group %s %s)", noun, spans(numbers), noun, spans(ranks))
+}
+
+func (g *group) String() string { return fmt.Sprintf("group %q", cmp.Or(g.name, g.id)) }
+
+func (h *history) String() string {
+	return fmt.Sprintf("%s, pid %d, %s", h.latest.Host, h.latest.PID, h.latest.Device)
+}
+
+func (in instance) String() string {
+	g := in.group
+	switch {
+	case in.pointToPoint():
+		return fmt.Sprintf("transfer #%d from %s to %s in %v", in.position, g.ranks(in.from), g.ranks(in.to), g)
+	case in.own():
+		return fmt.Sprintf("the application's own work on %s in %v", g.ranks(in.from), g)
+	}
+	kind := "collective"
+	if sides := in.sides(); len(sides) > 0 {
+		kind = sides[0].call.kind
+	}
+	return fmt.Sprintf("%s #%d of %v", kind, in.position, g)
+}
+
+func (g *group) describe(c call) string {
+	parts := []string{c.kind, exactly(c.bytes), c.dataType, c.reduction}
+	if c.root >= 0 {
+		parts = append(parts, "root "+g.ranks(c.root))
+	}
+	if c.pairs != "" {
+		parts = append(parts, "pairs "+c.pairs)
+	}
+	if c.unregistered {
+		parts = append(parts, "unregistered memory")
+	}
+	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), ", ")
 }

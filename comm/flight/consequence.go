@@ -1,0 +1,89 @@
+package flight
+
+import "slices"
+
+// findConsequences marks the findings that others explain.
+func (a *analysis) findConsequences() {
+	explained := map[*finding]*finding{}
+	for _, f := range a.findings {
+		if m := a.earlierMismatch(f); m != nil {
+			f.Consequence, m.weak, explained[f] = true, false, m
+		}
+	}
+	for c, f := range a.causes {
+		if m := explained[f]; m != nil {
+			a.causes[c] = m
+		}
+	}
+	a.tieSteps()
+	for _, f := range a.findings {
+		a.passOn(f)
+	}
+}
+
+// earlierMismatch returns the first mismatch of one of f's channels, if it accounts for f.
+func (a *analysis) earlierMismatch(f *finding) *finding {
+	for _, in := range f.involved {
+		m := a.mismatches[in.channel]
+		if m == nil || m == f || m.Sequence > in.position {
+			continue
+		}
+		sameSuspects := slices.Equal(f.Suspects, m.Suspects)
+		var explains bool
+		switch f.Kind {
+		case Stalled:
+			explains = true
+		case Order: // a skip puts the numbers out of step, which looks like another order
+			explains = m.Skipped || m.Sequence == in.position
+		case Mismatch:
+			explains = m.Skipped || sameSuspects
+		case Absent, ClosedEarly:
+			explains = m.Skipped && sameSuspects
+		}
+		if explains {
+			return m
+		}
+	}
+	return nil
+}
+
+// tieSteps puts a stalled operation behind one of the same step that has a better
+// reason: a batch ends as a whole, and a plan's kernels may take turns.
+func (a *analysis) tieSteps() {
+	type step struct {
+		*lane
+		number uint64
+	}
+	stuck := map[step]*channel{}
+	for _, in := range a.heads {
+		for _, p := range in.parties {
+			if e := p.entry(in.position); waiting(p, e) && a.causes[in.channel].Kind != Stalled {
+				stuck[step{p.view.lane, e.Step}] = in.channel
+			}
+		}
+	}
+	for _, in := range a.heads {
+		f := a.causes[in.channel]
+		for _, p := range in.parties {
+			if e := p.entry(in.position); f.Kind == Stalled && f.behind == nil && waiting(p, e) {
+				f.behind = stuck[step{p.view.lane, e.Step}]
+			}
+		}
+	}
+}
+
+// passOn gives a finding, and those that it waits behind, the suspects of their cause.
+func (a *analysis) passOn(f *finding) {
+	var chain []*finding
+	for f != nil && f.behind != nil {
+		next := a.causes[f.behind]
+		f.behind, chain = nil, append(chain, f) // so that none is followed twice
+		f = next
+	}
+	if f == nil || slices.Contains(chain, f) {
+		return
+	}
+	for _, waiter := range chain {
+		waiter.Consequence, waiter.Suspects = true, slices.Clone(f.Suspects)
+	}
+}
