@@ -1,0 +1,75 @@
+package cli_test
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/comm/flight"
+)
+
+const flightDumps = "../../comm/flight/testdata/v1"
+
+func TestHangPrintsWhatTheManualShows(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/command.md")
+	require.NoError(t, err)
+	middle, err := os.ReadFile(flightDumps + "/rank1.json")
+	require.NoError(t, err)
+	for _, args := range [][]string{
+		{"hang", flightDumps},
+		{"hang", flightDumps + "/rank2.json", "-", flightDumps + "/rank0.json", "-"},
+		{"hang", flightDumps, flightDumps + "/rank0.json"},
+	} {
+		code, stdout, stderr := run(t, string(middle), args...)
+		assert.Equal(t, 1, code, stderr)
+		assert.Contains(t, stdout, "rank 1 skipped the all-gather")
+		assert.Contains(t, string(manual), "\n"+stdout+"```")
+	}
+}
+
+func TestHangJSON(t *testing.T) {
+	code, stdout, _ := run(t, "", "hang", "--json", flightDumps)
+	assert.Equal(t, 1, code)
+	var got flight.Report
+	require.NoError(t, json.Unmarshal([]byte(stdout), &got))
+	require.Len(t, got.Findings, 1)
+	assert.Equal(t, flight.Mismatch, got.Findings[0].Kind)
+	assert.Equal(t, []int{1}, got.Findings[0].Suspects)
+
+	code, stdout, stderr := run(t, `{"segalloc_flight": 1, "recorder": "r"}`, "hang", "--json", "-")
+	assert.Zero(t, code, stderr)
+	assert.JSONEq(t, `{"dumps": 1, "devices": 1, "groups": 0, "findings": []}`, stdout)
+}
+
+func TestHangWithBadFiles(t *testing.T) {
+	dir := t.TempDir()
+	fails := func(want string, args ...string) {
+		code, stdout, stderr := run(t, "", append([]string{"hang"}, args...)...)
+		assert.Equal(t, 2, code, want)
+		assert.Empty(t, stdout)
+		assert.Contains(t, stderr, want)
+		assert.NotContains(t, stderr, "\x1b")
+	}
+	require.NoError(t, os.Mkdir(filepath.Join(dir, "folder.json"), 0o700))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "train.log"), nil, 0o600))
+	fails("at least 1 arg")
+	fails("no *.json file in "+dir, dir)
+	fails("standard input: not a flight dump: it is empty", "-")
+	fails("no such file", filepath.Join(dir, "missing\x1b"))
+
+	cut := filepath.Join(dir, "cut\x1b[2J.json")
+	require.NoError(t, os.WriteFile(cut, []byte(`{"segalloc_flight": 1, "ti`), 0o600))
+	fails("cut short", flightDumps, cut)
+	fails("no file is a dump", dir)
+
+	require.NoError(t, (&flight.Dump{Recorder: "r"}).WriteFile(filepath.Join(dir, "good.JSON")))
+	code, stdout, stderr := run(t, "", "hang", dir)
+	assert.Zero(t, code, stderr)
+	assert.Equal(t, 1, strings.Count(stdout, "note: passed over"), stdout)
+	assert.Contains(t, stdout, `cut\x1b[2J.json: the dump is damaged`)
+}
