@@ -80,7 +80,7 @@ func checkOutline(data []byte) error {
 	case broken:
 		return fmt.Errorf("%w: at byte %d: %w", ErrDamaged, syntax.Offset, err)
 	case outline.Version <= 0:
-		return fmt.Errorf("%w: it has no %s version", ErrNotDump, versionKey)
+		return fmt.Errorf("%w: it has no %s version, which is a whole number such as 1", ErrNotDump, versionKey)
 	case outline.Version > Version:
 		return fmt.Errorf("%w: its format is %d, and this release reads up to %d; upgrade segalloc", ErrNewer, outline.Version, Version)
 	case max(len(outline.Groups), len(outline.Ops)) > maxEntries:
