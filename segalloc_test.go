@@ -48,7 +48,7 @@ func TestCloseEndsEverythingOnceItIsIdle(t *testing.T) {
 	require.NoError(t, err)
 	b, err := m.Alloc(1, nil)
 	require.NoError(t, err)
-	comms, err := local.New(t.Context(), m.Hooks)
+	comms, err := local.New(t.Context(), []*hooks.Hooks{m.Hooks})
 	require.NoError(t, err)
 	assert.Equal(t, []string{"local rank 0 of 1"}, m.Snapshot().Segments[0].Registered)
 

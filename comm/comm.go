@@ -5,73 +5,112 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 )
 
-// ErrAborted means that the communicator was aborted.
-var ErrAborted = hooks.ErrAborted
-
-var (
-	errNoComm    = fmt.Errorf("comm: %w: no communicator; see Attach", alloc.ErrInvalid)
-	errNoContext = fmt.Errorf("comm: %w: nil context", alloc.ErrInvalid)
-)
-
-// Comm is one rank of a communicator. It is safe for concurrent use.
+// Comm is one rank of a group: a communicator, with a stream and a watchdog of its own.
+// It is safe for concurrent use, but all ranks must issue collectives in the same order.
 type Comm struct {
+	settings
 	engine     Engine
+	hooks      *hooks.Hooks // as given to Attach
 	alloc      *alloc.Allocator
 	attachment *hooks.Attachment
-	name       string
+	made       chan struct{} // closed once Attach has set every field
+	name, id   string
+	rank, size int
+
+	lane     *lane
+	stream   *alloc.Stream
+	timer    device.Timer // if timing
+	scratch  scratch
+	launcher launcher
+	counts   counts
+	backlog
+
+	failure     atomic.Pointer[failure]
+	failed      chan struct{} // closed when that is set
+	waiting     atomic.Int32  // callers who wait for their turn
+	interrupted atomic.Bool   // a launch has failed in the engine
+	looking     chan struct{} // closed when the last look has ended; guarded by backlog.mu
+	added       []*alloc.Pool // by AddPool; guarded by backlog.mu
+	unfollow    func()        // stops the link's notices
+	gaveBack    atomic.Bool   // the stream, the events and the scratch memory
 
 	revoked      atomic.Bool
-	interrupted  atomic.Bool                    // a launch has failed
 	graphs       atomic.Pointer[[]*alloc.Graph] // that have captured its collectives; replaced, never changed
 	goneAtRevoke *[]*alloc.Graph                // graphs then, if all had ended; the hooks order its write before its read
-
-	mu         sync.Mutex
-	unfinished []*Work // oldest first
 }
-
-// AttachError means that the segments there were could not be registered.
-type AttachError struct {
-	Err error
-	// Done is closed once the engine will not be called again. Unless a call to
-	// it hangs, that is before Attach returns.
-	Done <-chan struct{}
-}
-
-func (e *AttachError) Error() string { return e.Err.Error() }
-
-// Unwrap returns the cause.
-func (e *AttachError) Unwrap() error { return e.Err }
 
 // Attach makes a Comm of an engine, and registers the segments there are now.
-// It takes the pools that h selects, within the rule at [MayUseNVLS].
+// It takes the pools that h selects, within the rule at [MayUseNVLS]. The name
+// says which engine and rank it is, as in "nccl rank 0 of 2".
 // If it fails, an engine that is owned is aborted, and any other is detached.
-func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine) (*Comm, error) {
+func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, options ...Option) (*Comm, error) {
 	if engine == nil {
 		return nil, fmt.Errorf("comm: %w: nil engine", alloc.ErrInvalid)
 	}
-	c := &Comm{engine: engine, alloc: h.Allocator(), name: name}
+	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, made: make(chan struct{}), failed: make(chan struct{})}
 	err := errNoContext
 	if ctx != nil {
-		c.attachment, err = heedNVLS(h, name).Attach(name, target{engine, c})
+		err = c.init(options)
+	}
+	if err == nil {
+		c.attachment, err = heedNVLS(h, c.name).Attach(c.name, target{engine, c})
 	}
 	if err != nil {
 		if engine.Owned() {
 			err = errors.Join(err, engine.Abort())
 		}
-		return nil, err
+		if c.launcher.gate != nil {
+			err = errors.Join(err, c.launcher.gate.Close())
+		}
+		return nil, errors.Join(err, c.stream.Close())
 	}
+	c.lane.join(c)
+	c.follow()
+	close(c.made)
+	go c.watch()
 	if err := c.attachment.Sync(ctx); err != nil {
+		c.notice()
 		c.fail(err)
 		return nil, &AttachError{c.attachment.Close(context.WithoutCancel(ctx)), c.Done()}
 	}
 	return c, nil
+}
+
+// init makes all that c holds of its own.
+func (c *Comm) init(options []Option) (err error) {
+	if c.settings, err = newSettings(c.engine, options); err != nil {
+		return c.named(err)
+	}
+	if c.label != "" {
+		c.name = c.label + ", " + c.name
+	}
+	if c.stream, err = c.alloc.NewStream(); err != nil {
+		return c.named(err)
+	}
+	var canTime bool
+	if c.timer, canTime = c.alloc.Device().(device.Timer); c.timing && !canTime {
+		return fmt.Errorf("%s: timing on %v: %w", c.name, c.alloc.Device().Info(), errors.ErrUnsupported)
+	}
+	if c.launcher.gate, err = c.alloc.Device().NewEvent(); err != nil {
+		return c.named(err)
+	}
+	c.rank, c.size, c.lane = c.engine.Rank(), c.engine.Size(), laneOf(c.hooks)
+	if c.id = c.engine.ID(); c.id == "" {
+		c.id = c.lane.unique(c.label)
+	}
+	c.counts.sent, c.counts.received = map[int]uint64{}, map[int]uint64{}
+	c.launcher.enqueue = c.enqueueBound
+	c.scratch.turn = make(chan struct{}, 1)
+	return nil
 }
 
 // attached returns the attachment, whose methods accept the nil that a nil or zero Comm has.
@@ -84,116 +123,83 @@ func (c *Comm) attached() *hooks.Attachment {
 
 func (c *Comm) unmade() bool { return c.attached() == nil }
 
-// Name returns what errors and snapshots call the communicator.
-func (c *Comm) Name() string { return c.attached().Name() }
+// checkCall returns an error unless c came from Attach and ctx is not nil.
+func (c *Comm) checkCall(ctx context.Context) error {
+	switch {
+	case c.unmade():
+		return errNoComm
+	case ctx == nil:
+		return errNoContext
+	}
+	return nil
+}
+
+func (c *Comm) named(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", c.name, err)
+}
+
+// facts returns c, or a zero Comm in place of nil.
+func (c *Comm) facts() *Comm {
+	if c == nil {
+		return new(Comm)
+	}
+	return c
+}
+
+// Name returns what errors and snapshots call this rank.
+func (c *Comm) Name() string { return c.facts().name }
+
+// ID returns a text that all ranks of the group share, and no other group has.
+// For an adopted communicator it is made of the name from [WithName], and a count.
+func (c *Comm) ID() string { return c.facts().id }
 
 // Rank returns this rank's index, from 0.
-func (c *Comm) Rank() int {
-	if c.unmade() {
-		return 0
-	}
-	return c.engine.Rank()
-}
+func (c *Comm) Rank() int { return c.facts().rank }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int {
-	if c.unmade() {
-		return 0
-	}
-	return c.engine.Size()
-}
+func (c *Comm) Size() int { return c.facts().size }
+
+// Members returns each rank's number in the job. Split and Shrink change ranks, and keep these.
+func (c *Comm) Members() []int { return slices.Clone(c.facts().members) }
+
+// Timeout returns how long the group's oldest operation may take.
+func (c *Comm) Timeout() time.Duration { return c.facts().timeout }
+
+// Allocator returns the allocator whose blocks the group takes.
+func (c *Comm) Allocator() *alloc.Allocator { return c.facts().alloc }
 
 // Segments returns the segments that are registered now, oldest first.
 func (c *Comm) Segments() []alloc.Segment { return c.attached().Segments() }
 
-// AddPool has the communicator register p's segments, now and from now on. Every rank should add the same pools.
-func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error { return c.attached().AddPool(ctx, p) }
+// AddPool has the communicator register p's segments, now and from now on, and
+// so its later children. Every rank should add the same pools.
+func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
+	if err := c.attached().AddPool(ctx, p); err != nil {
+		return err
+	}
+	c.backlog.mu.Lock()
+	defer c.backlog.mu.Unlock()
+	if !slices.Contains(c.added, p) {
+		c.added = append(c.added, p)
+	}
+	return nil
+}
 
-// Err returns nil while the communicator can be used, and after that, why not.
-// One that has failed must still be closed or aborted.
+// Err returns nil while the group can be used, and after that, why not.
 func (c *Comm) Err() error {
 	if c.unmade() {
 		return errNoComm
 	}
-	c.fail(c.engine.Err())
-	return c.attachment.Err()
-}
-
-// fail puts the communicator out of use. What goes wrong after a revoke is no news.
-func (c *Comm) fail(err error) {
-	if !c.revoked.Load() {
-		c.attachment.Fail(err)
-	}
-}
-
-// AllGather enqueues on s, where nil is the default stream, a copy of every
-// rank's send into recv, in rank order. To work in place, send is this rank's
-// slice of recv.
-func (c *Comm) AllGather(ctx context.Context, send, recv alloc.Block, s *alloc.Stream) (*Work, error) {
-	return c.run(ctx, Op{Kind: AllGather, Type: Uint8}, send, recv, s)
-}
-
-// AllReduce enqueues on s, where nil is the default stream, the element-wise
-// reduction of every rank's send into recv. To work in place, they are the same.
-func (c *Comm) AllReduce(ctx context.Context, send, recv alloc.Block, t DataType, r Reduction, s *alloc.Stream) (*Work, error) {
-	return c.run(ctx, Op{Kind: AllReduce, Type: t, Reduction: r}, send, recv, s)
-}
-
-func (c *Comm) run(ctx context.Context, op Op, send, recv alloc.Block, s *alloc.Stream) (*Work, error) {
-	switch {
-	case c.unmade():
-		return nil, errNoComm
-	case ctx == nil:
-		return nil, errNoContext
-	}
-	s, err := c.prepare(&op, send, recv, s)
-	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
-		return nil, fmt.Errorf("%s: %s: %w", c.name, op.Kind, err)
-	}
-	g, err := c.Lock(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if err := g.Use(s, send, recv); err != nil {
-		g.release(nil)
-		return nil, err
-	}
-	if send.Size() > 0 {
-		if err = c.engine.Launch(ctx, op); op.Captured && errors.Is(err, errors.ErrUnsupported) {
-			g.release(nil)
-			return nil, fmt.Errorf("%s: capturing %s: %w", c.name, op.Kind, err)
-		} else if err != nil {
-			err = fmt.Errorf("%s: %w", op.Kind, err)
-		}
-	}
-	return g.finish(err)
-}
-
-func (c *Comm) prepare(op *Op, send, recv alloc.Block, s *alloc.Stream) (*alloc.Stream, error) {
-	s, err := c.alloc.Resolve(s)
-	if err != nil {
-		return nil, err
-	}
-	op.Stream, op.Captured = s.Raw(), s.Capturing() != nil
-	if op.Send, err = c.buffer(send); err != nil {
-		return nil, err
-	}
-	if op.Recv, err = c.buffer(recv); err != nil {
-		return nil, err
-	}
-	return s, op.check(c.Rank(), c.Size())
-}
-
-func (c *Comm) buffer(b alloc.Block) (Buffer, error) {
-	seg, err := c.alloc.SegmentOf(b)
-	if seg.Pool == alloc.HostPoolName {
-		err = fmt.Errorf("%w: %v is host memory", alloc.ErrInvalid, b)
-	}
-	return Buffer{b.Ptr(), b.Size(), seg, c.attachment.Covers(b)}, err
+	c.notice()
+	err := c.attachment.Err()
+	return cmp.Or(c.explain(nil), err)
 }
 
 // Close waits for unfinished work, deregisters every segment and destroys the
-// communicator. Every rank should call it. If the communicator has failed, or
+// communicator. Every rank should call it. If the group has failed, or
 // ctx ends while there is unfinished work, it is aborted instead, and Close returns
 // an error. The last step waits for the machine's other ranks and cannot be
 // aborted; if ctx ends during it, the memory is already free of this communicator.
@@ -210,16 +216,17 @@ func (c *Comm) Close(ctx context.Context) error {
 	if c.unmade() {
 		return errNoComm
 	}
-	c.fail(c.engine.Err())
+	c.notice()
 	return c.blameGraphs(c.attachment.Close(ctx))
 }
 
 // Abort stops unfinished work, frees any goroutine that is blocked in the
 // communicator, deregisters every segment and destroys it, adopted or not.
-// It needs no help from the peers. Graphs and deadlines are as for Close.
+// It needs no help from the peers, whose groups fail too. If the watchdog has
+// begun an abort, it waits for that one. Graphs and deadlines are as for Close.
 func (c *Comm) Abort(ctx context.Context) error { return c.blameGraphs(c.attached().Abort(ctx)) }
 
-// Done is closed when a Close or Abort has finished, even one that timed out first.
+// Done is closed when a Close or an abort has finished, even one that timed out first.
 func (c *Comm) Done() <-chan struct{} { return c.attached().Done() }
 
 // Gone says that the application has destroyed an adopted communicator. See [hooks.Attachment.Gone].

@@ -25,6 +25,7 @@ var errEngine = errors.New("engine failure")
 
 // engine is rank 1 of 2. Its operations hang on the stream until finish, or a revoke.
 type engine struct {
+	comm.Engine // it has no children
 	launches    int
 	registerErr error
 	launch      func() error
@@ -33,14 +34,16 @@ type engine struct {
 	ended       string
 }
 
-func (*engine) Rank() int                     { return 1 }
-func (*engine) Size() int                     { return 2 }
-func (*engine) Owned() bool                   { return true }
-func (*engine) Settle() error                 { return nil }
-func (*engine) Deregister(hooks.Handle) error { return nil }
-func (e *engine) Revoke() error               { e.finish(); return nil }
-func (e *engine) Abort() error                { e.ended = "aborted"; return nil }
-func (e *engine) Close() error                { e.ended = "closed"; return nil }
+func (*engine) Rank() int                                     { return 1 }
+func (*engine) Size() int                                     { return 2 }
+func (*engine) ID() string                                    { return "" }
+func (*engine) CanReduce(comm.DataType, comm.Reduction) error { return nil }
+func (*engine) Owned() bool                                   { return true }
+func (*engine) Settle() error                                 { return nil }
+func (*engine) Deregister(hooks.Handle) error                 { return nil }
+func (e *engine) Revoke() error                               { e.finish(); return nil }
+func (e *engine) Abort() error                                { e.ended = "aborted"; return nil }
+func (e *engine) Close() error                                { e.ended = "closed"; return nil }
 
 func (e *engine) Register(alloc.Segment) (hooks.Handle, error) { return 1, e.registerErr }
 
@@ -51,7 +54,7 @@ func (e *engine) Err() error {
 	return nil
 }
 
-func (e *engine) Launch(_ context.Context, op comm.Op) error {
+func (e *engine) Launch(_ context.Context, op comm.Launch) error {
 	e.launches++
 	if e.launch != nil {
 		return e.launch()
@@ -269,15 +272,18 @@ func TestAFailureDuringCloseTurnsItIntoAnAbort(t *testing.T) {
 	assert.Equal(t, "aborted", r.engine.ended)
 }
 
-func TestFailedWorkKeepsItsSegmentRegisteredUntilTheAbort(t *testing.T) {
+func TestFailedWorkKeepsItsSegmentRegisteredUntilTheRevoke(t *testing.T) {
 	r := newRig(t)
 	b := r.block()
 	r.reduce(b)
+	finish, revoked := r.engine.finish, make(chan struct{})
+	r.engine.finish = func() { <-revoked }
 	r.engine.lost.Store(true)
-	r.engine.finish()
+	finish()
 	require.NoError(t, r.Free(b))
 	r.block() // would release b's segment first
 	assert.Zero(t, r.Hooks.Stats().Deregistrations)
+	close(revoked)
 	require.NoError(t, r.comm.Abort(t.Context()))
 	require.NoError(t, r.EmptyCache())
 	assert.Equal(t, size, r.Stats().ReservedBytes.All.Current)

@@ -1,7 +1,6 @@
 package comm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,10 +28,13 @@ func (c *Comm) capture(g *alloc.Graph, s *alloc.Stream, blocks []alloc.Block) er
 	return nil
 }
 
-// fitForGraphs is Err, except that a failure is not hidden by a Close that came after it.
+// fitForGraphs is Err, except that it does not wait for the dump.
 func (c *Comm) fitForGraphs() error {
-	err := c.Err()
-	return cmp.Or(c.attachment.Failure(), err)
+	c.notice()
+	if f := c.failure.Load(); f != nil {
+		return c.named(f.cause)
+	}
+	return c.attachment.Err()
 }
 
 // openGraphs returns those that hold c's collectives.

@@ -1,6 +1,7 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -25,13 +26,20 @@ type Guard struct {
 //
 // Allocating and freeing work under the lock. Segments cannot be deregistered
 // under it, so memory that this communicator holds is not released until Unlock.
+// The hold and its work count towards the timeout. They are not part of the device's order of issue.
 func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
-	hold, err := c.attached().Lock(ctx)
+	if err := c.checkCall(ctx); err != nil {
+		return nil, err
+	}
+	c.waiting.Add(1)
+	defer c.waiting.Add(-1)
+	hold, err := c.lock(ctx)
 	if err != nil {
 		return nil, err
 	}
-	c.forgetFinished()
-	return &Guard{comm: c, hold: hold, work: newWork(c)}, nil
+	g := &Guard{comm: c, hold: hold, work: newWork(c)}
+	c.list(g.work)
+	return g, nil
 }
 
 // Use says that calls under this lock enqueue work on s that touches the blocks.
@@ -42,29 +50,29 @@ func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
 // If s is being captured, their memory is kept for as long as the graph lives, and
 // the Work is done at once: the collective runs when the graph is launched.
 func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
-	if g == nil {
+	if g == nil || g.work == nil {
 		return errNotHeld
 	}
+	c := g.comm
 	if err := g.hold.Sync(); err != nil {
 		return err
 	}
-	c := g.comm
 	s, err := c.alloc.Resolve(s)
 	if err != nil {
-		return fmt.Errorf("%s: %w", c.name, err)
+		return c.named(err)
 	}
 	if graph := s.Capturing(); graph != nil {
-		if err := c.capture(graph, s, blocks); err != nil {
-			return fmt.Errorf("%s: %w", c.name, err)
-		}
-		return nil
+		return c.named(c.capture(graph, s, blocks))
 	}
 	if !slices.Contains(g.streams, s) {
+		if err := g.work.addEnd(); err != nil {
+			return c.named(err)
+		}
 		g.streams = append(g.streams, s)
 	}
 	for _, b := range blocks {
 		if err := c.alloc.Pin(b, g.work.pin); err != nil {
-			return fmt.Errorf("%s: %w", c.name, err)
+			return c.named(err)
 		}
 	}
 	return nil
@@ -77,33 +85,38 @@ func (g *Guard) Unlock() (*Work, error) {
 	if g == nil || g.work == nil {
 		return nil, errNotHeld
 	}
-	return g.finish(g.comm.engine.Settle())
-}
-
-// finish ends the hold, given the outcome of the calls made under it.
-func (g *Guard) finish(err error) (*Work, error) {
-	c := g.comm
-	if err != nil {
+	c, w := g.comm, g.work
+	if err := c.engine.Settle(); err != nil {
 		c.interrupted.Store(true)
+		c.fail(err)
 	}
-	if c.revoked.Load() {
-		err = ErrAborted
+	if len(g.streams) > 0 {
+		c.lane.logOwn(w)
 	}
-	c.fail(err) // the ranks no longer agree on what has been issued
-	w := g.work
-	g.release(err)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", c.name, err)
+	w.start(g.recordEnds()...)
+	g.work = nil
+	g.hold.Unlock()
+	if err := c.explain(nil); err != nil {
+		return nil, err
 	}
 	return w, nil
 }
 
-func (g *Guard) release(failure error) {
-	marks := make([]alloc.Mark, len(g.streams))
+// recordEnds returns nothing, or else marks in place of events that it could not record.
+func (g *Guard) recordEnds() (marks []alloc.Mark) {
+	var err error
 	for i, s := range g.streams {
-		marks[i] = s.Mark()
+		if s.Capturing() != nil { // since Use; an event would be swallowed
+			err = cmp.Or(err, invalid("a capture began on stream %#x under the lock", s.ID()))
+		} else {
+			err = cmp.Or(err, g.work.ends[i].Record(s.Raw()))
+		}
 	}
-	g.work.start(marks, failure)
-	g.work = nil
-	g.hold.Unlock()
+	if err != nil {
+		g.comm.fail(err)
+		for _, s := range g.streams {
+			marks = append(marks, s.Mark())
+		}
+	}
+	return marks
 }

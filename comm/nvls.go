@@ -1,10 +1,7 @@
 package comm
 
 import (
-	"os"
-	"strconv"
-	"strings"
-
+	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 )
@@ -17,8 +14,7 @@ import (
 // lockstep pools only, unless it is made from [hooks.Hooks.WithAllPools].
 // Collectives on other memory work, through NCCL's own buffers.
 func MayUseNVLS(info device.Info) bool {
-	setting, err := strconv.ParseInt(strings.TrimSpace(os.Getenv("NCCL_NVLS_ENABLE")), 0, 64)
-	return info.Multicast && (err != nil || setting != 0)
+	return info.Multicast && !ncclenv.IsOff("NCCL_NVLS_ENABLE")
 }
 
 // heedNVLS returns the hooks that a communicator is to attach through.

@@ -22,8 +22,8 @@ type noting struct {
 	registered bool
 }
 
-func (e *noting) Launch(_ context.Context, op comm.Op) error {
-	e.registered = op.Send.Registered
+func (e *noting) Launch(_ context.Context, l comm.Launch) error {
+	e.registered = l.Tasks[0].Send.Registered
 	return nil
 }
 

@@ -1,97 +1,179 @@
 package comm
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// Work is an operation that has been enqueued. It need not be waited for.
+// The stages of a Work. In the last two it is over: the device is done with it.
+const (
+	launching uint32 = iota
+	enqueued
+	finished
+	spoiled
+)
+
+var errNoWork = fmt.Errorf("comm: %w: no work", alloc.ErrInvalid)
+
+// Work is operations that have been enqueued. Until it ends, its blocks must not be
+// changed, nor its results read: call [Work.Before] for a stream, or [Work.Wait] for
+// the host. The blocks may be freed at once, and it need not be waited for.
 type Work struct {
-	comm *Comm
-	pin  *alloc.Pin
-	over atomic.Bool
+	comm     *Comm
+	pin      *alloc.Pin
+	issued   time.Time
+	place    uint64 // on the group's stream, from 1; 0 for work elsewhere
+	captured bool
+
+	// Written under the recorder's lock, before the Work is handed out.
+	sequence Sequence
+	kind     Kind   // of the first operation
+	number   uint64 // and its sequence number
+
+	stage    atomic.Uint32 // changed under mu
+	duration time.Duration // read once finished
 
 	mu      sync.Mutex
-	started bool
-	marks   []alloc.Mark
-	err     error
+	begin   device.Event   // if timed
+	ends    []device.Event // one for each stream that it is on
+	room    [1]device.Event
+	marks   []alloc.Mark // in place of ends that could not be recorded
+	readers int          // who need the events to stay its own
 }
 
 func newWork(c *Comm) *Work {
-	w := &Work{comm: c}
+	w := &Work{comm: c, issued: time.Now()}
+	w.ends = w.room[:0]
 	w.pin = alloc.NewPin(c.name, func() { _, _ = w.poll() })
 	return w
 }
 
-func (w *Work) start(marks []alloc.Mark, failure error) {
-	w.mu.Lock()
-	w.started, w.marks, w.err = true, marks, failure
-	w.mu.Unlock()
-	c := w.comm
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.unfinished = append(c.unfinished, w)
+func (w *Work) unmade() bool { return w == nil || w.comm == nil }
+func (w *Work) over() bool   { return w.stage.Load() >= finished }
+
+func (w *Work) addEnd() error {
+	e, err := w.comm.takeEvent()
+	if err == nil {
+		w.ends = append(w.ends, e)
+	}
+	return err
 }
 
-// poll reports whether the device is done with w. If it is, the error is w's
-// outcome; if not, it is why the device could not be asked.
-func (w *Work) poll() (over bool, err error) {
+// start says that the launch has returned. If the ends have not all been recorded, marks stand for them.
+func (w *Work) start(marks ...alloc.Mark) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.over.Load() || !w.started {
-		return w.started, w.err
+	if len(marks) > 0 {
+		w.recycle()
+		w.marks = append(w.marks, marks...)
 	}
-	for _, m := range w.marks {
-		done, err := m.Done()
-		if !done {
-			return false, err
-		}
-		w.err = cmp.Or(w.err, err)
-	}
-	// A revoked kernel ends like one that worked. So the flag is read after the
-	// marks: if it is still clear, the work had finished before any revoke.
-	w.err = cmp.Or(w.err, w.comm.engine.Err())
-	if w.comm.revoked.Load() {
-		w.err = ErrAborted
-	}
-	if w.err == nil {
-		w.pin.Release()
-	} else {
-		w.comm.fail(w.err) // first, so that the blocks' segments stay registered
-		w.pin.Spoil()
-	}
-	w.over.Store(true)
-	return true, w.err
+	w.stage.Store(enqueued)
 }
 
-// Done reports, without waiting, whether the operation has finished well.
+// recycle needs w.mu, unless nobody else knows of w.
+func (w *Work) recycle() {
+	w.comm.returnEvents(w.ends...)
+	if w.begin != nil {
+		w.comm.returnEvents(w.begin)
+	}
+	w.begin, w.ends, w.room[0] = nil, nil, nil
+}
+
+// poll reports whether w is over. If it is not, the error is why the device could not be asked.
+func (w *Work) poll() (over bool, err error) {
+	if stage := w.stage.Load(); stage != enqueued {
+		return stage >= finished, nil
+	}
+	c := w.comm
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.over() {
+		return true, nil
+	}
+	good := w.place != 0 && w.place <= c.reached.Load()
+	if !good {
+		if done, err := w.ask(); !done {
+			return false, err
+		}
+		// A kernel that a revoke has ended, here or on a peer, looks like one that worked.
+		// So this is asked after the events: if all is still well, the work ended before any revoke.
+		c.fail(c.engine.Err())
+		good = c.failure.Load() == nil
+	}
+	if good {
+		w.finish()
+	} else {
+		w.pin.Spoil()
+		w.stage.Store(spoiled)
+	}
+	if w.readers == 0 {
+		w.recycle()
+	}
+	return true, nil
+}
+
+// ask reports whether the device is done with w. It needs w.mu.
+func (w *Work) ask() (done bool, err error) {
+	done = true
+	for i := 0; done && err == nil && i < len(w.ends); i++ {
+		done, err = w.ends[i].Done()
+	}
+	for i := 0; done && err == nil && i < len(w.marks); i++ {
+		done, err = w.marks[i].Done()
+	}
+	if errors.Is(err, device.ErrFault) || errors.Is(err, device.ErrClosed) { // it runs nothing more
+		w.comm.fail(err)
+		return true, nil
+	}
+	return done, err
+}
+
+// finish needs w.mu.
+func (w *Work) finish() {
+	c := w.comm
+	for seen := c.reached.Load(); seen < w.place && !c.reached.CompareAndSwap(seen, w.place); {
+		seen = c.reached.Load()
+	}
+	w.duration = -1
+	if w.begin != nil {
+		if elapsed, err := c.timer.Elapsed(w.begin, w.ends[0]); err == nil {
+			w.duration = elapsed
+		}
+	}
+	w.pin.Release()
+	w.stage.Store(finished)
+}
+
+// Done reports, without waiting for the device, whether the work has finished well.
 // An error means that it has failed, or that it cannot finish.
 func (w *Work) Done() (bool, error) {
-	if w == nil || w.comm == nil {
-		return false, fmt.Errorf("comm: %w: no work", alloc.ErrInvalid)
+	if w.unmade() {
+		return false, errNoWork
 	}
 	c := w.comm
 	over, err := w.poll()
-	if !over && err == nil {
-		if err = c.engine.Err(); c.revoked.Load() {
-			err = ErrAborted
-		}
+	if !over {
+		c.fail(c.engine.Err())
 	}
-	if err != nil {
-		return false, fmt.Errorf("%s: %w", c.name, err)
+	if c.failure.Load() != nil {
+		_, _ = w.poll() // another goroutine may have seen later work finish first
 	}
-	return over, nil
+	if w.stage.Load() == finished {
+		return true, nil
+	}
+	return false, c.explain(err)
 }
 
-// Wait blocks until the operation has finished or failed, or ctx ends. The end
-// of ctx does not stop the operation: [Comm.Abort] does.
+// Wait blocks until the work has finished or failed, or ctx ends. The end of ctx
+// does not stop the work: the group's timeout does, or [Comm.Abort].
 func (w *Work) Wait(ctx context.Context) error {
 	if ctx == nil {
 		return errNoContext
@@ -99,34 +181,66 @@ func (w *Work) Wait(ctx context.Context) error {
 	return poll.Until(ctx, w.Done)
 }
 
-// forgetFinished drops work from the front of the list, up to the first that is not over.
-func (c *Comm) forgetFinished() {
-	for {
-		c.mu.Lock()
-		for len(c.unfinished) > 0 && c.unfinished[0].over.Load() {
-			c.unfinished[0], c.unfinished = nil, c.unfinished[1:]
-		}
-		if len(c.unfinished) == 0 {
-			c.mu.Unlock()
-			return
-		}
-		oldest := c.unfinished[0]
-		c.mu.Unlock()
-		if over, _ := oldest.poll(); !over {
-			return
-		}
+// Before makes what is enqueued on s from now on wait for the work. It does not block.
+//
+// The stream also goes on if the work fails, with wrong data. So before results leave
+// the device, wait for them and then check [Comm.Err], or call Wait.
+func (w *Work) Before(s *alloc.Stream) error {
+	if w.unmade() {
+		return errNoWork
 	}
+	c := w.comm
+	s, err := c.alloc.Resolve(s)
+	if err != nil {
+		return c.named(err)
+	}
+	if s.Capturing() != nil {
+		if done, err := w.Done(); done || err != nil {
+			return err
+		}
+		return c.named(invalid("a capture cannot wait for work from outside it; call Wait first"))
+	}
+	err = device.Bind(c.alloc.Device(), func(o device.Orderer) error { return w.holdBack(o, s.Raw()) })
+	if err == nil && c.failure.Load() != nil {
+		_, err = w.Done()
+		return err
+	}
+	return c.named(err)
 }
 
-// pollAll reports whether all work is over.
-func (c *Comm) pollAll() bool {
-	c.mu.Lock()
-	works := slices.Clone(c.unfinished)
-	c.mu.Unlock()
-	all := true
-	for _, w := range works {
-		over, _ := w.poll()
-		all = all && over
+// holdBack makes s wait for w. That can block, so it is done without w.mu, which the allocator needs.
+func (w *Work) holdBack(o device.Orderer, s device.Stream) (err error) {
+	if w.over() {
+		return nil
 	}
-	return all
+	w.mu.Lock()
+	ends := w.ends
+	w.readers++
+	w.mu.Unlock()
+	for i := 0; i < len(ends) && err == nil; i++ {
+		err = o.Wait(s, ends[i])
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.readers--; w.readers == 0 && w.over() {
+		w.recycle()
+	}
+	return err
+}
+
+// Sequence returns the group's counts, up to and including this work.
+func (w *Work) Sequence() Sequence {
+	if w.unmade() {
+		return Sequence{}
+	}
+	return w.sequence
+}
+
+// Duration returns the time that the work took on the device, with any wait for
+// its peers. It reports false unless the group is [WithTiming], and Done or Wait has seen it finish.
+func (w *Work) Duration() (time.Duration, bool) {
+	if w.unmade() || w.stage.Load() != finished || w.duration < 0 {
+		return 0, false
+	}
+	return w.duration, true
 }

@@ -88,6 +88,18 @@ type registry struct {
 	mu       sync.Mutex // taken before the allocator's locks
 	attached []*Attachment
 	closed   bool
+
+	companions sync.Map // by type
+}
+
+// Companion returns the one T that belongs to h and to all its views, which starts as a
+// zero value. A package above keeps there what its targets on one device share.
+func Companion[T any](h *Hooks) *T {
+	if h.unmade() {
+		return new(T)
+	}
+	kept, _ := h.companions.LoadOrStore((*T)(nil), new(T))
+	return kept.(*T)
 }
 
 // New returns hooks for a, with nothing attached.

@@ -3,26 +3,42 @@ package local
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// shape is what the ranks of an operation must agree on.
+// shape is what the ranks of a collective must agree on.
 type shape struct {
 	kind                           comm.Kind
 	size                           device.Size
 	dataType                       comm.DataType
 	reduction                      comm.Reduction
+	root                           int
 	sendRegistered, recvRegistered bool // NCCL leaves a mix undefined
 }
 
+func shapeOf(t comm.Task) shape {
+	s := shape{t.Kind, t.Send.Size, t.Type, t.Reduction, -1, t.Send.Registered, t.Recv.Registered}
+	switch t.Kind { // the root's own buffer has no counterpart
+	case comm.Broadcast:
+		s.root, s.sendRegistered = t.Peer, true
+	case comm.Reduce:
+		s.root, s.recvRegistered = t.Peer, true
+	}
+	return s
+}
+
 func (s shape) String() string {
-	text := fmt.Sprintf("%s of %d bytes", s.kind, s.size)
-	if s.kind == comm.AllReduce {
-		text += fmt.Sprintf(" (type %d, reduction %d)", s.dataType, s.reduction)
+	text := fmt.Sprintf("%v of %d bytes", s.kind, s.size)
+	if s.kind != comm.AllGather && s.kind != comm.Broadcast {
+		text += fmt.Sprintf(" (%v, %v)", s.dataType, s.reduction)
+	}
+	if s.root >= 0 {
+		text += fmt.Sprintf(" with root %d", s.root)
 	}
 	if !s.sendRegistered {
 		text += " from an unregistered pool"
@@ -35,11 +51,17 @@ func (s shape) String() string {
 
 // group is where the ranks meet. Since each waits for the rest, there is one meeting at a time.
 type group struct {
-	size int
+	id     string
+	size   int
+	joined int                            // guarded by family.mu
+	notice atomic.Pointer[comm.PeerError] // of the first rank to abort
 
 	mu      sync.Mutex
+	changed chan struct{} // closed and replaced at each change
 	current *meeting
-	err     error // once set, no meeting succeeds
+	mail    map[route][]*message // not yet taken, oldest first
+	closed  []int                // ranks
+	err     error                // once set, nothing more succeeds
 }
 
 type meeting struct {
@@ -47,54 +69,115 @@ type meeting struct {
 	first   int // the rank that opened it
 	data    [][]byte
 	arrived int
-	over    chan struct{}
-	err     error // read after over
 }
 
-func newGroup(size int) *group { return &group{size: size} }
+type route struct{ from, to int }
+
+type message struct {
+	route
+	data  []byte
+	taken bool
+}
+
+func newGroup(id string, size int) *group {
+	return &group{id: id, size: size, changed: make(chan struct{}), mail: map[route][]*message{}}
+}
+
+// change calls f under the lock, and wakes all who wait.
+func (g *group) change(f func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	f()
+	close(g.changed)
+	g.changed = make(chan struct{})
+}
+
+const anyRank = -1
+
+// await waits until ready, which it calls under the lock, unless the group fails or peer closes first.
+func (g *group) await(ctx context.Context, peer int, ready func() bool) error {
+	for {
+		g.mu.Lock()
+		done, err, changed := ready(), g.err, g.changed
+		if i := slices.IndexFunc(g.closed, func(rank int) bool { return peer == anyRank || peer == rank }); i >= 0 && err == nil {
+			err = fmt.Errorf("rank %d has closed", g.closed[i])
+		}
+		g.mu.Unlock()
+		switch {
+		case done:
+			return nil
+		case err != nil:
+			return err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
 
 // meet hands in one rank's bytes and returns every rank's, to be read only.
-func (g *group) meet(ctx context.Context, rank int, s shape, data []byte) ([][]byte, error) {
-	m, err := g.arrive(rank, s, data)
-	if err != nil {
-		return nil, err
+func (g *group) meet(ctx context.Context, rank int, s shape, data []byte) (_ [][]byte, err error) {
+	var m *meeting
+	g.change(func() {
+		if g.current == nil {
+			g.current = &meeting{shape: s, first: rank, data: make([][]byte, g.size)}
+		}
+		if m, err = g.current, g.err; err == nil && s != m.shape {
+			err = fmt.Errorf("ranks disagree: rank %d called %v, and rank %d %v", m.first, m.shape, rank, s)
+		}
+		if err != nil {
+			return
+		}
+		m.data[rank] = data
+		if m.arrived++; m.arrived == g.size {
+			g.current = nil
+		}
+	})
+	if err == nil {
+		err = g.await(ctx, anyRank, func() bool { return m.arrived == g.size })
 	}
-	if err := poll.Closed(ctx, m.over); err != nil {
-		return nil, err
-	}
-	return m.data, m.err
+	return m.data, err
 }
 
-func (g *group) arrive(rank int, s shape, data []byte) (*meeting, error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.err != nil {
-		return nil, g.err
-	}
-	if g.current == nil {
-		g.current = &meeting{shape: s, first: rank, data: make([][]byte, g.size), over: make(chan struct{})}
-	}
-	m := g.current
-	if s != m.shape {
-		return nil, fmt.Errorf("ranks disagree: rank %d called %v, and rank %d %v", m.first, m.shape, rank, s)
-	}
-	m.data[rank] = data
-	if m.arrived++; m.arrived == g.size {
-		g.current = nil
-		close(m.over)
-	}
-	return m, nil
+func (g *group) post(r route, data []byte) *message {
+	m := &message{route: r, data: data}
+	g.change(func() { g.mail[r] = append(g.mail[r], m) })
+	return m
 }
 
-// fail ends the meeting under way, and all later ones.
+func (g *group) take(ctx context.Context, r route, size device.Size) (data []byte, err error) {
+	if err := g.await(ctx, r.from, func() bool { return g.err == nil && len(g.mail[r]) > 0 }); err != nil {
+		return nil, err
+	}
+	g.change(func() {
+		m := g.mail[r][0]
+		if data = m.data; device.Size(len(data)) != size {
+			err = fmt.Errorf("ranks disagree: rank %d sent %d bytes, and rank %d received %d", r.from, len(data), r.to, size)
+			return
+		}
+		m.taken, g.mail[r] = true, slices.Delete(g.mail[r], 0, 1)
+	})
+	return data, err
+}
+
+func (g *group) awaitTaken(ctx context.Context, messages []*message) error {
+	for _, m := range messages {
+		if err := g.await(ctx, m.to, func() bool { return m.taken }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// fail ends what is under way, and all that comes later.
 func (g *group) fail(err error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.err == nil {
-		g.err = err
-	}
-	if m := g.current; m != nil {
-		g.current, m.err = nil, g.err
-		close(m.over)
-	}
+	g.change(func() {
+		if g.err == nil {
+			g.err = err
+		}
+	})
 }
+
+func (g *group) leave(rank int) { g.change(func() { g.closed = append(g.closed, rank) }) }

@@ -1,28 +1,28 @@
 // Package local is a communicator whose ranks are in one process, on any
 // devices. It moves real bytes, through host memory.
 //
-// It is strict where NCCL is silent: an operation fails if its memory is not
-// registered, or if the registration is of an earlier segment at that address.
-// That makes it the test of the hooks on machines without a GPU. Memory of a pool
+// It is strict where NCCL is silent. An operation fails if the ranks disagree about it,
+// if its memory is not registered, or if the registration is of an earlier segment at that
+// address. That makes it the test of the hooks on machines without a GPU. Memory of a pool
 // that the communicator does not take is allowed, if that is so on every rank.
 //
-// A collective blocks until every rank has called it, so give each rank its own
-// goroutine. Once one rank closes or aborts, the others' collectives fail.
-//
-// Collectives can be captured in graphs on the host back end.
+// On the host back end an operation is work on a stream, as on a GPU: it can hang there,
+// and it can be captured. On any other, the call blocks until the operation is over.
+// An operation that needs a rank that has closed fails.
 package local
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/inprocess"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/extent"
 )
@@ -33,49 +33,71 @@ var (
 	ErrStale        = errors.New("registration is of an earlier segment")
 )
 
-// New makes a communicator with one rank on each of the given hooks. The same
-// hooks may be given more than once.
-func New(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm.Comm, error) {
-	if ctx == nil || len(ranks) == 0 {
-		return nil, fmt.Errorf("local: %w: nil context or no ranks", alloc.ErrInvalid)
+// New makes a group with one rank on each of the given hooks, which must be of different allocators.
+func New(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
+	if err := inprocess.Check(ctx, ranks); err != nil {
+		return nil, fmt.Errorf("local: %w", err)
 	}
-	g := newGroup(len(ranks))
-	var comms []*comm.Comm
-	for rank, h := range ranks {
-		c, err := comm.Attach(ctx, h, fmt.Sprintf("local rank %d of %d", rank, len(ranks)), newEngine(g, rank))
-		if err != nil {
-			for _, made := range comms {
-				err = errors.Join(err, made.Abort(context.WithoutCancel(ctx)))
-			}
-			return nil, err
-		}
-		comms = append(comms, c)
+	f := &family{forming: map[string]*group{}}
+	return inprocess.CreateAll(ctx, f.Create, newTicket(), ranks, options)
+}
+
+// family is a group and its descendants.
+type family struct {
+	mu      sync.Mutex
+	forming map[string]*group // by ticket, until every rank has come
+}
+
+func newTicket() []byte { return []byte(rand.Text()[:12]) }
+
+func (f *family) NewTicket() ([]byte, error) { return newTicket(), nil }
+
+func (f *family) Create(ctx context.Context, h *hooks.Hooks, ticket []byte, rank, size int, options ...comm.Option) (*comm.Comm, error) {
+	id := string(ticket)
+	f.mu.Lock()
+	g := f.forming[id]
+	if g == nil {
+		g = newGroup(id, size)
+		f.forming[id] = g
 	}
-	return comms, nil
+	if g.joined++; g.joined == size {
+		delete(f.forming, id)
+	}
+	f.mu.Unlock()
+	return comm.Attach(ctx, h, fmt.Sprintf("local rank %d of %d", rank, size), newEngine(f, g, rank), options...)
 }
 
 // engine is one rank. It has no lock, so the race detector reports a caller that lacks the hooks' one.
 type engine struct {
+	*family
 	group      *group
 	rank       int
 	registered extent.Map[alloc.Segment]
 	revoked    context.Context
 	revoke     context.CancelFunc
-	failure    atomic.Pointer[error] // of a captured collective
+	failure    atomic.Pointer[error] // of work on a stream
 }
 
-func newEngine(g *group, rank int) *engine {
-	e := &engine{group: g, rank: rank, registered: extent.New[alloc.Segment]()}
+func newEngine(f *family, g *group, rank int) *engine {
+	e := &engine{family: f, group: g, rank: rank, registered: extent.New[alloc.Segment]()}
 	e.revoked, e.revoke = context.WithCancel(context.Background())
 	return e
 }
 
 func (e *engine) Rank() int     { return e.rank }
 func (e *engine) Size() int     { return e.group.size }
+func (e *engine) ID() string    { return e.group.id }
 func (e *engine) Owned() bool   { return true }
 func (e *engine) Settle() error { return nil }
 
+func (e *engine) CanReduce(comm.DataType, comm.Reduction) error { return nil }
+
+func (e *engine) Alert(notice comm.PeerError) { e.group.notice.CompareAndSwap(nil, &notice) }
+
 func (e *engine) Err() error {
+	if notice := e.group.notice.Load(); notice != nil {
+		return notice
+	}
 	if err := e.failure.Load(); err != nil {
 		return *err
 	}
@@ -108,73 +130,16 @@ func (e *engine) verify(b comm.Buffer) error {
 	return nil
 }
 
-func (e *engine) Launch(ctx context.Context, op comm.Op) error {
-	if err := errors.Join(e.verify(op.Send), e.verify(op.Recv)); err != nil {
-		return e.tell(err)
-	}
-	if op.Captured {
-		return e.record(op)
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(e.revoked, cancel)()
-	mine := make([]byte, op.Send.Size)
-	if err := op.Stream.Download(ctx, mine, op.Send.Ptr); err != nil {
-		return e.tell(err)
-	}
-	result, err := e.exchange(ctx, op, mine)
-	if err == nil {
-		err = op.Stream.Upload(op.Recv.Ptr, result)
-	}
-	return e.tell(err)
+func (e *engine) Revoke() error { return e.Abort() }
+
+func (e *engine) Abort() error {
+	e.group.fail(fmt.Errorf("rank %d has aborted", e.rank))
+	e.revoke()
+	return nil
 }
 
-// tell passes a failure on to the other ranks.
-func (e *engine) tell(err error) error {
-	if err != nil {
-		e.group.fail(fmt.Errorf("rank %d failed: %w", e.rank, err))
-	}
-	return err
-}
-
-// record enqueues op as a kernel. Like NCCL's, it reports a failure through Err, and leaves the stream alive.
-func (e *engine) record(op comm.Op) error {
-	stream, ok := op.Stream.(*host.Stream)
-	if !ok {
-		return errors.ErrUnsupported
-	}
-	dev := stream.Device().(*host.Device)
-	return stream.Launch(func() error {
-		send, sendErr := dev.Bytes(op.Send.Ptr, op.Send.Size)
-		recv, recvErr := dev.Bytes(op.Recv.Ptr, op.Recv.Size)
-		if err := errors.Join(sendErr, recvErr); err != nil {
-			return e.tell(err)
-		}
-		result, err := e.exchange(e.revoked, op, slices.Clone(send))
-		if copy(recv, result); e.tell(err) != nil {
-			e.failure.CompareAndSwap(nil, &err)
-		}
-		return nil
-	})
-}
-
-func (e *engine) exchange(ctx context.Context, op comm.Op, mine []byte) ([]byte, error) {
-	all, err := e.group.meet(ctx, e.rank, shape{op.Kind, op.Send.Size, op.Type, op.Reduction, op.Send.Registered, op.Recv.Registered}, mine)
-	switch {
-	case err != nil:
-		return nil, err
-	case op.Kind == comm.AllGather:
-		return slices.Concat(all...), nil
-	}
-	return reduce(op.Type, op.Reduction, all), nil
-}
-
-func (e *engine) Revoke() error { return e.leave("aborted") }
-func (e *engine) Abort() error  { return e.leave("aborted") }
-func (e *engine) Close() error  { return e.leave("closed") }
-
-func (e *engine) leave(how string) error {
-	e.group.fail(fmt.Errorf("rank %d has %s", e.rank, how))
+func (e *engine) Close() error {
+	e.group.leave(e.rank)
 	e.revoke()
 	return nil
 }

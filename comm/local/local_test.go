@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"math"
 	"sync"
 	"testing"
 
@@ -40,7 +39,7 @@ func newRanks(t *testing.T, backend segalloc.Backend, n int) []rank {
 		ranks[i].Memory = open(t, backend, i)
 		all[i] = ranks[i].Hooks
 	}
-	comms, err := New(t.Context(), all...)
+	comms, err := New(t.Context(), all)
 	require.NoError(t, err)
 	for i, c := range comms {
 		ranks[i].comm = c
@@ -58,6 +57,13 @@ func together(ranks []rank, f func(rank) error) []error {
 	return errs
 }
 
+func finish(w *comm.Work, err error) error {
+	if err != nil {
+		return err
+	}
+	return w.Wait(context.Background())
+}
+
 // gather all-gathers n bytes a rank in place, and returns the result.
 func (r rank) gather(ctx context.Context, n device.Size, value byte) ([]byte, error) {
 	recv, err := r.Alloc(n*device.Size(r.comm.Size()), nil)
@@ -68,7 +74,7 @@ func (r rank) gather(ctx context.Context, n device.Size, value byte) ([]byte, er
 	if err = errors.Join(err, r.DefaultStream().Fill(send, value)); err != nil {
 		return nil, err
 	}
-	if _, err := r.comm.AllGather(ctx, send, recv, nil); err != nil {
+	if err := finish(r.comm.AllGather(ctx, send, recv, nil)); err != nil {
 		return nil, err
 	}
 	got := make([]byte, recv.Size())
@@ -105,10 +111,12 @@ func reduces[T number | uint16](t *testing.T, dataType comm.DataType, op comm.Re
 		send, sendErr := r.Alloc(device.Size(len(data)), nil)
 		recv, recvErr := r.Alloc(send.Size(), nil)
 		uploadErr := r.DefaultStream().Upload(send, data)
-		_, err := r.comm.AllReduce(t.Context(), send, recv, dataType, op, nil)
+		err := finish(r.comm.AllReduce(t.Context(), send, recv, dataType, op, nil))
 		err = errors.Join(encodeErr, sendErr, recvErr, uploadErr, err, r.DefaultStream().Download(t.Context(), data, recv))
-		assert.Equal(t, want, view[T](data), "type %d, reduction %d", dataType, op)
-		return err
+		got := make([]T, len(want))
+		_, decodeErr := binary.Decode(data, binary.NativeEndian, got)
+		assert.Equal(t, want, got, "%v of %v", op, dataType)
+		return errors.Join(err, decodeErr)
 	})...))
 }
 
@@ -123,24 +131,6 @@ func TestAllReduce(t *testing.T) {
 	reduces(t, comm.Float64, comm.Average, [][]float64{{1, 2}, {4, -2}}, []float64{2.5, 0})
 	reduces(t, comm.Float16, comm.Sum, [][]uint16{{0x3c00}, {0x4000}}, []uint16{0x4200})  // 1 + 2
 	reduces(t, comm.BFloat16, comm.Sum, [][]uint16{{0x3f80}, {0x4000}}, []uint16{0x4040}) // 1 + 2
-}
-
-func TestHalfFormats(t *testing.T) {
-	for i := range 1 << 16 {
-		bits := uint16(i)
-		if want := float64(math.Float32frombits(uint32(bits) << 16)); !math.IsNaN(want) {
-			require.Equal(t, want, bfloat16.widen(bits)) //nolint:testifylint // exactly
-		}
-		for _, f := range []halfFormat{float16, bfloat16} {
-			if x := f.widen(bits); !math.IsNaN(x) && f.narrow(x) != bits {
-				t.Fatalf("%#x with %d fraction bits comes back as %#x", bits, f, f.narrow(x))
-			}
-		}
-	}
-	for x, want := range map[float64]uint16{65504: 0x7bff, 65520: 0x7c00, 0x1p-24: 1, 0x1p-25: 0, 2049: 0x6800, 2051: 0x6802, -1e9: 0xfc00} {
-		assert.Equal(t, want, float16.narrow(x), x)
-	}
-	assert.True(t, math.IsNaN(float16.widen(float16.narrow(math.NaN()))))
 }
 
 // careless drops one kind of call, as faulty hooks would.
@@ -170,7 +160,7 @@ func TestItCatchesFaultyHooks(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := rank{Memory: open(t, segalloc.Sim, 0)}
 			var err error
-			r.comm, err = comm.Attach(t.Context(), r.Hooks, name, careless{newEngine(newGroup(1), 0), c.skipRegister})
+			r.comm, err = comm.Attach(t.Context(), r.Hooks, name, careless{newEngine(nil, newGroup("", 1), 0), c.skipRegister})
 			require.NoError(t, err)
 			if _, err = r.gather(t.Context(), 8, 1); err == nil {
 				require.NoError(t, r.EmptyCache())
@@ -213,12 +203,15 @@ func TestAbortFreesEveryRankThatWaitsForAMissingOne(t *testing.T) {
 }
 
 func TestNewUndoesItsWork(t *testing.T) {
-	m := open(t, segalloc.Sim, 0)
+	m, closed := open(t, segalloc.Sim, 0), open(t, segalloc.Sim, 1)
 	_, err := m.Alloc(1, nil)
-	require.NoError(t, err)
-	_, err = New(t.Context(), m.Hooks, nil)
-	assert.ErrorIs(t, err, alloc.ErrInvalid)
-	assert.Equal(t, hooks.Stats{Registrations: 1, Deregistrations: 1}, m.Hooks.Stats())
-	_, err = New(t.Context())
-	assert.ErrorIs(t, err, alloc.ErrInvalid)
+	require.NoError(t, errors.Join(err, closed.Close()))
+	_, err = New(t.Context(), []*hooks.Hooks{m.Hooks, closed.Hooks})
+	assert.ErrorIs(t, err, alloc.ErrClosed)
+	assert.Equal(t, m.Hooks.Stats().Registrations, m.Hooks.Stats().Deregistrations)
+	assert.Empty(t, m.Snapshot().Segments[0].Registered)
+	for _, ranks := range [][]*hooks.Hooks{nil, {m.Hooks, nil}, {m.Hooks, m.Hooks.WithAllPools()}} {
+		_, err = New(t.Context(), ranks)
+		assert.ErrorIs(t, err, alloc.ErrInvalid)
+	}
 }

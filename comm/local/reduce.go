@@ -2,10 +2,10 @@ package local
 
 import (
 	"bytes"
-	"math"
 	"unsafe"
 
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/element"
 )
 
 type number interface {
@@ -31,15 +31,13 @@ func reduce(t comm.DataType, r comm.Reduction, ranks [][]byte) []byte {
 		return reduceAs[float32](r, ranks)
 	case comm.Float64:
 		return reduceAs[float64](r, ranks)
-	case comm.Float16:
-		return float16.reduce(r, ranks)
 	default:
-		return bfloat16.reduce(r, ranks)
+		return reduceNarrow(t, r, ranks)
 	}
 }
 
 // view reads b as elements. Go aligns a slice on the heap to any power of two, up to 8, that divides its length.
-func view[T number | uint16](b []byte) []T {
+func view[T number](b []byte) []T {
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/int(unsafe.Sizeof(T(0))))
 }
 
@@ -49,7 +47,7 @@ func reduceAs[T number](r comm.Reduction, ranks [][]byte) []byte {
 	for _, rank := range ranks[1:] {
 		for i, x := range view[T](rank) {
 			switch r {
-			case comm.Sum, comm.Average:
+			case comm.Sum, comm.Average, comm.ScaledSum:
 				total[i] += x
 			case comm.Product:
 				total[i] *= x
@@ -75,68 +73,25 @@ func divide[T number](x T, n int) T {
 	return x / T(n)
 }
 
-// halfFormat is a 16-bit floating-point format, by the bits in its fraction.
-type halfFormat int
-
-const (
-	float16  halfFormat = 10
-	bfloat16 halfFormat = 7
-)
-
-func (f halfFormat) reduce(r comm.Reduction, ranks [][]byte) []byte {
+// reduceNarrow works in float64, and rounds once.
+func reduceNarrow(t comm.DataType, r comm.Reduction, ranks [][]byte) []byte {
+	count := len(ranks[0]) / int(t.Size())
 	wide := make([][]byte, len(ranks))
 	for rank, data := range ranks {
-		wide[rank] = make([]byte, 4*len(data))
+		wide[rank] = make([]byte, 8*count)
 		values := view[float64](wide[rank])
-		for i, bits := range view[uint16](data) {
-			values[i] = f.widen(bits)
+		for i := range values {
+			values[i] = element.At(data, t, i)
 		}
 	}
-	out := make([]byte, len(ranks[0]))
-	halves := view[uint16](out)
-	for i, x := range view[float64](reduceAs[float64](r, wide)) {
-		halves[i] = f.narrow(x)
+	out := make([]byte, 0, len(ranks[0]))
+	for _, x := range view[float64](reduceAs[float64](r, wide)) {
+		out = element.Append(out, t, x)
 	}
 	return out
 }
 
-const signBit = 1 << 15
-
-// infinity is the bits of +Inf; minExponent is the power of two of the least normal number.
-func (f halfFormat) limits() (infinity uint16, minExponent int) {
-	return (signBit - 1) >> f << f, 2 - 1<<(14-f)
-}
-
-func (f halfFormat) widen(bits uint16) float64 {
-	infinity, minExponent := f.limits()
-	magnitude := bits &^ signBit
-	var x float64
-	switch {
-	case magnitude > infinity:
-		return math.NaN()
-	case magnitude == infinity:
-		x = math.Inf(1)
-	default:
-		steps := max(int(magnitude>>f)-1, 0) // doublings above the least normal number
-		x = math.Ldexp(float64(int(magnitude)-steps<<f), minExponent+steps-int(f))
-	}
-	if bits&signBit != 0 {
-		return -x
-	}
-	return x
-}
-
-// narrow rounds to nearest, ties to even.
-func (f halfFormat) narrow(x float64) uint16 {
-	infinity, minExponent := f.limits()
-	sign := uint16(math.Float64bits(x)>>48) & signBit
-	switch {
-	case math.IsNaN(x):
-		return signBit - 1
-	case math.IsInf(x, 0):
-		return sign | infinity
-	}
-	steps := max(math.Ilogb(x), minExponent) - minExponent
-	units := int(math.RoundToEven(math.Ldexp(math.Abs(x), int(f)-minExponent-steps)))
-	return sign | uint16(min(steps<<f+units, int(infinity)))
+// scale multiplies every element by factor.
+func scale(t comm.DataType, factor float64, data []byte) []byte {
+	return reduce(t, comm.Product, [][]byte{data, bytes.Repeat(element.Append(nil, t, factor), len(data)/int(t.Size()))})
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
 )
 
 // stressed is one rank of the stress. Its own goroutine captures, replays and
@@ -72,7 +73,7 @@ func (r *stressed) startNeighbours(ctx context.Context) func() {
 		}),
 		r.start(func(s *alloc.Stream, _ *rand.Rand) error { return unlessPaused(r.computeGraph(s, kept)) }),
 		r.start(func(*alloc.Stream, *rand.Rand) error {
-			comms, err := New(ctx, r.Hooks)
+			comms, err := New(ctx, []*hooks.Hooks{r.Hooks})
 			if err != nil {
 				return err
 			}
@@ -142,8 +143,8 @@ func (r *stressed) run(ctx context.Context) (places []string) {
 
 		if calls.IntN(2) == 0 {
 			r.must(s.Fill(in, value))
-			_, err = r.comm.AllReduce(ctx, in, in, comm.Uint8, comm.Sum, s)
-			r.must(errors.Join(err, expect(s, in, 2*value), r.Free(b)))
+			work, err := r.comm.AllReduce(ctx, in, in, comm.Uint8, comm.Sum, s)
+			r.must(errors.Join(err, work.Before(s), expect(s, in, 2*value), r.Free(b)))
 		} else {
 			g, err := r.captureStep(ctx, s, shared, in, b.Size(), neighbours)
 			r.must(err)

@@ -6,6 +6,7 @@ import (
 	"structs"
 	"unsafe"
 
+	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
 	"github.com/segalloc/segalloc/device"
@@ -20,6 +21,9 @@ const (
 	success    result = 0
 	inProgress result = 7
 )
+
+// scalarOnHost is ncclScalarHostImmediate.
+const scalarOnHost = 1
 
 // rawID is ncclUniqueId, which C takes by value.
 type rawID struct {
@@ -65,11 +69,19 @@ type api struct {
 	asyncError  func(c Handle, state *result) result
 	register    func(c Handle, p device.Ptr, size device.Size, h *hooks.Handle) result
 	deregister  func(c Handle, h hooks.Handle) result
-	allGather   func(send, recv device.Ptr, count uintptr, dataType int32, c Handle, s device.StreamID) result
-	allReduce   func(send, recv device.Ptr, count uintptr, dataType, reduction int32, c Handle, s device.StreamID) result
 	revoke      func(c Handle, flags int32) result // nil before 2.28.7
 	abort       func(c Handle) result
 	destroy     func(c Handle) result
+
+	groupStart, groupEnd func() result
+	allGather            func(send, recv device.Ptr, count uintptr, dataType int32, c Handle, s device.StreamID) result
+	allReduce            func(send, recv device.Ptr, count uintptr, dataType, reduction int32, c Handle, s device.StreamID) result
+	reduceScatter        func(send, recv device.Ptr, count uintptr, dataType, reduction int32, c Handle, s device.StreamID) result
+	broadcast            func(send, recv device.Ptr, count uintptr, dataType, root int32, c Handle, s device.StreamID) result
+	reduce               func(send, recv device.Ptr, count uintptr, dataType, reduction, root int32, c Handle, s device.StreamID) result
+	send, recv           func(p device.Ptr, count uintptr, dataType, peer int32, c Handle, s device.StreamID) result
+	createScaledSum      func(reduction *int32, scalar *byte, dataType, residence int32, c Handle) result
+	destroyReduction     func(reduction int32, c Handle) result
 }
 
 func bind(l *dylib.Library) (*api, error) {
@@ -81,15 +93,54 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.size, "ncclCommCount")
 	dylib.Bind(l, &a.rank, "ncclCommUserRank")
 	dylib.Bind(l, &a.device, "ncclCommCuDevice")
-	dylib.Bind(l, &a.asyncError, "ncclCommGetAsyncError")
 	dylib.Bind(l, &a.register, "ncclCommRegister")
 	dylib.Bind(l, &a.deregister, "ncclCommDeregister")
-	dylib.Bind(l, &a.allGather, "ncclAllGather")
-	dylib.Bind(l, &a.allReduce, "ncclAllReduce")
+	dylib.Bind(l, &a.createScaledSum, "ncclRedOpCreatePreMulSum")
+	dylib.Bind(l, &a.destroyReduction, "ncclRedOpDestroy")
 	dylib.BindOptional(l, &a.revoke, "ncclCommRevoke")
 	dylib.Bind(l, &a.abort, "ncclCommAbort")
 	dylib.Bind(l, &a.destroy, "ncclCommDestroy")
+	a.bindFrequent(l)
 	return a, l.Err()
+}
+
+// bindFrequent binds, without reflection, the calls that operations make.
+func (a *api) bindFrequent(l *dylib.Library) {
+	type (
+		ptr    = device.Ptr
+		stream = device.StreamID
+	)
+	outcome := func(r, _, _ uintptr) result { return result(r) }
+	bare := func(name string) func() result {
+		f := l.Find(name)
+		return func() result { return outcome(purego.SyscallN(f)) }
+	}
+	collective := func(name string) func(ptr, ptr, uintptr, int32, int32, Handle, stream) result {
+		f := l.Find(name)
+		return func(send, recv ptr, count uintptr, dataType, how int32, c Handle, s stream) result {
+			return outcome(purego.SyscallN(f, uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(how), uintptr(c), uintptr(s)))
+		}
+	}
+	pointToPoint := func(name string) func(ptr, uintptr, int32, int32, Handle, stream) result {
+		f := l.Find(name)
+		return func(p ptr, count uintptr, dataType, peer int32, c Handle, s stream) result {
+			return outcome(purego.SyscallN(f, uintptr(p), count, uintptr(dataType), uintptr(peer), uintptr(c), uintptr(s)))
+		}
+	}
+	a.groupStart, a.groupEnd = bare("ncclGroupStart"), bare("ncclGroupEnd")
+	a.allReduce, a.reduceScatter, a.broadcast = collective("ncclAllReduce"), collective("ncclReduceScatter"), collective("ncclBroadcast")
+	a.send, a.recv = pointToPoint("ncclSend"), pointToPoint("ncclRecv")
+
+	allGather, reduce, asyncError := l.Find("ncclAllGather"), l.Find("ncclReduce"), l.Find("ncclCommGetAsyncError")
+	a.allGather = func(send, recv ptr, count uintptr, dataType int32, c Handle, s stream) result {
+		return outcome(purego.SyscallN(allGather, uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(c), uintptr(s)))
+	}
+	a.reduce = func(send, recv ptr, count uintptr, dataType, reduction, root int32, c Handle, s stream) result {
+		return outcome(purego.SyscallN(reduce, uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(reduction), uintptr(root), uintptr(c), uintptr(s)))
+	}
+	a.asyncError = func(c Handle, state *result) result {
+		return outcome(purego.SyscallN(asyncError, uintptr(c), uintptr(unsafe.Pointer(state))))
+	}
 }
 
 // Error is an NCCL call that failed.

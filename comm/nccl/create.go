@@ -2,14 +2,15 @@ package nccl
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"maps"
 	"math"
-	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/inprocess"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 )
@@ -19,6 +20,7 @@ var errNoContext = fmt.Errorf("nccl: %w: nil context", alloc.ErrInvalid)
 // gpu is what NCCL needs of a device: a way to make its context current.
 type gpu interface {
 	device.Device
+	device.Binder
 	Do(func() error) error
 }
 
@@ -38,9 +40,12 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 // It returns when all ranks have called it with the same id. Aborting the rank
 // aborts the other ranks that l has made with that id, as NCCL requires.
 //
-// If ctx ends first, it returns at once. NCCL's set-up cannot always be
-// interrupted; it is then left on a thread of its own, and aborted if it ever ends.
-func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank, size int) (*comm.Comm, error) {
+// If ctx ends first, it returns at once; one without a deadline gets [comm.DefaultTimeout]. NCCL's set-up
+// cannot always be interrupted; it is then left on a thread of its own, and aborted if it ever ends.
+//
+// Across machines, give it [comm.WithLink], or use [Library.Join]. Without a link, work
+// can seem to succeed after a rank on another machine has aborted.
+func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank, size int, options ...comm.Option) (*comm.Comm, error) {
 	if ctx == nil {
 		return nil, errNoContext
 	}
@@ -55,7 +60,14 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 		return nil, err
 	}
 	e.rank, e.size, e.owned, e.siblings = rank, size, true, l.join(id)
+	e.id = fmt.Sprintf("%.6x", sha256.Sum256(id[:]))
+	if e.alarm, err = openAlarm(id); err != nil {
+		h.Allocator().Logger().Warn("the ranks on this machine cannot share an alarm, so one may see success after another has aborted", "communicator", e.name(), "error", err)
+	}
+	defer e.alarm.unlink()
 
+	ctx, cancel := bounded(ctx)
+	defer cancel()
 	made := make(chan error)
 	go func() {
 		err := e.init(ctx, id)
@@ -76,50 +88,24 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 	if err != nil {
 		return nil, fmt.Errorf("creating %s: %w", e.name(), err)
 	}
-	return l.attach(ctx, h, e)
+	return l.attach(ctx, h, e, options)
 }
 
-// CreateAll makes a communicator whose ranks are all in this process, one on each of the given hooks.
-func (l *Library) CreateAll(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm.Comm, error) {
-	if ctx == nil {
-		return nil, errNoContext
-	}
-	if len(ranks) == 0 {
-		return nil, fmt.Errorf("nccl: %w: no ranks", alloc.ErrInvalid)
+// CreateAll makes a group whose ranks are all in this process, one on each of the given hooks.
+func (l *Library) CreateAll(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
+	if err := inprocess.Check(ctx, ranks); err != nil {
+		return nil, fmt.Errorf("nccl: %w", err)
 	}
 	for _, h := range ranks {
 		if _, err := l.newEngine(h); err != nil {
 			return nil, err
 		}
 	}
-	id, err := l.NewUniqueID()
+	ticket, err := l.newTicket()
 	if err != nil {
 		return nil, err
 	}
-	together, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	comms := make([]*comm.Comm, len(ranks))
-	var wg sync.WaitGroup
-	var first sync.Once
-	for rank, h := range ranks {
-		wg.Go(func() {
-			c, failure := l.Create(together, h, id, rank, len(ranks))
-			if comms[rank] = c; failure != nil {
-				first.Do(func() { err = failure })
-				cancel(failure)
-			}
-		})
-	}
-	wg.Wait()
-	if err == nil {
-		return comms, nil
-	}
-	for _, c := range comms {
-		if c != nil {
-			err = errors.Join(err, c.Abort(context.WithoutCancel(ctx)))
-		}
-	}
-	return nil, err
+	return inprocess.CreateAll(ctx, l.redeem, ticket, ranks, options)
 }
 
 // Adopt keeps every segment of h registered with a communicator that the
@@ -129,7 +115,7 @@ func (l *Library) CreateAll(ctx context.Context, ranks ...*hooks.Hooks) ([]*comm
 // the handle. [comm.Comm.Close] detaches, and leaves the communicator alive.
 // If several of its ranks are in this process, abort them all, side by side.
 // After a [*comm.AttachError], wait for its Done before you destroy the handle.
-func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle) (*comm.Comm, error) {
+func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle, options ...comm.Option) (*comm.Comm, error) {
 	if ctx == nil {
 		return nil, errNoContext
 	}
@@ -144,11 +130,11 @@ func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle) (*co
 	if err := e.describe(ctx); err != nil {
 		return nil, fmt.Errorf("nccl: adopting %#x: %w", handle, err)
 	}
-	return l.attach(ctx, h, e)
+	return l.attach(ctx, h, e, options)
 }
 
 // attach refuses a handle that is attached already, since it would have two locks.
-func (l *Library) attach(ctx context.Context, h *hooks.Hooks, e *engine) (*comm.Comm, error) {
+func (l *Library) attach(ctx context.Context, h *hooks.Hooks, e *engine, options []comm.Option) (*comm.Comm, error) {
 	l.mu.Lock()
 	// A new communicator proves that the last one at its address is gone.
 	if old := l.live[e.handle]; old != nil && !e.owned && !old.detached() {
@@ -159,7 +145,7 @@ func (l *Library) attach(ctx context.Context, h *hooks.Hooks, e *engine) (*comm.
 	l.live[e.handle] = e
 	l.mu.Unlock()
 
-	c, err := comm.Attach(ctx, h, e.name(), e)
+	c, err := comm.Attach(ctx, h, e.name(), e, options...)
 
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -19,23 +19,27 @@ type engine struct {
 	api        *api
 	gpu        gpu
 	handle     Handle
+	id         string
 	rank, size int
 	owned      bool
 	siblings   *siblings
 	done       <-chan struct{} // the Comm's; guarded by Library.mu
 
+	scaled     []int32     // the reductions that the launch under way has made
 	ready      bool        // set-up succeeded
 	siblingErr error       // of the parked siblings that Revoke aborted, for Abort to report
 	revoked    atomic.Bool // Revoke has been called
 	giveUp     atomic.Bool // an abort has begun: stop waiting for calls in progress
 
-	// life keeps Err, which takes no other lock, away from a handle that is being destroyed.
+	// life keeps Err and Alert, which take no other lock, away from a handle and an alarm that are being destroyed.
 	life  sync.RWMutex
 	ended bool
+	alarm alarm
 }
 
 func (e *engine) Rank() int   { return e.rank }
 func (e *engine) Size() int   { return e.size }
+func (e *engine) ID() string  { return e.id }
 func (e *engine) Owned() bool { return e.owned }
 
 func (e *engine) name() string { return fmt.Sprintf("nccl rank %d of %d", e.rank, e.size) }
@@ -79,6 +83,10 @@ func (e *engine) call(ctx context.Context, name string, f func() result) error {
 	if err := e.gpu.Do(func() error { r = f(); return nil }); err != nil {
 		return err
 	}
+	return e.settle(ctx, name, r)
+}
+
+func (e *engine) settle(ctx context.Context, name string, r result) error {
 	if r == inProgress {
 		return e.await(ctx, name)
 	}
@@ -119,21 +127,6 @@ func (e *engine) Deregister(h hooks.Handle) error {
 	return e.call(context.Background(), "ncclCommDeregister", func() result { return e.api.deregister(e.handle, h) })
 }
 
-// Launch ignores the end of ctx. The lock must stay held while a call is in
-// progress, or a deregistration would race with it; only an abort ends the wait.
-func (e *engine) Launch(ctx context.Context, op comm.Op) error {
-	ctx = context.WithoutCancel(ctx)
-	count, dataType, stream := uintptr(op.Send.Size/op.Type.Size()), int32(op.Type), op.Stream.ID()
-	if op.Kind == comm.AllGather {
-		return e.call(ctx, "ncclAllGather", func() result {
-			return e.api.allGather(op.Send.Ptr, op.Recv.Ptr, count, dataType, e.handle, stream)
-		})
-	}
-	return e.call(ctx, "ncclAllReduce", func() result {
-		return e.api.allReduce(op.Send.Ptr, op.Recv.Ptr, count, dataType, int32(op.Reduction), e.handle, stream)
-	})
-}
-
 func (e *engine) Settle() error { return e.await(context.Background(), "ncclCommGetAsyncError") }
 
 func (e *engine) Err() error {
@@ -144,8 +137,17 @@ func (e *engine) Err() error {
 	if e.ended {
 		return nil
 	}
+	if err := e.alarm.err(); err != nil {
+		return err
+	}
 	if state := e.state(); state != inProgress {
 		return e.api.check("ncclCommGetAsyncError", state)
 	}
 	return nil
+}
+
+func (e *engine) Alert(notice comm.PeerError) {
+	e.life.RLock()
+	defer e.life.RUnlock()
+	e.alarm.raise(notice)
 }

@@ -2,14 +2,18 @@ package nccl
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"sync"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/element"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
 	"github.com/segalloc/segalloc/hooks"
@@ -21,6 +25,8 @@ const errSystem result = 2
 type simGPU struct{ *sim.Device }
 
 func (simGPU) Do(f func() error) error { return f() }
+
+func (g simGPU) Bind(f func(device.Orderer) error) error { return device.Bind(g.Device, f) }
 
 func newHooks(t *testing.T) *hooks.Hooks {
 	dev, err := sim.Open(sim.Config{})
@@ -49,6 +55,9 @@ type fakeNCCL struct {
 	polls   int               // how often a call stays in progress; negative for ever
 	noCache bool              // registration is switched off
 	stall   chan struct{}     // if not nil, set-up waits for it
+
+	grouping bool   // a group of calls is open
+	grouped  Handle // the communicator of its last call
 }
 
 type fakeComm struct {
@@ -71,7 +80,7 @@ func newFake(t *testing.T, version Version) *fakeNCCL {
 	a := &api{
 		errorString: func(result) *byte { return text("unhandled system error") },
 		lastError:   func(Handle) *byte { return text("socket closed") },
-		uniqueID:    func(id *rawID) result { id.bytes[127] = 1; return success },
+		uniqueID:    func(id *rawID) result { copy(id.bytes[:], rand.Text()); id.bytes[127] = 1; return success },
 		initRank:    f.initRank,
 		size:        query(func(c *fakeComm) int32 { return c.size }),
 		rank:        query(func(c *fakeComm) int32 { return c.rank }),
@@ -89,6 +98,34 @@ func newFake(t *testing.T, version Version) *fakeNCCL {
 		},
 		allReduce: func(_, _ device.Ptr, count uintptr, dataType, op int32, h Handle, _ device.StreamID) result {
 			return f.call(h, true, "reduce", count, dataType, op)
+		},
+		reduceScatter: func(_, _ device.Ptr, count uintptr, dataType, op int32, h Handle, _ device.StreamID) result {
+			return f.call(h, true, "scatter", count, dataType, op)
+		},
+		broadcast: func(_, _ device.Ptr, count uintptr, dataType, root int32, h Handle, _ device.StreamID) result {
+			return f.call(h, true, "broadcast", count, dataType, root)
+		},
+		reduce: func(_, _ device.Ptr, count uintptr, dataType, op, root int32, h Handle, _ device.StreamID) result {
+			return f.call(h, true, "rooted", count, dataType, op, root)
+		},
+		send: func(_ device.Ptr, count uintptr, _, peer int32, h Handle, _ device.StreamID) result {
+			return f.call(h, true, "send", count, peer)
+		},
+		recv: func(_ device.Ptr, count uintptr, _, peer int32, h Handle, _ device.StreamID) result {
+			return f.call(h, true, "recv", count, peer)
+		},
+		createScaledSum: func(op *int32, scalar *byte, dataType, residence int32, h Handle) result {
+			*op = 77
+			return f.call(h, false, "scale", element.At(unsafe.Slice(scalar, 8), comm.DataType(dataType), 0), residence)
+		},
+		destroyReduction: func(op int32, h Handle) result { return f.call(h, false, "unscale", op) },
+		groupStart: func() result {
+			f.locked(func() { f.calls, f.grouping = append(f.calls, "("), true })
+			return success
+		},
+		groupEnd: func() result {
+			f.locked(func() { f.grouping = false })
+			return f.call(f.grouped, true, ")")
 		},
 		abort:   func(h Handle) result { return f.end(h, "abort") },
 		destroy: func(h Handle) result { return f.end(h, "destroy") },
@@ -139,7 +176,9 @@ func (f *fakeNCCL) call(h Handle, background bool, name string, args ...any) res
 		} else {
 			f.calls = append(f.calls, name)
 		}
-		if background && !c.blocking {
+		if f.grouping {
+			f.grouped = h
+		} else if background && !c.blocking {
 			c.pending, c.state = f.polls, f.results[name]
 			return inProgress
 		}

@@ -35,17 +35,17 @@ type churn struct {
 }
 
 func (r *rank) startChurn() *churn {
-	s, err := r.mem.NewStream()
+	s, err := r.Mem.NewStream()
 	require.NoError(r, err)
 	ctx, cancel := context.WithCancel(r.Context())
 	var wg sync.WaitGroup
 	c := &churn{stop: func() { cancel(); wg.Wait() }}
 	r.Cleanup(c.stop)
 	wg.Go(func() {
-		random := rand.New(rand.NewPCG(1, uint64(r.index)))
+		random := rand.New(rand.NewPCG(1, uint64(r.Index)))
 		for ctx.Err() == nil {
-			b, err := r.mem.Alloc(1+device.Size(random.Int64N(int64(64*device.MiB))), s)
-			if !assert.NoError(r, err) || !assert.NoError(r, r.mem.Free(b)) {
+			b, err := r.Mem.Alloc(1+device.Size(random.Int64N(int64(64*device.MiB))), s)
+			if !assert.NoError(r, err) || !assert.NoError(r, r.Mem.Free(b)) {
 				return
 			}
 			c.pairs.Add(1)
@@ -53,7 +53,7 @@ func (r *rank) startChurn() *churn {
 		}
 	})
 	wg.Go(func() {
-		for ctx.Err() == nil && assert.NoError(r, r.mem.EmptyCache()) {
+		for ctx.Err() == nil && assert.NoError(r, r.Mem.EmptyCache()) {
 			time.Sleep(5 * time.Millisecond)
 		}
 	})
@@ -75,8 +75,8 @@ func eachAbortTrial(t *testing.T, play func(s *abortScene, trial int)) {
 				t.Skip("-short")
 			}
 			t.Parallel()
-			job(t, processes, func(r *rank) {
-				s := &abortScene{rank: r, comm: r.create(), send: r.alloc(chunk), recv: r.alloc(worldSize * chunk), spare: r.alloc(worldSize * chunk)}
+			runPair(t, processes, func(r *rank) {
+				s := &abortScene{rank: r, comm: r.create(), send: r.Alloc(chunk), recv: r.Alloc(worldSize * chunk), spare: r.Alloc(worldSize * chunk)}
 				r.gather(s.comm, s.send, s.recv, "the buffer that will hang")
 				r.gather(s.comm, s.send, s.spare, "the spare buffer")
 				s.churn = r.startChurn()
@@ -91,7 +91,7 @@ func eachAbortTrial(t *testing.T, play func(s *abortScene, trial int)) {
 func (s *abortScene) launch(recv alloc.Block) <-chan error {
 	outcome := make(chan error, 1)
 	go func() {
-		work, err := s.comm.AllGather(context.Background(), s.send, recv, s.stream)
+		work, err := s.comm.AllGather(context.Background(), s.send, recv, s.Stream)
 		if err == nil {
 			err = work.Wait(context.Background())
 		}
@@ -109,75 +109,75 @@ func (s *abortScene) abortHung(outcome <-chan error) {
 	}
 	before := s.churn.pairs.Load()
 	require.NoError(s, poll.For(10*time.Second, func() (bool, error) { return s.churn.pairs.Load() >= before+50, nil }), "allocation goes on during the hang")
-	s.post("aborting", nil)
+	s.Post("aborting", nil)
 	start := time.Now()
 	require.NoError(s, s.comm.Abort(s.Context()))
-	s.note("abort took %v; %d allocations since the hang", time.Since(start).Round(time.Millisecond), s.churn.pairs.Load()-before)
+	s.Note("abort took %v; %d allocations since the hang", time.Since(start).Round(time.Millisecond), s.churn.pairs.Load()-before)
 	assert.ErrorIs(s, <-outcome, comm.ErrAborted)
-	s.post("aborted", nil)
+	s.Post("aborted", nil)
 }
 
 func (s *abortScene) checkAftermath() {
 	s.churn.stop()
 	assert.Empty(s, s.comm.Segments())
 	if s.lib.CanRevoke() {
-		assert.NotContains(s, s.log(), leftover)
+		assert.NotContains(s, s.NCCLLog(), leftover)
 	}
-	b, got := s.alloc(4), make([]byte, 4)
-	require.NoError(s, s.stream.Fill(b, 9), "the GPU has not faulted")
-	require.NoError(s, s.stream.Download(s.Context(), got, b))
+	b, got := s.Alloc(4), make([]byte, 4)
+	require.NoError(s, s.Stream.Fill(b, 9), "the GPU has not faulted")
+	require.NoError(s, s.Stream.Download(s.Context(), got, b))
 	assert.Equal(s, []byte{9, 9, 9, 9}, got)
-	s.free(b, s.send, s.recv, s.spare)
-	require.NoError(s, s.mem.EmptyCache())
-	assert.Zero(s, s.mem.Stats().ReservedBytes.All.Current)
+	s.Free(b, s.send, s.recv, s.spare)
+	require.NoError(s, s.Mem.EmptyCache())
+	assert.Zero(s, s.Mem.Stats().ReservedBytes.All.Current)
 }
 
 func TestGPUAbortWithALatePeer(t *testing.T) {
 	eachAbortTrial(t, func(s *abortScene, trial int) {
-		s.barrier()
-		if s.index == 0 {
+		s.Barrier()
+		if s.Index == 0 {
 			s.abortHung(s.launch(s.recv))
 			return
 		}
 		// The peer launches during the abort, or after it.
-		if s.fetch([]string{"aborting", "aborted"}[trial%2]); trial%2 == 0 {
+		if s.Fetch([]string{"aborting", "aborted"}[trial%2]); trial%2 == 0 {
 			time.Sleep(time.Duration(trial+2) * 60 * time.Millisecond)
 		}
 		outcome := s.launch(s.recv)
 		time.Sleep(hangTime)
 		require.NoError(s, s.comm.Abort(s.Context()))
-		s.note("the late all-gather gave: %v", <-outcome)
+		s.Note("the late all-gather gave: %v", <-outcome)
 	})
 }
 
 // NCCL's revoke waits for the other ranks in the process, however they end.
 func TestGPUAbortAmongThreads(t *testing.T) {
-	job(t, threads, func(r *rank) {
-		send, recv := r.alloc(chunk), r.alloc(worldSize*chunk)
+	runPair(t, threads, func(r *rank) {
+		send, recv := r.Alloc(chunk), r.Alloc(worldSize*chunk)
 		for _, peerCloses := range []bool{false, true} {
 			s := &abortScene{rank: r, comm: r.create(), send: send, churn: r.startChurn()}
 			r.gather(s.comm, send, recv, "the buffer that will hang")
-			if r.barrier(); r.index == 1 && peerCloses {
+			if r.Barrier(); r.Index == 1 && peerCloses {
 				require.NoError(r, s.comm.Close(r.Context()))
 			}
-			if r.barrier(); r.index == 0 {
+			if r.Barrier(); r.Index == 0 {
 				s.abortHung(s.launch(recv))
 			}
-			r.barrier()
+			r.Barrier()
 			require.NoError(r, s.comm.Abort(r.Context()))
 			s.churn.stop()
 			assert.Empty(r, s.comm.Segments())
 		}
-		assert.NotContains(r, r.log(), leftover)
+		assert.NotContains(r, r.NCCLLog(), leftover)
 	})
 }
 
 func TestGPUAbortWithAStoppedPeer(t *testing.T) {
 	eachAbortTrial(t, func(s *abortScene, trial int) {
-		peer, err := strconv.Atoi(string(s.exchange([]byte(strconv.Itoa(os.Getpid())))))
+		peer, err := strconv.Atoi(string(s.swap([]byte(strconv.Itoa(os.Getpid())))))
 		require.NoError(s, err)
-		if s.index == 1 {
-			s.fetch("aborted")
+		if s.Index == 1 {
+			s.Fetch("aborted")
 			require.NoError(s, s.comm.Abort(s.Context()))
 			return
 		}
@@ -188,11 +188,11 @@ func TestGPUAbortWithAStoppedPeer(t *testing.T) {
 		case 0: // the kernel hangs
 			s.abortHung(s.launch(s.recv))
 		case 1: // the launch itself blocks, to set up a new registration with the peer
-			fresh := s.alloc(worldSize * chunk)
+			fresh := s.Alloc(worldSize * chunk)
 			s.abortHung(s.launch(fresh))
-			s.free(fresh)
+			s.Free(fresh)
 		case 2: // a deregistration blocks on the peer, and the launch waits behind it
-			s.free(s.spare)
+			s.Free(s.spare)
 			s.spare = alloc.Block{}
 			time.Sleep(hangTime)
 			s.abortHung(s.launch(s.recv))

@@ -19,11 +19,12 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/gputest"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
 func (r *rank) newPool(name string) *alloc.Pool {
-	p, err := r.mem.NewPool(name)
+	p, err := r.Mem.NewPool(name)
 	require.NoError(r, err)
 	return p
 }
@@ -41,19 +42,19 @@ func (r *rank) churn() (await, stop func()) {
 	ctx, cancel := context.WithCancel(r.Context())
 	done := make(chan error, 1)
 	go func() {
-		random := rand.New(rand.NewPCG(2, uint64(r.index)))
+		random := rand.New(rand.NewPCG(2, uint64(r.Index)))
 		var err error
 		for ; err == nil && ctx.Err() == nil; rounds.Add(1) {
 			var b alloc.Block
-			if b, err = r.mem.Alloc(device.Size(1+random.IntN(64))*device.MiB, s); err == nil {
-				err = errors.Join(s.Fill(b, 0xee), r.mem.Free(b), r.mem.EmptyCache())
+			if b, err = r.Mem.Alloc(device.Size(1+random.IntN(64))*device.MiB, s); err == nil {
+				err = errors.Join(s.Fill(b, 0xee), r.Mem.Free(b), r.Mem.EmptyCache())
 			}
 		}
 		done <- err
 	}()
 	await = func() {
 		until := rounds.Load() + 2
-		require.NoError(r, poll.For(jobTimeout, func() (bool, error) { return rounds.Load() >= until || len(done) > 0, nil }))
+		require.NoError(r, poll.For(time.Minute, func() (bool, error) { return rounds.Load() >= until || len(done) > 0, nil }))
 	}
 	return await, func() {
 		cancel()
@@ -63,24 +64,24 @@ func (r *rank) churn() (await, stop func()) {
 
 // sumThroughScratch enqueues out = the sum of the ranks' in, by way of blocks that it allocates and frees.
 func (r *rank) sumThroughScratch(c *comm.Comm, out, in alloc.Block) error {
-	scratch, sum := r.alloc(in.Size()), r.alloc(in.Size())
-	defer r.free(scratch, sum)
-	if err := r.stream.Copy(scratch, in); err != nil {
+	scratch, sum := r.Alloc(in.Size()), r.Alloc(in.Size())
+	defer r.Free(scratch, sum)
+	if err := r.Stream.Copy(scratch, in); err != nil {
 		return err
 	}
-	if _, err := c.AllReduce(r.Context(), scratch, sum, comm.Int32, comm.Sum, r.stream); err != nil {
+	if _, err := c.AllReduce(r.Context(), scratch, sum, comm.Int32, comm.Sum, r.Stream); err != nil {
 		return err
 	}
-	return r.stream.Copy(out, sum)
+	return r.Stream.Copy(out, sum)
 }
 
 func TestGPUGraphsShareAPool(t *testing.T) {
 	const batches, row = 20, 3 * device.MiB
-	for _, l := range []layout{threads, processes} {
+	for _, l := range []gputest.Layout{threads, processes} {
 		t.Run(string(l), func(t *testing.T) {
-			job(t, l, func(r *rank) {
+			runPair(t, l, func(r *rank) {
 				check, c, pool := r.newChecker(), r.create(), r.newPool("graphs")
-				in, out := r.alloc(batches*row), r.alloc(batches*row)
+				in, out := r.Alloc(batches*row), r.Alloc(batches*row)
 				require.NoError(r, r.sumThroughScratch(c, out, in))
 				require.Zero(r, check.failures())
 
@@ -90,7 +91,7 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				sizes := make([]device.Size, batches)
 				for i := range sizes {
 					sizes[i] = device.Size((i+batches-4)%batches+1) * row
-					g, err := r.mem.Capture(r.stream, pool, func(*alloc.Graph) error {
+					g, err := r.Mem.Capture(r.Stream, pool, func(*alloc.Graph) error {
 						defer await()
 						return r.sumThroughScratch(c, r.head(out, sizes[i]), r.head(in, sizes[i]))
 					})
@@ -102,13 +103,13 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				assert.Less(r, stats.ReservedBytes.All.Current, batches*(batches+1)*row/2, "under half of what separate pools would need")
 
 				// Ranks in one context: the driver may make a graph only while no collective waits on the GPU.
-				r.barrier()
+				r.Barrier()
 				value := byte(0)
 				for range 3 {
 					for i, g := range graphs {
 						value++
-						require.NoError(r, r.stream.Fill(in, value+byte(r.index)))
-						require.NoError(r, g.Launch(r.stream))
+						require.NoError(r, r.Stream.Fill(in, value+byte(r.Index)))
+						require.NoError(r, g.Launch(r.Stream))
 						check.expect(r.head(out, sizes[i]), 2*value+1, 0)
 					}
 					assert.Zero(r, check.failures())
@@ -118,14 +119,14 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				err := pool.Pause(r.Context(), alloc.DiscardContents)
 				assert.ErrorIs(r, err, alloc.ErrBusy)
 				assert.False(r, pool.Paused())
-				r.note("%d graphs in %v and %d segments; %d segments released meanwhile; %v",
-					len(graphs), stats.ReservedBytes.All.Current, stats.DeviceAllocs, r.mem.Stats().DeviceFrees, err)
+				r.Note("%d graphs in %v and %d segments; %d segments released meanwhile; %v",
+					len(graphs), stats.ReservedBytes.All.Current, stats.DeviceAllocs, r.Mem.Stats().DeviceFrees, err)
 
-				r.barrier()
+				r.Barrier()
 				require.NoError(r, c.Abort(r.Context()), "with the graphs still alive")
-				assert.ErrorIs(r, graphs[0].Launch(r.stream), comm.ErrAborted)
-				assert.NotContains(r, r.log(), leftover)
-				assert.Regexp(r, fmt.Sprintf("rank %d nRanks .* Abort START", r.index), r.log(), "it is freed, not abandoned")
+				assert.ErrorIs(r, graphs[0].Launch(r.Stream), comm.ErrAborted)
+				assert.NotContains(r, r.NCCLLog(), leftover)
+				assert.Regexp(r, fmt.Sprintf("rank %d nRanks .* Abort START", r.Index), r.NCCLLog(), "it is freed, not abandoned")
 			})
 		})
 	}
@@ -133,36 +134,36 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 
 // The application captures in the strictest mode, and keeps its graph past the abort.
 func TestGPUAnnouncedCapture(t *testing.T) {
-	job(t, processes, func(r *rank) {
+	runPair(t, processes, func(r *rank) {
 		const globalMode = 0
 		begin := driverCall[func(device.StreamID, int32) int32](r, "cuStreamBeginCapture_v2")
 		end := driverCall[func(device.StreamID, *uintptr) int32](r, "cuStreamEndCapture")
 		instantiate := driverCall[func(*uintptr, uintptr, uint64) int32](r, "cuGraphInstantiateWithFlags")
 		launch := driverCall[func(uintptr, device.StreamID) int32](r, "cuGraphLaunch")
 		check, c := r.newChecker(), r.create()
-		in, out := r.alloc(chunk), r.alloc(chunk)
+		in, out := r.Alloc(chunk), r.Alloc(chunk)
 		require.NoError(r, r.sumThroughScratch(c, out, in))
 		await, stop := r.churn()
 
 		runtime.LockOSThread() // such a capture must end on the thread that began it
 		defer runtime.UnlockOSThread()
-		g, err := r.mem.AnnounceCapture(r.stream, nil)
+		g, err := r.Mem.AnnounceCapture(r.Stream, nil)
 		require.NoError(r, err)
 		var graph, exec uintptr
-		r.onGPU(func() int32 { return begin(r.stream.ID(), globalMode) })
+		r.onGPU(func() int32 { return begin(r.Stream.ID(), globalMode) })
 		require.NoError(r, r.sumThroughScratch(c, out, in))
 		await()
-		r.onGPU(func() int32 { return end(r.stream.ID(), &graph) })
+		r.onGPU(func() int32 { return end(r.Stream.ID(), &graph) })
 		require.NoError(r, g.EndCapture())
 		stop()
 
 		r.onGPU(func() int32 { return instantiate(&exec, graph, 0) })
-		require.NoError(r, r.stream.Fill(in, 7+byte(r.index)))
-		r.onGPU(func() int32 { return launch(exec, r.stream.ID()) })
+		require.NoError(r, r.Stream.Fill(in, 7+byte(r.Index)))
+		r.onGPU(func() int32 { return launch(exec, r.Stream.ID()) })
 		check.expect(out, 15, 0)
 		assert.Zero(r, check.failures())
 
-		r.barrier()
+		r.Barrier()
 		ctx, cancel := context.WithTimeout(r.Context(), 3*time.Second)
 		defer cancel()
 		assert.ErrorContains(r, c.Abort(ctx), g.String())
@@ -170,7 +171,7 @@ func TestGPUAnnouncedCapture(t *testing.T) {
 		r.onGPU(func() int32 { return driverCall[func(uintptr) int32](r, "cuGraphDestroy")(graph) })
 		require.NoError(r, g.Close())
 		require.NoError(r, c.Abort(r.Context()))
-		assert.NotContains(r, r.log(), leftover)
+		assert.NotContains(r, r.NCCLLog(), leftover)
 	})
 }
 
@@ -179,34 +180,34 @@ func TestGPUAbortOfAHungGraph(t *testing.T) {
 	for _, register := range []string{"1", "0"} {
 		t.Run("NCCL_GRAPH_REGISTER_"+register, func(t *testing.T) {
 			t.Setenv("NCCL_GRAPH_REGISTER", register)
-			job(t, processes, func(r *rank) {
+			runPair(t, processes, func(r *rank) {
 				var before device.Size
 				for round, hang := range []bool{false, false, true, true, true} {
-					c, in, out := r.create(), r.alloc(chunk), r.alloc(chunk)
-					logged := len(r.log())
-					g, err := r.mem.Capture(r.stream, nil, func(*alloc.Graph) error { return r.sumThroughScratch(c, out, in) })
+					c, in, out := r.create(), r.Alloc(chunk), r.Alloc(chunk)
+					logged := len(r.NCCLLog())
+					g, err := r.Mem.Capture(r.Stream, nil, func(*alloc.Graph) error { return r.sumThroughScratch(c, out, in) })
 					require.NoError(r, err)
-					require.NoError(r, errors.Join(g.Launch(r.stream), r.stream.Synchronize(r.Context())))
-					assert.Equal(r, r.shared, strings.Contains(r.log()[logged:], "IPC register buffer"), "zero copy in a graph")
-					r.barrier()
-					if hang && r.index == 0 {
-						require.NoError(r, g.Launch(r.stream))
+					require.NoError(r, errors.Join(g.Launch(r.Stream), r.Stream.Synchronize(r.Context())))
+					assert.Equal(r, r.Shared, strings.Contains(r.NCCLLog()[logged:], "IPC register buffer"), "zero copy in a graph")
+					r.Barrier()
+					if hang && r.Index == 0 {
+						require.NoError(r, g.Launch(r.Stream))
 					}
 					if hang {
 						require.NoError(r, c.Abort(r.Context()))
 					} else {
 						require.NoError(r, c.Close(r.Context()))
 					}
-					r.free(in, out)
-					require.NoError(r, errors.Join(g.Close(), r.mem.EmptyCache()))
-					assert.Zero(r, r.mem.Stats().ReservedBytes.All.Current)
+					r.Free(in, out)
+					require.NoError(r, errors.Join(g.Close(), r.Mem.EmptyCache()))
+					assert.Zero(r, r.Mem.Stats().ReservedBytes.All.Current)
 					if after := r.available(); round > 0 {
-						r.note("hang %v: the GPU has %v less free", hang, before-after)
+						r.Note("hang %v: the GPU has %v less free", hang, before-after)
 						assert.True(r, after == before || hang && register == "1", "%v is lost", before-after)
 					}
 					before = r.available()
 				}
-				assert.NotContains(r, r.log(), leftover)
+				assert.NotContains(r, r.NCCLLog(), leftover)
 			})
 		})
 	}
@@ -214,55 +215,55 @@ func TestGPUAbortOfAHungGraph(t *testing.T) {
 
 func TestGPUPause(t *testing.T) {
 	const size = device.GiB
-	for _, l := range []layout{threads, processes} {
+	for _, l := range []gputest.Layout{threads, processes} {
 		t.Run(string(l), func(t *testing.T) {
-			job(t, l, func(r *rank) {
+			runPair(t, l, func(r *rank) {
 				check, c := r.newChecker(), r.create()
 				weights, scratch := r.newPool("weights"), r.newPool("graphs")
 				allocIn := func(size device.Size) alloc.Block {
-					b, err := weights.Alloc(size, r.stream)
+					b, err := weights.Alloc(size, r.Stream)
 					require.NoError(r, err)
 					return b
 				}
-				model, send, recv, out := allocIn(size), allocIn(chunk), allocIn(worldSize*chunk), r.alloc(size)
+				model, send, recv, out := allocIn(size), allocIn(chunk), allocIn(worldSize*chunk), r.Alloc(size)
 				r.gather(c, send, recv, "a pool before its pause") // so that the peer has mapped them too
-				g, err := r.mem.Capture(r.stream, scratch, func(*alloc.Graph) error {
-					between := r.alloc(size)
-					defer r.free(between)
-					return errors.Join(r.stream.Copy(between, model), r.stream.Copy(out, between))
+				g, err := r.Mem.Capture(r.Stream, scratch, func(*alloc.Graph) error {
+					between := r.Alloc(size)
+					defer r.Free(between)
+					return errors.Join(r.Stream.Copy(between, model), r.Stream.Copy(out, between))
 				})
 				require.NoError(r, err)
-				require.NoError(r, g.Launch(r.stream))
+				require.NoError(r, g.Launch(r.Stream))
 
 				for value := range byte(2) {
 					held := weights.Stats().ReservedBytes.All.Current + scratch.Stats().ReservedBytes.All.Current
 					before := r.available()
 					check.expect(check.wrong, 0, 200*time.Millisecond) // the pause must wait for the fill behind this
-					require.NoError(r, r.stream.Fill(model, 40+value))
+					require.NoError(r, r.Stream.Fill(model, 40+value))
 					require.NoError(r, weights.Pause(r.Context(), alloc.KeepContents))
 					require.NoError(r, scratch.Pause(r.Context(), alloc.DiscardContents))
 					gained := r.available() - before
 					assert.GreaterOrEqual(r, gained, r.ranksOnThisGPU()*held-8*device.MiB, "less the page tables of the host copy")
-					assert.ErrorIs(r, g.Launch(r.stream), alloc.ErrPaused)
-					assert.Len(r, c.Segments(), int(r.mem.DefaultPool().Stats().Segment.All.Current))
+					assert.ErrorIs(r, g.Launch(r.Stream), alloc.ErrPaused)
+					assert.Len(r, c.Segments(), int(r.Mem.DefaultPool().Stats().Segment.All.Current))
 
 					start := time.Now()
 					require.NoError(r, errors.Join(weights.Resume(r.Context()), scratch.Resume(r.Context())))
-					r.note("pausing %v a rank freed %v on the GPU; resuming took %v", held, gained, time.Since(start).Round(time.Millisecond))
-					require.NoError(r, g.Launch(r.stream))
+					r.Note("pausing %v a rank freed %v on the GPU; resuming took %v", held, gained, time.Since(start).Round(time.Millisecond))
+					require.NoError(r, g.Launch(r.Stream))
 					check.expect(model, 40+value, 0)
 					check.expect(out, 40+value, 0)
 					assert.Zero(r, check.failures())
 					r.gather(c, send, recv, "a pool after its pause")
 				}
-				r.barrier()
+				r.Barrier()
 			})
 		})
 	}
 }
 
 func (r *rank) ranksOnThisGPU() device.Size {
-	if _, gpus, _ := sharesMemory(r.T); gpus > 1 {
+	if r.GPUs > 1 {
 		return 1
 	}
 	return worldSize

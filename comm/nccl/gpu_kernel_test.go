@@ -96,12 +96,12 @@ func driverCall[F any](r *rank, name string) (fn F) {
 // onGPU makes a driver call in the context, and requires success.
 func (r *rank) onGPU(call func() int32) {
 	var code int32
-	require.NoError(r, r.mem.Device().(gpu).Do(func() error { code = call(); return nil }))
+	require.NoError(r, r.Mem.Device().(gpu).Do(func() error { code = call(); return nil }))
 	require.Zero(r, code, "CUresult")
 }
 
 func (r *rank) newChecker() *checker {
-	c := &checker{rank: r, wrong: r.alloc(8)}
+	c := &checker{rank: r, wrong: r.Alloc(8)}
 	lib, err := dylib.Open("libcuda.so.1")
 	require.NoError(r, err)
 	require.True(r, dylib.BindOptional(lib, &c.launch, "cuLaunchKernel"))
@@ -112,7 +112,7 @@ func (r *rank) newChecker() *checker {
 	r.onGPU(func() int32 {
 		return driverCall[func(*uintptr, uintptr, string) int32](r, "cuModuleGetFunction")(&c.kernel, module, "check")
 	})
-	require.NoError(r, r.stream.Fill(c.wrong, 0))
+	require.NoError(r, r.Stream.Fill(c.wrong, 0))
 	c.run(tensor{}, tensor{}, 0) // loading it later could wait for a collective that waits for this rank
 	return c
 }
@@ -141,7 +141,7 @@ func (c *checker) run(in, out tensor, stay time.Duration) {
 		args[i] = unsafe.Pointer(&values[i])
 	}
 	c.onGPU(func() int32 {
-		return c.launch(c.kernel, uint32(min(units/threads+1, mostBlocks)), 1, 1, threads, 1, 1, 0, c.stream.ID(), &args[0], 0)
+		return c.launch(c.kernel, uint32(min(units/threads+1, mostBlocks)), 1, 1, threads, 1, 1, 0, c.Stream.ID(), &args[0], 0)
 	})
 	runtime.KeepAlive(values)
 }
@@ -149,7 +149,7 @@ func (c *checker) run(in, out tensor, stay time.Duration) {
 // failures waits for the checks, and returns how many units were wrong since the last call.
 func (c *checker) failures() uint64 {
 	var count [8]byte
-	require.NoError(c, c.stream.Download(c.Context(), count[:], c.wrong))
-	require.NoError(c, c.stream.Fill(c.wrong, 0))
+	require.NoError(c, c.Stream.Download(c.Context(), count[:], c.wrong))
+	require.NoError(c, c.Stream.Fill(c.wrong, 0))
 	return binary.NativeEndian.Uint64(count[:])
 }

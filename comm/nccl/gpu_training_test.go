@@ -45,8 +45,7 @@ type trainer struct {
 	*checker
 	regime
 	comm         *comm.Comm
-	side         *alloc.Stream // of the collectives
-	event        device.Event
+	last         *comm.Work
 	tags         byte
 	live, peak   device.Size
 	weights      []tensor
@@ -56,7 +55,7 @@ type trainer struct {
 
 // write reads the inputs, and writes a new tensor.
 func (t *trainer) write(size device.Size, tag byte, flops float64, inputs ...tensor) tensor {
-	out := tensor{t.alloc(size), tag}
+	out := tensor{t.Alloc(size), tag}
 	t.live += size
 	t.peak = max(t.peak, t.live)
 	var last tensor
@@ -76,33 +75,27 @@ func (t *trainer) op(size device.Size, flops float64, inputs ...tensor) tensor {
 
 func (t *trainer) drop(tensors ...tensor) {
 	for _, x := range tensors {
-		t.free(x.Block)
+		t.Free(x.Block)
 		t.live -= x.Size()
 	}
 }
 
-func (t *trainer) order(first, then *alloc.Stream) {
-	require.NoError(t, t.event.Record(first.Raw()))
-	require.NoError(t, then.Raw().Wait(t.event))
-}
-
-// gradient computes one, and starts its collective on the side stream.
+// gradient computes one, and starts its collective.
 func (t *trainer) gradient(weight tensor, flops float64, inputs ...tensor) tensor {
 	t.gradientTags = (t.gradientTags + 1) % 120
-	g := t.write(weight.Size(), t.gradientTags+byte(t.index), flops, inputs...)
+	g := t.write(weight.Size(), t.gradientTags+byte(t.Index), flops, inputs...)
 	if t.collective == comm.AllGather {
 		share := g.Size() / worldSize
-		mine, err := g.Slice(share*device.Size(t.index), share)
+		mine, err := g.Slice(share*device.Size(t.Index), share)
 		require.NoError(t, err)
 		g.tag = t.gradientTags + 128
 		t.run(tensor{}, tensor{mine, g.tag}, 0)
-		t.order(t.stream, t.side)
-		_, err = t.comm.AllGather(t.Context(), mine, g.Block, t.side)
+		t.last, err = t.comm.AllGather(t.Context(), mine, g.Block, t.Stream)
 		require.NoError(t, err)
 		return g
 	}
-	t.order(t.stream, t.side)
-	_, err := t.comm.AllReduce(t.Context(), g.Block, g.Block, comm.Int32, comm.Sum, t.side)
+	var err error
+	t.last, err = t.comm.AllReduce(t.Context(), g.Block, g.Block, comm.Int32, comm.Sum, t.Stream)
 	require.NoError(t, err)
 	return tensor{g.Block, 2*t.gradientTags + 1}
 }
@@ -153,7 +146,7 @@ func (t *trainer) step(tokens device.Size) {
 	}
 	t.drop(dx)
 
-	t.order(t.side, t.stream)
+	require.NoError(t, t.last.Before(t.Stream))
 	for i, w := range t.weights {
 		if len(t.moments) == i { // Adam makes its state in the first step
 			t.moments = append(t.moments, [2]tensor{t.op(w.Size(), 0), t.op(w.Size(), 0)})
@@ -174,30 +167,28 @@ type training struct {
 
 // train runs steps from an empty cache and a new communicator.
 func (r *rank) train(how regime, policy alloc.Policy, steps int) (result training) {
-	require.NoError(r, r.mem.Close())
+	require.NoError(r, r.Mem.Close())
 	var err error
-	r.mem, err = segalloc.Open(segalloc.CUDA, r.mem.Device().Info().Ordinal, alloc.WithPolicy(policy))
+	r.Mem, err = segalloc.Open(segalloc.CUDA, r.Mem.Device().Info().Ordinal, alloc.WithPolicy(policy))
 	require.NoError(r, err)
-	r.stream = r.newStream()
-	t := &trainer{checker: r.newChecker(), regime: how, side: r.newStream()}
+	r.Stream = r.newStream()
+	t := &trainer{checker: r.newChecker(), regime: how}
 	t.comm = r.create()
-	t.event, err = r.mem.Device().NewEvent()
-	require.NoError(r, err)
 	first := t.op(4*device.MiB, 0) // NCCL connects at its first collective, whoever allocates
 	t.drop(t.gradient(first, 0), first)
-	require.NoError(r, t.side.Synchronize(r.Context()))
-	r.barrier()
+	require.NoError(r, t.last.Wait(r.Context()))
+	r.Barrier()
 
 	start := time.Now()
 	for range layers {
 		t.weights = append(t.weights, t.op(4*4*width*width, 0), t.op(4*8*width*width, 0))
 	}
 	t.weights = append(t.weights, t.op(4*vocabulary*width, 0))
-	random := rand.New(rand.NewPCG(1, uint64(r.index)))
-	previous := r.stream.Mark()
+	random := rand.New(rand.NewPCG(1, uint64(r.Index)))
+	previous := r.Stream.Mark()
 	for range steps {
 		t.step(device.Size(batch * (shortest + random.IntN(longest-shortest+1))))
-		current := r.stream.Mark()
+		current := r.Stream.Mark()
 		if done, _ := previous.Done(); !done {
 			result.ahead++
 		}
@@ -205,20 +196,19 @@ func (r *rank) train(how regime, policy alloc.Policy, steps int) (result trainin
 		previous = current
 	}
 	assert.Zero(r, t.failures(), "wrong contents under %v", policy)
-	result.took, result.stats = time.Since(start), r.mem.Stats()
+	result.took, result.stats = time.Since(start), r.Mem.Stats()
 	result.efficiency = 100 * float64(t.peak) / float64(result.stats.ReservedBytes.All.Peak)
 
 	t.expect(t.weights[0].Block, t.weights[0].tag+1, 0)
 	assert.NotZero(r, t.failures(), "the check can fail")
-	require.NoError(r, t.event.Close())
-	r.barrier()
+	r.Barrier()
 	require.NoError(r, t.comm.Close(r.Context()))
-	r.barrier()
+	r.Barrier()
 	return result
 }
 
 func (r *rank) newStream() *alloc.Stream {
-	s, err := r.mem.NewStream()
+	s, err := r.Mem.NewStream()
 	require.NoError(r, err)
 	return s
 }
@@ -229,20 +219,20 @@ func TestGPUTraining(t *testing.T) {
 		{sharedRate, comm.AllGather}, {sharedRate, comm.AllReduce}, {2 * sharedRate, comm.AllGather}, {2 * sharedRate, comm.AllReduce},
 	} {
 		t.Run(fmt.Sprint(how.collective, "-", how.teraflops), func(t *testing.T) {
-			job(t, threads, func(r *rank) { r.compareTraining(how) })
+			runPair(t, threads, func(r *rank) { r.compareTraining(how) })
 		})
 	}
 }
 
 func (r *rank) compareTraining(how regime) {
 	const steps = 200
-	keepContext, err := segalloc.Open(segalloc.CUDA, r.mem.Device().Info().Ordinal)
+	keepContext, err := segalloc.Open(segalloc.CUDA, r.Mem.Device().Info().Ordinal)
 	require.NoError(r, err)
 	defer func() { assert.NoError(r, keepContext.Close()) }()
 	r.train(how, alloc.Torch, 2) // loads the kernels
 	for _, policy := range []alloc.Policy{alloc.Torch, alloc.Lean, alloc.Lean, alloc.Torch} {
 		run := r.train(how, policy, steps)
-		r.note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
+		r.Note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
 			policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)
 		if policy == alloc.Lean {
 			assert.GreaterOrEqual(r, run.efficiency, 90.0)
@@ -251,6 +241,6 @@ func (r *rank) compareTraining(how regime) {
 		}
 	}
 	if how.collective == comm.AllGather {
-		assert.Positive(r, strings.Count(r.log(), "IPC reuse buffer"), "zero copy")
+		assert.Positive(r, strings.Count(r.NCCLLog(), "IPC reuse buffer"), "zero copy")
 	}
 }

@@ -1,8 +1,9 @@
 // Package nccl makes communicators with NVIDIA's NCCL, which it loads at run
 // time: it needs no SDK and no cgo.
 //
-// [Library.Create] makes one rank of a new communicator. [Library.Adopt] takes
-// one that the application made itself. Either way every segment of the
+// [Library.Join] makes a group of a job's processes, [Library.CreateAll] one of this
+// process's GPUs, and [Library.Create] one rank of any. [Library.Adopt] takes
+// a communicator that the application made itself. Either way every segment of the
 // allocator stays registered with it, so NCCL can move blocks without a copy.
 package nccl
 

@@ -28,7 +28,7 @@ func block(t *testing.T, h *hooks.Hooks) alloc.Block {
 }
 
 func (f *fakeNCCL) create(ranks ...*hooks.Hooks) []*comm.Comm {
-	comms, err := f.CreateAll(f.t.Context(), ranks...)
+	comms, err := f.CreateAll(f.t.Context(), ranks)
 	require.NoError(f.t, err)
 	return comms
 }
@@ -127,7 +127,7 @@ func TestAFailedCreateLeavesNothing(t *testing.T) {
 			f, h := newFake(t, version), newHooks(t)
 			block(t, h)
 			f.results[call] = errSystem
-			_, err := f.CreateAll(t.Context(), h)
+			_, err := f.CreateAll(t.Context(), []*hooks.Hooks{h})
 			var cause *Error
 			require.ErrorAs(t, err, &cause)
 			assert.ErrorContains(t, cause, "unhandled system error (2); NCCL's last warning: socket closed")
@@ -245,9 +245,9 @@ func TestNilAndZeroLibrary(t *testing.T) {
 		assert.True(t, l.Path() == "" && l.Version() == 0 && !l.CanRevoke())
 		_, err := l.NewUniqueID()
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
-		_, err = l.CreateAll(t.Context(), h)
+		_, err = l.CreateAll(t.Context(), []*hooks.Hooks{h})
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
 	}
-	_, err := newFake(t, RevokeVersion).CreateAll(none, h)
+	_, err := newFake(t, RevokeVersion).CreateAll(none, []*hooks.Hooks{h})
 	assert.ErrorIs(t, err, alloc.ErrInvalid)
 }

@@ -3,9 +3,9 @@ package nccl
 import (
 	"context"
 	"errors"
-	"os"
-	"strconv"
 	"sync"
+
+	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 )
 
 // Revoke also aborts the siblings that are parked, since it cannot return without them.
@@ -53,8 +53,7 @@ func (e *engine) Abort() error {
 // registration, and a revoke is NCCL's last look at which graphs are gone. An abort
 // would clean up the rest through state that it has freed, and crash.
 func (e *engine) Abandon() (leaked bool, err error) {
-	setting, parseErr := strconv.ParseInt(os.Getenv("NCCL_GRAPH_REGISTER"), 0, 64)
-	if !e.lib.CanRevoke() || parseErr == nil && setting == 0 {
+	if !e.lib.CanRevoke() || ncclenv.IsOff("NCCL_GRAPH_REGISTER") {
 		return false, e.Abort()
 	}
 	if !e.end() {
@@ -93,6 +92,7 @@ func (e *engine) end() bool {
 	defer e.life.Unlock()
 	first := !e.ended
 	e.ended = true
+	e.alarm.close()
 	return first
 }
 

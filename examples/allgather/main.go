@@ -78,7 +78,7 @@ func run(ctx context.Context, p plan, out *log.Logger) (err error) {
 		wg.Wait()
 		err = errors.Join(errs...)
 	}
-	create := sync.OnceValues(func() ([]*comm.Comm, error) { return p.create(ctx, allHooks...) })
+	create := sync.OnceValues(func() (comm.Ranks, error) { return p.create(ctx, allHooks) })
 
 	step("1. Allocate, with no communicator yet", (*rank).allocateSend)
 	step("2. Create the communicators: they are seeded with the segments there are", func(r *rank) error {

@@ -19,7 +19,7 @@ type plan struct {
 	description string
 	backend     segalloc.Backend
 	ordinals    []int // each rank's device
-	create      func(context.Context, ...*hooks.Hooks) ([]*comm.Comm, error)
+	create      func(context.Context, []*hooks.Hooks, ...comm.Option) (comm.Ranks, error)
 }
 
 func hostPlan() plan {

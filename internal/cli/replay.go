@@ -17,6 +17,7 @@ import (
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/topology"
+	"github.com/segalloc/segalloc/hooks"
 )
 
 type replayFlags struct {
@@ -175,7 +176,7 @@ func (f *replayFlags) attach(ctx context.Context, m *segalloc.Memory) error {
 		create = lib.CreateAll
 	}
 	for range f.comms {
-		if _, err := create(ctx, m.Hooks.WithAllPools()); err != nil {
+		if _, err := create(ctx, []*hooks.Hooks{m.Hooks.WithAllPools()}); err != nil {
 			return err
 		}
 	}

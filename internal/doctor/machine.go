@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/segalloc/segalloc"
@@ -122,26 +121,12 @@ func Probe(ctx context.Context, gpus []string) (err error) {
 		}
 		memories, ranks = append(memories, m), append(ranks, m.Hooks.WithAllPools()) // the ranks make the same calls
 	}
-	comms, err := lib.CreateAll(ctx, ranks...)
+	comms, err := lib.CreateAll(ctx, ranks)
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	var wg sync.WaitGroup
-	for rank, c := range comms {
-		wg.Go(func() {
-			if err := gather(ctx, memories[rank], c); err != nil {
-				cancel(err)
-			}
-		})
-	}
-	wg.Wait()
-	err = context.Cause(ctx)
-	for _, c := range comms {
-		err = errors.Join(err, c.Abort(context.WithoutCancel(ctx)))
-	}
-	return err
+	err = comms.Each(ctx, func(ctx context.Context, c *comm.Comm) error { return gather(ctx, memories[c.Rank()], c) })
+	return errors.Join(err, comms.Abort(context.WithoutCancel(ctx)))
 }
 
 func gather(ctx context.Context, m *segalloc.Memory, c *comm.Comm) error {

@@ -1,0 +1,57 @@
+package inprocess
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// Check returns an error unless each of the hooks can be a rank of one group.
+// Two ranks on one allocator would wait for each other in its order of issue.
+func Check(ctx context.Context, ranks []*hooks.Hooks) error {
+	if ctx == nil || len(ranks) == 0 {
+		return fmt.Errorf("%w: nil context or no ranks", alloc.ErrInvalid)
+	}
+	for rank, h := range ranks {
+		switch first := slices.IndexFunc(ranks, func(other *hooks.Hooks) bool { return other.Allocator() == h.Allocator() }); {
+		case h.Allocator().DefaultPool() == nil:
+			return fmt.Errorf("%w: rank %d has no hooks", alloc.ErrInvalid, rank)
+		case first != rank:
+			return fmt.Errorf("%w: ranks %d and %d have the same allocator; open the device once for each", alloc.ErrInvalid, first, rank)
+		}
+	}
+	return nil
+}
+
+// Create is [comm.Engine.Create].
+type Create func(ctx context.Context, h *hooks.Hooks, ticket []byte, rank, size int, options ...comm.Option) (*comm.Comm, error)
+
+// CreateAll makes every rank of a group, side by side and linked. If one fails, it aborts the rest.
+func CreateAll(ctx context.Context, create Create, ticket []byte, ranks []*hooks.Hooks, options []comm.Option) (comm.Ranks, error) {
+	together, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	comms, links := make(comm.Ranks, len(ranks)), Links(len(ranks))
+	var wg sync.WaitGroup
+	var first sync.Once
+	var err error
+	for rank, h := range ranks {
+		wg.Go(func() {
+			c, failure := create(together, h, ticket, rank, len(ranks), append([]comm.Option{comm.WithLink(links[rank])}, options...)...)
+			if comms[rank] = c; failure != nil {
+				first.Do(func() { err = failure })
+				cancel(failure)
+			}
+		})
+	}
+	wg.Wait()
+	if err != nil {
+		return nil, errors.Join(err, comms.Abort(context.WithoutCancel(ctx)))
+	}
+	return comms, nil
+}

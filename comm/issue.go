@@ -1,0 +1,213 @@
+package comm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// launcher is the launch under way. The attachment's lock guards it. It is part
+// of the Comm so that a launch makes no garbage but its Work.
+type launcher struct {
+	lowered
+	ctx     context.Context
+	work    *Work
+	after   device.Stream
+	behind  []*Work // of the device's other groups
+	entered bool    // the engine has been called
+
+	gate    device.Event // carries the order from the caller's stream to the group's
+	places  uint64       // launches on the group's stream so far
+	enqueue func(device.Orderer) error
+}
+
+// issue enqueues a request. An error means that the group has failed, or else that nothing was sent.
+func (c *Comm) issue(ctx context.Context, r request) (*Work, error) {
+	c.waiting.Add(1)
+	hold, err := c.lock(ctx)
+	if err != nil {
+		c.waiting.Add(-1)
+		return nil, err
+	}
+	graph := r.after.Capturing()
+	ordered := graph == nil && (!c.unordered || r.step != nil)
+	if ordered {
+		err = c.lane.enter(ctx, c.failed)
+	}
+	c.waiting.Add(-1)
+	var w *Work
+	if err == nil {
+		if err = c.lower(r.ops); err == nil && graph != nil {
+			w, err = c.record(ctx, r, graph)
+		} else if err == nil {
+			w, err = c.launch(ctx, r, ordered)
+		}
+		if ordered {
+			c.lane.leave()
+		}
+	}
+	hold.Unlock()
+	if err != nil {
+		return nil, c.explain(err)
+	}
+	return w, nil
+}
+
+// lock takes the attachment's lock, which registers the segments that were waiting.
+func (c *Comm) lock(ctx context.Context) (hooks.Guard, error) {
+	hold, err := c.attachment.Lock(ctx)
+	if err != nil || c.failure.Load() != nil {
+		hold.Unlock()
+		return hooks.Guard{}, cmp.Or(c.Err(), err)
+	}
+	return hold, nil
+}
+
+// lower needs the attachment's lock, like all that follows.
+func (c *Comm) lower(ops []checked) error {
+	l := &c.launcher.lowered
+	l.tasks, l.zeros = l.tasks[:0], l.zeros[:0]
+	for i := range ops {
+		op := &ops[i]
+		if op.Kind == Barrier {
+			scratch, err := c.scratch.get(c.alloc.Device())
+			if err != nil {
+				return err
+			}
+			op.recv, op.share = scratch.slice(0, 1), 1
+		}
+		l.add(op, c.rank, c.size)
+	}
+	return nil
+}
+
+// launch enqueues the lowered request on the group's stream. If ordered, the caller is in the lane.
+func (c *Comm) launch(ctx context.Context, r request, ordered bool) (*Work, error) {
+	w := newWork(c)
+	if err := c.equip(w, r.ops); err != nil {
+		w.pin.Release()
+		w.recycle()
+		return nil, err
+	}
+	l := &c.launcher
+	l.ctx, l.work, l.after, l.behind, l.entered = ctx, w, r.after.Raw(), nil, false
+	if ordered {
+		l.behind = c.lane.admit(w, r.step)
+	}
+	l.places++
+	w.place = l.places
+	c.lane.log(w, r.ops, ordered && len(c.lane.front) > 1)
+	c.list(w)
+
+	err := device.Bind(c.alloc.Device(), l.enqueue)
+	l.ctx, l.work, l.behind = nil, nil, nil
+	if err != nil {
+		c.interrupted.Store(l.entered)
+		c.fail(err) // the ranks no longer agree on what has been issued
+		w.start(c.stream.Mark())
+		if ordered {
+			c.lane.withdraw()
+		}
+		return nil, err
+	}
+	w.start()
+	if c.failure.Load() != nil { // a call that a revoke has released says that it worked
+		return nil, ErrAborted
+	}
+	return w, nil
+}
+
+// equip pins the blocks, and gets the events.
+func (c *Comm) equip(w *Work, ops []checked) error {
+	for i := range ops {
+		op := &ops[i]
+		if err := c.alloc.Pin(op.Recv, w.pin); err != nil {
+			return err
+		}
+		if op.Send != op.Recv {
+			if err := c.alloc.Pin(op.Send, w.pin); err != nil {
+				return err
+			}
+		}
+	}
+	err := w.addEnd()
+	if err == nil && c.timing {
+		w.begin, err = c.takeEvent()
+	}
+	return err
+}
+
+// enqueueBound is the device's side of launch.
+func (c *Comm) enqueueBound(o device.Orderer) error {
+	l, own := &c.launcher, c.stream.Raw()
+	if err := o.Record(l.gate, l.after); err != nil {
+		return err
+	}
+	if err := o.Wait(own, l.gate); err != nil {
+		return err
+	}
+	for _, earlier := range l.behind {
+		if earlier.comm != c {
+			if err := earlier.holdBack(o, own); err != nil {
+				return err
+			}
+		}
+	}
+	if l.work.begin != nil {
+		if err := o.Record(l.work.begin, own); err != nil {
+			return err
+		}
+	}
+	l.entered = true
+	if err := c.runLowered(l.ctx, own, false); err != nil {
+		return err
+	}
+	return o.Record(l.work.ends[0], own)
+}
+
+func (c *Comm) runLowered(ctx context.Context, s device.Stream, captured bool) error {
+	l := &c.launcher
+	if len(l.tasks) > 0 {
+		if err := c.engine.Launch(ctx, Launch{l.tasks, s, captured}); err != nil {
+			return err
+		}
+	}
+	for _, b := range l.zeros {
+		if err := s.Fill(b.Ptr, 0, b.Size); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// record adds the lowered request to a graph, on the caller's stream.
+func (c *Comm) record(ctx context.Context, r request, graph *alloc.Graph) (*Work, error) {
+	blocks := make([]alloc.Block, 0, 2*len(r.ops))
+	for i := range r.ops {
+		blocks = append(blocks, r.ops[i].Send, r.ops[i].Recv)
+	}
+	if err := c.capture(graph, r.after, blocks); err != nil {
+		return nil, err
+	}
+	w := newWork(c)
+	w.captured = true
+	c.list(w) // the engine may block on its peers here too
+	err := device.Bind(c.alloc.Device(), func(device.Orderer) error { return c.runLowered(ctx, r.after.Raw(), true) })
+	if errors.Is(err, errors.ErrUnsupported) {
+		w.start()
+		return nil, fmt.Errorf("capturing: %w", err)
+	}
+	c.lane.log(w, r.ops, false)
+	if err != nil {
+		c.interrupted.Store(true)
+		c.fail(err)
+	}
+	w.start()
+	_, err = w.Done()
+	return w, err
+}

@@ -1,0 +1,9 @@
+package comm_test
+
+import (
+	"testing"
+
+	"github.com/segalloc/segalloc/internal/tidy"
+)
+
+func TestMain(m *testing.M) { tidy.Main(m) }

@@ -1,0 +1,79 @@
+package nccl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/element"
+	"github.com/segalloc/segalloc/device"
+)
+
+// float8Version is the first that has the 8-bit floats.
+const float8Version Version = 22400
+
+func (e *engine) CanReduce(t comm.DataType, _ comm.Reduction) error {
+	if (t == comm.Float8E4M3 || t == comm.Float8E5M2) && e.lib.version < float8Version {
+		return fmt.Errorf("%w: %v needs NCCL %v, and this is %v", errors.ErrUnsupported, t, float8Version, e.lib.version)
+	}
+	return nil
+}
+
+// Launch relies on its caller for the context, and for staying on one thread, which a group of calls needs.
+//
+// It ignores the end of ctx. The lock must stay held while a call is in
+// progress, or a deregistration would race with it; only an abort ends the wait.
+func (e *engine) Launch(_ context.Context, l comm.Launch) (err error) {
+	stream := l.Stream.ID()
+	if len(l.Tasks) == 1 {
+		name, r := e.enqueue(&l.Tasks[0], stream)
+		err = e.settle(context.Background(), name, r)
+	} else if err = e.api.check("ncclGroupStart", e.api.groupStart()); err == nil {
+		for i := 0; i < len(l.Tasks) && err == nil; i++ {
+			if name, r := e.enqueue(&l.Tasks[i], stream); r != inProgress {
+				err = e.api.check(name, r)
+			}
+		}
+		// After a call that failed, this launches nothing, and takes the thread out of the group.
+		if endErr := e.settle(context.Background(), "ncclGroupEnd", e.api.groupEnd()); err == nil {
+			err = endErr
+		}
+	}
+	if err == nil { // otherwise they go with the communicator
+		for _, reduction := range e.scaled {
+			err = errors.Join(err, e.api.check("ncclRedOpDestroy", e.api.destroyReduction(reduction, e.handle)))
+		}
+	}
+	e.scaled = e.scaled[:0]
+	return err
+}
+
+func (e *engine) enqueue(t *comm.Task, s device.StreamID) (call string, _ result) {
+	a, dataType, reduction, peer := e.api, int32(t.Type), int32(t.Reduction), int32(t.Peer)
+	send, recv := t.Send.Ptr, t.Recv.Ptr
+	sendCount, recvCount := uintptr(t.Send.Size/t.Type.Size()), uintptr(t.Recv.Size/t.Type.Size())
+	if t.Reduction == comm.ScaledSum {
+		scalar, made := element.Append(make([]byte, 0, 8), t.Type, t.Scale), new(int32)
+		if r := a.createScaledSum(made, &scalar[0], dataType, scalarOnHost, e.handle); r != success {
+			return "ncclRedOpCreatePreMulSum", r
+		}
+		reduction, e.scaled = *made, append(e.scaled, *made)
+	}
+	switch t.Kind {
+	case comm.AllReduce:
+		return "ncclAllReduce", a.allReduce(send, recv, sendCount, dataType, reduction, e.handle, s)
+	case comm.AllGather:
+		return "ncclAllGather", a.allGather(send, recv, sendCount, dataType, e.handle, s)
+	case comm.ReduceScatter:
+		return "ncclReduceScatter", a.reduceScatter(send, recv, recvCount, dataType, reduction, e.handle, s)
+	case comm.Broadcast:
+		return "ncclBroadcast", a.broadcast(send, recv, recvCount, dataType, peer, e.handle, s)
+	case comm.Reduce:
+		return "ncclReduce", a.reduce(send, recv, sendCount, dataType, reduction, peer, e.handle, s)
+	case comm.Send:
+		return "ncclSend", a.send(send, sendCount, dataType, peer, e.handle, s)
+	default:
+		return "ncclRecv", a.recv(recv, recvCount, dataType, peer, e.handle, s)
+	}
+}

@@ -1,0 +1,92 @@
+package comm
+
+import (
+	"cmp"
+	"os"
+	"slices"
+	"time"
+)
+
+// DefaultTimeout is how long a group's oldest operation may take, unless [WithTimeout] says otherwise.
+const DefaultTimeout = 10 * time.Minute
+
+// DumpVariable is the environment variable that names the directory for dumps.
+const DumpVariable = "SEGALLOC_DUMP_DIR"
+
+// Option is a setting of a group. Children inherit all but the name and the members.
+type Option func(*settings)
+
+type settings struct {
+	label     string
+	members   []int
+	timeout   time.Duration
+	watched   bool // a failure aborts it
+	timing    bool
+	unordered bool
+	dumpDir   string
+	link      Link
+}
+
+// WithName names the group in errors, snapshots and dumps. Give all its ranks the same.
+func WithName(name string) Option { return func(s *settings) { s.label = name } }
+
+// WithTimeout sets how long the group's oldest operation may take before the
+// watchdog aborts the group. An adopted communicator is aborted only if it has this option.
+func WithTimeout(d time.Duration) Option {
+	return func(s *settings) { s.timeout, s.watched = d, true }
+}
+
+// WithTiming has each operation timed on the device. See [Work.Duration].
+func WithTiming() Option { return func(s *settings) { s.timing = true } }
+
+// WithDumpDir sets where the group writes its recent operations when it fails.
+// The default is $SEGALLOC_DUMP_DIR, or else the directory for temporary files.
+func WithDumpDir(dir string) Option { return func(s *settings) { s.dumpDir = dir } }
+
+// WithMembers gives each rank's number in the job, which plans, dumps and links go by.
+// The default counts from 0.
+func WithMembers(members ...int) Option {
+	members = append([]int{}, members...)
+	return func(s *settings) { s.members = members }
+}
+
+// WithLink lets the group hear at once that a peer has died or aborted, and [Comm.Regroup].
+func WithLink(link Link) Option { return func(s *settings) { s.link = link } }
+
+// Unordered takes the group out of its device's order of issue: it waits for no other
+// group, and none waits for it. The caller must see that they cannot deadlock; package overlap has the rule.
+func Unordered() Option { return func(s *settings) { s.unordered = true } }
+
+func newSettings(engine Engine, options []Option) (settings, error) {
+	rank, size := engine.Rank(), engine.Size()
+	s := settings{timeout: DefaultTimeout, watched: engine.Owned()}
+	for _, option := range options {
+		if option != nil {
+			option(&s)
+		}
+	}
+	s.dumpDir = cmp.Or(s.dumpDir, os.Getenv(DumpVariable), os.TempDir())
+	if s.members == nil {
+		s.members = upTo(size)
+	}
+	sorted := slices.Compact(slices.Sorted(slices.Values(s.members)))
+	switch {
+	case rank < 0 || rank >= size:
+		return s, invalid("the engine is rank %d of %d", rank, size)
+	case s.timeout <= 0:
+		return s, invalid("a timeout of %v", s.timeout)
+	case len(s.members) != size || len(sorted) != size || sorted[0] < 0:
+		return s, invalid("%d ranks need as many different members, from 0 up; got %v", size, s.members)
+	case s.link != nil && (s.link.Rank() != s.members[rank] || sorted[size-1] >= s.link.Size()):
+		return s, invalid("rank %d of members %v is not rank %d of a job of %d", rank, s.members, s.link.Rank(), s.link.Size())
+	}
+	return s, nil
+}
+
+func upTo(n int) []int {
+	all := make([]int, max(n, 0))
+	for i := range all {
+		all[i] = i
+	}
+	return all
+}

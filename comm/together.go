@@ -1,0 +1,168 @@
+package comm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm/overlap"
+)
+
+// Call is one rank's [Comm.Batch].
+type Call struct {
+	Comm  *Comm
+	After *alloc.Stream // nil is the default stream
+	Ops   []Op
+}
+
+func (call Call) prepare(ctx context.Context) (request, error) {
+	return call.Comm.prepare(ctx, call.After, make([]checked, len(call.Ops)), call.Ops)
+}
+
+// issueOrFail is issue for one of several calls, the rest of which go ahead.
+func (c *Comm) issueOrFail(ctx context.Context, r request) (*Work, error) {
+	w, err := c.issue(ctx, r)
+	c.Fail(err)
+	return w, err
+}
+
+// Together lets one goroutine drive the ranks of many devices. To call them one after
+// another can hang, since a launch may block until the peers launch too. The calls of
+// one device are issued in the order given. It returns a Work for each call.
+//
+// If one is not well formed, none is issued. If one cannot be issued after that, its group fails.
+func Together(ctx context.Context, calls ...Call) ([]*Work, error) {
+	requests, devices := make([]request, len(calls)), map[*lane][]int{}
+	for i, call := range calls {
+		var err error
+		if requests[i], err = call.prepare(ctx); err != nil {
+			return nil, err
+		}
+		devices[call.Comm.lane] = append(devices[call.Comm.lane], i)
+	}
+	works, errs := make([]*Work, len(calls)), make([]error, len(calls))
+	var wg sync.WaitGroup
+	for _, indices := range devices {
+		wg.Go(func() {
+			for _, i := range indices {
+				works[i], errs[i] = calls[i].Comm.issueOrFail(ctx, requests[i])
+			}
+		})
+	}
+	wg.Wait()
+	return works, errors.Join(errs...)
+}
+
+// Run issues one device's part of a plan, whose groups are lists of [Comm.Members].
+// There is a call for each collective of the plan: the zero Call if this rank has no
+// part in it, and then the Work is nil. The calls of a step run side by side, once the
+// step before has ended on this device; what is issued after Run waits for the last step.
+//
+// Errors are as for [Together].
+func Run(ctx context.Context, plan *overlap.Plan, calls ...Call) ([]*Work, error) {
+	requests, err := preparePlan(ctx, plan, calls)
+	if err != nil {
+		return nil, err
+	}
+	works, errs := make([]*Work, len(calls)), make([]error, len(calls))
+	for i, call := range calls { // a plan keeps the order of its list
+		if call.Comm != nil {
+			works[i], errs[i] = call.Comm.issueOrFail(ctx, requests[i])
+		}
+	}
+	return works, errors.Join(errs...)
+}
+
+func preparePlan(ctx context.Context, plan *overlap.Plan, calls []Call) ([]request, error) {
+	if plan == nil || plan.Len() != len(calls) {
+		return nil, fmt.Errorf("comm: %w", invalid("%d calls for a plan of %d collectives", len(calls), plan.Len()))
+	}
+	requests := make([]request, len(calls))
+	first := slices.IndexFunc(calls, func(call Call) bool { return !call.Comm.unmade() })
+	for _, indices := range plan.Steps() {
+		step := new(planStep)
+		var spans []span
+		for _, i := range indices {
+			var err error
+			if calls[i].Comm != nil || len(calls[i].Ops) > 0 {
+				if requests[i], err = calls[i].prepare(ctx); err != nil {
+					return nil, err
+				}
+			}
+			if first >= 0 {
+				if err := checkPart(plan.Groups(i), calls[i].Comm, calls[first].Comm); err != nil {
+					return nil, fmt.Errorf("comm: collective %d of the plan: %w", i, err)
+				}
+			}
+			requests[i].step, spans = step, spansOf(spans, requests[i].ops)
+		}
+		if err := checkApart(spans); err != nil {
+			return nil, fmt.Errorf("comm: %w; see overlap.Collective.After", err)
+		}
+	}
+	return requests, nil
+}
+
+// checkPart returns an error unless c is the one among groups that has the same member as first, or nil if none has.
+func checkPart(groups []overlap.Group, c, first *Comm) error {
+	member := first.members[first.rank]
+	var planned []int
+	if i := slices.IndexFunc(groups, func(g overlap.Group) bool { return slices.Contains(g, member) }); i >= 0 {
+		planned = slices.Sorted(slices.Values(groups[i]))
+	}
+	given := slices.Sorted(slices.Values(c.Members()))
+	switch {
+	case c != nil && (c.lane != first.lane || c.members[c.rank] != member):
+		return invalid("%s and %s are not the same member on the same device", c.name, first.name)
+	case !slices.Equal(planned, given):
+		return invalid("rank %d is planned for the group %v, and the call is on %v", member, planned, given)
+	}
+	return nil
+}
+
+// Ranks is all the ranks of a group that are in this process.
+type Ranks []*Comm
+
+// Each calls f for every rank, side by side, as calls that block on their peers need.
+// When one fails, the context of the others ends. It returns the first failure.
+func (r Ranks) Each(ctx context.Context, f func(context.Context, *Comm) error) error {
+	if ctx == nil || f == nil {
+		return fmt.Errorf("comm: %w", invalid("nil context or function"))
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	var wg sync.WaitGroup
+	var once sync.Once
+	var first error
+	for _, c := range r {
+		wg.Go(func() {
+			if err := f(ctx, c); err != nil {
+				once.Do(func() { first = err })
+				cancel(err)
+			}
+		})
+	}
+	wg.Wait()
+	return first
+}
+
+// Close closes every rank, side by side.
+func (r Ranks) Close(ctx context.Context) error { return r.end(ctx, (*Comm).Close) }
+
+// Abort aborts every rank, side by side.
+func (r Ranks) Abort(ctx context.Context) error { return r.end(ctx, (*Comm).Abort) }
+
+func (r Ranks) end(ctx context.Context, how func(*Comm, context.Context) error) error {
+	errs := make([]error, len(r))
+	var wg sync.WaitGroup
+	for i, c := range r {
+		if c != nil {
+			wg.Go(func() { errs[i] = how(c, ctx) })
+		}
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}

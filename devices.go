@@ -1,0 +1,84 @@
+package segalloc
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device/cuda"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// Devices is several open devices, for a process that drives them all.
+type Devices []*Memory
+
+// OpenAll opens devices 0 to n-1, each with the same options. With n of 0 it
+// opens every GPU, or one device of any other kind. If one fails, none stays open.
+func OpenAll(backend Backend, n int, options ...alloc.Option) (Devices, error) {
+	if n < 0 {
+		return nil, fmt.Errorf("%w: %d devices", alloc.ErrInvalid, n)
+	}
+	var all Devices
+	for ordinal := 0; ordinal < max(n, 1); ordinal++ {
+		m, err := Open(backend, ordinal, options...)
+		if err != nil {
+			return nil, errors.Join(err, all.Close())
+		}
+		all = append(all, m)
+		if n == 0 && m.Device().Info().Backend == string(CUDA) {
+			driver, err := cuda.Load()
+			if err != nil {
+				return nil, errors.Join(err, all.Close())
+			}
+			n = driver.Count()
+		}
+	}
+	return all, nil
+}
+
+// Hooks returns each device's, to make a group of.
+func (d Devices) Hooks() []*hooks.Hooks {
+	all := make([]*hooks.Hooks, len(d))
+	for i, m := range d {
+		if m != nil {
+			all[i] = m.Hooks
+		}
+	}
+	return all
+}
+
+// Snapshot returns one snapshot of all the devices. Each is seen at one moment, one after another.
+func (d Devices) Snapshot() *snapshot.Snapshot {
+	all := new(snapshot.Snapshot)
+	for _, h := range d.Hooks() {
+		one := h.Snapshot()
+		all.Segments = append(all.Segments, one.Segments...)
+		all.HostSegments = append(all.HostSegments, one.HostSegments...)
+		all.Traces = append(all.Traces, one.Traces...)
+		all.Settings = cmp.Or(all.Settings, one.Settings)
+	}
+	slices.SortStableFunc(all.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Device, y.Device) })
+	slices.SortFunc(all.HostSegments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
+	return all
+}
+
+// Close closes their communicators side by side, since ranks may wait for each other, and then the devices.
+func (d Devices) Close() error {
+	errs := make([]error, 2*len(d))
+	var wg sync.WaitGroup
+	for i, h := range d.Hooks() {
+		wg.Go(func() { errs[i] = h.Close(context.Background()) })
+	}
+	wg.Wait()
+	for i, m := range d {
+		if m != nil {
+			errs[len(d)+i] = m.Close()
+		}
+	}
+	return errors.Join(errs...)
+}
