@@ -31,13 +31,14 @@ cross:
 gpu-test:
 	$(GO) test -tags gpu -run '^TestGPU' -count 1 -p 1 -parallel 3 -v ./...
 
-# The Go benchmarks and what each policy reserves; then, on a GPU, the replays beside PyTorch's allocator.
+# The Go benchmarks and what each policy reserves; then, on a GPU, the collectives, and the replays beside PyTorch's allocator.
 bench:
 	$(GO) test -run '^$$' -bench . ./alloc ./bench/replay
 	$(GO) run ./bench/memory -limits bench/traces/*.gz
 	$(GO) run ./bench/memory -limits bench/traces/more/*.gz
 	$(GO) run ./bench/memory bench/replay/testdata/*.csv
 	@if nvidia-smi -L >/dev/null 2>&1; then \
+		$(GO) run ./bench/collectives && \
 		mkdir -p bin && bench/torch/build.sh bin/torch-replay && \
 		$(GO) run ./bench/compare -torch bin/torch-replay bench/traces/*.pickle.gz; \
-	else echo "No GPU, so no comparison with PyTorch."; fi
+	else echo "No GPU, so no comparison with PyTorch and no timings of collectives."; fi

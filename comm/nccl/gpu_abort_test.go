@@ -146,7 +146,7 @@ func TestGPUAbortWithALatePeer(t *testing.T) {
 		outcome := s.launch(s.recv)
 		time.Sleep(hangTime)
 		require.NoError(s, s.comm.Abort(s.Context()))
-		s.Note("the late all-gather gave: %v", <-outcome)
+		assert.ErrorIs(s, <-outcome, comm.ErrAborted)
 	})
 }
 

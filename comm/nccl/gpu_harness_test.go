@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	worldSize = 2 // unless a test says otherwise
+	worldSize = 2
 	chunk     = 32 * device.MiB
 
 	threads, processes = gputest.Threads, gputest.Processes
@@ -33,16 +33,12 @@ type rank struct {
 	fills byte // all-gathers so far, so that each has other bytes
 }
 
-func run(t *testing.T, j gputest.Job, scenario func(*rank)) {
-	j.Run(t, func(r *gputest.Rank) {
+func runPair(t *testing.T, l gputest.Layout, scenario func(*rank)) {
+	gputest.Job{Layout: l}.Run(t, func(r *gputest.Rank) {
 		lib, err := loadOnce()
 		require.NoError(r, err)
 		scenario(&rank{Rank: r, lib: lib})
 	})
-}
-
-func runPair(t *testing.T, l gputest.Layout, scenario func(*rank)) {
-	run(t, gputest.Job{Layout: l}, scenario)
 }
 
 // swap is a barrier of two ranks that returns what the other passed.
@@ -57,8 +53,8 @@ func (r *rank) uniqueID() (id UniqueID) {
 	return UniqueID(r.Exchange(id[:])[0])
 }
 
-func (r *rank) create(options ...comm.Option) *comm.Comm {
-	c, err := r.lib.Create(r.Context(), r.Mem.Hooks, r.uniqueID(), r.Index, r.Size, options...)
+func (r *rank) create() *comm.Comm {
+	c, err := r.lib.Create(r.Context(), r.Mem.Hooks, r.uniqueID(), r.Index, r.Size)
 	require.NoError(r, err)
 	return c
 }

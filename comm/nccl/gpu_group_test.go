@@ -1,0 +1,214 @@
+//go:build gpu
+
+package nccl_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/commtest"
+	"github.com/segalloc/segalloc/comm/job"
+	"github.com/segalloc/segalloc/comm/nccl"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/cli"
+	"github.com/segalloc/segalloc/internal/gputest"
+)
+
+const chunk = 32 * device.MiB
+
+// rank is one process of a job, with only what an application has.
+type rank struct {
+	*gputest.Rank
+	lib *nccl.Library
+}
+
+func run(t *testing.T, j gputest.Job, scenario func(*rank)) {
+	j.Run(t, func(r *gputest.Rank) {
+		lib, err := nccl.Load("")
+		require.NoError(r, err)
+		scenario(&rank{r, lib})
+	})
+}
+
+// create makes a group that has no link.
+func (r *rank) create(options ...comm.Option) *comm.Comm {
+	var id nccl.UniqueID
+	var err error
+	if r.Index == 0 {
+		id, err = r.lib.NewUniqueID()
+		require.NoError(r, err)
+	}
+	c, err := r.lib.Create(r.Context(), r.Mem.Hooks, nccl.UniqueID(r.Exchange(id[:])[0]), r.Index, r.Size, options...)
+	require.NoError(r, err)
+	return c
+}
+
+// join makes a job of the ranks, and a group of the job.
+func (r *rank) join(options ...comm.Option) *comm.Comm {
+	var address string
+	if r.Index == 0 {
+		l, err := new(net.ListenConfig).Listen(r.Context(), "tcp", "127.0.0.1:0")
+		require.NoError(r, err)
+		address = l.Addr().String()
+		require.NoError(r, l.Close())
+	}
+	j, err := job.Join(r.Context(), job.Env{Rank: r.Index, Size: r.Size, Master: string(r.Exchange([]byte(address))[0]), ID: "test"})
+	require.NoError(r, err)
+	r.Cleanup(func() { assert.NoError(r, j.Close()) })
+	c, err := r.lib.Join(r.Context(), j, r.Mem.Hooks, options...)
+	require.NoError(r, err)
+	return c
+}
+
+func TestGPUConformance(t *testing.T) {
+	for _, size := range []int{2, 4} {
+		t.Run(fmt.Sprint(size, "processes"), func(t *testing.T) {
+			run(t, gputest.Job{Layout: gputest.Processes, Size: size, Timeout: 150 * time.Second}, func(r *rank) {
+				var c *comm.Comm
+				if limit := comm.WithTimeout(20 * time.Second); size == 2 {
+					c = r.create(limit) // with no link, children are made through NCCL
+				} else {
+					c = r.join(limit)
+				}
+				commtest.Run(r.T, c)
+				require.NoError(r, c.Close(r.Context()))
+				stats := r.Mem.Hooks.Stats()
+				assert.Equal(r, stats.Registrations, stats.Deregistrations)
+				r.Note("%d registrations, %d 'IPC reuse buffer' lines", stats.Registrations, strings.Count(r.NCCLLog(), "IPC reuse buffer"))
+			})
+		})
+	}
+}
+
+// gatherMembers all-gathers each member's number, and checks what an operation that succeeds has brought.
+func (r *rank) gatherMembers(c *comm.Comm, send, recv alloc.Block, issued func()) error {
+	require.NoError(r, errors.Join(r.Stream.Fill(recv, 0), r.Stream.Fill(send, byte(1+r.Index))))
+	w, err := c.AllGather(r.Context(), send, recv, r.Stream)
+	if err != nil {
+		return err
+	}
+	issued()
+	if err := w.Wait(r.Context()); err != nil {
+		return err
+	}
+	got := make([]byte, recv.Size())
+	require.NoError(r, r.Stream.Download(r.Context(), got, recv))
+	for rank, member := range c.Members() {
+		require.Equal(r, int(send.Size()), bytes.Count(got[rank*int(send.Size()):][:send.Size()], []byte{byte(1 + member)}), "from rank %d", member)
+	}
+	return nil
+}
+
+func TestGPUKilledRank(t *testing.T) {
+	const timeout = 4 * time.Second
+	for _, c := range []struct {
+		size, victim int
+		linked       bool
+	}{{2, 0, true}, {2, 1, false}, {4, 0, true}, {4, 3, true}} {
+		t.Run(fmt.Sprintf("rank%dof%d", c.victim, c.size), func(t *testing.T) {
+			run(t, gputest.Job{Layout: gputest.Processes, Size: c.size, Killed: []int{c.victim}, Timeout: time.Minute}, func(r *rank) {
+				create := r.create
+				if c.linked {
+					create = r.join
+				}
+				group := create(comm.WithTimeout(timeout))
+				send, recv := r.Alloc(chunk), r.Alloc(device.Size(c.size)*chunk)
+				var err error
+				var issued time.Time
+				for step := 0; err == nil; step++ {
+					require.Less(r, step, 5, "an all-gather went on without the victim")
+					err = r.gatherMembers(group, send, recv, func() {
+						if issued = time.Now(); step == 2 && r.Index == c.victim {
+							require.NoError(r, syscall.Kill(os.Getpid(), syscall.SIGKILL))
+						}
+					})
+				}
+				failed := time.Now()
+				var aborted *comm.AbortError
+				require.ErrorAs(r, err, &aborted)
+				<-group.Done()
+				r.Note("failed %v after the call, aborted %v later: %v", failed.Sub(issued).Round(time.Millisecond), time.Since(failed).Round(time.Millisecond), aborted.Cause)
+				assert.Empty(r, group.Segments())
+				stats := r.Mem.Hooks.Stats()
+				assert.Equal(r, stats.Registrations, stats.Deregistrations)
+				if r.lib.CanRevoke() {
+					assert.NotContains(r, r.NCCLLog(), "Cleanup buffer")
+				}
+				r.Free(send, recv)
+
+				survivors := slices.Delete(group.Members(), c.victim, c.victim+1)
+				if c.linked {
+					group, err = group.Regroup(r.Context())
+				} else {
+					var id nccl.UniqueID
+					id, err = r.lib.NewUniqueID()
+					require.NoError(r, err)
+					group, err = r.lib.Create(r.Context(), r.Mem.Hooks, id, 0, 1, comm.WithMembers(r.Index))
+				}
+				require.NoError(r, err)
+				require.Equal(r, survivors, group.Members())
+				send, recv = r.Alloc(chunk), r.Alloc(device.Size(group.Size())*chunk)
+				for range 3 {
+					require.NoError(r, r.gatherMembers(group, send, recv, func() {}))
+				}
+				require.NoError(r, group.Close(r.Context()))
+				r.Note("going on as rank %d of %d, %v after the failure", group.Rank(), group.Size(), time.Since(failed).Round(time.Millisecond))
+			})
+		})
+	}
+}
+
+// The second rank skips an all-gather, and either waits or goes on to the barrier after it.
+func TestGPUHangNamesASkippedCall(t *testing.T) {
+	for _, c := range []struct {
+		size   int
+		goesOn bool
+	}{{2, false}, {4, false}, {4, true}} {
+		t.Run(fmt.Sprint(c.size, "ranks-", c.goesOn), func(t *testing.T) {
+			run(t, gputest.Job{Layout: gputest.Processes, Size: c.size, Timeout: time.Minute, After: func(dir string) {
+				report := hang(t, filepath.Join(dir, "dumps"))
+				first, _, _ := strings.Cut(report, "\n")
+				assert.Regexp(t, `^(absent|mismatch): .*rank 1 (never|skipped)`, first)
+				t.Log(report)
+			}}, func(r *rank) {
+				group := r.join(comm.WithName("data"), comm.WithTimeout(4*time.Second))
+				send, recv := r.Alloc(chunk), r.Alloc(device.Size(c.size)*chunk)
+				require.NoError(r, r.gatherMembers(group, send, recv, func() {}))
+				require.NoError(r, group.Barrier(r.Context(), r.Stream))
+				var err error
+				if r.Index != 1 {
+					_, err = group.AllGather(r.Context(), send, recv, r.Stream)
+				}
+				if err == nil && (r.Index != 1 || c.goesOn) {
+					err = group.Barrier(r.Context(), r.Stream)
+					assert.ErrorIs(r, err, comm.ErrAborted)
+				}
+				<-group.Done()
+				r.Note("%v", group.Err())
+				assert.Empty(r, group.Segments())
+				r.Barrier()
+			})
+		})
+	}
+}
+
+// hang runs the command, which must find something wrong.
+func hang(t *testing.T, dir string) string {
+	var out strings.Builder
+	assert.Equal(t, 1, cli.Run(t.Context(), []string{"hang", dir}, nil, &out, &out))
+	return out.String()
+}
