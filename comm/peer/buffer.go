@@ -1,0 +1,153 @@
+package peer
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+// Buffer is one rank's view of the blocks given to [Map]. It is safe for
+// concurrent use. Close it before its communicator.
+type Buffer struct {
+	group    group
+	rank     int
+	name     string
+	alloc    *alloc.Allocator
+	sharer   device.Sharer // nil if the device is none
+	block    alloc.Block
+	pin      *alloc.Pin
+	layout   *layout
+	stream   *alloc.Stream
+	signaler device.Signaler // stream's
+	callers  []*net.UnixConn // the other ends of the peers' lines
+	detect   atomic.Bool
+
+	turn      chan struct{} // full while a permute is being enqueued, and for good once closing
+	seq       uint64        // of the last permute
+	after     device.Event  // orders stream after the caller's
+	events    []device.Event
+	skipReady bool // set by a test, to show what the step is for
+
+	alive      context.Context // ends, under mu, with why the buffer cannot be used
+	end        context.CancelCauseFunc
+	beginClose func()
+	closing    chan struct{}
+	closed     chan struct{}
+	outcome    error // of closing
+
+	mu         sync.Mutex // the holder of turn may read board and peers without it
+	board      *board     // nil if the device has no counters
+	peers      []remote   // by rank
+	unfinished []*Work    // oldest first
+	spare      []device.Event
+	failedAt   time.Time
+}
+
+// remote is what this rank has of another.
+type remote struct {
+	segment device.Ptr    // 0 outside the domain
+	board   *board        // nil unless transfers go by copy
+	line    *net.UnixConn // to another process; it ends when that does
+	gone    bool          // the line has ended
+}
+
+func newBuffer(g group, block alloc.Block) *Buffer {
+	b := &Buffer{
+		group: g, rank: g.Rank(), name: fmt.Sprintf("peer buffer %v", block.Ptr()), alloc: g.Allocator(), block: block,
+		peers: make([]remote, g.Size()),
+		turn:  make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}),
+	}
+	b.sharer, _ = b.alloc.Device().(device.Sharer)
+	b.pin = alloc.NewPin(b.name, nil)
+	b.alive, b.end = context.WithCancelCause(context.Background())
+	return b
+}
+
+func (b *Buffer) unmade() bool { return b == nil || b.layout == nil }
+
+func (b *Buffer) has(rank int) bool { return !b.unmade() && rank >= 0 && rank < len(b.peers) }
+
+// Domain returns, in rising order, the ranks whose blocks are mapped here, this one
+// included. They all get the same list.
+func (b *Buffer) Domain() (ranks []int) {
+	for rank := 0; b.has(rank); rank++ {
+		if rank == b.rank || b.Route(rank) != 0 {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
+}
+
+// Route returns how another rank's block came here, or 0 if it did not.
+func (b *Buffer) Route(rank int) device.Route {
+	if !b.has(rank) {
+		return 0
+	}
+	return b.layout.route(b.rank, rank)
+}
+
+// Copies reports whether transfers to and from another rank go by copy, and not through the communicator.
+func (b *Buffer) Copies(rank int) bool { return b.has(rank) && b.layout.copies(b.rank, rank) }
+
+// Memory returns where this device sees the block of a rank in the domain, and its
+// size. The address is good until Close, even after a failure. To order work on it
+// against the owner's is the caller's job.
+func (b *Buffer) Memory(rank int) (device.Ptr, device.Size, error) {
+	switch {
+	case b.unmade():
+		return 0, 0, errNoBuffer
+	case rank != b.rank && b.Route(rank) == 0:
+		return 0, 0, fmt.Errorf("%s: %w", b.name, invalid("rank %d is not in the domain", rank))
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	switch {
+	case poll.IsClosed(b.closing):
+		return 0, 0, errClosed
+	case rank == b.rank:
+		return b.block.Ptr(), b.block.Size(), nil
+	}
+	c := b.layout.cards[rank]
+	return b.peers[rank].segment.Add(c.Offset), c.Size, nil
+}
+
+// DetectStuck switches the stuck-copy detector, for the permutes that follow. With it,
+// a timeout is a [*StuckError], and each copy costs the sender one more signal.
+// A receiver can tell how far a copy got only if its sender has it on too.
+func (b *Buffer) DetectStuck(on bool) {
+	if b != nil {
+		b.detect.Store(on)
+	}
+}
+
+// Err returns nil while the buffer can be used, and after that, why not.
+func (b *Buffer) Err() error {
+	if b.unmade() {
+		return errNoBuffer
+	}
+	return b.poll()
+}
+
+// event returns one that no unfinished work has. It needs the turn.
+func (b *Buffer) event() (device.Event, error) {
+	b.mu.Lock()
+	if n := len(b.spare) - 1; n >= 0 {
+		defer b.mu.Unlock()
+		e := b.spare[n]
+		b.spare = b.spare[:n]
+		return e, nil
+	}
+	b.mu.Unlock()
+	e, err := b.alloc.Device().NewEvent()
+	if err == nil {
+		b.events = append(b.events, e)
+	}
+	return e, err
+}

@@ -1,0 +1,106 @@
+package peer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+// Close waits for this rank's permutes, and for every rank to close. It then unmaps
+// the peers' blocks, and lets go of its own. The caller's own work on addresses from
+// [Buffer.Memory] must have finished.
+//
+// After a failure it waits for no other rank, and returns that failure. The block
+// is then spoiled: once freed, it is never handed out again.
+//
+// If ctx ends first, the buffer fails. It is still given back as soon as its stream
+// is idle, and Close can be called again to wait for that.
+func (b *Buffer) Close(ctx context.Context) error {
+	switch {
+	case b.unmade():
+		return errNoBuffer
+	case ctx == nil:
+		return errNoContext
+	}
+	b.beginClose()
+	select {
+	case <-b.alive.Done():
+	case <-ctx.Done():
+		b.fail(fmt.Errorf("closing: %w", context.Cause(ctx)))
+	}
+	ctx, cancel := context.WithTimeout(ctx, grace+b.alloc.Timeout())
+	defer cancel()
+	if err := poll.Closed(ctx, b.closed); err != nil {
+		return errors.Join(context.Cause(b.alive), fmt.Errorf("%s: %w: %w", b.name, alloc.ErrBusy, err))
+	}
+	return b.outcome
+}
+
+// leave is the part of closing that needs the monitor: it ends once the stream is idle and b is no longer alive.
+func (b *Buffer) leave() {
+	b.turn <- struct{}{}
+	err := b.after.Record(b.stream.Raw())
+	if err == nil {
+		err = poll.Until(context.Background(), b.after.Done)
+	}
+	b.fail(err)
+	if b.poll() == nil {
+		b.mu.Lock()
+		if b.board != nil && b.alive.Err() == nil {
+			b.board.state.Store(stateLeaving)
+		}
+		b.mu.Unlock()
+		_, err = b.group.Exchange(b.alive, nil)
+		b.fail(err)
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.outcome = context.Cause(b.alive); b.outcome != nil {
+		b.pin.Spoil()
+	}
+	b.end(errClosed)
+	b.settle(never, b.outcome)
+}
+
+// release gives back all that b holds. Its stream must be idle, and the monitor stopped.
+func (b *Buffer) release() error {
+	var errs []error
+	for rank := range b.peers {
+		errs = append(errs, b.drop(&b.peers[rank]))
+	}
+	b.mu.Lock()
+	own := remote{board: b.board}
+	b.board = nil
+	b.mu.Unlock()
+	errs = append(errs, b.drop(&own), b.stream.Close())
+	for _, conn := range b.callers {
+		errs = append(errs, conn.Close())
+	}
+	for _, e := range b.events {
+		errs = append(errs, e.Close())
+	}
+	b.pin.Release()
+	return errors.Join(errs...)
+}
+
+// drop gives back what r has. It takes b.mu.
+func (b *Buffer) drop(r *remote) error {
+	b.mu.Lock()
+	had := *r
+	*r = remote{}
+	b.mu.Unlock()
+	var errs []error
+	if had.segment != 0 {
+		errs = append(errs, b.alloc.Device().Unmap(had.segment))
+	}
+	if had.board != nil {
+		errs = append(errs, b.sharer.UnmapHost(had.board.ptr))
+	}
+	if had.line != nil {
+		errs = append(errs, had.line.Close())
+	}
+	return errors.Join(errs...)
+}

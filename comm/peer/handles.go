@@ -1,0 +1,161 @@
+package peer
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// parcel is a rank's handles for one route: its segment's, then its board's if it has one.
+type parcel []device.Handle
+
+func (p parcel) close() error {
+	var errs []error
+	for _, h := range p {
+		if h.File != nil {
+			errs = append(errs, h.File.Close())
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// offer tells the other ranks how to get a rank's parcels.
+type offer struct {
+	Reach  device.Route  // the furthest that it has not been refused
+	Sizes  []device.Size // of the handles
+	Key    string        // in shelf
+	Desk   address
+	Fabric [64]byte
+}
+
+// shelf has, by key, the direct parcels of the ranks that are inside Map. Ranks
+// of one process have nothing else in common but bytes.
+var shelf sync.Map
+
+// refused reports whether err is a reason to do without r, and logs it. A fabric that is
+// not set up fails in many ways, so there only the device's own troubles are errors.
+func (s *setup) refused(r device.Route, err error) bool {
+	fatal := errors.Is(err, device.ErrOutOfMemory) || errors.Is(err, device.ErrFault) || errors.Is(err, device.ErrClosed)
+	if !errors.Is(err, errors.ErrUnsupported) && (r != device.ByFabric || fatal) {
+		return false
+	}
+	s.alloc.Logger().Info("peer buffer does without a route", "route", r.String(), "reason", err)
+	return true
+}
+
+// export fills in s.offer, for the routes that some rank needs.
+func (s *setup) export() error {
+	s.exports = map[device.Route]parcel{}
+	for r := device.Direct; r <= device.ByFabric && s.sharer != nil; r++ {
+		if s.layout.uses(s.rank, r) {
+			if err := s.exportBy(r); err != nil {
+				if s.refused(r, err) {
+					return nil
+				}
+				return err
+			}
+		}
+		s.offer.Reach = r
+	}
+	return nil
+}
+
+func (s *setup) exportBy(r device.Route) (err error) {
+	mappings := []device.Ptr{s.segment.Addr}
+	if s.board != nil && r != device.ByFabric {
+		mappings = append(mappings, s.board.ptr)
+	}
+	for i, p := range mappings {
+		h, err := s.sharer.Export(p, r)
+		if err != nil {
+			return err
+		}
+		s.exports[r] = append(s.exports[r], h)
+		if i == len(s.offer.Sizes) {
+			s.offer.Sizes = append(s.offer.Sizes, h.Size)
+		}
+	}
+	switch r {
+	case device.Direct:
+		s.offer.Key = rand.Text()
+		shelf.Store(s.offer.Key, s.exports[r])
+	case device.ByDescriptor:
+		if s.desk, err = openDesk(s.exports[r]); err == nil {
+			s.offer.Desk = s.desk.address
+		}
+	case device.ByFabric:
+		s.offer.Fabric = s.exports[r][0].Fabric
+	}
+	return err
+}
+
+// withdraw ends the offer. What has been imported stays.
+func (s *setup) withdraw() error {
+	shelf.Delete(s.offer.Key)
+	if s.desk != nil {
+		s.callers = s.desk.close()
+	}
+	return s.exports[device.ByDescriptor].close()
+}
+
+// importAll maps what it can, and returns the furthest route that it has not been refused.
+func (s *setup) importAll(ctx context.Context, offers []offer) (device.Route, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.group.Timeout())
+	defer cancel()
+	for r := device.Direct; r <= device.ByFabric; r++ {
+		for rank, o := range offers {
+			if s.layout.route(s.rank, rank) != r {
+				continue
+			}
+			if err := s.importFrom(ctx, rank, r, o); err != nil {
+				if err = fmt.Errorf("from rank %d: %w", rank, err); s.refused(r, err) {
+					return r - 1, nil
+				}
+				return 0, err
+			}
+		}
+	}
+	return device.ByFabric, nil
+}
+
+func (s *setup) importFrom(ctx context.Context, rank int, r device.Route, o offer) (err error) {
+	p := &s.peers[rank]
+	var handles parcel
+	switch r {
+	case device.Direct:
+		found, _ := shelf.Load(o.Key)
+		if handles, _ = found.(parcel); handles == nil {
+			return errors.New("it has given up")
+		}
+	case device.ByDescriptor:
+		if p.line, handles, err = collect(ctx, o.Desk, o.Sizes); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, handles.close()) }()
+	case device.ByFabric:
+		handles = parcel{{Route: r, Size: o.Sizes[0], Fabric: o.Fabric}}
+	}
+	if p.segment, err = s.sharer.Import(handles[0]); err != nil || !s.layout.copies(s.rank, rank) {
+		return err
+	}
+	at, err := s.sharer.Import(handles[1])
+	if err == nil {
+		p.board, err = viewBoard(s.sharer, at, len(s.peers))
+	}
+	return err
+}
+
+// dropUnreachable unmaps what came by a route that another rank was refused.
+func (s *setup) dropUnreachable() error {
+	var errs []error
+	for rank := range s.peers {
+		if s.layout.route(s.rank, rank) == 0 {
+			errs = append(errs, s.drop(&s.peers[rank]))
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,211 @@
+package peer
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
+)
+
+// group is the part of a [comm.Comm] that a buffer uses.
+type group interface {
+	Rank() int
+	Size() int
+	Members() []int
+	Timeout() time.Duration
+	Allocator() *alloc.Allocator
+	Err() error
+	Fail(error)
+	Exchange(ctx context.Context, data []byte) ([][]byte, error)
+	Permute(ctx context.Context, send, recv alloc.Block, pairs []comm.Pair, s *alloc.Stream) (*comm.Work, error)
+	Batch(ctx context.Context, s *alloc.Stream, ops ...comm.Op) (*comm.Work, error)
+}
+
+// Option changes what [Map] does.
+type Option func(*config)
+
+type config struct {
+	fabric           func(device.Info) (device.Fabric, error)
+	machine, process string
+}
+
+// WithFabric has Map ask f, such as topology.Fabric, which NVLink fabric the
+// device is in. Without it, or if f fails, a domain is one machine.
+func WithFabric(f func(device.Info) (device.Fabric, error)) Option {
+	return func(c *config) { c.fabric = f }
+}
+
+var thisProcess = sync.OnceValue(rand.Text)
+
+// Map maps each rank's block into the other ranks of its domain. Every rank of c
+// must call it, in the same order as its other collectives. Sizes may differ.
+//
+// The block keeps its memory until the buffer is closed, even if it is freed, and
+// its pool cannot be paused. Peers map the whole segment that it is in.
+//
+// What fails on one rank is a [*MapError] on the others, and c can still be used.
+// If ctx ends after the ranks have begun to talk, c fails.
+func Map(ctx context.Context, c *comm.Comm, block alloc.Block, options ...Option) (*Buffer, error) {
+	if c.Size() == 0 {
+		return nil, fmt.Errorf("peer: %w", invalid("no communicator"))
+	}
+	return mapOver(ctx, c, block, options)
+}
+
+func mapOver(ctx context.Context, g group, block alloc.Block, options []Option) (*Buffer, error) {
+	if ctx == nil {
+		return nil, errNoContext
+	}
+	if err := cmp.Or(context.Cause(ctx), g.Err()); err != nil {
+		return nil, fmt.Errorf("peer: mapping %v: %w", block, err)
+	}
+	s := &setup{Buffer: newBuffer(g, block), config: config{machine: thisMachine(), process: thisProcess()}}
+	for _, option := range options {
+		if option != nil {
+			option(&s.config)
+		}
+	}
+	if err := errors.Join(s.run(ctx), s.withdraw()); err != nil {
+		if s.lost || s.agreed { // some rank may have its buffer
+			g.Fail(err)
+			s.pin.Spoil()
+		}
+		return nil, fmt.Errorf("peer: mapping %v: %w", block, errors.Join(err, s.release()))
+	}
+	s.start()
+	return s.Buffer, nil
+}
+
+// setup is a Map in progress.
+type setup struct {
+	*Buffer
+	config
+	segment alloc.Segment
+	offer   offer
+	exports map[device.Route]parcel
+	desk    *desk // nil unless another process needs descriptors
+
+	lost   bool // the ranks no longer know how far each has got
+	agreed bool // all have mapped
+}
+
+// run takes three rounds. Every rank goes through each, whatever has failed, until one has told the rest.
+func (s *setup) run(ctx context.Context) error {
+	mine, err := s.introduce()
+	cards, err := agree(ctx, s, mine, err)
+	if err != nil {
+		return err
+	}
+	s.layout = newLayout(cards)
+
+	err = s.export()
+	offers, err := agree(ctx, s, s.offer, err)
+	if err != nil {
+		return err
+	}
+	for rank, o := range offers {
+		s.layout.narrow(rank, o.Reach)
+	}
+
+	reach, err := s.importAll(ctx, offers)
+	reaches, err := agree(ctx, s, reach, err)
+	if err != nil {
+		return err
+	}
+	for rank, r := range reaches {
+		s.layout.narrow(rank, r)
+	}
+	s.agreed = true
+	return s.dropUnreachable()
+}
+
+// agree returns every rank's value, or an error on all if one has a failure.
+func agree[T any](ctx context.Context, s *setup, value T, failure error) ([]T, error) {
+	type message struct {
+		Value   T
+		Failure *string
+	}
+	mine := message{Value: value}
+	if failure != nil {
+		mine.Failure = new(failure.Error())
+	}
+	var all [][]byte
+	data, err := json.Marshal(mine)
+	if err == nil {
+		all, err = s.group.Exchange(ctx, data)
+	}
+	values := make([]T, len(all))
+	for rank := 0; err == nil && rank < len(all); rank++ {
+		var m message
+		if json.Unmarshal(all[rank], &m) != nil {
+			err = invalid("rank %d is in another call", rank)
+		} else if m.Failure != nil && failure == nil {
+			failure = &MapError{rank, *m.Failure}
+		}
+		values[rank] = m.Value
+	}
+	s.lost = err != nil
+	return values, errors.Join(failure, err)
+}
+
+// introduce checks and holds the block, and makes what this rank needs of its own.
+func (s *setup) introduce() (c card, err error) {
+	a, info := s.alloc, s.alloc.Device().Info()
+	if s.segment, err = a.SegmentOf(s.block); err != nil {
+		return c, err
+	}
+	if s.block.Size() == 0 || s.segment.Pool == alloc.HostPoolName {
+		return c, invalid("the block is empty, or is host memory")
+	}
+	if err = a.Share(s.block, s.pin); err != nil {
+		return c, err
+	}
+	if s.stream, err = a.NewStream(); err != nil {
+		return c, err
+	}
+	if s.after, err = s.event(); err != nil {
+		return c, err
+	}
+	if err = s.makeBoard(); err != nil {
+		return c, err
+	}
+	c = card{
+		Place: device.Place{Machine: info.Backend + " " + s.machine}, Process: s.process,
+		Offset: device.Size(s.block.Ptr() - s.segment.Addr), Size: s.block.Size(), Counts: s.board != nil,
+	}
+	if s.fabric != nil {
+		if fabric, err := s.fabric(info); err != nil {
+			a.Logger().Info("peer buffer stays inside the machine", "reason", err)
+		} else {
+			c.Place.Fabric = fabric
+		}
+	}
+	return c, nil
+}
+
+// makeBoard leaves s without one where the device has no counters.
+func (s *setup) makeBoard() error {
+	if s.signaler, _ = s.stream.Raw().(device.Signaler); s.sharer == nil || s.signaler == nil {
+		return nil
+	}
+	p, err := s.sharer.MapShared(boardSize(len(s.peers)).RoundUp(s.alloc.Device().Info().Granularity))
+	if errors.Is(err, errors.ErrUnsupported) {
+		s.alloc.Logger().Info("peer buffer permutes through the communicator", "reason", err)
+		return nil
+	}
+	if err == nil {
+		s.board, err = viewBoard(s.sharer, p, len(s.peers))
+	}
+	if err == nil {
+		s.board.reset()
+	}
+	return err
+}

@@ -1,0 +1,209 @@
+package peer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+const (
+	tick = 10 * time.Millisecond
+
+	// grace is how long, after a failure, a copy still waits for a receiver that
+	// lives. Freed early, it overwrites what the receiver's earlier work is reading.
+	grace = time.Second
+)
+
+// start runs the goroutines that watch b until it is closed.
+func (b *Buffer) start() {
+	var listeners sync.WaitGroup
+	for rank, p := range b.peers {
+		if p.line == nil {
+			continue
+		}
+		listeners.Go(func() {
+			_, _ = p.line.Read(make([]byte, 1)) // nothing is ever sent
+			b.mu.Lock()
+			defer b.mu.Unlock()
+			b.peers[rank].gone = true
+		})
+	}
+	left := make(chan struct{})
+	b.beginClose = sync.OnceFunc(func() {
+		close(b.closing)
+		go func() {
+			b.leave()
+			close(left)
+		}()
+	})
+	go func() {
+		b.monitor(left)
+		b.outcome = errors.Join(b.outcome, b.release())
+		listeners.Wait()
+		close(b.closed)
+	}()
+}
+
+func (b *Buffer) monitor(stop <-chan struct{}) {
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-stop:
+			return
+		case <-ticker.C:
+			if b.poll() != nil {
+				b.free()
+			}
+		}
+	}
+}
+
+// free raises the counters that the stream may be waiting for. Nobody else waits
+// for them. It is repeated, since a peer's late signal lowers one again.
+func (b *Buffer) free() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.unfinished) == 0 {
+		return
+	}
+	overdue := time.Since(b.failedAt) > min(grace, b.group.Timeout())
+	for _, p := range b.peers {
+		if p.board != nil {
+			l := &p.board.lanes[b.rank]
+			l.done.Store(never)
+			if p.gone || overdue {
+				l.ready.Store(never)
+			}
+		}
+	}
+}
+
+// poll settles the work that has ended, and returns why b cannot be used, if it cannot.
+func (b *Buffer) poll() error {
+	finished := b.finished()
+	var groupErr error
+	if b.alive.Err() == nil {
+		groupErr = b.group.Err()
+	}
+	b.mu.Lock()
+	var news error
+	if b.alive.Err() == nil {
+		news = b.note(b.trouble(finished, groupErr))
+	}
+	err := context.Cause(b.alive)
+	b.settle(finished, err)
+	b.mu.Unlock()
+	if news != nil {
+		b.group.Fail(news)
+	}
+	return err
+}
+
+// fail puts b and its communicator out of use, unless err is nil or b is already.
+func (b *Buffer) fail(err error) {
+	b.mu.Lock()
+	err = b.note(notice{dead: nobody}, err)
+	b.mu.Unlock()
+	if err != nil {
+		b.group.Fail(err)
+	}
+}
+
+// note returns err, named, if it is b's first failure, and nil if not. It needs b.mu.
+func (b *Buffer) note(n notice, err error) error {
+	if err == nil || poll.IsClosed(b.alive.Done()) {
+		return nil
+	}
+	if b.board != nil {
+		b.board.post(n)
+	}
+	err = fmt.Errorf("%s: %w", b.name, err)
+	b.failedAt = time.Now()
+	b.end(err)
+	return err
+}
+
+// finished returns the number of the last permute that the stream is known to have passed.
+func (b *Buffer) finished() (seq uint64) {
+	b.mu.Lock()
+	if b.board != nil {
+		defer b.mu.Unlock()
+		return b.board.finished.Load()
+	}
+	works := slices.Clone(b.unfinished)
+	b.mu.Unlock()
+	for _, w := range works {
+		if !w.enqueued.Load() {
+			break
+		}
+		if done, err := w.end.Done(); !done {
+			b.fail(err)
+			break
+		}
+		seq = w.seq
+	}
+	return seq
+}
+
+// settle ends the works up to finished. It needs b.mu.
+func (b *Buffer) settle(finished uint64, outcome error) {
+	for len(b.unfinished) > 0 && b.unfinished[0].seq <= finished {
+		w := b.unfinished[0]
+		b.unfinished[0], b.unfinished = nil, b.unfinished[1:]
+		b.spare = append(b.spare, w.end)
+		w.pin.Release() // peers write only to b's own block, which has its pin
+		w.err = outcome
+		w.over.Store(true)
+		if len(b.unfinished) > 0 {
+			b.unfinished[0].since = time.Now()
+		}
+	}
+}
+
+// trouble looks for a failure, and returns the account of it that says most. It needs b.mu.
+func (b *Buffer) trouble(finished uint64, groupErr error) (notice, error) {
+	// The verdict comes first: if a peer had raised counters by then, its notice is up.
+	var late *Work
+	var stuck *StuckError
+	if len(b.unfinished) > 0 {
+		if w := b.unfinished[0]; w.seq > finished && time.Since(w.since) > b.group.Timeout() {
+			late, stuck = w, b.diagnose(w)
+		}
+	}
+	plain, failed := notice{dead: nobody}, nobody
+	for rank, p := range b.peers {
+		if p.board == nil {
+			continue
+		}
+		switch n, hasFailed := p.board.read(); {
+		case n.dead != nobody:
+			return n, b.peerError(n.dead, true)
+		case n.stuck != nil:
+			return n, fmt.Errorf("%w: %w", b.peerError(rank, false), n.stuck)
+		case hasFailed:
+			failed = rank
+		case p.gone && p.board.state.Load() == stateOpen:
+			return notice{dead: rank}, b.peerError(rank, true)
+		}
+	}
+	switch {
+	case stuck != nil && failed == nobody:
+		return notice{stuck, nobody}, stuck
+	case late != nil:
+		return plain, fmt.Errorf("permute %d has not ended in %v: %w", late.seq, b.group.Timeout(), comm.ErrTimeout)
+	case groupErr == nil && failed != nobody:
+		return plain, b.peerError(failed, false)
+	}
+	return plain, groupErr
+}
+
+func (b *Buffer) peerError(rank int, died bool) error {
+	return &comm.PeerError{Member: b.group.Members()[rank], Died: died, Fault: true}
+}

@@ -1,0 +1,88 @@
+package peer
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
+)
+
+// Work is a permute that has been enqueued. It need not be waited for.
+type Work struct {
+	buffer   *Buffer
+	seq      uint64
+	from, to int       // ranks, or nobody
+	since    time.Time // when it became the oldest; guarded by Buffer.mu
+	pin      *alloc.Pin
+	relayed  *comm.Work // nil if the communicator has no part in it
+
+	detect        bool
+	senderDetects atomic.Bool
+
+	end      device.Event // a later work's, once this one is over
+	enqueued atomic.Bool  // end has been recorded
+	over     atomic.Bool  // the stream has passed it
+	err      error        // read after over
+}
+
+func (w *Work) unmade() bool { return w == nil || w.buffer == nil }
+
+// Done reports, without waiting, whether this rank's part has finished well: send has
+// been read and recv written. An error means that it has failed, or cannot finish.
+func (w *Work) Done() (bool, error) {
+	if w.unmade() {
+		return false, errNoWork
+	}
+	if !w.over.Load() {
+		_, err := w.end.Done() // counters do not show a stream that has crashed
+		w.buffer.fail(err)
+		if err = w.buffer.poll(); !w.over.Load() {
+			return false, err
+		}
+	}
+	if w.err != nil || w.relayed == nil {
+		return w.err == nil, w.err
+	}
+	return w.relayed.Done()
+}
+
+// Wait blocks until the permute has finished or failed, or ctx ends. The end of
+// ctx does not stop the permute: aborting the communicator does.
+func (w *Work) Wait(ctx context.Context) error {
+	if ctx == nil {
+		return errNoContext
+	}
+	return poll.Until(ctx, w.Done)
+}
+
+// Before has later work on s wait for the permute, where nil is the default stream.
+// It does not block. If the permute fails, s goes on, with undefined bytes in recv.
+func (w *Work) Before(s *alloc.Stream) error {
+	if w.unmade() {
+		return errNoWork
+	}
+	b := w.buffer
+	s, err := b.alloc.Resolve(s)
+	if err == nil && s.Capturing() != nil {
+		err = fmt.Errorf("the stream is %w", alloc.ErrCapturing)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", b.name, err)
+	}
+	// If w ends meanwhile, s may wait for a later permute, which has been enqueued whole.
+	if !w.over.Load() {
+		if err = s.Raw().Wait(w.end); err != nil {
+			err = fmt.Errorf("%s: %w", b.name, err)
+		}
+		if err = cmp.Or(context.Cause(b.alive), err); !w.over.Load() {
+			return err
+		}
+	}
+	return w.err
+}
