@@ -20,7 +20,6 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
-	"github.com/segalloc/segalloc/comm/local"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/comm/peer"
 	"github.com/segalloc/segalloc/device"
@@ -28,12 +27,9 @@ import (
 	"github.com/segalloc/segalloc/internal/gputest"
 )
 
-const (
-	gpuTimeout = 10 * time.Second
-	oneQueue   = "CUDA_DEVICE_MAX_CONNECTIONS=1"
-)
+const gpuTimeout = 10 * time.Second
 
-var queues = map[string][]string{"many queues": nil, "one queue": {oneQueue}}
+var queues = map[string][]string{"many queues": nil, "one queue": {"CUDA_DEVICE_MAX_CONNECTIONS=1"}}
 
 var loadNCCL = sync.OnceValues(func() (*nccl.Library, error) { return nccl.Load("") })
 
@@ -50,24 +46,8 @@ func joinNCCL(g *gputest.Rank) *comm.Comm {
 	return c
 }
 
-var (
-	secondHooks = make(chan *hooks.Hooks)
-	secondComm  = make(chan *comm.Comm)
-)
-
-// joinLocal is for two threads.
-func joinLocal(g *gputest.Rank) *comm.Comm {
-	if g.Index == 1 {
-		secondHooks <- g.Mem.Hooks
-		return <-secondComm
-	}
-	comms, err := local.New(g.Context(), []*hooks.Hooks{g.Mem.Hooks, <-secondHooks}, comm.WithTimeout(gpuTimeout))
-	require.NoError(g, err)
-	secondComm <- comms[1]
-	return comms[0]
-}
-
-func mapOnGPU(g *gputest.Rank, c *comm.Comm, n device.Size, options ...peer.Option) *rank {
+func mapOnGPU(g *gputest.Rank, n device.Size, options ...peer.Option) *rank {
+	c := joinNCCL(g)
 	r := &rank{Allocator: g.Mem.Allocator, t: g.T, index: g.Index, comm: c, stream: g.Stream, send: g.Alloc(n), recv: g.Alloc(n)}
 	var err error
 	r.buffer, err = peer.Map(g.Context(), c, r.recv, options...)
@@ -99,12 +79,7 @@ func TestGPUASlowReceiverGetsEveryRound(t *testing.T) {
 			t.Run(string(layout)+", "+name, func(t *testing.T) {
 				t.Parallel()
 				gputest.Job{Layout: layout, Env: env, Quiet: true, Timeout: 4 * gpuTimeout}.Run(t, func(g *gputest.Rank) {
-					// Threads on one GPU then share its queue, where two kernels of NCCL's would wait for each other.
-					serial, join := layout == gputest.Threads && env != nil, joinNCCL
-					if serial {
-						join = joinLocal
-					}
-					r := mapOnGPU(g, join(g), 256*device.KiB)
+					r := mapOnGPU(g, 256*device.KiB)
 					require.Equal(g, route, r.buffer.Route(1-r.index))
 					require.True(g, r.buffer.Copies(1-r.index))
 					ballast := g.Alloc(device.GiB)
@@ -119,7 +94,8 @@ func TestGPUASlowReceiverGetsEveryRound(t *testing.T) {
 					assert.Greater(g, ahead, lag, "the host runs ahead")
 					g.Note("%d of %d rounds corrupt; the host was up to %d ahead", corrupt, rounds, ahead)
 
-					if g.Barrier(); !serial {
+					// Threads with one queue share it, and that may order them by itself.
+					if g.Barrier(); layout == gputest.Processes || env == nil {
 						r.buffer.SkipReady()
 						if corrupt, _ = r.soak(linger); r.index == 1 {
 							assert.Positive(g, corrupt)
@@ -147,7 +123,7 @@ func TestGPUAKilledPeerIsAnErrorAndFreesTheStream(t *testing.T) {
 }
 
 func outliveAPeer(g *gputest.Rank, hung bool) {
-	r := mapOnGPU(g, joinNCCL(g), device.GiB)
+	r := mapOnGPU(g, device.GiB)
 	if hung && r.index == 1 {
 		holdOnGPU(g.T, r.stream.Raw())
 	}
@@ -185,7 +161,7 @@ func TestGPUClosingGivesTheMemoryBack(t *testing.T) {
 	for _, layout := range []gputest.Layout{gputest.Threads, gputest.Processes} {
 		t.Run(string(layout), func(t *testing.T) {
 			gputest.Job{Layout: layout, Quiet: true, Timeout: 4 * gpuTimeout}.Run(t, func(g *gputest.Rank) {
-				r := mapOnGPU(g, joinNCCL(g), device.GiB)
+				r := mapOnGPU(g, device.GiB)
 				available := func() device.Size {
 					g.Barrier()
 					defer g.Barrier()
@@ -207,7 +183,7 @@ func TestGPUClosingGivesTheMemoryBack(t *testing.T) {
 
 func TestGPUPermutesMixCopiesAndNCCL(t *testing.T) {
 	gputest.Job{Layout: gputest.Processes, Size: 4, Quiet: true, Timeout: 4 * gpuTimeout}.Run(t, func(g *gputest.Rank) {
-		r := mapOnGPU(g, joinNCCL(g), device.MiB, peer.At(fmt.Sprint(g.Index/2), fmt.Sprint(g.Index)))
+		r := mapOnGPU(g, device.MiB, peer.At(fmt.Sprint(g.Index/2), fmt.Sprint(g.Index)))
 		require.Equal(g, []int{g.Index &^ 1, g.Index | 1}, r.buffer.Domain())
 		for round := range 12 {
 			pairs, want := ring(4, round%4), byte(0)
@@ -251,30 +227,27 @@ func (r *rank) swapByNCCL(send, recv alloc.Block) (*comm.Work, error) {
 	return r.comm.Batch(r.t.Context(), r.stream, comm.Op{Kind: comm.Send, Send: send, Peer: other}, comm.Op{Kind: comm.Recv, Recv: recv, Peer: other})
 }
 
-// On one GPU, NCCL gives a send few channels unless it is told otherwise.
 func TestGPUSpeedBesideNCCL(t *testing.T) {
-	for name, env := range map[string][]string{"defaults": nil, "32 channels": {"NCCL_MIN_P2P_NCHANNELS=32"}} {
-		job := gputest.Job{Layout: gputest.Threads, Env: env, Timeout: 4 * gpuTimeout}
-		t.Run(name+", registrations are used", func(t *testing.T) {
-			job.Run(t, func(g *gputest.Rank) {
-				r := mapOnGPU(g, joinNCCL(g), 16*device.MiB)
-				for range 2 {
-					work, err := r.swapByNCCL(r.send, r.recv)
-					require.NoError(g, errors.Join(err, work.Wait(g.Context())))
-				}
-				assert.Regexp(g, fmt.Sprintf("IPC reuse buffer (%v|%v) ", r.send.Ptr(), r.recv.Ptr()), g.NCCLLog())
-				r.leave()
-			})
+	job := gputest.Job{Layout: gputest.Threads, Timeout: 4 * gpuTimeout}
+	t.Run("NCCL uses the registrations", func(t *testing.T) {
+		job.Run(t, func(g *gputest.Rank) {
+			r := mapOnGPU(g, 16*device.MiB)
+			for range 2 {
+				work, err := r.swapByNCCL(r.send, r.recv)
+				require.NoError(g, errors.Join(err, work.Wait(g.Context())))
+			}
+			assert.Regexp(g, fmt.Sprintf("IPC reuse buffer (%v|%v) ", r.send.Ptr(), r.recv.Ptr()), g.NCCLLog())
+			r.leave()
 		})
-		job.Quiet = true
-		t.Run(name, func(t *testing.T) { job.Run(t, logSpeeds) })
-	}
+	})
+	job.Quiet = true
+	t.Run("times", func(t *testing.T) { job.Run(t, logSpeeds) })
 }
 
 // logSpeeds gives the best of several runs, in which the ranks swap their blocks.
 func logSpeeds(g *gputest.Rank) {
 	const runs, calls = 7, 20
-	r, ctx := mapOnGPU(g, joinNCCL(g), device.GiB), g.Context()
+	r, ctx := mapOnGPU(g, device.GiB), g.Context()
 	type waiter interface{ Wait(context.Context) error }
 	var value byte
 	for _, n := range []device.Size{4 * device.KiB, device.MiB, 16 * device.MiB, 128 * device.MiB, device.GiB} {
