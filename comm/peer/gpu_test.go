@@ -60,8 +60,8 @@ func (r *rank) leave() {
 	require.NoError(r.t, r.comm.Close(r.t.Context()))
 }
 
-// holdOnGPU has s wait for a counter until the test ends.
-func holdOnGPU(t *testing.T, s device.Stream) {
+// newCounter returns one at 0 that is raised for good when the test ends.
+func newCounter(t *testing.T, s device.Stream) (device.Ptr, *atomic.Uint64) {
 	dev := s.Device().(device.Sharer)
 	p, err := dev.MapShared(s.Device().Info().Granularity)
 	require.NoError(t, err)
@@ -69,8 +69,35 @@ func holdOnGPU(t *testing.T, s device.Stream) {
 	require.NoError(t, err)
 	counter := (*atomic.Uint64)(unsafe.Pointer(&word[0]))
 	counter.Store(0)
+	t.Cleanup(func() { counter.Store(1 << 62) })
+	return p, counter
+}
+
+func holdOnGPU(t *testing.T, s device.Stream) {
+	p, _ := newCounter(t, s)
 	require.NoError(t, s.(device.Signaler).Await(p, 1))
-	t.Cleanup(func() { counter.Store(1) })
+}
+
+// soakOnGPU makes rank 1's stream slow. It leaves the GPU idle meanwhile, or it would slow the sender too.
+func (r *rank) soakOnGPU() (corrupt, ahead int) {
+	if r.index == 0 {
+		return r.soak(func(int) {})
+	}
+	p, counter := newCounter(r.t, r.stream.Raw())
+	enqueued := make(chan struct{}, rounds)
+	var pacer sync.WaitGroup
+	defer pacer.Wait()
+	defer close(enqueued)
+	pacer.Go(func() {
+		for range enqueued {
+			time.Sleep(500 * time.Microsecond)
+			counter.Add(1)
+		}
+	})
+	return r.soak(func(round int) {
+		require.NoError(r.t, r.stream.Raw().(device.Signaler).Await(p, uint64(round+1)))
+		enqueued <- struct{}{}
+	})
 }
 
 func TestGPUASlowReceiverGetsEveryRound(t *testing.T) {
@@ -82,25 +109,17 @@ func TestGPUASlowReceiverGetsEveryRound(t *testing.T) {
 					r := mapOnGPU(g, 256*device.KiB)
 					require.Equal(g, route, r.buffer.Route(1-r.index))
 					require.True(g, r.buffer.Copies(1-r.index))
-					ballast := g.Alloc(device.GiB)
-					linger := func(int) {
-						if r.index == 1 {
-							require.NoError(g, r.stream.Fill(ballast, 0))
-						}
-					}
 					g.Barrier()
-					corrupt, ahead := r.soak(linger)
+					corrupt, ahead := r.soakOnGPU()
 					assert.Zero(g, corrupt)
 					assert.Greater(g, ahead, lag, "the host runs ahead")
 					g.Note("%d of %d rounds corrupt; the host was up to %d ahead", corrupt, rounds, ahead)
 
-					// Threads with one queue share it, and that may order them by itself.
-					if g.Barrier(); layout == gputest.Processes || env == nil {
-						r.buffer.SkipReady()
-						if corrupt, _ = r.soak(linger); r.index == 1 {
-							assert.Positive(g, corrupt)
-							g.Note("%d corrupt without the ready step", corrupt)
-						}
+					r.buffer.SkipReady()
+					if corrupt, _ = r.soakOnGPU(); r.index == 1 {
+						g.Note("%d corrupt without the ready step", corrupt)
+						// The streams of threads may share a hardware queue, which orders them by itself.
+						assert.True(g, corrupt > 0 || layout == gputest.Threads)
 					}
 					g.Barrier()
 					r.leave()
