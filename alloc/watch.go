@@ -41,8 +41,9 @@ type Watch struct {
 	watcher Watcher
 	reach   Reach
 
+	named atomic.Pointer[[]*Pool] // replaced under Allocator.mu
+
 	// Guarded by Allocator.mu.
-	named   []*Pool
 	stopped bool
 	gone    bool
 }
@@ -63,7 +64,8 @@ func (a *Allocator) Watch(name string, w Watcher, reach Reach, pools ...*Pool) (
 	if err := a.checkOpen(); err != nil {
 		return nil, err
 	}
-	watch := &Watch{alloc: a, name: name, watcher: w, reach: reach, named: slices.Clone(pools)}
+	watch := &Watch{alloc: a, name: name, watcher: w, reach: reach}
+	watch.named.Store(new(slices.Clone(pools)))
 	a.watches = append(slices.Clip(a.watches), watch)
 	// Oldest first, as a watcher that had been there all along saw them.
 	for _, seg := range a.segmentsByAge() {
@@ -92,7 +94,7 @@ func (w *Watch) Add(p *Pool) error {
 	}
 	unseen := slices.DeleteFunc(a.segmentsByAge(), func(seg *segment) bool { return w.takes(seg.pool) })
 	if !w.takes(p) {
-		w.named = append(w.named, p)
+		w.named.Store(new(append(slices.Clip(*w.named.Load()), p)))
 	}
 	for _, seg := range unseen {
 		w.offer(seg)
@@ -102,18 +104,12 @@ func (w *Watch) Add(p *Pool) error {
 
 // Covers reports whether the watcher is offered the segment of a block that is not empty.
 func (w *Watch) Covers(b Block) bool {
-	if w.unmade() {
-		return false
-	}
-	w.alloc.mu.Lock()
-	defer w.alloc.mu.Unlock()
-	return b.node != nil && b.node.heap.alloc == w.alloc && w.takes(b.node.heap.pool)
+	return !w.unmade() && b.node != nil && b.node.heap.alloc == w.alloc && w.takes(b.node.heap.pool)
 }
 
-// takes needs a.mu.
 func (w *Watch) takes(p *Pool) bool {
 	return !p.invited && (w.reach == AllPools || w.reach == LockstepPools && p.lockstep) ||
-		slices.Contains(w.named, p) || p.lent && w.takes(w.alloc.DefaultPool())
+		slices.Contains(*w.named.Load(), p) || p.lent && w.takes(w.alloc.DefaultPool())
 }
 
 // Stop ends the offers. Claimed leases stay, and can still be recalled.

@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/turn"
 )
 
 // ErrAborted means that the target has been aborted.
@@ -29,9 +30,8 @@ type Attachment struct {
 	owned  bool         // it is one, and is owned
 	watch  *alloc.Watch
 
-	// turn is the target's lock: whoever has sent to it holds it. A channel serves
-	// its waiters in order, so neither the worker nor the application starves.
-	turn chan struct{}
+	// turn is the target's lock. It serves its waiters in order, so neither the worker nor the application starves.
+	turn turn.Lock
 
 	mu      sync.Mutex
 	offers  []*alloc.Lease // to register, oldest first
@@ -53,7 +53,7 @@ func newAttachment(h *Hooks, name string, t Target) *Attachment {
 	comm, _ := t.(Communicator)
 	return &Attachment{
 		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(),
-		turn: make(chan struct{}, 1), held: map[*alloc.Lease]Handle{},
+		held:     map[*alloc.Lease]Handle{},
 		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
 	}
 }
@@ -153,21 +153,10 @@ func (at *Attachment) fail(err error, freeze bool) {
 
 // acquire takes the target's lock, unless ctx ends or the target is detached first.
 func (at *Attachment) acquire(ctx context.Context) bool {
-	select {
-	case at.turn <- struct{}{}:
-		return true
-	default:
-	}
-	select {
-	case at.turn <- struct{}{}:
-		return true
-	case <-at.detached:
-	case <-ctx.Done():
-	}
-	return false
+	return at.turn.TryLock() || at.turn.Wait(at.detached, ctx.Done())
 }
 
-func (at *Attachment) release() { <-at.turn }
+func (at *Attachment) release() { at.turn.Unlock() }
 
 // Guard is a hold on a target's lock. It belongs to one goroutine at a time.
 type Guard struct {
@@ -188,8 +177,11 @@ func (at *Attachment) Lock(ctx context.Context) (Guard, error) {
 	at.mu.Lock()
 	at.guards++
 	at.guard = at.guards
-	g := Guard{at, at.guard}
+	g, ready := Guard{at, at.guard}, len(at.offers) == 0 && at.usable()
 	at.mu.Unlock()
+	if ready {
+		return g, nil
+	}
 	if err := g.Sync(); err != nil {
 		g.Unlock()
 		return Guard{}, err
@@ -225,12 +217,16 @@ func (g Guard) Sync() error {
 
 // Unlock lets the lock go. A second call does nothing.
 func (g Guard) Unlock() {
-	if !g.holds() {
+	at := g.at
+	if at == nil {
 		return
 	}
-	at := g.at
-	at.registerOffers()
 	at.mu.Lock()
+	if at.guard == g.id && len(at.offers) > 0 {
+		at.mu.Unlock()
+		at.registerOffers()
+		at.mu.Lock()
+	}
 	held := at.guard == g.id
 	if held {
 		at.guard = 0

@@ -130,7 +130,7 @@ func (at *Attachment) await(ctx context.Context) error {
 
 // tearDown runs once, on a goroutine of its own, since any step can block.
 func (at *Attachment) tearDown() {
-	at.turn <- struct{}{} // for good
+	at.turn.Wait(nil, nil) // for good
 	if at.comm != nil {
 		_ = poll.Until(context.Background(), func() (bool, error) {
 			if at.isAborting() {

@@ -10,8 +10,6 @@ import (
 	"structs"
 	"time"
 
-	"github.com/ebitengine/purego"
-
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
@@ -80,7 +78,7 @@ func (m machine) playPeer(ctx context.Context, text string) error {
 type bare struct {
 	gpu                *cuda.Device
 	handle             nccl.Handle
-	allGather, destroy uintptr
+	allGather, destroy dylib.Func
 }
 
 func (m machine) newBare(mem *segalloc.Memory, id nccl.UniqueID, rank int) (*bare, error) {
@@ -97,12 +95,12 @@ func (m machine) newBare(mem *segalloc.Memory, id nccl.UniqueID, rank int) (*bar
 	if dylib.Bind(lib, &create, "ncclCommInitRank"); lib.Err() != nil {
 		return nil, lib.Err()
 	}
-	return b, b.gpu.Do(func() error { return check(uintptr(create(&b.handle, ranks, byValue{id: id}, int32(rank))), 0, 0) })
+	return b, b.gpu.Do(func() error { return check(create(&b.handle, ranks, byValue{id: id}, int32(rank))) })
 }
 
-func check(result, _, _ uintptr) error {
-	if int32(result) != 0 {
-		return fmt.Errorf("NCCL error %d", int32(result))
+func check(result int32) error {
+	if result != 0 {
+		return fmt.Errorf("NCCL error %d", result)
 	}
 	return nil
 }
@@ -112,7 +110,7 @@ func (b *bare) burst(ctx context.Context, send, recv alloc.Block, s *alloc.Strea
 	err = b.gpu.Do(func() (err error) {
 		start := time.Now()
 		for i := 0; i < inABurst && err == nil; i++ {
-			err = check(purego.SyscallN(b.allGather, uintptr(send.Ptr()), uintptr(recv.Ptr()), uintptr(small), uintptr(comm.Uint8), uintptr(b.handle), uintptr(s.ID())))
+			err = check(b.allGather.Call(uintptr(send.Ptr()), uintptr(recv.Ptr()), uintptr(small), uintptr(comm.Uint8), uintptr(b.handle), uintptr(s.ID())))
 		}
 		took = time.Since(start) / inABurst
 		return err
@@ -162,5 +160,5 @@ func (m machine) timeCalls(ctx context.Context, id nccl.UniqueID, rank int) (res
 	if err := c.Close(ctx); err != nil {
 		return result, err
 	}
-	return result, b.gpu.Do(func() error { return check(purego.SyscallN(b.destroy, uintptr(b.handle))) })
+	return result, b.gpu.Do(func() error { return check(b.destroy.Call(uintptr(b.handle))) })
 }

@@ -3,10 +3,10 @@ package nccl
 import (
 	"fmt"
 	"math"
+	"runtime"
 	"structs"
 	"unsafe"
 
-	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
 	"github.com/segalloc/segalloc/device"
@@ -110,21 +110,20 @@ func (a *api) bindFrequent(l *dylib.Library) {
 		ptr    = device.Ptr
 		stream = device.StreamID
 	)
-	outcome := func(r, _, _ uintptr) result { return result(r) }
 	bare := func(name string) func() result {
 		f := l.Find(name)
-		return func() result { return outcome(purego.SyscallN(f)) }
+		return func() result { return result(f.Call()) }
 	}
 	collective := func(name string) func(ptr, ptr, uintptr, int32, int32, Handle, stream) result {
 		f := l.Find(name)
 		return func(send, recv ptr, count uintptr, dataType, how int32, c Handle, s stream) result {
-			return outcome(purego.SyscallN(f, uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(how), uintptr(c), uintptr(s)))
+			return result(f.Call(uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(how), uintptr(c), uintptr(s)))
 		}
 	}
 	pointToPoint := func(name string) func(ptr, uintptr, int32, int32, Handle, stream) result {
 		f := l.Find(name)
 		return func(p ptr, count uintptr, dataType, peer int32, c Handle, s stream) result {
-			return outcome(purego.SyscallN(f, uintptr(p), count, uintptr(dataType), uintptr(peer), uintptr(c), uintptr(s)))
+			return result(f.Call(uintptr(p), count, uintptr(dataType), uintptr(peer), uintptr(c), uintptr(s)))
 		}
 	}
 	a.groupStart, a.groupEnd = bare("ncclGroupStart"), bare("ncclGroupEnd")
@@ -133,13 +132,14 @@ func (a *api) bindFrequent(l *dylib.Library) {
 
 	allGather, reduce, asyncError := l.Find("ncclAllGather"), l.Find("ncclReduce"), l.Find("ncclCommGetAsyncError")
 	a.allGather = func(send, recv ptr, count uintptr, dataType int32, c Handle, s stream) result {
-		return outcome(purego.SyscallN(allGather, uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(c), uintptr(s)))
+		return result(allGather.Call(uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(c), uintptr(s)))
 	}
 	a.reduce = func(send, recv ptr, count uintptr, dataType, reduction, root int32, c Handle, s stream) result {
-		return outcome(purego.SyscallN(reduce, uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(reduction), uintptr(root), uintptr(c), uintptr(s)))
+		return result(reduce.Call(uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(reduction), uintptr(root), uintptr(c), uintptr(s)))
 	}
 	a.asyncError = func(c Handle, state *result) result {
-		return outcome(purego.SyscallN(asyncError, uintptr(c), uintptr(unsafe.Pointer(state))))
+		defer runtime.KeepAlive(state) // which is on the heap, having come through a function value
+		return result(asyncError.Call(uintptr(c), uintptr(unsafe.Pointer(state))))
 	}
 }
 

@@ -1,10 +1,9 @@
 package cuda
 
 import (
+	"runtime"
 	"structs"
 	"unsafe"
-
-	"github.com/ebitengine/purego"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/dylib"
@@ -226,18 +225,24 @@ func bind(l *dylib.Library) (*api, error) {
 }
 
 // bindFrequent binds, without reflection, the calls that every collective makes.
+// A pointer that is passed through a function value is on the heap, as [dylib.Func.Call] needs.
 func (a *api) bindFrequent(l *dylib.Library) {
-	outcome := func(r, _, _ uintptr) result { return result(r) }
 	push, pop, exchange := l.Find("cuCtxPushCurrent_v2"), l.Find("cuCtxPopCurrent_v2"), l.Find("cuThreadExchangeStreamCaptureMode")
 	record, query, wait := l.Find("cuEventRecord"), l.Find("cuEventQuery"), l.Find("cuStreamWaitEvent")
-	a.pushContext = func(c contextID) result { return outcome(purego.SyscallN(push, uintptr(c))) }
-	a.popContext = func(c *contextID) result { return outcome(purego.SyscallN(pop, uintptr(unsafe.Pointer(c)))) }
-	a.exchangeMode = func(m *captureMode) result { return outcome(purego.SyscallN(exchange, uintptr(unsafe.Pointer(m)))) }
-	a.eventRecord = func(e eventID, s device.StreamID) result {
-		return outcome(purego.SyscallN(record, uintptr(e), uintptr(s)))
+	a.pushContext = func(c contextID) result { return result(push.Call(uintptr(c))) }
+	a.popContext = func(c *contextID) result {
+		defer runtime.KeepAlive(c)
+		return result(pop.Call(uintptr(unsafe.Pointer(c))))
 	}
-	a.eventQuery = func(e eventID) result { return outcome(purego.SyscallN(query, uintptr(e))) }
+	a.exchangeMode = func(m *captureMode) result {
+		defer runtime.KeepAlive(m)
+		return result(exchange.Call(uintptr(unsafe.Pointer(m))))
+	}
+	a.eventRecord = func(e eventID, s device.StreamID) result {
+		return result(record.Call(uintptr(e), uintptr(s)))
+	}
+	a.eventQuery = func(e eventID) result { return result(query.Call(uintptr(e))) }
 	a.streamWait = func(s device.StreamID, e eventID, flags uint32) result {
-		return outcome(purego.SyscallN(wait, uintptr(s), uintptr(e), uintptr(flags)))
+		return result(wait.Call(uintptr(s), uintptr(e), uintptr(flags)))
 	}
 }

@@ -30,14 +30,13 @@ func Bind[F any](l *Library, fn *F, name string) {
 	}
 }
 
-// Find returns the address of a C function, for [purego.SyscallN], which is several
-// times cheaper a call than what Bind makes. If there is none, Err reports it.
-func (l *Library) Find(name string) uintptr {
+// Find returns a C function. If there is none, Err reports it.
+func (l *Library) Find(name string) Func {
 	address, err := purego.Dlsym(l.handle, name)
 	if err != nil || address == 0 {
 		l.missing = append(l.missing, name)
 	}
-	return address
+	return Func(address)
 }
 
 // BindOptional points *fn at a C function and reports whether there is one.
