@@ -16,7 +16,7 @@ const (
 // A pinned block may be freed, but is not reused until the pin is released.
 type Pin struct {
 	holder string
-	check  func()
+	owner  PinOwner
 	state  atomic.Uint32
 }
 
@@ -24,7 +24,26 @@ type Pin struct {
 // a block back it calls check, if not nil, with no heap locked: check should see
 // whether the work has ended, without waiting and without calling the allocator,
 // and if so call Release or Spoil.
-func NewPin(holder string, check func()) *Pin { return &Pin{holder: holder, check: check} }
+func NewPin(holder string, check func()) *Pin {
+	if check == nil {
+		return &Pin{holder: holder}
+	}
+	return &Pin{holder: holder, owner: checkFunc(check)}
+}
+
+// PinOwner has the check that [NewPin] describes.
+type PinOwner interface{ CheckPin() }
+
+type checkFunc func()
+
+func (f checkFunc) CheckPin() { f() }
+
+// Init is NewPin for a zero Pin that is part of its owner, and so costs no allocation.
+func (p *Pin) Init(holder string, owner PinOwner) {
+	if p != nil {
+		p.holder, p.owner = holder, owner
+	}
+}
 
 // Release says that the work has ended well. Only the first Release or Spoil counts.
 func (p *Pin) Release() { p.end(pinReleased) }
@@ -46,8 +65,8 @@ func (p *Pin) failed() bool { return p.state.Load() == pinSpoiled }
 
 // poll is held, after giving the owner a chance to let go.
 func (p *Pin) poll() bool {
-	if p.check != nil && p.held() {
-		p.check()
+	if p.owner != nil && p.held() {
+		p.owner.CheckPin()
 	}
 	return p.held()
 }

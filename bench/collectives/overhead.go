@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	warmUp        = 5
-	pairsOfBursts = 80
-	inABurst      = 32 // calls
+	warmUp        = 2
+	pairsOfBursts = 25
+	inABurst      = 128 // calls
 	small         = device.KiB
 )
 

@@ -118,6 +118,7 @@ type api struct {
 	releaseContext func(g gpu) result
 	pushContext    func(c contextID) result
 	popContext     func(c *contextID) result
+	getContext     func(c *contextID) result
 
 	memoryInfo   func(free, total *device.Size) result
 	granularity  func(size *device.Size, p *properties, option uint32) result
@@ -228,11 +229,15 @@ func bind(l *dylib.Library) (*api, error) {
 // A pointer that is passed through a function value is on the heap, as [dylib.Func.Call] needs.
 func (a *api) bindFrequent(l *dylib.Library) {
 	push, pop, exchange := l.Find("cuCtxPushCurrent_v2"), l.Find("cuCtxPopCurrent_v2"), l.Find("cuThreadExchangeStreamCaptureMode")
-	record, query, wait := l.Find("cuEventRecord"), l.Find("cuEventQuery"), l.Find("cuStreamWaitEvent")
+	get, record, query, wait := l.Find("cuCtxGetCurrent"), l.Find("cuEventRecord"), l.Find("cuEventQuery"), l.Find("cuStreamWaitEvent")
 	a.pushContext = func(c contextID) result { return result(push.Call(uintptr(c))) }
 	a.popContext = func(c *contextID) result {
 		defer runtime.KeepAlive(c)
 		return result(pop.Call(uintptr(unsafe.Pointer(c))))
+	}
+	a.getContext = func(c *contextID) result {
+		defer runtime.KeepAlive(c)
+		return result(get.Call(uintptr(unsafe.Pointer(c))))
 	}
 	a.exchangeMode = func(m *captureMode) result {
 		defer runtime.KeepAlive(m)

@@ -15,11 +15,13 @@ type lifetime struct {
 	ended bool
 }
 
+func closedError(what string) error { return fmt.Errorf("cuda: %s is %w", what, device.ErrClosed) }
+
 func (l *lifetime) use(what string, f func() error) error {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	if l.ended {
-		return fmt.Errorf("cuda: %s is %w", what, device.ErrClosed)
+		return closedError(what)
 	}
 	return f()
 }
