@@ -100,7 +100,6 @@ func (b *lobby) serve(c net.Conn) {
 		_ = writeFrame(c, answer{Refusal: refusal})
 		return
 	}
-	defer b.telling.Done()
 	_ = writeFrame(c, answer{Proof: h.proof(b.env.Secret, "master", ch)}) // the read finds a broken connection
 
 	read := make(chan struct{})
@@ -125,6 +124,9 @@ func (b *lobby) serve(c net.Conn) {
 	framed := b.framed
 	b.mu.Unlock()
 	_, _ = steady{c}.Write(framed)
+	if b.telling.Done(); framed != nil {
+		b.telling.Wait() // hanging up says that every rank has been sent the outcome
+	}
 	_ = c.Close()
 	<-read
 }

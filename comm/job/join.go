@@ -166,8 +166,15 @@ func (j *Job) visitOnce(ctx context.Context, port uint16) (out outcome, master n
 		return out, master, err
 	}
 	defer context.AfterFunc(ctx, func() { _ = writeFrame(c, outcome{Failed: &absence{Ending: endingOf(ctx)}}) })()
-	out, err = readFrame[outcome](c, maxFrame)
-	return out, addressOf(c.RemoteAddr()).Addr(), err
+	if out, err = readFrame[outcome](c, maxFrame); err != nil {
+		if ctx.Err() != nil {
+			return out, master, fmt.Errorf("no answer from %s", c.RemoteAddr())
+		}
+		return outcome{Failed: &absence{Died: setOf([]int{0})}}, master, nil
+	}
+	// Until rank 0 hangs up, its death could leave some ranks without the outcome.
+	_, _ = c.Read(make([]byte, 1))
+	return out, addressOf(c.RemoteAddr()).Addr(), nil
 }
 
 func (j *Job) greet(c net.Conn, port uint16) error {

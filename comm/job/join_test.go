@@ -129,6 +129,25 @@ func TestARankThatDiesWhileWaitingCanStartAgain(t *testing.T) {
 	allGet(t, []int{0, 1, 2}, meetSoon(bounded(t), jobs, 0))
 }
 
+func TestJoinNamesAMasterThatDies(t *testing.T) {
+	t.Parallel()
+	env := places(t, 3)[1]
+	l, err := net.Listen("tcp", env.Master)
+	require.NoError(t, err)
+	join := joinSoon(bounded(t), t, env)
+	c, err := l.Accept()
+	require.NoError(t, err)
+	ch := challenge{Protocol: protocol}
+	require.NoError(t, writeFrame(c, ch))
+	h, err := readFrame[hello](c, maxHello)
+	require.NoError(t, err)
+	require.NoError(t, writeFrame(c, answer{Proof: h.proof(env.Secret, "master", ch)}))
+	require.NoError(t, c.Close())
+	require.NoError(t, l.Close())
+	_, err = join()
+	assert.Equal(t, MissingError{Died: []int{0}}, missing(t, err))
+}
+
 func TestAFalseMasterIsRefused(t *testing.T) {
 	t.Parallel()
 	for want, words := range map[string][]byte{

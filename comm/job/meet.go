@@ -167,11 +167,9 @@ func (a *attendance) gather(ctx context.Context) {
 			a.m.result = &result
 		}
 	})
-	n := a.about(deciding, result)
-	if clash {
-		n.Terms = digest{} // which clashes with everyone's
+	if !clash {
+		a.tell(a.open, a.members, a.about(deciding, result), all)
 	}
-	a.tell(a.open, a.members, n, all)
 }
 
 // attend follows in a meeting without patience.
@@ -220,7 +218,9 @@ func (a *attendance) attend(ctx context.Context) {
 		}
 		a.await(wait, func() bool { return a.over() || a.fates[leader] != living })
 	}
-	a.drain(a.open)
+	last, cancelLast := context.WithTimeout(a.open, stall)
+	defer cancelLast()
+	a.drain(last)
 	if len(missing) == 0 {
 		missing = []int{leader}
 	}
@@ -261,6 +261,7 @@ func (a *attendance) collect(ctx context.Context) (map[int][]byte, error) {
 	a.locked(func() { result = a.m.result })
 	switch {
 	case result == nil:
+		a.tell(a.open, a.members, note{Kind: arriving, Meeting: a.id}, nil) // empty terms clash with everyone's
 		return nil, invalid("%s: the ranks disagree on its members, or on whether it has patience", a.name)
 	case result.Failed != nil:
 		return nil, result.Failed.err(a.name)

@@ -64,7 +64,8 @@ func (j *Job) watch(rank int) {
 			rebuffs++ // another program may have the port now
 		}
 		hangUp()
-		if errors.Is(err, syscall.ETIMEDOUT) {
+		// Keep-alive ends with the last routing error that it met, if it met one.
+		if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH) {
 			return
 		}
 		pause = time.Duration(rebuffs) * backoff / 4

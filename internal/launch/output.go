@@ -42,24 +42,26 @@ type relay struct {
 	done      chan struct{}
 }
 
-func (c *console) relay(to io.Writer, prefix string) (*relay, error) {
+func newRelay() (*relay, error) {
 	out, in, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
-	r := &relay{in: in, out: out, done: make(chan struct{})}
-	go func() {
-		defer close(r.done)
-		lines := bufio.NewScanner(r)
-		lines.Buffer(nil, 2*maxLine)
-		lines.Split(splitLines)
-		for line := []byte(prefix); lines.Scan(); {
-			line = append(append(line[:len(prefix)], lines.Bytes()...), '\n')
-			c.write(to, line)
-		}
-		_ = out.Close()
-	}()
-	return r, nil
+	return &relay{in: in, out: out, done: make(chan struct{})}, nil
+}
+
+// run takes over once the rank has its own copy of the pipe.
+func (r *relay) run(c *console, to io.Writer, prefix string) {
+	defer close(r.done)
+	_ = r.in.Close()
+	lines := bufio.NewScanner(r)
+	lines.Buffer(nil, 2*maxLine)
+	lines.Split(splitLines)
+	for line := []byte(prefix); lines.Scan(); {
+		line = append(append(line[:len(prefix)], lines.Bytes()...), '\n')
+		c.write(to, line)
+	}
+	_ = r.out.Close()
 }
 
 // splitLines keeps carriage returns, and has no line too long.

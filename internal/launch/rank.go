@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -33,16 +34,16 @@ func (s *supervisor) start(n int, env []string) (*rank, error) {
 		prefix = fmt.Sprintf("[%d] ", n)
 	}
 	var err error
-	if r.relays[0], err = s.out.relay(s.Stdout, prefix); err == nil {
-		r.relays[1], err = s.out.relay(s.Stderr, prefix)
+	if r.relays[0], err = newRelay(); err == nil {
+		r.relays[1], err = newRelay()
 	}
 	if err == nil {
 		r.cmd.Stdout, r.cmd.Stderr = r.relays[0].in, r.relays[1].in
 		r.release, err = startTethered(r.cmd)
 	}
-	for _, relay := range r.relays {
-		if relay != nil {
-			_ = relay.in.Close()
+	for i, to := range []io.Writer{s.Stdout, s.Stderr} {
+		if r.relays[i] != nil {
+			go r.relays[i].run(s.out, to, prefix)
 		}
 	}
 	if err == nil {
