@@ -24,8 +24,8 @@ func OpenAll(backend Backend, n int, options ...alloc.Option) (Devices, error) {
 		return nil, fmt.Errorf("%w: %d devices", alloc.ErrInvalid, n)
 	}
 	var all Devices
-	for ordinal := 0; ordinal < max(n, 1); ordinal++ {
-		m, err := Open(backend, ordinal, options...)
+	for len(all) < max(n, 1) {
+		m, err := Open(backend, len(all), options...)
 		if err != nil {
 			return nil, errors.Join(err, all.Close())
 		}
@@ -76,7 +76,7 @@ func (d Devices) Close() error {
 	}
 	wg.Wait()
 	for i, m := range d {
-		if m != nil {
+		if m != nil && m.Allocator != nil {
 			errs[len(d)+i] = m.Close()
 		}
 	}
