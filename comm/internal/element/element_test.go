@@ -50,6 +50,7 @@ func TestEveryType(t *testing.T) {
 			b = Append(b, dataType, x)
 		}
 		require.Len(t, b, 3*int(dataType.Size()))
-		assert.Equal(t, values, []float64{At(b, dataType, 0), At(b, dataType, 1), At(b, dataType, 2)}, dataType)
+		read := []float64{At(b, dataType, 0), At(b, dataType, 1), At(b, dataType, 2)}
+		assert.Equal(t, values, read, dataType)
 	}
 }

@@ -46,6 +46,7 @@ type meeting struct {
 	data  map[int][]byte // changed until over
 	calls int
 	over  chan struct{}
+	err   error // why it was called off
 }
 
 type group struct {
@@ -79,10 +80,17 @@ func (l link) Meet(ctx context.Context, key string, members []int, patience time
 	if !poll.IsClosed(m.over) {
 		if !closing {
 			missing := slices.DeleteFunc(slices.Clone(members), func(member int) bool { _, came := m.data[member]; return came })
-			delete(m.data, l.rank)
-			return nil, fmt.Errorf("waiting for ranks %v: %w", missing, context.Cause(ctx))
+			err := fmt.Errorf("waiting for ranks %v: %w", missing, context.Cause(ctx))
+			if patience > 0 {
+				delete(m.data, l.rank)
+				return nil, err
+			}
+			m.err = fmt.Errorf("rank %d gave up %w", l.rank, err)
 		}
 		close(m.over)
+	}
+	if m.err != nil {
+		return nil, m.err
 	}
 	if _, came := m.data[l.rank]; !came {
 		return nil, fmt.Errorf("rank %d came too late, and ranks %v have gone on without it", l.rank, slices.Sorted(maps.Keys(m.data)))
