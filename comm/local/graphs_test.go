@@ -156,3 +156,15 @@ func TestAbortFreesAReplayThatWaitsForItsPeer(t *testing.T) {
 	assert.ErrorIs(t, g.Launch(s), comm.ErrAborted)
 	assert.NoError(t, g.Close())
 }
+
+func TestTwoCollectivesOfARankCannotMeetEachOther(t *testing.T) {
+	r, ctx := newRanks(t, segalloc.Host, 2)[0], t.Context()
+	s, err := r.NewStream()
+	require.NoError(t, err)
+	in, err := r.Alloc(8, s)
+	require.NoError(t, err)
+	g, err := r.captureStep(ctx, s, nil, in, 8, func() {})
+	require.NoError(t, errors.Join(err, g.Launch(s)))
+	assert.ErrorContains(t, finish(r.comm.AllReduce(ctx, in, in, comm.Uint8, comm.Sum, nil)), "two collectives of one group at once")
+	assert.NoError(t, errors.Join(r.comm.Abort(ctx), g.Close()))
+}

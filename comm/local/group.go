@@ -124,7 +124,11 @@ func (g *group) meet(ctx context.Context, rank int, s shape, data []byte) (_ [][
 		if g.current == nil {
 			g.current = &meeting{shape: s, first: rank, data: make([][]byte, g.size)}
 		}
-		if m, err = g.current, g.err; err == nil && s != m.shape {
+		switch m, err = g.current, g.err; {
+		case err != nil:
+		case m.data[rank] != nil: // a graph's, beside another
+			err = fmt.Errorf("rank %d runs two collectives of one group at once", rank)
+		case s != m.shape:
 			err = fmt.Errorf("ranks disagree: rank %d called %v, and rank %d %v", m.first, m.shape, rank, s)
 		}
 		if err != nil {
