@@ -70,6 +70,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, options ...Option) (*C
 // wait for those that have died, and waits twice the timeout for the others. It needs a [Link].
 //
 // The ranks may have got to different points: an operation can finish on some and fail on others.
+// One that comes too late gets an error, and must not call it again: it would make a group of its own.
 func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
 	if err := c.checkCall(ctx); err != nil {
 		return nil, err
@@ -182,13 +183,19 @@ func (c *Comm) child(ctx context.Context, ranks []int, ticket []byte, options []
 		*s = c.settings
 		s.label, s.members, s.watched = "", c.membersOf(ranks), true
 	}
+	if c.link != nil { // an engine would wait for a rank that has died until ctx ends
+		var cancel context.CancelCauseFunc
+		ctx, cancel = context.WithCancelCause(ctx)
+		defer cancel(nil)
+		defer c.link.Follow(c.id+" child", c.membersOf(ranks), func(death PeerError) { cancel(&death) })()
+	}
 	child, err := c.engine.Create(ctx, c.hooks, ticket, slices.Index(ranks, c.rank), len(ranks), append([]Option{inherit}, options...)...)
 	if err != nil {
 		return nil, err
 	}
-	c.backlog.mu.Lock()
+	c.mu.Lock()
 	added := slices.Clone(c.added)
-	c.backlog.mu.Unlock()
+	c.mu.Unlock()
 	for _, p := range c.alloc.Pools() { // which leaves out those that have closed
 		if slices.Contains(added, p) {
 			if err := child.AddPool(ctx, p); err != nil {

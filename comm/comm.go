@@ -34,6 +34,7 @@ type Comm struct {
 	counts   counts
 	backlog
 
+	armed       atomic.Bool // a failure aborts it
 	failure     atomic.Pointer[failure]
 	failed      chan struct{} // closed when that is set
 	waiting     atomic.Int32  // callers who wait for their turn
@@ -69,20 +70,36 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, opt
 			err = errors.Join(err, engine.Abort())
 		}
 		if c.launcher.gate != nil {
+			c.lane.part(c)
 			err = errors.Join(err, c.launcher.gate.Close())
 		}
 		return nil, errors.Join(err, c.stream.Close())
 	}
-	c.lane.join(c)
+	c.armed.Store(engine.Owned())
 	c.follow()
 	close(c.made)
 	go c.watch()
+	if err := c.seed(ctx); err != nil {
+		return nil, &AttachError{cmp.Or(c.attachment.Close(context.WithoutCancel(ctx)), err), c.Done()}
+	}
+	return c, nil
+}
+
+// seed registers the segments, and only then lets the watchdog abort an adopted
+// communicator: one that Attach does not return is the application's to destroy.
+func (c *Comm) seed(ctx context.Context) error {
 	if err := c.attachment.Sync(ctx); err != nil {
 		c.notice()
 		c.fail(err)
-		return nil, &AttachError{c.attachment.Close(context.WithoutCancel(ctx)), c.Done()}
+		return c.explain(err)
 	}
-	return c, nil
+	c.armed.Store(c.watched)
+	if f := c.failure.Load(); f != nil && c.watched {
+		if <-f.ready; !f.aborts { // it came a moment before
+			return c.explain(nil)
+		}
+	}
+	return nil
 }
 
 // init makes all that c holds of its own.
@@ -110,7 +127,7 @@ func (c *Comm) init(options []Option) (err error) {
 	c.counts.sent, c.counts.received = map[int]uint64{}, map[int]uint64{}
 	c.launcher.enqueue = c.enqueueBound
 	c.scratch.turn = make(chan struct{}, 1)
-	return nil
+	return c.named(c.lane.join(c))
 }
 
 // attached returns the attachment, whose methods accept the nil that a nil or zero Comm has.
@@ -180,8 +197,8 @@ func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
 	if err := c.attached().AddPool(ctx, p); err != nil {
 		return err
 	}
-	c.backlog.mu.Lock()
-	defer c.backlog.mu.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if !slices.Contains(c.added, p) {
 		c.added = append(c.added, p)
 	}

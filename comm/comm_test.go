@@ -309,7 +309,6 @@ func TestPauseWaitsForACollective(t *testing.T) {
 func TestNilAndZeroValues(t *testing.T) {
 	r, ctx := newRig(t), t.Context()
 	var none context.Context
-	second := func(_ any, err error) error { return err }
 	var errs []error
 	for _, c := range []*comm.Comm{nil, {}} {
 		<-c.Done()

@@ -35,11 +35,15 @@
 //
 // The blocks of failed work are never handed out again, since a peer may still write to them.
 //
+// The timeout runs for a group's oldest work, through its waits for the caller's stream and for
+// the peers. It starts again whenever earlier work on the device ends, and stops while the process does.
+//
 // # Graphs
 //
 // If the caller's stream is being captured, an operation is recorded on that stream, and its
 // Work is done at once. Its segments cannot be paused while the communicator exists, and their
 // addresses are not used again. The graph cannot be launched once the group has ended or failed.
+// Its launches have no timeout, and are outside the device's order of issue.
 //
 // # Locks
 //

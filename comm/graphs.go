@@ -28,6 +28,30 @@ func (c *Comm) capture(g *alloc.Graph, s *alloc.Stream, blocks []alloc.Block) er
 	return nil
 }
 
+// recording is a stream, during one capture.
+type recording struct {
+	stream *alloc.Stream
+	graph  *alloc.Graph
+}
+
+// before makes s wait for all that has been recorded so far, unless the capture has ended.
+func (r recording) before(s *alloc.Stream) error {
+	switch {
+	case s == r.stream || r.stream.Capturing() != r.graph:
+		return nil
+	case s.Capturing() != r.graph:
+		return invalid("stream %#x is outside the capture that holds the work; see Graph.Include", s.ID())
+	}
+	e, err := s.Raw().Device().NewEvent()
+	if err != nil {
+		return err
+	}
+	if err = e.Record(r.stream.Raw()); err == nil {
+		err = s.Raw().Wait(e)
+	}
+	return errors.Join(err, e.Close())
+}
+
 // fitForGraphs is Err, except that it does not wait for the dump.
 func (c *Comm) fitForGraphs() error {
 	c.notice()

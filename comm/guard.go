@@ -62,6 +62,9 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 		return c.named(err)
 	}
 	if graph := s.Capturing(); graph != nil {
+		if r := (recording{s, graph}); !slices.Contains(g.work.recordedOn, r) {
+			g.work.recordedOn = append(g.work.recordedOn, r)
+		}
 		return c.named(c.capture(graph, s, blocks))
 	}
 	if !slices.Contains(g.streams, s) {

@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"github.com/segalloc/segalloc/hooks"
 )
@@ -18,6 +19,8 @@ type lane struct {
 	front, behind []*Work // the newest step, and the one before
 	step          *planStep
 
+	ended atomic.Uint64 // how much of its work has been seen to end
+
 	recorder
 }
 
@@ -28,7 +31,7 @@ func laneOf(h *hooks.Hooks) *lane {
 	l := hooks.Companion[lane](h)
 	l.once.Do(func() {
 		l.turn = make(chan struct{}, 1)
-		l.recorder.init(h.Allocator().Device().Info())
+		l.init(h.Allocator().Device().Info())
 	})
 	return l
 }
@@ -57,7 +60,7 @@ func (l *lane) admit(w *Work, step *planStep) []*Work {
 	if step == nil || step != l.step {
 		l.front, l.behind, l.step = l.behind[:0], l.front, step
 	}
-	l.front = append(l.front, w)
+	l.front, w.ordered = append(l.front, w), true
 	return l.behind
 }
 

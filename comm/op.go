@@ -134,9 +134,10 @@ func (c *Comm) Barrier(ctx context.Context, s *alloc.Stream) error {
 
 // Batch enqueues operations as one. They run side by side, so none may write
 // what another uses. Ranks must batch the same collectives, in the same order.
-// If one is not well formed, none is enqueued.
+// Sends and receives cannot share a batch with a gather, scatter, all-to-all or
+// permute, which are made of them. If one is not well formed, none is enqueued.
 func (c *Comm) Batch(ctx context.Context, s *alloc.Stream, ops ...Op) (*Work, error) {
-	r, err := c.prepare(ctx, s, make([]checked, len(ops)), ops)
+	r, err := Call{c, s, ops}.prepare(ctx)
 	if err != nil {
 		return nil, err
 	}

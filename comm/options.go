@@ -20,7 +20,7 @@ type settings struct {
 	label     string
 	members   []int
 	timeout   time.Duration
-	watched   bool // a failure aborts it
+	watched   bool // it has a timeout, and a failure aborts it
 	timing    bool
 	unordered bool
 	dumpDir   string

@@ -62,18 +62,24 @@ func (r *recorder) init(info device.Info) {
 	r.id, r.device, r.labels = rand.Text()[:12], info.String(), map[string]int{}
 }
 
-func (r *recorder) join(c *Comm) {
+// join refuses a second rank of one group: each would wait for the other in the order of issue.
+func (r *recorder) join(c *Comm) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if i := slices.IndexFunc(r.groups, func(other *Comm) bool { return other.id == c.id }); i >= 0 {
+		return invalid("rank %d of the group has the same allocator; open the device once for each", r.groups[i].rank)
+	}
 	r.groups = append(r.groups, c)
+	return nil
 }
 
 // unique returns an ID for a group whose engine has none. Ranks that adopt the same groups in the same order get the same.
 func (r *recorder) unique(label string) string {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	label = cmp.Or(label, "unnamed")
 	r.labels[label]++
-	return fmt.Sprint(cmp.Or(label, "unnamed"), "-", r.labels[label])
+	return fmt.Sprint(label, "-", r.labels[label])
 }
 
 func (r *recorder) part(c *Comm) {
@@ -104,7 +110,7 @@ func (r *recorder) log(w *Work, ops []checked, sameStep bool) {
 		case Permute:
 			e.pairs = describePairs(op.Pairs)
 		case AllReduce, AllGather, ReduceScatter:
-			e.unregistered = op.share > 0 && !(op.send.Registered && op.recv.Registered)
+			e.unregistered = op.share > 0 && (!op.send.Registered || !op.recv.Registered)
 		case Broadcast:
 			e.unregistered = op.share > 0 && !op.recv.Registered
 		case Reduce:

@@ -59,6 +59,23 @@ func asNumbers(t DataType, r Reduction) (DataType, Reduction) {
 	}
 }
 
+// checkMix refuses a batch in which a send could pair with a receive that is part of a collective.
+func checkMix(ops []Op) error {
+	var alone, composite Kind
+	for i := range ops {
+		switch kind := ops[i].Kind; kind {
+		case Send, Recv:
+			alone = kind
+		case Gather, Scatter, AllToAll, Permute:
+			composite = kind
+		}
+	}
+	if alone != 0 && composite != 0 {
+		return invalid("%v and %v cannot share a batch: their transfers could pair with each other", alone, composite)
+	}
+	return nil
+}
+
 // lowered is a batch as tasks, and the memory that they leave to be zeroed.
 type lowered struct {
 	tasks []Task

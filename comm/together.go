@@ -19,7 +19,11 @@ type Call struct {
 }
 
 func (call Call) prepare(ctx context.Context) (request, error) {
-	return call.Comm.prepare(ctx, call.After, make([]checked, len(call.Ops)), call.Ops)
+	r, err := call.Comm.prepare(ctx, call.After, make([]checked, len(call.Ops)), call.Ops)
+	if err != nil {
+		return r, err
+	}
+	return r, call.Comm.named(checkMix(call.Ops))
 }
 
 // issueOrFail is issue for one of several calls, the rest of which go ahead.
@@ -61,7 +65,8 @@ func Together(ctx context.Context, calls ...Call) ([]*Work, error) {
 // part in it, and then the Work is nil. The calls of a step run side by side, once the
 // step before has ended on this device; what is issued after Run waits for the last step.
 //
-// Errors are as for [Together].
+// Errors are as for [Together]. A step also goes on after one that has failed, with
+// wrong data, as a stream does after [Work.Before]: so check every Work, not only the last.
 func Run(ctx context.Context, plan *overlap.Plan, calls ...Call) ([]*Work, error) {
 	requests, err := preparePlan(ctx, plan, calls)
 	if err != nil {

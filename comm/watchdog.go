@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/segalloc/segalloc/comm/flight"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -19,18 +20,24 @@ const (
 	noticeWait = time.Second
 
 	slowestTick = 50 * time.Millisecond
+	// longestGap is the most time that counts between two checks. In any more, the
+	// process was stopped, and so perhaps were the peers that its work waits for.
+	longestGap = slowestTick + lastLook
 )
 
 // failure is why a group is out of use. From the moment that a group has one, no more of its work succeeds.
 type failure struct {
 	cause error
 	fault bool          // it is more than a rank that left with nothing unfinished
-	ready chan struct{} // closed once the dump has been written, and err is set
-	err   error         // for the user
+	ready chan struct{} // closed once the dump has been written, and the rest is set
+
+	aborts bool
+	err    error // for the user
 }
 
 // Fail puts the group out of use, as a timeout does: the watchdog dumps its recent
 // operations, tells the peers and aborts it. It does not wait. The first cause stays.
+// An adopted communicator without [WithTimeout] is only put out of use.
 func (c *Comm) Fail(cause error) {
 	if !c.unmade() && !poll.IsClosed(c.Done()) {
 		c.fail(cause)
@@ -42,34 +49,41 @@ func (c *Comm) fail(cause error) {
 	if cause == nil || c.failure.Load() != nil {
 		return
 	}
-	peer, _ := errors.AsType[*PeerError](cause)
-	byChoice := errors.Is(cause, errByChoice)
+	// A cause that merely wraps one of these tells of the end of some other group.
+	peer, _ := cause.(*PeerError)    //nolint:errorlint // see above
+	byChoice := cause == errByChoice //nolint:errorlint // see above
 	orderly := byChoice || peer != nil && !peer.Fault && !peer.Died
 	f := &failure{cause: cause, fault: !orderly || c.oldest() != nil, ready: make(chan struct{}), err: cause}
 	if !c.failure.CompareAndSwap(nil, f) {
 		return
 	}
-	if !byChoice && (f.fault || !c.watched) {
+	f.aborts = byChoice || c.armed.Load()
+	if !byChoice && (f.fault || !f.aborts) {
 		c.attachment.Fail(cause)
 	}
 	close(c.failed)
-	if c.watched || byChoice {
-		go c.collapse(f, byChoice)
-	} else {
+	if !f.aborts {
 		close(f.ready)
+		return
 	}
+	var d *flight.Dump
+	if f.fault { // now, since a peer that has told this rank goes on to revoke, and that sets stuck work going
+		d = c.lane.dump(c)
+	}
+	go c.collapse(f, d, byChoice)
 }
 
 // errByChoice is the cause that Abort gives.
 var errByChoice = fmt.Errorf("%w by the application", ErrAborted)
 
-func (c *Comm) collapse(f *failure, byChoice bool) {
+func (c *Comm) collapse(f *failure, d *flight.Dump, byChoice bool) {
 	aborted := new(AbortError)
 	if !byChoice {
 		aborted.Cause = f.cause
 	}
-	if f.fault {
-		aborted.Dump = c.writeDump(f.cause)
+	if d != nil {
+		d.Reason = f.cause.Error()
+		aborted.Dump = c.writeDump(d)
 		c.alloc.Logger().Error("aborting a communicator", "communicator", c.name, "cause", f.cause, "dump", aborted.Dump)
 	}
 	f.err = aborted
@@ -78,9 +92,7 @@ func (c *Comm) collapse(f *failure, byChoice bool) {
 }
 
 // writeDump returns the file's path, or nothing if it could not be written in time.
-func (c *Comm) writeDump(cause error) string {
-	d := c.lane.dump(c)
-	d.Reason = cause.Error()
+func (c *Comm) writeDump(d *flight.Dump) string {
 	path := filepath.Join(c.dumpDir, fmt.Sprintf("segalloc-%s-rank%d.json", fileSafe(c.id), c.members[c.rank]))
 	written := make(chan error, 1)
 	go func() { written <- d.WriteFile(path) }()
@@ -118,7 +130,7 @@ func (c *Comm) explain(err error) error {
 
 // notice takes up a failure that the engine or the hooks have met in the background.
 func (c *Comm) notice() {
-	if c.failure.Load() == nil {
+	if c.failure.Load() == nil && !poll.IsClosed(c.Done()) {
 		c.fail(c.engine.Err())
 		c.fail(errors.Unwrap(c.attachment.Failure())) // without the name
 	}
@@ -129,14 +141,14 @@ func (c *Comm) look() {
 	if c.oldest() == nil {
 		return
 	}
-	c.backlog.mu.Lock()
+	c.mu.Lock()
 	if c.looking == nil || poll.IsClosed(c.looking) {
 		looked := make(chan struct{})
 		c.looking = looked
 		go func() { c.reap(); close(looked) }()
 	}
 	looked := c.looking
-	c.backlog.mu.Unlock()
+	c.mu.Unlock()
 	select {
 	case <-looked:
 	case <-time.After(lastLook):
@@ -147,7 +159,7 @@ func (c *Comm) look() {
 func (c *Comm) watch() {
 	ticker := time.NewTicker(min(max(c.timeout/32, time.Millisecond), slowestTick))
 	defer ticker.Stop()
-	p := progress{checked: time.Now()}
+	p := progress{checked: time.Now(), waitingSince: time.Now()}
 	for {
 		select {
 		case <-ticker.C:
@@ -165,11 +177,13 @@ func (c *Comm) watch() {
 }
 
 // progress is the watchdog's memory. Work has the whole timeout from when it is
-// the group's oldest, so a long queue that keeps moving does not time out.
+// the group's oldest, and from when any that it waits for on the device last
+// ended. So a long queue that keeps moving does not time out.
 type progress struct {
 	checked time.Time
 	oldest  *Work
-	since   time.Time // when it became that
+	since   time.Time // when its timeout began
+	ended   uint64    // the lane's count
 
 	listed       uint64
 	waitingSince time.Time // when callers were first seen waiting, with nothing listed since
@@ -178,12 +192,19 @@ type progress struct {
 func (p *progress) check(c *Comm) error {
 	now, before := time.Now(), p.checked
 	p.checked = now
+	if lost := now.Sub(before) - longestGap; lost > 0 {
+		before, p.since, p.waitingSince = before.Add(lost), p.since.Add(lost), p.waitingSince.Add(lost)
+	}
+	ended := c.lane.ended.Load()
 	if w := c.oldest(); w != p.oldest {
 		if p.oldest, p.since = w, now; w != nil && w.issued.After(before) {
 			p.since = w.issued
 		}
+	} else if w != nil && w.ordered && ended != p.ended { // later work cannot end before it
+		p.since = now
 	}
-	if listed := c.listed.Load(); listed != p.listed || c.waiting.Load() == 0 || p.oldest != nil || p.waitingSince.IsZero() {
+	p.ended = ended
+	if listed := c.listed.Load(); listed != p.listed || c.waiting.Load() == 0 || p.oldest != nil {
 		p.listed, p.waitingSince = listed, now
 	}
 	switch {
@@ -209,10 +230,10 @@ func (c *Comm) follow() {
 // end as if all were well, so each must know by then that what ends has failed.
 func (c *Comm) alert(f *failure) {
 	notice := PeerError{Member: c.members[c.rank], Fault: f.fault}
-	if !errors.Is(f.cause, errByChoice) {
+	if f.cause != errByChoice { //nolint:errorlint // as in fail
 		notice.Reason = f.cause.Error()
 	}
-	if peer, ok := errors.AsType[*PeerError](f.cause); ok {
+	if peer, ok := f.cause.(*PeerError); ok { //nolint:errorlint // as in fail
 		notice = *peer // pass on the first cause
 	}
 	if c.link != nil {

@@ -31,7 +31,10 @@ type Work struct {
 	pin      *alloc.Pin
 	issued   time.Time
 	place    uint64 // on the group's stream, from 1; 0 for work elsewhere
+	ordered  bool   // it is in the device's order of issue
 	captured bool
+	// recordedOn is where captures have taken it in.
+	recordedOn []recording
 
 	// Written under the recorder's lock, before the Work is handed out.
 	sequence Sequence
@@ -114,6 +117,9 @@ func (w *Work) poll() (over bool, err error) {
 		w.pin.Spoil()
 		w.stage.Store(spoiled)
 	}
+	if w.ordered {
+		c.lane.ended.Add(1)
+	}
 	if w.readers == 0 {
 		w.recycle()
 	}
@@ -185,6 +191,8 @@ func (w *Work) Wait(ctx context.Context) error {
 //
 // The stream also goes on if the work fails, with wrong data. So before results leave
 // the device, wait for them and then check [Comm.Err], or call Wait.
+//
+// While the capture that recorded the work goes on, s must be in it; see [alloc.Graph.Include].
 func (w *Work) Before(s *alloc.Stream) error {
 	if w.unmade() {
 		return errNoWork
@@ -193,6 +201,11 @@ func (w *Work) Before(s *alloc.Stream) error {
 	s, err := c.alloc.Resolve(s)
 	if err != nil {
 		return c.named(err)
+	}
+	for _, r := range w.recordedOn {
+		if err := r.before(s); err != nil {
+			return c.named(err)
+		}
 	}
 	if s.Capturing() != nil {
 		if done, err := w.Done(); done || err != nil {

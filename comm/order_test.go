@@ -1,0 +1,176 @@
+package comm_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device/sim"
+)
+
+func idle(t *testing.T, s *alloc.Stream) bool {
+	ok, err := s.Mark().Done()
+	require.NoError(t, err)
+	return ok
+}
+
+func TestAnOperationRunsOnItsOwnStreamAfterTheCallers(t *testing.T) {
+	s := newStage(t)
+	a, caller, reader := s.group(), s.stream(), s.stream()
+	computed := caller.Raw().(*sim.Stream).Hold()
+	w, err := a.try(caller)
+	require.NoError(t, err)
+	a.puppet.finish()
+	assert.False(t, done(t, w))
+	computed()
+	assert.True(t, done(t, w))
+
+	w, err = a.try(caller)
+	require.NoError(t, errors.Join(err, w.Before(reader)))
+	assert.True(t, idle(t, caller), "only a stream that asks waits")
+	assert.False(t, idle(t, reader))
+	defer caller.Raw().(*sim.Stream).Hold()()
+	a.puppet.finish()
+	assert.True(t, idle(t, reader))
+	assert.True(t, done(t, w), "what the caller enqueues later does not hold it up")
+}
+
+func TestBeforeReportsWorkThatHasFailed(t *testing.T) {
+	a := newStage(t).group()
+	good, bad := a.start(), a.start()
+	a.puppet.finish()
+	require.True(t, done(t, good))
+	a.Fail(errEngine)
+	assert.NoError(t, good.Before(nil))
+	assert.ErrorIs(t, bad.Before(nil), errEngine)
+}
+
+// capturedBefore records work on one stream, and has another wait for it.
+func capturedBefore(t *testing.T, record func(actor, *alloc.Stream) (*comm.Work, error)) {
+	s := newStage(t)
+	a, main, side := s.group(), s.stream(), s.stream()
+	var waits []sim.Call
+	var w *comm.Work
+	g, err := s.Capture(main, nil, func(g *alloc.Graph) (err error) {
+		w, err = record(a, main)
+		require.NoError(t, errors.Join(err, w.Before(main)))
+		assert.ErrorIs(t, w.Before(side), alloc.ErrInvalid)
+
+		require.NoError(t, g.Include(side))
+		dev := s.Device().(*sim.Device)
+		dev.Intercept(func(c sim.Call) error {
+			if c.Op == sim.OpRecord || c.Op == sim.OpWait {
+				waits = append(waits, c)
+			}
+			return nil
+		})
+		require.NoError(t, w.Before(side))
+		dev.Intercept(nil)
+
+		joined, err := dev.NewEvent()
+		require.NoError(t, err)
+		return errors.Join(joined.Record(side.Raw()), main.Raw().Wait(joined), joined.Close())
+	})
+	require.NoError(t, err)
+	assert.Equal(t, []sim.Call{{Op: sim.OpRecord, Stream: main.ID()}, {Op: sim.OpWait, Stream: side.ID()}}, waits)
+	assert.NoError(t, errors.Join(w.Before(side), g.Close()))
+}
+
+func TestBeforeOrdersTheStreamsOfACapture(t *testing.T) {
+	capturedBefore(t, func(a actor, s *alloc.Stream) (*comm.Work, error) {
+		g, err := a.Lock(t.Context())
+		require.NoError(t, errors.Join(err, g.Use(s)))
+		return g.Unlock()
+	})
+}
+
+func TestADevicesGroupsRunInTheOrderOfIssue(t *testing.T) {
+	s := newStage(t)
+	a, b, free := s.group(), s.group(), s.group(comm.Unordered())
+	first, apart, behind := a.start(), free.start(), b.start()
+	b.puppet.finish()
+	free.puppet.finish()
+	assert.True(t, done(t, apart), "an unordered group waits for no other")
+	assert.False(t, done(t, behind))
+
+	hung, last := free.start(), a.start()
+	a.puppet.finish()
+	a.puppet.finish()
+	assert.True(t, done(t, first) && done(t, behind) && done(t, last), "and none waits for it")
+	assert.False(t, done(t, hung))
+}
+
+func TestTheOrderHoldsAfterALaunchThatFailed(t *testing.T) {
+	s := newStage(t)
+	a, broken, c := s.group(), s.group(), s.group()
+	a.start()
+	broken.puppet.once("launch", func() error { return errEngine })
+	require.ErrorIs(t, second(broken.try(nil)), errEngine)
+	w := c.start()
+	c.puppet.finish()
+	assert.False(t, done(t, w))
+	a.puppet.finish()
+	assert.NoError(t, w.Wait(t.Context()))
+}
+
+func TestALaunchThatBlocksHoldsUpOnlyOrderedGroups(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newStage(t)
+		stuck, waiting, free := s.group(), s.group(), s.group(comm.Unordered())
+		stuck.puppet.once("launch", stuck.puppet.hang)
+		go stuck.try(nil) //nolint:errcheck // it ends with the test
+		synctest.Wait()
+		free.start()
+
+		ctx, cancel := context.WithTimeout(t.Context(), timeout)
+		defer cancel()
+		assert.ErrorIs(t, second(waiting.Batch(ctx, nil, reduction(s.block(8)))), context.DeadlineExceeded)
+		assert.NoError(t, waiting.Err())
+		assert.Zero(t, waiting.Sequence())
+
+		result := make(chan error)
+		go func() { result <- second(waiting.try(nil)) }()
+		synctest.Wait()
+		require.NoError(t, waiting.Abort(t.Context()))
+		assert.ErrorIs(t, <-result, comm.ErrAborted)
+	})
+}
+
+func TestTwoRanksOfAGroupCannotShareAnAllocator(t *testing.T) {
+	s, first, other := newStage(t), newPuppet(0, 2), newPuppet(1, 2)
+	first.id, other.id = "same", "same"
+	a := s.attach(first)
+	assert.ErrorIs(t, second(comm.Attach(t.Context(), s.Hooks, "test", other)), alloc.ErrInvalid)
+	assert.True(t, other.destroyed)
+	assert.Len(t, a.Dump().Groups, 1)
+	assert.NotEqual(t, s.group().ID(), s.group(comm.WithName("unnamed")).ID())
+}
+
+func TestEventsAreReusedThoughNobodyWaits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) { // where the watchdog does not get a turn
+		s := newStage(t)
+		a := s.group()
+		for range 1000 {
+			a.start()
+			a.puppet.finish()
+		}
+		assert.Less(t, s.Device().(*sim.Device).Usage().Events, 100)
+	})
+}
+
+func TestAnAbortDoesNotWaitForTheCallersStream(t *testing.T) {
+	s := newStage(t)
+	a, b := s.group(), s.block(size)
+	computed := s.DefaultStream().Raw().(*sim.Stream).Hold()
+	w, err := a.Batch(t.Context(), nil, reduction(b), comm.Op{Kind: comm.Barrier})
+	require.NoError(t, errors.Join(err, a.Abort(t.Context()), s.Free(b)))
+	assert.ErrorIs(t, w.Wait(t.Context()), comm.ErrAborted)
+	assert.NotEqual(t, b.Ptr(), s.block(size).Ptr(), "the work has yet to run")
+	computed()
+}
