@@ -55,6 +55,7 @@ type fakeNCCL struct {
 	polls   int               // how often a call stays in progress; negative for ever
 	noCache bool              // registration is switched off
 	stall   chan struct{}     // if not nil, set-up waits for it
+	base    device.Ptr        // if not 0, calls show their buffers' offsets from it
 
 	grouping bool   // a group of calls is open
 	grouped  Handle // the communicator of its last call
@@ -93,26 +94,26 @@ func newFake(t *testing.T, version Version) *fakeNCCL {
 			return f.call(h, false, "register", size)
 		},
 		deregister: func(h Handle, _ hooks.Handle) result { return f.call(h, false, "deregister") },
-		allGather: func(_, _ device.Ptr, count uintptr, dataType int32, h Handle, _ device.StreamID) result {
-			return f.call(h, true, "gather", count, dataType)
+		allGather: func(send, recv device.Ptr, count uintptr, dataType int32, h Handle, s device.StreamID) result {
+			return f.call(h, true, f.placed("gather", s, send, recv), count, dataType)
 		},
-		allReduce: func(_, _ device.Ptr, count uintptr, dataType, op int32, h Handle, _ device.StreamID) result {
-			return f.call(h, true, "reduce", count, dataType, op)
+		allReduce: func(send, recv device.Ptr, count uintptr, dataType, op int32, h Handle, s device.StreamID) result {
+			return f.call(h, true, f.placed("reduce", s, send, recv), count, dataType, op)
 		},
-		reduceScatter: func(_, _ device.Ptr, count uintptr, dataType, op int32, h Handle, _ device.StreamID) result {
-			return f.call(h, true, "scatter", count, dataType, op)
+		reduceScatter: func(send, recv device.Ptr, count uintptr, dataType, op int32, h Handle, s device.StreamID) result {
+			return f.call(h, true, f.placed("scatter", s, send, recv), count, dataType, op)
 		},
-		broadcast: func(_, _ device.Ptr, count uintptr, dataType, root int32, h Handle, _ device.StreamID) result {
-			return f.call(h, true, "broadcast", count, dataType, root)
+		broadcast: func(send, recv device.Ptr, count uintptr, dataType, root int32, h Handle, s device.StreamID) result {
+			return f.call(h, true, f.placed("broadcast", s, send, recv), count, dataType, root)
 		},
-		reduce: func(_, _ device.Ptr, count uintptr, dataType, op, root int32, h Handle, _ device.StreamID) result {
-			return f.call(h, true, "rooted", count, dataType, op, root)
+		reduce: func(send, recv device.Ptr, count uintptr, dataType, op, root int32, h Handle, s device.StreamID) result {
+			return f.call(h, true, f.placed("rooted", s, send, recv), count, dataType, op, root)
 		},
-		send: func(_ device.Ptr, count uintptr, _, peer int32, h Handle, _ device.StreamID) result {
-			return f.call(h, true, "send", count, peer)
+		send: func(p device.Ptr, count uintptr, dataType, peer int32, h Handle, s device.StreamID) result {
+			return f.call(h, true, f.placed("send", s, p), count, dataType, peer)
 		},
-		recv: func(_ device.Ptr, count uintptr, _, peer int32, h Handle, _ device.StreamID) result {
-			return f.call(h, true, "recv", count, peer)
+		recv: func(p device.Ptr, count uintptr, dataType, peer int32, h Handle, s device.StreamID) result {
+			return f.call(h, true, f.placed("recv", s, p), count, dataType, peer)
 		},
 		createScaledSum: func(op *int32, scalar *byte, dataType, residence int32, h Handle) result {
 			*op = 77
@@ -141,6 +142,19 @@ func (f *fakeNCCL) locked(edit func()) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	edit()
+}
+
+// placed adds the buffers to the name of a call, as in "gather@8@0".
+func (f *fakeNCCL) placed(name string, s device.StreamID, buffers ...device.Ptr) string {
+	assert.NotZero(f.t, s, "%s on the default stream", name)
+	for _, p := range buffers {
+		if f.base != 0 && p == 0 {
+			name += "@null"
+		} else if f.base != 0 {
+			name += fmt.Sprint("@", int(p-f.base))
+		}
+	}
+	return name
 }
 
 func (f *fakeNCCL) script() (calls []string) {

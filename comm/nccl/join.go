@@ -38,6 +38,10 @@ func (l *Library) Join(ctx context.Context, link comm.Link, h *hooks.Hooks, opti
 	if err = cmp.Or(ticketErr, err); err != nil {
 		return nil, fmt.Errorf("nccl: joining: %w", err)
 	}
+	// NCCL would wait for a rank that has died until ctx ends.
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	defer link.Follow("nccl join", members, func(death comm.PeerError) { giveUp(&death) })()
 	return l.redeem(ctx, h, tickets[0], link.Rank(), link.Size(), append([]comm.Option{comm.WithLink(link)}, options...)...)
 }
 

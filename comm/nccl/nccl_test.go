@@ -165,7 +165,7 @@ func TestAdopt(t *testing.T) {
 
 	g, err := c.Lock(t.Context())
 	require.NoError(t, err)
-	require.Equal(t, inProgress, f.api.allGather(0, 0, 1, 0, handle, 0))
+	require.Equal(t, inProgress, f.api.allGather(0, 0, 1, 0, handle, 1))
 	_, err = h.Allocator().Alloc(12<<20, nil) // registered only once that call has ended
 	require.NoError(t, err)
 	_, err = g.Unlock()

@@ -1,0 +1,149 @@
+package nccl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/inprocess"
+	"github.com/segalloc/segalloc/comm/job"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/launch"
+)
+
+// process is one rank, with a library and a device to itself.
+type process struct {
+	*fakeNCCL
+	hooks *hooks.Hooks
+	comm  *comm.Comm
+	job   *job.Job
+}
+
+// newProcesses returns ranks whose first set-up waits for the others', as NCCL's does.
+func newProcesses(t *testing.T, size int) []*process {
+	var arrived sync.WaitGroup
+	arrived.Add(size)
+	all := make([]*process, size)
+	for rank := range all {
+		f, arrive := newFake(t, RevokeVersion), sync.OnceFunc(arrived.Done)
+		f.api.initRank = func(out *Handle, size int32, id rawID, rank int32, cfg *config) result {
+			arrive()
+			arrived.Wait()
+			return f.initRank(out, size, id, rank, cfg)
+		}
+		all[rank] = &process{fakeNCCL: f, hooks: newHooks(t)}
+	}
+	return all
+}
+
+func each(t *testing.T, all []*process, f func(rank int, p *process) error) {
+	t.Helper()
+	errs := make([]error, len(all))
+	var wg sync.WaitGroup
+	for rank, p := range all {
+		wg.Go(func() { errs[rank] = f(rank, p) })
+	}
+	wg.Wait()
+	require.NoError(t, errors.Join(errs...))
+}
+
+func startJob(t *testing.T, size int) []*process {
+	port, release, err := launch.ReservePort()
+	require.NoError(t, err)
+	t.Cleanup(release)
+	all := newProcesses(t, size)
+	each(t, all, func(rank int, p *process) (err error) {
+		p.job, err = job.Join(t.Context(), job.Env{Rank: rank, Size: size, Master: fmt.Sprint("127.0.0.1:", port), ID: "test"})
+		t.Cleanup(func() { assert.NoError(t, p.job.Close()) })
+		return err
+	})
+	return all
+}
+
+func TestAJobJoinsFailsAndRegroups(t *testing.T) {
+	all := startJob(t, 3)
+	each(t, all, func(_ int, p *process) (err error) {
+		p.comm, err = p.Join(t.Context(), p.job, p.hooks)
+		return err
+	})
+	old := all[0].comm.ID()
+	for rank, p := range all {
+		assert.Equal(t, fmt.Sprintf("nccl rank %d of 3", rank), p.comm.Name())
+		assert.Equal(t, old, p.comm.ID())
+	}
+
+	all[0].comm.Fail(errors.New("no more disk"))
+	<-all[0].comm.Done()
+	require.NoError(t, all[0].job.Close())
+	each(t, all[1:], func(_ int, p *process) (err error) {
+		var peer *comm.PeerError
+		if assert.ErrorAs(t, p.comm.Err(), &peer) {
+			assert.True(t, peer.Member == 0 && peer.Fault, peer)
+		}
+		p.comm, err = p.comm.Regroup(t.Context())
+		return err
+	})
+	for rank, p := range all[1:] {
+		assert.Equal(t, []int{1, 2}, p.comm.Members())
+		assert.Equal(t, []string{"init[1]", "revoke", "abort", "init[1]"}, p.script())
+		assert.EqualValues(t, rank, p.comms[2].rank)
+		assert.Equal(t, all[1].comm.ID(), p.comm.ID())
+		assert.NotEqual(t, old, p.comm.ID())
+	}
+}
+
+func TestJoinNamesARankThatIsMissing(t *testing.T) {
+	all := startJob(t, 2)
+	require.NoError(t, all[1].job.Close())
+	_, err := all[0].Join(t.Context(), all[0].job, all[0].hooks)
+	var missing *job.MissingError
+	require.ErrorAs(t, err, &missing)
+	assert.Equal(t, []int{1}, missing.Left)
+	assert.Empty(t, all[0].script())
+}
+
+func TestJoinFailsOnAllRanksIfTheFirstHasNoID(t *testing.T) {
+	all, links := newProcesses(t, 2), inprocess.Links(2)
+	all[0].api.uniqueID = func(*rawID) result { return errSystem }
+	each(t, all, func(rank int, p *process) error {
+		_, err := p.Join(t.Context(), links[rank], p.hooks)
+		assert.ErrorContains(t, err, []string{"ncclGetUniqueId", "could not make an id"}[rank])
+		return nil
+	})
+}
+
+// bereaved is a link that reports a death to all who follow once it is set.
+type bereaved struct {
+	comm.Link
+	death *comm.PeerError
+}
+
+func (l *bereaved) Follow(_ string, _ []int, ended func(comm.PeerError)) func() {
+	if l.death != nil {
+		ended(*l.death)
+	}
+	return func() {}
+}
+
+func TestSetUpDoesNotWaitForARankThatHasDied(t *testing.T) {
+	f, h, link := newFake(t, RevokeVersion), newHooks(t), &bereaved{Link: inprocess.Links(1)[0]}
+	parent, err := f.Join(t.Context(), link, h)
+	require.NoError(t, err)
+	f.stall, link.death = make(chan struct{}), &comm.PeerError{Member: 1, Died: true}
+	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+	defer cancel()
+
+	_, err = parent.Shrink(ctx, nil)
+	assert.ErrorContains(t, err, "rank 1 has died")
+	_, err = f.Join(ctx, link, h)
+	assert.ErrorContains(t, err, "rank 1 has died")
+	close(f.stall)
+	assert.NoError(t, parent.Abort(t.Context()))
+}
