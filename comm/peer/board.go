@@ -22,7 +22,7 @@ type header struct {
 	state                atomic.Uint64 // set last
 	seq, from, to, stage atomic.Uint64 // of stateStuck
 	dead                 atomic.Uint64 // of stateBereaved: a rank
-	_                    uint64
+	told                 atomic.Uint64 // 1 once its communicator has failed too
 }
 
 // The states of a rank. From stateFailed on, its streams may have been freed early.

@@ -11,7 +11,8 @@ import (
 
 // Close waits for this rank's permutes, and for every rank to close. It then unmaps
 // the peers' blocks, and lets go of its own. The caller's own work on addresses from
-// [Buffer.Memory] must have finished.
+// [Buffer.Memory] must have finished. It is a collective of the communicator: ranks that
+// close their buffers in different orders fail.
 //
 // After a failure it waits for no other rank, and returns that failure. The block
 // is then spoiled: once freed, it is never handed out again.
@@ -53,8 +54,7 @@ func (b *Buffer) leave() {
 			b.board.state.Store(stateLeaving)
 		}
 		b.mu.Unlock()
-		_, err = b.group.Exchange(b.alive, nil)
-		b.fail(err)
+		b.fail(b.meet())
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -63,6 +63,18 @@ func (b *Buffer) leave() {
 	}
 	b.end(errClosed)
 	b.settle(never, b.outcome)
+}
+
+// meet waits for every rank to close this very buffer.
+func (b *Buffer) meet() error {
+	word := b.layout.cards[0].Nonce
+	words, err := b.group.Exchange(b.alive, []byte(word))
+	for rank, theirs := range words {
+		if err == nil && string(theirs) != word {
+			err = fmt.Errorf("closing: %w", errOtherCall(rank))
+		}
+	}
+	return err
 }
 
 // release gives back all that b holds. Its stream must be idle, and the monitor stopped.

@@ -29,8 +29,9 @@
 // # Failure
 //
 // A buffer and its communicator fail together. The rank then writes a notice on its
-// board, and raises from the CPU the counters that its stream waits for. That work ends
-// like any other, so an outcome is read in this order: the counter, then the notices.
+// board. Once every rank's communicator has failed, it raises from the CPU the counters
+// that its stream waits for. That work ends like any other, so an outcome is read in
+// this order: the counter, then the notices.
 //
 // # Locks
 //

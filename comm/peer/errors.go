@@ -18,6 +18,8 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", alloc.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
+func errOtherCall(rank int) error { return invalid("rank %d is in another call", rank) }
+
 // MapError means that [Map] failed on another rank. The communicator can still be used.
 type MapError struct {
 	Rank   int // the lowest that failed

@@ -2,6 +2,7 @@ package peer
 
 import (
 	"context"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
@@ -10,8 +11,8 @@ import (
 // Group is what MapOver needs of a communicator.
 type Group = group
 
-func MapOver(ctx context.Context, g Group, block alloc.Block) (*Buffer, error) {
-	return mapOver(ctx, g, block, nil)
+func MapOver(ctx context.Context, g Group, block alloc.Block, options ...Option) (*Buffer, error) {
+	return mapOver(ctx, g, block, options)
 }
 
 // At has a rank pose as being on a machine and in a process.
@@ -75,4 +76,18 @@ func (b *Buffer) Verdict() Stage {
 		}
 	}
 	return 0
+}
+
+// Age adds d to the time for which the oldest permute has been that.
+func (b *Buffer) Age(d time.Duration) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.unfinished[0].since = b.unfinished[0].since.Add(-d)
+}
+
+// AllKnow reports whether a failed buffer's stream need be held no longer.
+func (b *Buffer) AllKnow() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.allKnow()
 }

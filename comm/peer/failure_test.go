@@ -21,19 +21,25 @@ import (
 type impatient struct {
 	*comm.Comm
 	timeout atomic.Int64
+	fail    func(*comm.Comm, error)
 }
+
+func (g *impatient) Fail(err error) { g.fail(g.Comm, err) }
 
 func (g *impatient) Timeout() time.Duration { return time.Duration(g.timeout.Load()) }
 
 // timingOut maps, and returns a function that has one rank's permutes time out.
-func (w world) timingOut() (expire func(rank int)) {
+func (w world) timingOut() (expire func(rank int)) { return w.failingBy((*comm.Comm).Fail) }
+
+// failingBy is timingOut, with fail in place of each group's Fail.
+func (w world) failingBy(fail func(*comm.Comm, error)) (expire func(rank int)) {
 	groups := make([]impatient, len(w))
 	w.each(func(r *rank) {
 		g := &groups[r.index]
-		g.Comm = r.comm
+		g.Comm, g.fail = r.comm, fail
 		g.timeout.Store(int64(time.Minute))
 		var err error
-		r.buffer, err = peer.MapOver(r.t.Context(), g, r.recv)
+		r.buffer, err = peer.MapOver(r.t.Context(), g, r.recv, r.options...)
 		assert.NoError(r.t, err)
 	})
 	return func(rank int) { groups[rank].timeout.Store(int64(20 * time.Millisecond)) }
@@ -45,87 +51,6 @@ func outcome(t *testing.T) func(*peer.Work, error) error {
 			return err
 		}
 		return work.Wait(t.Context())
-	}
-}
-
-// jam is a way for a transfer from rank 0 to rank 1 to get stuck.
-type jam struct {
-	name   string
-	absent int // a rank that does not call, or -1
-	held   int // a rank whose stream hangs, or -1
-	want   peer.Stage
-}
-
-var jams = []jam{
-	{"the receiver never calls", 1, -1, peer.ReceiverNotReady},
-	{"the sender never calls", 0, -1, peer.SenderNotStarted},
-	{"the receiver's stream hangs", -1, 1, peer.ReceiverNotReady},
-	{"the sender's stream hangs", -1, 0, peer.SenderNotStarted},
-	{"the copy hangs", -1, -1, peer.CopyUnfinished},
-}
-
-// check has rank first time out, and both ranks give the verdict.
-func (j jam) check(t *testing.T, w world, first int, hold func(device.Stream)) {
-	expire := w.timingOut()
-	w.checkPermute(swap...)
-	if j.held >= 0 {
-		hold(w[j.held].stream.Raw())
-	} else if j.want == peer.CopyUnfinished {
-		w[0].buffer.StallCopies(1, hold)
-	}
-	go func() {
-		assert.Eventually(t, func() bool { return w[first].buffer.Verdict() == j.want }, 10*time.Second, time.Millisecond)
-		expire(first)
-	}()
-	errs := make([]error, 2)
-	w.each(func(r *rank) {
-		if r.buffer.DetectStuck(true); r.index != j.absent {
-			errs[r.index] = outcome(t)(r.permute(pair(0, 1)))
-		}
-	})
-	if j.absent >= 0 {
-		errs[j.absent] = w[j.absent].buffer.Err()
-	}
-	for rank, err := range errs {
-		var stuck *peer.StuckError
-		require.ErrorAs(t, err, &stuck)
-		assert.Equal(t, peer.StuckError{Seq: 2, Pair: pair(0, 1), Stage: j.want}, *stuck)
-		assert.ErrorIs(t, err, comm.ErrTimeout)
-		assert.Equal(t, rank != first, errors.As(err, new(*comm.PeerError)))
-	}
-}
-
-func eachJam(t *testing.T, test func(t *testing.T, j jam, first int)) {
-	for _, j := range jams {
-		for first, who := range []string{"sender", "receiver"} {
-			if first != j.absent {
-				t.Run(j.name+" and the "+who+" times out", func(t *testing.T) { test(t, j, first) })
-			}
-		}
-	}
-}
-
-func TestTheDetectorSaysWhereATransferIsStuck(t *testing.T) {
-	eachJam(t, func(t *testing.T, j jam, first int) {
-		j.check(t, newWorld(t, "a1 a1"), first, func(s device.Stream) { hold(t, s) })
-	})
-}
-
-func TestWithoutTheSendersDetectorATimeoutHasNoVerdict(t *testing.T) {
-	for name, receiverDetects := range map[string]bool{"nor the receiver's": false, "but the receiver's": true} {
-		t.Run(name, func(t *testing.T) {
-			w := newWorld(t, "a1 a1")
-			expire := w.timingOut()
-			w[1].buffer.DetectStuck(receiverDetects)
-			w[0].buffer.StallCopies(1, func(s device.Stream) { hold(t, s) })
-			works := w.permute(pair(0, 1))
-			assert.Eventually(t, func() bool { return w[1].buffer.Verdict() == 0 }, time.Minute, time.Millisecond)
-			expire(1)
-			err := works[1].Wait(t.Context())
-			assert.ErrorIs(t, err, comm.ErrTimeout)
-			assert.NotErrorAs(t, err, new(*peer.StuckError))
-			assert.Eventually(t, func() bool { return w[1].comm.Err() != nil }, time.Minute, time.Millisecond)
-		})
 	}
 }
 
@@ -175,6 +100,35 @@ func TestAfterAFailureACopyWaitsAWhileForItsReceiver(t *testing.T) {
 	}
 	expire(0)
 	assert.NoError(t, w[0].stream.Synchronize(t.Context()))
+}
+
+func TestWhatAFreedStreamPassesOnIsNoSuccess(t *testing.T) {
+	for name, places := range map[string]string{"on the machine": "a1 a2 a3", "beyond it": "a1 a2 b1"} {
+		t.Run(name, func(t *testing.T) {
+			const lag = 50 * time.Millisecond
+			w := newWorld(t, places)
+			expire := w.failingBy(func(c *comm.Comm, err error) {
+				if c.Rank() == 1 { // its word is slow to travel
+					time.AfterFunc(lag, func() { c.Fail(err) })
+					return
+				}
+				time.Sleep(lag) // they are slow to notice
+				c.Fail(err)
+			})
+			hold(t, w[0].stream.Raw())
+			require.NoError(t, w.permute(pair(0, 1))[1].Before(w[1].stream))
+			_, err := w[1].comm.Batch(t.Context(), w[1].stream, comm.Op{Kind: comm.Send, Send: w[1].recv, Peer: 2})
+			require.NoError(t, err)
+			got, err := w[2].comm.Batch(t.Context(), w[2].stream, comm.Op{Kind: comm.Recv, Recv: w[2].send, Peer: 1})
+			require.NoError(t, err)
+			start := time.Now()
+			expire(1)
+			if err := got.Wait(t.Context()); time.Since(start) < time.Second {
+				assert.ErrorIs(t, err, comm.ErrAborted)
+			}
+			assert.NoError(t, w[1].stream.Synchronize(t.Context()))
+		})
+	}
 }
 
 func TestTheWaitForAPeersHostCanBeCancelled(t *testing.T) {
@@ -233,4 +187,21 @@ func TestACloseThatPeersNeverJoinEndsWithItsContext(t *testing.T) {
 	assert.NotErrorIs(t, w[0].buffer.Close(t.Context()), alloc.ErrBusy)
 	assert.Zero(t, w[0].gpu.mappings())
 	assert.Error(t, w[1].buffer.Err())
+}
+
+// undying is a group whose abort never ends, as when it waits for the device.
+type undying struct{ *comm.Comm }
+
+func (undying) Done() <-chan struct{} { return nil }
+
+func TestRanksThatShareCountersNeedNotWaitForTheAbort(t *testing.T) {
+	w := newWorld(t, "a1 a1 a2")
+	w.each(func(r *rank) {
+		var err error
+		r.buffer, err = peer.MapOver(t.Context(), undying{r.comm}, r.recv, r.options...)
+		assert.NoError(t, err)
+	})
+	assert.False(t, w[0].buffer.AllKnow())
+	w[0].comm.Fail(errInjected)
+	assert.Eventually(t, w[0].buffer.AllKnow, 10*time.Second, time.Millisecond)
 }

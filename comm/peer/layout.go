@@ -8,6 +8,7 @@ import (
 type card struct {
 	Place        device.Place
 	Process      string
+	Nonce        string      // rank 0's tells the buffer from any other
 	Offset, Size device.Size // of the block, in its segment
 	Counts       bool        // it has a board
 }

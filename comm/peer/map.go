@@ -24,6 +24,7 @@ type group interface {
 	Allocator() *alloc.Allocator
 	Err() error
 	Fail(error)
+	Done() <-chan struct{}
 	Exchange(ctx context.Context, data []byte) ([][]byte, error)
 	Permute(ctx context.Context, send, recv alloc.Block, pairs []comm.Pair, s *alloc.Stream) (*comm.Work, error)
 	Batch(ctx context.Context, s *alloc.Stream, ops ...comm.Op) (*comm.Work, error)
@@ -75,7 +76,7 @@ func mapOver(ctx context.Context, g group, block alloc.Block, options []Option) 
 	}
 	if err := errors.Join(s.run(ctx), s.withdraw()); err != nil {
 		if s.lost || s.agreed { // some rank may have its buffer
-			g.Fail(err)
+			s.fail(err)
 			s.pin.Spoil()
 		}
 		return nil, fmt.Errorf("peer: mapping %v: %w", block, errors.Join(err, s.release()))
@@ -93,6 +94,7 @@ type setup struct {
 	exports map[device.Route]parcel
 	desk    *desk // nil unless another process needs descriptors
 
+	round  int
 	lost   bool // the ranks no longer know how far each has got
 	agreed bool // all have mapped
 }
@@ -130,10 +132,12 @@ func (s *setup) run(ctx context.Context) error {
 // agree returns every rank's value, or an error on all if one has a failure.
 func agree[T any](ctx context.Context, s *setup, value T, failure error) ([]T, error) {
 	type message struct {
+		Round   int
 		Value   T
 		Failure *string
 	}
-	mine := message{Value: value}
+	s.round++
+	mine := message{Round: s.round, Value: value}
 	if failure != nil {
 		mine.Failure = new(failure.Error())
 	}
@@ -145,8 +149,8 @@ func agree[T any](ctx context.Context, s *setup, value T, failure error) ([]T, e
 	values := make([]T, len(all))
 	for rank := 0; err == nil && rank < len(all); rank++ {
 		var m message
-		if json.Unmarshal(all[rank], &m) != nil {
-			err = invalid("rank %d is in another call", rank)
+		if json.Unmarshal(all[rank], &m) != nil || m.Round != s.round {
+			err = errOtherCall(rank)
 		} else if m.Failure != nil && failure == nil {
 			failure = &MapError{rank, *m.Failure}
 		}
@@ -178,7 +182,7 @@ func (s *setup) introduce() (c card, err error) {
 		return c, err
 	}
 	c = card{
-		Place: device.Place{Machine: info.Backend + " " + s.machine}, Process: s.process,
+		Place: device.Place{Machine: info.Backend + " " + s.machine}, Process: s.process, Nonce: rand.Text(),
 		Offset: device.Size(s.block.Ptr() - s.segment.Addr), Size: s.block.Size(), Counts: s.board != nil,
 	}
 	if s.fabric != nil {

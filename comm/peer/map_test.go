@@ -246,3 +246,34 @@ func TestNilAndZeroValuesAreErrors(t *testing.T) {
 		assert.ErrorIs(t, err, alloc.ErrInvalid, fmt.Sprint("call ", i))
 	}
 }
+
+// quitting is a group whose last exchange of a Map gets through, but fails.
+type quitting struct {
+	*comm.Comm
+	exchanges int
+}
+
+func (*quitting) Fail(error) {} // so that only the board can tell
+
+func (g *quitting) Exchange(ctx context.Context, data []byte) ([][]byte, error) {
+	all, err := g.Comm.Exchange(ctx, data)
+	if g.exchanges++; g.exchanges == 3 {
+		return nil, errInjected
+	}
+	return all, err
+}
+
+func TestARankWhoseMapFailsAtTheEndHasNotDiedAndKeepsItsBlock(t *testing.T) {
+	w := newWorld(t, "a1 a2")
+	errs := make([]error, 2)
+	w.each(func(r *rank) {
+		g := []peer.Group{r.comm, &quitting{Comm: r.comm}}[r.index]
+		r.buffer, errs[r.index] = peer.MapOver(t.Context(), g, r.recv, r.options...)
+	})
+	require.NoError(t, errs[0])
+	assert.ErrorIs(t, errs[1], errInjected)
+	require.Eventually(t, func() bool { return w[0].buffer.Err() != nil }, time.Minute, time.Millisecond)
+	assert.ErrorContains(t, w[0].buffer.Err(), "rank 1 has aborted")
+	require.NoError(t, errors.Join(w[1].Free(w[1].recv), w[1].EmptyCache()))
+	assert.NotEqual(t, w[1].recv.Ptr(), w[1].alloc(size).Ptr(), "rank 0 has it mapped")
+}

@@ -8,15 +8,14 @@ import (
 	"sync"
 	"time"
 
-	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
 const (
 	tick = 10 * time.Millisecond
 
-	// grace is how long, after a failure, a copy still waits for a receiver that
-	// lives. Freed early, it overwrites what the receiver's earlier work is reading.
+	// grace is how long, after a failure, the stream is held for the other ranks to hear of it, and
+	// a copy for a receiver that lives. Freed early, a copy overwrites what the receiver's earlier work is reading.
 	grace = time.Second
 )
 
@@ -70,10 +69,11 @@ func (b *Buffer) monitor(stop <-chan struct{}) {
 func (b *Buffer) free() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.unfinished) == 0 {
+	elapsed := time.Since(b.failedAt)
+	if len(b.unfinished) == 0 || elapsed < grace && !b.allKnow() {
 		return
 	}
-	overdue := time.Since(b.failedAt) > min(grace, b.group.Timeout())
+	overdue := elapsed > min(grace, b.group.Timeout())
 	for _, p := range b.peers {
 		if p.board != nil {
 			l := &p.board.lanes[b.rank]
@@ -83,6 +83,20 @@ func (b *Buffer) free() {
 			}
 		}
 	}
+}
+
+// allKnow reports whether no rank's communicator can succeed any more. Until then, a
+// freed stream could pass wrong data on, and the rank that got it would not know. It needs b.mu.
+func (b *Buffer) allKnow() bool {
+	for rank, p := range b.peers {
+		if rank == b.rank {
+			p.board = b.board
+		}
+		if !p.gone && (p.board == nil || p.board.told.Load() == 0) {
+			return poll.IsClosed(b.group.Done()) // an abort tells the peers first
+		}
+	}
+	return true
 }
 
 // poll settles the work that has ended, and returns why b cannot be used, if it cannot.
@@ -100,9 +114,7 @@ func (b *Buffer) poll() error {
 	err := context.Cause(b.alive)
 	b.settle(finished, err)
 	b.mu.Unlock()
-	if news != nil {
-		b.group.Fail(news)
-	}
+	b.tell(news)
 	return err
 }
 
@@ -111,8 +123,19 @@ func (b *Buffer) fail(err error) {
 	b.mu.Lock()
 	err = b.note(notice{dead: nobody}, err)
 	b.mu.Unlock()
-	if err != nil {
-		b.group.Fail(err)
+	b.tell(err)
+}
+
+// tell passes what note has returned on to the communicator.
+func (b *Buffer) tell(news error) {
+	if news == nil {
+		return
+	}
+	b.group.Fail(news)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.board != nil {
+		b.board.told.Store(1)
 	}
 }
 
@@ -165,45 +188,4 @@ func (b *Buffer) settle(finished uint64, outcome error) {
 			b.unfinished[0].since = time.Now()
 		}
 	}
-}
-
-// trouble looks for a failure, and returns the account of it that says most. It needs b.mu.
-func (b *Buffer) trouble(finished uint64, groupErr error) (notice, error) {
-	// The verdict comes first: if a peer had raised counters by then, its notice is up.
-	var late *Work
-	var stuck *StuckError
-	if len(b.unfinished) > 0 {
-		if w := b.unfinished[0]; w.seq > finished && time.Since(w.since) > b.group.Timeout() {
-			late, stuck = w, b.diagnose(w)
-		}
-	}
-	plain, failed := notice{dead: nobody}, nobody
-	for rank, p := range b.peers {
-		if p.board == nil {
-			continue
-		}
-		switch n, hasFailed := p.board.read(); {
-		case n.dead != nobody:
-			return n, b.peerError(n.dead, true)
-		case n.stuck != nil:
-			return n, fmt.Errorf("%w: %w", b.peerError(rank, false), n.stuck)
-		case hasFailed:
-			failed = rank
-		case p.gone && p.board.state.Load() == stateOpen:
-			return notice{dead: rank}, b.peerError(rank, true)
-		}
-	}
-	switch {
-	case stuck != nil && failed == nobody:
-		return notice{stuck, nobody}, stuck
-	case late != nil:
-		return plain, fmt.Errorf("permute %d has not ended in %v: %w", late.seq, b.group.Timeout(), comm.ErrTimeout)
-	case groupErr == nil && failed != nobody:
-		return plain, b.peerError(failed, false)
-	}
-	return plain, groupErr
-}
-
-func (b *Buffer) peerError(rank int, died bool) error {
-	return &comm.PeerError{Member: b.group.Members()[rank], Died: died, Fault: true}
 }

@@ -16,7 +16,8 @@ import (
 )
 
 // Permute moves, for each pair, the send of one rank into the recv of the other. A
-// rank that no pair leads to gets zeros. Every rank must call it with the same pairs.
+// rank that no pair leads to gets zeros. Every rank must call it with the same pairs, and
+// in the same order as its other permutes and collectives.
 //
 // recv is this rank's block or a slice of it. send is any device memory of that size
 // that does not overlap it; it may be freed at once, and is ignored on a rank that has
@@ -51,6 +52,9 @@ func (b *Buffer) Permute(ctx context.Context, send, recv alloc.Block, pairs []co
 		return nil, err
 	}
 	defer func() { <-b.turn }()
+	if err := context.Cause(b.alive); err != nil { // a sender may yet read where the last one's bytes go
+		return nil, err
+	}
 	w, err := b.begin(send, recv, pairs, s)
 	if err != nil {
 		return nil, fmt.Errorf("%s: permute: %w", b.name, err)

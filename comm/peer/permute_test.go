@@ -145,3 +145,18 @@ func TestTheDetectorCostsOneSignalAndNoneWhenOff(t *testing.T) {
 		assert.Equal(t, c.want, *signals)
 	}
 }
+
+func TestASliceCanBeMappedAndIsTheLimit(t *testing.T) {
+	w := newWorld(t, "a1 a2")
+	whole := w[0].recv
+	for _, r := range w {
+		r.send, _ = r.send.Slice(0, 8)
+		r.recv, _ = r.recv.Slice(8, 8)
+	}
+	w.mapped().checkPermute(swap...)
+	for _, offset := range []device.Size{7, 9} {
+		w[0].recv, _ = whole.Slice(offset, 8)
+		_, err := w[0].permute()
+		assert.ErrorContains(t, err, "not inside the buffer")
+	}
+}

@@ -37,6 +37,7 @@ func (g pipes) Timeout() time.Duration      { return time.Minute }
 func (g pipes) Allocator() *alloc.Allocator { return g.rank.Allocator }
 func (g pipes) Err() error                  { return nil }
 func (g pipes) Fail(error)                  {}
+func (g pipes) Done() <-chan struct{}       { return nil }
 
 func (g pipes) Exchange(_ context.Context, data []byte) ([][]byte, error) {
 	all := make([][]byte, 2)

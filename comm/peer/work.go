@@ -24,6 +24,7 @@ type Work struct {
 
 	detect        bool
 	senderDetects atomic.Bool
+	stuck         *StuckError // the last verdict before any failure; guarded by Buffer.mu
 
 	end      device.Event // a later work's, once this one is over
 	enqueued atomic.Bool  // end has been recorded

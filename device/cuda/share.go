@@ -7,6 +7,8 @@ import (
 	"runtime"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/internal/mappings"
 )
@@ -85,6 +87,7 @@ func (d *Device) export(h *device.Handle, m *mapping) error {
 		var fd int32
 		err := d.api.check(call, d.api.exportFile(&fd, m.physical, handlePosix, 0))
 		if err == nil {
+			unix.CloseOnExec(int(fd)) // or a child process could keep the memory
 			h.File = os.NewFile(uintptr(fd), "GPU memory")
 		}
 		return err

@@ -37,7 +37,7 @@ func openSharingFake(t *testing.T, fabric bool) *sharingFake {
 	}
 	f.exportFile = func(fd *int32, _ physicalID, kind handleTypes, _ uint64) result {
 		if f.kinds = append(f.kinds, kind); f.answer == success {
-			opened, err := unix.Open(os.DevNull, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+			opened, err := unix.Open(os.DevNull, unix.O_RDONLY, 0)
 			require.NoError(t, err)
 			*fd = int32(opened)
 		}
@@ -103,6 +103,13 @@ func TestAnImportGivesAccessToItsOwnGPUAndAFaultLeaksNothing(t *testing.T) {
 		require.NoError(t, f.importer.Unmap(p))
 		assert.Equal(t, 1, f.held["physical"])
 	}
+}
+
+func TestAChildProcessInheritsNoExport(t *testing.T) {
+	h := openSharingFake(t, false).handle(t, device.ByDescriptor)
+	flags, err := unix.FcntlInt(h.File.Fd(), unix.F_GETFD, 0)
+	require.NoError(t, err)
+	assert.Equal(t, unix.FD_CLOEXEC, flags)
 }
 
 func TestARouteThatIsNotPermittedIsUnsupported(t *testing.T) {
