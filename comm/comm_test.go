@@ -332,3 +332,18 @@ func TestNilAndZeroValues(t *testing.T) {
 	}
 	assert.NoError(t, r.comm.Err())
 }
+
+func TestUseRegistersAPoolThatResumesDuringIt(t *testing.T) {
+	s := newStage(t)
+	a, b, dev := s.group(), s.block(8), s.Device().(*sim.Device)
+	require.NoError(t, s.DefaultPool().Pause(t.Context(), alloc.KeepContents))
+	g, err := a.Lock(t.Context())
+	require.NoError(t, err)
+	dev.Intercept(func(sim.Call) error { // as Use makes its event
+		dev.Intercept(nil)
+		return s.DefaultPool().Resume(t.Context())
+	})
+	assert.NoError(t, g.Use(nil, b))
+	assert.Len(t, a.Segments(), 1)
+	assert.NoError(t, second(g.Unlock()))
+}

@@ -78,7 +78,7 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 			return c.named(err)
 		}
 	}
-	return nil
+	return g.hold.Sync() // their pool may have resumed since the last
 }
 
 // Unlock lets the lock go, and returns the work on the streams given to Use. If
