@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -145,7 +146,7 @@ func TestCallsThatDoNotFitAPlanAreRefused(t *testing.T) {
 func TestTogetherDrivesRanksWhoseLaunchesBlock(t *testing.T) {
 	devices, err := segalloc.OpenAll(segalloc.Sim, 3)
 	require.NoError(t, err)
-	g, err := local.New(t.Context(), devices.Hooks(), comm.WithTimeout(timeout))
+	g, err := local.New(t.Context(), devices.Hooks(), comm.WithTimeout(time.Minute))
 	require.NoError(t, err)
 	w := world{devices, t}
 	var calls []comm.Call

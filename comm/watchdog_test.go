@@ -139,20 +139,22 @@ func TestAnAdoptionThatFailsLeavesTheCommunicatorAlive(t *testing.T) {
 }
 
 func TestAttachingToAGroupThatAPeerHasAborted(t *testing.T) {
-	s, links := newStage(t), inprocess.Links(2)
-	links[1].Announce(t.Context(), "late", []int{0, 1}, comm.PeerError{Member: 1})
-	p := newPuppet(0, 2)
-	p.id = "late"
-	c, err := comm.Attach(t.Context(), s.Hooks, "test", p, comm.WithLink(slowFollow{links[0]}))
-	assert.Nil(t, c)
-	assert.ErrorContains(t, err, "rank 1 has aborted")
+	synctest.Test(t, func(t *testing.T) {
+		s, links := newStage(t), inprocess.Links(2)
+		links[1].Announce(t.Context(), "late", []int{0, 1}, comm.PeerError{Member: 1})
+		p := newPuppet(0, 2)
+		p.id = "late"
+		c, err := comm.Attach(t.Context(), s.Hooks, "test", p, comm.WithLink(slowFollow{links[0]}))
+		assert.Nil(t, c)
+		assert.ErrorContains(t, err, "rank 1 has aborted")
+	})
 }
 
-// slowFollow gives the abort that a notice sets off time to begin.
+// slowFollow returns once the abort that a notice sets off has begun.
 type slowFollow struct{ comm.Link }
 
 func (l slowFollow) Follow(group string, members []int, ended func(comm.PeerError)) func() {
-	defer time.Sleep(10 * time.Millisecond)
+	defer synctest.Wait()
 	return l.Link.Follow(group, members, ended)
 }
 
