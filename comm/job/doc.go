@@ -13,7 +13,7 @@
 //
 // Each rank holds idle connections to about a dozen others. One that finds a port
 // closed, and no farewell among its notes, tells everyone of the death. No timeout
-// makes a rank dead, other than TCP's keep-alive.
+// makes a rank dead, other than TCP's keep-alive and the dials that follow its failure.
 //
 // The lowest member gathers a meeting. With patience, another can take over: see
 // [Job.Meet] for the contract, and elect.go for why all agree.

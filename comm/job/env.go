@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"regexp"
 	"strconv"
 	"strings"
 )
@@ -96,10 +97,24 @@ func fromVars(getenv func(string) string) (Env, error) {
 		if host == "" {
 			return Env{}, invalid("%s: set MASTER_ADDR on every rank to the host of rank 0 (with mpirun: -x MASTER_ADDR=HOST)", env.Launcher)
 		}
-		env.Master = net.JoinHostPort(strings.Trim(host, "[]"), cmp.Or(port, portFor(env.ID)))
+		if host = strings.Trim(host, "[]"); !isHost(host) {
+			v.fail("MASTER_ADDR", "a host's name or IP address, with no port")
+		}
+		if port != "" && !isPort(port) && env.Launcher != Launch {
+			v.fail("MASTER_PORT", "from 1 to 65535")
+		}
+		env.Master = net.JoinHostPort(host, cmp.Or(port, portFor(env.ID)))
+	} else if !isAddress(env.Master) {
+		v.fail("SEGALLOC_MASTER", "host:port")
+	}
+	if v.err != nil && env.Size != 1 { // a job of one does not use its master
+		return Env{}, v.err
 	}
 	if err := env.check(); err != nil {
 		return Env{}, err
+	}
+	if env.Launcher == Manual && !v.has("LOCAL_RANK") {
+		env.LocalRank = v.localRank(env) % cmp.Or(env.LocalSize, env.Size)
 	}
 	return env, nil
 }
@@ -123,16 +138,27 @@ func (e Env) check() error {
 		return invalid("local rank %d is outside the %d ranks of its machine", e.LocalRank, cmp.Or(e.LocalSize, e.Size))
 	case len(e.ID) > maxID:
 		return invalid("the job's identity is longer than %d bytes", maxID)
-	case e.Size == 1:
-		return nil
-	}
-	host, port, err := net.SplitHostPort(e.Master)
-	n, portErr := strconv.ParseUint(port, 10, 16)
-	_, notIP := netip.ParseAddr(host)
-	if err != nil || portErr != nil || n == 0 || host == "" || notIP != nil && strings.ContainsAny(host, ":/ ,") {
+	case e.Size > 1 && !isAddress(e.Master):
 		return invalid("the master's address %q is not host:port", e.Master)
 	}
 	return nil
+}
+
+var hostName = regexp.MustCompile(`^[\w.-]+$`)
+
+func isHost(host string) bool {
+	_, err := netip.ParseAddr(host)
+	return err == nil || hostName.MatchString(host)
+}
+
+func isPort(port string) bool {
+	n, err := strconv.ParseUint(port, 10, 16)
+	return err == nil && n > 0
+}
+
+func isAddress(address string) bool {
+	host, port, err := net.SplitHostPort(address)
+	return err == nil && isHost(host) && isPort(port)
 }
 
 // route returns the master's host and port, and the host to listen on, which is empty for all interfaces.

@@ -17,6 +17,7 @@ import (
 // lives, to tell latecomers why they cannot join.
 type lobby struct {
 	env     Env
+	left    func(rank int) bool
 	settled chan struct{} // closed once out and framed are set
 	telling sync.WaitGroup
 
@@ -40,9 +41,11 @@ func (j *Job) host(ctx context.Context, port uint16) (outcome, netip.Addr, error
 		if _, _, why := j.visitOnce(brief, port); errors.Is(why, ErrRefused) {
 			return outcome{}, self, why
 		}
-		return outcome{}, self, fmt.Errorf("job: rank 0 needs another port, in SEGALLOC_MASTER: %w", err)
+		if l, err = listen(local, masterPort); err != nil { // its holder may have been ending
+			return outcome{}, self, fmt.Errorf("job: rank 0 needs another port, in SEGALLOC_MASTER: %w", err)
+		}
 	}
-	b := &lobby{env: j.env, settled: make(chan struct{}), peers: make([]netip.AddrPort, j.env.Size), present: 1}
+	b := &lobby{env: j.env, left: j.hasLeft, settled: make(chan struct{}), peers: make([]netip.AddrPort, j.env.Size), present: 1}
 	b.peers[0] = netip.AddrPortFrom(netip.IPv4Unspecified(), port)
 	j.wg.Go(func() {
 		accept(j.alive, l, &j.wg, func(c net.Conn) func() { return func() { b.serve(c) } })
@@ -96,8 +99,8 @@ func (b *lobby) serve(c net.Conn) {
 		return
 	}
 	_ = c.SetReadDeadline(time.Time{})
-	if refusal := b.enter(h, ch, seenAt(addressOf(c.RemoteAddr()).Addr(), h.Port)); refusal != "" {
-		_ = writeFrame(c, answer{Refusal: refusal})
+	if a := b.enter(h, ch, seenAt(addressOf(c.RemoteAddr()).Addr(), h.Port)); a.Refusal != "" || a.Early {
+		_ = writeFrame(c, a)
 		return
 	}
 	_ = writeFrame(c, answer{Proof: h.proof(b.env.Secret, "master", ch)}) // the read finds a broken connection
@@ -141,9 +144,10 @@ func seenAt(ip netip.Addr, port uint16) netip.AddrPort {
 }
 
 // enter lets a rank in, or says why not.
-func (b *lobby) enter(h hello, ch challenge, address netip.AddrPort) (refusal string) {
+func (b *lobby) enter(h hello, ch challenge, address netip.AddrPort) answer {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	var refusal string
 	switch {
 	case string(h.ID) != b.env.ID:
 		refusal = fmt.Sprintf("the master belongs to another job than %.100q", h.ID)
@@ -153,18 +157,18 @@ func (b *lobby) enter(h hello, ch challenge, address netip.AddrPort) (refusal st
 		refusal = fmt.Sprintf("the job has %d ranks, not %d", b.env.Size, h.Size)
 	case h.Rank < 0 || h.Rank >= h.Size:
 		refusal = fmt.Sprintf("the job has no rank %d", h.Rank)
+	case b.out.Failed != nil || b.left(h.Rank):
+		return answer{Early: true}
 	case b.peers[h.Rank].IsValid():
 		refusal = fmt.Sprintf("the job already has a rank %d", h.Rank)
-	case b.framed != nil:
-		return fmt.Sprintf("the job has given up waiting for rank %d", h.Rank)
 	default:
 		b.telling.Add(1)
 		b.peers[h.Rank] = address
 		if b.present++; b.present == b.env.Size {
 			b.settle("")
 		}
-		return ""
+		return answer{}
 	}
 	b.refusal = refusal
-	return refusal
+	return answer{Refusal: refusal}
 }

@@ -2,6 +2,7 @@ package job
 
 import (
 	"context"
+	"net"
 	"slices"
 	"sync"
 
@@ -20,8 +21,9 @@ const (
 // Job is one process's membership of a job. It is safe from any goroutine.
 type Job struct {
 	env   Env
-	key   []byte   // signs passes
-	peers []string // addresses, by rank
+	key   []byte                                          // signs passes
+	peers []string                                        // addresses, by rank
+	dial  func(context.Context, string) (net.Conn, error) // reaches a peer
 
 	open, alive     context.Context // end as Close begins, and once the others have been told
 	shut, disappear context.CancelFunc
@@ -44,7 +46,7 @@ var _ comm.Link = (*Job)(nil)
 
 func newJob(env Env) *Job {
 	j := &Job{
-		env: env, changed: make(chan struct{}), fates: make([]fate, env.Size),
+		env: env, dial: dial, changed: make(chan struct{}), fates: make([]fate, env.Size),
 		callers: map[*caller]struct{}{}, followers: map[*follower]struct{}{},
 		meetings: map[meetingID]*meeting{}, series: map[digest]series{},
 	}
@@ -160,6 +162,12 @@ func (j *Job) gone(rank int) bool {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.fates[rank] != living
+}
+
+func (j *Job) hasLeft(rank int) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.fates[rank] == left
 }
 
 // record notes that a rank is gone, and reports whether that is news. It needs j.mu.

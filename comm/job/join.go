@@ -34,6 +34,7 @@ type (
 	}
 	answer struct {
 		Refusal string
+		Early   bool // the caller has come for the next job on this port, and should call again
 		Proof   []byte
 	}
 	outcome struct {
@@ -196,6 +197,8 @@ func (j *Job) greet(c net.Conn, port uint16) error {
 		return err
 	case a.Refusal != "":
 		return refused(printable(a.Refusal))
+	case a.Early:
+		return fmt.Errorf("%s is still in an earlier job", c.RemoteAddr())
 	case !hmac.Equal(a.Proof, h.proof(j.env.Secret, "master", ch)):
 		return refused("the master does not know SEGALLOC_SECRET")
 	}

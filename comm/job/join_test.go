@@ -6,6 +6,7 @@ import (
 	"net"
 	"runtime"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -127,6 +128,65 @@ func TestARankThatDiesWhileWaitingCanStartAgain(t *testing.T) {
 	require.NoError(t, err)
 	jobs := append(joinAll(t, envs[1:]), results(t, []func() (*Job, error){master})...)
 	allGet(t, []int{0, 1, 2}, meetSoon(bounded(t), jobs, 0))
+}
+
+// One launch may run several programs in turn, and rank 0 may be the last to finish each.
+func TestTheNextJobWaitsForTheLastToEnd(t *testing.T) {
+	t.Parallel()
+	envs := places(t, 2)
+	jobs := joinAll(t, envs)
+	require.NoError(t, jobs[1].Close())
+	until(t, jobs[0], func() bool { return jobs[0].fates[1] == left })
+	next := joinSoon(bounded(t), t, envs[1])
+
+	_, _, err := newJob(envs[1]).visitOnce(bounded(t), 1)
+	require.NotErrorIs(t, err, ErrRefused)
+	assert.ErrorContains(t, err, "still in an earlier job")
+
+	require.NoError(t, jobs[0].Close())
+	jobs = results(t, []func() (*Job, error){joinSoon(bounded(t), t, envs[0]), next})
+	allGet(t, []int{0, 1}, meetSoon(bounded(t), jobs, 0))
+}
+
+func TestAFailedJoinDoesNotRefuseTheNextAttempt(t *testing.T) {
+	t.Parallel()
+	envs := places(t, 2)
+	master := newJob(envs[0])
+	defer master.halt()
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	require.ErrorIs(t, master.join(ctx), context.Canceled)
+	_, _, err := newJob(envs[1]).visitOnce(bounded(t), 1)
+	assert.NotErrorIs(t, err, ErrRefused)
+	assert.ErrorContains(t, err, "still in an earlier job")
+}
+
+func TestRank0TakesAPortThatIsBeingGivenUp(t *testing.T) {
+	t.Parallel()
+	envs := places(t, 2)
+	l, err := net.Listen("tcp", envs[0].Master)
+	require.NoError(t, err)
+	master := joinSoon(bounded(t), t, envs[0])
+	c, err := l.Accept()
+	require.NoError(t, err)
+	require.NoError(t, l.Close())
+	require.NoError(t, c.Close())
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	joinSoon(ctx, t, envs[1])
+	_, err = master()
+	assert.NoError(t, err)
+}
+
+func TestRank0SaysThatItsPortIsTaken(t *testing.T) {
+	t.Parallel()
+	env := places(t, 2)[0]
+	l, err := net.Listen("tcp", env.Master)
+	require.NoError(t, err)
+	_, err = Join(bounded(t), env)
+	assert.ErrorIs(t, err, syscall.EADDRINUSE)
+	assert.ErrorContains(t, err, "SEGALLOC_MASTER")
+	assert.NoError(t, l.Close())
 }
 
 func TestJoinNamesAMasterThatDies(t *testing.T) {

@@ -64,6 +64,19 @@ func (v *vars) torch() (env Env, host, port string) {
 	return env, host, port
 }
 
+// localRank stands in for LOCAL_RANK. A wrapper may have copied RANK from srun or mpirun, and no more.
+func (v *vars) localRank(env Env) int {
+	for _, outer := range [][2]string{{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"}, {"SLURM_PROCID", "SLURM_LOCALID"}} {
+		if v.has(outer[0]) && v.number(outer[0]) == env.Rank {
+			return v.number(outer[1])
+		}
+	}
+	if _, _, listen := env.route(); listen != "" { // the job is on one machine
+		return env.Rank
+	}
+	return 0
+}
+
 func (v *vars) openMPI() (env Env, host, port string) {
 	return Env{
 		Rank: v.number("OMPI_COMM_WORLD_RANK"), Size: v.number("OMPI_COMM_WORLD_SIZE"),

@@ -187,6 +187,18 @@ func TestMeetRefusesDifferentTerms(t *testing.T) {
 	}
 }
 
+// A receipt may be written after Meet has returned.
+func TestTheResultIsTheCallersToChange(t *testing.T) {
+	t.Parallel()
+	j := newJob(Env{Size: 2})
+	a := j.enter("key", j.everyone(), true, dataOf(0))
+	_, r := j.hearMeeting(a.about(calling, note{Ballot: 3}))
+	all, err := a.load(t.Context(), []int{0})
+	require.NoError(t, err)
+	clear(all[0])
+	assert.Equal(t, dataOf(0), r.Data)
+}
+
 func TestCloseEndsAMeeting(t *testing.T) {
 	t.Parallel()
 	for _, patience := range []time.Duration{0, forever} {

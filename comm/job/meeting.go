@@ -60,7 +60,7 @@ func (j *Job) hearMeeting(n note) (*meeting, receipt) {
 		}
 		r.Came = setOf(slices.Collect(maps.Keys(m.data)))
 	case calling:
-		r.Data = m.data[j.env.Rank]
+		r.Data = slices.Clone(m.data[j.env.Rank]) // Meet may hand the original to its caller
 	case proposing:
 		if m.offer == nil || m.offer.Ballot < n.Ballot {
 			m.offer = &n

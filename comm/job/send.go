@@ -31,7 +31,7 @@ var errUnanswered = errors.New("no answer")
 
 // exchange delivers a note, and waits for the receipt: for as long as ctx lasts if wait is 0.
 func (j *Job) exchange(ctx context.Context, to int, n note, s *shares, wait time.Duration) (receipt, error) {
-	c, err := dial(ctx, j.peers[to])
+	c, err := j.dial(ctx, j.peers[to])
 	if err != nil {
 		return receipt{}, err
 	}

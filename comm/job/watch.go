@@ -2,6 +2,9 @@ package job
 
 import (
 	"errors"
+	"net"
+	"os"
+	"slices"
 	"syscall"
 	"time"
 )
@@ -22,37 +25,63 @@ func (j *Job) startWatching() {
 
 // watchFrom watches the first living rank from this one on, and the next when that is gone.
 func (j *Job) watchFrom(first int) {
+	var suspect bool // a machine has been lost, and no later rank has been reached
 	for i := range j.env.Size {
 		rank := (first + i) % j.env.Size
-		if rank == j.env.Rank {
+		if rank == j.env.Rank || j.gone(rank) {
 			continue
 		}
-		j.watch(rank)
-		if j.gone(rank) {
+		dead := []int{rank}
+		if j.watch(rank, &suspect) {
+			dead, suspect = j.machineOf(rank), true
+		} else if j.gone(rank) {
 			continue
 		}
-		if !j.drain(j.open) { // its farewell may be waiting
+		if !j.drain(j.open) { // a farewell may be waiting
 			return
 		}
 		j.locked(func() {
-			if j.record(rank, died) {
-				j.untold = append(j.untold, rank)
+			for _, r := range dead {
+				if j.record(r, died) {
+					j.untold = append(j.untold, r)
+				}
 			}
 		})
 	}
 }
 
-// watch returns when the rank's port is closed, its machine is lost, or this rank closes.
-func (j *Job) watch(rank int) {
+// machineOf returns the ranks at this one's IP address.
+func (j *Job) machineOf(rank int) []int {
+	hostOf := func(r int) string {
+		host, _, _ := net.SplitHostPort(j.peers[r])
+		return host
+	}
+	if hostOf(rank) == hostOf(j.env.Rank) {
+		return []int{rank}
+	}
+	return slices.DeleteFunc(j.everyone(), func(r int) bool { return hostOf(r) != hostOf(rank) })
+}
+
+// watch returns when the rank's port is closed or this rank closes, or when its machine is lost.
+//
+// A stopped process with a full backlog does not answer a dial either. So unanswered dials
+// count only while suspect: this rank's watchers may have been on the machine that was lost.
+func (j *Job) watch(rank int, suspect *bool) (lost bool) {
 	var pause time.Duration
-	for rebuffs := 0; rebuffs < 5 && !j.gone(rank) && sleep(j.open, pause); {
-		c, err := dial(j.open, j.peers[rank])
+	for rebuffs, unanswered := 0, 0; rebuffs < 5 && !j.gone(rank) && sleep(j.open, pause); {
+		c, err := j.dial(j.open, j.peers[rank])
 		if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EHOSTUNREACH) {
-			return
-		} else if err != nil { // a stopped process with a full backlog does not answer either
+			return false
+		} else if err != nil {
+			if *suspect && (os.IsTimeout(err) || errors.Is(err, syscall.ENETUNREACH)) {
+				if unanswered++; unanswered == 5 { // as long as keep-alive takes
+					return true
+				}
+			}
 			pause = backoff
 			continue
 		}
+		*suspect = false
 		hangUp := closeWith(j.open, c)
 		if err = j.post(c, rank, note{Kind: watching}, nil); err == nil {
 			_, err = readFrame[receipt](c, maxHello)
@@ -66,10 +95,11 @@ func (j *Job) watch(rank int) {
 		hangUp()
 		// Keep-alive ends with the last routing error that it met, if it met one.
 		if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH) {
-			return
+			return true
 		}
 		pause = time.Duration(rebuffs) * backoff / 4
 	}
+	return false
 }
 
 // spread tells everyone of the deaths that this rank finds.

@@ -44,10 +44,11 @@ func dial(ctx context.Context, address string) (net.Conn, error) {
 
 // closeWith closes c when ctx ends, or when the function that it returns is called.
 func closeWith(ctx context.Context, c io.Closer) func() {
-	stop := context.AfterFunc(ctx, func() { _ = c.Close() })
+	once := sync.OnceFunc(func() { _ = c.Close() }) // a second Close would not wait for the first
+	stop := context.AfterFunc(ctx, once)
 	return func() {
 		stop()
-		_ = c.Close()
+		once()
 	}
 }
 
