@@ -1,4 +1,9 @@
-// Segalloc replays recorded GPU workloads on the allocator, and checks a machine's driver and NCCL.
+// Segalloc is the allocator's command-line tool. Its commands:
+//
+//	replay  replays a recorded GPU workload on the allocator
+//	doctor  checks a machine's driver and NCCL
+//	hang    finds the cause of a hang in the ranks' dumps
+//	launch  runs the ranks of a job on this machine
 package main
 
 import (

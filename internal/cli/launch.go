@@ -25,9 +25,14 @@ rank's status, or 128 plus the signal that killed it.`,
 			if err := c.Check(); err != nil {
 				return usageError{err}
 			}
-			signals := make(chan os.Signal, 2)
-			signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
+			signals, pipes := make(chan os.Signal, 2), make(chan os.Signal, 1)
+			signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
+			if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+				signal.Notify(signals, syscall.SIGHUP)
+			}
 			defer signal.Stop(signals)
+			signal.Notify(pipes, syscall.SIGPIPE) // so that the write fails instead
+			defer signal.Stop(pipes)
 			c.Signals = signals
 			return launch.Run(cmd.Context(), c)
 		},

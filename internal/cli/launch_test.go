@@ -16,6 +16,7 @@ func TestLaunch(t *testing.T) {
 		{[]string{"-n", "2", "--", "sh", "-c", "exit $((RANK*9))"}, 9, "", "^segalloc: rank 1 exited with status 9\n$"},
 		{[]string{"-n", "2", "--tolerate", "1", "--", "sh", "-c", "exit $RANK"}, 0, "", "the others go on"},
 		{[]string{"-n", "1", "--", "sh", "-c", "kill -TERM $PPID; exec sleep 600"}, 143, "", "ended by SIGTERM"},
+		{[]string{"-n", "1", "--", "sh", "-c", "trap 'echo saved; exit' QUIT; kill -QUIT $PPID; while :; do :; done"}, 131, "saved\n", "ended by SIGQUIT"},
 		{[]string{"-n", "2"}, 2, "", "no program"},
 		{[]string{"--", "true"}, 2, "", "number of ranks"},
 		{[]string{"-n", "2", "--tolerate", "2", "true"}, 2, "", "from 0 to 1 failures"},

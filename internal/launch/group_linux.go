@@ -22,7 +22,10 @@ func startTethered(cmd *exec.Cmd) (release func(), err error) {
 		return nil, err
 	}
 	defer theirs.Close() //nolint:errcheck // nothing was written
-	cmd.ExtraFiles = []*os.File{theirs}
+	// ExtraFiles would make it descriptor 3, which the user may be passing on, and which scripts reuse.
+	if inherited, err := unix.FcntlInt(theirs.Fd(), unix.F_DUPFD, 100); err == nil {
+		defer unix.Close(inherited) //nolint:errcheck // nothing was written
+	}
 	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
 	if err := cmd.Start(); err != nil {
 		return nil, errors.Join(err, ours.Close())

@@ -79,8 +79,7 @@ func Run(ctx context.Context, c Config) error {
 
 	runtime.LockOSThread() // a child is killed when the thread that started it ends
 	defer runtime.UnlockOSThread()
-	s := &supervisor{Config: c, out: &console{}, exits: make(chan *Error, c.Ranks), ending: make(chan struct{})}
-	s.hurry, s.killNow = context.WithCancel(context.Background())
+	s := newSupervisor(c)
 	defer s.killNow()
 	var ranks sync.WaitGroup
 	for n := range c.Ranks {
@@ -96,7 +95,11 @@ func Run(ctx context.Context, c Config) error {
 		close(s.exits)
 	}()
 	s.supervise(ctx)
-	return errors.Join(s.cause, s.out.err)
+	lost := s.flush(ctx)
+	if errors.Is(s.cause, lost) {
+		return lost
+	}
+	return errors.Join(s.cause, lost)
 }
 
 // environment is what all ranks share. It drops what would tie them to an outer job.
@@ -109,54 +112,4 @@ func environment(inherited []string, ranks, masterPort, ownPort int) []string {
 		"MASTER_ADDR=127.0.0.1", "MASTER_PORT="+strconv.Itoa(masterPort),
 		"SEGALLOC_LAUNCH_ID="+rand.Text(), "SEGALLOC_LAUNCH_PORT="+strconv.Itoa(ownPort), "SEGALLOC_SECRET="+rand.Text(),
 	)
-}
-
-type supervisor struct {
-	Config
-	out   *console
-	exits chan *Error // of the ranks that fail; closed when all have ended
-
-	ending  chan struct{} // closed once cause and signal are set
-	cause   error
-	signal  syscall.Signal
-	hurry   context.Context
-	killNow context.CancelFunc
-}
-
-// end has every rank signalled, unless that has been done.
-func (s *supervisor) end(cause error, signal syscall.Signal) {
-	if s.cause == nil {
-		s.cause, s.signal = cause, signal
-		close(s.ending)
-	}
-}
-
-func (s *supervisor) supervise(ctx context.Context) {
-	done, failures := ctx.Done(), 0
-	for {
-		select {
-		case failure, more := <-s.exits:
-			if !more {
-				return
-			}
-			if failures++; failures > s.Tolerate {
-				s.end(failure, syscall.SIGTERM)
-			} else if s.cause == nil {
-				s.say("%v; the others go on", failure)
-			}
-		case received := <-s.Signals:
-			if s.cause != nil {
-				s.killNow()
-			}
-			signal, _ := received.(syscall.Signal)
-			s.end(&Error{Status: 128 + int(signal), what: "ended by " + nameOf(signal)}, signal)
-		case <-done:
-			done = nil
-			s.end(ctx.Err(), syscall.SIGTERM)
-		}
-	}
-}
-
-func (s *supervisor) say(format string, args ...any) {
-	s.out.write(s.Stderr, fmt.Appendf(nil, "segalloc: "+format+"\n", args...))
 }

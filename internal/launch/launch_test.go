@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strconv"
@@ -172,7 +173,7 @@ func TestTheStubbornAreKilledAfterTheGrace(t *testing.T) {
 
 func TestSignals(t *testing.T) {
 	t.Parallel()
-	signals := make(chan os.Signal)
+	signals := make(chan os.Signal, 1)
 	c := shell(2, `trap 'echo caught; exit 0' USR1; echo $$; while :; do :; done`)
 	c.Signals = signals
 	_, wait := background(t.Context(), t, c)
@@ -183,11 +184,90 @@ func TestSignals(t *testing.T) {
 
 	c.Command[2] = stubborn
 	_, wait = background(t.Context(), t, c)
-	signals <- syscall.SIGINT
-	signals <- syscall.SIGINT
+	go func() {
+		for t.Context().Err() == nil {
+			select {
+			case signals <- syscall.SIGINT:
+			case <-t.Context().Done():
+			}
+		}
+	}()
 	out, err = wait()
 	assertFailure(t, err, 130, "ended by SIGINT")
 	assert.Contains(t, out, "rank 1 did not end on SIGINT")
+}
+
+// timeout(1) signals its child and then its group. A scheduler signals the ranks as well as the launcher.
+func TestOneRequestToEndKeepsTheGrace(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		failed  bool
+		signals int
+	}{"sent twice": {false, 2}, "after a failure": {true, 1}} {
+		s := newSupervisor(Config{})
+		if c.failed {
+			s.end(&Error{Status: 1}, syscall.SIGTERM)
+		}
+		now := time.Now()
+		for range c.signals {
+			s.hear(syscall.SIGTERM, now)
+		}
+		assert.NoError(t, s.hurry.Err(), name)
+		s.hear(syscall.SIGTERM, now.Add(time.Second))
+		assert.Error(t, s.hurry.Err(), name)
+	}
+}
+
+// stalled is a reader that has stopped reading, as a pager does.
+type stalled struct {
+	ctx     context.Context
+	reached func()
+}
+
+func (s stalled) Write(p []byte) (int, error) {
+	s.reached()
+	<-s.ctx.Done()
+	return len(p), nil
+}
+
+func TestStalledOutputHoldsUpNothing(t *testing.T) {
+	t.Parallel()
+	pidFile := filepath.Join(t.TempDir(), "pid")
+	c := shell(2, `[ $RANK = 0 ] && exit 1; trap '' TERM; printf $$ >`+pidFile+`; echo; exec sleep 600`)
+	signals := make(chan os.Signal, 1)
+	written, reached := context.WithCancel(t.Context())
+	c.Stdout, c.Stderr = io.Discard, stalled{t.Context(), reached}
+	c.Signals, c.Tolerate, c.Grace = signals, 1, time.Millisecond
+	result := make(chan error, 1)
+	go func() { result <- Run(t.Context(), c) }()
+	<-written.Done()
+	var pid int
+	require.Eventually(t, func() bool {
+		text, _ := os.ReadFile(pidFile)
+		pid, _ = strconv.Atoi(string(text))
+		return pid != 0
+	}, time.Minute, time.Millisecond)
+
+	signals <- syscall.SIGTERM
+	awaitState(t, []int{pid}, "")
+	err := <-result
+	assertFailure(t, err, 143, "output was lost")
+}
+
+func TestAClosedPipeEndsTheJobInGoodOrder(t *testing.T) {
+	t.Parallel()
+	out, in, err := os.Pipe()
+	require.NoError(t, err)
+	require.NoError(t, out.Close())
+	var stderr strings.Builder
+	c := shell(1, `trap 'echo saved >&2; exit' TERM; while :; do echo; done`)
+	c.Stdout, c.Stderr = in, &stderr
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	assertFailure(t, Run(ctx, c), 141, "broken pipe")
+	assert.NoError(t, ctx.Err())
+	assert.Equal(t, "saved\n", stderr.String())
+	assert.NoError(t, in.Close())
 }
 
 func TestTolerate(t *testing.T) {
@@ -223,10 +303,13 @@ func TestNothingOutlivesAKilledLauncher(t *testing.T) {
 		t.Skip("only on Linux")
 	}
 	launcher := exec.CommandContext(t.Context(), os.Args[0])
-	launcher.Env = append(os.Environ(), `LAUNCH_TEST_SCRIPT=sleep 600 & echo $$ $!; wait`)
-	out, err := launcher.StdoutPipe()
+	launcher.Env = append(os.Environ(), `LAUNCH_TEST_SCRIPT=exec >&3 3>&-; sleep 600 & echo $$ $!; wait`)
+	out, in, err := os.Pipe()
 	require.NoError(t, err)
+	defer out.Close()                    //nolint:errcheck // nothing was written
+	launcher.ExtraFiles = []*os.File{in} // descriptor 3 is the user's to pass on, and to close
 	require.NoError(t, launcher.Start())
+	require.NoError(t, in.Close())
 	pids := readPids(t, bufio.NewReader(out), 2)
 	require.NoError(t, launcher.Process.Kill())
 	assert.Error(t, launcher.Wait())

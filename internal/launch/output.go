@@ -3,11 +3,14 @@ package launch
 import (
 	"bufio"
 	"bytes"
+	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -21,15 +24,24 @@ const (
 
 // console lets one line through at a time, since standard output and error may be one file.
 type console struct {
-	mu  sync.Mutex
-	err error // the first
+	mu   sync.Mutex
+	lost context.Context // its cause is the first failure: an *Error if a pipe was closed
+	lose context.CancelCauseFunc
+}
+
+func newConsole() *console {
+	c := &console{}
+	c.lost, c.lose = context.WithCancelCause(context.Background())
+	return c
 }
 
 func (c *console) write(to io.Writer, line []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if _, err := to.Write(line); err != nil && c.err == nil {
-		c.err = fmt.Errorf("output was lost: %w", err)
+	if _, err := to.Write(line); errors.Is(err, syscall.EPIPE) {
+		c.lose(&Error{Status: 128 + int(syscall.SIGPIPE), what: "output was lost: " + err.Error()})
+	} else if err != nil {
+		c.lose(fmt.Errorf("output was lost: %w", err))
 	}
 }
 
@@ -39,7 +51,6 @@ type relay struct {
 	finishing atomic.Bool
 	extra     int // bytes read since then
 	waited    time.Duration
-	done      chan struct{}
 }
 
 func newRelay() (*relay, error) {
@@ -47,12 +58,11 @@ func newRelay() (*relay, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &relay{in: in, out: out, done: make(chan struct{})}, nil
+	return &relay{in: in, out: out}, nil
 }
 
 // run takes over once the rank has its own copy of the pipe.
 func (r *relay) run(c *console, to io.Writer, prefix string) {
-	defer close(r.done)
 	_ = r.in.Close()
 	lines := bufio.NewScanner(r)
 	lines.Buffer(nil, 2*maxLine)
@@ -89,9 +99,8 @@ func (r *relay) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// finish waits for what is left in the pipe.
+// finish has run return after what is left in the pipe.
 func (r *relay) finish() {
 	r.finishing.Store(true)
 	_ = r.out.SetReadDeadline(time.Now().Add(linger))
-	<-r.done
 }

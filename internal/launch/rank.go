@@ -43,7 +43,7 @@ func (s *supervisor) start(n int, env []string) (*rank, error) {
 	}
 	for i, to := range []io.Writer{s.Stdout, s.Stderr} {
 		if r.relays[i] != nil {
-			go r.relays[i].run(s.out, to, prefix)
+			s.writing.Go(func() { r.relays[i].run(s.out, to, prefix) })
 		}
 	}
 	if err == nil {
