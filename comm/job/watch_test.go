@@ -68,6 +68,7 @@ func TestEveryRankOfALostMachineDies(t *testing.T) {
 	})
 	assert.Equal(t, deathOf(12), receive(t, follow(j, 0, 12)), "on a machine that was watched")
 	assert.Equal(t, deathOf(24), receive(t, follow(j, 0, 24)), "on the next, lost with it")
+	assert.Zero(t, dials[12].Load(), "its machine was known to be lost")
 }
 
 // A stopped process whose backlog is full does not answer a dial.
