@@ -303,13 +303,14 @@ func TestNothingOutlivesAKilledLauncher(t *testing.T) {
 		t.Skip("only on Linux")
 	}
 	launcher := exec.CommandContext(t.Context(), os.Args[0])
-	launcher.Env = append(os.Environ(), `LAUNCH_TEST_SCRIPT=exec >&3 3>&-; sleep 600 & echo $$ $!; wait`)
-	out, in, err := os.Pipe()
+	launcher.Env = append(os.Environ(), `LAUNCH_TEST_SCRIPT=echo >&3 || exit; exec 3>&-; sleep 600 & echo $$ $!; wait`)
+	log, err := os.Create(filepath.Join(t.TempDir(), "log"))
 	require.NoError(t, err)
-	defer out.Close()                    //nolint:errcheck // nothing was written
-	launcher.ExtraFiles = []*os.File{in} // descriptor 3 is the user's to pass on, and to close
+	launcher.ExtraFiles = []*os.File{log} // descriptor 3 is the user's to pass on, and to close
+	out, err := launcher.StdoutPipe()
+	require.NoError(t, err)
 	require.NoError(t, launcher.Start())
-	require.NoError(t, in.Close())
+	require.NoError(t, log.Close())
 	pids := readPids(t, bufio.NewReader(out), 2)
 	require.NoError(t, launcher.Process.Kill())
 	assert.Error(t, launcher.Wait())
