@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -346,4 +347,24 @@ func TestUseRegistersAPoolThatResumesDuringIt(t *testing.T) {
 	assert.NoError(t, g.Use(nil, b))
 	assert.Len(t, a.Segments(), 1)
 	assert.NoError(t, second(g.Unlock()))
+}
+
+func TestALaunchRegistersAPoolThatResumedWhileItWaited(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newStage(t)
+		a, other, b := s.group(), s.group(), s.block(8)
+		require.NoError(t, s.DefaultPool().Pause(t.Context(), alloc.KeepContents))
+		resumed, registered := make(chan struct{}), make(chan int, 1)
+		other.puppet.once("launch", func() error { <-resumed; return nil })
+		a.puppet.once("launch", func() error { registered <- len(a.Segments()); return nil })
+		go func() { assert.NoError(t, second(other.Batch(t.Context(), nil, comm.Op{Kind: comm.Barrier}))) }()
+		synctest.Wait()
+		go func() { assert.NoError(t, second(a.Batch(t.Context(), nil, reduction(b)))) }()
+		synctest.Wait()
+		require.NoError(t, s.DefaultPool().Resume(t.Context()))
+		close(resumed)
+		assert.Equal(t, 1, <-registered)
+		synctest.Wait()
+		other.puppet.finish()
+	})
 }

@@ -121,3 +121,14 @@ func TestTheRingKeepsTheLatestOperations(t *testing.T) {
 		require.EqualValues(t, extra+i+1, op.Sequence)
 	}
 }
+
+func TestTheApplicationsOwnWorkSaysNothingOfOtherWork(t *testing.T) {
+	s := newStage(t)
+	hung := s.group()
+	hung.start()
+	g, err := s.group().Lock(t.Context())
+	require.NoError(t, errors.Join(err, g.Use(s.stream())))
+	w, err := g.Unlock()
+	require.NoError(t, errors.Join(err, w.Wait(t.Context())))
+	assert.NotEmpty(t, flight.Analyze(hung.Dump()).Findings)
+}

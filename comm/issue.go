@@ -45,7 +45,7 @@ func (c *Comm) issue(ctx context.Context, r request) (*Work, error) {
 		if err = c.lower(r.ops); err == nil && graph != nil {
 			w, err = c.record(ctx, r, graph)
 		} else if err == nil {
-			w, err = c.launch(ctx, r, ordered)
+			w, err = c.launch(ctx, hold, r, ordered)
 		}
 		if ordered {
 			c.lane.leave()
@@ -87,9 +87,13 @@ func (c *Comm) lower(ops []checked) error {
 }
 
 // launch enqueues the lowered request on the group's stream. If ordered, the caller is in the lane.
-func (c *Comm) launch(ctx context.Context, r request, ordered bool) (*Work, error) {
+func (c *Comm) launch(ctx context.Context, hold hooks.Guard, r request, ordered bool) (*Work, error) {
 	w := newWork(c)
-	if err := c.equip(w, r.ops); err != nil {
+	err := c.equip(w, r.ops)
+	if err == nil {
+		err = hold.Sync() // the blocks' pool may have resumed since the lock was taken
+	}
+	if err != nil {
 		w.pin.Release()
 		w.recycle()
 		return nil, err
@@ -104,7 +108,7 @@ func (c *Comm) launch(ctx context.Context, r request, ordered bool) (*Work, erro
 	c.lane.log(w, r.ops, ordered && len(c.lane.front) > 1)
 	c.list(w)
 
-	err := device.Bind(c.alloc.Device(), l.enqueue)
+	err = device.Bind(c.alloc.Device(), l.enqueue)
 	l.ctx, l.work, l.behind = nil, nil, nil
 	if err != nil {
 		c.interrupted.Store(l.entered)
@@ -195,7 +199,7 @@ func (c *Comm) record(ctx context.Context, r request, graph *alloc.Graph) (*Work
 		return nil, err
 	}
 	w := newWork(c)
-	w.captured = true
+	w.captured, w.recordedOn = true, []recording{{r.after, graph}}
 	c.list(w) // the engine may block on its peers here too
 	err := device.Bind(c.alloc.Device(), func(device.Orderer) error { return c.runLowered(ctx, r.after.Raw(), true) })
 	if errors.Is(err, errors.ErrUnsupported) {

@@ -174,3 +174,5 @@ func TestAnAbortDoesNotWaitForTheCallersStream(t *testing.T) {
 	assert.NotEqual(t, b.Ptr(), s.block(size).Ptr(), "the work has yet to run")
 	computed()
 }
+
+func TestBeforeOrdersTheStreamsOfACaptureAfterACollective(t *testing.T) { capturedBefore(t, actor.try) }

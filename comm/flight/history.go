@@ -101,7 +101,7 @@ func merge(dumps []*Dump) *history {
 // settle closes the entries that were only not seen to end, and finds the lanes' fronts.
 func (h *history) settle() {
 	for i := range h.entries {
-		if e := &h.entries[i]; e.State == Finished {
+		if e := &h.entries[i]; e.State == Finished && e.Kind != Own { // that is outside the order of issue
 			e.view.lane.ended = e.Step
 		}
 	}
@@ -109,7 +109,7 @@ func (h *history) settle() {
 	for i := range h.entries {
 		e := &h.entries[i]
 		l := e.view.lane
-		if e.open && e.State == Enqueued && e.view.Failure == "" && e.Step < l.ended {
+		if e.open && e.State == Enqueued && e.Kind != Own && e.view.Failure == "" && e.Step < l.ended {
 			e.open = false
 		}
 		if e.open && !fronted[e.view] {
