@@ -76,9 +76,7 @@ func (d Devices) Close() error {
 	}
 	wg.Wait()
 	for i, m := range d {
-		if m != nil && m.Allocator != nil {
-			errs[len(d)+i] = m.Close()
-		}
+		errs[len(d)+i] = m.Close()
 	}
 	return errors.Join(errs...)
 }

@@ -71,12 +71,20 @@ func Open(backend Backend, ordinal int, options ...alloc.Option) (*Memory, error
 }
 
 // Snapshot returns the allocator's snapshot, with the communicators that hold each segment.
-func (m *Memory) Snapshot() *snapshot.Snapshot { return m.Hooks.Snapshot() }
+func (m *Memory) Snapshot() *snapshot.Snapshot {
+	if m == nil {
+		return new(snapshot.Snapshot)
+	}
+	return m.Hooks.Snapshot()
+}
 
 // Close closes the communicators that are still attached, then the allocator,
 // then the device. If memory is still in use when the allocator's timeout ends,
 // the device stays open, and Close can be called again.
 func (m *Memory) Close() error {
+	if m == nil || m.Device() == nil {
+		return nil
+	}
 	hooksErr := m.Hooks.Close(context.Background())
 	err := m.Allocator.Close()
 	// Debug mode reports once all is released. On a device that has crashed, another try would fare no better.

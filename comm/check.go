@@ -11,9 +11,8 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// request is a batch that is well formed.
-type request struct {
-	ops   []checked
+// position is where a batch goes in the device's work.
+type position struct {
 	after *alloc.Stream
 	step  *planStep // nil outside a plan
 }
@@ -30,24 +29,24 @@ func invalid(format string, args ...any) error {
 }
 
 // prepare checks ops into room, which is as long. It sends nothing and changes nothing.
-func (c *Comm) prepare(ctx context.Context, s *alloc.Stream, room []checked, ops []Op) (request, error) {
+func (c *Comm) prepare(ctx context.Context, s *alloc.Stream, room []checked, ops []Op) (position, error) {
 	if err := c.checkCall(ctx); err != nil {
-		return request{}, err
+		return position{}, err
 	}
 	s, err := c.alloc.Resolve(s)
 	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
-		return request{}, c.named(err)
+		return position{}, c.named(err)
 	}
 	for i := range ops {
 		room[i].Op = ops[i]
 		if err := c.check(&room[i]); err != nil {
-			return request{}, fmt.Errorf("%s: %s: %w", c.name, ops[i].Kind, err)
+			return position{}, fmt.Errorf("%s: %s: %w", c.name, ops[i].Kind, err)
 		}
 	}
 	if len(room) > 1 {
-		err = checkApart(spansOf(nil, room))
+		err = cmp.Or(checkApart(spansOf(nil, room)), checkMix(ops))
 	}
-	return request{ops: room, after: s}, c.named(cmp.Or(err, checkSelf(room, c.rank)))
+	return position{after: s}, c.named(cmp.Or(err, checkSelf(room, c.rank)))
 }
 
 func (c *Comm) check(op *checked) (err error) {

@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 )
@@ -67,7 +68,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, options ...Option) (*C
 }
 
 // Regroup aborts the group, and makes a new one of the ranks that also call it. It does not
-// wait for those that have died, and waits twice the timeout for the others. It needs a [Link].
+// wait for those that have died, and for the others only so long; see [WithPatience]. It needs a [Link].
 //
 // The ranks may have got to different points: an operation can finish on some and fail on others.
 // One that comes too late gets an error, and must not call it again: it would make a group of its own.
@@ -81,7 +82,7 @@ func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
 	// The meeting goes on beside the abort, whose length differs between ranks.
 	aborted := make(chan error, 1)
 	go func() { aborted <- c.Abort(ctx) }()
-	came, err := c.link.Meet(ctx, c.id+" regroup", c.Members(), c.patience(), nil)
+	came, err := c.link.Meet(ctx, c.id+" regroup", c.Members(), cmp.Or(c.patience, 2*min(c.timeout, math.MaxInt64/2)), nil)
 	if abortErr := <-aborted; abortErr != nil {
 		c.alloc.Logger().Warn("regrouping after an abort that did not end well", "communicator", c.name, "error", abortErr)
 	}
@@ -93,9 +94,6 @@ func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
 		return !ok
 	}), options)
 }
-
-// patience covers a rank that learns of the failure only by its own timeout. The max guards an overflow.
-func (c *Comm) patience() time.Duration { return max(2*c.timeout, c.timeout) }
 
 // keep makes a child of some ranks, with no help from the others.
 func (c *Comm) keep(ctx context.Context, ranks []int, options []Option) (*Comm, error) {

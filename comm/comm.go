@@ -25,6 +25,7 @@ type Comm struct {
 	made       chan struct{} // closed once Attach has set every field
 	name, id   string
 	rank, size int
+	born       time.Time
 
 	lane     *lane
 	stream   *alloc.Stream
@@ -57,7 +58,7 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, opt
 	if engine == nil {
 		return nil, fmt.Errorf("comm: %w: nil engine", alloc.ErrInvalid)
 	}
-	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, made: make(chan struct{}), failed: make(chan struct{})}
+	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, born: time.Now(), made: make(chan struct{}), failed: make(chan struct{})}
 	err := errNoContext
 	if ctx != nil {
 		err = c.init(options)

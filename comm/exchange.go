@@ -92,7 +92,7 @@ func (c *Comm) through(ctx context.Context, in []byte, to device.Ptr, out []byte
 	if err := own.Upload(to, in); err != nil {
 		return err
 	}
-	w, err := c.issue(ctx, request{ops: ops, after: c.stream})
+	w, err := c.issue(ctx, ops, position{after: c.stream})
 	if err == nil {
 		err = w.Wait(ctx)
 	}

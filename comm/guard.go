@@ -74,7 +74,7 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 		g.streams = append(g.streams, s)
 	}
 	for _, b := range blocks {
-		if err := c.alloc.Pin(b, g.work.pin); err != nil {
+		if err := c.alloc.Pin(b, &g.work.pin); err != nil {
 			return c.named(err)
 		}
 	}

@@ -23,29 +23,30 @@ type launcher struct {
 
 	gate    device.Event // carries the order from the caller's stream to the group's
 	places  uint64       // launches on the group's stream so far
+	blank   []Work
 	enqueue func(device.Orderer) error
 }
 
-// issue enqueues a request. An error means that the group has failed, or else that nothing was sent.
-func (c *Comm) issue(ctx context.Context, r request) (*Work, error) {
+// issue enqueues a batch that has been checked. An error means that the group has failed, or else that nothing was sent.
+func (c *Comm) issue(ctx context.Context, ops []checked, at position) (*Work, error) {
 	c.waiting.Add(1)
 	hold, err := c.lock(ctx)
 	if err != nil {
 		c.waiting.Add(-1)
 		return nil, err
 	}
-	graph := r.after.Capturing()
-	ordered := graph == nil && (!c.unordered || r.step != nil)
+	graph := at.after.Capturing()
+	ordered := graph == nil && (!c.unordered || at.step != nil)
 	if ordered {
 		err = c.lane.enter(ctx, c.failed)
 	}
 	c.waiting.Add(-1)
 	var w *Work
 	if err == nil {
-		if err = c.lower(r.ops); err == nil && graph != nil {
-			w, err = c.record(ctx, r, graph)
+		if err = c.lower(ops); err == nil && graph != nil {
+			w, err = c.record(ctx, ops, at, graph)
 		} else if err == nil {
-			w, err = c.launch(ctx, hold, r, ordered)
+			w, err = c.launch(ctx, hold, ops, at, ordered)
 		}
 		if ordered {
 			c.lane.leave()
@@ -86,10 +87,10 @@ func (c *Comm) lower(ops []checked) error {
 	return nil
 }
 
-// launch enqueues the lowered request on the group's stream. If ordered, the caller is in the lane.
-func (c *Comm) launch(ctx context.Context, hold hooks.Guard, r request, ordered bool) (*Work, error) {
+// launch enqueues the lowered batch on the group's stream. If ordered, the caller is in the lane.
+func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at position, ordered bool) (*Work, error) {
 	w := newWork(c)
-	err := c.equip(w, r.ops)
+	err := c.equip(w, ops)
 	if err == nil {
 		err = hold.Sync() // the blocks' pool may have resumed since the lock was taken
 	}
@@ -99,13 +100,13 @@ func (c *Comm) launch(ctx context.Context, hold hooks.Guard, r request, ordered 
 		return nil, err
 	}
 	l := &c.launcher
-	l.ctx, l.work, l.after, l.behind, l.entered = ctx, w, r.after.Raw(), nil, false
+	l.ctx, l.work, l.after, l.behind, l.entered = ctx, w, at.after.Raw(), nil, false
 	if ordered {
-		l.behind = c.lane.admit(w, r.step)
+		l.behind = c.lane.admit(w, at.step)
 	}
 	l.places++
 	w.place = l.places
-	c.lane.log(w, r.ops, ordered && len(c.lane.front) > 1)
+	c.lane.log(w, ops, ordered && len(c.lane.front) > 1)
 	c.list(w)
 
 	err = device.Bind(c.alloc.Device(), l.enqueue)
@@ -130,11 +131,11 @@ func (c *Comm) launch(ctx context.Context, hold hooks.Guard, r request, ordered 
 func (c *Comm) equip(w *Work, ops []checked) error {
 	for i := range ops {
 		op := &ops[i]
-		if err := c.alloc.Pin(op.Recv, w.pin); err != nil {
+		if err := c.alloc.Pin(op.Recv, &w.pin); err != nil {
 			return err
 		}
 		if op.Send != op.Recv {
-			if err := c.alloc.Pin(op.Send, w.pin); err != nil {
+			if err := c.alloc.Pin(op.Send, &w.pin); err != nil {
 				return err
 			}
 		}
@@ -189,24 +190,24 @@ func (c *Comm) runLowered(ctx context.Context, s device.Stream, captured bool) e
 	return nil
 }
 
-// record adds the lowered request to a graph, on the caller's stream.
-func (c *Comm) record(ctx context.Context, r request, graph *alloc.Graph) (*Work, error) {
-	blocks := make([]alloc.Block, 0, 2*len(r.ops))
-	for i := range r.ops {
-		blocks = append(blocks, r.ops[i].Send, r.ops[i].Recv)
+// record adds the lowered batch to a graph, on the caller's stream.
+func (c *Comm) record(ctx context.Context, ops []checked, at position, graph *alloc.Graph) (*Work, error) {
+	blocks := make([]alloc.Block, 0, 2*len(ops))
+	for i := range ops {
+		blocks = append(blocks, ops[i].Send, ops[i].Recv)
 	}
-	if err := c.capture(graph, r.after, blocks); err != nil {
+	if err := c.capture(graph, at.after, blocks); err != nil {
 		return nil, err
 	}
 	w := newWork(c)
-	w.captured, w.recordedOn = true, []recording{{r.after, graph}}
+	w.captured, w.recordedOn = true, []recording{{at.after, graph}}
 	c.list(w) // the engine may block on its peers here too
-	err := device.Bind(c.alloc.Device(), func(device.Orderer) error { return c.runLowered(ctx, r.after.Raw(), true) })
+	err := device.Bind(c.alloc.Device(), func(device.Orderer) error { return c.runLowered(ctx, at.after.Raw(), true) })
 	if errors.Is(err, errors.ErrUnsupported) {
 		w.start()
 		return nil, fmt.Errorf("capturing: %w", err)
 	}
-	c.lane.log(w, r.ops, false)
+	c.lane.log(w, ops, false)
 	if err != nil {
 		c.interrupted.Store(true)
 		c.fail(err)

@@ -1,11 +1,13 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/turn"
 )
 
 // lane is what the groups of one device share: the order of their work, and the record of it.
@@ -14,7 +16,7 @@ import (
 // plan, a step is one Work.
 type lane struct {
 	once sync.Once
-	turn chan struct{} // whoever has sent to it is in the lane, and may use the next three
+	turn turn.Lock // whoever holds it is in the lane, and may use the next three
 
 	front, behind []*Work // the newest step, and the one before
 	step          *planStep
@@ -30,7 +32,6 @@ type planStep struct{ _ byte }
 func laneOf(h *hooks.Hooks) *lane {
 	l := hooks.Companion[lane](h)
 	l.once.Do(func() {
-		l.turn = make(chan struct{}, 1)
 		l.init(h.Allocator().Device().Info())
 	})
 	return l
@@ -38,22 +39,13 @@ func laneOf(h *hooks.Hooks) *lane {
 
 // enter waits for the launches of other groups, until ctx ends or the caller's own group fails.
 func (l *lane) enter(ctx context.Context, failed <-chan struct{}) error {
-	select {
-	case l.turn <- struct{}{}:
+	if l.turn.TryLock() || l.turn.Wait(failed, ctx.Done()) {
 		return nil
-	default:
 	}
-	select {
-	case l.turn <- struct{}{}:
-		return nil
-	case <-failed:
-		return ErrAborted
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return cmp.Or(context.Cause(ctx), ErrAborted)
 }
 
-func (l *lane) leave() { <-l.turn }
+func (l *lane) leave() { l.turn.Unlock() }
 
 // admit adds w to the newest step or to a new one, and returns the work that it must wait for.
 func (l *lane) admit(w *Work, step *planStep) []*Work {

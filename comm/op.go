@@ -137,21 +137,20 @@ func (c *Comm) Barrier(ctx context.Context, s *alloc.Stream) error {
 // Sends and receives cannot share a batch with a gather, scatter, all-to-all or
 // permute, which are made of them. If one is not well formed, none is enqueued.
 func (c *Comm) Batch(ctx context.Context, s *alloc.Stream, ops ...Op) (*Work, error) {
-	r, err := Call{c, s, ops}.prepare(ctx)
+	return c.batch(ctx, s, make([]checked, len(ops)), ops)
+}
+
+func (c *Comm) batch(ctx context.Context, s *alloc.Stream, room []checked, ops []Op) (*Work, error) {
+	at, err := c.prepare(ctx, s, room, ops)
 	if err != nil {
 		return nil, err
 	}
-	return c.issue(ctx, r)
+	return c.issue(ctx, room, at)
 }
 
 func (c *Comm) one(ctx context.Context, s *alloc.Stream, op Op) (*Work, error) {
 	if op.Reduction == ScaledSum {
 		return nil, fmt.Errorf("comm: %w", invalid("a scaled sum needs Op.Scale; see Comm.Batch"))
 	}
-	var room [1]checked
-	r, err := c.prepare(ctx, s, room[:], []Op{op})
-	if err != nil {
-		return nil, err
-	}
-	return c.issue(ctx, r)
+	return c.batch(ctx, s, make([]checked, 1), []Op{op})
 }

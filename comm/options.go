@@ -20,6 +20,7 @@ type settings struct {
 	label     string
 	members   []int
 	timeout   time.Duration
+	patience  time.Duration
 	watched   bool // it has a timeout, and a failure aborts it
 	timing    bool
 	unordered bool
@@ -35,6 +36,10 @@ func WithName(name string) Option { return func(s *settings) { s.label = name } 
 func WithTimeout(d time.Duration) Option {
 	return func(s *settings) { s.timeout, s.watched = d, true }
 }
+
+// WithPatience sets how long [Comm.Regroup] waits for a rank that lives. The default is twice
+// the timeout, which covers one that learns of the failure only by its own.
+func WithPatience(d time.Duration) Option { return func(s *settings) { s.patience = d } }
 
 // WithTiming has each operation timed on the device. See [Work.Duration].
 func WithTiming() Option { return func(s *settings) { s.timing = true } }
@@ -73,8 +78,8 @@ func newSettings(engine Engine, options []Option) (settings, error) {
 	switch {
 	case rank < 0 || rank >= size:
 		return s, invalid("the engine is rank %d of %d", rank, size)
-	case s.timeout <= 0:
-		return s, invalid("a timeout of %v", s.timeout)
+	case s.timeout <= 0 || s.patience < 0:
+		return s, invalid("a timeout of %v, and a patience of %v", s.timeout, s.patience)
 	case len(s.members) != size || len(sorted) != size || sorted[0] < 0:
 		return s, invalid("%d ranks need as many different members, from 0 up; got %v", size, s.members)
 	case s.link != nil && (s.link.Rank() != s.members[rank] || sorted[size-1] >= s.link.Size()):

@@ -214,7 +214,7 @@ func (e entry) describe() flight.Op {
 	w := e.work
 	op := flight.Op{
 		Group: w.comm.id, Kind: e.kind.String(), Sequence: e.sequence, Turn: e.turn, Bytes: e.share, Pairs: e.pairs,
-		Unregistered: e.unregistered, Step: e.step, Issued: w.issued,
+		Unregistered: e.unregistered, Step: e.step, Issued: w.issued(),
 		State: [...]flight.State{flight.Launching, flight.Enqueued, flight.Finished, flight.Failed}[w.stage.Load()],
 	}
 	op.Duration, _ = w.Duration()

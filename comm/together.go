@@ -18,17 +18,21 @@ type Call struct {
 	Ops   []Op
 }
 
-func (call Call) prepare(ctx context.Context) (request, error) {
-	r, err := call.Comm.prepare(ctx, call.After, make([]checked, len(call.Ops)), call.Ops)
-	if err != nil {
-		return r, err
-	}
-	return r, call.Comm.named(checkMix(call.Ops))
+// request is a call that is well formed.
+type request struct {
+	ops []checked
+	position
+}
+
+func (call Call) prepare(ctx context.Context) (r request, err error) {
+	r.ops = make([]checked, len(call.Ops))
+	r.position, err = call.Comm.prepare(ctx, call.After, r.ops, call.Ops)
+	return r, err
 }
 
 // issueOrFail is issue for one of several calls, the rest of which go ahead.
 func (c *Comm) issueOrFail(ctx context.Context, r request) (*Work, error) {
-	w, err := c.issue(ctx, r)
+	w, err := c.issue(ctx, r.ops, r.position)
 	c.Fail(err)
 	return w, err
 }

@@ -157,7 +157,8 @@ func (c *Comm) look() {
 
 // watch is the watchdog. It runs until the group has ended and given back what it holds.
 func (c *Comm) watch() {
-	ticker := time.NewTicker(min(max(c.timeout/32, time.Millisecond), slowestTick))
+	tick := min(max(c.timeout/32, time.Millisecond), slowestTick)
+	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	p := progress{checked: time.Now(), waitingSince: time.Now()}
 	for {
@@ -172,6 +173,11 @@ func (c *Comm) watch() {
 		c.look()
 		if c.notice(); c.watched {
 			c.fail(p.check(c))
+			next := tick
+			if p.oldest != nil && c.failure.Load() == nil { // wake on time
+				next = min(tick, max(c.timeout-time.Since(p.since), time.Millisecond))
+			}
+			ticker.Reset(next)
 		}
 	}
 }
@@ -197,8 +203,8 @@ func (p *progress) check(c *Comm) error {
 	}
 	ended := c.lane.ended.Load()
 	if w := c.oldest(); w != p.oldest {
-		if p.oldest, p.since = w, now; w != nil && w.issued.After(before) {
-			p.since = w.issued
+		if p.oldest, p.since = w, now; w != nil && w.issued().After(before) {
+			p.since = w.issued()
 		}
 	} else if w != nil && w.ordered && ended != p.ended { // later work cannot end before it
 		p.since = now

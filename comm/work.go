@@ -28,10 +28,10 @@ var errNoWork = fmt.Errorf("comm: %w: no work", alloc.ErrInvalid)
 // the host. The blocks may be freed at once, and it need not be waited for.
 type Work struct {
 	comm     *Comm
-	pin      *alloc.Pin
-	issued   time.Time
-	place    uint64 // on the group's stream, from 1; 0 for work elsewhere
-	ordered  bool   // it is in the device's order of issue
+	pin      alloc.Pin
+	age      time.Duration // the group's, when it was issued
+	place    uint64        // on the group's stream, from 1; 0 for work elsewhere
+	ordered  bool          // it is in the device's order of issue
 	captured bool
 	// recordedOn is where captures have taken it in.
 	recordedOn []recording
@@ -52,12 +52,29 @@ type Work struct {
 	readers int          // who need the events to stay its own
 }
 
+// newWork needs the attachment's lock. It makes many at a time, since
+// fresh memory is slow to touch line by line, between locks.
 func newWork(c *Comm) *Work {
-	w := &Work{comm: c, issued: time.Now()}
-	w.ends = w.room[:0]
-	w.pin = alloc.NewPin(c.name, func() { _, _ = w.poll() })
+	l := &c.launcher
+	if len(l.blank) == 0 {
+		l.blank = make([]Work, 32)
+		for i := range l.blank {
+			w := &l.blank[i]
+			w.comm, w.ends = c, w.room[:0]
+			w.pin.Init(c.name, (*pinned)(w))
+		}
+	}
+	w := &l.blank[0]
+	l.blank, w.age = l.blank[1:], time.Since(c.born)
 	return w
 }
+
+// pinned is a Work as the allocator sees it.
+type pinned Work
+
+func (w *pinned) CheckPin() { _, _ = (*Work)(w).poll() }
+
+func (w *Work) issued() time.Time { return w.comm.born.Add(w.age) }
 
 func (w *Work) unmade() bool { return w == nil || w.comm == nil }
 func (w *Work) over() bool   { return w.stage.Load() >= finished }
@@ -72,11 +89,11 @@ func (w *Work) addEnd() error {
 
 // start says that the launch has returned. If the ends have not all been recorded, marks stand for them.
 func (w *Work) start(marks ...alloc.Mark) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
 	if len(marks) > 0 {
+		w.mu.Lock()
 		w.recycle()
 		w.marks = append(w.marks, marks...)
+		w.mu.Unlock()
 	}
 	w.stage.Store(enqueued)
 }

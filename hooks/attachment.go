@@ -158,6 +158,9 @@ func (at *Attachment) acquire(ctx context.Context) bool {
 
 func (at *Attachment) release() { at.turn.Unlock() }
 
+// ready reports whether the holder of the lock has nothing to register first. It needs at.mu.
+func (at *Attachment) ready() bool { return len(at.offers) == 0 && at.usable() }
+
 // Guard is a hold on a target's lock. It belongs to one goroutine at a time.
 type Guard struct {
 	at *Attachment
@@ -177,7 +180,7 @@ func (at *Attachment) Lock(ctx context.Context) (Guard, error) {
 	at.mu.Lock()
 	at.guards++
 	at.guard = at.guards
-	g, ready := Guard{at, at.guard}, len(at.offers) == 0 && at.usable()
+	g, ready := Guard{at, at.guard}, at.ready()
 	at.mu.Unlock()
 	if ready {
 		return g, nil
@@ -196,20 +199,23 @@ func (at *Attachment) Sync(ctx context.Context) error {
 	return err
 }
 
-func (g Guard) holds() bool {
+func (g Guard) state() (held, ready bool) {
 	if g.at == nil {
-		return false
+		return false, false
 	}
 	g.at.mu.Lock()
 	defer g.at.mu.Unlock()
-	return g.at.guard == g.id
+	return g.at.guard == g.id, g.at.ready()
 }
 
 // Sync registers the segments made since Lock. Allocating under the lock works,
 // but the target must not be given such a block before a Sync that returns nil.
 func (g Guard) Sync() error {
-	if !g.holds() {
+	switch held, ready := g.state(); {
+	case !held:
 		return fmt.Errorf("hooks: %w: the lock is not held", alloc.ErrInvalid)
+	case ready:
+		return nil
 	}
 	g.at.registerOffers()
 	return g.at.Err()

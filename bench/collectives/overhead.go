@@ -1,12 +1,14 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
 	"structs"
 	"time"
 
@@ -129,6 +131,14 @@ func burst(ctx context.Context, c *comm.Comm, send, recv alloc.Block, s *alloc.S
 	return time.Since(start) / inABurst, w.Wait(ctx)
 }
 
+// warmHeap touches the memory that Go will hand out, as any long run has. A first touch is a page fault.
+func warmHeap() {
+	for range 4096 {
+		runtime.KeepAlive(bytes.Repeat([]byte{1}, 4096))
+	}
+	runtime.GC()
+}
+
 // timeCalls has the two kinds of call take turns, on one communicator and the same blocks.
 func (m machine) timeCalls(ctx context.Context, id nccl.UniqueID, rank int) (result cost, err error) {
 	mem, err := m.open(rank)
@@ -147,6 +157,7 @@ func (m machine) timeCalls(ctx context.Context, id nccl.UniqueID, rank int) (res
 	if err := errors.Join(adoptErr, streamErr, sendErr, recvErr); err != nil {
 		return result, err
 	}
+	warmHeap()
 	for i := range warmUp + pairsOfBursts {
 		own, ownErr := b.burst(ctx, send, recv, s)
 		ours, err := burst(ctx, c, send, recv, s)
