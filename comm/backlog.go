@@ -14,7 +14,7 @@ const reapAfter = 64
 
 // backlog is a group's unfinished work, and the events that it lends to work.
 type backlog struct {
-	// reached is the last place on the group's stream that is known to have finished well.
+	// reached is the last place that is known to have finished well.
 	// All before it have too, so one question to the device answers for many.
 	reached atomic.Uint64
 	listed  atomic.Uint64 // work there has been
@@ -50,7 +50,7 @@ func (b *backlog) reap() bool {
 	b.mu.Lock()
 	works := slices.Clone(b.unfinished)
 	b.mu.Unlock()
-	// Work on the group's stream ends in order, so a binary search finds how far it has got.
+	// The group's launches end in order, so a binary search finds how far it has got.
 	inOrder := slices.DeleteFunc(slices.Clone(works), func(w *Work) bool { return w.place == 0 })
 	ended, _ := slices.BinarySearchFunc(inOrder, 0, func(w *Work, _ int) int {
 		if over, _ := w.poll(); over {

@@ -72,10 +72,10 @@ func (c *Comm) check(op *checked) (err error) {
 	if receives == 0 {
 		op.Recv = alloc.Block{}
 	}
-	if op.send, err = c.buffer(op.Send); err != nil {
+	if err := c.lookUp(&op.send, op.Send); err != nil {
 		return err
 	}
-	if op.recv, err = c.buffer(op.Recv); err != nil {
+	if err := c.lookUp(&op.recv, op.Recv); err != nil {
 		return err
 	}
 	return op.checkSizes(sends, receives, c.rank)
@@ -144,7 +144,7 @@ func (op *checked) shares(rank, size int) (sends, receives int) {
 }
 
 func (op *checked) checkSizes(sends, receives, rank int) error {
-	send, recv, unit := op.send, op.recv, op.Type.Size()
+	send, recv, unit := &op.send, &op.recv, op.Type.Size()
 	if sends > 0 {
 		op.share = send.Size / device.Size(sends)
 	} else if receives > 0 {
@@ -162,9 +162,9 @@ func (op *checked) checkSizes(sends, receives, rank int) error {
 	case op.Kind == AllToAll || op.Kind == Permute:
 		return invalid("the blocks overlap, and it cannot work in place")
 	}
-	whole, part := recv, send
+	whole, part := *recv, send
 	if sends > receives {
-		whole, part = send, recv
+		whole, part = *send, recv
 	}
 	if sends != receives {
 		whole = whole.slice(rank, op.share)
@@ -175,15 +175,16 @@ func (op *checked) checkSizes(sends, receives, rank int) error {
 	return nil
 }
 
-func (c *Comm) buffer(b alloc.Block) (Buffer, error) {
+// lookUp fills in a zero Buffer.
+func (c *Comm) lookUp(into *Buffer, b alloc.Block) (err error) {
 	if b.Size() == 0 {
-		return Buffer{}, nil
+		return nil
 	}
-	seg, err := c.alloc.SegmentOf(b)
-	if seg.Pool == alloc.HostPoolName {
-		err = invalid("%v is host memory", b)
+	into.Ptr, into.Size, into.Registered = b.Ptr(), b.Size(), c.attachment.Covers(b)
+	if into.Segment, err = c.alloc.SegmentOf(b); into.Segment.Pool == alloc.HostPoolName {
+		return invalid("%v is host memory", b)
 	}
-	return Buffer{b.Ptr(), b.Size(), seg, c.attachment.Covers(b)}, err
+	return err
 }
 
 // checkSelf returns an error unless what the rank sends to itself is received in the same batch.
@@ -214,7 +215,7 @@ func spansOf(spans []span, ops []checked) []span {
 	for i := range ops {
 		op := &ops[i]
 		send, recv := op.send, op.recv
-		if send.overlaps(recv) { // in place: one holds the other
+		if send.overlaps(&recv) { // in place: one holds the other
 			if send.Size > recv.Size {
 				recv = send
 			}

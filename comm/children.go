@@ -71,13 +71,16 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, options ...Option) (*C
 // wait for those that have died, and for the others only so long; see [WithPatience]. It needs a [Link].
 //
 // The ranks may have got to different points: an operation can finish on some and fail on others.
-// One that comes too late gets an error, and must not call it again: it would make a group of its own.
+// One that comes too late gets an error, and the same one if it calls again.
 func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
 	if err := c.checkCall(ctx); err != nil {
 		return nil, err
 	}
 	if c.link == nil {
 		return nil, c.named(invalid("regrouping needs a link; see WithLink"))
+	}
+	if err := c.leftOut.Load(); err != nil { // another meeting would make it a group of its own
+		return nil, *err
 	}
 	// The meeting goes on beside the abort, whose length differs between ranks.
 	aborted := make(chan error, 1)
@@ -87,7 +90,11 @@ func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
 		c.alloc.Logger().Warn("regrouping after an abort that did not end well", "communicator", c.name, "error", abortErr)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: regrouping: %w", c.name, err)
+		err = fmt.Errorf("%s: regrouping: %w", c.name, err)
+		if ctx.Err() == nil && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded) {
+			c.leftOut.Store(&err)
+		}
+		return nil, err
 	}
 	return c.keep(ctx, slices.DeleteFunc(upTo(c.size), func(rank int) bool {
 		_, ok := came[c.members[rank]]

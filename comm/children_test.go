@@ -49,7 +49,9 @@ func TestRegroupGoesOnWithoutALateRank(t *testing.T) {
 		assert.Equal(t, []int{1, 2, 3}, next[0].Members())
 		assert.Equal(t, timeout, next[0].Timeout())
 		assert.Empty(t, g[1].Segments())
-		assert.ErrorContains(t, second(g[0].Regroup(t.Context())), "too late")
+		for range 2 {
+			assert.ErrorContains(t, second(g[0].Regroup(t.Context())), "too late")
+		}
 		w.sums(next)
 
 		last := w.children(comm.Ranks{next[0], next[2]}, regroup)
@@ -112,4 +114,14 @@ func TestChildrenInheritAddedPools(t *testing.T) {
 		require.Len(t, c.Segments(), 1)
 		assert.Equal(t, "added", c.Segments()[0].Pool)
 	}
+}
+
+func TestRegroupWaitsOnlyAsLongAsItsPatience(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g, start := newWorld(t, 2).groupWith([]int{0, 1}, comm.WithPatience(3*time.Second)), time.Now()
+		alone, err := g[1].Regroup(t.Context())
+		require.NoError(t, err)
+		assert.Equal(t, []int{1}, alone.Members())
+		assert.Equal(t, 3*time.Second, time.Since(start)) // by the fake clock
+	})
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
@@ -17,13 +18,14 @@ type launcher struct {
 	lowered
 	ctx     context.Context
 	work    *Work
-	after   device.Stream
-	behind  []*Work // of the device's other groups
+	after   *alloc.Stream
+	behind  []*Work // the device's step before it
 	entered bool    // the engine has been called
 
 	gate    device.Event // carries the order from the caller's stream to the group's
-	places  uint64       // launches on the group's stream so far
-	blank   []Work
+	last    *Work        // the group's launch before it
+	places  uint64       // launches so far
+	blank   []Work       // for the next launches
 	enqueue func(device.Orderer) error
 }
 
@@ -87,7 +89,7 @@ func (c *Comm) lower(ops []checked) error {
 	return nil
 }
 
-// launch enqueues the lowered batch on the group's stream. If ordered, the caller is in the lane.
+// launch enqueues the lowered batch. If ordered, the caller is in the lane.
 func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at position, ordered bool) (*Work, error) {
 	w := newWork(c)
 	err := c.equip(w, ops)
@@ -100,21 +102,23 @@ func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at p
 		return nil, err
 	}
 	l := &c.launcher
-	l.ctx, l.work, l.after, l.behind, l.entered = ctx, w, at.after.Raw(), nil, false
+	l.ctx, l.work, l.after, l.behind, l.entered = ctx, w, at.after, nil, false
 	if ordered {
 		l.behind = c.lane.admit(w, at.step)
 	}
 	l.places++
-	w.place = l.places
+	if w.place, w.stream = l.places, c.stream; c.inline {
+		w.stream = at.after
+	}
 	c.lane.log(w, ops, ordered && len(c.lane.front) > 1)
 	c.list(w)
 
 	err = device.Bind(c.alloc.Device(), l.enqueue)
-	l.ctx, l.work, l.behind = nil, nil, nil
+	l.ctx, l.work, l.behind, l.last = nil, nil, nil, w
 	if err != nil {
 		c.interrupted.Store(l.entered)
 		c.fail(err) // the ranks no longer agree on what has been issued
-		w.start(c.stream.Mark())
+		w.start(w.stream.Mark())
 		if ordered {
 			c.lane.withdraw()
 		}
@@ -149,30 +153,36 @@ func (c *Comm) equip(w *Work, ops []checked) error {
 
 // enqueueBound is the device's side of launch.
 func (c *Comm) enqueueBound(o device.Orderer) error {
-	l, own := &c.launcher, c.stream.Raw()
-	if err := o.Record(l.gate, l.after); err != nil {
-		return err
+	l := &c.launcher
+	on, raw := l.work.stream, l.work.stream.Raw()
+	if on != l.after {
+		if err := o.Record(l.gate, l.after.Raw()); err != nil {
+			return err
+		}
+		if err := o.Wait(raw, l.gate); err != nil {
+			return err
+		}
 	}
-	if err := o.Wait(own, l.gate); err != nil {
-		return err
+	if l.last != nil && !slices.Contains(l.behind, l.last) {
+		if err := l.last.holdBack(o, on); err != nil {
+			return err
+		}
 	}
 	for _, earlier := range l.behind {
-		if earlier.comm != c {
-			if err := earlier.holdBack(o, own); err != nil {
-				return err
-			}
+		if err := earlier.holdBack(o, on); err != nil {
+			return err
 		}
 	}
 	if l.work.begin != nil {
-		if err := o.Record(l.work.begin, own); err != nil {
+		if err := o.Record(l.work.begin, raw); err != nil {
 			return err
 		}
 	}
 	l.entered = true
-	if err := c.runLowered(l.ctx, own, false); err != nil {
+	if err := c.runLowered(l.ctx, raw, false); err != nil {
 		return err
 	}
-	return o.Record(l.work.ends[0], own)
+	return o.Record(l.work.ends[0], raw)
 }
 
 func (c *Comm) runLowered(ctx context.Context, s device.Stream, captured bool) error {

@@ -59,7 +59,7 @@ func describePairs(pairs []Pair) string {
 // send blocks. To work in place, the two are the same.
 //
 // Like every operation, it runs on the group's own stream, after what has been
-// enqueued on s, where nil is the default stream. See [Work] for how to wait for it.
+// enqueued on s, where nil is the default stream. See [Work] for how to wait for it, and [Inline].
 func (c *Comm) AllReduce(ctx context.Context, send, recv alloc.Block, t DataType, r Reduction, s *alloc.Stream) (*Work, error) {
 	return c.one(ctx, s, Op{Kind: AllReduce, Send: send, Recv: recv, Type: t, Reduction: r})
 }

@@ -24,6 +24,7 @@ type settings struct {
 	watched   bool // it has a timeout, and a failure aborts it
 	timing    bool
 	unordered bool
+	inline    bool
 	dumpDir   string
 	link      Link
 }
@@ -57,6 +58,10 @@ func WithMembers(members ...int) Option {
 
 // WithLink lets the group hear at once that a peer has died or aborted, and [Comm.Regroup].
 func WithLink(link Link) Option { return func(s *settings) { s.link = link } }
+
+// Inline has each operation run on the stream that it is given, and not on the group's own. That stream
+// then waits for it. It is cheaper where nothing could overlap anyway, as in tensor parallelism.
+func Inline() Option { return func(s *settings) { s.inline = true } }
 
 // Unordered takes the group out of its device's order of issue: it waits for no other
 // group, and none waits for it. The caller must see that they cannot deadlock; package overlap has the rule.

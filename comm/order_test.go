@@ -176,3 +176,26 @@ func TestAnAbortDoesNotWaitForTheCallersStream(t *testing.T) {
 }
 
 func TestBeforeOrdersTheStreamsOfACaptureAfterACollective(t *testing.T) { capturedBefore(t, actor.try) }
+
+func TestInlineOperationsRunOnTheCallersStreamsInOrder(t *testing.T) {
+	for _, options := range [][]comm.Option{{comm.Inline()}, {comm.Inline(), comm.Unordered()}} {
+		s := newStage(t)
+		a, first, second := s.group(options...), s.stream(), s.stream()
+		computed := first.Raw().(*sim.Stream).Hold()
+		earlier, err := a.try(first)
+		require.NoError(t, err)
+		later, err := a.try(second)
+		require.NoError(t, err)
+		a.puppet.finish()
+		a.puppet.finish()
+		assert.False(t, idle(t, second), "it waits for the group's last operation")
+		computed()
+		assert.True(t, done(t, earlier) && done(t, later))
+
+		w, err := a.try(first)
+		require.NoError(t, err)
+		assert.False(t, idle(t, first))
+		a.puppet.finish()
+		assert.True(t, idle(t, first) && done(t, w))
+	}
+}

@@ -14,12 +14,11 @@ type Buffer struct {
 	Registered bool
 }
 
-func (b Buffer) slice(i int, share device.Size) Buffer {
-	b.Ptr, b.Size = b.Ptr.Add(share*device.Size(i)), share
-	return b
+func (b *Buffer) slice(i int, share device.Size) Buffer {
+	return Buffer{b.Ptr.Add(share * device.Size(i)), share, b.Segment, b.Registered}
 }
 
-func (b Buffer) overlaps(other Buffer) bool {
+func (b *Buffer) overlaps(other *Buffer) bool {
 	return b.Ptr < other.Ptr.Add(other.Size) && other.Ptr < b.Ptr.Add(b.Size)
 }
 

@@ -30,7 +30,8 @@ type Work struct {
 	comm     *Comm
 	pin      alloc.Pin
 	age      time.Duration // the group's, when it was issued
-	place    uint64        // on the group's stream, from 1; 0 for work elsewhere
+	place    uint64        // among the group's launches, which end in order, from 1; 0 for other work
+	stream   *alloc.Stream // that a launch is on
 	ordered  bool          // it is in the device's order of issue
 	captured bool
 	// recordedOn is where captures have taken it in.
@@ -230,7 +231,7 @@ func (w *Work) Before(s *alloc.Stream) error {
 		}
 		return c.named(invalid("a capture cannot wait for work from outside it; call Wait first"))
 	}
-	err = device.Bind(c.alloc.Device(), func(o device.Orderer) error { return w.holdBack(o, s.Raw()) })
+	err = device.Bind(c.alloc.Device(), func(o device.Orderer) error { return w.holdBack(o, s) })
 	if err == nil && c.failure.Load() != nil {
 		_, err = w.Done()
 		return err
@@ -239,8 +240,8 @@ func (w *Work) Before(s *alloc.Stream) error {
 }
 
 // holdBack makes s wait for w. That can block, so it is done without w.mu, which the allocator needs.
-func (w *Work) holdBack(o device.Orderer, s device.Stream) (err error) {
-	if w.over() {
+func (w *Work) holdBack(o device.Orderer, s *alloc.Stream) (err error) {
+	if s == w.stream || w.over() {
 		return nil
 	}
 	w.mu.Lock()
@@ -248,7 +249,7 @@ func (w *Work) holdBack(o device.Orderer, s device.Stream) (err error) {
 	w.readers++
 	w.mu.Unlock()
 	for i := 0; i < len(ends) && err == nil; i++ {
-		err = o.Wait(s, ends[i])
+		err = o.Wait(s.Raw(), ends[i])
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -22,7 +22,7 @@ const ranks = 2
 
 func main() {
 	only := flag.String("only", "", "print one table: registration or overhead")
-	peer := flag.String("peer", "", "be the second process of the communicator with this id")
+	peer := flag.String("peer", "", "be the second process of the communicators with these ids")
 	flag.Parse()
 	if err := run(*only, *peer); err != nil {
 		fmt.Fprintln(os.Stderr, "collectives:", err)
@@ -46,7 +46,7 @@ func run(only, peer string) error {
 	case peer != "":
 		return m.playPeer(ctx, peer)
 	}
-	fmt.Printf("NCCL %v, two ranks on %d GPUs.\n\n", m.lib.Version(), min(m.gpus, ranks))
+	fmt.Printf("NCCL %v, two ranks; GPUs: %d.\n\n", m.lib.Version(), min(m.gpus, ranks))
 	if only != "overhead" {
 		err = m.registration(ctx)
 	}

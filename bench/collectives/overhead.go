@@ -9,44 +9,58 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
-	"structs"
+	"slices"
 	"time"
 
-	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/device/cuda"
-	"github.com/segalloc/segalloc/internal/dylib"
 )
 
 const (
-	warmUp        = 2
-	pairsOfBursts = 25
-	inABurst      = 128 // calls
-	small         = device.KiB
+	warmUp   = 2
+	bursts   = 21
+	inABurst = 128 // calls
+	small    = device.KiB
+)
+
+// The ways to make a call.
+const (
+	own     = iota // NCCL's alone
+	ordered        // with the three driver calls that put it on another stream
+	group
+	inline
+	ways
 )
 
 // cost is the host's time for one call, in each burst.
-type cost struct{ own, ours, added []time.Duration }
+type cost [ways][]time.Duration
 
 func (c cost) print(layout string) {
-	fmt.Printf("| %s | %.2f | %.2f | %.2f | %.2f to %.2f |\n", layout, microseconds(quantile(c.own, 0.5)), microseconds(quantile(c.ours, 0.5)),
-		microseconds(quantile(c.added, 0.5)), microseconds(quantile(c.added, 0.25)), microseconds(quantile(c.added, 0.75)))
+	line := ""
+	for _, times := range c[ordered:] {
+		added := slices.Clone(times)
+		for i := range added {
+			added[i] -= c[own][i]
+		}
+		line += fmt.Sprintf(" %+.1f (%.1f to %.1f) |", microseconds(quantile(added, 0.5)), microseconds(quantile(added, 0.25)), microseconds(quantile(added, 0.75)))
+	}
+	fmt.Printf("| %s | %.1f |%s\n", layout, microseconds(quantile(c[own], 0.5)), line)
 }
 
 func (m machine) overhead(ctx context.Context) error {
-	fmt.Printf("Microseconds of the host for one all-gather of %v: medians of %d bursts of %d calls.\n\n", small, pairsOfBursts, inABurst)
-	fmt.Print("| ranks as | ncclAllGather | Comm.AllGather | added | its quartiles |\n|---|--:|--:|--:|--:|\n")
+	fmt.Printf("Microseconds of the host for one all-gather of %v: medians of %d bursts of %d calls, and their quartiles.\n\n", small, bursts, inABurst)
+	fmt.Print("| ranks as | ncclAllGather | with the driver's three calls | Comm.AllGather | with Inline |\n|---|--:|--:|--:|--:|\n")
 	for _, layout := range []string{"processes", "threads"} {
-		id, err := m.lib.NewUniqueID()
-		if err != nil {
+		first, firstErr := m.lib.NewUniqueID()
+		second, secondErr := m.lib.NewUniqueID()
+		if err := errors.Join(firstErr, secondErr); err != nil {
 			return err
 		}
 		peer := make(chan error, 1)
 		go func() {
-			text := hex.EncodeToString(id[:])
+			text := hex.EncodeToString(slices.Concat(first[:], second[:]))
 			if layout == "threads" {
 				peer <- m.playPeer(ctx, text)
 				return
@@ -55,7 +69,7 @@ func (m machine) overhead(ctx context.Context) error {
 			cmd.Stderr = os.Stderr
 			peer <- cmd.Run()
 		}()
-		c, err := m.timeCalls(ctx, id, 0)
+		c, err := m.timeCalls(ctx, []nccl.UniqueID{first, second}, 0)
 		if err != nil {
 			return err
 		}
@@ -68,56 +82,13 @@ func (m machine) overhead(ctx context.Context) error {
 }
 
 func (m machine) playPeer(ctx context.Context, text string) error {
-	id, err := hex.DecodeString(text)
-	if err != nil || len(id) != len(nccl.UniqueID{}) {
-		return errors.New("not a communicator's id")
+	const n = len(nccl.UniqueID{})
+	ids, err := hex.DecodeString(text)
+	if err != nil || len(ids) != 2*n {
+		return errors.New("not the ids of two communicators")
 	}
-	_, err = m.timeCalls(ctx, nccl.UniqueID(id), 1)
+	_, err = m.timeCalls(ctx, []nccl.UniqueID{nccl.UniqueID(ids), nccl.UniqueID(ids[n:])}, 1)
 	return err
-}
-
-// bare is a communicator made and called without package comm.
-type bare struct {
-	gpu                *cuda.Device
-	handle             nccl.Handle
-	allGather, destroy dylib.Func
-}
-
-func (m machine) newBare(mem *segalloc.Memory, id nccl.UniqueID, rank int) (*bare, error) {
-	type byValue struct {
-		_  structs.HostLayout
-		id nccl.UniqueID
-	}
-	lib, err := dylib.Open(m.lib.Path())
-	if err != nil {
-		return nil, err
-	}
-	b := &bare{gpu: mem.Device().(*cuda.Device), allGather: lib.Find("ncclAllGather"), destroy: lib.Find("ncclCommDestroy")}
-	var create func(c *nccl.Handle, size int32, id byValue, rank int32) int32
-	if dylib.Bind(lib, &create, "ncclCommInitRank"); lib.Err() != nil {
-		return nil, lib.Err()
-	}
-	return b, b.gpu.Do(func() error { return check(create(&b.handle, ranks, byValue{id: id}, int32(rank))) })
-}
-
-func check(result int32) error {
-	if result != 0 {
-		return fmt.Errorf("NCCL error %d", result)
-	}
-	return nil
-}
-
-// burst times NCCL's own call, with the context made current once for all of them.
-func (b *bare) burst(ctx context.Context, send, recv alloc.Block, s *alloc.Stream) (took time.Duration, err error) {
-	err = b.gpu.Do(func() (err error) {
-		start := time.Now()
-		for i := 0; i < inABurst && err == nil; i++ {
-			err = check(b.allGather.Call(uintptr(send.Ptr()), uintptr(recv.Ptr()), uintptr(small), uintptr(comm.Uint8), uintptr(b.handle), uintptr(s.ID())))
-		}
-		took = time.Since(start) / inABurst
-		return err
-	})
-	return took, errors.Join(err, s.Synchronize(ctx))
 }
 
 func burst(ctx context.Context, c *comm.Comm, send, recv alloc.Block, s *alloc.Stream) (took time.Duration, err error) {
@@ -139,37 +110,50 @@ func warmHeap() {
 	runtime.GC()
 }
 
-// timeCalls has the two kinds of call take turns, on one communicator and the same blocks.
-func (m machine) timeCalls(ctx context.Context, id nccl.UniqueID, rank int) (result cost, err error) {
+// timeCalls has the ways take turns, on the same blocks. Ours are each on an adopted communicator, and NCCL's own on the first of those.
+func (m machine) timeCalls(ctx context.Context, ids []nccl.UniqueID, rank int) (result cost, err error) {
 	mem, err := m.open(rank)
 	if err != nil {
 		return result, err
 	}
 	defer func() { err = errors.Join(err, mem.Close()) }()
-	b, err := m.newBare(mem, id, rank)
-	if err != nil {
-		return result, err
-	}
-	c, adoptErr := m.lib.Adopt(ctx, mem.Hooks, b.handle, comm.WithTimeout(30*time.Second))
 	s, streamErr := mem.NewStream()
 	send, sendErr := mem.Alloc(small, s)
 	recv, recvErr := mem.Alloc(ranks*small, s)
-	if err := errors.Join(adoptErr, streamErr, sendErr, recvErr); err != nil {
+	if err := errors.Join(streamErr, sendErr, recvErr); err != nil {
 		return result, err
 	}
-	warmHeap()
-	for i := range warmUp + pairsOfBursts {
-		own, ownErr := b.burst(ctx, send, recv, s)
-		ours, err := burst(ctx, c, send, recv, s)
-		if err := errors.Join(ownErr, err); err != nil {
+	var bares [2]*bare
+	var comms [2]*comm.Comm
+	for i, option := range []comm.Option{nil, comm.Inline()} {
+		if bares[i], err = m.newBare(mem, ids[i], rank); err != nil {
 			return result, err
 		}
-		if i >= warmUp {
-			result = cost{append(result.own, own), append(result.ours, ours), append(result.added, ours-own)}
+		if comms[i], err = m.lib.Adopt(ctx, mem.Hooks, bares[i].handle, comm.WithTimeout(30*time.Second), option); err != nil {
+			return result, err
 		}
 	}
-	if err := c.Close(ctx); err != nil {
-		return result, err
+	warmHeap()
+	for i := range (warmUp + bursts) * ways {
+		var took time.Duration
+		way := i % ways
+		if way < group {
+			took, err = bares[0].burst(ctx, send, recv, s, way == ordered)
+		} else {
+			took, err = burst(ctx, comms[way-group], send, recv, s)
+		}
+		if err != nil {
+			return result, err
+		}
+		if i >= warmUp*ways {
+			result[way] = append(result[way], took)
+		}
 	}
-	return result, b.gpu.Do(func() error { return check(b.destroy.Call(uintptr(b.handle))) })
+	for i, c := range comms {
+		if err := c.Close(ctx); err != nil {
+			return result, err
+		}
+		err = errors.Join(err, bares[i].close())
+	}
+	return result, err
 }

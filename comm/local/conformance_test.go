@@ -19,7 +19,7 @@ func TestConformance(t *testing.T) {
 		size    int
 		options []comm.Option
 	}{
-		{1, nil}, {2, nil}, {4, nil},
+		{1, nil}, {2, []comm.Option{comm.Inline()}}, {4, nil},
 		{3, []comm.Option{comm.WithLink(nil)}}, // so that children are made through the engine
 	} {
 		t.Run(fmt.Sprint(c.size, " ranks"), func(t *testing.T) {
