@@ -55,10 +55,14 @@ func (r recording) before(s *alloc.Stream) error {
 // fitForGraphs is Err, except that it does not wait for the dump.
 func (c *Comm) fitForGraphs() error {
 	c.notice()
-	if f := c.failure.Load(); f != nil {
+	switch f := c.failure.Load(); {
+	case f == nil:
+		return c.attachment.Err()
+	case c.armed.Load() && !errors.Is(f.cause, ErrAborted):
+		return c.named(&AbortError{Cause: f.cause})
+	default:
 		return c.named(f.cause)
 	}
-	return c.attachment.Err()
 }
 
 // openGraphs returns those that hold c's collectives.

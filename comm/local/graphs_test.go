@@ -142,6 +142,18 @@ func TestGraphsForTwentyBatchSizesShareAPool(t *testing.T) {
 	require.NoError(t, errors.Join(errs...))
 }
 
+func TestAGraphCannotBeLaunchedOnceAPeerHasAborted(t *testing.T) {
+	ranks, ctx := newRanks(t, segalloc.Host, 2), t.Context()
+	s, err := ranks[0].NewStream()
+	require.NoError(t, err)
+	in, err := ranks[0].Alloc(8, s)
+	require.NoError(t, err)
+	g, err := ranks[0].captureStep(ctx, s, nil, in, 8, func() {})
+	require.NoError(t, errors.Join(err, ranks[1].comm.Abort(ctx)))
+	assert.ErrorIs(t, g.Launch(s), comm.ErrAborted)
+	assert.NoError(t, g.Close())
+}
+
 func TestAbortFreesAReplayThatWaitsForItsPeer(t *testing.T) {
 	r, ctx := newRanks(t, segalloc.Host, 2)[0], t.Context()
 	s, err := r.NewStream()

@@ -75,19 +75,24 @@ func (r *rank) join(options ...comm.Option) *comm.Comm {
 }
 
 func TestGPUConformance(t *testing.T) {
-	for _, size := range []int{2, 4} {
-		t.Run(fmt.Sprint(size, "processes"), func(t *testing.T) {
-			run(t, gputest.Job{Layout: gputest.Processes, Size: size, Timeout: 150 * time.Second}, func(r *rank) {
-				var c *comm.Comm
-				if limit := comm.WithTimeout(20 * time.Second); size == 2 {
-					c = r.create(limit) // with no link, children are made through NCCL
-				} else {
-					c = r.join(limit)
+	for name, setup := range map[string]struct {
+		size   int
+		linked bool // without, children are made through NCCL, and only the alarm tells of an abort
+		option comm.Option
+	}{"2processes": {size: 2}, "2inline": {2, true, comm.Inline()}, "4processes": {size: 4, linked: true}} {
+		t.Run(name, func(t *testing.T) {
+			run(t, gputest.Job{Layout: gputest.Processes, Size: setup.size, Timeout: 150 * time.Second}, func(r *rank) {
+				create := r.create
+				if setup.linked || !r.Shared {
+					create = r.join
 				}
+				c := create(comm.WithTimeout(20*time.Second), setup.option)
 				commtest.Run(r.T, c)
 				require.NoError(r, c.Close(r.Context()))
 				stats := r.Mem.Hooks.Stats()
-				assert.Equal(r, stats.Registrations, stats.Deregistrations)
+				if r.lib.CanRevoke() { // otherwise an abort takes some with it
+					assert.Equal(r, stats.Registrations, stats.Deregistrations)
+				}
 				r.Note("%d registrations, %d 'IPC reuse buffer' lines", stats.Registrations, strings.Count(r.NCCLLog(), "IPC reuse buffer"))
 			})
 		})
@@ -127,13 +132,18 @@ func TestGPUKilledRank(t *testing.T) {
 				}
 				group := create(comm.WithTimeout(timeout))
 				send, recv := r.Alloc(chunk), r.Alloc(device.Size(c.size)*chunk)
-				var err error
+				second, err := group.Split(r.Context(), 0, 0) // its work queues behind the first's
+				require.NoError(r, err)
+				require.NoError(r, second.Barrier(r.Context(), r.Stream))
 				var issued time.Time
 				for step := 0; err == nil; step++ {
 					require.Less(r, step, 5, "an all-gather went on without the victim")
 					err = r.gatherMembers(group, send, recv, func() {
 						if issued = time.Now(); step == 2 && r.Index == c.victim {
 							require.NoError(r, syscall.Kill(os.Getpid(), syscall.SIGKILL))
+						}
+						if _, err := second.Batch(r.Context(), r.Stream, comm.Op{Kind: comm.Barrier}); err != nil {
+							assert.ErrorIs(r, err, comm.ErrAborted)
 						}
 					})
 				}
@@ -143,9 +153,11 @@ func TestGPUKilledRank(t *testing.T) {
 				<-group.Done()
 				r.Note("failed %v after the call, aborted %v later: %v", failed.Sub(issued).Round(time.Millisecond), time.Since(failed).Round(time.Millisecond), aborted.Cause)
 				assert.Empty(r, group.Segments())
-				stats := r.Mem.Hooks.Stats()
-				assert.Equal(r, stats.Registrations, stats.Deregistrations)
-				if r.lib.CanRevoke() {
+				<-second.Done()
+				assert.ErrorIs(r, second.Err(), comm.ErrAborted)
+				assert.Empty(r, second.Segments())
+				if stats := r.Mem.Hooks.Stats(); r.lib.CanRevoke() {
+					assert.Equal(r, stats.Registrations, stats.Deregistrations)
 					assert.NotContains(r, r.NCCLLog(), "Cleanup buffer")
 				}
 				r.Free(send, recv)
@@ -204,6 +216,37 @@ func TestGPUHangNamesASkippedCall(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestGPUHangSpotsRanksThatDisagreeOnTheOrder(t *testing.T) {
+	run(t, gputest.Job{Layout: gputest.Processes, Timeout: time.Minute, After: func(dir string) {
+		report := hang(t, filepath.Join(dir, "dumps"))
+		assert.Regexp(t, `^order: `, report)
+		t.Log(report)
+	}}, func(r *rank) {
+		first := r.join(comm.WithName("data"), comm.WithTimeout(4*time.Second))
+		second, err := first.Split(r.Context(), 0, 0, comm.WithName("tensor"))
+		require.NoError(r, err)
+		groups := []*comm.Comm{first, second}
+		for _, c := range groups {
+			require.NoError(r, c.Barrier(r.Context(), r.Stream))
+		}
+		if r.Index == 1 {
+			slices.Reverse(groups)
+		}
+		var works []*comm.Work
+		for _, c := range groups {
+			w, err := c.Batch(r.Context(), r.Stream, comm.Op{Kind: comm.Barrier})
+			require.NoError(r, err)
+			works = append(works, w)
+		}
+		assert.ErrorIs(r, works[0].Wait(r.Context()), comm.ErrAborted)
+		for _, c := range groups {
+			require.NoError(r, c.Abort(r.Context()))
+			assert.Empty(r, c.Segments())
+		}
+		r.Barrier()
+	})
 }
 
 // hang runs the command, which must find something wrong.
