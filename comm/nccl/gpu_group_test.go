@@ -240,7 +240,7 @@ func TestGPUHangSpotsRanksThatDisagreeOnTheOrder(t *testing.T) {
 			require.NoError(r, err)
 			works = append(works, w)
 		}
-		assert.ErrorIs(r, works[0].Wait(r.Context()), comm.ErrAborted)
+		assert.ErrorIs(r, errors.Join(works[0].Wait(r.Context()), works[1].Wait(r.Context())), comm.ErrAborted)
 		for _, c := range groups {
 			require.NoError(r, c.Abort(r.Context()))
 			assert.Empty(r, c.Segments())

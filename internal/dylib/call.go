@@ -13,8 +13,6 @@ type frame struct {
 // A Go pointer among the arguments must be to the heap, and the caller must keep it alive.
 func (f Func) Call(args ...uintptr) int32 {
 	c := frame{fn: f}
-	for i, arg := range args {
-		c.args[i] = arg
-	}
+	copy(c.args[:], args)
 	return c.call()
 }
