@@ -66,9 +66,16 @@ func (b *backlog) reap() bool {
 	return b.oldest() == nil
 }
 
+// overtaken reports whether the oldest work is known to have finished, because later work has.
+func (b *backlog) overtaken() bool {
+	w := b.oldest()
+	return w != nil && w.place != 0 && w.place <= b.reached.Load()
+}
+
+// takeEvent prefers one that finished work gives back to a new one.
 func (c *Comm) takeEvent() (device.Event, error) {
 	e, listed := c.spareEvent()
-	if e == nil && listed >= reapAfter && listed%reapAfter == 0 {
+	if e == nil && (listed >= reapAfter && listed%reapAfter == 0 || c.overtaken()) {
 		c.reap()
 		e, _ = c.spareEvent()
 	}

@@ -199,3 +199,23 @@ func TestInlineOperationsRunOnTheCallersStreamsInOrder(t *testing.T) {
 		assert.True(t, idle(t, first) && done(t, w))
 	}
 }
+
+func TestWaitingForTheLastOfManyGivesAllTheirEventsBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) { // so that the watchdog never looks
+		s := newStage(t)
+		a, dev := s.group(), s.Device().(*sim.Device)
+		var events []int
+		for range 3 {
+			var w *comm.Work
+			for range 10 {
+				w = a.start()
+			}
+			for range 10 {
+				a.puppet.finish()
+			}
+			require.True(t, done(t, w))
+			events = append(events, dev.Usage().Events)
+		}
+		assert.Equal(t, []int{events[0], events[0], events[0]}, events)
+	})
+}

@@ -19,8 +19,8 @@ import (
 )
 
 const (
-	warmUp   = 2
-	bursts   = 21
+	warmUp   = 3
+	bursts   = 35
 	inABurst = 128 // calls
 	small    = device.KiB
 )
