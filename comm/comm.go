@@ -128,7 +128,6 @@ func (c *Comm) init(options []Option) (err error) {
 	}
 	c.counts.sent, c.counts.received = map[int]uint64{}, map[int]uint64{}
 	c.launcher.enqueue = c.enqueueBound
-	c.scratch.turn = make(chan struct{}, 1)
 	return c.named(c.lane.join(c))
 }
 

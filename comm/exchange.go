@@ -9,12 +9,13 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/turn"
 )
 
 // scratch is a group's own device memory: a byte for barriers, then room for exchanges.
 // It is not the allocator's, so a barrier works while a pool is paused or at its limit.
 type scratch struct {
-	turn chan struct{} // whoever has sent to it may use the room
+	turn turn.Lock // whoever holds it may use the room
 
 	mu     sync.Mutex
 	mapped Buffer
@@ -51,29 +52,16 @@ func (s *scratch) release(dev device.Device) error {
 	return dev.Unmap(p)
 }
 
-func (s *scratch) tryLock() bool {
-	select {
-	case s.turn <- struct{}{}:
-		return true
-	default:
-		return false
-	}
-}
-
-func (s *scratch) unlock() { <-s.turn }
-
 // withRoom calls f with the room for exchanges. If f fails, so does the group, whose ranks are out of step.
 func (c *Comm) withRoom(ctx context.Context, f func(room Buffer) error) error {
 	dev := c.alloc.Device()
 	if !dev.Info().HoldsData {
 		return fmt.Errorf("%s: exchanging bytes through %v: %w", c.name, dev.Info(), errors.ErrUnsupported)
 	}
-	select {
-	case c.scratch.turn <- struct{}{}:
-		defer c.scratch.unlock()
-	case <-ctx.Done():
+	if !c.scratch.turn.Wait(ctx.Done(), nil) {
 		return c.named(context.Cause(ctx))
 	}
+	defer c.scratch.turn.Unlock()
 	if err := cmp.Or(c.Err(), c.named(context.Cause(ctx))); err != nil {
 		return err
 	}

@@ -103,10 +103,10 @@ func (c *Comm) release() bool {
 	if c.gaveBack.Load() {
 		return true
 	}
-	if !c.reap() || !c.scratch.tryLock() {
+	if !c.reap() || !c.scratch.turn.TryLock() {
 		return false
 	}
-	defer c.scratch.unlock()
+	defer c.scratch.turn.Unlock()
 	err := c.stream.Close()
 	if errors.Is(err, alloc.ErrBusy) {
 		return false

@@ -40,8 +40,6 @@ type Layout string
 const (
 	Threads   Layout = "threads"
 	Processes Layout = "processes"
-	// Hosts is processes that each pose as a machine. Registrations are recorded, and not used.
-	Hosts Layout = "hosts"
 )
 
 // Job is how a test's ranks run. Where there are too few GPUs, two share one if NCCL
@@ -57,8 +55,8 @@ type Job struct {
 	After func(dir string)
 }
 
-// perHost returns how many ranks can be on one machine.
-func (j Job) perHost(t *testing.T) (ranks, gpus int) {
+// ranksPerHost returns how many can be on one machine.
+func ranksPerHost(t *testing.T) (ranks, gpus int) {
 	driver, err := cuda.Load()
 	require.NoError(t, err)
 	lib, err := dylib.Open(cmp.Or(os.Getenv("SEGALLOC_NCCL"), "libnccl.so.2"))
@@ -66,10 +64,7 @@ func (j Job) perHost(t *testing.T) (ranks, gpus int) {
 	var getVersion func(*int32) int32
 	var version int32
 	require.True(t, dylib.BindOptional(lib, &getVersion, "ncclGetVersion") && getVersion(&version) == 0)
-	switch gpus = driver.Count(); {
-	case j.Layout == Hosts:
-		return 1, gpus
-	case gpus == 1 && version >= sharedGPUVersion:
+	if gpus = driver.Count(); gpus == 1 && version >= sharedGPUVersion {
 		return 2, gpus
 	}
 	return gpus, gpus
@@ -78,7 +73,7 @@ func (j Job) perHost(t *testing.T) (ranks, gpus int) {
 // Run runs scenario on every rank, and fails unless every process ends as it should.
 func (j Job) Run(t *testing.T, scenario func(*Rank)) {
 	j.Size, j.Timeout = cmp.Or(j.Size, 2), cmp.Or(j.Timeout, 90*time.Second)
-	perHost, gpus := j.perHost(t)
+	perHost, gpus := ranksPerHost(t)
 	var wg sync.WaitGroup
 	if ranks := os.Getenv(envRanks); ranks != "" {
 		for _, digit := range ranks {

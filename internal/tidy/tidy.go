@@ -5,15 +5,15 @@ import (
 	"log"
 	"os"
 	"testing"
-)
 
-const variable = "SEGALLOC_DUMP_DIR"
+	"github.com/segalloc/segalloc/comm"
+)
 
 // Main is a TestMain. It sends the dumps to a directory that it removes, unless one has been named.
 func Main(m *testing.M) {
-	if os.Getenv(variable) == "" {
+	if os.Getenv(comm.DumpVariable) == "" {
 		dir, err := os.MkdirTemp("", "segalloc-test")
-		if err != nil || os.Setenv(variable, dir) != nil {
+		if err != nil || os.Setenv(comm.DumpVariable, dir) != nil {
 			log.Fatal("making a directory for dumps: ", err)
 		}
 		defer os.RemoveAll(dir) //nolint:errcheck // the tests are over
