@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device/cuda"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/fanout"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -69,14 +69,9 @@ func (d Devices) Snapshot() *snapshot.Snapshot {
 
 // Close closes their communicators side by side, since ranks may wait for each other, and then the devices.
 func (d Devices) Close() error {
-	errs := make([]error, 2*len(d))
-	var wg sync.WaitGroup
-	for i, h := range d.Hooks() {
-		wg.Go(func() { errs[i] = h.Close(context.Background()) })
+	err := fanout.All(d.Hooks(), func(h *hooks.Hooks) error { return h.Close(context.Background()) })
+	for _, m := range d {
+		err = errors.Join(err, m.Close())
 	}
-	wg.Wait()
-	for i, m := range d {
-		errs[len(d)+i] = m.Close()
-	}
-	return errors.Join(errs...)
+	return err
 }

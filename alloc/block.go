@@ -100,6 +100,16 @@ func (a *Allocator) withBlock(b Block, f func(*node) error) error {
 	return f(b.node)
 }
 
+// withUsableBlock is withBlock for work on the block's memory, which a paused pool lacks.
+func (a *Allocator) withUsableBlock(b Block, f func(*node) error) error {
+	return a.withBlock(b, func(n *node) error {
+		if p := n.heap.pool; p.paused {
+			return p.errPaused()
+		}
+		return f(n)
+	})
+}
+
 // SegmentOf returns the segment that a live block is in. For an empty block it is zero.
 func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
 	err = a.withBlock(b, func(n *node) error {

@@ -40,10 +40,7 @@ func (w *Watch) Captured(b Block) error {
 	a := w.alloc
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.withBlock(b, func(n *node) error {
-		if n.heap.pool.paused {
-			return n.heap.pool.errPaused()
-		}
+	return a.withUsableBlock(b, func(n *node) error {
 		if n.heap.alloc == a {
 			n.seg.keep(w, true)
 		}

@@ -67,10 +67,7 @@ func (a *Allocator) RecordStream(b Block, s *Stream) error {
 	if err != nil {
 		return err
 	}
-	return a.withBlock(b, func(n *node) error {
-		if p := n.heap.pool; p.paused {
-			return p.errPaused()
-		}
+	return a.withUsableBlock(b, func(n *node) error {
 		if g := s.capture.Load(); g != nil && g.hold(n) || n.heap.stream == s {
 			return nil
 		}

@@ -76,10 +76,7 @@ func (a *Allocator) Pin(b Block, p *Pin) error {
 	if a.unmade() || p == nil {
 		return fmt.Errorf("alloc: %w: nil allocator or pin", ErrInvalid)
 	}
-	return a.withBlock(b, func(n *node) error {
-		if pool := n.heap.pool; pool.paused {
-			return pool.errPaused()
-		}
+	return a.withUsableBlock(b, func(n *node) error {
 		u := n.ensureUses()
 		// A long-lived block sees many pins: forget those that have ended.
 		for len(u.pins) > 0 && !u.pins[0].held() {

@@ -12,10 +12,7 @@ func (a *Allocator) Share(b Block, p *Pin) error {
 	if a.unmade() || p == nil {
 		return fmt.Errorf("alloc: %w: nil allocator or pin", ErrInvalid)
 	}
-	return a.withBlock(b, func(n *node) error {
-		if pool := n.heap.pool; pool.paused {
-			return pool.errPaused()
-		}
+	return a.withUsableBlock(b, func(n *node) error {
 		u := n.ensureUses()
 		released := func(p *Pin) bool { return p.state.Load() == pinReleased }
 		u.graphs = append(slices.DeleteFunc(u.graphs, released), p)

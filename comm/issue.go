@@ -210,7 +210,7 @@ func (c *Comm) record(ctx context.Context, ops []checked, at position, graph *al
 		return nil, err
 	}
 	w := newWork(c)
-	w.captured, w.recordedOn = true, []recording{{at.after, graph}}
+	w.recordedOn = []recording{{at.after, graph}}
 	c.list(w) // the engine may block on its peers here too
 	err := device.Bind(c.alloc.Device(), func(device.Orderer) error { return c.runLowered(ctx, at.after.Raw(), true) })
 	if errors.Is(err, errors.ErrUnsupported) {

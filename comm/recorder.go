@@ -218,11 +218,10 @@ func (e entry) describe() flight.Op {
 		State: [...]flight.State{flight.Launching, flight.Enqueued, flight.Finished, flight.Failed}[w.stage.Load()],
 	}
 	op.Duration, _ = w.Duration()
-	if w.captured && op.State == flight.Finished {
-		op.State = flight.Captured
-	}
 	if e.kind == 0 {
 		op.Kind = flight.Own
+	} else if w.recordedOn != nil && op.State == flight.Finished {
+		op.State = flight.Captured
 	}
 	if e.kind.hasPeer() {
 		op.Peer = &e.peer

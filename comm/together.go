@@ -9,6 +9,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm/overlap"
+	"github.com/segalloc/segalloc/internal/fanout"
 )
 
 // Call is one rank's [Comm.Batch].
@@ -141,21 +142,7 @@ func (r Ranks) Each(ctx context.Context, f func(context.Context, *Comm) error) e
 	if ctx == nil || f == nil {
 		return fmt.Errorf("comm: %w", invalid("nil context or function"))
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	var wg sync.WaitGroup
-	var once sync.Once
-	var first error
-	for _, c := range r {
-		wg.Go(func() {
-			if err := f(ctx, c); err != nil {
-				once.Do(func() { first = err })
-				cancel(err)
-			}
-		})
-	}
-	wg.Wait()
-	return first
+	return fanout.First(ctx, len(r), func(ctx context.Context, i int) error { return f(ctx, r[i]) })
 }
 
 // Close closes every rank, side by side.
@@ -165,13 +152,10 @@ func (r Ranks) Close(ctx context.Context) error { return r.end(ctx, (*Comm).Clos
 func (r Ranks) Abort(ctx context.Context) error { return r.end(ctx, (*Comm).Abort) }
 
 func (r Ranks) end(ctx context.Context, how func(*Comm, context.Context) error) error {
-	errs := make([]error, len(r))
-	var wg sync.WaitGroup
-	for i, c := range r {
-		if c != nil {
-			wg.Go(func() { errs[i] = how(c, ctx) })
+	return fanout.All(r, func(c *Comm) error {
+		if c == nil {
+			return nil
 		}
-	}
-	wg.Wait()
-	return errors.Join(errs...)
+		return how(c, ctx)
+	})
 }

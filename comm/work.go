@@ -27,13 +27,12 @@ var errNoWork = fmt.Errorf("comm: %w: no work", alloc.ErrInvalid)
 // changed, nor its results read: call [Work.Before] for a stream, or [Work.Wait] for
 // the host. The blocks may be freed at once, and it need not be waited for.
 type Work struct {
-	comm     *Comm
-	pin      alloc.Pin
-	age      time.Duration // the group's, when it was issued
-	place    uint64        // among the group's launches, which end in order, from 1; 0 for other work
-	stream   *alloc.Stream // that a launch is on
-	ordered  bool          // it is in the device's order of issue
-	captured bool
+	comm    *Comm
+	pin     alloc.Pin
+	age     time.Duration // the group's, when it was issued
+	place   uint64        // among the group's launches, which end in order, from 1; 0 for other work
+	stream  *alloc.Stream // that a launch is on
+	ordered bool          // it is in the device's order of issue
 	// recordedOn is where captures have taken it in.
 	recordedOn []recording
 

@@ -2,7 +2,6 @@ package hooks
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -10,6 +9,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/fanout"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -228,12 +228,5 @@ func (h *Hooks) Close(ctx context.Context) error {
 	h.mu.Lock()
 	h.closed = true
 	h.mu.Unlock()
-	attached := h.all()
-	errs := make([]error, len(attached))
-	var wg sync.WaitGroup
-	for i, at := range attached {
-		wg.Go(func() { errs[i] = at.Close(ctx) })
-	}
-	wg.Wait()
-	return errors.Join(errs...)
+	return fanout.All(h.all(), func(at *Attachment) error { return at.Close(ctx) })
 }

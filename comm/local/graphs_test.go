@@ -14,6 +14,7 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/flight"
 	"github.com/segalloc/segalloc/device"
 )
 
@@ -164,6 +165,7 @@ func TestAbortFreesAReplayThatWaitsForItsPeer(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, g.Launch(s))
 	assert.True(t, g.Busy())
+	assert.Equal(t, flight.Captured, r.comm.Dump().Ops[0].State)
 	require.NoError(t, errors.Join(r.comm.Abort(ctx), s.Synchronize(ctx)))
 	assert.ErrorIs(t, g.Launch(s), comm.ErrAborted)
 	assert.NoError(t, g.Close())

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/fanout"
 )
 
 // Check returns an error unless each of the hooks can be a rank of one group.
@@ -34,22 +34,11 @@ type Create func(ctx context.Context, h *hooks.Hooks, ticket []byte, rank, size 
 
 // CreateAll makes every rank of a group, side by side and linked. If one fails, it aborts the rest.
 func CreateAll(ctx context.Context, create Create, ticket []byte, ranks []*hooks.Hooks, options []comm.Option) (comm.Ranks, error) {
-	together, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
 	comms, links := make(comm.Ranks, len(ranks)), Links(len(ranks))
-	var wg sync.WaitGroup
-	var first sync.Once
-	var err error
-	for rank, h := range ranks {
-		wg.Go(func() {
-			c, failure := create(together, h, ticket, rank, len(ranks), append([]comm.Option{comm.WithLink(links[rank])}, options...)...)
-			if comms[rank] = c; failure != nil {
-				first.Do(func() { err = failure })
-				cancel(failure)
-			}
-		})
-	}
-	wg.Wait()
+	err := fanout.First(ctx, len(ranks), func(ctx context.Context, rank int) (err error) {
+		comms[rank], err = create(ctx, ranks[rank], ticket, rank, len(ranks), append([]comm.Option{comm.WithLink(links[rank])}, options...)...)
+		return err
+	})
 	if err != nil {
 		return nil, errors.Join(err, comms.Abort(context.WithoutCancel(ctx)))
 	}
