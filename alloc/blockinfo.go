@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -31,7 +32,7 @@ func (b BlockInfo) String() string {
 // sighting is a BlockInfo whose stack has not been looked up, which is too slow to do under a lock.
 type sighting struct {
 	BlockInfo
-	stack trace.Stack
+	stack callers.Stack
 }
 
 // sight needs the heap's lock.

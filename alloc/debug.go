@@ -9,8 +9,8 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/trace"
 )
 
 const (
@@ -55,7 +55,7 @@ type suspect struct {
 	pool    *Pool
 	pauses  uint64 // the pool's count when it was last known to have its bytes
 	uses    *uses  // nil while it is live
-	freedAt trace.Stack
+	freedAt callers.Stack
 	verdict error // of the guard
 }
 
@@ -77,7 +77,7 @@ func (h *heap) detain(n *node) *suspect {
 		return nil
 	}
 	s := n.suspect()
-	s.uses, s.freedAt = n.ensureUses(), trace.Callers()
+	s.uses, s.freedAt = n.ensureUses(), callers.Capture()
 	s.uses.inquiry = NewPin("debug mode", nil)
 	s.uses.streams = append(s.uses.streams, streamUse{stream: h.stream})
 	return s

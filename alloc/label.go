@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -21,7 +22,7 @@ type LabelStats struct {
 // note is what is known of a block besides its place. Blocks without a stack share their label's.
 type note struct {
 	label *label
-	stack trace.Stack
+	stack callers.Stack
 	guard device.Size // bytes after the block that have been filled; guarded by debugger.mu
 }
 
@@ -35,7 +36,7 @@ func (n *note) labelName() string {
 var ownFunctions = reflect.TypeFor[note]().PkgPath() + "."
 
 // callerFrames looks a stack up, from the first call outside this package.
-func callerFrames(s trace.Stack) []trace.Frame { return s.Frames(ownFunctions) }
+func callerFrames(s callers.Stack) []trace.Frame { return s.Frames(ownFunctions) }
 
 // label counts the live blocks of one name. Its methods need no lock, and accept nil.
 type label struct {

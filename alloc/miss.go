@@ -7,7 +7,7 @@ import (
 	"math"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/trace"
+	"github.com/segalloc/segalloc/internal/callers"
 )
 
 // miss is an allocation that takes the slow path. Its methods take their own locks unless they say otherwise.
@@ -45,7 +45,7 @@ func (h *heap) allocSlow(size device.Size, l *label) (Block, error) {
 		}
 	}
 	if m.label = m.note.labelName(); a.config.stacks {
-		m.note = &note{label: l, stack: trace.Callers()}
+		m.note = &note{label: l, stack: callers.Capture()}
 	}
 	m.measure(size)
 	if err := m.serve(); err != nil || m.suspect == nil {

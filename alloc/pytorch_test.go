@@ -237,7 +237,7 @@ func TestPyTorchMemorySnapshot(t *testing.T) {
 	assert.Equal(t, b.Ptr(), block.Addr)
 	assert.EqualValues(t, 511_284, block.Requested)
 	assert.Equal(t, snapshot.Allocated, block.State)
-	assert.Contains(t, fmt.Sprint(block.Frames), "TestPyTorchMemorySnapshot")
+	assert.Contains(t, fmt.Sprint(block.Stack.Frames()), "TestPyTorchMemorySnapshot")
 
 	r.free(b)
 	require.NoError(t, r.EmptyCache())

@@ -214,7 +214,7 @@ func TestLabelsReachStatisticsSnapshotsAndEvents(t *testing.T) {
 		var labels []string
 		for _, b := range snap.Segments[0].Blocks {
 			labels = append(labels, b.Label)
-			assert.Equal(t, option != nil && b.Requested > 0, len(b.Frames) > 0)
+			assert.Equal(t, option != nil && b.Requested > 0, b.Stack != nil)
 		}
 		assert.Equal(t, []string{"step/attention", "kv", "", "kv", ""}, labels)
 		assert.Equal(t, "batch", snap.HostSegments[0].Blocks[0].Label)

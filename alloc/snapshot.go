@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"slices"
 
+	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -32,13 +33,13 @@ func (a *Allocator) Snapshot() *snapshot.Snapshot {
 type stackTable []stackEntry
 
 type stackEntry struct {
-	stack trace.Stack
+	stack callers.Stack
 	block *snapshot.Block
 }
 
 // resolve fills in the frames. Blocks with equal stacks share them.
 func (t stackTable) resolve() {
-	known := map[string][]trace.Frame{}
+	known := map[string]*trace.Stack{}
 	var key []byte
 	for _, entry := range t {
 		key = key[:0]
@@ -46,15 +47,15 @@ func (t stackTable) resolve() {
 			key = binary.AppendUvarint(key, uint64(pc))
 		}
 		if known[string(key)] == nil {
-			known[string(key)] = callerFrames(entry.stack)
+			known[string(key)] = trace.NewStack(callerFrames(entry.stack)...)
 		}
-		entry.block.Frames = known[string(key)]
+		entry.block.Stack = known[string(key)]
 	}
 }
 
 // snapshotLocked needs every lock.
 func (a *Allocator) snapshotLocked(stacks *stackTable) *snapshot.Snapshot {
-	snap := &snapshot.Snapshot{Settings: a.tuning.Load().text}
+	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Settings: a.tuning.Load().text}
 	for e := range a.segments.All() {
 		snap.Segments = append(snap.Segments, e.Value.describe(stacks))
 	}
@@ -73,7 +74,10 @@ func (a *Allocator) snapshotLocked(stacks *stackTable) *snapshot.Snapshot {
 func (s *segment) describe(stacks *stackTable) snapshot.Segment {
 	d := snapshot.Segment{
 		ID: s.ID, Device: s.Device, Addr: s.Addr, Size: s.Size, Stream: s.heap.stream.id, Small: s.kind == small,
-		Pool: s.Pool, Private: !s.pool.isDefault(), Paused: !s.backed, Releasing: s.phase != inService && !s.pausing,
+		Pool: s.Pool, Paused: !s.backed, Releasing: s.phase != inService && !s.pausing,
+	}
+	if !s.pool.isDefault() {
+		d.PoolID = trace.PoolID{0, 1}
 	}
 	if s.first == nil {
 		d.Blocks = []snapshot.Block{{Addr: s.Addr, Size: s.Size}}

@@ -1,5 +1,5 @@
 // Package snapshot is the data model of an allocator's state at one moment,
-// ours or PyTorch's. Its sub-packages read files into it.
+// ours or PyTorch's. Its sub-packages read, write, analyse and show it.
 package snapshot
 
 import (
@@ -9,11 +9,58 @@ import (
 
 // Snapshot is every segment and block, and the events that led to them.
 type Snapshot struct {
+	Source Source
+	// Devices describes the allocators, by ordinal. PyTorch's snapshots have none.
+	Devices  []Device
 	Segments []Segment // by device, then address
-	// HostSegments is the pinned host memory, by address.
+	Traces   []Trace   // by device; one for each that has recorded anything
+	// HostSegments is the pinned host memory, by address, and HostEvents its history.
 	HostSegments []Segment
-	Traces       []Trace // one for each device that has recorded anything
-	Settings     string  // the last settings string that the allocator was given
+	HostEvents   []trace.Event
+	Annotations  []Annotation
+
+	Settings      string      // the last settings string that the allocator was given
+	SettingsExtra trace.Extra // the other keys of PyTorch's allocator_settings
+	Extra         trace.Extra
+}
+
+// Source is the allocator that a snapshot was taken of. Converting a file does not change it.
+type Source uint8
+
+// The sources.
+const (
+	PyTorch  Source = iota
+	Segalloc        // this module's allocator
+	RMM             // a log of RMM's: a trace without segments
+)
+
+// String returns "pytorch", "segalloc" or "rmm".
+func (s Source) String() string {
+	switch s {
+	case Segalloc:
+		return "segalloc"
+	case RMM:
+		return "rmm"
+	default:
+		return "pytorch"
+	}
+}
+
+// Device is one device's allocator.
+type Device struct {
+	Ordinal  int
+	Backend  string
+	Name     string
+	Capacity device.Size
+	Limit    device.Size // the cap on reserved bytes, from a limit or a fraction; 0 if there is none
+	Pools    []Pool      // the default pool first
+}
+
+// Pool is the settings of one of a device's pools.
+type Pool struct {
+	Name   string
+	Policy string      // "lean", "tight" or "torch"
+	Limit  device.Size // 0 if it has none of its own
 }
 
 // Trace is one device's latest events, oldest first.
@@ -23,38 +70,66 @@ type Trace struct {
 	Dropped uint64 // earlier events that were not kept, where that is known
 }
 
+// Annotation is the start or the end of a range that a PyTorch program named with record_function.
+type Annotation struct {
+	Name      string
+	End       bool
+	Device    int
+	UnixMicro int64
+	Extra     trace.Extra
+}
+
 // SegmentID counts an allocator's segments from 1. Unlike an address, it is never reused.
 type SegmentID uint64
 
-// Segment is one physical allocation.
+// Segment is one physical allocation; or, if it is expandable, one run of mapped pages.
 type Segment struct {
 	ID     SegmentID // 0 in a snapshot of PyTorch's
 	Device int
 	Addr   device.Ptr
 	Size   device.Size
 	Stream device.StreamID
-	Small  bool // serves requests of up to 1 MiB
 	// Pool is the name of its pool. It is empty in a snapshot of PyTorch's.
 	Pool string
-	// Private marks a segment that is not in the default pool.
-	Private bool
+	// PoolID is zero for the default pool, and only for that.
+	PoolID trace.PoolID
+	Small  bool // serves requests of up to 1 MiB
+	// Expandable marks a part of one of PyTorch's expandable segments.
+	Expandable bool
 	// Paused marks a segment that has addresses and no memory.
 	Paused bool
 	// Releasing marks a segment that has left the cache and is not yet unmapped.
 	Releasing bool
 	// Registered names the communicators that hold it. Package hooks fills it in.
 	Registered []string
-	Blocks     []Block // they tile the segment, in address order
+	Stack      *trace.Stack // of the request that it was made for, if stacks are recorded
+	Blocks     []Block      // they tile the segment, in address order
+	Extra      trace.Extra
+}
+
+// Private reports whether s is outside the default pool.
+func (s *Segment) Private() bool { return s.PoolID != trace.PoolID{} }
+
+// Bytes returns the size of the blocks of s that are in a state.
+func (s *Segment) Bytes(state State) (sum device.Size) {
+	for i := range s.Blocks {
+		if s.Blocks[i].State == state {
+			sum += s.Blocks[i].Size
+		}
+	}
+	return sum
 }
 
 // Block is a part of a segment.
 type Block struct {
-	Addr      device.Ptr
-	Size      device.Size
-	Requested device.Size // 0 when inactive
+	Addr device.Ptr
+	Size device.Size
+	// Requested is the size that was asked for. For an inactive block it is 0, or stale.
+	Requested device.Size
 	State     State
 	Label     string
-	Frames    []trace.Frame // where it was allocated, innermost first, if stacks are recorded
+	Stack     *trace.Stack // where it was allocated, if stacks are recorded
+	Extra     trace.Extra
 }
 
 // State says whether a block is in use.

@@ -61,7 +61,11 @@ type Event struct {
 	DeviceFree device.Size
 	UnixMicro  int64
 	Pool       string // empty for Snapshot, and in a recording of PyTorch's
-	Label      string // the block's, if it has one
+	Label      string // the block's, if it has one; PyTorch's user_metadata
+	// Stack is where the program was, if stacks are recorded.
+	Stack *Stack
+	// Recorded is nil in the events that an allocator emits, and may be in those of a file.
+	Recorded *Recorded
 }
 
 // String formats e as in "SEGMENT_ALLOC 0x7f0000000000 2 MiB stream 0x0".

@@ -9,12 +9,12 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/pickle"
+	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
 )
 
 func readSnapshot(r io.Reader, ordinal int) (*Workload, error) {
-	snap, err := pickle.Read(r)
+	snap, err := snapfile.Read(r)
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +42,7 @@ func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 			continue
 		}
 		reserved += seg.Size
-		private = private || seg.Private
+		private = private || seg.Private()
 		for _, block := range seg.Blocks {
 			if block.State != snapshot.Inactive {
 				if err := b.existed(block.Addr, block.Requested, seg.Stream); err != nil {

@@ -177,7 +177,7 @@ func TestATraceWithGaps(t *testing.T) {
 
 // Whatever is read without an error can be replayed.
 func FuzzRead(f *testing.F) {
-	for _, path := range []string{"testdata/stranded-streams.csv", "../../snapshot/pickle/testdata/oom.pickle"} {
+	for _, path := range []string{"testdata/stranded-streams.csv", "../../snapshot/snapfile/testdata/oom.pickle"} {
 		data, err := os.ReadFile(path)
 		require.NoError(f, err)
 		f.Add(data)

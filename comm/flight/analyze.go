@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 // Analyze says what the dumps of one job show to be wrong. They may come in any
@@ -47,8 +49,8 @@ type finding struct {
 func (in instance) finding(kind Kind, suspects []int, format string, args ...any) *finding {
 	g := in.group
 	f := &finding{at: in.issued(), involved: []instance{in}, Finding: Finding{
-		Kind: kind, Group: printable(g.id), GroupName: printable(g.name),
-		Suspects: sortedSet(g.inJob(suspects)), Message: printable(fmt.Sprintf(format, args...)),
+		Kind: kind, Group: words.Printable(g.id), GroupName: words.Printable(g.name),
+		Suspects: sortedSet(g.inJob(suspects)), Message: words.Printable(fmt.Sprintf(format, args...)),
 	}}
 	if !in.own() {
 		f.Sequence = in.position
@@ -60,7 +62,7 @@ func (in instance) finding(kind Kind, suspects []int, format string, args ...any
 }
 
 func (f *finding) detail(format string, args ...any) {
-	f.Details = append(f.Details, printable(fmt.Sprintf(format, args...)))
+	f.Details = append(f.Details, words.Printable(fmt.Sprintf(format, args...)))
 }
 
 // tiers is lower for the kinds that are surer to be the cause.

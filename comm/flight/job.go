@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 // job lines the devices' histories up by group and by channel.
@@ -94,7 +96,7 @@ func newJob(dumps []*Dump) *job {
 }
 
 func (j *job) note(format string, args ...any) {
-	j.notes = append(j.notes, printable(fmt.Sprintf(format, args...)))
+	j.notes = append(j.notes, words.Printable(fmt.Sprintf(format, args...)))
 }
 
 // seat gives a view its place in its group.

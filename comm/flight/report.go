@@ -3,6 +3,8 @@ package flight
 import (
 	"fmt"
 	"strings"
+
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 // Kind says what a [Finding] found.
@@ -96,6 +98,6 @@ func (r Report) String() string {
 		b.WriteString("Nothing is wrong: these ranks agree, and no operation is waiting.\n")
 	}
 	list(notes)
-	fmt.Fprintf(&b, "Read %s of %s, with %s.\n", count(r.Dumps, "dump"), count(r.Devices, "device"), count(r.Groups, "group"))
+	fmt.Fprintf(&b, "Read %s of %s, with %s.\n", words.Count(r.Dumps, "dump"), words.Count(r.Devices, "device"), words.Count(r.Groups, "group"))
 	return b.String()
 }

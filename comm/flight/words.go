@@ -10,26 +10,6 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// printable escapes whatever a terminal might obey.
-func printable(text string) string {
-	var b strings.Builder
-	for _, r := range text {
-		if strconv.IsPrint(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	return b.String()
-}
-
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}
-
 func abridged(items []string, most int) []string {
 	if len(items) <= most {
 		return items

@@ -2,13 +2,11 @@ package flight
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/atomicfile"
 )
 
 // Write writes the dump as one line of JSON. A Version of 0 is written as [Version].
@@ -34,26 +32,8 @@ func (d *Dump) WriteFile(path string) error {
 	if d == nil || path == "" {
 		return fmt.Errorf("flight: %w: no dump, or no path", device.ErrInvalid)
 	}
-	if err := replace(path, d.Write); err != nil {
+	if err := atomicfile.Write(path, d.Write); err != nil {
 		return fmt.Errorf("flight: writing %s: %w", path, err)
-	}
-	return nil
-}
-
-func replace(path string, write func(io.Writer) error) error {
-	dir := filepath.Dir(path)
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return err
-	}
-	f, err := os.CreateTemp(dir, ".flight-*.tmp")
-	if err != nil {
-		return err
-	}
-	if err = errors.Join(write(f), f.Sync(), f.Close()); err == nil {
-		err = os.Rename(f.Name(), path)
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(f.Name()))
 	}
 	return nil
 }

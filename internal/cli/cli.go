@@ -34,6 +34,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		SilenceUsage:     true,
 		PersistentPreRun: func(*cobra.Command, []string) { parsed = true },
 	}
+	root.AddCommand(statsCommand(), topCommand(), explainCommand(), diffCommand(), convertCommand(), viewCommand(), dumpCommand())
 	root.AddCommand(replayCommand(), doctorCommand(), hangCommand(), launchCommand(), probeCommand())
 	root.SetArgs(append([]string{}, args...)) // nil would mean os.Args
 	root.SetIn(stdin)

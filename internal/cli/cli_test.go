@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	oom = "../../snapshot/pickle/testdata/oom.pickle"
+	oom = "../../snapshot/snapfile/testdata/oom.pickle"
 	log = "Thread,Time,Action,Pointer,Size,Stream\n" +
 		"1,t,allocate,0x10,31457280,0\n1,t,free,0x10,31457280,0\n1,t,allocate,0x10,41943040,0\n"
 )

@@ -62,3 +62,41 @@ func (m Map[V]) Covering(p device.Ptr, n device.Size) (found Entry[V], ok bool) 
 func (m Map[V]) All() iter.Seq[Entry[V]] {
 	return func(yield func(Entry[V]) bool) { m.tree.Ascend(yield) }
 }
+
+// Overlapping returns the ranges that share a byte with the n bytes at p, in address order.
+func (m Map[V]) Overlapping(p device.Ptr, n device.Size) (found []Entry[V]) {
+	if n <= 0 {
+		return nil
+	}
+	if e, ok := m.Covering(p, 1); ok && e.Start != p {
+		found = append(found, e)
+	}
+	m.tree.AscendGreaterOrEqual(Entry[V]{Start: p}, func(e Entry[V]) bool {
+		if e.Start-p >= device.Ptr(n) {
+			return false
+		}
+		found = append(found, e)
+		return true
+	})
+	return found
+}
+
+// Cut takes the n bytes at p out of the map. It returns the ranges that they touched,
+// as they were, and the parts of those that lie outside, which stay in the map.
+func (m Map[V]) Cut(p device.Ptr, n device.Size) (touched, rest []Entry[V]) {
+	touched = m.Overlapping(p, n)
+	for _, e := range touched {
+		m.tree.Delete(e)
+		before := device.Size(p - e.Start) // negative if e starts later
+		if before > 0 {
+			rest = append(rest, Entry[V]{e.Start, before, e.Value})
+		}
+		if after := e.Size - before - n; after > 0 {
+			rest = append(rest, Entry[V]{p.Add(n), after, e.Value})
+		}
+	}
+	for _, e := range rest {
+		m.tree.ReplaceOrInsert(e)
+	}
+	return touched, rest
+}

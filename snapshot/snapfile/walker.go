@@ -1,4 +1,4 @@
-package pickle
+package snapfile
 
 import (
 	"errors"
@@ -6,6 +6,7 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/unpickle"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // walker reads typed fields out of a document. It keeps the first error, and
@@ -15,11 +16,12 @@ type walker struct {
 	// budget is how many more values may be visited. A small file can refer to one
 	// large list from many places, and so describe more than fits in memory.
 	budget int
+	stacks map[string]*trace.Stack
 	err    error
 }
 
 func newWalker(doc *unpickle.Document) *walker {
-	return &walker{doc: doc, budget: 32*doc.Opcodes + 1024}
+	return &walker{doc: doc, stacks: map[string]*trace.Stack{}, budget: 32*doc.Opcodes + 1024}
 }
 
 func (w *walker) fail(err error) {

@@ -1,4 +1,4 @@
-package pickle_test
+package snapfile_test
 
 import (
 	"bytes"
@@ -14,7 +14,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/gunzip"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/pickle"
+	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -46,7 +46,7 @@ func TestRecordings(t *testing.T) {
 	} {
 		plain := load(t, name)
 		for _, data := range [][]byte{plain, gzipped(t, plain)} {
-			snap, err := pickle.Read(bytes.NewReader(data))
+			snap, err := snapfile.Read(bytes.NewReader(data))
 			require.NoError(t, err)
 			got := figures{segments: len(snap.Segments), events: len(snap.Traces[0].Events), settings: snap.Settings}
 			for _, seg := range snap.Segments {
@@ -63,7 +63,7 @@ func TestRecordings(t *testing.T) {
 }
 
 func TestAnOOMEvent(t *testing.T) {
-	snap, err := pickle.Read(bytes.NewReader(load(t, "oom.pickle")))
+	snap, err := snapfile.Read(bytes.NewReader(load(t, "oom.pickle")))
 	require.NoError(t, err)
 	last := snap.Traces[0].Events[32]
 	assert.Equal(t, trace.OOM, last.Action)
@@ -76,7 +76,7 @@ func str(s string) string         { return "\x8c" + string([]byte{byte(len(s))})
 func num(n byte) string           { return "K" + string([]byte{n}) }
 func list(items ...string) string { return "(" + strings.Join(items, "") + "l" }
 func read(root string) (*snapshot.Snapshot, error) {
-	return pickle.Read(strings.NewReader("\x80\x04" + root + "."))
+	return snapfile.Read(strings.NewReader("\x80\x04" + root + "."))
 }
 
 func dict(pairs ...string) string {
@@ -113,7 +113,7 @@ func TestOtherPickles(t *testing.T) {
 		list(dict("address", num(1), "total_size", num(1), "blocks", manyBlocks)+"\x94", strings.Repeat("h\x01", 5000)): "repeats the same parts",
 	} {
 		_, err := read(root)
-		assert.ErrorIs(t, err, pickle.ErrNotSnapshot)
+		assert.ErrorIs(t, err, snapfile.ErrNotSnapshot)
 		assert.ErrorContains(t, err, want)
 	}
 }
@@ -121,14 +121,14 @@ func TestOtherPickles(t *testing.T) {
 func TestDamagedGzip(t *testing.T) {
 	data := gzipped(t, load(t, "oom.pickle"))
 	for n := 2; n < len(data); n++ {
-		_, err := pickle.Read(bytes.NewReader(data[:n]))
+		_, err := snapfile.Read(bytes.NewReader(data[:n]))
 		require.ErrorIs(t, err, io.ErrUnexpectedEOF, "%d bytes", n)
 	}
 	data[len(data)-6]++
-	_, err := pickle.Read(bytes.NewReader(data))
+	_, err := snapfile.Read(bytes.NewReader(data))
 	assert.ErrorIs(t, err, gzip.ErrChecksum)
 
 	bomb := append([]byte("\x80\x04\x8d\xff\xff\xff\xff\x00\x00\x00\x00"), make([]byte, 16<<20)...)
-	_, err = pickle.Read(bytes.NewReader(gzipped(t, bomb)))
+	_, err = snapfile.Read(bytes.NewReader(gzipped(t, bomb)))
 	assert.ErrorIs(t, err, gunzip.ErrBomb)
 }

@@ -1,9 +1,9 @@
-// Package pickle reads the memory snapshots that PyTorch 2.0 and later write with
+// Package snapfile reads the memory snapshots that PyTorch 2.0 and later write with
 // torch.cuda.memory._dump_snapshot, plain or gzipped.
 //
 // It reads data only: nothing in a file is ever executed. It keeps segments,
 // blocks and events, and passes over stacks and keys that it does not know.
-package pickle
+package snapfile
 
 import (
 	"cmp"
@@ -75,7 +75,10 @@ func (w *walker) segment(v unpickle.Value) snapshot.Segment {
 	seg := snapshot.Segment{
 		Device: int(r.bits("device")), Addr: device.Ptr(r.bits("address")), Size: r.size("total_size"),
 		Stream: device.StreamID(r.bits("stream")), Small: r.text("segment_type") == "small",
-		Private: slices.ContainsFunc(r.list("segment_pool_id"), func(v unpickle.Value) bool { return v.Bits() != 0 }),
+		Expandable: r.get("is_expandable").Bits() != 0, Stack: w.stack(r),
+	}
+	if id := r.list("segment_pool_id"); len(id) == 2 {
+		seg.PoolID = trace.PoolID{id[0].Bits(), id[1].Bits()}
 	}
 	next := seg.Addr // blocks tile the segment, and before 2.1 had no address of their own
 	for _, v := range r.list("blocks") {
@@ -100,7 +103,10 @@ func (w *walker) block(v unpickle.Value, addr device.Ptr) snapshot.Block {
 	default:
 		w.fail(fmt.Errorf("a block has the unknown state %.40q", state))
 	}
-	b.Requested = r.size("requested_size")
+	b.Requested, b.Stack = r.size("requested_size"), w.stack(r)
+	if history := r.list("history"); len(history) > 0 {
+		b.Stack = w.stack(w.record("a block's history", history[0]))
+	}
 	if history := r.list("history"); b.Requested == 0 && len(history) > 0 {
 		b.Requested = w.record("a block's history", history[0]).size("real_size")
 	}
@@ -126,8 +132,21 @@ func (w *walker) trace(ordinal int, v unpickle.Value) snapshot.Trace {
 		t.Events[i] = trace.Event{
 			Seq: uint64(i + 1), Action: action, Device: ordinal, Stream: device.StreamID(r.bits("stream")),
 			Addr: device.Ptr(r.bits("addr")), Size: r.size("size"), DeviceFree: r.size("device_free"),
-			UnixMicro: int64(r.bits("time_us")),
+			UnixMicro: int64(r.bits("time_us")), Stack: w.stack(r),
 		}
 	}
 	return t
+}
+
+func (w *walker) stack(r record) *trace.Stack {
+	var frames []trace.Frame
+	for _, v := range r.list("frames") {
+		f := w.record("a frame", v)
+		frames = append(frames, trace.Frame{Function: f.text("name"), File: f.text("filename"), Line: int(f.bits("line"))})
+	}
+	key := fmt.Sprint(frames)
+	if w.stacks[key] == nil {
+		w.stacks[key] = trace.NewStack(frames...)
+	}
+	return w.stacks[key]
 }

@@ -1,0 +1,189 @@
+package timeline
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// alignment is the least that either allocator rounds a request to.
+const alignment = 512
+
+// gone marks an address whose block the trace has freed.
+const gone = -1
+
+// blockFollower pairs allocations with their frees.
+type blockFollower struct {
+	*Timeline
+	at map[device.Ptr]int // the index of the block at each address that the trace names, or gone
+	// A trace recorded with skip_actions may lack either kind of free.
+	requests, completions bool
+	gaps                  int
+}
+
+func (t *Timeline) followBlocks() {
+	f := blockFollower{
+		Timeline: t, at: map[device.Ptr]int{},
+		requests: has(t.Events, trace.FreeRequested), completions: has(t.Events, trace.FreeCompleted),
+	}
+	// Frees that are all still pending look like a trace without completions, but the snapshot has them.
+	f.completions = f.completions || slices.ContainsFunc(t.final, func(s snapshot.Segment) bool { return s.Bytes(snapshot.PendingFree) > 0 })
+	t.Blocks = make([]Block, 0, len(t.Events)/3)
+	for i := range t.Events {
+		if e := &t.Events[i]; e.Addr != 0 {
+			f.follow(e, Moment(i+1))
+		}
+	}
+	if f.gaps > 0 {
+		t.note("the trace has gaps: %s without a counterpart", words.Count(f.gaps, "event"))
+	}
+	if len(t.final) > 0 {
+		f.reconcile()
+	} else if slices.ContainsFunc(t.Blocks, func(b Block) bool { return b.Until > t.Now() }) {
+		t.note("the file has no segments, so its last state is the end of the trace")
+	}
+	slices.SortStableFunc(t.Blocks, func(x, y Block) int { return cmp.Compare(x.From, y.From) })
+}
+
+func (f *blockFollower) follow(e *trace.Event, m Moment) {
+	switch e.Action {
+	case trace.Alloc:
+		if i, ok := f.at[e.Addr]; ok && i != gone {
+			if f.Blocks[i].Freed > m {
+				f.gaps++
+			}
+			f.end(i, m)
+		}
+		f.begin(e, m).Stack = e.Stack
+	case trace.FreeRequested, trace.FreeCompleted:
+		i, ok := f.at[e.Addr]
+		if !ok { // it was allocated before the trace began; this event's stack is the free's
+			if b := f.begin(e, 0); e.Action == trace.FreeCompleted && f.requests {
+				b.Freed = 0
+			}
+			i = len(f.Blocks) - 1
+		}
+		switch {
+		case i == gone:
+			if e.Action == trace.FreeRequested || !f.requests { // count a free once
+				f.gaps++
+			}
+		case e.Action == trace.FreeCompleted || !f.completions:
+			f.Blocks[i].Label = cmp.Or(f.Blocks[i].Label, ownLabel(e))
+			f.end(i, m)
+		default:
+			f.Blocks[i].Freed = min(f.Blocks[i].Freed, m)
+		}
+	default:
+	}
+}
+
+// ownLabel returns the label of a free event, if it is the block's. Ours name a pool, and have the
+// label that the block was given after it was allocated; PyTorch's have what was current at the free.
+func ownLabel(e *trace.Event) string {
+	if e.Pool == "" {
+		return ""
+	}
+	return e.Label
+}
+
+func (f *blockFollower) begin(e *trace.Event, m Moment) *Block {
+	b := Block{
+		Addr: e.Addr, Size: max(e.Size.RoundUp(alignment), e.Size), Requested: e.Size, Stream: e.Stream,
+		From: m, Freed: f.never(), Until: f.never(),
+	}
+	if m > 0 {
+		b.Label = e.Label
+	}
+	f.at[e.Addr] = len(f.Blocks)
+	f.Blocks = append(f.Blocks, b)
+	return &f.Blocks[len(f.Blocks)-1]
+}
+
+func (f *blockFollower) end(i int, m Moment) {
+	b := &f.Blocks[i]
+	b.Freed, b.Until, f.at[b.Addr] = min(b.Freed, m), m, gone
+}
+
+// reconcile joins the end of the trace to the snapshot.
+func (f *blockFollower) reconcile() {
+	now, traced := f.Now(), len(f.Blocks)
+	kept := map[int]bool{}
+	var used footprint
+	late := 0
+	for _, seg := range f.final {
+		for _, have := range seg.Blocks {
+			if have.State == snapshot.Inactive {
+				continue
+			}
+			i, ok := f.at[have.Addr]
+			if !ok || i == gone || kept[i] || !f.Blocks[i].is(have) {
+				if used == nil {
+					used = footprintOf(f.Blocks[:traced])
+				}
+				b := Block{Addr: have.Addr, Requested: have.Requested, Stream: seg.Stream, Freed: f.never(), Until: f.never()}
+				if used.touches(have.Addr, have.Size) { // so it cannot have been there all along
+					b.From, late = now, late+1
+				}
+				if have.State == snapshot.PendingFree && f.requests {
+					b.Freed = b.From
+				}
+				i, f.Blocks = len(f.Blocks), append(f.Blocks, b)
+			}
+			b := &f.Blocks[i]
+			b.Size, b.Label, b.Stack = have.Size, cmp.Or(have.Label, b.Label), cmp.Or(have.Stack, b.Stack)
+			if kept[i] = true; have.State == snapshot.PendingFree {
+				b.Freed = min(b.Freed, now)
+			}
+		}
+	}
+	for i := range f.Blocks[:traced] {
+		if f.Blocks[i].Until > now && !kept[i] {
+			f.end(i, now)
+			late++
+		}
+	}
+	if late > 0 {
+		f.note("the trace stops before the snapshot: %s came or went in between", words.Count(late, "block"))
+	}
+}
+
+// is reports whether b, which is at the same address, can be the block that the snapshot has.
+func (b *Block) is(have snapshot.Block) bool {
+	freed := b.Freed < b.Until
+	return (b.Requested == have.Requested || b.Requested == have.Size || have.Requested == have.Size && b.Requested < have.Size) &&
+		(!freed || have.State == snapshot.PendingFree)
+}
+
+// footprint is the addresses that some blocks have covered, as ranges in order that do not touch.
+type footprint [][2]device.Ptr
+
+func footprintOf(blocks []Block) footprint {
+	ends := map[device.Ptr]device.Ptr{}
+	for i := range blocks {
+		ends[blocks[i].Addr] = max(ends[blocks[i].Addr], blocks[i].Addr.Add(blocks[i].Size))
+	}
+	ranges := make(footprint, 0, len(ends))
+	for start, end := range ends {
+		ranges = append(ranges, [2]device.Ptr{start, end})
+	}
+	slices.SortFunc(ranges, func(x, y [2]device.Ptr) int { return cmp.Compare(x[0], y[0]) })
+	merged := ranges[:0]
+	for _, r := range ranges {
+		if last := len(merged) - 1; last >= 0 && r[0] <= merged[last][1] {
+			merged[last][1] = max(merged[last][1], r[1])
+		} else {
+			merged = append(merged, r)
+		}
+	}
+	return merged
+}
+
+func (f footprint) touches(p device.Ptr, n device.Size) bool {
+	i, _ := slices.BinarySearchFunc(f, p, func(r [2]device.Ptr, p device.Ptr) int { return cmp.Compare(r[1]-1, p) })
+	return i < len(f) && f[i][0] < p.Add(n)
+}

@@ -1,0 +1,209 @@
+// Package timeline works out, from a snapshot's last state and its trace, when
+// each block and segment of one device came and went.
+//
+// Real traces begin mid-run, stop before the snapshot is taken, skip actions and
+// have gaps. A timeline is made of any of them, and its notes say what was patched.
+package timeline
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// Moment m is the state after the first m events, so event i takes effect at moment i+1.
+// One more moment, [Timeline.Now], is the snapshot itself.
+type Moment int32
+
+// Timeline is one device's history. It shares memory with its snapshot.
+type Timeline struct {
+	Device  int
+	Events  []trace.Event
+	Dropped uint64
+	// Blocks and Spans are in the order of their From.
+	Blocks []Block
+	Spans  []Span
+	// The bytes at each moment, from 0 to Now. Active is Allocated and the pending frees.
+	// Reserved is all zero if the file knows of no segments.
+	Allocated, Active, Reserved []device.Size
+	// Peak is the first moment with the most allocated bytes.
+	Peak Moment
+	// Failures lists the indices of the oom events. Event i saw the state of moment i.
+	Failures []int
+	// Notes says where the recording is incomplete, in clauses without a full stop.
+	Notes []string
+
+	final []snapshot.Segment
+}
+
+// Block is the life of one allocation. It is allocated from From up to but not including
+// Freed, and a pending free from then up to Until. Those that outlast the snapshot have Now+1.
+type Block struct {
+	Addr device.Ptr
+	// Size is exact for a block that the snapshot holds. A trace has only the
+	// request, so for the others it is that, rounded up to 512 bytes.
+	Size, Requested    device.Size
+	Stream             device.StreamID
+	Label              string
+	Stack              *trace.Stack
+	From, Freed, Until Moment
+}
+
+// State returns what b is at a moment.
+func (b *Block) State(m Moment) snapshot.State {
+	switch {
+	case m < b.From || m >= b.Until:
+		return snapshot.Inactive
+	case m < b.Freed:
+		return snapshot.Allocated
+	}
+	return snapshot.PendingFree
+}
+
+// Span is a range that was mapped from From up to but not including Until: a segment, or some
+// pages of an expandable one. It has no Blocks. Its ID, pool and registrations are the
+// snapshot's; of a span that was gone by then, only what its events say is known.
+type Span struct {
+	snapshot.Segment
+	From, Until Moment
+}
+
+// Now returns the last moment.
+func (t *Timeline) Now() Moment { return Moment(len(t.Events) + 1) }
+
+func (t *Timeline) never() Moment { return t.Now() + 1 }
+
+// UnixMicro returns the time of the event before m, or else the nearest. It is 0 if the trace has no times.
+func (t *Timeline) UnixMicro(m Moment) int64 {
+	if len(t.Events) == 0 {
+		return 0
+	}
+	return t.Events[min(max(int(m), 1), len(t.Events))-1].UnixMicro
+}
+
+// Devices returns the ordinals of the devices of which snap has anything, in order.
+func Devices(snap *snapshot.Snapshot) []int {
+	var all []int
+	for _, d := range snap.Devices {
+		all = append(all, d.Ordinal)
+	}
+	for i := range snap.Segments {
+		all = append(all, snap.Segments[i].Device)
+	}
+	for _, t := range snap.Traces {
+		if len(t.Events) > 0 {
+			all = append(all, t.Device)
+		}
+	}
+	slices.Sort(all)
+	return slices.Compact(all)
+}
+
+// Main returns the device that most wants looking at: the one that failed, or else
+// the one with the most events, or else with the most memory. With no devices it is 0.
+func Main(snap *snapshot.Snapshot) int {
+	type weight struct {
+		failed, events int
+		reserved       device.Size
+	}
+	weights := map[int]weight{}
+	for _, t := range snap.Traces {
+		w := weight{events: len(t.Events)}
+		if has(t.Events, trace.OOM) {
+			w.failed = 1
+		}
+		weights[t.Device] = w
+	}
+	for i := range snap.Segments {
+		w := weights[snap.Segments[i].Device]
+		w.reserved += snap.Segments[i].Size
+		weights[snap.Segments[i].Device] = w
+	}
+	devices := Devices(snap)
+	if len(devices) == 0 {
+		return 0
+	}
+	return slices.MaxFunc(devices, func(a, b int) int {
+		x, y := weights[a], weights[b]
+		return cmp.Or(cmp.Compare(x.failed, y.failed), cmp.Compare(x.events, y.events), cmp.Compare(x.reserved, y.reserved))
+	})
+}
+
+// New returns the timeline of one device, which is empty if snap has nothing of it.
+func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
+	t := &Timeline{Device: ordinal}
+	for _, recorded := range snap.Traces {
+		if recorded.Device == ordinal {
+			t.Events, t.Dropped = recorded.Events, recorded.Dropped
+		}
+	}
+	for i := range snap.Segments {
+		if snap.Segments[i].Device == ordinal {
+			t.final = append(t.final, snap.Segments[i])
+		}
+	}
+	if t.Dropped > 0 {
+		t.note("the %d events before the trace were dropped", t.Dropped)
+	}
+	t.followBlocks()
+	t.followSegments()
+	t.sum()
+	for i := range t.Events {
+		if t.Events[i].Action == trace.OOM {
+			t.Failures = append(t.Failures, i)
+		}
+	}
+	return t
+}
+
+// HasTrace reports whether any allocation or free was recorded.
+func (t *Timeline) HasTrace() bool {
+	return has(t.Events, trace.Alloc, trace.FreeRequested, trace.FreeCompleted)
+}
+
+// HasStacks reports whether any block has a stack.
+func (t *Timeline) HasStacks() bool {
+	return slices.ContainsFunc(t.Blocks, func(b Block) bool { return b.Stack != nil })
+}
+
+func has(events []trace.Event, actions ...trace.Action) bool {
+	for i := range events {
+		if slices.Contains(actions, events[i].Action) {
+			return true
+		}
+	}
+	return false
+}
+
+func (t *Timeline) note(format string, args ...any) {
+	t.Notes = append(t.Notes, fmt.Sprintf(format, args...))
+}
+
+func (t *Timeline) sum() {
+	steps := func() []device.Size { return make([]device.Size, t.never()+1) }
+	allocated, active, reserved := steps(), steps(), steps()
+	during := func(series []device.Size, from, until Moment, size device.Size) {
+		series[from] += size
+		series[until] -= size
+	}
+	for i := range t.Blocks {
+		b := &t.Blocks[i]
+		during(allocated, b.From, b.Freed, b.Size)
+		during(active, b.From, b.Until, b.Size)
+	}
+	for i := range t.Spans {
+		during(reserved, t.Spans[i].From, t.Spans[i].Until, t.Spans[i].Size)
+	}
+	running := func(series []device.Size) []device.Size {
+		for m := 1; m < len(series); m++ {
+			series[m] += series[m-1]
+		}
+		return series[:t.never()]
+	}
+	t.Allocated, t.Active, t.Reserved = running(allocated), running(active), running(reserved)
+	t.Peak = Moment(slices.Index(t.Allocated, slices.Max(t.Allocated)))
+}
