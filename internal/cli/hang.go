@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/segalloc/segalloc/comm/flight"
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 func hangCommand() *cobra.Command {
@@ -21,7 +22,7 @@ It exits with status 0 if nothing is wrong, 1 if something is, and 2 if it canno
 		RunE: func(cmd *cobra.Command, args []string) error {
 			dumps, notes, err := readDumps(cmd.Context(), args, cmd.InOrStdin())
 			if err != nil {
-				return usageError{errors.New(quoteIfNeeded(err.Error()))}
+				return usageError{errors.New(words.Printable(err.Error()))}
 			}
 			r := flight.Analyze(dumps...)
 			r.Notes = append(notes, r.Notes...)

@@ -2,18 +2,17 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 
 	"github.com/segalloc/segalloc/comm/flight"
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 // dumpFile is a file to read, and what came of it.
@@ -35,7 +34,9 @@ func readDumps(ctx context.Context, args []string, stdin io.Reader) (dumps []*fl
 	for first := range workers {
 		wg.Go(func() {
 			for i := first; i < len(files) && ctx.Err() == nil; i += workers {
-				files[i].dump, files[i].err = readDump(files[i].path, stdin)
+				files[i].dump, files[i].err = readInput(stdin, files[i].path, func(in io.Reader, _ int64) (*flight.Dump, error) {
+					return flight.Read(in)
+				})
 			}
 		})
 	}
@@ -50,7 +51,7 @@ func readDumps(ctx context.Context, args []string, stdin io.Reader) (dumps []*fl
 		case f.named:
 			return nil, nil, f.err
 		default:
-			notes = append(notes, "passed over "+quoteIfNeeded(f.err.Error()))
+			notes = append(notes, "passed over "+words.Printable(f.err.Error()))
 		}
 	}
 	if len(dumps) == 0 {
@@ -69,7 +70,7 @@ func listDumps(args []string) (files []dumpFile, err error) {
 		files[index[path]].named = files[index[path]].named || named
 	}
 	for _, arg := range args {
-		if info, err := os.Stat(arg); arg == "-" || err != nil || !info.IsDir() {
+		if info, err := os.Stat(arg); arg == standard || err != nil || !info.IsDir() {
 			add(arg, true)
 			continue
 		}
@@ -88,28 +89,4 @@ func listDumps(args []string) (files []dumpFile, err error) {
 		return nil, fmt.Errorf("there is no *.json file in %s", strings.Join(args, " or "))
 	}
 	return files, nil
-}
-
-func readDump(path string, stdin io.Reader) (d *flight.Dump, err error) {
-	name, in := "standard input", stdin
-	if path != "-" {
-		f, openErr := os.Open(path)
-		if openErr != nil {
-			return nil, openErr
-		}
-		defer func() { err = errors.Join(err, f.Close()) }()
-		name, in = path, f
-	}
-	if d, err = flight.Read(in); err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	return d, nil
-}
-
-// quoteIfNeeded keeps the control characters of a file's name off the terminal.
-func quoteIfNeeded(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) || r == '\ufffd' }) {
-		return strconv.Quote(text)
-	}
-	return text
 }

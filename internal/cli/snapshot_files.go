@@ -1,9 +1,8 @@
 package cli
 
 import (
-	"errors"
-	"fmt"
-	"os"
+	"context"
+	"io"
 
 	"github.com/spf13/cobra"
 
@@ -11,19 +10,43 @@ import (
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
-// readSnapshot reads the file at path, or standard input for "-". Its errors name the file.
-func readSnapshot(cmd *cobra.Command, path string) (snap *snapshot.Snapshot, err error) {
-	name, in := "standard input", cmd.InOrStdin()
-	if path != "-" {
-		f, openErr := os.Open(path)
-		if openErr != nil {
-			return nil, openErr
-		}
-		defer func() { err = errors.Join(err, f.Close()) }()
-		name, in = path, f
+// readSnapshot reads the file at path, or standard input for "-", and shows its progress. Its errors name the file.
+func readSnapshot(cmd *cobra.Command, path string) (*snapshot.Snapshot, error) {
+	p := newProgress(cmd, "reading "+inputName(path))
+	defer p.stop()
+	type result struct {
+		snap *snapshot.Snapshot
+		err  error
 	}
-	if snap, err = snapfile.Read(in); err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
+	ctx, stdin, done := cmd.Context(), cmd.InOrStdin(), make(chan result, 1)
+	go func() { // since nothing wakes a read from a silent pipe
+		snap, err := readInput(stdin, path, func(in io.Reader, size int64) (*snapshot.Snapshot, error) {
+			return snapfile.Read(&watchedReader{ctx: ctx, in: in, size: size, progress: p})
+		})
+		done <- result{snap, err}
+	}()
+	select {
+	case r := <-done:
+		return r.snap, r.err
+	case <-ctx.Done():
+		return nil, ctx.Err()
 	}
-	return snap, nil
+}
+
+// watchedReader reports how much has been read, and fails once its context has ended.
+type watchedReader struct {
+	ctx        context.Context
+	in         io.Reader
+	done, size int64
+	progress   *progress
+}
+
+func (r *watchedReader) Read(p []byte) (int, error) {
+	if err := r.ctx.Err(); err != nil {
+		return 0, err
+	}
+	n, err := r.in.Read(p)
+	r.done += int64(n)
+	r.progress.update(r.done, r.size)
+	return n, err
 }

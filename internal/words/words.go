@@ -27,3 +27,20 @@ func Count(n int, noun string) string {
 	}
 	return fmt.Sprintf("%d %s", n, noun)
 }
+
+// Shorten cuts the middle out of text that has more than n characters.
+func Shorten(text string, n int) string {
+	const gap = "..."
+	if len(text) <= n {
+		return text
+	}
+	runes := []rune(text)
+	switch kept := n - len(gap); {
+	case len(runes) <= n:
+		return text
+	case kept <= 0:
+		return gap[:max(n, 0)]
+	default:
+		return string(runes[:kept/2]) + gap + string(runes[len(runes)-(kept-kept/2):])
+	}
+}

@@ -1,0 +1,44 @@
+package cli
+
+import (
+	"errors"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot/analysis"
+)
+
+const ncclUsage = "the NCCL library to load (default: $SEGALLOC_NCCL, or else libnccl.so.2)"
+
+// checkedFlag is a flag whose value is checked as the command line is parsed, so that a bad one is a usage error.
+type checkedFlag struct {
+	kind string // what the help calls its value
+	set  func(text string) error
+}
+
+func (f checkedFlag) Set(text string) error { return f.set(text) }
+func (f checkedFlag) Type() string          { return f.kind }
+func (checkedFlag) String() string          { return "" }
+
+// deviceFlag adds --device, the ordinal of one of a file's devices. Without it, *ordinal is analysis.AnyDevice.
+func deviceFlag(cmd *cobra.Command, ordinal *int, usage string) {
+	*ordinal = analysis.AnyDevice
+	cmd.Flags().Var(checkedFlag{"int", func(text string) (err error) {
+		if *ordinal, err = strconv.Atoi(text); err != nil || *ordinal < 0 {
+			return errors.New("devices are numbered from 0")
+		}
+		return nil
+	}}, "device", usage)
+}
+
+// sizeFlag adds a flag that takes bytes, or a size such as 8GiB. It refuses 0, so that 0 means that it was not given.
+func sizeFlag(cmd *cobra.Command, size *device.Size, name, usage string) {
+	cmd.Flags().Var(checkedFlag{"size", func(text string) (err error) {
+		if *size, err = device.ParseSize(text); err == nil && *size == 0 {
+			return errors.New("nothing fits in that; give more, or leave the flag out")
+		}
+		return err
+	}}, name, usage)
+}

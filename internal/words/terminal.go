@@ -1,0 +1,40 @@
+package words
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"unicode/utf16"
+	"unicode/utf8"
+)
+
+// PrintableLines is [Printable] for a message of several lines: it keeps the line feeds, and the tabs that indent them.
+func PrintableLines(text string) string {
+	lines := strings.Split(text, "\n")
+	for i, line := range lines {
+		rest := strings.TrimLeft(line, "\t")
+		lines[i] = line[:len(line)-len(rest)] + Printable(rest)
+	}
+	return strings.Join(lines, "\n")
+}
+
+// AppendPrintableJSON appends some JSON to dst, with the same meaning and nothing that a terminal might obey.
+// Encoders escape the controls below the space, but leave DEL, the C1 controls and the bidi overrides as they are.
+func AppendPrintableJSON(dst, text []byte) []byte {
+	plain := 0 // where the text that needs no escape began
+	for i := 0; i < len(text); {
+		if text[i] < 0x7f {
+			i++
+			continue
+		}
+		r, n := utf8.DecodeRune(text[i:])
+		if r == utf8.RuneError || !strconv.IsPrint(r) {
+			dst, plain = append(dst, text[plain:i]...), i+n
+			for _, unit := range utf16.AppendRune(nil, r) {
+				dst = fmt.Appendf(dst, `\u%04x`, unit)
+			}
+		}
+		i += n
+	}
+	return append(dst, text[plain:]...)
+}

@@ -1,0 +1,60 @@
+package analysis
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// lack is something that a snapshot holds only if it was asked for.
+type lack int
+
+const (
+	lackTrace lack = iota
+	lackStacks
+)
+
+// howToRecord says what the program must do for its next snapshot to hold what this one lacks.
+// It is a clause without a full stop, as in "to record stacks, call ...".
+func howToRecord(snap *snapshot.Snapshot, what lack) string {
+	switch {
+	case snap.Source == snapshot.RMM && what == lackStacks:
+		return "an RMM log cannot hold stacks"
+	case snap.Source == snapshot.RMM:
+		return "to record a trace, turn on RMM's logging before the program allocates"
+	case snap.Source == snapshot.Segalloc && what == lackStacks:
+		return "to record stacks, set SEGALLOC_CONF=stacks:True, or open the allocator with alloc.WithStacks"
+	case snap.Source == snapshot.Segalloc:
+		return "to record a trace, call the allocator's RecordHistory before the program allocates"
+	case what == lackStacks:
+		return `to record stacks, call torch.cuda.memory._record_memory_history(context="all") before the program allocates`
+	}
+	return `to record a trace, call torch.cuda.memory._record_memory_history(enabled="all") before the program allocates`
+}
+
+// checkDevice refuses a nil snapshot, and an ordinal that is neither AnyDevice nor one of the snapshot's.
+func checkDevice(snap *snapshot.Snapshot, ordinal int) error {
+	if snap == nil {
+		return fmt.Errorf("%w: the snapshot is nil", device.ErrInvalid)
+	}
+	if ordinal == AnyDevice {
+		return nil
+	}
+	have := timeline.Devices(snap)
+	if slices.Contains(have, ordinal) {
+		return nil
+	}
+	if len(have) == 0 {
+		return fmt.Errorf("%w: it has nothing of device %d, or of any other", ErrLacks, ordinal)
+	}
+	names := make([]string, len(have))
+	for i, d := range have {
+		names[i] = strconv.Itoa(d)
+	}
+	return fmt.Errorf("%w: it has nothing of device %d, only of %s", ErrLacks, ordinal, strings.Join(names, ", "))
+}
