@@ -1,17 +1,14 @@
 package segalloc
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device/cuda"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/fanout"
-	"github.com/segalloc/segalloc/snapshot"
 )
 
 // Devices is several open devices, for a process that drives them all.
@@ -49,21 +46,6 @@ func (d Devices) Hooks() []*hooks.Hooks {
 			all[i] = m.Hooks
 		}
 	}
-	return all
-}
-
-// Snapshot returns one snapshot of all the devices. Each is seen at one moment, one after another.
-func (d Devices) Snapshot() *snapshot.Snapshot {
-	all := new(snapshot.Snapshot)
-	for _, h := range d.Hooks() {
-		one := h.Snapshot()
-		all.Segments = append(all.Segments, one.Segments...)
-		all.HostSegments = append(all.HostSegments, one.HostSegments...)
-		all.Traces = append(all.Traces, one.Traces...)
-		all.Settings = cmp.Or(all.Settings, one.Settings)
-	}
-	slices.SortStableFunc(all.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Device, y.Device) })
-	slices.SortFunc(all.HostSegments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
 	return all
 }
 

@@ -1,7 +1,9 @@
 package segalloc_test
 
 import (
+	"cmp"
 	"errors"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,11 +13,13 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/local"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
 )
 
 func TestEightDevicesFromOneGoroutine(t *testing.T) {
 	const n = 8
-	devices, err := segalloc.OpenAll(segalloc.Host, n)
+	devices, err := segalloc.OpenAll(segalloc.Host, n, alloc.WithHistory(10))
 	require.NoError(t, err)
 	ranks, err := local.New(t.Context(), devices.Hooks(), comm.WithDumpDir(t.TempDir()))
 	require.NoError(t, err)
@@ -38,7 +42,12 @@ func TestEightDevicesFromOneGoroutine(t *testing.T) {
 	snap := append(devices[1:n:n], devices[0]).Snapshot()
 	require.Len(t, snap.Segments, n)
 	assert.Len(t, snap.HostSegments, n)
+	assert.Equal(t, snapshot.Segalloc, snap.Source)
+	assert.Len(t, snap.HostEvents, 2*n)
+	assert.True(t, slices.IsSortedFunc(snap.HostEvents, func(x, y trace.Event) int { return cmp.Compare(x.UnixMicro, y.UnixMicro) }))
 	for i, seg := range snap.Segments {
+		assert.Equal(t, i, snap.Devices[i].Ordinal)
+		assert.Equal(t, i, snap.Traces[i].Device)
 		assert.Equal(t, i, seg.Device)
 		assert.Equal(t, []string{ranks[i].Name()}, seg.Registered)
 	}

@@ -16,7 +16,6 @@ import (
 	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/device/sim"
 	"github.com/segalloc/segalloc/hooks"
-	"github.com/segalloc/segalloc/snapshot"
 )
 
 // Backend is a kind of device.
@@ -68,14 +67,6 @@ func Open(backend Backend, ordinal int, options ...alloc.Option) (*Memory, error
 	}
 	m.Hooks = hooks.New(m.Allocator)
 	return m, nil
-}
-
-// Snapshot returns the allocator's snapshot, with the communicators that hold each segment.
-func (m *Memory) Snapshot() *snapshot.Snapshot {
-	if m == nil {
-		return new(snapshot.Snapshot)
-	}
-	return m.Hooks.Snapshot()
 }
 
 // Close closes the communicators that are still attached, then the allocator,

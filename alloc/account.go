@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // account adds up a set of heaps: those of one pool, or of all. Allocator.mu guards it.
@@ -107,7 +108,7 @@ func (p *Pool) addPromised(size device.Size) {
 	}
 }
 
-// setBacked books that s has got its memory, or has lost it. It needs a.mu.
+// setBacked books that s has got its memory, or has lost it, in the statistics and the history. It needs a.mu.
 func (s *segment) setBacked(backed bool) {
 	if s.backed == backed {
 		return
@@ -127,5 +128,8 @@ func (s *segment) setBacked(backed bool) {
 	a := s.pool.alloc
 	if a.highWater = max(a.highWater, a.reserved.All.Current); !backed {
 		a.unmaps++
+		a.events.keep(s.event(trace.SegmentFree))
+	} else {
+		a.events.keep(s.event(trace.SegmentAlloc))
 	}
 }

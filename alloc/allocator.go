@@ -10,9 +10,11 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/internal/extent"
 	"github.com/segalloc/segalloc/internal/hostmem"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // Allocator caches one device's memory. It is safe for concurrent use.
@@ -23,7 +25,8 @@ type Allocator struct {
 	dev      device.Device
 	info     device.Info
 	standard *Stream
-	closed   atomic.Bool // set under every lock
+	closed   atomic.Bool    // set under every lock
+	stacks   *callers.Table // nil unless they are recorded
 	events   recorder
 
 	host   *Allocator // of pinned host memory; nil in that one
@@ -43,7 +46,9 @@ type Allocator struct {
 	releasing []*segment           // out of the cache, and not yet unmapped
 	vacated   []*segment           // without memory, and keeping their addresses from being used again
 	watches   []*Watch             // replaced, never changed, so a copy of the slice can be read unlocked
+	observers []*oomObserver       // likewise
 	lastID    snapshot.SegmentID
+	lastPool  uint64
 	lastGraph int
 	unmaps    uint64 // segments ever unmapped; unlike the statistic, never reset
 	thrift
@@ -65,6 +70,7 @@ func New(dev device.Device, options ...Option) (*Allocator, error) {
 	}
 	a := newAllocator(dev, c, nil)
 	a.host = newAllocator(hostmem.Of(dev), c.forHost(), a)
+	a.RecordHistory(c.history)
 	a.warnOfIneffective()
 	return a, nil
 }
@@ -73,6 +79,9 @@ func newAllocator(dev device.Device, c config, parent *Allocator) *Allocator {
 	a := &Allocator{config: c, dev: dev, info: dev.Info(), parent: parent, segments: extent.New[*segment](), labels: &labelTable{byName: map[string]*label{}}}
 	a.limit, a.events.device = c.limit, a.info.Ordinal
 	a.tuning.Store(&c.tuning)
+	if c.stacks {
+		a.stacks = callers.NewTable(ownFunctions)
+	}
 	if c.debug {
 		a.debug = &debugger{alloc: a}
 	}
@@ -80,7 +89,7 @@ func newAllocator(dev device.Device, c config, parent *Allocator) *Allocator {
 	if parent != nil {
 		name = HostPoolName
 	}
-	a.addPool(name, poolConfig{policy: c.policy})
+	a.addPool(name, trace.PoolID{}, poolConfig{policy: c.policy})
 	a.standard = a.addStream(dev.DefaultStream(), false)
 	return a
 }
@@ -200,6 +209,10 @@ func (a *Allocator) Free(b Block) error {
 	if n == nil {
 		return a.checkOpen()
 	}
+	var at *trace.Stack
+	if owner := n.heap.alloc; owner.stacks != nil && (owner.debug != nil || owner.events.on()) {
+		at = owner.stacks.Capture()
+	}
 	h, err := a.lockBlock(b)
 	if err != nil {
 		return err
@@ -208,6 +221,9 @@ func (a *Allocator) Free(b Block) error {
 		whole := n.block()
 		h.mu.Unlock()
 		return fmt.Errorf("alloc: %w: %v is a slice; free %v", ErrInvalid, b, whole)
+	}
+	if at != nil && n.note.allocatedAt() != nil { // so the note is its own
+		n.note.freed = at
 	}
 	h.revoke(n)
 	if n.uses != nil || !h.direct {

@@ -2,9 +2,9 @@ package alloc
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -29,22 +29,9 @@ func (b BlockInfo) String() string {
 	return text
 }
 
-// sighting is a BlockInfo whose stack has not been looked up, which is too slow to do under a lock.
-type sighting struct {
-	BlockInfo
-	stack callers.Stack
-}
-
-// sight needs the heap's lock.
-func (n *node) sight() sighting {
-	s := sighting{BlockInfo: BlockInfo{Ptr: n.ptr, Size: n.requested, Segment: n.seg.Segment, Label: n.note.labelName()}}
-	if n.note != nil {
-		s.stack = n.note.stack
+// info needs the heap's lock.
+func (n *node) info() BlockInfo {
+	return BlockInfo{
+		Ptr: n.ptr, Size: n.requested, Segment: n.seg.Segment, Label: n.note.labelName(), Frames: slices.Clone(n.note.allocatedAt().Frames()),
 	}
-	return s
-}
-
-func (s sighting) info() BlockInfo {
-	s.Frames = callerFrames(s.stack)
-	return s.BlockInfo
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // Capture records as a graph what record enqueues on s, which cannot be the
@@ -105,7 +106,7 @@ func (g *Graph) enrol() error {
 		g.name = fmt.Sprint("graph ", a.lastGraph)
 	}
 	if p == nil {
-		g.pool = a.addPool(g.name, poolConfig{policy: a.config.policy})
+		g.pool = a.addPool(g.name, trace.PoolID{uint64(a.lastGraph), 0}, poolConfig{policy: a.config.policy})
 		g.pool.transient = true
 	}
 	g.pin = NewPin(g.name, nil)

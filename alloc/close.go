@@ -104,7 +104,7 @@ func (h *heap) revokeAll() {
 	for _, n := range slices.DeleteFunc(slices.Collect(h.nodes), func(n *node) bool { return n.state != snapshot.Allocated }) {
 		h.revoke(n)
 		if s := h.detain(n); s != nil {
-			s.freedAt, suspects = nil, append(suspects, s)
+			suspects = append(suspects, s)
 		}
 		if n.uses == nil {
 			h.complete(n)

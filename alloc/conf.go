@@ -11,7 +11,7 @@ const ConfVariable = "SEGALLOC_CONF"
 
 // WithConf applies settings in PyTorch's grammar, as in
 // "policy:torch,max_split_size_mb:128". It takes every key of PYTORCH_CUDA_ALLOC_CONF,
-// and policy, limit, timeout_ms, patience_ms, stacks and debug. A typo, a bad value
+// and policy, limit, timeout_ms, patience_ms, history, stacks and debug. A typo, a bad value
 // or a stray separator makes New fail. See also [Allocator.Ineffective].
 //
 // As in PyTorch, each string first resets max_split_size_mb,
@@ -36,9 +36,9 @@ func (a *Allocator) Configure(text string) error {
 	if a.unmade() {
 		return errNoAllocator
 	}
+	c, kept := a.config, a.events.listeners().capacity
 	err := a.change(func() error {
-		c := a.config
-		c.tuning, c.limit = *a.tuning.Load(), a.limit
+		c.tuning, c.limit, c.history = *a.tuning.Load(), a.limit, kept
 		if err := c.parse(text); err != nil {
 			return invalidSetting(err)
 		}
@@ -48,16 +48,21 @@ func (a *Allocator) Configure(text string) error {
 		if err := a.checkOpen(); err != nil {
 			return err
 		}
+		c.restate()
 		now, forHost := c.tuning, c.tuning.forHost()
 		a.limit = c.limit
 		a.tuning.Store(&now)
 		a.host.tuning.Store(&forHost)
 		return nil
 	})
-	if err == nil {
-		a.warnOfIneffective()
+	if err != nil {
+		return err
 	}
-	return err
+	if c.history != kept {
+		a.RecordHistory(c.history)
+	}
+	a.warnOfIneffective()
+	return nil
 }
 
 // Ineffective is a setting that was accepted and has no effect.

@@ -64,6 +64,7 @@ func (c *config) keys() map[string]setter {
 		"limit":       into(&c.limit, func(p conf.Pair) (device.Size, error) { return device.ParseSize(p.Value) }),
 		"timeout_ms":  into(&c.timeout, milliseconds(1)),
 		"patience_ms": into(&c.patience, milliseconds(0)),
+		"history":     into(&c.history, events),
 		"stacks":      into(&c.stacks, conf.Pair.Bool),
 		"debug":       into(&c.debug, conf.Pair.Bool),
 
@@ -113,20 +114,37 @@ func milliseconds(least int64) func(conf.Pair) (time.Duration, error) {
 	}
 }
 
+func events(p conf.Pair) (int, error) {
+	n, err := p.Whole(math.MaxInt32)
+	return int(n), err
+}
+
 var errNotPositive = errors.New("it must be more than 0")
 
+var byteCount = regexp.MustCompile(`^\d+B$`)
+
+// sizeIn reads whole MiB, or bytes as in "1536B": a snapshot must be able to state any [TorchSettings].
+func sizeIn(p conf.Pair) (device.Size, error) {
+	unit := device.MiB
+	if byteCount.MatchString(p.Value) {
+		p.Value, unit = p.Value[:len(p.Value)-1], 1
+	}
+	n, err := p.Whole(int64(maxRequest / unit))
+	return device.Size(n) * unit, err
+}
+
 func mebibytes(p conf.Pair) (device.Size, error) {
-	n, err := p.Whole(int64(maxRequest / device.MiB))
-	if err == nil && n == 0 {
+	size, err := sizeIn(p)
+	if err == nil && size == 0 {
 		err = errNotPositive
 	}
-	return device.Size(n) * device.MiB, err
+	return size, err
 }
 
 // pinnedBound reads 0 as one byte, since a zero field means no bound.
 func pinnedBound(p conf.Pair) (device.Size, error) {
-	n, err := p.Whole(int64(maxRequest / device.MiB))
-	return max(device.Size(n)*device.MiB, 1), err
+	size, err := sizeIn(p)
+	return max(size, 1), err
 }
 
 func threshold(p conf.Pair) (float64, error) {

@@ -9,8 +9,8 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
 )
 
 const (
@@ -49,19 +49,19 @@ type debugger struct {
 
 // suspect is a block to check.
 type suspect struct {
-	sighting
+	BlockInfo
 	block   Block
 	note    *note
 	pool    *Pool
 	pauses  uint64 // the pool's count when it was last known to have its bytes
 	uses    *uses  // nil while it is live
-	freedAt callers.Stack
+	freedAt *trace.Stack
 	verdict error // of the guard
 }
 
 // suspect needs the heap's lock.
 func (n *node) suspect() *suspect {
-	return &suspect{sighting: n.sight(), block: n.block(), note: n.note, pool: n.heap.pool, pauses: n.heap.pool.pauses}
+	return &suspect{BlockInfo: n.info(), block: n.block(), note: n.note, pool: n.heap.pool, pauses: n.heap.pool.pauses}
 }
 
 // checks reports whether blocks in p get guards and poison. A graph's memory cannot:
@@ -77,7 +77,7 @@ func (h *heap) detain(n *node) *suspect {
 		return nil
 	}
 	s := n.suspect()
-	s.uses, s.freedAt = n.ensureUses(), callers.Capture()
+	s.uses, s.freedAt = n.ensureUses(), n.note.freedAt()
 	s.uses.inquiry = NewPin("debug mode", nil)
 	s.uses.streams = append(s.uses.streams, streamUse{stream: h.stream})
 	return s
@@ -138,12 +138,12 @@ func (d *debugger) inspect(s *suspect, what Corruption, offset, n device.Size, w
 		return nil
 	})
 	if err != nil {
-		return fmt.Errorf("alloc: checking %v: %w", s.info(), err)
+		return fmt.Errorf("alloc: checking %v: %w", s.BlockInfo, err)
 	}
 	if report.Bytes == 0 {
 		return nil
 	}
-	report.Block, report.FreedAt = s.info(), callerFrames(s.freedAt)
+	report.Block, report.FreedAt = s.BlockInfo, slices.Clone(s.freedAt.Frames())
 	return report
 }
 
@@ -179,7 +179,7 @@ func (d *debugger) advance(keep int) {
 		s.verdict = d.inspect(s, Overrun, s.Size, s.note.guard, guardByte)
 		d.report(s.verdict)
 		if err := d.fill(s.Ptr, poisonByte, s.Size+s.note.guard); err != nil {
-			d.report(fmt.Errorf("alloc: poisoning %v: %w", s.info(), err))
+			d.report(fmt.Errorf("alloc: poisoning %v: %w", s.BlockInfo, err))
 			s.uses.inquiry.Release()
 			return true
 		}
@@ -244,7 +244,7 @@ func (d *debugger) noteLeaks() {
 	var leaks []BlockInfo
 	d.exclusively(func() {
 		for _, s := range d.live(everyPool) {
-			leaks = append(leaks, s.info())
+			leaks = append(leaks, s.BlockInfo)
 		}
 	})
 	if len(leaks) == 0 {

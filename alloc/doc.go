@@ -49,7 +49,8 @@
 //	heap.mu        one heap's blocks; several only under Allocator.mu
 //
 // "Every lock" means Allocator.mu and each heap.mu. What is written under every
-// lock can be read under any one. Graph.mu and labelTable.mu come last.
+// lock can be read under any one. Graph.mu, labelTable.mu and recorder.mu come last.
+// A stack is captured before any of them is taken.
 //
 // A timeline's locks are held round event calls, and with neither Allocator.mu nor heap.mu.
 // Those two are never held round a driver call, a wait, a subscriber, a log line or the

@@ -40,12 +40,9 @@ func (p *Pool) explain(size, segment device.Size, cause error) *OOMError {
 	if a.parent == nil && err == nil {
 		e.Outside = max(a.info.Capacity-free-a.reserved.All.Current, 0)
 	}
-	pinning := p.pinning()
+	e.Pinning = p.pinning()
 	a.unlockAll()
 
-	for _, s := range pinning {
-		e.Pinning = append(e.Pinning, s.info())
-	}
 	short := segment - min(own, shared)
 	if e.PoolLimit {
 		short = segment - own
@@ -125,7 +122,7 @@ func (p *Pool) survey(e *OOMError, counted *account) (blame shares) {
 
 // pinning returns the live blocks that are no more than three times the free space
 // in their segments, from the segments with the most of it. It needs every lock.
-func (p *Pool) pinning() (list []sighting) {
+func (p *Pool) pinning() (list []BlockInfo) {
 	type pinned struct {
 		*segment
 		free device.Size
@@ -144,7 +141,7 @@ func (p *Pool) pinning() (list []sighting) {
 	for _, s := range segments {
 		for n, named := s.first, 0; n != nil && named < mostNamed && len(list) < mostPinning; n = n.next {
 			if n.state == snapshot.Allocated && n.size/3 <= s.free {
-				list, named = append(list, n.sight()), named+1
+				list, named = append(list, n.info()), named+1
 			}
 		}
 	}

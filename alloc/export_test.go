@@ -33,7 +33,7 @@ func (a *Allocator) Inspect() (map[string]Stats, *snapshot.Snapshot, error) {
 			}
 		}
 	})
-	return stats, a.snapshotLocked(new(stackTable)), errors.Join(errs...)
+	return stats, a.snapshotLocked(), errors.Join(errs...)
 }
 
 // StreamCount returns the number of streams that the allocator still tracks.
@@ -104,3 +104,6 @@ func (s *freeSet) check(listed map[*node]bool) (err error) {
 	}
 	return err
 }
+
+// TorchSettings returns the tuning in force.
+func (a *Allocator) TorchSettings() TorchSettings { return a.tuning.Load().torch }

@@ -6,7 +6,6 @@ import (
 	"math"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/trace"
 )
 
 // maxRaces bounds the attempts that are made only because other goroutines keep
@@ -120,7 +119,7 @@ func (m *miss) liveBytes() (inPool, inAll device.Size) {
 // grow serves the request from a new segment. It reports false, with no error, if there is no room for one.
 func (m *miss) grow(size device.Size) (done bool, err error) {
 	h := m.heap
-	seg, err := m.mapSegment(h, m.kind, size)
+	seg, err := m.mapSegment(h, m.kind, size, m.note.allocatedAt())
 	if m.crowded = errors.Is(err, errCrowded); m.crowded || errors.Is(err, ErrOutOfMemory) {
 		return false, nil
 	}
@@ -205,17 +204,4 @@ func (a *Allocator) loosenedSince(donors poolFilter, unmaps uint64, failing bool
 	}
 	finished, underWay := a.releases()
 	return finished != unmaps || !failing && idle+underWay > 0
-}
-
-func (m *miss) fail(e *OOMError) error {
-	h := m.heap
-	h.pool.count(func(c *Counters) { c.OOMs++ })
-	m.events.publish(m.events.record(nil, trace.Event{
-		Action: trace.OOM, Stream: h.stream.id, Size: m.rounded, DeviceFree: e.DeviceFree, Pool: h.pool.name, Label: m.label,
-	})...)
-	m.config.log.Error("out of memory", "pool", e.Pool, "requested_bytes", int64(e.Requested), "reason", e.Reason.String(), "error", e)
-	if m.config.observer != nil {
-		m.config.observer(e, m.root().Snapshot())
-	}
-	return e
 }

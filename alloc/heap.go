@@ -127,15 +127,20 @@ func (h *heap) unlockAndCatchUp() {
 }
 
 func (h *heap) emit(action trace.Action, n *node) {
-	if h.alloc.events.wanted.Load() != 0 {
+	if h.alloc.events.on() {
 		h.post(action, n)
 	}
 }
 
 func (h *heap) post(action trace.Action, n *node) {
-	h.outbox = h.alloc.events.record(h.outbox, trace.Event{
-		Action: action, Stream: h.stream.id, Addr: n.ptr, Size: n.requested, Pool: h.pool.name, Label: n.note.labelName(),
-	})
+	e := trace.Event{
+		Action: action, Stream: h.stream.id, Addr: n.ptr, Size: n.requested, Pool: h.pool.name, Recorded: h.pool.recorded,
+		Label: n.note.labelName(), Stack: n.note.freedAt(),
+	}
+	if action == trace.Alloc {
+		e.Stack = n.note.allocatedAt()
+	}
+	h.outbox = h.alloc.events.record(h.outbox, &e)
 }
 
 func (h *heap) newNode() *node {

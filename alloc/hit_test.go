@@ -59,6 +59,18 @@ func BenchmarkPair(b *testing.B) {
 	}
 }
 
+func BenchmarkPairRecorded(b *testing.B) {
+	for _, conf := range []string{"history:10000", "stacks:True", "history:10000,stacks:True"} {
+		b.Run(conf, func(b *testing.B) {
+			r := newRig(b, alloc.WithConf(conf))
+			b.ReportAllocs()
+			for b.Loop() {
+				pair(b, r.Allocator, 4*KiB, nil)
+			}
+		})
+	}
+}
+
 func BenchmarkPairOnAStreamEach(b *testing.B) {
 	r := newRig(b)
 	b.ReportAllocs()

@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -22,8 +21,9 @@ type LabelStats struct {
 // note is what is known of a block besides its place. Blocks without a stack share their label's.
 type note struct {
 	label *label
-	stack callers.Stack
-	guard device.Size // bytes after the block that have been filled; guarded by debugger.mu
+	stack *trace.Stack // of the allocation
+	freed *trace.Stack // of the free, once there has been one
+	guard device.Size  // bytes after the block that have been filled; guarded by debugger.mu
 }
 
 func (n *note) labelName() string {
@@ -33,10 +33,22 @@ func (n *note) labelName() string {
 	return n.label.name
 }
 
-var ownFunctions = reflect.TypeFor[note]().PkgPath() + "."
+func (n *note) allocatedAt() *trace.Stack {
+	if n == nil {
+		return nil
+	}
+	return n.stack
+}
 
-// callerFrames looks a stack up, from the first call outside this package.
-func callerFrames(s callers.Stack) []trace.Frame { return s.Frames(ownFunctions) }
+func (n *note) freedAt() *trace.Stack {
+	if n == nil {
+		return nil
+	}
+	return n.freed
+}
+
+// ownFunctions starts the names of the calls that stacks leave out.
+var ownFunctions = reflect.TypeFor[note]().PkgPath() + "."
 
 // label counts the live blocks of one name. Its methods need no lock, and accept nil.
 type label struct {

@@ -7,7 +7,6 @@ import (
 	"math"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/callers"
 )
 
 // miss is an allocation that takes the slow path. Its methods take their own locks unless they say otherwise.
@@ -44,8 +43,8 @@ func (h *heap) allocSlow(size device.Size, l *label) (Block, error) {
 			return Block{}, err
 		}
 	}
-	if m.label = m.note.labelName(); a.config.stacks {
-		m.note = &note{label: l, stack: callers.Capture()}
+	if m.label = m.note.labelName(); a.stacks != nil {
+		m.note = &note{label: l, stack: a.stacks.Capture()}
 	}
 	m.measure(size)
 	if err := m.serve(); err != nil || m.suspect == nil {

@@ -64,6 +64,9 @@ type OOMError struct {
 	// Cause, if not nil, is why some memory could not be released:
 	// a [*BusyError], or a driver call that failed.
 	Cause error
+
+	// Dump is the file that holds a snapshot of this failure, if package dump has written one.
+	Dump string
 }
 
 func (e *OOMError) Error() string {
@@ -87,6 +90,9 @@ func (e *OOMError) Error() string {
 	}
 	if e.Cause != nil {
 		fmt.Fprintf(&b, "; %v", e.Cause)
+	}
+	if e.Dump != "" {
+		fmt.Fprintf(&b, "; a snapshot is in %s", e.Dump)
 	}
 	return b.String()
 }

@@ -29,6 +29,7 @@ type tuning struct {
 	torch    TorchSettings
 	fraction float64
 	text     string        // the last settings string
+	settings string        // what snapshots say; see restate
 	moot     []Ineffective // keys that mean nothing under any policy
 }
 
@@ -36,6 +37,7 @@ type config struct {
 	fixed
 	tuning
 	limit     device.Size
+	history   int // events to keep at first
 	log       *slog.Logger
 	onOOM     func(*OOMError) bool
 	observer  func(*OOMError, *snapshot.Snapshot)
@@ -60,7 +62,16 @@ func newConfig(options []Option) (config, error) {
 	if c.stacks = c.stacks || c.debug; c.log == nil {
 		c.log = slog.New(slog.DiscardHandler)
 	}
+	c.restate()
 	return c, invalidSetting(cmp.Or(c.err, c.validate()))
+}
+
+// restate keeps the last string for snapshots, unless options or earlier strings have left a tuning that it does not give.
+func (t *tuning) restate() {
+	alone := defaultConfig()
+	if t.settings = t.text; alone.parse(t.text) != nil || alone.torch != t.torch {
+		t.settings = t.torch.text()
+	}
 }
 
 func invalidSetting(err error) error {
@@ -76,6 +87,8 @@ func (c *config) validate() error {
 		return fmt.Errorf("unknown policy %d", c.policy)
 	case c.limit < 0:
 		return fmt.Errorf("limit %d is negative", c.limit)
+	case c.history < 0:
+		return fmt.Errorf("history %d is negative", c.history)
 	case c.timeout <= 0 || c.patience < 0:
 		return fmt.Errorf("timeout %v must be positive and patience %v not negative", c.timeout, c.patience)
 	case !(c.fraction >= 0 && c.fraction <= 1):
@@ -126,7 +139,8 @@ func WithPatience(d time.Duration) Option { return func(c *config) { c.patience 
 func WithOOMHandler(f func(*OOMError) (retry bool)) Option { return func(c *config) { c.onOOM = f } }
 
 // WithOOMObserver sets a function to call when an allocation has failed, with a
-// snapshot whose history ends at the failure. It runs with no lock held.
+// snapshot whose history ends at the failure. It runs with no lock held,
+// after those of [Allocator.ObserveOOM].
 func WithOOMObserver(f func(*OOMError, *snapshot.Snapshot)) Option {
 	return func(c *config) { c.observer = f }
 }
@@ -140,7 +154,10 @@ func WithProcesses(others func(device.Info) ([]device.Process, error)) Option {
 // WithLogger has the allocator, its hooks and its communicators log to l. By default nothing is logged.
 func WithLogger(l *slog.Logger) Option { return func(c *config) { c.log = l } }
 
-// WithStacks records where each block is allocated, for snapshots and errors.
+// WithHistory keeps the latest n events for snapshots. [Allocator.RecordHistory] changes that later.
+func WithHistory(n int) Option { return func(c *config) { c.history = n } }
+
+// WithStacks records where each block is allocated and freed, for snapshots, events and errors.
 func WithStacks() Option { return func(c *config) { c.stacks = true } }
 
 // WithDebug turns debug mode on, which is slow and takes more memory. It records

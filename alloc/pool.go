@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // The names of the pools that every allocator has.
@@ -19,6 +20,9 @@ const (
 type Pool struct {
 	alloc *Allocator
 	name  string
+	id    trace.PoolID
+	// recorded gives the pool's events its id. The default pool has none.
+	recorded *trace.Recorded
 	poolConfig
 	searches atomic.Uint64 // the clock of PyTorch's garbage collection
 
@@ -120,7 +124,8 @@ func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
 	case a.closed.Load():
 		return nil, errAllocatorClosed
 	default:
-		return a.addPool(name, c), nil
+		a.lastPool++
+		return a.addPool(name, trace.PoolID{0, a.lastPool}, c), nil
 	}
 	return nil, fmt.Errorf("alloc: %w: pool %q: %s", ErrInvalid, name, problem)
 }
@@ -130,10 +135,12 @@ func (a *Allocator) hasPool(name string) bool {
 	return slices.ContainsFunc(a.pools, func(p *Pool) bool { return p.name == name })
 }
 
-// addPool needs a.mu.
-func (a *Allocator) addPool(name string, c poolConfig) *Pool {
-	p := &Pool{alloc: a, name: name, poolConfig: c, turn: make(chan struct{}, 1)}
-	p.limit = c.initialLimit
+// addPool needs a.mu. As in PyTorch, a program's pools have the ids (0, n), and those made for graphs (n, 0).
+func (a *Allocator) addPool(name string, id trace.PoolID, c poolConfig) *Pool {
+	p := &Pool{alloc: a, name: name, id: id, poolConfig: c, turn: make(chan struct{}, 1)}
+	if p.limit = c.initialLimit; id != (trace.PoolID{}) {
+		p.recorded = &trace.Recorded{PoolID: id}
+	}
 	a.pools = append(a.pools, p)
 	return p
 }

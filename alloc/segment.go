@@ -38,9 +38,10 @@ const (
 
 type segment struct {
 	Segment
-	pool *Pool
-	kind kind
-	heap *heap // changed only while the segment is idle, under every lock
+	pool  *Pool
+	kind  kind
+	stack *trace.Stack // of the request that it was made for
+	heap  *heap        // changed only while the segment is idle, under every lock
 
 	// Guarded by heap.mu.
 	first     *node  // nil while the segment is not in the heap
@@ -67,15 +68,19 @@ func (s *segment) idle() bool {
 	return s.first != nil && s.first.next == nil && s.first.state == snapshot.Inactive
 }
 
-func (s *segment) event(action trace.Action) trace.Event {
-	return trace.Event{Action: action, Stream: s.heap.stream.id, Addr: s.Addr, Size: s.Size, Pool: s.Pool}
+func (s *segment) event(action trace.Action) *trace.Event {
+	e := &trace.Event{Action: action, Stream: s.heap.stream.id, Addr: s.Addr, Size: s.Size, Pool: s.Pool, Recorded: s.pool.recorded}
+	if action == trace.SegmentAlloc {
+		e.Stack = s.stack
+	}
+	return e
 }
 
 var errCrowded = errors.New("the room under the limit is promised to others")
 
 // mapSegment maps a segment for h and tells subscribers and watchers. On
 // success the caller owes h.incoming a decrement. It takes its own locks.
-func (a *Allocator) mapSegment(h *heap, k kind, size device.Size) (*segment, error) {
+func (a *Allocator) mapSegment(h *heap, k kind, size device.Size, stack *trace.Stack) (*segment, error) {
 	a.mu.Lock()
 	err := h.checkOpen()
 	if err == nil {
@@ -104,7 +109,7 @@ func (a *Allocator) mapSegment(h *heap, k kind, size device.Size) (*segment, err
 		}
 	}
 	a.lastID++
-	seg := &segment{Segment: Segment{a.lastID, a.info.Ordinal, addr, size, h.pool.name}, pool: h.pool, heap: h, kind: k}
+	seg := &segment{Segment: Segment{a.lastID, a.info.Ordinal, addr, size, h.pool.name}, pool: h.pool, heap: h, kind: k, stack: stack}
 	a.segments.Put(addr, size, seg)
 	seg.setBacked(true)
 	a.announceAndUnlock(seg)
@@ -117,7 +122,7 @@ func (a *Allocator) announceAndUnlock(segments ...*segment) {
 	watches := a.watches
 	for _, seg := range segments {
 		seg.phase, seg.pausing, seg.unmapErr = inService, false, nil
-		events = a.events.record(events, seg.event(trace.SegmentAlloc))
+		events = a.events.announce(events, seg.event(trace.SegmentAlloc))
 		for _, w := range watches {
 			w.offer(seg)
 		}
@@ -171,7 +176,7 @@ func (a *Allocator) unlist(seg *segment) {
 // its memory away if none holds it. It needs a.mu, and releases it.
 func (a *Allocator) withdrawAndUnlock(seg *segment) {
 	seg.phase = announcing
-	events := a.events.record(nil, seg.event(trace.SegmentFree))
+	events := a.events.announce(nil, seg.event(trace.SegmentFree))
 	a.mu.Unlock()
 
 	a.events.publish(events...)

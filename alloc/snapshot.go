@@ -2,98 +2,92 @@ package alloc
 
 import (
 	"cmp"
-	"encoding/binary"
 	"slices"
 
-	"github.com/segalloc/segalloc/internal/callers"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
 
 // Snapshot returns every segment and block at one moment, and the history up to
 // it if [Allocator.RecordHistory] is on. Allocation pauses while it is taken.
+// Pinned host memory is seen a moment later.
+//
+// Its Settings is the last settings string. If that alone would not give the
+// [TorchSettings] in force, it is a string that does.
 func (a *Allocator) Snapshot() *snapshot.Snapshot {
 	if a.unmade() {
 		return new(snapshot.Snapshot)
 	}
-	var stacks stackTable
+	return withHost(a.ownSnapshot(), a.host.ownSnapshot())
+}
+
+// ownSnapshot takes every lock.
+func (a *Allocator) ownSnapshot() *snapshot.Snapshot {
 	a.lockAll()
-	snap := a.snapshotLocked(&stacks)
-	events := a.events.record(nil, trace.Event{Action: trace.Snapshot, Size: a.bytes(activeBytes)})
+	snap := a.snapshotLocked()
+	var events []trace.Event
+	if a.parent == nil {
+		events = a.events.record(nil, &trace.Event{Action: trace.Snapshot, Size: a.bytes(activeBytes)})
+	}
 	a.unlockAll()
 	a.events.publish(events...)
-	if a.host != nil {
-		snap.HostSegments = a.host.Snapshot().Segments
-	}
-	stacks.resolve()
 	return snap
 }
 
-// stackTable puts off looking stacks up until the locks are released.
-type stackTable []stackEntry
-
-type stackEntry struct {
-	stack callers.Stack
-	block *snapshot.Block
-}
-
-// resolve fills in the frames. Blocks with equal stacks share them.
-func (t stackTable) resolve() {
-	known := map[string]*trace.Stack{}
-	var key []byte
-	for _, entry := range t {
-		key = key[:0]
-		for _, pc := range entry.stack {
-			key = binary.AppendUvarint(key, uint64(pc))
-		}
-		if known[string(key)] == nil {
-			known[string(key)] = trace.NewStack(callerFrames(entry.stack)...)
-		}
-		entry.block.Stack = known[string(key)]
+// withHost adds the snapshot of the allocator of pinned host memory to its parent's.
+func withHost(snap, host *snapshot.Snapshot) *snapshot.Snapshot {
+	snap.HostSegments = host.Segments
+	for _, t := range host.Traces {
+		snap.HostEvents = t.Events
 	}
+	return snap
 }
 
 // snapshotLocked needs every lock.
-func (a *Allocator) snapshotLocked(stacks *stackTable) *snapshot.Snapshot {
-	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Settings: a.tuning.Load().text}
+func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
+	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{a.describe()}, Settings: a.tuning.Load().settings}
 	for e := range a.segments.All() {
-		snap.Segments = append(snap.Segments, e.Value.describe(stacks))
+		snap.Segments = append(snap.Segments, e.Value.describe())
 	}
 	for _, seg := range a.releasing {
-		snap.Segments = append(snap.Segments, seg.describe(stacks))
+		snap.Segments = append(snap.Segments, seg.describe())
 	}
 	slices.SortFunc(snap.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
-	if ring := a.events.history(); ring != nil {
+	if ring := a.events.listeners().history; ring != nil {
 		events, dropped := ring.Events()
 		snap.Traces = []snapshot.Trace{{Device: a.info.Ordinal, Events: events, Dropped: dropped}}
 	}
 	return snap
 }
 
+// describe needs a.mu.
+func (a *Allocator) describe() snapshot.Device {
+	d := snapshot.Device{Ordinal: a.info.Ordinal, Backend: a.info.Backend, Name: a.info.Name, Capacity: a.info.Capacity}
+	if limit := a.ceiling(); limit != unlimited {
+		d.Limit = limit
+	}
+	for _, p := range a.pools {
+		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.policy.String(), Limit: p.limit})
+	}
+	return d
+}
+
 // describe needs every lock.
-func (s *segment) describe(stacks *stackTable) snapshot.Segment {
+func (s *segment) describe() snapshot.Segment {
 	d := snapshot.Segment{
 		ID: s.ID, Device: s.Device, Addr: s.Addr, Size: s.Size, Stream: s.heap.stream.id, Small: s.kind == small,
-		Pool: s.Pool, Paused: !s.backed, Releasing: s.phase != inService && !s.pausing,
-	}
-	if !s.pool.isDefault() {
-		d.PoolID = trace.PoolID{0, 1}
+		Pool: s.Pool, PoolID: s.pool.id, Paused: !s.backed, Releasing: s.phase != inService && !s.pausing, Stack: s.stack,
 	}
 	if s.first == nil {
 		d.Blocks = []snapshot.Block{{Addr: s.Addr, Size: s.Size}}
 		return d
 	}
 	for n := s.first; n != nil; n = n.next {
-		b := snapshot.Block{Addr: n.ptr, Size: n.size, State: n.state, Label: n.note.labelName()}
+		b := snapshot.Block{Addr: n.ptr, Size: n.size, State: n.state, Label: n.note.labelName(), Stack: n.note.allocatedAt()}
 		if n.state != snapshot.Inactive {
 			b.Requested = n.requested
 		}
 		d.Blocks = append(d.Blocks, b)
-	}
-	for i, n := 0, s.first; n != nil; i, n = i+1, n.next {
-		if n.note != nil && n.note.stack != nil {
-			*stacks = append(*stacks, stackEntry{n.note.stack, &d.Blocks[i]})
-		}
 	}
 	return d
 }

@@ -3,8 +3,11 @@ package alloc
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math/bits"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/segalloc/segalloc/device"
 )
@@ -49,19 +52,48 @@ const (
 	keyPinnedReserve = "pinned_reserve_segment_size_mb"
 )
 
-// keys names the fields that are set.
-func (t *TorchSettings) keys() (keys []string) {
-	for key, set := range map[string]bool{
-		keyLargeSegment: t.LargeSegmentSize != 0, keyMaxSplit: t.MaxSplitSize != 0, keyNonSplit: t.MaxNonSplitRounding != 0,
-		keyGC: t.GCThreshold != 0, keyDivisions: t.RoundupDivisions != [divisionBuckets]int{}, keyThrow: t.ThrowOnOOM,
-		keyPinnedRound: t.PinnedMaxRound != 0, keyPinnedCached: t.PinnedMaxCached != 0, keyPinnedReserve: t.PinnedReserve != 0,
+// values returns the fields that are set, by key, as a settings string has them.
+func (t *TorchSettings) values() map[string]string {
+	values := map[string]string{}
+	for key, size := range map[string]device.Size{
+		keyLargeSegment: t.LargeSegmentSize, keyMaxSplit: t.MaxSplitSize, keyNonSplit: t.MaxNonSplitRounding,
+		keyPinnedRound: t.PinnedMaxRound, keyPinnedCached: t.PinnedMaxCached, keyPinnedReserve: t.PinnedReserve,
 	} {
-		if set {
-			keys = append(keys, key)
+		if size%device.MiB != 0 {
+			values[key] = fmt.Sprintf("%dB", int64(size))
+		} else if size != 0 {
+			values[key] = fmt.Sprint(int64(size / device.MiB))
 		}
 	}
-	slices.Sort(keys)
-	return keys
+	if t.GCThreshold != 0 {
+		values[keyGC] = strconv.FormatFloat(t.GCThreshold, 'f', -1, 64)
+	}
+	if t.ThrowOnOOM {
+		values[keyThrow] = "True"
+	}
+	if d := t.RoundupDivisions[:]; slices.Min(d) != slices.Max(d) {
+		items := make([]string, len(d))
+		for i := range d {
+			items[i] = fmt.Sprint(1<<i, ":", d[i])
+		}
+		values[keyDivisions] = "[" + strings.Join(items, ",") + "]"
+	} else if d[0] != 0 {
+		values[keyDivisions] = fmt.Sprint(d[0])
+	}
+	return values
+}
+
+// keys names the fields that are set.
+func (t *TorchSettings) keys() []string { return slices.Sorted(maps.Keys(t.values())) }
+
+// text returns the settings string that gives t.
+func (t *TorchSettings) text() string {
+	var pairs []string
+	for key, value := range t.values() {
+		pairs = append(pairs, key+":"+value)
+	}
+	slices.Sort(pairs)
+	return strings.Join(pairs, ",")
 }
 
 func (t *TorchSettings) validate() error {
@@ -78,8 +110,8 @@ func (t *TorchSettings) validate() error {
 		return fmt.Errorf("%s is %v, and must be at least the large segment size, %v", keyNonSplit, t.MaxNonSplitRounding, segment)
 	case !(t.GCThreshold >= 0 && t.GCThreshold < 1):
 		return fmt.Errorf("%s is %v, and must be between 0 and 1", keyGC, t.GCThreshold)
-	case slices.ContainsFunc(t.RoundupDivisions[:], func(d int) bool { return d < 0 || d&(d-1) != 0 }):
-		return fmt.Errorf("%s must be powers of two, or 0", keyDivisions)
+	case slices.ContainsFunc(t.RoundupDivisions[:], func(d int) bool { return d < 0 || d > 1<<30 || d&(d-1) != 0 }):
+		return fmt.Errorf("%s must be powers of two up to 2^30, or 0", keyDivisions)
 	}
 	return nil
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/fanout"
-	"github.com/segalloc/segalloc/snapshot"
 )
 
 // Handle is a target's name for one registration.
@@ -196,24 +195,6 @@ func (h *Hooks) Stats() Stats {
 		return Stats{}
 	}
 	return Stats{h.registrations.Load(), h.deregistrations.Load()}
-}
-
-// Snapshot returns the allocator's snapshot, with the targets that hold each segment.
-func (h *Hooks) Snapshot() *snapshot.Snapshot {
-	if h.unmade() {
-		return new(snapshot.Snapshot)
-	}
-	snap := h.alloc.Snapshot()
-	holders := map[snapshot.SegmentID][]string{}
-	for _, at := range h.all() {
-		for _, seg := range at.Segments() {
-			holders[seg.ID] = append(holders[seg.ID], at.name)
-		}
-	}
-	for i := range snap.Segments {
-		snap.Segments[i].Registered = holders[snap.Segments[i].ID]
-	}
-	return snap
 }
 
 // Close closes every attachment, side by side, since one may wait for another.

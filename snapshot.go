@@ -1,0 +1,72 @@
+package segalloc
+
+import (
+	"cmp"
+	"log/slog"
+	"slices"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+func (m *Memory) hooks() *hooks.Hooks {
+	if m == nil {
+		return nil
+	}
+	return m.Hooks
+}
+
+// Snapshot returns the allocator's snapshot, with the communicators that hold each segment.
+func (m *Memory) Snapshot() *snapshot.Snapshot { return m.hooks().Snapshot() }
+
+// ObserveOOM is [alloc.Allocator.ObserveOOM], with the communicators that hold each segment in its snapshots.
+func (m *Memory) ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func()) {
+	return m.hooks().ObserveOOM(wanted, f)
+}
+
+// Logger returns the logger set by [alloc.WithLogger], or one that discards.
+func (m *Memory) Logger() *slog.Logger { return m.hooks().Logger() }
+
+// Snapshot returns one snapshot of all the devices. Each is seen at one moment, one after another.
+// A snapshot has one settings string: that of the first device that has any.
+func (d Devices) Snapshot() *snapshot.Snapshot {
+	all := &snapshot.Snapshot{Source: snapshot.Segalloc}
+	for _, m := range d {
+		one := m.Snapshot()
+		all.Devices = append(all.Devices, one.Devices...)
+		all.Segments = append(all.Segments, one.Segments...)
+		all.Traces = append(all.Traces, one.Traces...)
+		all.HostSegments = append(all.HostSegments, one.HostSegments...)
+		all.HostEvents = append(all.HostEvents, one.HostEvents...)
+		all.Settings = cmp.Or(all.Settings, one.Settings)
+	}
+	slices.SortStableFunc(all.Devices, func(x, y snapshot.Device) int { return cmp.Compare(x.Ordinal, y.Ordinal) })
+	slices.SortStableFunc(all.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Device, y.Device) })
+	slices.SortStableFunc(all.Traces, func(x, y snapshot.Trace) int { return cmp.Compare(x.Device, y.Device) })
+	slices.SortStableFunc(all.HostSegments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
+	slices.SortStableFunc(all.HostEvents, func(x, y trace.Event) int { return cmp.Compare(x.UnixMicro, y.UnixMicro) })
+	return all
+}
+
+// ObserveOOM is [Memory.ObserveOOM] on each device. A snapshot is of the one that failed.
+func (d Devices) ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func()) {
+	cancels := make([]func(), len(d))
+	for i, m := range d {
+		cancels[i] = m.ObserveOOM(wanted, f)
+	}
+	return func() {
+		for _, cancel := range cancels {
+			cancel()
+		}
+	}
+}
+
+// Logger returns the first device's.
+func (d Devices) Logger() *slog.Logger {
+	if len(d) == 0 {
+		return slog.New(slog.DiscardHandler)
+	}
+	return d[0].Logger()
+}
