@@ -14,6 +14,8 @@ type Snapshot struct {
 	Devices  []Device
 	Segments []Segment // by device, then address
 	Traces   []Trace   // by device; one for each that has recorded anything
+	// IdleDevices counts the empty traces that a file lists after the last device that has anything.
+	IdleDevices int
 	// HostSegments is the pinned host memory, by address, and HostEvents its history.
 	HostSegments []Segment
 	HostEvents   []trace.Event

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
@@ -149,4 +150,17 @@ func (w *walker) stack(r record) *trace.Stack {
 		w.stacks[key] = trace.NewStack(frames...)
 	}
 	return w.stacks[key]
+}
+
+// ReadFile is Read on a file. Its errors name the file.
+func ReadFile(path string) (*snapshot.Snapshot, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	snap, err := Read(f)
+	if err = errors.Join(err, f.Close()); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return snap, nil
 }

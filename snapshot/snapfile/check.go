@@ -1,0 +1,94 @@
+package snapfile
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// Bounds far above any real snapshot. They keep sums from overflowing, and
+// a device's ordinal, which is an index into a list, from making a long one.
+const (
+	maxSize    = 1 << 56
+	maxTotal   = 1 << 62
+	maxOrdinal = 4095
+	hostDevice = -1
+)
+
+// total adds up sizes, and fails before it would overflow.
+type total device.Size
+
+func (t *total) add(size device.Size) error {
+	switch {
+	case size < 0:
+		return fmt.Errorf("the size %d is negative", size)
+	case size > maxSize:
+		return fmt.Errorf("a size of %v is beyond any device", size)
+	}
+	if *t += total(size); *t > maxTotal {
+		return fmt.Errorf("the sizes add up to more than %v", device.Size(maxTotal))
+	}
+	return nil
+}
+
+// check says what is absurd about a snapshot. Both the reader and the writer refuse such a one.
+func check(snap *snapshot.Snapshot) error {
+	var sum total
+	for _, segments := range [][]snapshot.Segment{snap.Segments, snap.HostSegments} {
+		for i := range segments {
+			if err := checkSegment(&segments[i], &sum); err != nil {
+				return fmt.Errorf("the segment at %v: %w", segments[i].Addr, err)
+			}
+		}
+	}
+	seen := map[int]bool{}
+	for _, t := range snap.Traces {
+		if err := checkOrdinal(t.Device, 0); err != nil {
+			return fmt.Errorf("a trace: %w", err)
+		}
+		if seen[t.Device] {
+			return fmt.Errorf("device %d has two traces", t.Device)
+		}
+		seen[t.Device] = true
+		if err := checkEvents(t.Events, &sum); err != nil {
+			return fmt.Errorf("device %d: %w", t.Device, err)
+		}
+	}
+	for _, d := range snap.Devices {
+		if err := checkOrdinal(d.Ordinal, 0); err != nil {
+			return err
+		}
+	}
+	return checkEvents(snap.HostEvents, &sum)
+}
+
+func checkOrdinal(ordinal, least int) error {
+	if ordinal < least || ordinal > maxOrdinal {
+		return fmt.Errorf("the device ordinal %d is not between %d and %d", ordinal, least, maxOrdinal)
+	}
+	return nil
+}
+
+func checkSegment(seg *snapshot.Segment, sum *total) error {
+	err := cmp.Or(checkOrdinal(seg.Device, hostDevice), sum.add(seg.Size))
+	for i := 0; i < len(seg.Blocks) && err == nil; i++ {
+		err = cmp.Or(sum.add(seg.Blocks[i].Size), sum.add(seg.Blocks[i].Requested))
+	}
+	return err
+}
+
+func checkEvents(events []trace.Event, sum *total) error {
+	for i := range events {
+		e := &events[i]
+		if e.Action == trace.OOM && e.Size >= 0 { // a program may ask for anything
+			continue
+		}
+		if err := sum.add(e.Size); err != nil {
+			return fmt.Errorf("event %d: %w", i, err)
+		}
+	}
+	return nil
+}

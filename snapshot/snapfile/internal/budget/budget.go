@@ -1,0 +1,72 @@
+// Package budget bounds the memory that reading a file may take.
+//
+// There is no largest file. A file earns memory in proportion to its size as it is
+// read, so that a small one cannot take much, however it is packed and whatever it repeats.
+package budget
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// A file may take Base bytes of memory, and PerByte more for each byte of it that has
+// been read. Real snapshots take 3 times their size, and 40 times if they are gzipped.
+const (
+	Base    = 256 << 20
+	PerByte = 128
+)
+
+// small is how much may be taken without asking the system what there is.
+const small = 16 << 20
+
+// ErrLimit is behind every refusal of a file for its size or depth.
+var ErrLimit = errors.New("over a limit")
+
+// Budget counts a file's bytes and the memory that they took. The nil Budget has no bounds.
+type Budget struct {
+	earned, spent int64
+	room          int64 // what the process can spare; 0 until it matters
+	err           error
+}
+
+// Earn notes that n more bytes of the file have been read.
+func (b *Budget) Earn(n int) {
+	if b != nil {
+		b.earned += int64(n) * PerByte
+	}
+}
+
+// Spend notes that n bytes are about to be taken, and reports whether they may be.
+// Once it has refused, it always does.
+func (b *Budget) Spend(n int) bool {
+	if b == nil {
+		return true
+	}
+	if b.spent += int64(n); b.spent > small && b.err == nil {
+		b.check()
+	}
+	return b.err == nil
+}
+
+func (b *Budget) check() {
+	if b.room == 0 {
+		b.room = small + headroom()/4*3 // the rest is for garbage
+	}
+	switch {
+	case b.spent > Base+b.earned:
+		b.err = fmt.Errorf("%w: %v of the file would take more than %v of memory, which no real snapshot does; if it is gzipped and genuine, unpack it first",
+			ErrLimit, device.Size(b.earned/PerByte), device.Size(Base+b.earned))
+	case b.spent > b.room:
+		b.err = fmt.Errorf("%w: the file would take more than the %v of memory that this process can spare", ErrLimit, device.Size(b.room))
+	}
+}
+
+// Err says why Spend refused, if it has.
+func (b *Budget) Err() error {
+	if b == nil {
+		return nil
+	}
+	return b.err
+}

@@ -1,0 +1,3 @@
+package budget
+
+func headroom() int64 { return 1 << 60 }

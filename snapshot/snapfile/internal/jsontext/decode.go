@@ -1,0 +1,286 @@
+// Package jsontext reads JSON into a tree as it streams by, and writes it.
+//
+// It takes what Python's json module writes, which includes NaN and Infinity.
+package jsontext
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+	"strconv"
+
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+)
+
+const (
+	maxSpace  = 1 << 20 // bytes of white space in a row
+	maxNumber = 1024    // characters in a number
+)
+
+var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
+
+// decoder keeps its first error, and from then on finds the text at an end.
+type decoder struct {
+	in    *input.Window
+	doc   *tree.Doc
+	stack []tree.Value
+	err   error
+}
+
+// Decode reads one value, which must be all that in holds.
+func Decode(in *input.Window, doc *tree.Doc) (tree.Value, error) {
+	d := &decoder{in: in, doc: doc}
+	root := d.value(0)
+	if d.skipSpace() {
+		d.damaged("there is more after its end")
+	}
+	return root, cmp.Or(d.err, in.Err(), doc.Budget.Err())
+}
+
+func (d *decoder) fail(err error) { d.err = cmp.Or(d.err, err) }
+
+func (d *decoder) truncated() {
+	d.fail(cmp.Or(d.in.Err(), input.Truncated("the JSON", d.in.Offset()+int64(len(d.in.Rest())))))
+}
+
+func (d *decoder) damaged(why string) { d.fail(input.Damaged("the JSON", why, d.in.Offset())) }
+
+func (d *decoder) expected(what string) {
+	if d.err == nil {
+		rest := d.in.Rest()
+		d.damaged(fmt.Sprintf("%+q is where %s should be", rest[:min(len(rest), 12)], what))
+	}
+}
+
+// skipSpace reports whether anything follows the white space.
+func (d *decoder) skipSpace() bool {
+	in := d.in
+	for start := in.Offset(); d.err == nil && in.Fill(1); {
+		for i, c := range in.Rest() {
+			if c != ' ' && c != '\n' && c != '\r' && c != '\t' {
+				in.Pos += i
+				return true
+			}
+		}
+		if in.Pos = len(in.Data); in.Offset()-start > maxSpace {
+			d.fail(errSpace)
+		}
+	}
+	return false
+}
+
+// peek returns the next byte that is not white space. There must be one.
+func (d *decoder) peek() byte {
+	in := d.in
+	if rest := in.Rest(); len(rest) > 1 {
+		if rest[0] > ' ' {
+			return rest[0]
+		}
+		if rest[0] == ' ' && rest[1] > ' ' {
+			in.Pos++
+			return rest[1]
+		}
+	}
+	if !d.skipSpace() {
+		d.truncated()
+		return 0
+	}
+	return in.Data[in.Pos]
+}
+
+func (d *decoder) value(depth int) tree.Value {
+	switch d.peek() {
+	case '"':
+		return d.text()
+	case '{':
+		return d.container(tree.Dict, '}', depth+1)
+	case '[':
+		return d.container(tree.List, ']', depth+1)
+	default:
+		return d.word()
+	}
+}
+
+func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
+	if depth > tree.MaxDepth {
+		d.fail(tree.ErrTooDeep)
+		return 0
+	}
+	d.in.Pos++
+	base := len(d.stack)
+	var long tree.Value // the container, once it has more than a batch
+	for more := d.peek() != closer; more && d.err == nil; {
+		if kind == tree.Dict {
+			d.key()
+		}
+		v := d.value(depth)
+		if d.stack = append(d.stack, v); len(d.stack)-base == tree.Batch {
+			if long == 0 {
+				long = d.doc.Open(kind)
+			}
+			d.doc.Extend(long, d.stack[base:])
+			d.stack = d.stack[:base]
+		}
+		switch d.peek() {
+		case ',':
+			d.in.Pos++
+		case closer:
+			more = false
+		default:
+			d.expected("a comma or " + string(closer))
+		}
+	}
+	if d.fail(d.doc.Budget.Err()); d.err != nil {
+		return 0
+	}
+	d.in.Pos++
+	items := d.stack[base:]
+	d.stack = d.stack[:base]
+	if long == 0 {
+		return d.doc.Seal(kind, items)
+	}
+	d.doc.Extend(long, items)
+	return long
+}
+
+func (d *decoder) key() {
+	if d.peek() != '"' {
+		d.expected("a key")
+		return
+	}
+	d.stack = append(d.stack, d.text())
+	if d.peek() != ':' {
+		d.expected("a colon")
+		return
+	}
+	d.in.Pos++
+}
+
+// text reads the string whose opening quote is next.
+func (d *decoder) text() tree.Value {
+	const longest = 6*tree.MaxText + 2 // if every byte is escaped
+	in := d.in
+	for from, escapes := 1, false; d.err == nil; {
+		rest := in.Rest()
+		end := len(rest)
+		if i := bytes.IndexByte(rest[from:], '"'); i >= 0 {
+			end = from + i
+		}
+		escapes = escapes || bytes.IndexByte(rest[from:end], '\\') >= 0
+		switch {
+		case end > longest || !escapes && end-1 > tree.MaxText:
+			d.fail(tree.ErrTooLong)
+		case end == len(rest):
+			if from = end; end > 1<<20 && !d.doc.Budget.Spend(0) || !in.Fill(end+1) {
+				d.fail(d.doc.Budget.Err())
+				d.truncated()
+			}
+		case !escapes:
+			in.Pos += end + 1
+			return d.intern(rest[1:end])
+		case (end-len(bytes.TrimRight(rest[:end], `\`)))%2 == 1:
+			from = end + 1
+		default:
+			return d.unescape(rest[:end+1])
+		}
+	}
+	return 0
+}
+
+func (d *decoder) intern(text []byte) tree.Value {
+	v := d.doc.String(text)
+	if len(text) > 1<<10 {
+		d.fail(d.doc.Budget.Err())
+	}
+	return v
+}
+
+func (d *decoder) unescape(quoted []byte) tree.Value {
+	var text string
+	if err := json.Unmarshal(quoted, &text); err != nil {
+		d.damaged("a string has a bad escape or a control character")
+	} else if len(text) > tree.MaxText {
+		d.fail(tree.ErrTooLong)
+	}
+	d.in.Pos += len(quoted)
+	return d.intern([]byte(text))
+}
+
+// word reads a number or a literal.
+func (d *decoder) word() tree.Value {
+	const safeDigits = 17 // they fit a tree.Int
+	rest := d.in.Rest()
+	var n int64
+	for i, c := range rest[:min(len(rest), safeDigits+1)] {
+		if c-'0' <= 9 {
+			n = 10*n + int64(c-'0')
+			continue
+		}
+		if i > 0 && !inWord(c) && (i == 1 || rest[0] != '0') {
+			d.in.Pos += i
+			return tree.Small(n)
+		}
+		break
+	}
+	if d.err != nil {
+		return 0
+	}
+	length := 0
+	for length <= maxNumber && d.in.Fill(length+1) && inWord(d.in.Rest()[length]) {
+		length++
+	}
+	v, err := d.parse(d.in.Rest()[:length])
+	switch {
+	case err == nil:
+		d.in.Pos += length
+	case length == len(d.in.Rest()):
+		d.truncated()
+	default:
+		d.expected("a value")
+	}
+	return v
+}
+
+func inWord(c byte) bool { return c-'0' <= 9 || c|0x20-'a' < 26 || c == '-' || c == '+' || c == '.' }
+
+var numberSyntax = regexp.MustCompile(`^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$`)
+
+func (d *decoder) parse(word []byte) (tree.Value, error) {
+	switch string(word) {
+	case "null":
+		return 0, nil
+	case "true":
+		return tree.True, nil
+	case "false":
+		return tree.False, nil
+	case "NaN":
+		return d.doc.Float(math.NaN()), nil
+	case "Infinity":
+		return d.doc.Float(math.Inf(1)), nil
+	case "-Infinity":
+		return d.doc.Float(math.Inf(-1)), nil
+	}
+	if n, err := strconv.ParseUint(string(word), 10, 64); err == nil && (word[0] != '0' || len(word) == 1) {
+		return d.doc.Uint(n), nil
+	}
+	if len(word) > maxNumber || !numberSyntax.Match(word) {
+		return 0, strconv.ErrSyntax
+	}
+	if bytes.ContainsAny(word, ".eE") {
+		f, err := strconv.ParseFloat(string(word), 64)
+		if errors.Is(err, strconv.ErrRange) { // f is infinite
+			err = nil
+		}
+		return d.doc.Float(f), err
+	}
+	if n, err := strconv.ParseInt(string(word), 10, 64); err == nil {
+		return d.doc.Int(n), nil
+	}
+	return d.doc.Number(word), nil
+}

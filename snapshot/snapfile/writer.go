@@ -1,0 +1,252 @@
+package snapfile
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// The most memory that a reader takes for a record, and for a frame of a new stack.
+const (
+	recordCost = 320
+	frameCost  = 96
+)
+
+// writer writes the model's types to an encoder. It keeps the first thing that is wrong with them.
+type writer struct {
+	enc  tree.Encoder
+	cost func(int) // is told what a reader will spend
+	err  error
+
+	doc    *tree.Doc // holds the values of every Extra
+	extras map[trace.Extra]*parsedExtra
+	// What has been written, by the encoder's number for it.
+	stacks map[*trace.Stack]int
+	frames map[trace.Frame]int
+	values map[tree.Value]int
+	texts  map[string]bool // the long ones
+}
+
+type parsedExtra struct {
+	dict tree.Value
+	keys keySet
+}
+
+func newWriter() *writer {
+	return &writer{
+		cost: func(int) {}, doc: tree.New(nil, keyNames[:]...), extras: map[trace.Extra]*parsedExtra{"": {}},
+		stacks: map[*trace.Stack]int{}, frames: map[trace.Frame]int{}, values: map[tree.Value]int{}, texts: map[string]bool{},
+	}
+}
+
+func (w *writer) fail(err error) { w.err = cmp.Or(w.err, err) }
+
+// once writes a value the first time, and has the encoder repeat it afterwards.
+func once[K comparable](w *writer, written map[K]int, id K, write func()) {
+	if ref, ok := written[id]; ok {
+		w.enc.Again(ref)
+	} else {
+		written[id] = w.enc.Keep(write)
+	}
+}
+
+// list writes a list of items, and stops at an error.
+func list[T any](w *writer, items []T, write func(*T)) {
+	w.enc.Begin(tree.List)
+	for i := 0; i < len(items) && w.err == nil && w.enc.Err() == nil; i++ {
+		write(&items[i])
+	}
+	w.enc.End()
+}
+
+func (w *writer) text(s string) {
+	if len(s) > tree.MaxText {
+		w.fail(tree.ErrTooLong)
+		return
+	}
+	if len(s) > recordCost/4 && !w.texts[s] {
+		w.texts[s] = true
+		w.cost(2 * len(s))
+	}
+	w.enc.String(s)
+}
+
+func (w *writer) stack(s *trace.Stack) {
+	if len(s.Frames()) == 0 {
+		list(w, s.Frames(), nil)
+		return
+	}
+	once(w, w.stacks, s, func() {
+		w.cost(frameCost * len(s.Frames()))
+		list(w, s.Frames(), func(f *trace.Frame) { once(w, w.frames, *f, func() { w.frame(f) }) })
+	})
+}
+
+func (w *writer) frame(f *trace.Frame) {
+	o := w.begin(f.Extra)
+	o.text(keyName, f.Function, usual)
+	o.text(keyFilename, f.File, usual)
+	o.int(keyLine, int64(f.Line), usual)
+	o.end()
+}
+
+func (w *writer) parse(extra trace.Extra) *parsedExtra {
+	p := w.extras[extra]
+	if p != nil {
+		return p
+	}
+	p = new(parsedExtra)
+	w.extras[extra] = p
+	w.cost(recordCost + 8*len(extra))
+	dict, err := jsontext.Decode(input.Of([]byte(extra)), w.doc)
+	if err == nil && dict.Kind() != tree.Dict {
+		err = errors.New("it is not a JSON object")
+	}
+	if err != nil {
+		w.fail(fmt.Errorf("the Extra %+.40q: %w", extra, err))
+		return p
+	}
+	p.dict = dict
+	for name := range w.doc.Pairs(dict) {
+		if name.Name() < uint64(keyCount) {
+			p.keys.add(key(name.Name()))
+		}
+	}
+	return p
+}
+
+// value writes a part of an Extra.
+func (w *writer) value(v tree.Value, depth int) {
+	write := func() {
+		w.enc.Begin(v.Kind())
+		for _, item := range w.doc.Items(v) {
+			w.value(item, depth+1)
+		}
+		for name, item := range w.doc.Pairs(v) {
+			w.enc.Key(w.doc.Text(name))
+			w.value(item, depth+1)
+		}
+		w.enc.End()
+	}
+	switch {
+	case v.Kind() < tree.List:
+		w.doc.Scalar(w.enc, v)
+	case depth > maxExtraDepth:
+		w.fail(tree.ErrTooDeep)
+	case w.doc.IsEmpty(v):
+		write()
+	default:
+		once(w, w.values, v, write)
+	}
+}
+
+// maxExtraDepth is how deep the containers in an Extra may nest.
+const maxExtraDepth = tree.MaxDepth / 2
+
+// presence says when a key is written. Where a file had a value that the model cannot
+// hold, or a zero that would be left out, the record's Extra has it and it is written from there.
+type presence uint8
+
+const (
+	required presence = iota // always, from the model
+	usual                    // always, but the Extra's value goes before a zero
+	optional                 // unless it is zero
+	derived                  // always, but the Extra's value goes first
+)
+
+// object is a dict that is being written.
+type object struct {
+	*writer
+	extra   *parsedExtra
+	written keySet
+}
+
+func (w *writer) begin(extra trace.Extra) object {
+	w.cost(recordCost)
+	w.enc.Begin(tree.Dict)
+	return object{writer: w, extra: w.parse(extra)}
+}
+
+// key writes k and returns true, if the model's value is to follow.
+func (o *object) key(k key, zero bool, p presence) bool {
+	if p == optional && zero || o.extra.keys.has(k) && (p == derived || p == usual && zero) {
+		return false
+	}
+	o.written.add(k)
+	o.enc.Key(k.String())
+	return true
+}
+
+func (o *object) text(k key, s string, p presence) {
+	if o.key(k, s == "", p) {
+		o.writer.text(s)
+	}
+}
+
+func (o *object) int(k key, n int64, p presence) {
+	if o.key(k, n == 0, p) {
+		o.enc.Int(n)
+	}
+}
+
+func (o *object) uint(k key, n uint64, p presence) {
+	if o.key(k, n == 0, p) {
+		o.enc.Uint(n)
+	}
+}
+
+func (o *object) flag(k key, b bool, p presence) {
+	if o.key(k, !b, p) {
+		o.enc.Bool(b)
+	}
+}
+
+func (o *object) poolID(k key, id trace.PoolID, p presence) {
+	if o.key(k, id == trace.PoolID{}, p) {
+		o.enc.Pair(id[0], id[1])
+	}
+}
+
+func (o *object) stack(s *trace.Stack, p presence) {
+	if o.key(keyFrames, len(s.Frames()) == 0, p) {
+		o.writer.stack(s)
+	}
+}
+
+// tupleKeys are the keys whose values PyTorch writes as tuples, which JSON has not.
+var tupleKeys = []uint64{uint64(keyPoolID), uint64(keySegmentPoolID)}
+
+// end writes what the Extra has and the model had not, and closes the dict.
+func (o *object) end() {
+	for name, v := range o.doc.Pairs(o.extra.dict) {
+		if name.Name() < uint64(keyCount) && o.written.has(key(name.Name())) {
+			continue
+		}
+		o.enc.Key(o.doc.Text(name))
+		if id, ok := poolID(o.doc, v); ok && slices.Contains(tupleKeys, name.Name()) {
+			o.enc.Pair(id[0], id[1])
+		} else {
+			o.value(v, 1)
+		}
+	}
+	o.enc.End()
+}
+
+// poolID returns the pool that v names, if it is a list of two numbers.
+func poolID(doc *tree.Doc, v tree.Value) (id trace.PoolID, ok bool) {
+	if v.Kind() != tree.List || doc.Parts(v) > len(id) || doc.Len(v) != len(id) {
+		return id, false
+	}
+	for i, item := range doc.Items(v) {
+		if id[i], ok = doc.Bits(item); !ok {
+			return trace.PoolID{}, false
+		}
+	}
+	return id, true
+}
