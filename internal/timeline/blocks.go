@@ -93,7 +93,7 @@ func ownLabel(e *trace.Event) string {
 
 func (f *blockFollower) begin(e *trace.Event, m Moment) *Block {
 	b := Block{
-		Addr: e.Addr, Size: max(e.Size.RoundUp(alignment), e.Size), Requested: e.Size, Stream: e.Stream,
+		Addr: e.Addr, Size: max(e.Size.RoundUp(alignment), e.Size), Requested: e.Size, Stream: e.Stream, Pool: PoolOfEvent(e),
 		From: m, Freed: f.never(), Until: f.never(),
 	}
 	if m > 0 {
@@ -125,7 +125,7 @@ func (f *blockFollower) reconcile() {
 				if used == nil {
 					used = footprintOf(f.Blocks[:traced])
 				}
-				b := Block{Addr: have.Addr, Requested: have.Requested, Stream: seg.Stream, Freed: f.never(), Until: f.never()}
+				b := Block{Addr: have.Addr, Requested: have.Requested, Stream: seg.Stream, Pool: PoolOf(&seg), Freed: f.never(), Until: f.never()}
 				if used.touches(have.Addr, have.Size) { // so it cannot have been there all along
 					b.From, late = now, late+1
 				}

@@ -12,9 +12,11 @@ import (
 // smallSegment is the size of the segments, and the pages, that hold small blocks.
 const smallSegment = 2 * device.MiB
 
-func maps(e *trace.Event) bool { return e.Action == trace.SegmentAlloc || e.Action == trace.SegmentMap }
+// Maps reports whether e adds to the reserved memory.
+func Maps(e *trace.Event) bool { return e.Action == trace.SegmentAlloc || e.Action == trace.SegmentMap }
 
-func unmaps(e *trace.Event) bool {
+// Unmaps reports whether e takes from it.
+func Unmaps(e *trace.Event) bool {
 	return e.Action == trace.SegmentFree || e.Action == trace.SegmentUnmap
 }
 
@@ -24,7 +26,7 @@ func (t *Timeline) segmentOf(e *trace.Event) *snapshot.Segment {
 		Device: t.Device, Addr: e.Addr, Size: e.Size, Stream: e.Stream, Pool: e.Pool, Small: e.Size == smallSegment,
 		Expandable: e.Action == trace.SegmentMap || e.Action == trace.SegmentUnmap,
 	}
-	if maps(e) {
+	if Maps(e) {
 		s.Stack = e.Stack
 	}
 	if e.Recorded != nil {
@@ -47,9 +49,9 @@ func (t *Timeline) firstSegments() extent.Map[*snapshot.Segment] {
 		}
 	}
 	for i := range slices.Backward(t.Events) {
-		if e := &t.Events[i]; maps(e) {
+		if e := &t.Events[i]; Maps(e) {
 			mapped.Cut(e.Addr, e.Size)
-		} else if unmaps(e) {
+		} else if Unmaps(e) {
 			put(t.segmentOf(e))
 		}
 	}
@@ -69,10 +71,10 @@ func (t *Timeline) followSegments() {
 	}
 	for i := range t.Events {
 		e, m := &t.Events[i], Moment(i+1)
-		if maps(e) || unmaps(e) {
+		if Maps(e) || Unmaps(e) {
 			f.end(e.Addr, e.Size, m)
 		}
-		if maps(e) {
+		if Maps(e) {
 			f.begin(*t.segmentOf(e), e.Addr, e.Size, m)
 		}
 	}

@@ -48,6 +48,7 @@ type Block struct {
 	// request, so for the others it is that, rounded up to 512 bytes.
 	Size, Requested    device.Size
 	Stream             device.StreamID
+	Pool               Pool
 	Label              string
 	Stack              *trace.Stack
 	From, Freed, Until Moment
@@ -151,6 +152,7 @@ func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 	}
 	t.followBlocks()
 	t.followSegments()
+	t.findPools()
 	t.sum()
 	for i := range t.Events {
 		if t.Events[i].Action == trace.OOM {
@@ -158,6 +160,19 @@ func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 		}
 	}
 	return t
+}
+
+// AttemptBefore returns the moment at which the allocator began on the request that failed at m:
+// before it waited for frees and gave segments back.
+func (t *Timeline) AttemptBefore(m Moment) Moment {
+	for ; m > 0 && int(m) <= len(t.Events); m-- {
+		e := &t.Events[m-1]
+		waited := e.Action == trace.FreeCompleted && (m == 1 || t.Events[m-2].Action != trace.FreeRequested || t.Events[m-2].Addr != e.Addr)
+		if !waited && !Unmaps(e) {
+			break
+		}
+	}
+	return m
 }
 
 // HasTrace reports whether any allocation or free was recorded.

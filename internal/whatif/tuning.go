@@ -1,0 +1,104 @@
+package whatif
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/conf"
+)
+
+// Keys of PYTORCH_CUDA_ALLOC_CONF that decide where blocks go.
+const (
+	KeyExpandable   = "expandable_segments"
+	KeyMaxSplit     = "max_split_size_mb"
+	KeyGC           = "garbage_collection_threshold"
+	KeyDivisions    = "roundup_power2_divisions"
+	keyNonSplit     = "max_non_split_rounding_mb"
+	keyLargeSegment = "large_segment_size_mb"
+	keyThrow        = "throw_on_cudamalloc_oom"
+)
+
+var placementKeys = []string{KeyExpandable, KeyMaxSplit, KeyGC, KeyDivisions, keyNonSplit, keyLargeSegment, keyThrow}
+
+// Tuning is a settings string that is known to be sound, and to hold nothing that a shell would run.
+type Tuning []conf.Pair
+
+var harmless = regexp.MustCompile(`^[\w.:,>\[\]/-]*$`)
+
+// ParseTuning reads recorded settings. It reports false if it had to leave any out.
+func ParseTuning(text string) (t Tuning, whole bool) {
+	pairs, err := conf.Parse(strings.TrimRight(text, ", ")) // PyTorch lets a last comma through
+	for _, p := range pairs {
+		if with := t.With(p.Key, p.Value, p.List...); harmless.MatchString(p.String()) && alloc.CheckConf(with.String()) == nil {
+			t = with
+		} else {
+			err = alloc.ErrInvalid
+		}
+	}
+	return t, err == nil
+}
+
+// With returns t with one key set.
+func (t Tuning) With(key, value string, list ...conf.Pair) Tuning {
+	return append(t.Without(key), conf.Pair{Key: key, Value: value, List: list})
+}
+
+// Without returns t without some keys.
+func (t Tuning) Without(keys ...string) Tuning {
+	return slices.DeleteFunc(slices.Clone(t), func(p conf.Pair) bool { return slices.Contains(keys, p.Key) })
+}
+
+// Untuned returns t without the keys that decide where blocks go.
+func (t Tuning) Untuned() Tuning { return t.Without(placementKeys...) }
+
+// Tuned returns those keys alone.
+func (t Tuning) Tuned() Tuning {
+	return slices.DeleteFunc(slices.Clone(t), func(p conf.Pair) bool { return !slices.Contains(placementKeys, p.Key) })
+}
+
+// Has reports whether key is set.
+func (t Tuning) Has(key string) bool {
+	return slices.ContainsFunc(t, func(p conf.Pair) bool { return p.Key == key })
+}
+
+func (t Tuning) value(key string) string {
+	if i := slices.IndexFunc(t, func(p conf.Pair) bool { return p.Key == key }); i >= 0 {
+		return t[i].Value
+	}
+	return ""
+}
+
+// Expandable reports whether expandable segments are on.
+func (t Tuning) Expandable() bool { return t.value(KeyExpandable) == "True" }
+
+// Modelled reports whether a replay follows all of t. The model of expandable segments takes only their page size.
+func (t Tuning) Modelled() bool {
+	return !t.Expandable() || !t.Has(KeyMaxSplit) && !t.Has(KeyDivisions)
+}
+
+func (t Tuning) largePage() device.Size {
+	if size, err := device.ParseSize(t.value(keyLargeSegment) + "MiB"); err == nil {
+		return size
+	}
+	return largePage
+}
+
+// placement returns the keys that count under a limit. Some act only on a cap, which a replay has either way.
+func (t Tuning) placement(limit Limit) string {
+	if !limit.Cap {
+		t = t.Without(KeyGC, keyThrow)
+	}
+	return t.Tuned().String()
+}
+
+// String returns the settings string.
+func (t Tuning) String() string {
+	parts := make([]string, len(t))
+	for i, p := range t {
+		parts[i] = p.String()
+	}
+	return strings.Join(parts, ",")
+}
