@@ -1,5 +1,51 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"errors"
 
-func diffCommand() *cobra.Command { return &cobra.Command{Use: "diff", Hidden: true} }
+	"github.com/spf13/cobra"
+
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis"
+)
+
+func diffCommand() *cobra.Command {
+	var o analysis.DiffOptions
+	var g groupFlags
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use:   "diff A B",
+		Short: "Say what grew from one snapshot to another",
+		Long: `Diff says what grew and what shrank from snapshot A to snapshot B, by stack. Stacks are
+matched by their text, so the two may come from different runs, or from different ranks.
+Either file, but not both, may be - for standard input.`,
+		Example: `  segalloc diff step10.pickle step500.pickle
+  segalloc diff rank0.pickle rank3.pickle --by site --json`,
+		Args: cobra.ExactArgs(2),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if args[0] == standard && args[1] == standard {
+				return usageError{errors.New("only one of the two files can be standard input")}
+			}
+			o.By, o.N, o.Skip, o.WholeStacks = g.by, g.n, g.skip, g.stacks
+			if err := g.check(); err != nil {
+				return err
+			}
+			var snaps [2]*snapshot.Snapshot
+			for i, path := range args {
+				if snaps[i], err = readSnapshot(cmd, path); err != nil {
+					return err
+				}
+			}
+			p := newProgress(cmd, "comparing")
+			d, err := analysis.Diff(snaps[0], snaps[1], o)
+			if p.stop(); err != nil {
+				return err
+			}
+			return emit(cmd, d, asJSON)
+		},
+	}
+	g.add(cmd, analysis.ByStack, 10, "the most groups to list that grew, and that shrank")
+	deviceFlag(cmd, &o.Device, "the one device to compare (default: all together)")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}

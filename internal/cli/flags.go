@@ -2,7 +2,10 @@ package cli
 
 import (
 	"errors"
+	"fmt"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -41,4 +44,19 @@ func sizeFlag(cmd *cobra.Command, size *device.Size, name, usage string) {
 		}
 		return err
 	}}, name, usage)
+}
+
+// choiceFlag adds a flag that takes one of some words. They take the place of the %s in usage.
+func choiceFlag[T ~string](cmd *cobra.Command, value *T, name, usage string, choices ...T) {
+	names := make([]string, len(choices))
+	for i, c := range choices {
+		names[i] = string(c)
+	}
+	list := strings.Join(names[:len(names)-1], ", ") + " or " + names[len(names)-1]
+	cmd.Flags().Var(checkedFlag{"string", func(text string) error {
+		if *value = T(text); !slices.Contains(choices, *value) {
+			return errors.New("choose " + list)
+		}
+		return nil
+	}}, name, fmt.Sprintf(usage, list))
 }

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"fmt"
 	"io"
 
 	"github.com/spf13/cobra"
@@ -49,4 +50,22 @@ func (r *watchedReader) Read(p []byte) (int, error) {
 	r.done += int64(n)
 	r.progress.update(r.done, r.size)
 	return n, err
+}
+
+// fileUsage ends the help of a command that reads one snapshot.
+const fileUsage = `FILE is a snapshot, PyTorch's or segalloc's, as a pickle or JSON, or an RMM CSV log.
+It may be gzipped; - is standard input.`
+
+// reportOn prints what analyze makes of the snapshot at path.
+func reportOn[O any, R report](cmd *cobra.Command, path string, analyze func(*snapshot.Snapshot, O) (R, error), options O, asJSON bool) error {
+	snap, err := readSnapshot(cmd, path)
+	if err != nil {
+		return err
+	}
+	p := newProgress(cmd, "analysing "+inputName(path))
+	r, err := analyze(snap, options)
+	if p.stop(); err != nil {
+		return fmt.Errorf("%s: %w", inputName(path), err)
+	}
+	return emit(cmd, r, asJSON)
 }

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"unicode/utf8"
+
+	"github.com/segalloc/segalloc/trace"
 )
 
 // Printable escapes whatever a terminal might obey, line feeds included.
@@ -43,4 +46,35 @@ func Shorten(text string, n int) string {
 	default:
 		return string(runes[:kept/2]) + gap + string(runes[len(runes)-(kept-kept/2):])
 	}
+}
+
+// Wrap breaks text at its spaces into lines of up to 100 characters, and indents all but the first.
+func Wrap(text, indent string) string {
+	const width = 100
+	var b strings.Builder
+	column := 0
+	for i, word := range strings.Split(text, " ") {
+		n := utf8.RuneCountInString(word)
+		if i > 0 && column+1+n > width {
+			b.WriteString("\n" + indent)
+			column = len(indent)
+		} else if i > 0 {
+			b.WriteByte(' ')
+			column++
+		}
+		b.WriteString(word)
+		column += n
+	}
+	return b.String()
+}
+
+// Pool returns what to call a pool: its name if it has one, and else "default" or PyTorch's ID.
+func Pool(name string, id trace.PoolID) string {
+	switch {
+	case name != "":
+		return name
+	case id == trace.PoolID{}:
+		return "default"
+	}
+	return id.String()
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -52,9 +53,39 @@ func checkDevice(snap *snapshot.Snapshot, ordinal int) error {
 	if len(have) == 0 {
 		return fmt.Errorf("%w: it has nothing of device %d, or of any other", ErrLacks, ordinal)
 	}
-	names := make([]string, len(have))
-	for i, d := range have {
+	return fmt.Errorf("%w: it has nothing of device %d, only of %s", ErrLacks, ordinal, deviceList(have))
+}
+
+// deviceList returns "device 0" or "devices 0, 1".
+func deviceList(ordinals []int) string {
+	names := make([]string, len(ordinals))
+	for i, d := range ordinals {
 		names[i] = strconv.Itoa(d)
 	}
-	return fmt.Errorf("%w: it has nothing of device %d, only of %s", ErrLacks, ordinal, strings.Join(names, ", "))
+	if len(names) == 1 {
+		return "device " + names[0]
+	}
+	return "devices " + strings.Join(names, ", ")
+}
+
+// timelinesOf returns the timeline of one device, or of each for AnyDevice.
+func timelinesOf(snap *snapshot.Snapshot, ordinal int) (all []*timeline.Timeline) {
+	for _, d := range timeline.Devices(snap) {
+		if ordinal == AnyDevice || ordinal == d {
+			all = append(all, timeline.New(snap, d))
+		}
+	}
+	return all
+}
+
+// notesText returns the paragraph of a report's notes, after a blank line, or nothing.
+func notesText(notes []string) string {
+	var b strings.Builder
+	for _, note := range notes {
+		b.WriteString("\n" + words.Wrap("Note: "+words.Printable(note)+".", "      "))
+	}
+	if len(notes) > 0 {
+		b.WriteString("\n")
+	}
+	return b.String()
 }

@@ -1,0 +1,204 @@
+package analysis
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// DiffOptions are the choices for [Diff].
+type DiffOptions struct {
+	// Device is an ordinal that both snapshots have, or AnyDevice for all devices together.
+	Device int
+	By     Grouping // ByStack if empty
+	// N is the most groups to list that grew, and the most that shrank; or 0 for all.
+	N int
+	// Skip and WholeStacks are as in [TopOptions].
+	Skip        []string
+	WholeStacks bool
+}
+
+// Difference is what changed between two snapshots. Grew, Shrank, Rest and Unknown add up to the change in allocated bytes.
+type Difference struct {
+	// By is the grouping that was asked for, unless no block has what that takes.
+	By     Grouping `json:"by"`
+	Before Totals   `json:"before"`
+	After  Totals   `json:"after"`
+	Change Totals   `json:"change"`
+
+	Grew    []Change `json:"grew"`    // the most first
+	Shrank  []Change `json:"shrank"`  // the most first
+	Rest    Amount   `json:"rest"`    // the net change of the groups that are not listed
+	Unknown Change   `json:"unknown"` // the blocks that have no stack or label to go by
+	Notes   []string `json:"notes"`
+
+	omitted int // the groups in Rest
+}
+
+// Totals is the memory of a snapshot, or a change in it.
+type Totals struct {
+	Segments  int         `json:"segments"`
+	Reserved  device.Size `json:"reserved_bytes"`
+	Allocated device.Size `json:"allocated_bytes"`
+	Blocks    int         `json:"allocated_blocks"`
+	Pending   device.Size `json:"pending_bytes"`
+}
+
+// Change is a group of allocated blocks in two snapshots. Its Amount is After less Before.
+type Change struct {
+	Owner
+	Amount
+	Before Amount `json:"before"`
+	After  Amount `json:"after"`
+}
+
+// Diff says what grew and what shrank from one snapshot to another. Blocks are matched by
+// the text of their stacks and never by address, so the two may be of different processes.
+func Diff(before, after *snapshot.Snapshot, o DiffOptions) (*Difference, error) {
+	if err := checkGrouping(o.By, o.N); err != nil {
+		return nil, err
+	}
+	was, err := newDiffSide(before, o.Device, "the first snapshot")
+	if err != nil {
+		return nil, err
+	}
+	is, err := newDiffSide(after, o.Device, "the second snapshot")
+	if err != nil {
+		return nil, err
+	}
+	g, notes := newGrouper(after, cmp.Or(o.By, ByStack), o.Skip, was.blocks, is.blocks)
+	d := &Difference{By: g.by, Before: was.Totals, After: is.Totals, Change: is.less(was.Totals), Grew: []Change{}, Shrank: []Change{}}
+	d.Notes = append([]string{}, slices.Concat(notes, was.notes(g.by), is.notes(g.by))...)
+
+	changes := changesOf(g.tally(was.blocks), g.tally(is.blocks))
+	d.Unknown = changes[groupKey{}]
+	d.Unknown.Owner = g.by.unknownOwner()
+	maps.DeleteFunc(changes, func(key groupKey, c Change) bool { return key == groupKey{} || c.Amount == Amount{} })
+	weight := func(key groupKey) device.Size { return max(changes[key].Bytes, -changes[key].Bytes) }
+	for _, key := range slices.SortedFunc(maps.Keys(changes), func(x, y groupKey) int { return cmp.Or(cmp.Compare(weight(y), weight(x)), x.compare(y)) }) {
+		c, list := changes[key], &d.Grew
+		if c.Bytes < 0 || c.Bytes == 0 && c.Blocks < 0 {
+			list = &d.Shrank
+		}
+		if len(*list) < o.N || o.N == 0 {
+			c.Owner = g.owner(key, o.WholeStacks)
+			*list = append(*list, c)
+		} else {
+			d.Rest.add(c.Amount)
+			d.omitted++
+		}
+	}
+	return d, nil
+}
+
+func changesOf(before, after map[groupKey]Amount) map[groupKey]Change {
+	changes := map[groupKey]Change{}
+	for _, side := range []map[groupKey]Amount{before, after} {
+		for key := range side {
+			was, is := before[key], after[key]
+			changes[key] = Change{Amount: Amount{is.Bytes - was.Bytes, is.Blocks - was.Blocks}, Before: was, After: is}
+		}
+	}
+	return changes
+}
+
+func (t Totals) less(u Totals) Totals {
+	return Totals{t.Segments - u.Segments, t.Reserved - u.Reserved, t.Allocated - u.Allocated, t.Blocks - u.Blocks, t.Pending - u.Pending}
+}
+
+// diffSide is the last state of one of the two snapshots.
+type diffSide struct {
+	Totals
+	name   string
+	snap   *snapshot.Snapshot
+	blocks []*timeline.Block
+}
+
+func newDiffSide(snap *snapshot.Snapshot, ordinal int, name string) (*diffSide, error) {
+	if err := checkDevice(snap, ordinal); err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	s := &diffSide{name: name, snap: snap}
+	for _, t := range timelinesOf(snap, ordinal) {
+		now := t.Now()
+		s.blocks = append(s.blocks, blocksIn(t, now, snapshot.Allocated)...)
+		s.Allocated += t.Allocated[now]
+		s.Pending += t.Active[now] - t.Allocated[now]
+		for _, seg := range t.At(now) {
+			u := usageOf(&seg)
+			s.Segments, s.Reserved = s.Segments+u.Segments, s.Reserved+u.Reserved
+		}
+	}
+	s.Blocks = len(s.blocks)
+	return s, nil
+}
+
+func (s *diffSide) notes(by Grouping) (notes []string) {
+	if len(s.blocks) == 0 {
+		return nil
+	}
+	if len(s.snap.Segments) == 0 {
+		notes = append(notes, s.name+" has no segments, so its state is the end of its trace")
+	}
+	if (by == BySite || by == ByStack) && !slices.ContainsFunc(s.blocks, func(b *timeline.Block) bool { return b.Stack != nil }) {
+		notes = append(notes, "no block of "+s.name+" has a stack, so none of them matches one that has; "+howToRecord(s.snap, lackStacks))
+	}
+	return notes
+}
+
+// String returns a table of the totals, and one of the groups that changed.
+func (d *Difference) String() string {
+	rows := [][]string{{"", "before", "after", "change"}}
+	sizes := func(name string, was, is device.Size) {
+		rows = append(rows, []string{name, was.String(), is.String(), signedSize(is - was)})
+	}
+	counts := func(name string, was, is int) {
+		rows = append(rows, []string{name, fmt.Sprint(was), fmt.Sprint(is), signedCount(is - was)})
+	}
+	sizes("reserved", d.Before.Reserved, d.After.Reserved)
+	sizes("allocated", d.Before.Allocated, d.After.Allocated)
+	if d.Before.Pending != 0 || d.After.Pending != 0 {
+		sizes("pending", d.Before.Pending, d.After.Pending)
+	}
+	counts("segments", d.Before.Segments, d.After.Segments)
+	counts("blocks", d.Before.Blocks, d.After.Blocks)
+	text := words.Table("lrrr", rows) + "\n"
+
+	rows = [][]string{{"change", "blocks", "after", string(d.By)}}
+	row := func(c Change) {
+		rows = append(rows, c.rows(signedSize(c.Bytes), signedCount(c.Blocks), c.After.Bytes.String())...)
+	}
+	for _, c := range slices.Concat(d.Grew, d.Shrank) {
+		row(c)
+	}
+	if d.omitted > 0 || d.Rest != (Amount{}) {
+		rows = append(rows, restOwner(d.omitted).rows(signedSize(d.Rest.Bytes), signedCount(d.Rest.Blocks), "")...)
+	}
+	if d.Unknown.Amount != (Amount{}) {
+		row(d.Unknown)
+	}
+	if len(rows) == 1 {
+		return text + "Nothing that is allocated grew or shrank.\n" + notesText(d.Notes)
+	}
+	return text + words.Table("rrrl", rows) + notesText(d.Notes)
+}
+
+func signedSize(s device.Size) string {
+	if s > 0 {
+		return "+" + s.String()
+	}
+	return s.String()
+}
+
+func signedCount(n int) string {
+	if n == 0 {
+		return "0"
+	}
+	return fmt.Sprintf("%+d", n)
+}

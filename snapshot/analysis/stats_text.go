@@ -1,0 +1,122 @@
+package analysis
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/words"
+)
+
+// summaryRows is the most pools of a device, and streams of a pool, that the text lists. The rest are summed.
+const summaryRows = 12
+
+// String returns a table and a few lines for each device.
+func (s *Summary) String() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "%v allocated of %v reserved, in %s; %s; %s\n", s.Allocated, s.Reserved,
+		words.Count(s.Segments, "segment"), words.Count(s.Events, "event"), s.origin())
+	if s.Settings != "" {
+		fmt.Fprintf(&b, "Settings: %s\n", words.Printable(s.Settings))
+	}
+	for i := range s.Devices {
+		b.WriteString("\n" + s.Devices[i].text())
+	}
+	if s.Host != nil {
+		fmt.Fprintf(&b, "\nPinned host memory: %v allocated of %v reserved, in %s\n", s.Host.Allocated, s.Host.Reserved, words.Count(s.Host.Segments, "segment"))
+	}
+	return b.String() + notesText(s.Notes)
+}
+
+func (s *Summary) origin() string {
+	return "recorded by " + words.Printable(strings.NewReplacer("pytorch", "PyTorch", "rmm", "RMM").Replace(s.Source))
+}
+
+func (d *DeviceSummary) text() string {
+	about := slices.DeleteFunc([]string{d.Name, d.Backend, sizeIfAny("", d.Capacity), sizeIfAny("limit ", d.Limit)}, func(s string) bool { return s == "" })
+	text := words.Printable(strings.TrimSuffix(fmt.Sprintf("Device %d: %s", d.Device, strings.Join(about, ", ")), ": ")) + "\n"
+	if d.Segments > 0 {
+		text += words.Table("lrrrrrr", d.rows()) + "\n"
+	}
+	return text + words.Table("ll", d.facts())
+}
+
+func (d *DeviceSummary) rows() [][]string {
+	rows := [][]string{{"", "segments", "reserved", "allocated", "pending", "cached", "largest free"}}
+	row := func(name string, u Usage) {
+		cells := []string{"  " + name, strconv.Itoa(u.Segments)}
+		for _, size := range []device.Size{u.Reserved, u.Allocated, u.Pending, u.Cached, u.LargestFree} {
+			cells = append(cells, cmp.Or(sizeIfAny("", size), "-"))
+		}
+		rows = append(rows, cells)
+	}
+	row("all", d.Usage)
+	row("  large", d.Large)
+	row("  small", d.Small)
+	var otherPools Usage
+	for i, p := range d.Pools {
+		if i >= summaryRows {
+			otherPools.add(p.Usage)
+			continue
+		}
+		row("pool "+words.Shorten(p.Name, 32), p.Usage)
+		var otherStreams Usage
+		for j, s := range p.Streams {
+			if j < summaryRows {
+				row(fmt.Sprintf("  stream %#x", s.Stream), s.Usage)
+			} else {
+				otherStreams.add(s.Usage)
+			}
+		}
+		if n := len(p.Streams) - summaryRows; n > 0 {
+			row("  "+words.Count(n, "other stream"), otherStreams)
+		}
+	}
+	if n := len(d.Pools) - summaryRows; n > 0 {
+		row(words.Count(n, "other pool"), otherPools)
+	}
+	return rows
+}
+
+// facts returns the names and the values of what the table does not hold.
+func (d *DeviceSummary) facts() (rows [][]string) {
+	fact := func(has bool, name, format string, args ...any) {
+		if has {
+			rows = append(rows, []string{"  " + name, fmt.Sprintf(format, args...)})
+		}
+	}
+	fact(d.Blocks > 0, "allocated", "%s; rounding wastes %v", words.Count(d.Blocks, "block"), d.Rounding)
+	fact(d.Cached > 0, "cached", "%v in idle segments, %v in segments that are in use", d.Idle, d.Cached-d.Idle)
+	fact(d.PeakAllocated > 0, "peak", "%v allocated%s", d.PeakAllocated, sizeIfAny("; reserved ", d.PeakReserved))
+	for _, p := range d.Pools {
+		fact(p.Policy != "", "pool", "%s: %s%s", p.Name, p.Policy, sizeIfAny(", limit ", p.Limit))
+		fact(p.Paused > 0, "paused", "%s: %v given back", p.Name, p.Paused)
+	}
+	for _, r := range d.Registrations {
+		fact(true, "registered", "%s: %s, %v", r.Communicator, words.Count(r.Segments, "segment"), r.Bytes)
+	}
+	actions := slices.SortedFunc(maps.Keys(d.Actions), func(x, y string) int {
+		return cmp.Or(cmp.Compare(d.Actions[y], d.Actions[x]), cmp.Compare(x, y))
+	})
+	for i, name := range actions {
+		actions[i] = fmt.Sprintf("%d %s", d.Actions[name], name)
+	}
+	name := "events"
+	for line := range slices.Chunk(actions, 3) {
+		fact(true, name, "%s", strings.Join(line, ", "))
+		name = ""
+	}
+	fact(d.Failures > 0, "failures", "%s ran out of memory", words.Count(d.Failures, "request"))
+	return rows
+}
+
+func sizeIfAny(prefix string, size device.Size) string {
+	if size == 0 {
+		return ""
+	}
+	return prefix + size.String()
+}

@@ -1,0 +1,177 @@
+package analysis
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// When is a moment of a recording.
+type When string
+
+// The moments.
+const (
+	AtNow     When = "now"     // when the snapshot was taken
+	AtPeak    When = "peak"    // when the most bytes were allocated
+	AtFailure When = "failure" // when a request last ran out of memory
+)
+
+// TopOptions are the choices for [Top].
+type TopOptions struct {
+	// Device is an ordinal, or AnyDevice for the one that failed, or else the busiest.
+	Device int
+	At     When     // AtNow if empty
+	By     Grouping // if empty, BySite, or ByStack with WholeStacks
+	// N is the most holders to list, or 0 for all.
+	N int
+	// Skip names more code as framework: the frames whose file or function contains one of these.
+	Skip []string
+	// WholeStacks has the text show every frame of a group that goes by stack.
+	WholeStacks bool
+}
+
+// Ranking says who holds one device's memory at one moment. Holders, Rest and Unknown add up to Allocated.
+type Ranking struct {
+	Device int  `json:"device"`
+	At     When `json:"at"`
+	// Moment is the number of events before it. One more than the trace has means the snapshot itself.
+	Moment int `json:"moment"`
+	// By is the grouping that was asked for, unless no block has what that takes.
+	By        Grouping    `json:"by"`
+	Allocated device.Size `json:"allocated_bytes"`
+	Blocks    int         `json:"allocated_blocks"`
+	Pending   device.Size `json:"pending_bytes"`
+	Reserved  device.Size `json:"reserved_bytes"` // 0 if the file knows of no segments
+
+	Holders []Holder `json:"holders"` // the largest first
+	Rest    Amount   `json:"rest"`    // the holders after the first N
+	Unknown Amount   `json:"unknown"` // the blocks that have no stack or label to go by
+	Notes   []string `json:"notes"`
+
+	omitted int // the holders in Rest
+}
+
+// Holder is a group of allocated blocks.
+type Holder struct {
+	Owner
+	Amount
+}
+
+// Top ranks those who hold a device's memory. It returns [ErrLacks] if the snapshot does not have the moment.
+func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
+	if err := cmp.Or(checkDevice(snap, o.Device), checkGrouping(o.By, o.N)); err != nil {
+		return nil, err
+	}
+	chosen := o.Device != AnyDevice
+	if !chosen {
+		o.Device = timeline.Main(snap)
+	}
+	if o.WholeStacks {
+		o.By = cmp.Or(o.By, ByStack)
+	}
+	t, at := timeline.New(snap, o.Device), cmp.Or(o.At, AtNow)
+	m, err := at.moment(snap, t)
+	if err != nil {
+		return nil, err
+	}
+	blocks := blocksIn(t, m, snapshot.Allocated)
+	g, notes := newGrouper(snap, cmp.Or(o.By, BySite), o.Skip, blocks)
+	sums := g.tally(blocks)
+	r := &Ranking{
+		Device: o.Device, At: at, Moment: int(m), By: g.by, Allocated: t.Allocated[m], Blocks: len(blocks),
+		Pending: t.Active[m] - t.Allocated[m], Reserved: t.Reserved[m],
+		Holders: []Holder{}, Unknown: sums[groupKey{}], Notes: append([]string{}, notes...),
+	}
+	delete(sums, groupKey{})
+	for i, key := range slices.SortedFunc(maps.Keys(sums), func(x, y groupKey) int { return cmp.Or(cmp.Compare(sums[y].Bytes, sums[x].Bytes), x.compare(y)) }) {
+		if i < o.N || o.N == 0 {
+			r.Holders = append(r.Holders, Holder{g.owner(key, o.WholeStacks), sums[key]})
+		} else {
+			r.Rest.add(sums[key])
+			r.omitted++
+		}
+	}
+	if r.Unknown.Blocks > 0 && g.by != ByLabel && snap.Source == snapshot.PyTorch {
+		r.Notes = append(r.Notes, "a block has no stack if it is older than the recording, "+
+			`or if the backward pass made it and stacks="python" was set`)
+	}
+	if at != AtNow || !slices.ContainsFunc(snap.Segments, func(s snapshot.Segment) bool { return s.Device == o.Device }) {
+		r.Notes = append(r.Notes, t.Notes...)
+	}
+	if others := slices.DeleteFunc(timeline.Devices(snap), func(d int) bool { return d == o.Device }); len(others) > 0 && !chosen {
+		r.Notes = append(r.Notes, "this is one device only; the file also has "+deviceList(others))
+	}
+	return r, nil
+}
+
+func (w When) moment(snap *snapshot.Snapshot, t *timeline.Timeline) (timeline.Moment, error) {
+	switch {
+	case w == AtNow:
+		return t.Now(), nil
+	case w != AtPeak && w != AtFailure:
+		return 0, fmt.Errorf("%w: no moment %q: choose now, peak or failure", device.ErrInvalid, w)
+	case w == AtFailure && len(t.Failures) > 0:
+		return timeline.Moment(t.Failures[len(t.Failures)-1]), nil
+	case !t.HasTrace():
+		return 0, fmt.Errorf("%w: device %d has no trace of allocations in which to find the %s; %s", ErrLacks, t.Device, w, howToRecord(snap, lackTrace))
+	case w == AtFailure:
+		return 0, fmt.Errorf("%w: no request failed in the trace of device %d; take the snapshot after one has, or look at the peak", ErrLacks, t.Device)
+	}
+	return t.Peak, nil
+}
+
+// String returns a line on the moment, and a table of the holders.
+func (r *Ranking) String() string {
+	when := "now"
+	if r.At != AtNow {
+		when = fmt.Sprintf("at the %s (after %s)", words.Printable(string(r.At)), words.Count(r.Moment, "event"))
+	}
+	text := fmt.Sprintf("Device %d, %s: %v allocated in %s%s%s\n", r.Device, when, r.Allocated, words.Count(r.Blocks, "block"),
+		sizeIfAny(", pending ", r.Pending), sizeIfAny(", reserved ", r.Reserved))
+	rows := [][]string{{"bytes", "share", "blocks", string(r.By)}}
+	row := func(a Amount, o Owner) {
+		if a.Blocks > 0 {
+			share := fmt.Sprintf("%.1f%%", 100*float64(a.Bytes)/float64(max(r.Allocated, 1)))
+			rows = append(rows, o.rows(a.Bytes.String(), share, strconv.Itoa(a.Blocks))...)
+		}
+	}
+	for _, h := range r.Holders {
+		row(h.Amount, h.Owner)
+	}
+	row(r.Rest, restOwner(r.omitted))
+	row(r.Unknown, r.By.unknownOwner())
+	if len(rows) > 1 {
+		text += "\n" + words.Table("rrrl", rows)
+	}
+	return text + notesText(r.Notes)
+}
+
+// rows returns a row of a table that ends in o's name, and the rows of its stack.
+func (o Owner) rows(cells ...string) [][]string {
+	rows := [][]string{append(cells, words.Shorten(o.Name, 160))}
+	for _, line := range o.context {
+		rows = append(rows, append(make([]string, len(cells)), "  "+line))
+	}
+	return rows
+}
+
+func restOwner(groups int) Owner {
+	if groups == 0 { // in a report that was decoded
+		return Owner{Name: "(the rest)"}
+	}
+	return Owner{Name: fmt.Sprintf("(%d more)", groups)}
+}
+
+func (by Grouping) unknownOwner() Owner {
+	if by == ByLabel {
+		return Owner{Name: "(no label)"}
+	}
+	return Owner{Name: "(no stack)"}
+}

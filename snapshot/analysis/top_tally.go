@@ -1,0 +1,193 @@
+package analysis
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/site"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// Grouping is what the blocks that are summed together have in common.
+type Grouping string
+
+// The groupings. Under the first two, a block that has no stack goes by its label.
+const (
+	BySite  Grouping = "site"  // the innermost frame that is the user's
+	ByStack Grouping = "stack" // all the frames
+	ByLabel Grouping = "label"
+	BySize  Grouping = "size"
+)
+
+// Amount is some blocks, or a change in them.
+type Amount struct {
+	Bytes  device.Size `json:"bytes"`
+	Blocks int         `json:"blocks"`
+}
+
+func (a *Amount) add(b Amount) { a.Bytes, a.Blocks = a.Bytes+b.Bytes, a.Blocks+b.Blocks }
+
+// Owner is what a group of blocks has in common.
+type Owner struct {
+	// Name is for people: the site, the label in brackets, or the size.
+	Name string `json:"name"`
+	// Site is the user's frame, or else the one that says most. It is nil if the group does not go by stacks.
+	Site *Call `json:"site,omitempty"`
+	// Stack is the calls, innermost first, of a group that goes by the whole stack.
+	Stack     []Call      `json:"stack,omitempty"`
+	Label     string      `json:"label,omitempty"`
+	BlockSize device.Size `json:"block_size,omitempty"`
+
+	context []string // lines that tell its stack from others with the same site
+}
+
+// Call is a frame of a stack.
+type Call struct {
+	Function string `json:"function"`
+	File     string `json:"file"`
+	Line     int    `json:"line"`
+}
+
+// groupKey tells groups apart. The zero key is that of the blocks that lack what a grouping goes by.
+type groupKey struct {
+	frames int // counts the distinct sites or stacks from 1
+	label  string
+	size   device.Size
+}
+
+// grouper sorts blocks into groups by what their stacks say, so the blocks may come from several snapshots.
+type grouper struct {
+	by       Grouping
+	skip     site.Skip
+	byStack  map[*trace.Stack]int
+	byText   map[string]int
+	examples []*trace.Stack // the first stack of each groupKey.frames
+}
+
+func checkGrouping(by Grouping, n int) error {
+	if n < 0 {
+		return fmt.Errorf("%w: cannot list %d groups", device.ErrInvalid, n)
+	}
+	if !slices.Contains([]Grouping{"", BySite, ByStack, ByLabel, BySize}, by) {
+		return fmt.Errorf("%w: cannot group by %q: choose site, stack, label or size", device.ErrInvalid, by)
+	}
+	return nil
+}
+
+// newGrouper groups as asked, or by size if no block has what that takes, and then it returns a note.
+func newGrouper(snap *snapshot.Snapshot, by Grouping, skip []string, blocks ...[]*timeline.Block) (g *grouper, notes []string) {
+	g = &grouper{by: by, skip: skip, byStack: map[*trace.Stack]int{}, byText: map[string]int{}, examples: []*trace.Stack{nil}}
+	all := slices.Concat(blocks...)
+	stacks := slices.ContainsFunc(all, func(b *timeline.Block) bool { return b.Stack != nil })
+	labels := slices.ContainsFunc(all, func(b *timeline.Block) bool { return b.Label != "" })
+	switch {
+	case len(all) == 0, by == BySize, by == ByLabel && labels, by != ByLabel && stacks:
+		return g, nil
+	case by == ByLabel:
+		g.by = BySize
+		return g, []string{"no block has a label, so they are grouped by size"}
+	case labels:
+		g.by = ByLabel
+	default:
+		g.by = BySize
+	}
+	return g, []string{fmt.Sprintf("no block has a stack, so they are grouped by %s; %s", g.by, howToRecord(snap, lackStacks))}
+}
+
+func (g *grouper) tally(blocks []*timeline.Block) map[groupKey]Amount {
+	sums := map[groupKey]Amount{}
+	for _, b := range blocks {
+		var key groupKey
+		switch {
+		case g.by == BySize:
+			key.size = b.Size
+		case g.by == ByLabel || b.Stack == nil:
+			key.label = b.Label
+		default:
+			key.frames = g.identify(b.Stack)
+		}
+		sums[key] = Amount{sums[key].Bytes + b.Size, sums[key].Blocks + 1}
+	}
+	return sums
+}
+
+// perProcess matches the parts of a path that differ between two runs of a notebook, or of a compiled model.
+var perProcess = regexp.MustCompile(`ipykernel_\d+|<ipython-input-\d+|<eval_with_key>\.\d+|torchinductor_[^/\\]+`)
+
+func (g *grouper) identify(s *trace.Stack) int {
+	if id, ok := g.byStack[s]; ok {
+		return id
+	}
+	at := g.skip.Index(s)
+	var text []byte
+	for i, f := range s.Frames() {
+		if i == at || g.by == ByStack && !site.Incidental(f) {
+			if strings.Contains(f.File, "ipy") || strings.Contains(f.File, "<eval") || strings.Contains(f.File, "inductor") {
+				f.File = perProcess.ReplaceAllString(f.File, "")
+			}
+			text = fmt.Appendf(text, "%d %s%d %s%d\n", len(f.Function), f.Function, len(f.File), f.File, f.Line)
+		}
+	}
+	id, ok := g.byText[string(text)]
+	if !ok {
+		id, g.examples = len(g.examples), append(g.examples, s)
+		g.byText[string(text)] = id
+	}
+	g.byStack[s] = id
+	return id
+}
+
+// compare orders groups of equal weight: those with stacks as they were first met, the others by label or size.
+func (k groupKey) compare(l groupKey) int {
+	return cmp.Or(cmp.Compare(k.frames, l.frames), cmp.Compare(k.label, l.label), cmp.Compare(l.size, k.size))
+}
+
+// briefCallers is how many of the user's callers are shown, short of the whole stack.
+const briefCallers = 3
+
+func (g *grouper) owner(key groupKey, wholeStack bool) Owner {
+	switch {
+	case g.by == BySize:
+		return Owner{Name: "blocks of " + key.size.String(), BlockSize: key.size}
+	case key.frames == 0:
+		return Owner{Name: site.Name(nil, key.label), Label: key.label}
+	}
+	s := g.examples[key.frames]
+	frames, at := s.Frames(), g.skip.Index(s)
+	o := Owner{Name: site.Describe(frames[at]), Site: &Call{frames[at].Function, frames[at].File, frames[at].Line}}
+	if g.by != ByStack {
+		return o
+	}
+	for _, f := range frames {
+		if o.Stack = append(o.Stack, Call{f.Function, f.File, f.Line}); wholeStack {
+			o.context = append(o.context, site.Describe(f))
+		}
+	}
+	if wholeStack {
+		return o
+	}
+	if callee := site.Callee(s, at); callee >= 0 {
+		o.context = append(o.context, "in "+site.Describe(frames[callee]))
+	}
+	callers := g.skip.Callers(s, at)
+	for _, f := range callers[:min(len(callers), briefCallers)] {
+		o.context = append(o.context, "from "+site.Describe(f))
+	}
+	return o
+}
+
+// blocksIn returns the blocks that are in a state at a moment.
+func blocksIn(t *timeline.Timeline, m timeline.Moment, state snapshot.State) (blocks []*timeline.Block) {
+	for b := range t.Live(m) {
+		if b.State(m) == state {
+			blocks = append(blocks, b)
+		}
+	}
+	return blocks
+}
