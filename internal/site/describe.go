@@ -3,6 +3,7 @@ package site
 import (
 	"cmp"
 	"fmt"
+	"path"
 	"strings"
 
 	"github.com/segalloc/segalloc/internal/words"
@@ -18,7 +19,7 @@ const (
 // Describe formats f for a line of text, as in "forward (torch/nn/modules/linear.py:134)".
 // Long names and paths are shortened. It may hold control characters.
 func Describe(f trace.Frame) string {
-	name, file := words.Shorten(Function(f), maxFunction), shortFile(f.File)
+	name, file := words.Shorten(shortFunction(f), maxFunction), shortFile(f.File)
 	switch {
 	case file == "" || file == unknownFile:
 		return name
@@ -28,8 +29,24 @@ func Describe(f trace.Frame) string {
 	return fmt.Sprintf("%s (%s:%d)", name, file, f.Line)
 }
 
-// Function returns the name of f's function, without the parameters of C++ or the directories of Go. It is never empty.
-func Function(f trace.Frame) string {
+// Qualified returns a name for f's function that other functions are unlikely to have. Those of
+// Go and C++ hold their package or namespace. Python's get their file, as in "linear.py:forward".
+func Qualified(f trace.Frame) string {
+	switch {
+	case isGo(f) && f.Function != "":
+		return f.Function
+	case isNative(f):
+		return shortFunction(f)
+	}
+	dir, file := path.Split(slashed(f.File))
+	if file == "__init__.py" && dir != "" {
+		file = path.Base(dir) + "/" + file
+	}
+	return file + ":" + shortFunction(f)
+}
+
+// shortFunction returns the name of f's function, without the parameters of C++ or the directories of Go. It is never empty.
+func shortFunction(f trace.Frame) string {
 	short := f.Function
 	switch {
 	case isGo(f):

@@ -123,6 +123,17 @@ func Callee(s *trace.Stack, i int) int {
 	return found
 }
 
+// Telling returns the frames of s without the C++ that every allocation goes through. The site is among them.
+func Telling(s *trace.Stack) (frames []trace.Frame) {
+	at := Index(s)
+	for i, f := range s.Frames() {
+		if i == at || !isNative(f) || rankNative(f.Function) >= operator {
+			frames = append(frames, f)
+		}
+	}
+	return frames
+}
+
 // Incidental reports whether f may differ between two runs of the same line. The interpreter's own
 // C frames do, as it specialises hot code, and so do those that have an address and no name.
 func Incidental(f trace.Frame) bool { return isNative(f) && !strings.ContainsAny(f.Function, ":(") }
