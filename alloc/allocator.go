@@ -209,10 +209,6 @@ func (a *Allocator) Free(b Block) error {
 	if n == nil {
 		return a.checkOpen()
 	}
-	var at *trace.Stack
-	if owner := n.heap.alloc; owner.stacks != nil && (owner.debug != nil || owner.events.on()) {
-		at = owner.stacks.Capture()
-	}
 	h, err := a.lockBlock(b)
 	if err != nil {
 		return err
@@ -222,20 +218,28 @@ func (a *Allocator) Free(b Block) error {
 		h.mu.Unlock()
 		return fmt.Errorf("alloc: %w: %v is a slice; free %v", ErrInvalid, b, whole)
 	}
-	if at != nil && n.note.allocatedAt() != nil { // so the note is its own
-		n.note.freed = at
-	}
-	h.revoke(n)
 	if n.uses != nil || !h.direct {
 		return h.freeSlowAndUnlock(n)
 	}
+	h.revoke(n)
 	h.complete(n)
 	h.unlock()
 	return nil
 }
 
-// freeSlowAndUnlock goes on with the free of a revoked block. It needs h.mu, and releases it.
+// freeSlowAndUnlock frees any live block. It needs h.mu, and releases it.
 func (h *heap) freeSlowAndUnlock(n *node) error {
+	a := h.alloc
+	if n.note.allocatedAt() != nil && (a.debug != nil || a.events.on()) { // with a stack, the note is the block's own
+		b := n.block()
+		h.mu.Unlock()
+		at := a.stacks.Capture()
+		if _, err := a.lockBlock(b); err != nil {
+			return err
+		}
+		n.note.freed = at
+	}
+	h.revoke(n)
 	if g := h.stream.capture.Load(); g != nil {
 		g.hold(n) // the captured work may use it
 	}
@@ -255,7 +259,7 @@ func (h *heap) freeSlowAndUnlock(n *node) error {
 		h.releaseUncached()
 	}
 	if suspect != nil {
-		return h.alloc.debug.admit(suspect)
+		return a.debug.admit(suspect)
 	}
 	return nil
 }

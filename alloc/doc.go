@@ -50,7 +50,7 @@
 //
 // "Every lock" means Allocator.mu and each heap.mu. What is written under every
 // lock can be read under any one. Graph.mu, labelTable.mu and recorder.mu come last.
-// A stack is captured before any of them is taken.
+// A stack is captured with none of them held.
 //
 // A timeline's locks are held round event calls, and with neither Allocator.mu nor heap.mu.
 // Those two are never held round a driver call, a wait, a subscriber, a log line or the
