@@ -16,6 +16,7 @@ import (
 	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/device/sim"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/autodump"
 )
 
 // Backend is a kind of device.
@@ -37,7 +38,13 @@ type Memory struct {
 	Hooks *hooks.Hooks
 	// Fallback is why [Auto] chose host memory. It is nil otherwise.
 	Fallback error
+
+	stopDumps func() // nil unless Open made it
 }
+
+// DumpOnVariable is the environment variable that has [Open] turn automatic snapshots on. It
+// lists oom, SIGUSR1 or SIGUSR2, joined by commas. Package snapshot/dump describes them.
+const DumpOnVariable = "SEGALLOC_DUMP_ON"
 
 // Open opens the device with the given index. For settings of the device itself,
 // open it with its own package, and call [alloc.New] and [hooks.New].
@@ -66,6 +73,9 @@ func Open(backend Backend, ordinal int, options ...alloc.Option) (*Memory, error
 		return nil, errors.Join(err, dev.Close())
 	}
 	m.Hooks = hooks.New(m.Allocator)
+	if m.stopDumps, err = autodump.FromEnv(m, DumpOnVariable); err != nil {
+		return nil, errors.Join(err, m.Close())
+	}
 	return m, nil
 }
 
@@ -82,6 +92,9 @@ func (m *Memory) Close() error {
 	final := errors.Is(err, alloc.ErrLeak) || errors.Is(err, alloc.ErrCorrupt) || errors.Is(err, device.ErrFault)
 	if err != nil && (!final || errors.Is(err, alloc.ErrBusy)) {
 		return errors.Join(hooksErr, err)
+	}
+	if m.stopDumps != nil {
+		m.stopDumps()
 	}
 	return errors.Join(hooksErr, err, m.Device().Close())
 }

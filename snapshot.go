@@ -2,12 +2,14 @@ package segalloc
 
 import (
 	"cmp"
+	"fmt"
 	"log/slog"
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -20,6 +22,10 @@ func (m *Memory) hooks() *hooks.Hooks {
 
 // Snapshot returns the allocator's snapshot, with the communicators that hold each segment.
 func (m *Memory) Snapshot() *snapshot.Snapshot { return m.hooks().Snapshot() }
+
+// Dump writes a snapshot to a file, which appears whole or not at all. It is a pickle in PyTorch's
+// schema, or JSON if path ends in .json; a further .gz has it gzipped. For other ways, see package snapshot/dump.
+func (m *Memory) Dump(path string) error { return Devices{m}.Dump(path) }
 
 // ObserveOOM is [alloc.Allocator.ObserveOOM], with the communicators that hold each segment in its snapshots.
 func (m *Memory) ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func()) {
@@ -48,6 +54,15 @@ func (d Devices) Snapshot() *snapshot.Snapshot {
 	slices.SortStableFunc(all.HostSegments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
 	slices.SortStableFunc(all.HostEvents, func(x, y trace.Event) int { return cmp.Compare(x.UnixMicro, y.UnixMicro) })
 	return all
+}
+
+// Dump is [Memory.Dump] with one snapshot of all the devices.
+func (d Devices) Dump(path string) error {
+	snap := d.Snapshot()
+	if len(snap.Devices) == 0 {
+		return fmt.Errorf("segalloc: %w: no device to dump; see Open", alloc.ErrInvalid)
+	}
+	return snapfile.WriteFile(path, snap)
 }
 
 // ObserveOOM is [Memory.ObserveOOM] on each device. A snapshot is of the one that failed.
