@@ -31,6 +31,7 @@ type builder struct {
 	vacant  []uint32
 	slots   uint32
 	notes   []string
+	origins origins
 }
 
 // emptySlot is the slot of every null pointer. It only ever holds the empty block.
@@ -138,6 +139,7 @@ func (b *builder) finish() (*Workload, error) {
 		b.note("the recording begins mid-run; the blocks that were live then (%d) are allocated first", len(b.earlier))
 	}
 	w := &Workload{Ops: slices.Concat(b.earlier, b.ops), Streams: len(b.streams), Slots: int(b.slots), Notes: b.notes}
+	w.origins = b.allOrigins(w.Ops)
 	var live device.Size
 	for _, op := range w.Ops {
 		switch op.Kind {

@@ -48,13 +48,20 @@ func NewPlayer(w *Workload, a *alloc.Allocator) (*Player, error) {
 
 // Pass runs the workload, then frees what is left; the cache stays warm.
 // It resets the allocator's peak statistics first.
-func (p *Player) Pass() (Pass, error) {
+func (p *Player) Pass() (Pass, error) { return p.PassThen(nil) }
+
+// PassThen is Pass with a call to look, unless it is nil, before what is left is freed:
+// at the end of the workload, or with the error of the operation that failed.
+func (p *Player) PassThen(look func(error)) (Pass, error) {
 	p.alloc.ResetPeakStats()
 	before := p.alloc.Stats()
 	start := time.Now()
 	err := p.run()
 	elapsed := time.Since(start)
 	after := p.alloc.Stats()
+	if look != nil {
+		look(err)
+	}
 	for i, b := range p.blocks {
 		if freeErr := p.alloc.Free(b); err == nil {
 			err = freeErr

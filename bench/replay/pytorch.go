@@ -48,6 +48,7 @@ func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 				if err := b.existed(block.Addr, block.Requested, seg.Stream); err != nil {
 					return nil, err
 				}
+				b.creditFinal(&block)
 			}
 		}
 	}
@@ -123,6 +124,7 @@ func addEvents(b *builder, t snapshot.Trace) error {
 		if err != nil {
 			return fmt.Errorf("event %d of device %d: %w", i, t.Device, err)
 		}
+		b.credit(&t.Events[i])
 	}
 	b.noteFailures(failures)
 	if gaps > 0 { // PyTorch's recording can be paused and resumed

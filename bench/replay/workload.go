@@ -45,6 +45,8 @@ type Workload struct {
 	RecordedPeak   device.Size // the most bytes that were reserved; 0 if the recording does not say
 	// Notes says where the replay must differ from what the program did.
 	Notes []string
+
+	origins []origin // one for each of Ops, or none
 }
 
 // BusiestDevice asks for the device with the most events in a recording.

@@ -14,8 +14,7 @@ import (
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
-// Stamp is the layout of the time in a file's name, which is in UTC.
-const Stamp = "20060102T150405Z"
+func stamp() string { return time.Now().UTC().Format("20060102T150405Z") }
 
 var unsafeInName = regexp.MustCompile(`[^\w-]+`)
 
@@ -34,8 +33,19 @@ func FileName(cause string, snap *snapshot.Snapshot, format snapfile.Format) str
 	if snap != nil && len(snap.Devices) == 1 {
 		parts = append(parts, fmt.Sprint("dev", snap.Devices[0].Ordinal))
 	}
-	parts = append(parts, time.Now().UTC().Format(Stamp), fmt.Sprintf("%08x", rand.Uint32()))
+	parts = append(parts, stamp(), fmt.Sprintf("%08x", rand.Uint32()))
 	return strings.Join(parts, "-") + "." + Extension(format)
+}
+
+// FreeName returns a name that no file in the working directory has, for a snapshot
+// fetched from host:port, such as segalloc-node7-6060-20260102T150405Z.pickle.
+func FreeName(host string, format snapfile.Format) string {
+	base := fmt.Sprintf("segalloc-%.100s-%s", strings.Trim(unsafeInName.ReplaceAllString(host, "-"), "-"), stamp())
+	for n, name := 2, base; ; n, name = n+1, fmt.Sprint(base, "-", n) {
+		if _, err := os.Lstat(name + "." + Extension(format)); err != nil {
+			return name + "." + Extension(format)
+		}
+	}
 }
 
 // Extension returns pickle, json, pickle.gz or json.gz.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"runtime"
 	"slices"
@@ -18,12 +19,15 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/topology"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
 type replayFlags struct {
-	backend, policy, limit, conf, nccl string
-	passes, comms, device, traceDevice int
-	json                               bool
+	backend, policy, limit, conf, nccl, out string
+	passes, comms, device, traceDevice      int
+	json                                    bool
 }
 
 func replayCommand() *cobra.Command {
@@ -35,11 +39,15 @@ func replayCommand() *cobra.Command {
 
 FILE is a PyTorch memory snapshot with a trace, or an RMM CSV log, plain or
 gzipped; - is standard input. With no file, a bundled recording of ResNet-50
-training is replayed. Running out of memory exits with status 3.`,
+training is replayed. Running out of memory exits with status 3.
+
+--out writes the allocator's snapshot at the end of the last pass, or when memory
+ran out, with every event of every pass and the recording's stacks and labels.`,
 		Example: `  segalloc replay
   segalloc replay snapshot.pickle --policy torch --limit 8GiB
   segalloc replay snapshot.pickle --policy torch --conf max_split_size_mb:128
-  segalloc replay rmm.csv --passes 3 --comms 2 --json`,
+  segalloc replay rmm.csv --passes 3 --comms 2 --json
+  segalloc replay snapshot.pickle --limit 6GiB --out - | segalloc explain -`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: f.run,
 	}
@@ -50,6 +58,7 @@ training is replayed. Running out of memory exits with status 3.`,
 	flags.StringVar(&f.limit, "limit", "", "the most memory to reserve: bytes, or a size such as 8GiB")
 	flags.IntVar(&f.passes, "passes", 1, "times to run the workload; the cache stays warm")
 	flags.IntVar(&f.comms, "comms", 0, "communicators to keep registered: NCCL on cuda, local ones otherwise")
+	flags.StringVarP(&f.out, "out", "o", "", "write a snapshot to this file: a pickle, or as its .json or .gz says; with -, to standard output, and the report to standard error")
 	flags.BoolVar(&f.json, "json", false, "print JSON")
 	flags.IntVar(&f.device, "device", 0, "the GPU to run on")
 	flags.IntVar(&f.traceDevice, "trace-device", replay.BusiestDevice, "the recorded device to replay; -1 is the one with the most events")
@@ -97,6 +106,9 @@ func (f *replayFlags) options(cmd *cobra.Command) ([]alloc.Option, error) {
 		}
 		options = append(options, alloc.WithLimit(limit))
 	}
+	if f.out != "" {
+		options = append(options, alloc.WithHistory(math.MaxInt))
+	}
 	return options, nil
 }
 
@@ -122,6 +134,9 @@ func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return usageError{err}
 	}
+	if err := f.checkOut(cmd, args); err != nil {
+		return err
+	}
 	name, w, err := f.load(cmd, args)
 	if err != nil {
 		return err
@@ -131,34 +146,63 @@ func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	r := newReplayReport(name, w, m)
-	r.Passes, err = f.play(cmd.Context(), w, m)
+	snap, err := f.play(cmd, w, m, r)
 	if err = errors.Join(err, m.Close()); err != nil {
-		return fmt.Errorf("replaying %s: %w", name, err)
+		err = fmt.Errorf("replaying %s: %w", name, err)
+	}
+	if snap != nil {
+		w.Attribute(snap)
+		if _, saveErr := saveSnapshot(cmd, f.out, snap, snapfile.FormatOf(f.out)); saveErr != nil {
+			return errors.Join(err, saveErr)
+		}
+		if r.Out = f.out; err != nil && f.out != standard {
+			err = fmt.Errorf("%w; the snapshot is in %s", err, words.Printable(f.out))
+		}
+	}
+	if err != nil {
+		return err
 	}
 	stats := m.Hooks.Stats()
 	r.comms, r.Registrations, r.Deregistrations = f.comms, stats.Registrations, stats.Deregistrations
-	return emit(cmd, r, f.json)
+	return emitBeside(cmd, f.out, r, f.json)
 }
 
-// play leaves its streams and communicators for m.Close.
-func (f *replayFlags) play(ctx context.Context, w *replay.Workload, m *segalloc.Memory) ([]replay.Pass, error) {
-	if err := f.attach(ctx, m); err != nil {
+func (f *replayFlags) checkOut(cmd *cobra.Command, args []string) error {
+	if !cmd.Flags().Changed("out") {
+		return nil
+	}
+	if len(args) > 0 && args[0] != standard && f.out != standard && sameFile(args[0], f.out) {
+		return usageError{errors.New("--out would replace the recording: name another file")}
+	}
+	return checkOut(cmd, f.out)
+}
+
+// play adds the passes to r, and returns the snapshot for --out if it gets as far as that.
+// It leaves its streams and communicators for m.Close.
+func (f *replayFlags) play(cmd *cobra.Command, w *replay.Workload, m *segalloc.Memory, r *replayReport) (snap *snapshot.Snapshot, err error) {
+	if err := f.attach(cmd.Context(), m); err != nil {
 		return nil, fmt.Errorf("--comms: %w", err)
 	}
 	player, err := replay.NewPlayer(w, m.Allocator)
 	if err != nil {
 		return nil, err
 	}
+	progress := newProgress(cmd, "replaying "+r.File)
+	defer progress.stop()
 	runtime.GC() // of what reading the file left, so that it is not timed
-	var passes []replay.Pass
 	for i := range f.passes {
-		pass, err := player.Pass()
+		pass, err := player.PassThen(func(err error) {
+			if f.out != "" && (err == nil && i == f.passes-1 || errors.Is(err, alloc.ErrOutOfMemory)) {
+				snap = m.Snapshot()
+			}
+		})
 		if err != nil {
-			return nil, fmt.Errorf("pass %d: %w", i+1, err)
+			return snap, fmt.Errorf("pass %d: %w", i+1, err)
 		}
-		passes = append(passes, pass)
+		r.Passes = append(r.Passes, pass)
+		progress.update(int64(i+1), int64(f.passes))
 	}
-	return passes, nil
+	return snap, nil
 }
 
 // attach makes communicators of one rank each, which have nobody to pair segments with.

@@ -7,6 +7,7 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/bench/replay"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 type replayReport struct {
@@ -19,6 +20,7 @@ type replayReport struct {
 	Registrations   int64         `json:"registrations"`
 	Deregistrations int64         `json:"deregistrations"`
 	Passes          []replay.Pass `json:"passes"`
+	Out             string        `json:"out,omitempty"`
 	Notes           []string      `json:"notes,omitempty"`
 
 	deviceName string
@@ -49,7 +51,7 @@ func (r *replayReport) efficiency(reserved device.Size) string {
 
 func (r *replayReport) String() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "workload  %s: %d operations, %v requested at the peak\n", r.File, r.Ops, r.PeakRequested)
+	fmt.Fprintf(&b, "workload  %s: %d operations, %v requested at the peak\n", words.Printable(r.File), r.Ops, r.PeakRequested)
 	fmt.Fprintf(&b, "back end  %s (%s)\n", r.Backend, r.deviceName)
 	fmt.Fprintf(&b, "policy    %s\n", r.Policy)
 	if r.comms > 0 {
@@ -75,6 +77,9 @@ func (r *replayReport) String() string {
 		fmt.Fprintf(&b, "\n%v (%.1f%%) less than recorded.\n", saved, percent)
 	default:
 		fmt.Fprintf(&b, "\n%v (%.1f%%) more than recorded.\n", -saved, -percent)
+	}
+	if r.Out != "" && r.Out != standard {
+		fmt.Fprintf(&b, "The snapshot is in %s; ns/op includes recording it.\n", words.Printable(r.Out))
 	}
 	for _, note := range r.Notes {
 		fmt.Fprintf(&b, "Note: %s.\n", note)

@@ -1,0 +1,118 @@
+package replay
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// origin is what a recording says of where an operation came from.
+type origin struct {
+	stack *trace.Stack
+	label string
+}
+
+// origins is what a builder collects of them.
+type origins struct {
+	ops   []origin          // beside the builder's
+	final map[uint32]origin // of the blocks that are live at the end, by slot
+}
+
+// credit gives the operations that b has gained since the last call to an event.
+func (b *builder) credit(e *trace.Event) {
+	o := origin{e.Stack, e.Label}
+	if e.Action != trace.Alloc && e.Pool == "" { // PyTorch's frees have the label of the moment, and ours the block's
+		o.label = ""
+	}
+	for len(b.origins.ops) < len(b.ops) {
+		b.origins.ops = append(b.origins.ops, o)
+	}
+}
+
+// creditFinal takes what the snapshot says of a live block, which may be more than its event does.
+func (b *builder) creditFinal(block *snapshot.Block) {
+	if op, ok := b.live[block.Addr]; ok && (block.Stack != nil || block.Label != "") {
+		if b.origins.final == nil {
+			b.origins.final = map[uint32]origin{}
+		}
+		b.origins.final[op.Slot] = origin{block.Stack, block.Label}
+	}
+}
+
+// allOrigins returns one for each of ops, the finished list, or nil if the recording gives none.
+func (b *builder) allOrigins(ops []Op) []origin {
+	if b.origins.final == nil && !slices.ContainsFunc(b.origins.ops, func(o origin) bool { return o != origin{} }) {
+		return nil
+	}
+	all, later := make([]origin, len(ops)), make([]origin, b.slots) // the latter is what was said of a slot's block after its allocation
+	copy(all[len(b.earlier):], b.origins.ops)
+	for slot, o := range b.origins.final {
+		later[slot] = o
+	}
+	for i, op := range slices.Backward(ops) {
+		switch o := later[op.Slot]; op.Kind {
+		case Alloc:
+			all[i] = origin{cmp.Or(o.stack, all[i].stack), cmp.Or(o.label, all[i].label)}
+		case Free:
+			later[op.Slot] = origin{label: all[i].label}
+		case EmptyCache:
+		}
+	}
+	return all
+}
+
+// Attribute gives the events, segments and blocks in a snapshot of a replay of w the stacks and
+// labels that the recording has for them. The allocator must have done nothing but passes of w,
+// and its history must be whole; if events were dropped, snap is left as it is.
+func (w *Workload) Attribute(snap *snapshot.Snapshot) {
+	if w == nil || snap == nil || len(w.origins) != len(w.Ops) || len(snap.Traces) != 1 || snap.Traces[0].Dropped > 0 {
+		return
+	}
+	var calls []int // the operations that have events
+	for i, op := range w.Ops {
+		if op.Size > 0 {
+			calls = append(calls, i)
+		}
+	}
+	if len(calls) == 0 {
+		return
+	}
+	blocks, frees, segments := map[device.Ptr]origin{}, map[device.Ptr]origin{}, map[device.Ptr]*trace.Stack{}
+	done := 0
+	for i := range snap.Traces[0].Events {
+		e, next := &snap.Traces[0].Events[i], calls[done%len(calls)]
+		var o origin
+		switch e.Action {
+		case trace.Alloc:
+			o, done = w.origins[next], done+1
+			blocks[e.Addr] = o
+		case trace.FreeRequested:
+			if w.Ops[next].Kind == Free { // otherwise it is the player's, between passes
+				o, done = w.origins[next], done+1
+			}
+			o.label = blocks[e.Addr].label // the events of our frees have the block's
+			frees[e.Addr] = o
+		case trace.FreeCompleted:
+			o = frees[e.Addr]
+		case trace.SegmentAlloc:
+			o.stack = w.origins[next].stack
+			segments[e.Addr] = o.stack
+		case trace.OOM:
+			o = w.origins[next]
+		default:
+		}
+		e.Stack, e.Label = o.stack, o.label
+	}
+	for i := range snap.Segments {
+		seg := &snap.Segments[i]
+		seg.Stack = segments[seg.Addr]
+		for j := range seg.Blocks {
+			if b := &seg.Blocks[j]; b.State != snapshot.Inactive {
+				b.Stack, b.Label = blocks[b.Addr].stack, blocks[b.Addr].label
+			}
+		}
+	}
+}

@@ -1,0 +1,41 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/segalloc/segalloc/internal/atomicfile"
+	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/snapfile"
+)
+
+// checkOut finds out before the work whether --out can take a snapshot.
+func checkOut(cmd *cobra.Command, path string) error {
+	switch {
+	case path == "":
+		return usageError{errors.New("--out: name a file, or - for standard output")}
+	case path != standard:
+		if err := atomicfile.Check(path); err != nil {
+			return fmt.Errorf("cannot write %s: %w", words.Printable(path), err)
+		}
+	case isTerminal(cmd.OutOrStdout()):
+		return usageError{errors.New("--out -: standard output is a terminal; pipe the snapshot into a command, or name a file")}
+	}
+	return nil
+}
+
+func saveSnapshot(cmd *cobra.Command, path string, snap *snapshot.Snapshot, format snapfile.Format) (bytes int64, err error) {
+	return writeOutput(cmd, path, func(w io.Writer) error { return snapfile.Write(w, snap, format) })
+}
+
+// emitBeside is emit for a command that has written a snapshot to path. If that was standard output, the report goes to standard error.
+func emitBeside(cmd *cobra.Command, path string, r report, asJSON bool) error {
+	if path == standard {
+		cmd.SetOut(cmd.ErrOrStderr())
+	}
+	return emit(cmd, r, asJSON)
+}
