@@ -20,6 +20,16 @@ func (t *Timeline) Live(m Moment) iter.Seq[*Block] {
 	}
 }
 
+// Born yields the blocks that were allocated from one moment to another, both included, oldest first.
+func (t *Timeline) Born(from, to Moment) iter.Seq[*Block] {
+	return func(yield func(*Block) bool) {
+		i, _ := slices.BinarySearchFunc(t.Blocks, from, func(b Block, m Moment) int { return cmp.Compare(b.From, m) })
+		for i < len(t.Blocks) && t.Blocks[i].From <= to && yield(&t.Blocks[i]) {
+			i++
+		}
+	}
+}
+
 // At returns the segments at a moment, by address, with blocks that tile them.
 // Blocks that lie in no segment are left out. The result must not be changed.
 func (t *Timeline) At(m Moment) []snapshot.Segment {

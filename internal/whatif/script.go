@@ -26,7 +26,7 @@ type Plan struct {
 	End timeline.Moment
 	// Request, if not nil, is made there.
 	Request *Request
-	// Pools is the named pools of a segalloc run.
+	// Pools is those of a segalloc run, the default pool first. One with no Policy takes the setup's.
 	Pools []snapshot.Pool
 	// Limit is the one that the recording ran under, and 0 if it is not known.
 	Limit device.Size
@@ -79,6 +79,9 @@ type Script struct {
 // NewScript returns the calls in t. The blocks that were live when the trace began are allocated first.
 func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 	s := &Script{streams: map[device.StreamID]uint16{0: 0}, pools: []snapshot.Pool{{}}, Fixed: fixedPools(t)}
+	if len(p.Pools) > 0 {
+		s.pools[0].Limit = p.Pools[0].Limit
+	}
 	last := p.End
 	if p.Request != nil {
 		last = t.AttemptBefore(p.End) // what the allocator did for the request is not the program's doing

@@ -30,6 +30,7 @@ func newSimulated(s *Script, setup Setup, limit Limit) (*simulated, error) {
 		return nil, errors.Join(err, dev.Close())
 	}
 	m := &simulated{a, []*alloc.Stream{a.DefaultStream()}, []*alloc.Pool{a.DefaultPool()}, make([]alloc.Block, s.slots)}
+	err = a.DefaultPool().SetLimit(max(s.pools[0].Limit, 0))
 	for len(m.streams) < len(s.streams) && err == nil {
 		var stream *alloc.Stream
 		stream, err = a.NewStream()

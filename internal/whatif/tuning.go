@@ -3,6 +3,7 @@ package whatif
 import (
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/segalloc/segalloc/alloc"
@@ -73,6 +74,12 @@ func (t Tuning) value(key string) string {
 
 // Expandable reports whether expandable segments are on.
 func (t Tuning) Expandable() bool { return t.value(KeyExpandable) == "True" }
+
+// Fraction returns the part of the device that the settings cap the allocator at, and 0 if they do not.
+func (t Tuning) Fraction() float64 {
+	f, _ := strconv.ParseFloat(t.value("per_process_memory_fraction"), 64) // it is absent or sound
+	return f
+}
 
 // Modelled reports whether a replay follows all of t. The model of expandable segments takes only their page size.
 func (t Tuning) Modelled() bool {

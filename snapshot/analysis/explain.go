@@ -2,28 +2,193 @@ package analysis
 
 import (
 	"context"
+	"fmt"
+	"slices"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/site"
 	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/whatif"
+	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // ExplainOptions are the choices for [Explain].
 type ExplainOptions struct {
 	// Device is an ordinal, or AnyDevice for the one that failed, or else the busiest.
 	Device int
-	// Limit is the most that may be reserved. If it is 0, it is taken from the snapshot.
+	// Limit is the most that may be reserved. If it is 0, it is inferred from the snapshot.
 	Limit device.Size
-	// Progress, if not nil, is told how many of the replays are done.
+	// Request, if not 0, is the size of a request that failed just after the snapshot's
+	// last state. It is for files that do not record the failure themselves.
+	Request device.Size
+	// Progress, if not nil, is told how many of the replays are done. Its calls do not overlap.
 	Progress func(done, total int)
 }
 
-// Explain finds out why a device ran out of memory, or what wastes it.
+// mostBytes is beyond any device, and keeps sums from overflowing.
+const mostBytes = 1 << 56
+
+// inquiry is an explanation being made.
+type inquiry struct {
+	*Explanation
+	snap *snapshot.Snapshot
+	t    *timeline.Timeline
+	own  snapshot.Device // zero unless the snapshot is segalloc's
+
+	policy alloc.Policy  // as recorded
+	tuning whatif.Tuning // as recorded
+
+	at      timeline.Moment // what the findings describe
+	request *whatif.Request // nil if none failed
+	bounds  bounds          // on the limit that it failed under
+}
+
+// Explain finds out why a device ran out of memory, or what wastes it. It then replays the
+// trace, with the request that failed, under other settings, to see what would have fitted.
 func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*Explanation, error) {
+	if err := checkDevice(snap, o.Device); err != nil {
+		return nil, err
+	}
+	if ctx == nil || min(o.Limit, o.Request) < 0 || max(o.Limit, o.Request) > mostBytes {
+		return nil, fmt.Errorf("%w: no context, or a limit or request that no device has", device.ErrInvalid)
+	}
 	if o.Device == AnyDevice {
 		o.Device = timeline.Main(snap)
 	}
-	t := timeline.New(snap, o.Device)
-	now := t.Now()
-	return &Explanation{Device: o.Device, Moment: int(now), Reserved: t.Reserved[now], Allocated: t.Allocated[now], Notes: t.Notes}, ctx.Err()
+	q := &inquiry{Explanation: &Explanation{Device: o.Device, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
+	q.t = timeline.New(snap, o.Device)
+	q.readSettings()
+	q.findFailure(o.Request)
+	q.Moment, q.Reserved, q.Allocated = int(q.at), q.t.Reserved[q.at], q.t.Allocated[q.at]
+	q.Pending = q.t.Active[q.at] - q.Allocated
+	q.findLimit(o.Limit)
+	q.diagnose()
+	if err := q.runTrials(ctx, o.Progress); err != nil {
+		return nil, err
+	}
+	q.advise()
+	q.summarise()
+	q.noteGaps()
+	return q.Explanation, nil
+}
+
+func (q *inquiry) note(format string, args ...any) {
+	q.Notes = append(q.Notes, fmt.Sprintf(format, args...))
+}
+
+func (q *inquiry) from(source snapshot.Source) bool { return q.snap.Source == source }
+
+// knowsSegments is false for a trace alone, which does not say what was reserved.
+func (q *inquiry) knowsSegments() bool {
+	return len(q.t.Spans) > 0 || len(q.t.Blocks) == 0 && !q.from(snapshot.RMM)
+}
+
+func (q *inquiry) readSettings() {
+	var whole bool
+	if q.tuning, whole = whatif.ParseTuning(q.snap.Settings); !whole {
+		q.note("of the recorded settings %q, only %q are understood", words.Shorten(q.snap.Settings, 200), q.tuning)
+	}
+	q.policy = alloc.Torch
+	// The string is only the last that was given, and an earlier one may have turned these on.
+	if !q.tuning.Expandable() && slices.ContainsFunc(q.t.Spans, func(s timeline.Span) bool { return s.Expandable }) {
+		q.tuning = q.tuning.With(whatif.KeyExpandable, "True")
+	}
+	if !q.from(snapshot.Segalloc) {
+		return
+	}
+	if i := slices.IndexFunc(q.snap.Devices, func(d snapshot.Device) bool { return d.Ordinal == q.Device }); i >= 0 {
+		q.own = q.snap.Devices[i]
+	}
+	if q.policy = alloc.Lean; len(q.own.Pools) > 0 {
+		if p, err := alloc.ParsePolicy(q.own.Pools[0].Policy); err == nil {
+			q.policy = p
+		}
+	}
+	q.tuning = q.tuning.Without(whatif.KeyExpandable, keyPolicy)
+}
+
+// findFailure chooses the moment to look at: the last failure, or else the fullest of those with the most reserved.
+func (q *inquiry) findFailure(supposed device.Size) {
+	t := q.t
+	switch {
+	case supposed > 0:
+		q.at = t.Now()
+		q.Failure = &Failure{Event: -1, Requested: supposed, Stream: q.workingStream()}
+		q.request = &whatif.Request{Size: supposed, Stream: q.Failure.Stream}
+	case len(t.Failures) > 0:
+		i := t.Failures[len(t.Failures)-1]
+		e := &t.Events[i]
+		q.at = timeline.Moment(i)
+		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: e.DeviceFree, Site: site.Name(e.Stack, e.Label)}
+		q.request = &whatif.Request{Size: q.Failure.Requested, Stream: e.Stream, Pool: q.poolOfFailure(e)}
+		if len(t.Failures) > 1 {
+			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
+		}
+		if after := len(slices.Collect(t.Born(q.at+1, t.Now()-1))); after > 0 {
+			q.note("the program made %s after the failure, so it may have handled it", words.Count(after, "allocation"))
+		}
+	case !t.HasTrace():
+		q.at = t.Now()
+	default:
+		for m := range t.Now() + 1 {
+			if t.Reserved[m] > t.Reserved[q.at] || t.Reserved[m] == t.Reserved[q.at] && t.Allocated[m] > t.Allocated[q.at] {
+				q.at = m
+			}
+		}
+	}
+}
+
+// poolOfFailure goes by the stream's last block if the event names no pool: a capture allocates in its graph's.
+func (q *inquiry) poolOfFailure(e *trace.Event) timeline.Pool {
+	pool := timeline.PoolOfEvent(e)
+	if !pool.IsDefault() || e.Pool != "" || e.Stream == 0 {
+		return pool
+	}
+	for b := range q.t.Born(1, q.at) {
+		if b.Stream == e.Stream {
+			pool = b.Pool
+		}
+	}
+	return pool
+}
+
+// workingStream returns the stream of the last allocation, or without a trace the one with the most in use.
+func (q *inquiry) workingStream() (stream device.StreamID) {
+	traced := false
+	for b := range q.t.Born(1, min(q.at, q.t.Now()-1)) {
+		stream, traced = b.Stream, true
+	}
+	if traced {
+		return stream
+	}
+	inUse := map[device.StreamID]device.Size{}
+	for b := range q.t.Live(q.at) {
+		if inUse[b.Stream] += b.Size; inUse[b.Stream] > inUse[stream] {
+			stream = b.Stream
+		}
+	}
+	return stream
+}
+
+// noteGaps says what the file lacks, and how to record it.
+func (q *inquiry) noteGaps() {
+	t := q.t
+	q.Notes = append(q.Notes, t.Notes...)
+	if !t.HasTrace() {
+		q.note("the file has no trace of allocations, so nothing was replayed; %s", howToRecord(q.snap, lackTrace))
+		if q.Failure == nil && len(t.Blocks) > 0 {
+			q.note("if a request failed, give its size with --request")
+		}
+	} else if t.Active[0] > 0 {
+		q.note("the trace begins mid-run, with %v in use; the replays start with those blocks packed together", t.Active[0])
+	}
+	if len(t.Blocks) > 0 && !t.HasStacks() {
+		q.note("the blocks have no stacks; %s", howToRecord(q.snap, lackStacks))
+	}
+	if others := timeline.Devices(q.snap); len(others) > 1 {
+		q.note("this is device %d of %v; --device chooses another", q.Device, others)
+	}
 }

@@ -1,6 +1,10 @@
 package analysis
 
-import "github.com/segalloc/segalloc/device"
+import (
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+)
 
 // Explanation says why one device ran out of memory, or what wastes it, and what would help.
 type Explanation struct {
@@ -17,7 +21,9 @@ type Explanation struct {
 	Allocated device.Size `json:"allocated_bytes"`
 	Pending   device.Size `json:"pending_bytes"`
 	// Limit is the most that could be reserved, and 0 if nothing says. LimitBasis says how it is known.
+	// If only a range is known, Limit is its lower end, and the limit was under LimitBelow.
 	Limit      device.Size `json:"limit_bytes"`
+	LimitBelow device.Size `json:"limit_below_bytes,omitempty"`
 	LimitBasis string      `json:"limit_basis,omitempty"`
 
 	Findings []Finding `json:"findings"` // the main cause first; none if nothing is wrong
@@ -26,9 +32,15 @@ type Explanation struct {
 	Notes    []string  `json:"notes,omitempty"`
 }
 
+// Sound reports whether nothing is wrong: no request failed or would under the limit, and there is no finding.
+func (e *Explanation) Sound() bool {
+	return e != nil && e.Failure == nil && len(e.Findings) == 0 &&
+		!slices.ContainsFunc(e.Trials, func(t Trial) bool { return t.AsRecorded && !t.Fits })
+}
+
 // Failure is a request that found no memory.
 type Failure struct {
-	Event      int             `json:"event"` // its index in the trace
+	Event      int             `json:"event"` // its index in the trace; -1 for [ExplainOptions.Request]
 	Requested  device.Size     `json:"requested_bytes"`
 	Stream     device.StreamID `json:"stream"`
 	DeviceFree device.Size     `json:"device_free_bytes"`
@@ -46,6 +58,8 @@ const (
 	PendingFrees Cause = "pending-frees" // freed blocks wait for other streams
 	PrivatePools Cause = "private-pools" // pools hold cache that nothing else can use
 	Growth       Cause = "growth"        // live memory rises from step to step
+	Idle         Cause = "idle"          // whole segments are cached, and serve no request
+	Outside      Cause = "outside"       // other processes or libraries have the memory
 )
 
 // Finding is one cause.
@@ -78,6 +92,9 @@ type Trial struct {
 	AsRecorded   bool        `json:"as_recorded"`
 	Fits         bool        `json:"fits"`
 	PeakReserved device.Size `json:"peak_reserved_bytes"` // up to the failure, if it does not fit
+	// Needs is the lowest limit, to 1%, under which it was seen to fit. It is 0 if there
+	// is no limit, or if it fits under none that the program can have had.
+	Needs device.Size `json:"needs_bytes,omitempty"`
 }
 
 // Advice is something to try.

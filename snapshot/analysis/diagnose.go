@@ -1,0 +1,97 @@
+package analysis
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// Thresholds, as the parts of a whole.
+const (
+	// A device is really full if the live blocks and the request leave less than this part of
+	// the limit. No allocator wastes less for long, so a better placement would only put the failure off.
+	fullWithin = 50
+	// Beside a failure, a lesser cause is listed if it accounts for this part of what was missing.
+	partOfShortfall = 4
+	// Without a failure, a cause is listed if it accounts for this part of what is reserved, and for leastWaste.
+	partOfReserved = 5
+	leastWaste     = 64 * device.MiB
+	// Up to this part of a device is taken for what any process needs, and blamed on nobody.
+	partForContext = 64
+)
+
+// diagnose fills in the findings.
+func (q *inquiry) diagnose() {
+	s := q.survey()
+	wastes := []Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}
+	if q.request != nil || q.t.HasTrace() { // a single moment cannot show that a cache is of no use
+		wastes = append(wastes, q.idle(s))
+	}
+	least := max(s.reserved/partOfReserved, leastWaste)
+	full := false
+	if q.request != nil {
+		wastes = append(wastes, q.outside())
+		if full = q.isFull(s); !full || q.mayNotBeFull(s) {
+			least = q.shortfall(s) / partOfShortfall
+		}
+	}
+	slices.SortStableFunc(wastes, func(x, y Finding) int { return cmp.Compare(y.Bytes, x.Bytes) })
+	for i, f := range wastes {
+		main := i == 0 && q.request != nil && (!full || q.mayNotBeFull(s))
+		if f.Bytes > 0 && (main || f.Bytes >= least) {
+			q.Findings = append(q.Findings, f)
+		}
+	}
+	q.placeFull(s, full)
+	if growth := q.growth(); growth.Bytes > 0 {
+		at := len(q.Findings)
+		if q.request == nil || at == 0 || q.Findings[0].Cause == Full && growth.Bytes >= s.allocated+q.request.Size-q.bounds.low {
+			at = 0
+		}
+		q.Findings = slices.Insert(q.Findings, at, growth)
+	}
+}
+
+// placeFull puts the finding that memory was really full where it belongs, if anywhere.
+func (q *inquiry) placeFull(s *survey, full bool) {
+	at := 0
+	switch {
+	case q.request == nil:
+		if q.Limit == 0 || q.t.Allocated[q.t.Peak] <= q.Limit {
+			return
+		}
+	case !full:
+		return
+	case len(q.Findings) > 0 && q.Findings[0].Cause == Outside && q.Findings[0].Bytes >= q.shortfall(s):
+		at = 1
+	case q.mayNotBeFull(s) && 2*(s.allocated+q.request.Size) < q.bounds.low+q.bounds.high:
+		at = min(1, len(q.Findings)) // most of the limits that it may have had leave room
+	}
+	q.Findings = slices.Insert(q.Findings, at, q.full(s))
+}
+
+// shortfall returns the bytes that, had they been to hand, would have served the request.
+// Those that could have held the block itself need not add up to a segment.
+func (q *inquiry) shortfall(s *survey) device.Size {
+	if q.bounds.high == 0 {
+		return q.request.Size
+	}
+	return max(min(s.reserved+q.segment()-q.bounds.low, q.request.Size), 1)
+}
+
+func tooMuch(need, limit device.Size) bool { return need > limit-limit/fullWithin }
+
+// isFull goes by the lowest limit that the run may have had.
+func (q *inquiry) isFull(s *survey) bool {
+	need := s.allocated + q.request.Size
+	if q.bounds.high == 0 { // nothing is known, but for what has fitted before
+		return need > slices.Max(q.t.Allocated[:q.at+1])
+	}
+	return tooMuch(need, q.bounds.low) || q.knowsSegments() && s.waste() < q.shortfall(s)
+}
+
+// mayNotBeFull reports whether the highest limit that the run may have had leaves room.
+func (q *inquiry) mayNotBeFull(s *survey) bool {
+	return q.bounds.low < q.bounds.high && !tooMuch(s.allocated+q.request.Size, q.bounds.high)
+}

@@ -1,0 +1,142 @@
+package analysis
+
+import (
+	"fmt"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/words"
+)
+
+const proseWidth = 100
+
+// prose writes text in lines that fit, the first after lead and the others indented as far.
+func prose(b *strings.Builder, lead, text string) {
+	indent := utf8.RuneCountInString(lead)
+	b.WriteString(lead)
+	column := indent
+	for i, word := range strings.Split(words.Printable(text), " ") {
+		width := utf8.RuneCountInString(word)
+		if i > 0 && column+1+width > proseWidth && !isUnit(word) {
+			b.WriteString("\n" + strings.Repeat(" ", indent))
+			column = indent
+		} else if i > 0 {
+			b.WriteByte(' ')
+			column++
+		}
+		b.WriteString(word)
+		column += width
+	}
+	b.WriteByte('\n')
+}
+
+// isUnit keeps a size in one line.
+func isUnit(word string) bool {
+	word = strings.TrimRight(word, ".,:;)")
+	return word == "B" || len(word) == len("MiB") && strings.HasSuffix(word, "iB")
+}
+
+// String returns the explanation for people.
+func (e *Explanation) String() string {
+	if e == nil {
+		return ""
+	}
+	var b strings.Builder
+	prose(&b, "", e.Summary)
+	b.WriteByte('\n')
+	e.writeFigures(&b)
+	for _, f := range e.Findings {
+		fmt.Fprintf(&b, "\n%s: %v\n", capital(words.Printable(f.Cause.title())), f.Bytes)
+		prose(&b, "  ", f.Message)
+		for _, line := range f.Details {
+			fmt.Fprintf(&b, "    %s\n", words.Printable(line))
+		}
+	}
+	e.writeTrials(&b)
+	if len(e.Advice) > 0 {
+		b.WriteString("\nWhat to try\n")
+	}
+	for _, a := range e.Advice {
+		lead := "  inferred  "
+		if a.Replayed {
+			lead = "  replayed  "
+		}
+		if prose(&b, lead, a.Message); a.Setting != "" {
+			fmt.Fprintf(&b, "%*s%s\n", len(lead)+2, "", words.Printable(a.Setting))
+		}
+	}
+	if len(e.Notes) > 0 {
+		b.WriteByte('\n')
+	}
+	for _, note := range e.Notes {
+		prose(&b, "Note: ", note+".")
+	}
+	return b.String()
+}
+
+func capital(text string) string {
+	if text == "" {
+		return ""
+	}
+	_, n := utf8.DecodeRuneInString(text)
+	return strings.ToUpper(text[:n]) + text[n:]
+}
+
+func (e *Explanation) writeFigures(b *strings.Builder) {
+	memory := fmt.Sprintf("%v live", e.Allocated)
+	if e.Pending > 0 {
+		memory += fmt.Sprintf(", %v in pending frees", e.Pending)
+	}
+	if e.Reserved > 0 {
+		memory = fmt.Sprintf("%v reserved: %s, %v cached", e.Reserved, memory, max(e.Reserved-e.Allocated-e.Pending, 0))
+	}
+	fmt.Fprintf(b, "device %-3d%s\n", e.Device, memory)
+	if f := e.Failure; f != nil {
+		fmt.Fprintf(b, "request   %v on stream %#x%s\n", f.Requested, f.Stream, words.Printable(comingFrom(f.Site)))
+	}
+	if e.LimitBelow > 0 {
+		prose(b, "limit     ", fmt.Sprintf("from %v to %v (%s)", e.Limit, e.LimitBelow, e.LimitBasis))
+	} else if e.Limit > 0 {
+		prose(b, "limit     ", fmt.Sprintf("%v (%s)", e.Limit, e.LimitBasis))
+	}
+}
+
+func (e *Explanation) writeTrials(b *strings.Builder) {
+	if len(e.Trials) == 0 {
+		return
+	}
+	b.WriteString("\nReplayed")
+	if e.Failure != nil {
+		b.WriteString(" with the request that failed,")
+	}
+	if e.Limit > 0 {
+		fmt.Fprintf(b, " under a limit of %v\n", e.Limit)
+	} else {
+		b.WriteString(" with no limit\n")
+	}
+	names, width := make([]string, len(e.Trials)), 0
+	for i, t := range e.Trials {
+		if names[i] = words.Printable(t.Name); t.AsRecorded {
+			names[i] += " (as recorded)"
+		}
+		width = max(width, len(names[i]))
+	}
+	for i, t := range e.Trials {
+		fmt.Fprintf(b, "  %-*s  %s\n", width, names[i], t.outcome(e.Limit))
+	}
+}
+
+func (t Trial) outcome(limit device.Size) string {
+	switch {
+	case t.Fits && t.Needs > 0:
+		return fmt.Sprintf("fits, and needs %v", t.Needs)
+	case t.Fits && limit > 0:
+		return fmt.Sprintf("fits, and reserves %v", t.PeakReserved)
+	case t.Fits:
+		return fmt.Sprintf("reserves %v", t.PeakReserved)
+	case t.Needs > 0:
+		return fmt.Sprintf("runs out; needs %v", t.Needs)
+	}
+	return "runs out"
+}

@@ -1,0 +1,233 @@
+package analysis
+
+import (
+	"cmp"
+	"fmt"
+	"iter"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/site"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/whatif"
+	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+const (
+	mostDetails    = 6  // lines of a finding
+	mostCulprits   = 32 // blocks of a finding
+	mostPerSegment = 4  // of those, from one segment
+)
+
+func (q *inquiry) full(s *survey) Finding {
+	at := q.at
+	f := Finding{Cause: Full, Bytes: s.allocated}
+	switch limit := q.bounds.low; {
+	case q.request == nil:
+		at, f.Bytes = q.t.Peak, q.t.Allocated[q.t.Peak]
+		f.Message = fmt.Sprintf("Live blocks alone reach %v, which is %v more than the limit.", f.Bytes, f.Bytes-q.Limit)
+	case q.bounds.high == 0:
+		f.Message = fmt.Sprintf("With the request, live blocks would have come to %v, more than ever before.", f.Bytes+q.request.Size)
+	case q.mayNotBeFull(s):
+		f.Message = fmt.Sprintf("Live blocks and the request come to %v. If the limit was under that, no placement would have fitted them.", f.Bytes+q.request.Size)
+	case f.Bytes+q.request.Size > limit:
+		f.Message = fmt.Sprintf("Live blocks hold %v, and with the request would pass the limit by %s, however they were placed.",
+			f.Bytes, q.upTo(f.Bytes+q.request.Size-limit))
+	default:
+		f.Message = fmt.Sprintf("Live blocks hold %v, and with the request would leave only %v of the limit.", f.Bytes, limit-f.Bytes-q.request.Size)
+	}
+	f.Details = bySite(func(yield func(*timeline.Block) bool) {
+		for b := range q.t.Live(at) {
+			if b.State(at) == snapshot.Allocated && (!q.bounds.pool || b.Pool == s.pool) && !yield(b) {
+				return
+			}
+		}
+	})
+	return f
+}
+
+// upTo words an excess over the lowest limit that the run may have had.
+func (q *inquiry) upTo(excess device.Size) string {
+	if q.bounds.low < q.bounds.high {
+		return "up to " + excess.String()
+	}
+	return excess.String()
+}
+
+func (q *inquiry) pinned(s *survey) Finding {
+	f := Finding{Cause: Pinned, Bytes: total(s.pinned), Blocks: pinning(s.pinned)}
+	var blocks int
+	var live device.Size
+	for _, seg := range s.pinned {
+		for _, b := range seg.Blocks {
+			if b.State == snapshot.Allocated {
+				blocks, live = blocks+1, live+b.Size
+			}
+		}
+	}
+	f.Message = fmt.Sprintf("%v is free in %s that cannot be given back, because of %s (%v) in them. The largest free piece is %v.",
+		f.Bytes, words.Count(len(s.pinned), "segment"), words.Count(blocks, "live block"), live, s.largest)
+	if q.request != nil && s.largest >= q.request.Size && q.tuning.Has(whatif.KeyMaxSplit) {
+		f.Message += " It is large enough, but max_split_size_mb keeps it for requests of its own size."
+	}
+	f.Details = describeCulprits(f.Blocks)
+	return f
+}
+
+// pinning names the live blocks that are no more than three times the free space
+// in their segments, from the segments with the most of it.
+func pinning(shares []share) (named []Culprit) {
+	for _, seg := range slices.SortedStableFunc(slices.Values(shares), func(x, y share) int { return cmp.Compare(y.free, x.free) }) {
+		most := min(len(named)+mostPerSegment, mostCulprits)
+		for _, b := range seg.Blocks {
+			if b.State == snapshot.Allocated && b.Size/3 <= seg.free && len(named) < most {
+				named = append(named, Culprit{b.Addr, b.Size, seg.Addr, seg.Size, site.Name(b.Stack, b.Label)})
+			}
+		}
+	}
+	return named
+}
+
+func describeCulprits(blocks []Culprit) (lines []string) {
+	for _, b := range blocks[:min(len(blocks), mostDetails)] {
+		lines = append(lines, fmt.Sprintf("%v at %v pins a segment of %v%s", b.Size, b.Addr, b.SegmentSize, comingFrom(b.Site)))
+	}
+	return lines
+}
+
+func comingFrom(site string) string {
+	if site == "" {
+		return ""
+	}
+	return ", from " + site
+}
+
+func (q *inquiry) stranded(s *survey) Finding {
+	f := Finding{Cause: Stranded, Bytes: total(s.stranded), Blocks: pinning(s.stranded)}
+	streams := tally(s.stranded, func(seg share) (device.StreamID, device.Size) { return seg.Stream, seg.free })
+	f.Message = fmt.Sprintf("%v is cached on %s. Cache serves only its own stream, and the work is on stream %#x.",
+		f.Bytes, words.Count(len(streams), "other stream"), s.stream)
+	if len(f.Blocks) > 0 && q.request != nil {
+		f.Message += " Live blocks keep those segments from being given back."
+	}
+	f.Details = append(detail(streams, func(g group[device.StreamID]) string {
+		return fmt.Sprintf("%v in %s of stream %#x", g.bytes, words.Count(g.count, "segment"), g.key)
+	}), describeCulprits(f.Blocks)...)
+	return f
+}
+
+func (q *inquiry) pendingFrees(s *survey) Finding {
+	f := Finding{Cause: PendingFrees, Bytes: s.pending, Details: bySite(slices.Values(s.waiting))}
+	f.Message = fmt.Sprintf("%v is held up by %s that the program has freed, but that other streams may still use.",
+		f.Bytes, words.Count(len(s.waiting), "block"))
+	if s.late {
+		f.Message += " The allocator waited, but did not search its cache again: the same request would have succeeded a moment later."
+	}
+	return f
+}
+
+func (q *inquiry) privatePools(s *survey) Finding {
+	f := Finding{Cause: PrivatePools, Bytes: total(s.private)}
+	pools := tally(s.private, func(seg share) (timeline.Pool, device.Size) { return timeline.PoolOf(seg.Segment), seg.free })
+	f.Message = fmt.Sprintf("%v is cached in %s, which the rest of the program cannot use.", f.Bytes, words.Count(len(pools), "private pool"))
+	f.Details = detail(pools, func(g group[timeline.Pool]) string {
+		return fmt.Sprintf("%v in %s of %v", g.bytes, words.Count(g.count, "segment"), g.key)
+	})
+	return f
+}
+
+func (q *inquiry) idle(s *survey) Finding {
+	f := Finding{Cause: Idle, Bytes: total(s.idle)}
+	f.Message = fmt.Sprintf("%v is in %s with no live block", f.Bytes, words.Count(len(s.idle), "segment"))
+	switch {
+	case q.request == nil:
+		f.Message += ", even when the most is in use. The allocator would give them back before it failed, but until then nothing else can have that memory."
+	case q.Failure.Event < 0: // they would have gone before it failed
+		return Finding{}
+	default:
+		f.Message += ". They were not given back, as happens while a graph is being captured."
+	}
+	return f
+}
+
+// outside needs the device's size, or else that the allocator once had more than it could get now.
+func (q *inquiry) outside() Finding {
+	f := Finding{Cause: Outside}
+	if q.bounds.cap || q.bounds.high == 0 {
+		return f
+	}
+	had := q.Reserved + q.Failure.DeviceFree
+	if taken := q.own.Capacity - had; taken > q.own.Capacity/partForContext {
+		f.Bytes = taken - q.own.Capacity/partForContext
+		f.Message = fmt.Sprintf("%v of the device's %v is in use outside this allocator: by other processes, or by libraries in this one.", taken, q.own.Capacity)
+	} else if most := slices.Max(q.t.Reserved[:q.at+1]); most > had+driverSlack {
+		f.Bytes = most - had
+		f.Message = fmt.Sprintf("The allocator once had %v, and could now get only %v. Other processes, or libraries in this one, have taken %v since.", most, had, f.Bytes)
+	}
+	return f
+}
+
+// group is some things that share a key.
+type group[K comparable] struct {
+	key   K
+	count int
+	bytes device.Size
+}
+
+// tally groups items by key, with the most bytes first.
+func tally[T any, K comparable](items []T, of func(T) (K, device.Size)) (groups []group[K]) {
+	index := map[K]int{}
+	for _, item := range items {
+		key, size := of(item)
+		i, ok := index[key]
+		if !ok {
+			i, index[key], groups = len(groups), len(groups), append(groups, group[K]{key: key})
+		}
+		groups[i].count++
+		groups[i].bytes += size
+	}
+	slices.SortStableFunc(groups, func(x, y group[K]) int { return cmp.Compare(y.bytes, x.bytes) })
+	return groups
+}
+
+// detail words the first groups, and sums the rest.
+func detail[K comparable](groups []group[K], line func(group[K]) string) (lines []string) {
+	var rest device.Size
+	for i, g := range groups {
+		if i < mostDetails-1 || len(groups) == mostDetails {
+			lines = append(lines, line(g))
+		} else {
+			rest += g.bytes
+		}
+	}
+	if more := len(groups) - len(lines); more > 0 {
+		lines = append(lines, fmt.Sprintf("%v in %d more", rest, more))
+	}
+	return lines
+}
+
+// origin is where a block comes from.
+type origin struct {
+	stack *trace.Stack
+	label string
+}
+
+// bySite says who allocated the blocks. Those of which nothing is known go by size.
+func bySite(blocks iter.Seq[*timeline.Block]) []string {
+	names := map[origin]string{}
+	sites := tally(slices.Collect(blocks), func(b *timeline.Block) (string, device.Size) {
+		o := origin{b.Stack, b.Label}
+		if o == (origin{}) {
+			return " of " + b.Size.String(), b.Size
+		}
+		if _, ok := names[o]; !ok {
+			names[o] = comingFrom(site.Name(b.Stack, b.Label))
+		}
+		return names[o], b.Size
+	})
+	return detail(sites, func(g group[string]) string {
+		return fmt.Sprintf("%v in %s%s", g.bytes, words.Count(g.count, "block"), g.key)
+	})
+}

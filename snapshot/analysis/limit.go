@@ -1,0 +1,122 @@
+package analysis
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/whatif"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+const (
+	// granule is the unit in which a driver hands out memory.
+	granule = 2 * device.MiB
+	// driverSlack is how much a device may report free and still refuse to give.
+	driverSlack = 32 * device.MiB
+)
+
+// bounds is what is known of the limit that a run had.
+type bounds struct {
+	low, high device.Size // equal if it is known exactly, and 0 if nothing is known
+	cap       bool        // it was set in the allocator; otherwise the device had no more
+	pool      bool        // it was that of the request's pool, and counts no other
+	basis     string
+}
+
+func exactly(limit device.Size, capped bool, basis string) bounds {
+	return bounds{low: limit, high: limit, cap: capped, basis: basis}
+}
+
+// findLimit fills in the bounds, which the diagnosis goes by, and the limit for the replays.
+// A limit that is given counts for the diagnosis only if the request can have failed under it.
+func (q *inquiry) findLimit(given device.Size) {
+	q.bounds = q.inferLimit()
+	b := &q.bounds
+	if given > 0 {
+		if unknown := b.high == 0 && !q.knowsSegments(); unknown && q.request != nil || b.low < b.high && b.low-granule <= given && given <= b.high {
+			*b = exactly(given, true, "given")
+		}
+		q.Limit, q.LimitBasis = given, "given"
+		return
+	}
+	if q.Limit, q.LimitBasis = b.low, b.basis; b.high > b.low {
+		q.LimitBelow = b.high
+	}
+}
+
+// segment returns what the failed request asked of the device.
+func (q *inquiry) segment() device.Size {
+	if q.policy == torchPolicy {
+		return whatif.SegmentFor(q.request.Size)
+	}
+	return q.request.Size.RoundUp(granule)
+}
+
+func (q *inquiry) inferLimit() bounds {
+	recorded := exactly(q.own.Limit, true, "the allocator's limit")
+	if q.own.Limit <= 0 {
+		recorded = bounds{}
+	}
+	if q.request == nil {
+		return recorded
+	}
+	if !q.knowsSegments() {
+		return bounds{}
+	}
+	free, need := q.Failure.DeviceFree, q.segment()
+	known := q.Failure.Event >= 0
+	if limit, reserved := q.poolLimit(); limit > 0 && reserved+need > limit {
+		b := exactly(limit, true, fmt.Sprint("the limit of ", q.request.Pool))
+		b.pool = true
+		return b
+	}
+	switch {
+	case recorded.low > 0 && (!known || recorded.low <= q.Reserved+free):
+		return recorded
+	case known && (free < need+driverSlack || q.from(snapshot.Segalloc) && q.Reserved+free <= q.own.Capacity && free < 2*need):
+		return exactly(max(q.Reserved+max(min(free, need-granule), 0), 1), false, "what was reserved, and what the device had left")
+	}
+	b := bounds{low: max(q.Reserved, 1), high: q.Reserved + need, cap: true}
+	if b.basis = "inferred: at least what was reserved, and too little for the request"; known {
+		b.basis = fmt.Sprintf("inferred: the device had %v free, so there was a cap, which the file does not record", free)
+	}
+	// The device is at least as large as what was reserved and what was free.
+	byFraction := device.Size(q.tuning.Fraction() * float64(q.Reserved+free))
+	for _, granted := range []device.Size{slices.Max(q.t.Reserved[:q.at+1]), q.mostGranted(), byFraction} {
+		if granted < b.high { // otherwise the cap has been lowered since
+			b.low = max(b.low, granted)
+		}
+	}
+	return b
+}
+
+// mostGranted returns the most that a cap let through for expandable segments, which are checked as if they were not.
+func (q *inquiry) mostGranted() (most device.Size) {
+	events := q.t.Events[:min(int(q.at), len(q.t.Events))]
+	for i, first := 1, 0; i < len(events); i++ {
+		if events[i-1].Action != trace.SegmentMap {
+			first = i
+		} else if events[i].Action == trace.Alloc {
+			most = max(most, q.t.Reserved[first]+whatif.SegmentFor(events[i].Size))
+		}
+	}
+	return most
+}
+
+// poolLimit returns the own limit of the request's pool, if it has one, and what that pool had reserved.
+func (q *inquiry) poolLimit() (limit, reserved device.Size) {
+	for i, p := range q.own.Pools {
+		if p.Name == q.request.Pool.Name || i == 0 && q.request.Pool.IsDefault() {
+			limit = p.Limit
+		}
+	}
+	for i := range q.t.Spans {
+		if s := &q.t.Spans[i]; s.From <= q.at && q.at < s.Until && timeline.PoolOf(&s.Segment) == q.request.Pool {
+			reserved += s.Size
+		}
+	}
+	return limit, reserved
+}
