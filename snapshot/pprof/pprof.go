@@ -8,7 +8,6 @@ package pprof
 
 import (
 	"cmp"
-	"compress/gzip"
 	"fmt"
 	"io"
 	"slices"
@@ -35,12 +34,7 @@ func Write(w io.Writer, snap *snapshot.Snapshot) error {
 	for _, ordinal := range timeline.Devices(snap) {
 		b.addDevice(timeline.New(snap, ordinal))
 	}
-	// The library's own Write does not report a failure to write its last bytes.
-	zip := gzip.NewWriter(w)
-	if err := b.profile.WriteUncompressed(zip); err != nil {
-		return err
-	}
-	return zip.Close()
+	return b.profile.Write(w)
 }
 
 // builder makes each function, location and sample once.
