@@ -37,7 +37,7 @@ func rankNative(function string) rank {
 		return plumbing
 	case strings.HasPrefix(name, "torch::autograd::") && strings.HasSuffix(name, "::apply"):
 		return backward
-	case strings.HasPrefix(name, "at::_ops::"):
+	case strings.HasPrefix(name, "at::_ops::") && strings.HasSuffix(name, "::call"):
 		return operator
 	case torchSpaces[space], hasAnyPrefix(name, "THP", "THC"):
 		return torchNative

@@ -80,8 +80,7 @@ func Diff(before, after *snapshot.Snapshot, o DiffOptions) (*Difference, error) 
 	d.Unknown = changes[groupKey{}]
 	d.Unknown.Owner = g.by.unknownOwner()
 	maps.DeleteFunc(changes, func(key groupKey, c Change) bool { return key == groupKey{} || c.Amount == Amount{} })
-	weight := func(key groupKey) device.Size { return max(changes[key].Bytes, -changes[key].Bytes) }
-	for _, key := range slices.SortedFunc(maps.Keys(changes), func(x, y groupKey) int { return cmp.Or(cmp.Compare(weight(y), weight(x)), x.compare(y)) }) {
+	for _, key := range heaviestFirst(changes, func(c Change) device.Size { return max(c.Bytes, -c.Bytes) }) {
 		c, list := changes[key], &d.Grew
 		if c.Bytes < 0 || c.Bytes == 0 && c.Blocks < 0 {
 			list = &d.Shrank

@@ -8,7 +8,6 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -66,26 +65,4 @@ func deviceList(ordinals []int) string {
 		return "device " + names[0]
 	}
 	return "devices " + strings.Join(names, ", ")
-}
-
-// timelinesOf returns the timeline of one device, or of each for AnyDevice.
-func timelinesOf(snap *snapshot.Snapshot, ordinal int) (all []*timeline.Timeline) {
-	for _, d := range timeline.Devices(snap) {
-		if ordinal == AnyDevice || ordinal == d {
-			all = append(all, timeline.New(snap, d))
-		}
-	}
-	return all
-}
-
-// notesText returns the paragraph of a report's notes, after a blank line, or nothing.
-func notesText(notes []string) string {
-	var b strings.Builder
-	for _, note := range notes {
-		b.WriteString("\n" + words.Wrap("Note: "+words.Printable(note)+".", "      "))
-	}
-	if len(notes) > 0 {
-		b.WriteString("\n")
-	}
-	return b.String()
 }

@@ -63,6 +63,8 @@ type DeviceSummary struct {
 	// The peaks are 0 where the file cannot tell them.
 	PeakAllocated device.Size `json:"peak_allocated_bytes,omitempty"`
 	PeakReserved  device.Size `json:"peak_reserved_bytes,omitempty"`
+	// TraceEnd is the bytes allocated when the trace ends, of a device that has no segments to say so.
+	TraceEnd device.Size `json:"trace_end_allocated_bytes,omitempty"`
 
 	Events   int            `json:"events"`
 	Actions  map[string]int `json:"events_by_action"`
@@ -153,6 +155,9 @@ func summarizeDevice(snap *snapshot.Snapshot, t *timeline.Timeline) DeviceSummar
 				d.Large.add(u)
 			}
 		}
+	}
+	if len(segments) == 0 {
+		d.TraceEnd = t.Allocated[t.Now()]
 	}
 	d.Pools, d.Streams, d.Registrations = summarizePools(declared, segments), summarizeStreams(segments), summarizeRegistrations(segments)
 	return d
@@ -270,4 +275,14 @@ func (u *Usage) add(v Usage) {
 	u.Idle += v.Idle
 	u.LargestFree = max(u.LargestFree, v.LargestFree)
 	u.Paused += v.Paused
+}
+
+// timelinesOf returns the timeline of one device, or of each for AnyDevice.
+func timelinesOf(snap *snapshot.Snapshot, ordinal int) (all []*timeline.Timeline) {
+	for _, d := range timeline.Devices(snap) {
+		if ordinal == AnyDevice || ordinal == d {
+			all = append(all, timeline.New(snap, d))
+		}
+	}
+	return all
 }

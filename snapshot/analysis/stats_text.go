@@ -18,8 +18,9 @@ const summaryRows = 12
 // String returns a table and a few lines for each device.
 func (s *Summary) String() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "%v allocated of %v reserved, in %s; %s; %s\n", s.Allocated, s.Reserved,
-		words.Count(s.Segments, "segment"), words.Count(s.Events, "event"), s.origin())
+	origin := words.Printable(cmp.Or(map[string]string{"pytorch": "PyTorch", "rmm": "RMM"}[s.Source], s.Source))
+	fmt.Fprintf(&b, "%v allocated of %v reserved, in %s; %s; recorded by %s\n", s.Allocated, s.Reserved,
+		words.Count(s.Segments, "segment"), words.Count(s.Events, "event"), origin)
 	if s.Settings != "" {
 		fmt.Fprintf(&b, "Settings: %s\n", words.Printable(s.Settings))
 	}
@@ -32,12 +33,8 @@ func (s *Summary) String() string {
 	return b.String() + notesText(s.Notes)
 }
 
-func (s *Summary) origin() string {
-	return "recorded by " + words.Printable(strings.NewReplacer("pytorch", "PyTorch", "rmm", "RMM").Replace(s.Source))
-}
-
 func (d *DeviceSummary) text() string {
-	about := slices.DeleteFunc([]string{d.Name, d.Backend, sizeIfAny("", d.Capacity), sizeIfAny("limit ", d.Limit)}, func(s string) bool { return s == "" })
+	about := slices.DeleteFunc([]string{d.Name, d.Backend, sizeIfAny("%v", d.Capacity), sizeIfAny("limit %v", d.Limit)}, func(s string) bool { return s == "" })
 	text := words.Printable(strings.TrimSuffix(fmt.Sprintf("Device %d: %s", d.Device, strings.Join(about, ", ")), ": ")) + "\n"
 	if d.Segments > 0 {
 		text += words.Table("lrrrrrr", d.rows()) + "\n"
@@ -50,13 +47,15 @@ func (d *DeviceSummary) rows() [][]string {
 	row := func(name string, u Usage) {
 		cells := []string{"  " + name, strconv.Itoa(u.Segments)}
 		for _, size := range []device.Size{u.Reserved, u.Allocated, u.Pending, u.Cached, u.LargestFree} {
-			cells = append(cells, cmp.Or(sizeIfAny("", size), "-"))
+			cells = append(cells, cmp.Or(sizeIfAny("%v", size), "-"))
 		}
 		rows = append(rows, cells)
 	}
 	row("all", d.Usage)
-	row("  large", d.Large)
-	row("  small", d.Small)
+	if d.Large.Segments > 0 && d.Small.Segments > 0 {
+		row("  large", d.Large)
+		row("  small", d.Small)
+	}
 	var otherPools Usage
 	for i, p := range d.Pools {
 		if i >= summaryRows {
@@ -91,9 +90,10 @@ func (d *DeviceSummary) facts() (rows [][]string) {
 	}
 	fact(d.Blocks > 0, "allocated", "%s; rounding wastes %v", words.Count(d.Blocks, "block"), d.Rounding)
 	fact(d.Cached > 0, "cached", "%v in idle segments, %v in segments that are in use", d.Idle, d.Cached-d.Idle)
-	fact(d.PeakAllocated > 0, "peak", "%v allocated%s", d.PeakAllocated, sizeIfAny("; reserved ", d.PeakReserved))
+	fact(d.PeakAllocated > 0, "peak", "%v allocated%s", d.PeakAllocated, sizeIfAny(", %v reserved", d.PeakReserved))
+	fact(d.TraceEnd > 0, "at the end", "%v allocated, by the trace", d.TraceEnd)
 	for _, p := range d.Pools {
-		fact(p.Policy != "", "pool", "%s: %s%s", p.Name, p.Policy, sizeIfAny(", limit ", p.Limit))
+		fact(p.Policy != "", "pool", "%s: %s%s", p.Name, p.Policy, sizeIfAny(", limit %v", p.Limit))
 		fact(p.Paused > 0, "paused", "%s: %v given back", p.Name, p.Paused)
 	}
 	for _, r := range d.Registrations {
@@ -114,9 +114,22 @@ func (d *DeviceSummary) facts() (rows [][]string) {
 	return rows
 }
 
-func sizeIfAny(prefix string, size device.Size) string {
+// sizeIfAny formats size, unless it is 0.
+func sizeIfAny(format string, size device.Size) string {
 	if size == 0 {
 		return ""
 	}
-	return prefix + size.String()
+	return fmt.Sprintf(format, size)
+}
+
+// notesText returns the paragraph of a report's notes, after a blank line, or nothing.
+func notesText(notes []string) string {
+	var b strings.Builder
+	for _, note := range notes {
+		b.WriteString("\n" + words.Wrap("Note: "+words.Printable(note)+".", "      "))
+	}
+	if len(notes) > 0 {
+		b.WriteString("\n")
+	}
+	return b.String()
 }

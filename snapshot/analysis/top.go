@@ -3,7 +3,6 @@ package analysis
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"strconv"
 
@@ -53,7 +52,9 @@ type Ranking struct {
 	Holders []Holder `json:"holders"` // the largest first
 	Rest    Amount   `json:"rest"`    // the holders after the first N
 	Unknown Amount   `json:"unknown"` // the blocks that have no stack or label to go by
-	Notes   []string `json:"notes"`
+	// UnknownSizes is the sizes of block that make up the most of Unknown, which is all that is known of it.
+	UnknownSizes []Holder `json:"unknown_sizes"`
+	Notes        []string `json:"notes"`
 
 	omitted int // the holders in Rest
 }
@@ -83,21 +84,16 @@ func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
 	}
 	blocks := blocksIn(t, m, snapshot.Allocated)
 	g, notes := newGrouper(snap, cmp.Or(o.By, BySite), o.Skip, blocks)
-	sums := g.tally(blocks)
 	r := &Ranking{
 		Device: o.Device, At: at, Moment: int(m), By: g.by, Allocated: t.Allocated[m], Blocks: len(blocks),
 		Pending: t.Active[m] - t.Allocated[m], Reserved: t.Reserved[m],
-		Holders: []Holder{}, Unknown: sums[groupKey{}], Notes: append([]string{}, notes...),
+		Notes: append([]string{}, notes...),
 	}
-	delete(sums, groupKey{})
-	for i, key := range slices.SortedFunc(maps.Keys(sums), func(x, y groupKey) int { return cmp.Or(cmp.Compare(sums[y].Bytes, sums[x].Bytes), x.compare(y)) }) {
-		if i < o.N || o.N == 0 {
-			r.Holders = append(r.Holders, Holder{g.owner(key, o.WholeStacks), sums[key]})
-		} else {
-			r.Rest.add(sums[key])
-			r.omitted++
-		}
-	}
+	r.rank(g, blocks, o.N, o.WholeStacks)
+	var sizes Ranking
+	sizes.rank(&grouper{by: BySize}, slices.DeleteFunc(blocks, func(b *timeline.Block) bool { return g.key(b) != groupKey{} }), unknownSizes, false)
+	r.UnknownSizes = sizes.Holders
+
 	if r.Unknown.Blocks > 0 && g.by != ByLabel && snap.Source == snapshot.PyTorch {
 		r.Notes = append(r.Notes, "a block has no stack if it is older than the recording, "+
 			`or if the backward pass made it and stacks="python" was set`)
@@ -109,6 +105,24 @@ func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
 		r.Notes = append(r.Notes, "this is one device only; the file also has "+deviceList(others))
 	}
 	return r, nil
+}
+
+// unknownSizes is the most sizes that a ranking gives of the blocks that have no owner.
+const unknownSizes = 3
+
+// rank fills in Holders, Rest and Unknown.
+func (r *Ranking) rank(g *grouper, blocks []*timeline.Block, n int, wholeStacks bool) {
+	sums := g.tally(blocks)
+	r.Holders, r.Unknown = []Holder{}, sums[groupKey{}]
+	delete(sums, groupKey{})
+	for i, key := range heaviestFirst(sums, func(a Amount) device.Size { return a.Bytes }) {
+		if i < n || n == 0 {
+			r.Holders = append(r.Holders, Holder{g.owner(key, wholeStacks), sums[key]})
+		} else {
+			r.Rest.add(sums[key])
+			r.omitted++
+		}
+	}
 }
 
 func (w When) moment(snap *snapshot.Snapshot, t *timeline.Timeline) (timeline.Moment, error) {
@@ -134,7 +148,7 @@ func (r *Ranking) String() string {
 		when = fmt.Sprintf("at the %s (after %s)", words.Printable(string(r.At)), words.Count(r.Moment, "event"))
 	}
 	text := fmt.Sprintf("Device %d, %s: %v allocated in %s%s%s\n", r.Device, when, r.Allocated, words.Count(r.Blocks, "block"),
-		sizeIfAny(", pending ", r.Pending), sizeIfAny(", reserved ", r.Reserved))
+		sizeIfAny(", %v pending", r.Pending), sizeIfAny(", %v reserved", r.Reserved))
 	rows := [][]string{{"bytes", "share", "blocks", string(r.By)}}
 	row := func(a Amount, o Owner) {
 		if a.Blocks > 0 {
@@ -146,7 +160,11 @@ func (r *Ranking) String() string {
 		row(h.Amount, h.Owner)
 	}
 	row(r.Rest, restOwner(r.omitted))
-	row(r.Unknown, r.By.unknownOwner())
+	unknown := r.By.unknownOwner()
+	for _, h := range r.UnknownSizes {
+		unknown.context = append(unknown.context, fmt.Sprintf("%s of %v", words.Count(h.Blocks, "block"), h.BlockSize))
+	}
+	row(r.Unknown, unknown)
 	if len(rows) > 1 {
 		text += "\n" + words.Table("rrrl", rows)
 	}

@@ -3,6 +3,7 @@ package analysis
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -100,18 +101,20 @@ func newGrouper(snap *snapshot.Snapshot, by Grouping, skip []string, blocks ...[
 	return g, []string{fmt.Sprintf("no block has a stack, so they are grouped by %s; %s", g.by, howToRecord(snap, lackStacks))}
 }
 
+func (g *grouper) key(b *timeline.Block) groupKey {
+	switch {
+	case g.by == BySize:
+		return groupKey{size: b.Size}
+	case g.by == ByLabel || b.Stack == nil:
+		return groupKey{label: b.Label}
+	}
+	return groupKey{frames: g.identify(b.Stack)}
+}
+
 func (g *grouper) tally(blocks []*timeline.Block) map[groupKey]Amount {
 	sums := map[groupKey]Amount{}
 	for _, b := range blocks {
-		var key groupKey
-		switch {
-		case g.by == BySize:
-			key.size = b.Size
-		case g.by == ByLabel || b.Stack == nil:
-			key.label = b.Label
-		default:
-			key.frames = g.identify(b.Stack)
-		}
+		key := g.key(b)
 		sums[key] = Amount{sums[key].Bytes + b.Size, sums[key].Blocks + 1}
 	}
 	return sums
@@ -143,9 +146,12 @@ func (g *grouper) identify(s *trace.Stack) int {
 	return id
 }
 
-// compare orders groups of equal weight: those with stacks as they were first met, the others by label or size.
-func (k groupKey) compare(l groupKey) int {
-	return cmp.Or(cmp.Compare(k.frames, l.frames), cmp.Compare(k.label, l.label), cmp.Compare(l.size, k.size))
+// heaviestFirst returns the keys of groups in order. Of equal weights, stacks go as they were first met, and the others by label or size.
+func heaviestFirst[V any](groups map[groupKey]V, weight func(V) device.Size) []groupKey {
+	return slices.SortedFunc(maps.Keys(groups), func(x, y groupKey) int {
+		return cmp.Or(cmp.Compare(weight(groups[y]), weight(groups[x])),
+			cmp.Compare(x.frames, y.frames), cmp.Compare(x.label, y.label), cmp.Compare(y.size, x.size))
+	})
 }
 
 // briefCallers is how many of the user's callers are shown, short of the whole stack.

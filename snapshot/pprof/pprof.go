@@ -16,7 +16,6 @@ import (
 	"github.com/google/pprof/profile"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/extent"
 	"github.com/segalloc/segalloc/internal/site"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/words"
@@ -51,7 +50,8 @@ type sampleKey struct {
 	size        device.Size // only of a block that has neither stack nor label
 	device      int
 	stream      device.StreamID
-	pool, label string
+	pool timeline.Pool
+	label string
 }
 
 func newBuilder() *builder {
@@ -67,7 +67,6 @@ func newBuilder() *builder {
 }
 
 func (b *builder) addDevice(t *timeline.Timeline) {
-	pools := poolFinder{spans: t.Spans, mapped: extent.New[string]()}
 	for i := range t.Blocks {
 		block := &t.Blocks[i]
 		counts := [...]bool{ // in the order of the sample types
@@ -76,7 +75,7 @@ func (b *builder) addDevice(t *timeline.Timeline) {
 		if !slices.Contains(counts[:], true) {
 			continue
 		}
-		key := sampleKey{stack: block.Stack, device: t.Device, stream: block.Stream, pool: pools.of(block), label: block.Label}
+		key := sampleKey{stack: block.Stack, device: t.Device, stream: block.Stream, pool: block.Pool, label: block.Label}
 		if block.Stack == nil && block.Label == "" {
 			key.size = block.Size
 		}
@@ -100,7 +99,7 @@ func (b *builder) sample(key sampleKey) *profile.Sample {
 	}
 	s := &profile.Sample{
 		Location: b.stack(key), Value: make([]int64, len(b.profile.SampleType)),
-		Label: map[string][]string{"device": {strconv.Itoa(key.device)}, "stream": {fmt.Sprintf("%#x", key.stream)}, "pool": {words.Printable(key.pool)}},
+		Label: map[string][]string{"device": {strconv.Itoa(key.device)}, "stream": {fmt.Sprintf("%#x", key.stream)}, "pool": {words.Printable(words.Pool(key.pool.Name, key.pool.ID))}},
 	}
 	if key.label != "" {
 		s.Label["label"] = []string{words.Printable(key.label)}
@@ -135,22 +134,4 @@ func (b *builder) location(f trace.Frame) *profile.Location {
 	l := &profile.Location{ID: uint64(len(p.Location) + 1), Mapping: p.Mapping[0], Line: []profile.Line{{Function: b.functions[name], Line: int64(f.Line)}}}
 	b.locations[f], p.Location = l, append(p.Location, l)
 	return l
-}
-
-// poolFinder finds the pools of blocks that it is given in the order of their allocation.
-type poolFinder struct {
-	spans  []timeline.Span // those that are not yet mapped
-	mapped extent.Map[string]
-}
-
-func (f *poolFinder) of(b *timeline.Block) string {
-	for ; len(f.spans) > 0 && f.spans[0].From <= b.From; f.spans = f.spans[1:] {
-		s := &f.spans[0]
-		f.mapped.Cut(s.Addr, s.Size)
-		f.mapped.Put(s.Addr, s.Size, words.Pool(s.Pool, s.PoolID))
-	}
-	if found := f.mapped.Overlapping(b.Addr, 1); len(found) > 0 {
-		return found[0].Value
-	}
-	return words.Pool("", trace.PoolID{})
 }

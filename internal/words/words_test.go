@@ -1,0 +1,42 @@
+package words_test
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/internal/words"
+)
+
+func TestPrintableLines(t *testing.T) {
+	assert.Equal(t, "é\\x1b[2J\\r\n\tb\\tc\\u202e\ufffd\n", words.PrintableLines("é\x1b[2J\r\n\tb\tc\u202e\x9b\n"))
+}
+
+func TestPrintableJSONMeansTheSame(t *testing.T) {
+	const text = "é\x1b\x7f\u009b\u202e\U000e0001😀"
+	plain, err := json.Marshal(text)
+	require.NoError(t, err)
+	safe := words.AppendPrintableJSON([]byte(" "), plain)
+	assert.Equal(t, ` "é\u001b\u007f\u009b\u202e\udb40\udc01😀"`, string(safe))
+	var back string
+	require.NoError(t, json.Unmarshal(safe, &back))
+	assert.Equal(t, text, back)
+}
+
+func TestShorten(t *testing.T) {
+	for n, want := range map[int]string{-1: "", 2: "..", 4: "...è", 7: "éa...fè", 8: "éabcdefè"} {
+		assert.Equal(t, want, words.Shorten("éabcdefè", n))
+	}
+}
+
+func TestTable(t *testing.T) {
+	assert.Equal(t, "é    1  a\\n\nbb  22\n", words.Table("lrl", [][]string{{"é", "1", "a\n"}, {"bb", "22"}}))
+}
+
+func TestWrap(t *testing.T) {
+	word := strings.Repeat("x", 49)
+	assert.Equal(t, word+" "+word+"\n  "+word+"\n  "+word, words.Wrap(strings.Repeat(word+" ", 3)+word, "  "))
+}
