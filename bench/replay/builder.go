@@ -21,6 +21,8 @@ var (
 	errFreedTwice = errors.New("is freed twice")
 )
 
+var errNoCalls = errors.New("there are no allocations or frees in it")
+
 // builder turns calls on addresses into a Workload.
 type builder struct {
 	ops     []Op
@@ -133,7 +135,7 @@ func (b *builder) emptyCache() {
 
 func (b *builder) finish() (*Workload, error) {
 	if len(b.ops) == 0 {
-		return nil, errors.New("there are no allocations or frees in it")
+		return nil, errNoCalls
 	}
 	if len(b.earlier) > 0 {
 		b.note("the recording begins mid-run; the blocks that were live then (%d) are allocated first", len(b.earlier))

@@ -1,21 +1,18 @@
 // Package replay reads recorded workloads and runs them on an allocator.
 //
 // A workload is the calls that a program made: allocations with their size and
-// stream, frees, and the times that it emptied the cache. It comes from a PyTorch
+// stream, frees, and the times that it emptied the cache. It comes from a
 // snapshot with a trace, or from the CSV log of RMM's logging adaptor.
 package replay
 
 import (
 	"bytes"
 	_ "embed"
-	"errors"
 	"fmt"
 	"io"
-	"os"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/gunzip"
-	"github.com/segalloc/segalloc/internal/unpickle"
+	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
 // Kind is what an [Op] does.
@@ -52,37 +49,26 @@ type Workload struct {
 // BusiestDevice asks for the device with the most events in a recording.
 const BusiestDevice = -1
 
-// ErrUnknownFormat means that a file is of neither kind.
-var ErrUnknownFormat = errors.New("neither a PyTorch snapshot (a pickle, plain or gzipped) nor an RMM log (CSV with Action, Pointer, Size and Stream columns)")
+// ErrUnknownFormat means that a file is neither a snapshot nor a log.
+var ErrUnknownFormat = snapfile.ErrUnknownFormat
 
-// Read reads the workload of one recorded device. It tells the formats by their contents.
+// Read reads the workload of one recorded device, from anything that [snapfile.Read] reads.
 func Read(r io.Reader, ordinal int) (*Workload, error) {
-	in, err := gunzip.Open(r)
+	snap, err := snapfile.Read(r)
 	if err != nil {
 		return nil, err
 	}
-	head, err := in.Peek(1)
-	switch {
-	case errors.Is(err, io.EOF):
-		return nil, errors.New("the file is empty")
-	case err != nil:
-		return nil, err
-	case head[0] == unpickle.Proto:
-		return readSnapshot(in, ordinal)
-	case ordinal > 0:
-		return nil, fmt.Errorf("there is no device %d: only a PyTorch snapshot can hold several", ordinal)
-	}
-	return readRMM(in)
+	return FromSnapshot(snap, ordinal)
 }
 
 // ReadFile is Read on a file. Its errors name the file.
 func ReadFile(path string, ordinal int) (*Workload, error) {
-	f, err := os.Open(path)
+	snap, err := snapfile.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
-	w, err := Read(f, ordinal)
-	if err = errors.Join(err, f.Close()); err != nil {
+	w, err := FromSnapshot(snap, ordinal)
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return w, nil

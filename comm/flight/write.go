@@ -32,8 +32,8 @@ func (d *Dump) WriteFile(path string) error {
 	if d == nil || path == "" {
 		return fmt.Errorf("flight: %w: no dump, or no path", device.ErrInvalid)
 	}
-	if err := atomicfile.Write(path, d.Write); err != nil {
-		return fmt.Errorf("flight: writing %s: %w", path, err)
+	if err := atomicfile.Replace(path, d.Write); err != nil {
+		return fmt.Errorf("flight: %w", err)
 	}
 	return nil
 }

@@ -2,16 +2,78 @@
 package atomicfile
 
 import (
+	"cmp"
 	"errors"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
+	"syscall"
 )
 
-// Write replaces path with what write produces, and makes its directory if need be.
-// Only the owner can read the file.
+const ownerOnly = 0o600
+
+// Replace puts what write produces in place of whatever has the name path, and
+// makes its directory if need be. Only the owner can read the file.
+func Replace(path string, write func(io.Writer) error) error {
+	return named(path, replace(path, ownerOnly, write))
+}
+
+// Write is Replace for a path that a user chose. It follows symbolic links, and a file that is
+// there keeps its permissions, or is refused if they forbid writing. What cannot be
+// replaced is written to as it is: a device, a pipe, or an open descriptor such as /dev/stdout.
 func Write(path string, write func(io.Writer) error) error {
-	dir := filepath.Dir(path)
+	info, err := os.Stat(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return named(path, err)
+	}
+	target, descriptor := follow(path)
+	if err != nil {
+		return named(path, replace(target, ownerOnly, write))
+	}
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return named(path, err)
+	}
+	if descriptor || !info.Mode().IsRegular() {
+		return named(path, cmp.Or(write(f), f.Close()))
+	}
+	_ = f.Close() // nothing was written
+	return named(path, replace(target, info.Mode().Perm(), write))
+}
+
+var descriptors = regexp.MustCompile(`^/(dev|proc/.+)/fd$`)
+
+// follow returns the name at the end of path's links, which need not exist, or says that they lead to a descriptor.
+func follow(path string) (target string, descriptor bool) {
+	const maxLinks = 255
+	for range maxLinks {
+		dir, name := filepath.Split(path)
+		dir, err := filepath.EvalSymlinks(cmp.Or(dir, "."))
+		if err != nil {
+			break
+		}
+		if descriptors.MatchString(dir) {
+			return path, true
+		}
+		link, err := os.Readlink(filepath.Join(dir, name))
+		if err != nil {
+			break
+		}
+		if path = link; !filepath.IsAbs(link) {
+			path = dir + string(filepath.Separator) + link // Join would resolve ".." without regard to links
+		}
+	}
+	return path, false
+}
+
+func replace(path string, mode fs.FileMode, write func(io.Writer) error) error {
+	dir, name := filepath.Split(path)
+	if name == "" {
+		return &fs.PathError{Path: path, Err: syscall.EISDIR}
+	}
+	dir = cmp.Or(dir, ".")
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
@@ -19,11 +81,32 @@ func Write(path string, write func(io.Writer) error) error {
 	if err != nil {
 		return err
 	}
-	if err = errors.Join(write(f), f.Sync(), f.Close()); err == nil {
-		err = os.Rename(f.Name(), path)
+	done := false
+	defer func() { // also if write panics
+		if !done {
+			_, _ = f.Close(), os.Remove(f.Name()) // the first error is the one to report
+		}
+	}()
+	_ = f.Chmod(mode) // some file systems have no modes
+	if err := write(f); err != nil {
+		return err
 	}
-	if err != nil {
-		return errors.Join(err, os.Remove(f.Name()))
+	if err := cmp.Or(f.Sync(), f.Close()); err != nil {
+		return err
 	}
-	return nil
+	err = os.Rename(f.Name(), path)
+	done = err == nil
+	return err
+}
+
+// named makes an error of the file system's name path, and not the temporary file.
+func named(path string, err error) error {
+	switch e := err.(type) { //nolint:errorlint // one that write has wrapped is about something else
+	case *fs.PathError:
+		return &fs.PathError{Op: "write", Path: path, Err: e.Err}
+	case *os.LinkError:
+		return &fs.PathError{Op: "write", Path: path, Err: e.Err}
+	default:
+		return err
+	}
 }

@@ -3,6 +3,7 @@ package snapfile
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/snapshot"
@@ -60,6 +61,9 @@ func check(snap *snapshot.Snapshot) error {
 	for _, d := range snap.Devices {
 		if err := checkOrdinal(d.Ordinal, 0); err != nil {
 			return err
+		}
+		if min(d.Capacity, d.Limit) < 0 || slices.ContainsFunc(d.Pools, func(p snapshot.Pool) bool { return p.Limit < 0 }) {
+			return fmt.Errorf("device %d has a negative capacity or limit", d.Ordinal)
 		}
 	}
 	return checkEvents(snap.HostEvents, &sum)

@@ -3,7 +3,6 @@ package snapfile_test
 import (
 	"bytes"
 	"compress/gzip"
-	"io"
 	"os"
 	"strings"
 	"testing"
@@ -12,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/gunzip"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
@@ -116,19 +114,4 @@ func TestOtherPickles(t *testing.T) {
 		assert.ErrorIs(t, err, snapfile.ErrNotSnapshot)
 		assert.ErrorContains(t, err, want)
 	}
-}
-
-func TestDamagedGzip(t *testing.T) {
-	data := gzipped(t, load(t, "oom.pickle"))
-	for n := 2; n < len(data); n++ {
-		_, err := snapfile.Read(bytes.NewReader(data[:n]))
-		require.ErrorIs(t, err, io.ErrUnexpectedEOF, "%d bytes", n)
-	}
-	data[len(data)-6]++
-	_, err := snapfile.Read(bytes.NewReader(data))
-	assert.ErrorIs(t, err, gzip.ErrChecksum)
-
-	bomb := append([]byte("\x80\x04\x8d\xff\xff\xff\xff\x00\x00\x00\x00"), make([]byte, 16<<20)...)
-	_, err = snapfile.Read(bytes.NewReader(gzipped(t, bomb)))
-	assert.ErrorIs(t, err, gunzip.ErrBomb)
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
@@ -219,9 +218,6 @@ func (o *object) stack(s *trace.Stack, p presence) {
 	}
 }
 
-// tupleKeys are the keys whose values PyTorch writes as tuples, which JSON has not.
-var tupleKeys = []uint64{uint64(keyPoolID), uint64(keySegmentPoolID)}
-
 // end writes what the Extra has and the model had not, and closes the dict.
 func (o *object) end() {
 	for name, v := range o.doc.Pairs(o.extra.dict) {
@@ -229,8 +225,8 @@ func (o *object) end() {
 			continue
 		}
 		o.enc.Key(o.doc.Text(name))
-		if id, ok := poolID(o.doc, v); ok && slices.Contains(tupleKeys, name.Name()) {
-			o.enc.Pair(id[0], id[1])
+		if id, ok := poolID(o.doc, v); ok && name.Name() == uint64(keyPoolID) && id == (trace.PoolID{}) {
+			o.enc.Pair(0, 0) // PyTorch has a tuple there, which the Extra's JSON cannot say
 		} else {
 			o.value(v, 1)
 		}
@@ -244,7 +240,7 @@ func poolID(doc *tree.Doc, v tree.Value) (id trace.PoolID, ok bool) {
 		return id, false
 	}
 	for i, item := range doc.Items(v) {
-		if id[i], ok = doc.Bits(item); !ok {
+		if id[i], ok = doc.Bits(item); !ok || item.Kind() == tree.Number {
 			return trace.PoolID{}, false
 		}
 	}

@@ -18,6 +18,9 @@ const (
 	PerByte = 128
 )
 
+// unbounded is more memory than there is.
+const unbounded = 1 << 60
+
 // small is how much may be taken without asking the system what there is.
 const small = 16 << 20
 

@@ -18,10 +18,7 @@ import (
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
 )
 
-const (
-	maxSpace  = 1 << 20 // bytes of white space in a row
-	maxNumber = 1024    // characters in a number
-)
+const maxSpace = 1 << 20 // bytes of white space in a row
 
 var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
 
@@ -164,7 +161,6 @@ func (d *decoder) key() {
 
 // text reads the string whose opening quote is next.
 func (d *decoder) text() tree.Value {
-	const longest = 6*tree.MaxText + 2 // if every byte is escaped
 	in := d.in
 	for from, escapes := 1, false; d.err == nil; {
 		rest := in.Rest()
@@ -174,11 +170,10 @@ func (d *decoder) text() tree.Value {
 		}
 		escapes = escapes || bytes.IndexByte(rest[from:end], '\\') >= 0
 		switch {
-		case end > longest || !escapes && end-1 > tree.MaxText:
+		case end-1 > tree.MaxText:
 			d.fail(tree.ErrTooLong)
 		case end == len(rest):
-			if from = end; end > 1<<20 && !d.doc.Budget.Spend(0) || !in.Fill(end+1) {
-				d.fail(d.doc.Budget.Err())
+			if from = end; !in.Fill(end + 1) {
 				d.truncated()
 			}
 		case !escapes:
@@ -205,8 +200,6 @@ func (d *decoder) unescape(quoted []byte) tree.Value {
 	var text string
 	if err := json.Unmarshal(quoted, &text); err != nil {
 		d.damaged("a string has a bad escape or a control character")
-	} else if len(text) > tree.MaxText {
-		d.fail(tree.ErrTooLong)
 	}
 	d.in.Pos += len(quoted)
 	return d.intern([]byte(text))
@@ -232,7 +225,7 @@ func (d *decoder) word() tree.Value {
 		return 0
 	}
 	length := 0
-	for length <= maxNumber && d.in.Fill(length+1) && inWord(d.in.Rest()[length]) {
+	for length <= tree.MaxNumber && d.in.Fill(length+1) && inWord(d.in.Rest()[length]) {
 		length++
 	}
 	v, err := d.parse(d.in.Rest()[:length])
@@ -269,7 +262,7 @@ func (d *decoder) parse(word []byte) (tree.Value, error) {
 	if n, err := strconv.ParseUint(string(word), 10, 64); err == nil && (word[0] != '0' || len(word) == 1) {
 		return d.doc.Uint(n), nil
 	}
-	if len(word) > maxNumber || !numberSyntax.Match(word) {
+	if len(word) > tree.MaxNumber || !numberSyntax.Match(word) {
 		return 0, strconv.ErrSyntax
 	}
 	if bytes.ContainsAny(word, ".eE") {

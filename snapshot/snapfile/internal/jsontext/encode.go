@@ -73,6 +73,7 @@ func (e *Encoder) String(s string) {
 	const hex = "0123456789abcdef"
 	s = strings.ToValidUTF8(s, "\ufffd")
 	buf, done := append(e.next(), '"'), 0
+	start := len(buf)
 	for i := range len(s) {
 		switch c := s[i]; {
 		case c == '"' || c == '\\':
@@ -83,7 +84,10 @@ func (e *Encoder) String(s string) {
 			buf, done = append(append(buf, s[done:i]...), '\\', 'u', '0', '0', hex[c>>4], hex[c&15]), i+1
 		}
 	}
-	e.buf = append(append(buf, s[done:]...), '"')
+	if buf = append(buf, s[done:]...); len(buf)-start > tree.MaxText && e.err == nil {
+		e.err = tree.ErrTooLong
+	}
+	e.buf = append(buf, '"')
 }
 
 // Pair writes a list of two.
@@ -131,7 +135,7 @@ func (e *Encoder) Keep(write func()) int {
 // Again writes a text that was kept.
 func (e *Encoder) Again(ref int) { e.buf = append(e.next(), e.kept[ref]...) }
 
-// Err returns the writer's first error.
+// Err returns the first error: the writer's, or that a string was too long to read back.
 func (e *Encoder) Err() error { return e.err }
 
 // Close ends the line and flushes it.

@@ -80,8 +80,8 @@ func (d *Doc) newRun(k Kind, items []Value) run {
 		words[i] = items[2*i-1]
 		all |= words[i]
 	}
-	// An address, a time or an open container makes a dict one of a kind.
-	if all>>28 != 0 || all&openFlag != 0 {
+	// An open container makes a dict one of a kind. So does an address or a time, in one larger than a frame.
+	if all&openFlag != 0 || all>>28 != 0 && len(items) > 6 {
 		return d.store(words)
 	}
 	return d.share(words)

@@ -21,8 +21,9 @@ import (
 
 // Limits on what a document holds.
 const (
-	MaxText  = 16 << 20 // bytes in a string
-	MaxDepth = 200      // containers inside one another
+	MaxText   = 16 << 20 // bytes in a string
+	MaxNumber = 1024     // characters in a number
+	MaxDepth  = 200      // containers inside one another
 )
 
 // Errors for what is over those limits.
@@ -100,7 +101,7 @@ func (d *Doc) Uint(n uint64) Value {
 	if n < 1<<(63-valueBits) {
 		return Small(int64(n))
 	}
-	return pack(Uint, uint64(d.store([]Value{Value(n)})))
+	return pack(Uint, uint64(d.share([]Value{Value(n)})))
 }
 
 // Float returns the value of f, spelled so that it reads back as a float.
@@ -140,7 +141,10 @@ func (d *Doc) wideBits(v Value) (uint64, bool) {
 		return uint64(n), true
 	}
 	f, err := strconv.ParseFloat(d.Text(v), 64)
-	return uint64(int64(f)), err == nil && f == math.Trunc(f) && math.Abs(f) <= 1<<53
+	if err != nil || f != math.Trunc(f) || math.Abs(f) > 1<<53 {
+		return 0, false
+	}
+	return uint64(int64(f)), true
 }
 
 // Text returns a String or the spelling of a Number, and "" for another kind.

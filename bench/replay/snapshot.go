@@ -4,22 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
 )
-
-func readSnapshot(r io.Reader, ordinal int) (*Workload, error) {
-	snap, err := snapfile.Read(r)
-	if err != nil {
-		return nil, err
-	}
-	return FromSnapshot(snap, ordinal)
-}
 
 // FromSnapshot returns the workload in one device's trace.
 //
@@ -27,6 +17,9 @@ func readSnapshot(r io.Reader, ordinal int) (*Workload, error) {
 // reused. The cache is emptied where the recording released segments. If the trace
 // begins mid-run, the blocks that were live then are allocated first.
 func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
+	if snap == nil {
+		return nil, fmt.Errorf("%w: no snapshot", device.ErrInvalid)
+	}
 	b := newBuilder()
 	t, err := chooseTrace(snap, ordinal, b)
 	if err != nil {
@@ -81,7 +74,15 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 			traces, devices = append(traces, t), append(devices, t.Device)
 		}
 	}
-	if len(traces) == 0 {
+	switch {
+	case snap.Source == snapshot.RMM && ordinal > 0:
+		return snapshot.Trace{}, fmt.Errorf("there is no device %d: only a snapshot can hold several", ordinal)
+	case len(traces) > 0:
+	case snap.Source == snapshot.RMM:
+		return snapshot.Trace{}, errNoCalls
+	case snap.Source == snapshot.Segalloc:
+		return snapshot.Trace{}, errors.New("the snapshot has no trace of allocations; call RecordHistory on the allocator before the work that you want to record")
+	default:
 		return snapshot.Trace{}, errors.New("the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record")
 	}
 	if ordinal == BusiestDevice {

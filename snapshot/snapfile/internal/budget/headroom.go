@@ -1,3 +1,0 @@
-package budget
-
-func headroom() int64 { return 1 << 60 }

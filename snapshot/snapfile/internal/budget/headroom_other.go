@@ -1,0 +1,5 @@
+//go:build !linux
+
+package budget
+
+func headroom() int64 { return unbounded }
