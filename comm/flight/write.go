@@ -33,7 +33,7 @@ func (d *Dump) WriteFile(path string) error {
 		return fmt.Errorf("flight: %w: no dump, or no path", device.ErrInvalid)
 	}
 	if err := atomicfile.Replace(path, d.Write); err != nil {
-		return fmt.Errorf("flight: %w", err)
+		return fmt.Errorf("flight: writing %s: %w", path, err)
 	}
 	return nil
 }

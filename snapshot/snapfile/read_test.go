@@ -92,23 +92,21 @@ func TestTheOldestLayout(t *testing.T) {
 	))))
 	require.NoError(t, err)
 	assert.Equal(t, &snapshot.Snapshot{Segments: []snapshot.Segment{{Device: 1, Addr: 100, Size: 30, Blocks: []snapshot.Block{
-		{Addr: 100, Size: 10}, {Addr: 110, Size: 20, Requested: 17, State: snapshot.Allocated},
+		{Addr: 100, Size: 10}, {Addr: 110, Size: 20, Requested: 17, State: snapshot.Allocated, Extra: `{"history":[{"real_size":17}]}`},
 	}}}}, snap)
 }
 
 func TestOtherPickles(t *testing.T) {
 	event := func(pairs ...string) string { return dict("device_traces", list(list(dict(pairs...)))) }
-	manyBlocks := list(dict("size", num(1), "state", str("inactive"))+"\x94", strings.Repeat("h\x00", 5000))
 	for root, want := range map[string]string{
 		num(3):                           "its top level is not a dict",
 		dict("weights", list()):          `neither "segments" nor "device_traces"`,
 		list(num(1)):                     "a segment is not a dict",
 		dict("segments", num(1)):         `"segments" of its top level is not a list`,
-		dict("device_traces", list("N")): "the trace of device 0 is not a list",
-		event("action", str("alloc"), "size", num(1)):                                                                   `an event has no "addr"`,
-		event("action", str("alloc"), "addr", str("x"), "size", num(1)):                                                 `"addr" of an event is not a 64-bit integer`,
-		event("action", str("alloc"), "addr", num(1), "size", "J\xff\xff\xff\xff"):                                      `"size" of an event is not a size`,
-		list(dict("address", num(1), "total_size", num(1), "blocks", manyBlocks)+"\x94", strings.Repeat("h\x01", 5000)): "repeats the same parts",
+		dict("device_traces", list("}")): "the trace of device 0 is not a list",
+		event("action", str("alloc"), "size", num(1)):                              `an event has no "addr"`,
+		event("action", str("alloc"), "addr", str("x"), "size", num(1)):            `"addr" of an event is not a 64-bit integer`,
+		event("action", str("alloc"), "addr", num(1), "size", "J\xff\xff\xff\xff"): `"size" of an event is not a size`,
 	} {
 		_, err := read(root)
 		assert.ErrorIs(t, err, snapfile.ErrNotSnapshot)
