@@ -1,5 +1,82 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
 
-func viewCommand() *cobra.Command { return &cobra.Command{Use: "view", Hidden: true} }
+	"github.com/spf13/cobra"
+
+	"github.com/segalloc/segalloc/snapshot/viewer"
+)
+
+type viewFlags struct {
+	options viewer.Options
+	out     string
+	port    uint16
+}
+
+func viewCommand() *cobra.Command {
+	var f viewFlags
+	cmd := &cobra.Command{
+		Use:   "view FILE",
+		Short: "Show a snapshot in a web page that needs no network",
+		Long: `View makes a page with explain's answer, the memory over time, and the segments and
+their blocks at any moment. It serves the page on 127.0.0.1 and prints its address,
+until Ctrl-C. With --out it writes the page as one HTML file instead.
+
+` + fileUsage,
+		Example: `  segalloc view oom.pickle
+  segalloc view oom.pickle --port 8080   # then: ssh -L 8080:127.0.0.1:8080 HOST
+  segalloc view oom.pickle -o oom.html`,
+		Args: cobra.ExactArgs(1),
+		RunE: f.run,
+	}
+	cmd.Flags().StringVarP(&f.out, "out", "o", "", "write the page to this `file`, and do not serve it; - is standard output")
+	cmd.Flags().Uint16Var(&f.port, "port", 0, "the `port` to serve on (default: a free one)")
+	sizeFlag(cmd, &f.options.Limit, "limit", "the most that may be reserved, such as 8GiB (default: what the file shows)")
+	deviceFlag(cmd, &f.options.Device, "the device to open at (default: the one that failed, or else the busiest)")
+	return cmd
+}
+
+func (f *viewFlags) run(cmd *cobra.Command, args []string) error {
+	path, toFile := args[0], cmd.Flags().Changed("out")
+	switch {
+	case toFile && cmd.Flags().Changed("port"):
+		return usageError{errors.New("--out writes a file, and so cannot go with --port")}
+	case toFile && f.out == "":
+		return usageError{errors.New("--out needs the name of a file, or - for standard output")}
+	case toFile && path != "-" && sameFile(path, f.out):
+		return usageError{fmt.Errorf("--out %s would replace the snapshot", f.out)}
+	}
+	page, err := f.page(cmd, path)
+	if err != nil {
+		return err
+	}
+	if !toFile {
+		return servePage(cmd, f.port, page)
+	}
+	_, err = writeOutput(cmd, f.out, func(w io.Writer) error {
+		_, err := w.Write(page)
+		return err
+	})
+	return err
+}
+
+func (f *viewFlags) page(cmd *cobra.Command, path string) ([]byte, error) {
+	snap, err := readSnapshot(cmd, path)
+	if err != nil {
+		return nil, err
+	}
+	p := newProgress(cmd, "analysing "+inputName(path))
+	defer p.stop()
+	f.options.Title = filepath.Base(inputName(path))
+	f.options.Progress = func(done, total int) { p.update(int64(done), int64(total)) }
+	var page bytes.Buffer
+	if err := viewer.Write(cmd.Context(), &page, snap, f.options); err != nil {
+		return nil, fmt.Errorf("%s: %w", inputName(path), err)
+	}
+	return page.Bytes(), nil
+}

@@ -1,0 +1,131 @@
+package viewer_test
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/browser"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// describeMoment lists the totals, the segments and their pieces that the page has for a moment.
+const describeMoment = `m => {
+	const { history, scene } = app, lines = [];
+	scene.moveTo(m);
+	const stacked = history.layers.at(m).reduce((sum, bytes) => sum + bytes);
+	lines.push([history.allocated.values[m], stacked, history.active.values[m], history.reserved.values[m]].join(' '));
+	for (const s of scene.mapped) {
+		lines.push('segment ' + history.address(s.position) + ' ' + s.size);
+		for (let at = s.position; at < s.position + s.size;) {
+			const { block, size } = scene.pieceAt(s, at);
+			const state = block < 0 ? 'inactive' : m < history.blocks.freed[block] ? 'active_allocated' : 'active_pending_free';
+			lines.push(history.address(at) + ' ' + size + ' ' + state);
+			at += size;
+		}
+	}
+	return lines.join('\n');
+}`
+
+func testAgreesWithTimeline(t *testing.T, b *browser.Browser) {
+	midRun := recorded(t, "gpt2-stacks.pickle.gz")
+	midRun.Traces[0].Events = midRun.Traces[0].Events[1500:]
+	for name, snap := range map[string]*snapshot.Snapshot{
+		"small": small(), "mid-run": midRun, "expandable": recorded(t, "expandable.pickle"), "graph-pool": recorded(t, "graph-pool.pickle"),
+	} {
+		p, line := open(t, b, written(t, snap, name)), timeline.New(snap, 0)
+		for i := range 24 {
+			m := timeline.Moment(i*7%24) * line.Now() / 23 // back and forth, from the first to the last
+			want := []string{fmt.Sprintf("%d %[1]d %d %d", line.Allocated[m], line.Active[m], line.Reserved[m])}
+			for _, s := range line.At(m) {
+				want = append(want, fmt.Sprintf("segment %v %d", s.Addr, s.Size))
+				for _, block := range s.Blocks {
+					want = append(want, fmt.Sprintf("%v %d %v", block.Addr, block.Size, block.State))
+				}
+			}
+			require.Equal(t, strings.Join(want, "\n"), text(p, fmt.Sprintf("(%s)(%d)", describeMoment, m)), "%s at %d", name, m)
+		}
+	}
+}
+
+func testSpike(t *testing.T, b *browser.Browser) {
+	var s script
+	s.do(trace.SegmentAlloc, shared, 1024*mib, nil)
+	spikes := map[int]device.Size{}
+	for i := range 10_000 {
+		size := device.Size(1+i%13) * mib
+		if i%1777 == 1000 {
+			size = device.Size(900-i/100) * mib
+			spikes[len(s.events)+1] = size
+		}
+		s.do(trace.Alloc, shared, size, calledBy("step", 1))
+		s.free(shared, size)
+	}
+	p := open(t, b, written(t, s.snapshot(), "spikes"))
+	for m, size := range spikes {
+		p.Press("Home")
+		at, plain := inChart(p, m, size/2), painted(p, inChart(p, m-500, size/2))
+		beside := []browser.Point{{X: at.X - 1, Y: at.Y}, at, {X: at.X + 1, Y: at.Y}}
+		i := slices.IndexFunc(beside, func(at browser.Point) bool { return painted(p, at) != plain })
+		require.GreaterOrEqual(t, i, 0, "the spike at %d is drawn", m)
+		p.Click(beside[i])
+		assert.Equal(t, m, moment(p), "and a click lands on it")
+	}
+
+	assert.Empty(t, text(p, `(({allocated}) => {
+		for (let i = 1; i < 400; i++) {
+			const first = i * 7919 % 20000, last = first + i * i * 31 % 9000, part = allocated.values.subarray(first, last + 1);
+			if (allocated.extreme(first, last, 1) !== first + part.indexOf(Math.max(...part)) || allocated.least(first, last) !== Math.min(...part)) {
+				return 'the pyramid is wrong from ' + first + ' to ' + last;
+			}
+		}
+		return '';
+	})(app.history)`))
+}
+
+func testOddFiles(t *testing.T, b *browser.Browser) {
+	changed := func(change func(*snapshot.Snapshot)) *snapshot.Snapshot {
+		snap := small()
+		snap.Source = snapshot.PyTorch
+		change(snap)
+		return snap
+	}
+	var bare script
+	bare.do(trace.SegmentAlloc, shared, 20*mib, nil)
+	bare.do(trace.Alloc, shared, 3*mib, nil)
+	for name, c := range map[string]struct {
+		snap           *snapshot.Snapshot
+		selector, want string
+	}{
+		"empty":     {&snapshot.Snapshot{}, "#holder-list", "Nothing is allocated"},
+		"no trace":  {changed(func(s *snapshot.Snapshot) { s.Traces = nil }), "#answer", "_record_memory_history"},
+		"no stacks": {bare.snapshot(), "#holder-list", "no stack, 1 MiB to 4 MiB"},
+		"no segments": {changed(func(s *snapshot.Snapshot) {
+			s.Segments = nil
+			s.Traces[0].Events = slices.DeleteFunc(s.Traces[0].Events, func(e trace.Event) bool { return e.Action == trace.SegmentAlloc })
+		}), "#answer", "no segments"},
+		"paused": {changed(func(s *snapshot.Snapshot) { s.Segments[0].Paused = true }), "#totals", "8 GiB"},
+		"damaged": {changed(func(s *snapshot.Snapshot) {
+			events := s.Traces[0].Events
+			events[2].Size, events[4].Size, events[5].Addr, events[6].UnixMicro = -5, math.MaxInt64, math.MaxUint64, math.MaxInt64
+			events[7].Action, s.Segments[0].Size = 200, 0
+		}), "#holder-list", "weights"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := open(t, b, written(t, c.snap, name))
+			p.Run(`for (let m = 0; m <= app.history.now; m++) {
+				app.setAxis(m % 2), app.setMoment(m), app.stepBlock(1), app.draw(), app.selectEvent(), app.draw();
+			}`)
+			assert.Contains(t, p.Text(c.selector), c.want)
+			assert.NotRegexp(t, "NaN|undefined", p.Text("body"))
+		})
+	}
+}

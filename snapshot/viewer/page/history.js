@@ -1,0 +1,151 @@
+// One device's past. As in package timeline, moment m is the state after m events, and `now` is the snapshot.
+
+const SITE_COLOURS = ['#5b8def', '#2db5a3', '#f0a63c', '#a283e8', '#e57fb0', '#7cbb52', '#5cbdec', '#dc7f50', '#c4bd4a', '#b49bc8', '#98a3b8'];
+const OTHER_SITES = SITE_COLOURS.length - 1;
+const HOLDER_COLOURS = ['#0ea371', '#d9480f', '#7048e8', '#1c7ed6', '#c2255c', '#b08900'];
+const SMALL = 1, EXPANDABLE = 2, PAUSED = 4, RELEASING = 8, PRIVATE = 16;
+
+class DeviceHistory {
+  constructor(recording, packed) {
+    Object.assign(this, { failures: [], notes: [], lacks: [], banks: [], culprits: [] }, packed, { recording });
+    for (const name of ['blocks', 'spans', 'events', 'others', 'ranges']) this[name] = recording.table(packed[name]);
+    this.timed = this.events.micros.at(-1) > 0;
+    this.communicators = [...new Set(this.registrations.flat())].sort();
+    this.holderColours = new Map(this.communicators.map((name, i) => [name, HOLDER_COLOURS[i % HOLDER_COLOURS.length]]));
+    this.blame = new Map(); // the first finding that names each block
+    this.culprits.forEach((named, f) => named?.forEach(b => {
+      if (b >= 0 && !this.blame.has(b)) this.blame.set(b, this.explanation.findings[f]);
+    }));
+    this.blamed = Int32Array.from(this.blame.keys()).sort();
+    this.indexBlocks();
+    this.sum();
+    this.chooseColours();
+    this.layers = new Layers(this.now + 1, this.blocks, SITE_COLOURS.length);
+  }
+
+  indexBlocks() {
+    const { blocks } = this, { from, held, waited, position, origin } = blocks, n = blocks.length;
+    const freed = blocks.freed = new Int32Array(n), until = blocks.until = new Int32Array(n), site = blocks.site = new Int32Array(n);
+    const subject = this.subject = new Int32Array(this.now + 2).fill(-1); // the block of the event that leads to each moment
+    const places = [], sites = this.recording.origins.site;
+    for (let b = 0; b < n; b++) {
+      freed[b] = from[b] + held[b];
+      until[b] = freed[b] + waited[b];
+      site[b] = sites[origin[b]];
+      subject[from[b]] = subject[freed[b]] = subject[until[b]] = b;
+      if (b === 0 || position[b] !== position[b - 1]) places.push(b);
+    }
+    places.push(n);
+    this.places = Int32Array.from(places); // the first block at each address
+  }
+
+  sum() {
+    const { blocks, spans } = this;
+    const ofBlocks = end => new Series(this.now + 1, add => {
+      for (let b = 0; b < blocks.length; b++) add(blocks.from[b], end(b), blocks.size[b]);
+    });
+    this.allocated = ofBlocks(b => blocks.freed[b]);
+    this.active = ofBlocks(b => blocks.until[b]);
+    // Every free is pending until the next event. The chart shows those that wait longer.
+    this.lingering = ofBlocks(b => blocks.waited[b] > 1 || blocks.until[b] > this.now ? blocks.until[b] : blocks.freed[b]);
+    this.reserved = new Series(this.now + 1, add => {
+      for (let s = 0; s < spans.length; s++) if (!(spans.flags[s] & PAUSED)) add(spans.from[s], spans.until[s], spans.size[s]);
+    });
+    this.spanChanges = Int32Array.from([...spans.from, ...spans.until]).sort();
+  }
+
+  // The sites that hold most on average, at the peak and at the end get a colour each.
+  chooseColours() {
+    const { blocks } = this, { site, size, from, freed, held } = blocks, sites = this.recording.sites.length;
+    const weight = new Float64Array(sites), area = new Float64Array(sites), bytes = new Float64Array(sites);
+    const last = this.failures.at(-1) ?? this.now;
+    for (let b = 0; b < blocks.length; b++) {
+      const share = held[b] / (this.now + 1) + (from[b] <= this.peak && this.peak < freed[b]) + (from[b] <= last && last < freed[b]);
+      weight[site[b]] += size[b] * share;
+      area[site[b]] += size[b] * held[b];
+      bytes[site[b]] += size[b];
+    }
+    const main = [...weight.keys()].filter(s => weight[s] > 0).sort((x, y) => weight[y] - weight[x]).slice(0, OTHER_SITES);
+    this.mainSites = main.sort((x, y) => area[y] / bytes[y] - area[x] / bytes[x]); // the longest-lived lie lowest in the chart
+    this.siteColour = new Uint8Array(sites).fill(OTHER_SITES);
+    main.forEach((s, c) => this.siteColour[s] = c);
+    blocks.colour = new Uint8Array(blocks.length);
+    for (let b = 0; b < blocks.length; b++) blocks.colour[b] = this.siteColour[site[b]];
+  }
+
+  colourOf(block) {
+    return SITE_COLOURS[this.blocks.colour[block]];
+  }
+
+  siteOf(block) {
+    return shortSite(this.recording.siteName(this.blocks.site[block]));
+  }
+
+  isLive(block, m) {
+    return this.blocks.from[block] <= m && m < this.blocks.until[block];
+  }
+
+  address(position) {
+    const bank = this.banks[Math.max(firstWhere(0, this.banks.length, i => this.banks[i].position > position) - 1, 0)];
+    return `0x${(BigInt(bank.base) + BigInt(position - bank.position)).toString(16)}`;
+  }
+
+  // position is the reverse of address, for a BigInt. It is -1 for an address that is in no bank.
+  position(address) {
+    const next = firstWhere(0, this.banks.length, i => BigInt(this.banks[i].base) > address);
+    if (next === 0) return -1;
+    const position = this.banks[next - 1].position + Number(address - BigInt(this.banks[next - 1].base));
+    return position < (this.banks[next]?.position ?? Infinity) ? position : -1;
+  }
+
+  // micros returns the time of a moment, from the first event.
+  micros(m) {
+    return this.events.micros[clamp(m, 1, this.events.length) - 1] ?? 0;
+  }
+
+  // other returns an event that is not of a block, or null.
+  other(event) {
+    const { others } = this, { texts } = this.recording;
+    const i = firstWhere(0, others.length, j => others.event[j] >= event);
+    if (others.event[i] !== event) return null;
+    return { size: others.size[i], free: others.free[i], stream: texts[others.stream[i]], stack: others.stack[i], label: texts[others.label[i]] };
+  }
+
+  action(event) {
+    return this.recording.texts[this.events.action[event]];
+  }
+
+  // failureAt returns the event that leads to a moment if it is a failure, and else -1.
+  failureAt(m) {
+    return this.action(m - 1) === 'oom' ? m - 1 : -1;
+  }
+
+  momentName(m) {
+    if (m === this.now) return 'The snapshot';
+    if (m === 0) return 'Before the first event';
+    return `Event ${formatNumber(m)}${this.timed ? ` · ${formatMicros(this.micros(m))}` : ''}`;
+  }
+
+  // describe says what the event that leads to a moment did.
+  describe(m) {
+    if (m === 0) return 'What was there when the trace began';
+    if (m === this.now) return 'The state when the file was written';
+    const action = this.action(m - 1), other = this.other(m - 1), b = this.subject[m];
+    if (other) {
+      const size = formatSize(other.size), site = this.recording.userFrame(other.stack);
+      const what = {
+        oom: `Out of memory: a request for ${size} failed, with ${formatSize(other.free)} free on the device`,
+        segment_alloc: `Reserved a segment of ${size} on stream ${other.stream}`,
+        segment_free: `Released a segment of ${size}`,
+        segment_map: `Mapped ${size} into an expandable segment`,
+        segment_unmap: `Unmapped ${size} of an expandable segment`,
+        snapshot: 'A snapshot was taken',
+        annotate: `A note: ${other.label}`,
+      }[action] ?? `An action that is not known: ${other.label}`;
+      return site ? `${what} · ${site}` : what;
+    }
+    if (b < 0) return `${action} of a block that the trace does not have`;
+    const what = { alloc: 'Allocated', free_requested: 'Freed', free_completed: 'Returned to the cache:' }[action];
+    return `${what} ${formatSize(this.blocks.size[b])} at ${this.address(this.blocks.position[b])} · ${this.siteOf(b)}`;
+  }
+}

@@ -1,0 +1,117 @@
+// The buttons, the keys, and the figures beside them.
+
+function listenToControls(app) {
+  const { chart, map } = app, search = byId('search'), help = byId('help');
+  const step = by => app.setMoment(app.moment + by, true);
+  const stride = () => Math.max(Math.round((chart.axis.momentAt(chart.axis.end) - chart.axis.momentAt(chart.axis.start)) / 100), 2);
+  const zoomMap = factor => {
+    map.view.zoom(factor, 0.5);
+    app.redraw('map');
+  };
+  const zoomChart = factor => {
+    const { axis } = chart, share = (axis.middle(app.moment) - axis.start) / axis.span;
+    axis.zoom(factor, share >= 0 && share <= 1 ? share : 0.5);
+    app.redraw('chart');
+  };
+  const actions = {
+    'to-failure': () => app.goToFailure(),
+    'to-peak': () => app.setMoment(app.history.peak, true),
+    'to-end': () => app.setMoment(app.history.now, true),
+    'by-event': () => app.setAxis(false),
+    'by-time': () => app.setAxis(true),
+    'chart-in': () => zoomChart(2),
+    'chart-out': () => zoomChart(1 / 2),
+    'chart-fit': () => zoomChart(0),
+    'map-in': () => zoomMap(3),
+    'map-out': () => zoomMap(1 / 3),
+    'map-fit': () => zoomMap(0),
+    'step-back': () => step(-1),
+    'step-on': () => step(1),
+    'event': () => app.selectEvent(),
+    'next-match': () => app.stepMatch(1),
+    'previous-match': () => app.stepMatch(-1),
+    'theme': () => app.setTheme(document.documentElement.dataset.theme !== 'dark'),
+    'help-button': () => help.showModal(),
+    'help-close': () => help.close(),
+  };
+  for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
+
+  const keys = {
+    ArrowLeft: event => step(event.shiftKey ? -stride() : -1),
+    ArrowRight: event => step(event.shiftKey ? stride() : 1),
+    Home: () => app.setMoment(0, true),
+    End: actions['to-end'], f: actions['to-failure'], p: actions['to-peak'], '?': actions['help-button'],
+    '+': actions['chart-in'], '=': actions['chart-in'], '-': actions['chart-out'],
+    0: () => [zoomChart(0), zoomMap(0)],
+    '[': () => app.stepBlock(-1),
+    ']': () => app.stepBlock(1),
+    '/': () => search.select(),
+    Escape: () => app.matches ? app.highlightSite(null) : app.select(null),
+  };
+  document.onkeydown = event => {
+    if (event.ctrlKey || event.metaKey || event.altKey || help.open || event.target === byId('device')) return;
+    if (event.target === search) {
+      if (event.key === 'Enter') app.stepMatch(event.shiftKey ? -1 : 1);
+      if (event.key === 'Escape') app.highlightSite(null), search.blur();
+      return;
+    }
+    const action = keys[event.key.length === 1 ? event.key.toLowerCase() : event.key];
+    if (!action) return;
+    event.preventDefault();
+    action(event);
+  };
+  search.oninput = () => app.redraw('search');
+  byId('device').onchange = event => app.openDevice(event.target.selectedIndex);
+}
+
+// showDevice fills in what changes only with the device.
+function showDevice({ recording, history }) {
+  const source = { pytorch: 'PyTorch', rmm: 'RMM' }[recording.source] ?? recording.source, many = recording.devices.length > 1;
+  const about = [source, !many && `device ${history.ordinal}`, history.name, formatCount(history.events.length, 'event'), recording.settings];
+  byId('about').textContent = about.filter(Boolean).join(' · ');
+  byId('main').classList.toggle('still', !history.events.length);
+  byId('time').querySelector('h2').textContent = history.events.length ? 'Memory over time' : 'Memory';
+  byId('to-failure').hidden = !history.failures.length;
+  byId('axes').hidden = !history.timed;
+}
+
+const keyItem = (mark, ...text) => element('span', mark, text);
+
+// showMoment fills in the figures of the moment.
+function showMoment(app) {
+  const { history, moment: m } = app, { failures, communicators } = history;
+  const live = history.allocated.values[m], pending = history.active.values[m] - live;
+  const total = (kind, bytes, name) => keyItem(swatch('', kind), element('b', formatSize(bytes)), name);
+  fill(byId('totals'), total('.live', live, 'live'), history.spans.length > 0 && total('.reserved', history.reserved.values[m], 'reserved'),
+    pending > 0 && total('.pending', pending, 'pending'));
+  byId('moment').textContent = history.momentName(m);
+  having(byId('event'), { textContent: history.describe(m), disabled: !app.eventSubject() });
+
+  const failure = failures.indexOf(m - 1);
+  byId('to-failure').textContent = failures.length < 2 ? 'Failure' : failure < 0 ? `${failures.length} failures` : `Failure ${failure + 1} of ${failures.length}`;
+  setPressed(byId('to-failure'), failure >= 0);
+  setPressed(byId('to-peak'), m === history.peak);
+  setPressed(byId('to-end'), m === history.now);
+  setPressed(byId('by-event'), !app.chart.axis.byTime);
+  setPressed(byId('by-time'), app.chart.axis.byTime);
+
+  const listed = communicators.slice(0, HOLDER_COLOURS.length);
+  fill(byId('map-keys'), keyItem(swatch('', '.live'), 'live'), keyItem(swatch('', '.pending'), 'pending free'), keyItem(swatch('', '.free'), 'free'),
+    history.blame.size > 0 && keyItem(swatch('', '.blamed'), 'named above'),
+    listed.length > 0 && element('span.faint', `Registered${asOfSnapshot(app)}:`),
+    listed.map(name => keyItem(swatch(history.holderColours.get(name), '.holder'), name)),
+    communicators.length > listed.length && element('span.faint', `and ${communicators.length - listed.length} more`));
+}
+
+function showMatches({ matches }) {
+  const found = matches && [matches.blockCount > 0 && formatCount(matches.blockCount, 'block'), matches.spanList.length > 0 && formatCount(matches.spanList.length, 'segment')];
+  byId('matches').textContent = !matches ? '' : matches.index >= 0 ? `${formatNumber(matches.index + 1)} of ${formatNumber(matches.count)}` :
+    found.filter(Boolean).join(', ') || 'No match';
+  byId('next-match').hidden = byId('previous-match').hidden = !matches?.count;
+}
+
+function showMapHint({ map }) {
+  const zoom = 1 / map.view.span;
+  const hint = map.view.zoomed ? `×${zoom < 10 ? zoom.toFixed(1) : formatNumber(Math.round(zoom))}` : map.scrolls ? 'Ctrl+wheel zooms' : 'The wheel zooms';
+  if (byId('map-hint').textContent !== hint) byId('map-hint').textContent = hint;
+}

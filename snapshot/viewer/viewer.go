@@ -1,0 +1,83 @@
+// Package viewer turns a snapshot, ours or PyTorch's, into one web page that needs no network.
+//
+// The page has [analysis.Explain]'s answer, live and reserved memory over time, and the
+// map of the segments at any moment. Its sources are in the directory page. All that
+// comes from the snapshot travels in one compressed block of data and is shown as text,
+// and the page's Content-Security-Policy allows its own script and style and no request.
+package viewer
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis"
+)
+
+// Options are the choices for [Write].
+type Options struct {
+	// Title heads the page. It is usually the name of the file.
+	Title string
+	// Device is the ordinal that the page opens at, or [analysis.AnyDevice] for
+	// the one that failed, or else the busiest. The page has the others too.
+	Device int
+	// Limit is the most that a device may reserve. If it is 0, it is taken from the snapshot.
+	Limit device.Size
+	// Progress, if not nil, is told how much of the work is done.
+	Progress func(done, total int)
+}
+
+// Write writes the page of snap to w, as one HTML file. It explains each device, which may
+// take replays. What snap lacks is not an error: the page says what it is, and shows the rest.
+// Nothing is written until the page is complete.
+func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options) error {
+	switch {
+	case snap == nil || w == nil:
+		return fmt.Errorf("%w: a page needs a snapshot and a writer", device.ErrInvalid)
+	case o.Limit < 0:
+		return fmt.Errorf("%w: the limit %v is negative", device.ErrInvalid, o.Limit)
+	}
+	ordinals := timeline.Devices(snap)
+	if len(ordinals) == 0 {
+		ordinals = []int{0}
+	}
+	if o.Device == analysis.AnyDevice {
+		o.Device = timeline.Main(snap)
+	}
+	if !slices.Contains(ordinals, o.Device) {
+		return fmt.Errorf("%w: it has nothing of device %d, only of %v", analysis.ErrLacks, o.Device, ordinals)
+	}
+
+	p := newPacker(snap)
+	p.Title, p.First = o.Title, slices.Index(ordinals, o.Device)
+	for i, ordinal := range ordinals {
+		why, err := analysis.Explain(ctx, snap, analysis.ExplainOptions{Device: ordinal, Limit: o.Limit, Progress: o.share(i, len(ordinals))})
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		d := p.addDevice(timeline.New(snap, ordinal), why)
+		if err != nil {
+			d.Unexplained, d.Limit = err.Error(), o.Limit
+		}
+		o.share(i, len(ordinals))(1, 1)
+	}
+	data, err := p.bytes()
+	if err != nil {
+		return err
+	}
+	return writePage(w, data)
+}
+
+// share returns the progress function for the ith of n equal parts of the work.
+func (o *Options) share(i, n int) func(done, total int) {
+	const steps = 100
+	return func(done, total int) {
+		if o.Progress != nil {
+			o.Progress(i*steps+done*steps/max(total, 1), n*steps)
+		}
+	}
+}
