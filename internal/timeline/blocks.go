@@ -19,17 +19,13 @@ const gone = -1
 // blockFollower pairs allocations with their frees.
 type blockFollower struct {
 	*Timeline
-	at map[device.Ptr]int // the index of the block at each address that the trace names, or gone
-	// A trace recorded with skip_actions may lack either kind of free.
-	requests, completions bool
-	gaps                  int
+	at   map[device.Ptr]int // the index of the block at each address that the trace names, or gone
+	gaps int
 }
 
 func (t *Timeline) followBlocks() {
-	f := blockFollower{
-		Timeline: t, at: map[device.Ptr]int{},
-		requests: has(t.Events, trace.FreeRequested), completions: has(t.Events, trace.FreeCompleted),
-	}
+	f := blockFollower{Timeline: t, at: map[device.Ptr]int{}}
+	t.requests, t.completions = has(t.Events, trace.FreeRequested), has(t.Events, trace.FreeCompleted)
 	// Frees that are all still pending look like a trace without completions, but the snapshot has them.
 	f.completions = f.completions || slices.ContainsFunc(t.final, func(s snapshot.Segment) bool { return s.Bytes(snapshot.PendingFree) > 0 })
 	t.Blocks = make([]Block, 0, len(t.Events)/3)

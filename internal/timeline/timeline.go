@@ -38,6 +38,8 @@ type Timeline struct {
 	Notes []string
 
 	final []snapshot.Segment
+	// A trace recorded with skip_actions may lack either kind of free.
+	requests, completions bool
 }
 
 // Block is the life of one allocation. It is allocated from From up to but not including
@@ -166,13 +168,25 @@ func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 // before it waited for frees and gave segments back.
 func (t *Timeline) AttemptBefore(m Moment) Moment {
 	for ; m > 0 && int(m) <= len(t.Events); m-- {
-		e := &t.Events[m-1]
-		waited := e.Action == trace.FreeCompleted && (m == 1 || t.Events[m-2].Action != trace.FreeRequested || t.Events[m-2].Addr != e.Addr)
-		if !waited && !Unmaps(e) {
+		if !t.waited(int(m)-1) && !Unmaps(&t.Events[m-1]) {
 			break
 		}
 	}
 	return m
+}
+
+// waited reports whether event i completes a free that had to wait. One that did not follows its request at once.
+func (t *Timeline) waited(i int) bool {
+	const atOnce = 1000 // microseconds
+	e := &t.Events[i]
+	if e.Action != trace.FreeCompleted || !t.requests {
+		return false
+	}
+	if i == 0 {
+		return true
+	}
+	before := &t.Events[i-1]
+	return before.Action != trace.FreeRequested || before.Addr != e.Addr || e.UnixMicro-before.UnixMicro > atOnce
 }
 
 // HasTrace reports whether any allocation or free was recorded.

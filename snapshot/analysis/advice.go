@@ -1,6 +1,7 @@
 package analysis
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,7 +17,7 @@ const (
 	// A setting is worth a change if it saves this part of the memory, and leastWaste.
 	partSaved = 10
 	// Of two settings whose needs are within this part of each other, the more advisable wins.
-	partAlike = 50
+	partAlike = 100
 )
 
 // settingLine returns what to paste into a shell. A [whatif.Tuning] holds no quotes.
@@ -84,28 +85,33 @@ func (q *inquiry) offer(t Trial, replayed bool, format string, args ...any) {
 // some programs cannot use expandable segments. It offers another allocator only if there are none.
 func (q *inquiry) adviseToFit() {
 	recorded, _ := q.recorded()
-	needs := func(t Trial) device.Size {
+	cost := func(t Trial) device.Size {
 		switch {
-		case t.Fits && t.Needs == 0:
-			return t.PeakReserved
-		case !t.Fits && recorded.Needs > 0 && t.Needs >= recorded.Needs:
+		case t.Fits:
+			return cmp.Or(t.Needs, t.PeakReserved)
+		case t.Needs == 0 || q.surelyFull() || recorded.Needs > 0 && t.Needs >= recorded.Needs:
 			return 0
 		}
-		return t.Needs
+		return q.Limit + t.Needs // after all that are sure to fit
 	}
 	expandable := func(t Trial) bool { return strings.Contains(t.Conf, whatif.KeyExpandable) }
 	candidates := slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return !q.usable(t) })
-	best, ok := bestOf(candidates, needs)
+	best, ok := bestOf(candidates, cost)
 	if !ok {
-		if best, ok = bestOf(q.Trials, needs); ok {
+		if best, ok = bestOf(q.Trials, cost); ok {
 			q.offerFit(best)
 		}
 		return
 	}
 	q.offerFit(best)
-	if other, ok := bestOf(slices.DeleteFunc(candidates, expandable), needs); ok && expandable(best) {
+	if other, ok := bestOf(slices.DeleteFunc(candidates, func(t Trial) bool { return expandable(t) == expandable(best) }), cost); ok {
 		q.offerFit(other)
 	}
+}
+
+// surelyFull reports whether the request failed for want of memory under any limit that the run may have had.
+func (q *inquiry) surelyFull() bool {
+	return q.request != nil && q.isFull(q.state) && !q.mayNotBeFull(q.state)
 }
 
 func (q *inquiry) offerFit(t Trial) {
@@ -118,8 +124,8 @@ func (q *inquiry) offerFit(t Trial) {
 		q.offer(t, true, "%s if the limit was at least %v. Give --limit to be sure.", goal, t.Needs)
 	case t.Needs == 0:
 		q.offer(t, true, "%s.", goal)
-	case q.LimitBelow == 0 && tooMuch(t.Needs, q.Limit):
-		q.offer(t, true, "%s, but with little to spare: it needs %v of %v.", goal, t.Needs, q.Limit)
+	case tooMuch(t.Needs, max(q.Limit, q.LimitBelow)):
+		q.offer(t, true, "%s, but with little to spare: it needs %v.", goal, t.Needs)
 	default:
 		q.offer(t, true, "%s, and needs %v.", goal, t.Needs)
 	}

@@ -21,14 +21,26 @@ const (
 	partForContext = 64
 )
 
+func worthNaming(reserved device.Size) device.Size { return max(reserved/partOfReserved, leastWaste) }
+
+// wasteful reports whether far more was taken than was ever live.
+func (q *inquiry) wasteful() bool {
+	most := max(slices.Max(q.t.Reserved), slices.Max(q.t.Active))
+	return most-q.t.Allocated[q.t.Peak] >= worthNaming(most)
+}
+
 // diagnose fills in the findings.
 func (q *inquiry) diagnose() {
 	s := q.survey()
+	q.state = s
 	wastes := []Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}
 	if q.request != nil || q.t.HasTrace() { // a single moment cannot show that a cache is of no use
 		wastes = append(wastes, q.idle(s))
 	}
-	least := max(s.reserved/partOfReserved, leastWaste)
+	if q.request == nil && q.t.HasTrace() && !q.wasteful() {
+		wastes = nil
+	}
+	least := worthNaming(s.reserved)
 	full := false
 	if q.request != nil {
 		wastes = append(wastes, q.outside())

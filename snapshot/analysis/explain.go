@@ -7,7 +7,6 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/site"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/internal/words"
@@ -43,6 +42,7 @@ type inquiry struct {
 
 	at      timeline.Moment // what the findings describe
 	request *whatif.Request // nil if none failed
+	state   *survey         // of that moment
 	bounds  bounds          // on the limit that it failed under
 }
 
@@ -110,7 +110,8 @@ func (q *inquiry) readSettings() {
 	q.tuning = q.tuning.Without(whatif.KeyExpandable, keyPolicy)
 }
 
-// findFailure chooses the moment to look at: the last failure, or else the fullest of those with the most reserved.
+// findFailure chooses the moment to look at: the last failure, or else the peak; or,
+// if far more was reserved than was ever live, the fullest moment with the most reserved.
 func (q *inquiry) findFailure(supposed device.Size) {
 	t := q.t
 	switch {
@@ -122,7 +123,7 @@ func (q *inquiry) findFailure(supposed device.Size) {
 		i := t.Failures[len(t.Failures)-1]
 		e := &t.Events[i]
 		q.at = timeline.Moment(i)
-		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: e.DeviceFree, Site: site.Name(e.Stack, e.Label)}
+		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: e.DeviceFree, Site: siteAndCaller(e.Stack, e.Label)}
 		q.request = &whatif.Request{Size: q.Failure.Requested, Stream: e.Stream, Pool: q.poolOfFailure(e)}
 		if len(t.Failures) > 1 {
 			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
@@ -132,6 +133,8 @@ func (q *inquiry) findFailure(supposed device.Size) {
 		}
 	case !t.HasTrace():
 		q.at = t.Now()
+	case !q.wasteful():
+		q.at = t.Peak
 	default:
 		for m := range t.Now() + 1 {
 			if t.Reserved[m] > t.Reserved[q.at] || t.Reserved[m] == t.Reserved[q.at] && t.Allocated[m] > t.Allocated[q.at] {

@@ -9,32 +9,9 @@ import (
 	"github.com/segalloc/segalloc/internal/words"
 )
 
-const proseWidth = 100
-
 // prose writes text in lines that fit, the first after lead and the others indented as far.
 func prose(b *strings.Builder, lead, text string) {
-	indent := utf8.RuneCountInString(lead)
-	b.WriteString(lead)
-	column := indent
-	for i, word := range strings.Split(words.Printable(text), " ") {
-		width := utf8.RuneCountInString(word)
-		if i > 0 && column+1+width > proseWidth && !isUnit(word) {
-			b.WriteString("\n" + strings.Repeat(" ", indent))
-			column = indent
-		} else if i > 0 {
-			b.WriteByte(' ')
-			column++
-		}
-		b.WriteString(word)
-		column += width
-	}
-	b.WriteByte('\n')
-}
-
-// isUnit keeps a size in one line.
-func isUnit(word string) bool {
-	word = strings.TrimRight(word, ".,:;)")
-	return word == "B" || len(word) == len("MiB") && strings.HasSuffix(word, "iB")
+	b.WriteString(words.Wrap(lead+words.Printable(text), strings.Repeat(" ", len(lead))) + "\n")
 }
 
 // String returns the explanation for people.
@@ -66,13 +43,7 @@ func (e *Explanation) String() string {
 			fmt.Fprintf(&b, "%*s%s\n", len(lead)+2, "", words.Printable(a.Setting))
 		}
 	}
-	if len(e.Notes) > 0 {
-		b.WriteByte('\n')
-	}
-	for _, note := range e.Notes {
-		prose(&b, "Note: ", note+".")
-	}
-	return b.String()
+	return b.String() + notesText(e.Notes)
 }
 
 func capital(text string) string {

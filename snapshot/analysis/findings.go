@@ -38,7 +38,7 @@ func (q *inquiry) full(s *survey) Finding {
 	default:
 		f.Message = fmt.Sprintf("Live blocks hold %v, and with the request would leave only %v of the limit.", f.Bytes, limit-f.Bytes-q.request.Size)
 	}
-	f.Details = bySite(func(yield func(*timeline.Block) bool) {
+	f.Details = q.bySite(func(yield func(*timeline.Block) bool) {
 		for b := range q.t.Live(at) {
 			if b.State(at) == snapshot.Allocated && (!q.bounds.pool || b.Pool == s.pool) && !yield(b) {
 				return
@@ -83,7 +83,7 @@ func pinning(shares []share) (named []Culprit) {
 		most := min(len(named)+mostPerSegment, mostCulprits)
 		for _, b := range seg.Blocks {
 			if b.State == snapshot.Allocated && b.Size/3 <= seg.free && len(named) < most {
-				named = append(named, Culprit{b.Addr, b.Size, seg.Addr, seg.Size, site.Name(b.Stack, b.Label)})
+				named = append(named, Culprit{b.Addr, b.Size, seg.Addr, seg.Size, siteAndCaller(b.Stack, b.Label)})
 			}
 		}
 	}
@@ -95,6 +95,17 @@ func describeCulprits(blocks []Culprit) (lines []string) {
 		lines = append(lines, fmt.Sprintf("%v at %v pins a segment of %v%s", b.Size, b.Addr, b.SegmentSize, comingFrom(b.Site)))
 	}
 	return lines
+}
+
+// siteAndCaller names two of the user's frames, since the first is often a helper that makes every block.
+func siteAndCaller(s *trace.Stack, label string) string {
+	name := site.Name(s, label)
+	if i := site.Index(s); i >= 0 {
+		if callers := site.Skip(nil).Callers(s, i); len(callers) > 0 {
+			name += " in " + site.Describe(callers[0])
+		}
+	}
+	return name
 }
 
 func comingFrom(site string) string {
@@ -119,7 +130,7 @@ func (q *inquiry) stranded(s *survey) Finding {
 }
 
 func (q *inquiry) pendingFrees(s *survey) Finding {
-	f := Finding{Cause: PendingFrees, Bytes: s.pending, Details: bySite(slices.Values(s.waiting))}
+	f := Finding{Cause: PendingFrees, Bytes: s.pending, Details: q.bySite(slices.Values(s.waiting))}
 	f.Message = fmt.Sprintf("%v is held up by %s that the program has freed, but that other streams may still use.",
 		f.Bytes, words.Count(len(s.waiting), "block"))
 	if s.late {
@@ -214,15 +225,17 @@ type origin struct {
 	label string
 }
 
-// bySite says who allocated the blocks. Those of which nothing is known go by size.
-func bySite(blocks iter.Seq[*timeline.Block]) []string {
+// bySite says who allocated the blocks. If the file has no stacks, those without a label go by size.
+func (q *inquiry) bySite(blocks iter.Seq[*timeline.Block]) []string {
 	names := map[origin]string{}
+	if q.t.HasStacks() {
+		names[origin{}] = " with no stack"
+	}
 	sites := tally(slices.Collect(blocks), func(b *timeline.Block) (string, device.Size) {
 		o := origin{b.Stack, b.Label}
-		if o == (origin{}) {
+		if _, ok := names[o]; !ok && o == (origin{}) {
 			return " of " + b.Size.String(), b.Size
-		}
-		if _, ok := names[o]; !ok {
+		} else if !ok {
 			names[o] = comingFrom(site.Name(b.Stack, b.Label))
 		}
 		return names[o], b.Size

@@ -52,7 +52,7 @@ func (q *inquiry) leftBehind(end timeline.Moment) Finding {
 			left, steps = append(left, blocks...), max(steps, n)
 		}
 	}
-	f := Finding{Bytes: sizeOf(left), Details: bySite(slices.Values(left))}
+	f := Finding{Bytes: sizeOf(left), Details: q.bySite(slices.Values(left))}
 	if f.Bytes < max(slices.Max(q.t.Allocated[:end+1])/partLeft, leastLeft) {
 		return Finding{}
 	}

@@ -33,8 +33,16 @@ func (c Cause) title() string {
 
 // clause returns a finding as the end of a sentence.
 func (f Finding) clause() string {
-	if f.Cause == Full {
+	switch f.Cause {
+	case Full:
 		return fmt.Sprintf("memory was really full, with %v live", f.Bytes)
+	case Growth:
+		return fmt.Sprintf("live memory grows from step to step, by %v over the trace", f.Bytes)
+	case Idle:
+		return fmt.Sprintf("%v sat in idle segments", f.Bytes)
+	case Outside:
+		return fmt.Sprintf("%v was taken outside the allocator", f.Bytes)
+	case Pinned, Stranded, PendingFrees, PrivatePools:
 	}
 	return fmt.Sprintf("%v was lost to %s", f.Bytes, f.Cause.title())
 }
@@ -50,7 +58,7 @@ func (q *inquiry) summarise() {
 		}
 	case fixed:
 		sentences = append(sentences, "Other settings would have fitted.")
-	case !slices.ContainsFunc(q.Trials, func(t Trial) bool { return t.Needs > 0 && !t.AsRecorded && q.usable(t) }):
+	case !slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Setting != "" }):
 		sentences = append(sentences, "No setting that was tried would have fitted.")
 	}
 	q.Summary = strings.Join(sentences, " ")
@@ -73,11 +81,12 @@ func (q *inquiry) whatHappened() string {
 	case !q.knowsSegments():
 		return fmt.Sprintf("Nothing is wrong: no request failed, and at most %v was live.", q.t.Allocated[q.t.Peak])
 	case q.t.HasTrace():
-		return fmt.Sprintf("Nothing is wrong: no request failed, and at the peak %v of %v reserved was live.", q.Allocated, q.Reserved)
+		return fmt.Sprintf("Nothing is wrong: no request failed, and of up to %v reserved, up to %v was live.", slices.Max(q.t.Reserved), q.t.Allocated[q.t.Peak])
 	case tooMuch(q.Allocated, q.Reserved):
 		return fmt.Sprintf("Nothing is wrong with the cache: %v of %v reserved is live. If this program ran out of memory, it was really full.", q.Allocated, q.Reserved)
 	}
-	return fmt.Sprintf("Nothing is wrong in this one moment: %v of %v reserved is live.", q.Allocated, q.Reserved)
+	return fmt.Sprintf("Nothing is wrong in this one moment: %v of %v reserved is live, and %v could be given back.",
+		q.Allocated, q.Reserved, total(q.state.idle))
 }
 
 func (q *inquiry) whyItFailed() string {
@@ -90,7 +99,7 @@ func (q *inquiry) whyItFailed() string {
 	}
 	full := slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause == Full })
 	waste := slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause != Full && f.Cause != Growth })
-	if full >= 0 && waste >= 0 && q.bounds.low < q.bounds.high && !tooMuch(q.Findings[full].Bytes+q.request.Size, q.bounds.high) {
+	if full >= 0 && waste >= 0 && q.mayNotBeFull(q.state) {
 		return fmt.Sprintf("%s under a limit that the file does not record. If it was under %v, memory was really full; if not, %s.",
 			failed, q.Findings[full].Bytes+q.request.Size, q.Findings[waste].clause())
 	}
