@@ -58,3 +58,5 @@ func TestGPUDebugMode(t *testing.T) {
 	must(m.Alloc(1, s))
 	assert.ErrorIs(t, m.Close(), alloc.ErrLeak)
 }
+
+func TestGPUDumpOnOutOfMemory(t *testing.T) { checkDumpOnOOM(t, segalloc.CUDA) }

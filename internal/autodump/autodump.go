@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"reflect"
 	"sync"
 	"time"
 
@@ -29,6 +30,9 @@ type Source interface {
 	ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func())
 	Logger() *slog.Logger
 }
+
+// Missing reports whether src is nil, or is the nil that a failed Open returns.
+func Missing(src Source) bool { return src == nil || reflect.ValueOf(src).IsZero() }
 
 // Config says where dumps go. Its zero value is the default.
 type Config struct {
@@ -70,7 +74,7 @@ func (a *attempt) await(c <-chan struct{}) bool {
 
 // newDumper tries the directory, so that a bad one is found now and not when the job fails.
 func newDumper(src Source, c Config, cause string) (*dumper, error) {
-	if src == nil {
+	if Missing(src) {
 		return nil, fmt.Errorf("dump: %w: nothing to dump", alloc.ErrInvalid)
 	}
 	dir, err := filepath.Abs(cmp.Or(c.Dir, os.Getenv(DirVariable), os.TempDir()))

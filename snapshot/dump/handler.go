@@ -46,7 +46,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "only GET and HEAD are served", http.StatusMethodNotAllowed)
 	case autodump.Extension(format) != name:
 		http.Error(w, "format must be pickle, json, pickle.gz or json.gz", http.StatusBadRequest)
-	case h.src == nil:
+	case autodump.Missing(h.src):
 		http.Error(w, "the handler was given nothing to dump", http.StatusInternalServerError)
 	case r.Method == http.MethodHead:
 		describe(w.Header(), r, format)
