@@ -27,7 +27,7 @@ func TestEventsAndSegmentsHaveStacks(t *testing.T) {
 	for range 2 {
 		blocks = append(blocks, r.alloc(KiB))
 	}
-	r.oom(3 * MiB)
+	_ = r.oom(3 * MiB)
 	side := r.stream()
 	release := r.hold(side)
 	require.NoError(t, r.RecordStream(blocks[0], side))
@@ -135,9 +135,9 @@ func TestObserveOOM(t *testing.T) {
 	r := newRig(t, alloc.WithLimit(2*MiB), alloc.WithOOMObserver(as("option")))
 	cancel := r.ObserveOOM(nil, as("all"))
 	r.ObserveOOM(func(e *alloc.OOMError) bool { return e.Requested == 4*MiB }, as("choosy"))
-	r.oom(3 * MiB)
+	_ = r.oom(3 * MiB)
 	cancel()
-	r.oom(4 * MiB)
+	_ = r.oom(4 * MiB)
 	assert.Equal(t, []string{"all", "option", "choosy", "option"}, order)
 	assert.NotSame(t, snaps[0], snaps[1])
 	require.Len(t, snaps[2].Traces[0].Events, 1, "there is no history")

@@ -73,7 +73,7 @@ func TestOnOOM(t *testing.T) {
 
 	stop()
 	stop()
-	fail(t, mem)
+	_ = fail(t, mem)
 	assert.Equal(t, []string{oom.Dump, ""}, observed)
 }
 
