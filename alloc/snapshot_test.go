@@ -150,3 +150,19 @@ func TestObserveOOM(t *testing.T) {
 	assert.Len(t, snaps[4].Segments, 1)
 	assert.Equal(t, trace.OOM, snaps[4].HostEvents[0].Action)
 }
+
+// Allocation pauses for this long.
+func BenchmarkSnapshot(b *testing.B) {
+	const events = 100_000
+	r := newRig(b, alloc.WithHistory(events), alloc.WithStacks())
+	for range events / 3 {
+		pair(b, r.Allocator, KiB, nil)
+	}
+	for range 2000 {
+		_, err := r.Alloc(256*KiB, nil)
+		require.NoError(b, err)
+	}
+	for b.Loop() {
+		r.Snapshot()
+	}
+}
