@@ -105,5 +105,5 @@ func (s *freeSet) check(listed map[*node]bool) (err error) {
 	return err
 }
 
-// TorchSettings returns the tuning in force.
-func (a *Allocator) TorchSettings() TorchSettings { return a.tuning.Load().torch }
+// TuningOf returns the tuning in force.
+func TuningOf(a *Allocator) TorchSettings { return a.tuning.Load().torch }

@@ -103,9 +103,9 @@ func TestSettingsRebuildTheTuning(t *testing.T) {
 		RoundupDivisions: [16]int{0, 2, 15: 8}, PinnedMaxRound: 1, PinnedMaxCached: 64 * KiB, PinnedReserve: device.GiB,
 	}
 	r := newRig(t, alloc.WithTorchSettings(odd))
-	assert.Equal(t, odd, newRig(t, alloc.WithConf(r.Snapshot().Settings)).TorchSettings())
+	assert.Equal(t, odd, alloc.TuningOf(newRig(t, alloc.WithConf(r.Snapshot().Settings)).Allocator))
 	require.NoError(t, r.Configure("max_split_size_mb:14"))
-	assert.Equal(t, r.TorchSettings(), newRig(t, alloc.WithConf(r.Snapshot().Settings)).TorchSettings())
+	assert.Equal(t, alloc.TuningOf(r.Allocator), alloc.TuningOf(newRig(t, alloc.WithConf(r.Snapshot().Settings)).Allocator))
 }
 
 func TestHistoryAsASetting(t *testing.T) {
