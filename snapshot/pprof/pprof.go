@@ -46,12 +46,12 @@ type builder struct {
 }
 
 type sampleKey struct {
-	stack       *trace.Stack
-	size        device.Size // only of a block that has neither stack nor label
-	device      int
-	stream      device.StreamID
-	pool timeline.Pool
-	label string
+	stack  *trace.Stack
+	size   device.Size // only of a block that has neither stack nor label
+	device int
+	stream device.StreamID
+	pool   timeline.Pool
+	label  string
 }
 
 func newBuilder() *builder {
