@@ -139,6 +139,8 @@ func (c *conversion) write(w io.Writer, snap *snapshot.Snapshot) error {
 	switch {
 	case c.Format == toPprof:
 		return pprof.Write(w, snap)
+	case c.Format == toJSON && !c.Gzip && c.Out == standard:
+		return snapfile.Write(words.PrintableJSON(w), snap, snapfile.Format{JSON: true})
 	case c.Format != toPerfetto:
 		return snapfile.Write(w, snap, snapfile.Format{JSON: c.Format == toJSON, Gzip: c.Gzip})
 	case !c.Gzip:

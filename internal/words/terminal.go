@@ -2,6 +2,7 @@ package words
 
 import (
 	"fmt"
+	"io"
 	"strconv"
 	"strings"
 	"unicode/utf16"
@@ -37,4 +38,28 @@ func AppendPrintableJSON(dst, text []byte) []byte {
 		i += n
 	}
 	return append(dst, text[plain:]...)
+}
+
+// PrintableJSON returns a writer that does as [AppendPrintableJSON] to whole JSON values, however they are split.
+func PrintableJSON(w io.Writer) io.Writer { return &jsonWriter{w: w} }
+
+type jsonWriter struct {
+	w         io.Writer
+	held, out []byte // held is what came after the last ASCII, and may end in a part of a character
+}
+
+func (j *jsonWriter) Write(p []byte) (int, error) {
+	whole := len(p)
+	for whole > 0 && p[whole-1] >= utf8.RuneSelf {
+		whole--
+	}
+	if whole > 0 {
+		j.held = append(j.held, p[:whole]...)
+		j.out, j.held = AppendPrintableJSON(j.out[:0], j.held), j.held[:0]
+		if _, err := j.w.Write(j.out); err != nil {
+			return 0, err
+		}
+	}
+	j.held = append(j.held, p[whole:]...)
+	return len(p), nil
 }

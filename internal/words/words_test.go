@@ -2,6 +2,7 @@ package words_test
 
 import (
 	"encoding/json"
+	"slices"
 	"strings"
 	"testing"
 
@@ -24,6 +25,16 @@ func TestPrintableJSONMeansTheSame(t *testing.T) {
 	var back string
 	require.NoError(t, json.Unmarshal(safe, &back))
 	assert.Equal(t, text, back)
+
+	for size := 1; size < len(plain); size++ {
+		var streamed strings.Builder
+		w := words.PrintableJSON(&streamed)
+		for part := range slices.Chunk(plain, size) {
+			_, err := w.Write(part)
+			require.NoError(t, err)
+		}
+		assert.Equal(t, string(safe[1:]), streamed.String())
+	}
 }
 
 func TestShorten(t *testing.T) {

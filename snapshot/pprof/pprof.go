@@ -67,10 +67,14 @@ func newBuilder() *builder {
 }
 
 func (b *builder) addDevice(t *timeline.Timeline) {
+	peak := t.Now()
+	if t.HasTrace() {
+		peak = t.Peak
+	}
 	for i := range t.Blocks {
 		block := &t.Blocks[i]
 		counts := [...]bool{ // in the order of the sample types
-			block.From > 0 && block.From < t.Now(), block.State(t.Peak) == snapshot.Allocated, block.State(t.Now()) == snapshot.Allocated,
+			block.From > 0 && block.From < t.Now(), block.State(peak) == snapshot.Allocated, block.State(t.Now()) == snapshot.Allocated,
 		}
 		if !slices.Contains(counts[:], true) {
 			continue
