@@ -30,7 +30,7 @@ func howToRecord(snap *snapshot.Snapshot, what lack) string {
 	case snap.Source == snapshot.Segalloc && what == lackStacks:
 		return "to record stacks, set SEGALLOC_CONF=stacks:True, or open the allocator with alloc.WithStacks"
 	case snap.Source == snapshot.Segalloc:
-		return "to record a trace, call the allocator's RecordHistory before the program allocates"
+		return "to record a trace, set SEGALLOC_CONF=history:100000, or call the allocator's RecordHistory"
 	case what == lackStacks:
 		return `to record stacks, call torch.cuda.memory._record_memory_history(context="all") before the program allocates`
 	}
