@@ -36,7 +36,8 @@ until Ctrl-C. With --out it writes the page as one HTML file instead.
 	}
 	cmd.Flags().StringVarP(&f.out, "out", "o", "", "write the page to this `file`, and do not serve it; - is standard output")
 	cmd.Flags().Uint16Var(&f.port, "port", 0, "the `port` to serve on (default: a free one)")
-	sizeFlag(cmd, &f.options.Limit, "limit", "the most that may be reserved, such as 8GiB (default: what the file shows)")
+	sizeFlag(cmd, &f.options.Limit, "limit", "the most that may be reserved, such as 8GiB (default: inferred from the file)")
+	sizeFlag(cmd, &f.options.Request, "request", "the size of a request that failed, for a file that does not record it")
 	deviceFlag(cmd, &f.options.Device, "the device to open at (default: the one that failed, or else the busiest)")
 	return cmd
 }

@@ -89,6 +89,11 @@ func TestViewInABrowser(t *testing.T) {
 		assert.Equal(t, []string{address}, p.Requests)
 		assert.Empty(t, p.Complaints)
 	}
+
+	p := b.NewPage(t)
+	p.Load(viewing(t, oom, "--request", "777MiB").String())
+	p.Run("await ready")
+	assert.Contains(t, p.Text("#summary"), "777 MiB")
 }
 
 func TestViewMistakes(t *testing.T) {

@@ -39,6 +39,8 @@ func TestPage(t *testing.T) {
 		{"requests are seen", testRequestsAreSeen},
 		{"agrees with the timeline", testAgreesWithTimeline},
 		{"spike", testSpike},
+		{"numbered blocks", testNumberedBlocks},
+		{"annotations", testAnnotations},
 		{"odd files", testOddFiles},
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(t, b) })
@@ -270,6 +272,14 @@ func testRegistrations(t *testing.T, b *browser.Browser) {
 	assert.NotContains(t, p.Text("#details"), "as of the snapshot")
 	p.Click(inMap(p, weights.Add(700*mib)))
 	assert.Regexp(t, `Registered\s+with no communicator`, p.Text("#details"))
+
+	snap := small()
+	events := &snap.Traces[0].Events
+	*events = append(*events, trace.Event{Action: trace.SegmentFree, Addr: 0x1000_0000, Size: 1024 * mib})
+	p = open(t, b, written(t, snap, "released"))
+	p.Click(inMap(p, 0x2000_0000))
+	assert.Contains(t, p.Text("#details"), "not known: it was released before the snapshot")
+	assert.Contains(t, p.Text("#map-keys"), "not known")
 }
 
 func testDevices(t *testing.T, b *browser.Browser) {

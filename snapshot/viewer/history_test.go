@@ -91,6 +91,40 @@ func testSpike(t *testing.T, b *browser.Browser) {
 	})(app.history)`))
 }
 
+// Some logs number their blocks, which then seem to overlap.
+func testNumberedBlocks(t *testing.T, b *browser.Browser) {
+	var s script
+	for i := range 3 {
+		s.do(trace.Alloc, device.Ptr(1+i), device.Size(30-i)*mib, nil)
+	}
+	p := open(t, b, written(t, &snapshot.Snapshot{Source: snapshot.RMM, Traces: []snapshot.Trace{{Events: s.events}}}, "numbered"))
+	for i := range 3 {
+		at := inMap(p, device.Ptr(1+i))
+		at.X += 20
+		p.Click(at)
+		assert.Equal(t, fmt.Sprintf("Block of %d MiB", 30-i), p.Text("#details h2"))
+	}
+}
+
+func testAnnotations(t *testing.T, b *browser.Browser) {
+	snap := small()
+	before := func(event int) int64 { return snap.Traces[0].Events[event].UnixMicro - 1 }
+	snap.Annotations = []snapshot.Annotation{
+		{Name: "never begun", End: true, UnixMicro: before(0)},
+		{Name: "step", UnixMicro: before(2)},
+		{Name: "elsewhere", Device: 1, UnixMicro: before(3)},
+		{Name: "forward", UnixMicro: before(4)},
+		{Name: "forward", End: true, UnixMicro: before(6)},
+		{Name: "step", End: true, UnixMicro: before(8)},
+		{Name: "never ended", UnixMicro: before(9)},
+	}
+	p := open(t, b, written(t, snap, "annotated"))
+	assert.Equal(t, "step 0 3 9, never ended 0 10 13, forward 1 5 7", text(p, `(({name, depth, from, until}) =>
+		Array.from(name, (n, i) => [app.recording.texts[n], depth[i], from[i], until[i]].join(' ')).join(', '))(app.history.ranges)`))
+	lane := browser.Point{X: inChart(p, 7, 0).X, Y: number(p, "app.chart.canvas.getBoundingClientRect().y") + 5}
+	assert.Equal(t, text(p, "app.theme['accent-wash']"), painted(p, lane))
+}
+
 func testOddFiles(t *testing.T, b *browser.Browser) {
 	changed := func(change func(*snapshot.Snapshot)) *snapshot.Snapshot {
 		snap := small()

@@ -22,13 +22,13 @@ type deviceData struct {
 	Peak     timeline.Moment `json:"peak"`
 	Failures []int           `json:"failures,omitempty"`
 	Notes    []string        `json:"notes,omitempty"`
-	Lacks    []string        `json:"lacks,omitempty"`
 	Banks    banks           `json:"banks,omitempty"`
 
 	Explanation *analysis.Explanation `json:"explanation"`
 	Unexplained string                `json:"unexplained"` // why there is none
 	// Culprits has, for each block of each finding, its row in Blocks, or -1.
 	Culprits [][]int `json:"culprits,omitempty"`
+	Sound    bool    `json:"sound"`
 
 	Blocks table `json:"blocks"` // by address, then age
 	Spans  table `json:"spans"`  // by address
@@ -51,7 +51,7 @@ const (
 func (p *packer) addDevice(t *timeline.Timeline, why *analysis.Explanation) *deviceData {
 	d := &deviceData{
 		Ordinal: t.Device, Now: t.Now(), Peak: t.Peak, Failures: t.Failures, Notes: t.Notes,
-		Lacks: lacks(p.snap.Source, t), Explanation: why,
+		Explanation: why, Sound: why.Sound(),
 	}
 	p.Devices = append(p.Devices, d)
 	for _, known := range p.snap.Devices {

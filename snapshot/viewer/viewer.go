@@ -7,7 +7,9 @@
 package viewer
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -25,8 +27,11 @@ type Options struct {
 	// Device is the ordinal that the page opens at, or [analysis.AnyDevice] for
 	// the one that failed, or else the busiest. The page has the others too.
 	Device int
-	// Limit is the most that a device may reserve. If it is 0, it is taken from the snapshot.
+	// Limit is the most that a device may reserve. If it is 0, it is inferred from the snapshot.
 	Limit device.Size
+	// Request, if not 0, is the size of a request that failed on that device just after
+	// the snapshot's last state. It is for files that do not record the failure themselves.
+	Request device.Size
 	// Progress, if not nil, is told how much of the work is done.
 	Progress func(done, total int)
 }
@@ -35,11 +40,8 @@ type Options struct {
 // take replays. What snap lacks is not an error: the page says what it is, and shows the rest.
 // Nothing is written until the page is complete.
 func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options) error {
-	switch {
-	case snap == nil || w == nil:
-		return fmt.Errorf("%w: a page needs a snapshot and a writer", device.ErrInvalid)
-	case o.Limit < 0:
-		return fmt.Errorf("%w: the limit %v is negative", device.ErrInvalid, o.Limit)
+	if ctx == nil || w == nil || snap == nil {
+		return fmt.Errorf("%w: a page needs a context, a writer and a snapshot", device.ErrInvalid)
 	}
 	ordinals := timeline.Devices(snap)
 	if len(ordinals) == 0 {
@@ -55,9 +57,13 @@ func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options)
 	p := newPacker(snap)
 	p.Title, p.First = o.Title, slices.Index(ordinals, o.Device)
 	for i, ordinal := range ordinals {
-		why, err := analysis.Explain(ctx, snap, analysis.ExplainOptions{Device: ordinal, Limit: o.Limit, Progress: o.share(i, len(ordinals))})
-		if ctx.Err() != nil {
-			return ctx.Err()
+		choices := analysis.ExplainOptions{Device: ordinal, Limit: o.Limit, Progress: o.share(i, len(ordinals))}
+		if ordinal == o.Device {
+			choices.Request = o.Request
+		}
+		why, err := analysis.Explain(ctx, snap, choices)
+		if ctx.Err() != nil || errors.Is(err, device.ErrInvalid) {
+			return cmp.Or(ctx.Err(), err)
 		}
 		d := p.addDevice(timeline.New(snap, ordinal), why)
 		if err != nil {

@@ -5,27 +5,27 @@ const MOST_CHIPS = 8;
 function showAnswer(app) {
   const { history } = app, why = history.explanation, panel = byId('answer');
   const findings = why?.findings ?? [], advice = why?.advice ?? [], trials = why?.trials ?? [];
-  const [tone, verdict] = history.failures.length ? ['bad', 'Out of memory'] : !why ? ['unknown', 'Not explained'] :
-    findings.length ? ['warn', 'No failure'] : ['good', 'No failure'];
-  const column = (kind, title, items) => items.length > 0 && element(`div.column.${kind}`, element('h3', title), items);
+  const failed = history.failures.length > 0 || why?.failure;
+  const [tone, verdict] = failed ? ['bad', 'Out of memory'] : !why ? ['unknown', 'Not explained'] :
+    [history.sound ? 'good' : 'warn', 'No failure recorded'];
+  const column = (kind, title, items) => items.length > 0 && element(`div.column.${kind}`, element('h3', title), element('div', items));
   const columns = [
-    column('findings', history.failures.length ? 'Why' : 'Findings', findings.map((finding, f) => findingItem(app, finding, history.culprits[f] ?? []))),
+    column('findings', failed ? 'Why' : 'Findings', findings.map((finding, f) => findingItem(app, finding, history.culprits[f] ?? []))),
     column('advice', 'What would help', advice.map(adviceItem)),
-    column('trials', 'Replays · peak reserved', trialRows(trials, why?.limit_bytes)),
+    column('trials', why?.limit_bytes ? 'Replays, and what each needs' : 'Replays, and what each reserves', trialRows(trials)),
   ].filter(Boolean);
-  const notes = [...new Set([...why?.notes ?? [], ...history.notes])].map(sentence);
-  const foot = [
-    ...history.lacks.map(text => element('p', element('span.tag.warn', 'Missing'), sentence(text))),
-    notes.length > 0 && element('p', element('span.tag', 'Note'), notes.join(' ')),
+  const notes = [
+    why?.limit_basis && element('span', element('span.tag', `limit ${formatLimit(history)}`), sentence(why.limit_basis)),
+    ...(why ? why.notes ?? [] : history.notes).map(note => element('span', element('span.tag', 'note'), sentence(note))),
   ].filter(Boolean);
   const fold = button('.link', () => fold.textContent = panel.classList.toggle('folded') ? 'More' : 'Less', 'Less');
 
   panel.className = `card ${tone}`;
   fill(panel,
     element('div.verdict', element(`span.tag.${tone}`, verdict),
-      having(element('p', why ? why.summary : sentence(history.unexplained)), { id: 'summary' }), columns.length + foot.length > 0 && fold),
+      having(element('p', why ? why.summary : sentence(history.unexplained)), { id: 'summary' }), columns.length + notes.length > 0 && fold),
     columns.length > 0 && element('div.columns', columns),
-    foot.length > 0 && element('div.notes', foot));
+    notes.length > 0 && element('div.notes', notes));
 }
 
 function findingItem(app, finding, blocks) {
@@ -38,7 +38,7 @@ function findingItem(app, finding, blocks) {
     named.length > n && button('.link', () => showChips(n + 10 * MOST_CHIPS), `${formatNumber(named.length - n)} more`));
   showChips(MOST_CHIPS);
   return element('div.item',
-    element('p', element('span.tag', `${finding.cause.replace('-', ' ')} · ${formatSize(finding.bytes)}`), finding.message),
+    element('p', element('span.tag', `${finding.cause.replace('-', ' ')} · ${formatSize(finding.bytes)}`), unbroken(finding.message)),
     named.length > 0 && chips,
     finding.details && element('details', element('summary', 'Details'), finding.details.map(line => element('p', line))));
 }
@@ -55,14 +55,23 @@ function adviceItem({ message, setting, replayed }) {
   }, 'Copy');
   const basis = replayed ? having(element('span.tag.good', 'replayed'), { title: 'A replay of the trace showed this to work.' }) :
     having(element('span.tag.warn', 'inferred'), { title: 'This follows from the findings, and was not replayed.' });
-  return element('div.item', element('p', basis, message), setting && element('div.setting', code, copy));
+  return element('div.item', element('p', basis, unbroken(message)), setting && element('div.setting', code, copy));
 }
 
-function trialRows(trials, limit) {
-  const most = Math.max(limit, ...trials.map(trial => trial.peak_reserved_bytes), 1);
-  return trials.map(({ name, fits, peak_reserved_bytes: peak }) => having(
-    element(`div.trial.${fits ? 'fits' : 'fails'}`, element('b', fits ? '✓' : '✕'), element('span.grow', name), meter(peak / most), element('span', fits ? formatSize(peak) : 'fails')),
-    { title: fits ? `${name}: fits, in ${formatSize(peak)}` : `${name}: runs out of memory, having reserved ${formatSize(peak)}` }));
+function trialRows(trials) {
+  const bytesOf = trial => trial.needs_bytes ?? (trial.fits ? trial.peak_reserved_bytes : 0), most = Math.max(...trials.map(bytesOf), 1);
+  return trials.map(trial => {
+    const { name, fits } = trial, bytes = bytesOf(trial);
+    return having(element(`div.trial.${fits ? 'fits' : 'fails'}`, element('b', fits ? '✓' : '✕'),
+      element('span.grow', name, trial.as_recorded && element('span.faint', ' as recorded')),
+      meter(bytes / most), element('span', bytes ? formatSize(bytes) : fits ? 'fits' : 'fails'),
+    ), { title: `${name}: ${fits ? 'fits' : 'runs out of memory'}, having reserved ${formatSize(trial.peak_reserved_bytes)}` });
+  });
+}
+
+// formatLimit writes the limit, or the range in which it lay.
+function formatLimit({ limit, limitBelow }) {
+  return formatSize(limit) + (limitBelow > limit && formatSize(limitBelow) !== formatSize(limit) ? ` to ${formatSize(limitBelow)}` : '');
 }
 
 // markCulprit shows which of the answer's blocks is selected.

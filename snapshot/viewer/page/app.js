@@ -41,13 +41,13 @@ class App {
     showAnswer(this);
     const failure = history.failures.at(-1);
     if (failure !== undefined) this.selection = { event: failure };
-    this.setMoment(failure !== undefined ? failure + 1 : history.events.length ? history.peak : history.now);
+    this.setMoment(this.explainedMoment());
     this.redraw('search');
   }
 
   // explainedMoment returns the moment that the findings are about. A failure changes nothing, so it is shown as just made.
   explainedMoment() {
-    const { history } = this, m = history.explanation.moment;
+    const { history } = this, m = history.explanation?.moment ?? history.failures.at(-1) ?? history.now;
     return history.failureAt(m + 1) >= 0 ? m + 1 : m;
   }
 

@@ -121,7 +121,7 @@ class Chart extends Surface {
       const found = most(matches.series);
       this.band(theme.dim, zero, live);
       pen.globalAlpha = matches.blockCount ? 1 : 0.45;
-      const fill = matches.site === undefined ? theme.accent : SITE_COLOURS[history.siteColour[matches.site]];
+      const colour = history.siteColour[matches.site], fill = colour < OTHER_SITES ? SITE_COLOURS[colour] : theme.accent;
       const floor = 2 * this.ceiling / (this.bottom - this.top); // two pixels, so that the least of matches shows
       this.band(fill, zero, c => found[c] && Math.max(found[c], floor));
     } else {
@@ -175,7 +175,11 @@ class Chart extends Surface {
     if (history.limit > 0 && history.limit <= this.ceiling) {
       const y = this.y(history.limit);
       for (let x = left; x < right; x += 8) this.rect(theme.bad, x, y, Math.min(4, right - x), 1);
-      this.text(`limit ${formatSize(history.limit)}`, theme.bad, left + 2, y - 7);
+      const above = Math.max(this.y(Math.max(history.limit, history.limitBelow)), top);
+      this.pen.globalAlpha = 0.06;
+      this.rect(theme.bad, left, above, this.plotWidth, y - above);
+      this.pen.globalAlpha = 1;
+      this.text(`limit ${formatLimit(history)}`, theme.bad, left + 4, y - 7);
     }
     const taken = [];
     const flag = (x, name, fill) => {

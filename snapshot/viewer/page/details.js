@@ -41,7 +41,7 @@ function momentLink(app, m, ifNever) {
 function registrationFact(app, segment) {
   const { history } = app;
   if (!history.communicators.length || !segment || segment.loose) return null;
-  if (segment.spans.every(s => history.spans.until[s] <= history.now)) return ['Registered', 'not known: it was released before the snapshot'];
+  if (history.registrationIsLost(segment)) return ['Registered', 'not known: it was released before the snapshot'];
   const names = segment.registered.map(name => element('span', swatch(history.holderColours.get(name), '.holder'), name));
   return ['Registered', element('span.keys', names.length ? names : element('span', 'with no communicator'), element('span.faint', asOfSnapshot(app)))];
 }
@@ -112,7 +112,8 @@ function stackList(app, stack) {
   const row = i => {
     const { name, brief, where } = recording.frame(frames[i]);
     return element(`div.frame${i === user ? '.user' : ''}${found?.[frames[i]] ? '.found' : ''}`,
-      having(element('span.name', brief.split(' (')[0]), { title: name }), element('span.where', where));
+      having(element('span.name', brief.split(' (')[0]), { title: name }),
+      having(element('span.where', having(element('bdi', where), { dir: 'ltr' })), { title: where }));
   };
   const foldable = i => i < frames.length && i !== user && !recording.frames.mine[frames[i]], parts = [];
   for (let i = 0; i < frames.length;) {

@@ -21,9 +21,12 @@ function formatMicros(micros, step = micros / 500) {
 
 // shortSite drops the directories from "function (directory/file:line)".
 function shortSite(name) {
-  const open = name.lastIndexOf(' ('), slash = name.lastIndexOf('/');
+  const open = name.lastIndexOf(' ('), slash = Math.max(name.lastIndexOf('/'), name.lastIndexOf('\\'));
   return open >= 0 && slash > open && name.endsWith(')') ? name.slice(0, open + 2) + name.slice(slash + 1) : name;
 }
+
+// unbroken keeps each size in a text on one line.
+const unbroken = text => text.replace(/(\d) (?=[KMGT]iB)/g, '$1\u00a0');
 
 const sentence = text => text.charAt(0).toUpperCase() + text.slice(1) + (text.endsWith('.') ? '' : '.');
 

@@ -2,13 +2,15 @@
 
 const SITE_COLOURS = ['#5b8def', '#2db5a3', '#f0a63c', '#a283e8', '#e57fb0', '#7cbb52', '#5cbdec', '#dc7f50', '#c4bd4a', '#b49bc8', '#98a3b8'];
 const OTHER_SITES = SITE_COLOURS.length - 1;
+const FOUND_COLOUR = '#86abff';
 const HOLDER_COLOURS = ['#0ea371', '#d9480f', '#7048e8', '#1c7ed6', '#c2255c', '#b08900'];
 const SMALL = 1, EXPANDABLE = 2, PAUSED = 4, RELEASING = 8, PRIVATE = 16;
 
 class DeviceHistory {
   constructor(recording, packed) {
-    Object.assign(this, { failures: [], notes: [], lacks: [], banks: [], culprits: [] }, packed, { recording });
+    Object.assign(this, { failures: [], notes: [], banks: [], culprits: [] }, packed, { recording });
     for (const name of ['blocks', 'spans', 'events', 'others', 'ranges']) this[name] = recording.table(packed[name]);
+    this.limitBelow = this.explanation?.limit_below_bytes ?? 0;
     this.timed = this.events.micros.at(-1) > 0;
     this.communicators = [...new Set(this.registrations.flat())].sort();
     this.holderColours = new Map(this.communicators.map((name, i) => [name, HOLDER_COLOURS[i % HOLDER_COLOURS.length]]));
@@ -66,7 +68,9 @@ class DeviceHistory {
       bytes[site[b]] += size[b];
     }
     const main = [...weight.keys()].filter(s => weight[s] > 0).sort((x, y) => weight[y] - weight[x]).slice(0, OTHER_SITES);
-    this.mainSites = main.sort((x, y) => area[y] / bytes[y] - area[x] / bytes[x]); // the longest-lived lie lowest in the chart
+    // The longest-lived lie lowest in the chart. Those too slight to see there come last.
+    const heaviest = weight[main[0]], life = s => weight[s] < heaviest / 30 ? 0 : area[s] / bytes[s];
+    this.mainSites = main.sort((x, y) => life(y) - life(x));
     this.siteColour = new Uint8Array(sites).fill(OTHER_SITES);
     main.forEach((s, c) => this.siteColour[s] = c);
     blocks.colour = new Uint8Array(blocks.length);
@@ -79,6 +83,17 @@ class DeviceHistory {
 
   siteOf(block) {
     return shortSite(this.recording.siteName(this.blocks.site[block]));
+  }
+
+  // isKnown reports whether a block has a stack or a label.
+  isKnown(block) {
+    const { stack, label } = this.recording.origins, origin = this.blocks.origin[block];
+    return stack[origin] > 0 || label[origin] > 0;
+  }
+
+  // registrationIsLost reports whether a segment may have had communicators that the snapshot does not know of.
+  registrationIsLost(segment) {
+    return this.communicators.length > 0 && !segment.loose && segment.spans.every(s => this.spans.until[s] <= this.now);
   }
 
   isLive(block, m) {
@@ -146,6 +161,6 @@ class DeviceHistory {
     }
     if (b < 0) return `${action} of a block that the trace does not have`;
     const what = { alloc: 'Allocated', free_requested: 'Freed', free_completed: 'Returned to the cache:' }[action];
-    return `${what} ${formatSize(this.blocks.size[b])} at ${this.address(this.blocks.position[b])} · ${this.siteOf(b)}`;
+    return `${what} ${formatSize(this.blocks.size[b])} at ${this.address(this.blocks.position[b])}${this.isKnown(b) ? ` · ${this.siteOf(b)}` : ''}`;
   }
 }

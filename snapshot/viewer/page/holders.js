@@ -21,11 +21,12 @@ function showHolders(app) {
       swatch(colour), element('span.grow', shortSite(name)), element('span.faint', `×${formatNumber(counts[s])}`),
       element('b', formatSize(bytes[s])), meter(bytes[s] / bytes[sites[0]], colour));
     setPressed(made, chosen);
-    return having(made, { title: name });
+    return having(made, { title: name, value: s });
   };
-  const rest = sites.slice(MOST_HOLDERS);
+  const focused = byId('holder-list').querySelector(':focus')?.value, rest = sites.slice(MOST_HOLDERS);
   byId('holder-count').textContent = formatCount(total, 'live block');
   fill(byId('holder-list'), sites.slice(0, MOST_HOLDERS).map(row),
     rest.length > 0 && element('p.faint', `${formatSize(rest.reduce((sum, s) => sum + bytes[s], 0))} more at ${formatCount(rest.length, 'other site')}`),
     !sites.length && element('p.faint', 'Nothing is allocated at this moment.'));
+  if (focused) byId('holder-list').querySelector(`[value="${focused}"]`)?.focus({ preventScroll: true });
 }

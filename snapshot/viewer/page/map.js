@@ -118,7 +118,7 @@ class SegmentMap extends Surface {
   drawHeading({ group, y }) {
     const { theme } = this, used = group.segments.reduce((sum, s) => sum + s.used, 0);
     const width = this.text(group.name, theme.text, MAP_MARGIN, y + 11, { bold: true, room: this.plotWidth * 0.6 });
-    const facts = group.segments[0].loose ? `${formatSize(used)}, by address` :
+    const facts = group.segments[0].loose ? formatSize(used) :
       `${formatCount(group.segments.length, 'segment')} · ${formatSize(group.size)} · ${formatSize(group.size - used)} free`;
     this.text(facts, theme.faint, MAP_MARGIN + width + 10, y + 11, { room: this.plotWidth - width - 10 });
   }
@@ -130,6 +130,7 @@ class SegmentMap extends Surface {
     segment.registered.slice(0, MOST_STRIPES).forEach((name, i) => {
       this.rect(history.holderColours.get(name), x, top + bar + 2 + i * STRIPE, width, STRIPE - 1);
     });
+    if (history.registrationIsLost(segment)) for (let at = x; at < x + width - 2; at += 8) this.rect(theme.edge, at, top + bar + 2, 3, STRIPE - 1);
     if (!caption) return;
     let at = Math.max(x, 2);
     const write = (text, fill, whole = true) => {
@@ -163,7 +164,9 @@ class SegmentMap extends Surface {
 
   drawBlocks(shown) {
     const { history, theme, pen, app: { scene: { live }, matches, moment } } = this, { blocks } = history, { bar } = this.layout.density;
-    const fills = [theme.dim, ...SITE_COLOURS], rects = fills.map(() => []), pending = [], named = [];
+    // Among dimmed blocks, the grey of the other sites would not stand out.
+    const fills = [theme.dim, ...SITE_COLOURS.slice(0, OTHER_SITES), matches ? FOUND_COLOUR : SITE_COLOURS[OTHER_SITES]];
+    const rects = fills.map(() => []), pending = [], named = [];
     const put = (box, dim) => (b, x, width) => {
       const left = this.snap(x), wide = this.snap(x + width) - left - (width >= 4 && blocks.position[b] + blocks.size[b] < box.segment.position + box.segment.size ? 1 : 0);
       rects[dim ? 0 : blocks.colour[b] + 1].push(left, box.top, wide);
@@ -176,7 +179,7 @@ class SegmentMap extends Surface {
       this.eachBlock(box, live, segment.first, segment.end, put(box, dim));
       if (!dim) continue;
       const from = at => firstWhere(0, found.length, i => blocks.position[found[i]] >= at);
-      this.eachBlock(box, found, from(segment.position), from(segment.position + segment.size), put(box, false));
+      this.eachBlock(box, found, from(segment.position), from(segment.reach), put(box, false));
     }
     rects.forEach((all, k) => {
       pen.fillStyle = fills[k];
@@ -191,7 +194,7 @@ class SegmentMap extends Surface {
     if (bar < 16) return;
     for (const [b, x, y, width] of named) {
       const taken = this.text(formatSize(blocks.size[b]), theme.ink, x + 5, y + bar / 2 + 0.5, { room: width - 8, whole: true, bold: true });
-      if (taken && width - taken > 70) this.text(history.siteOf(b), theme.ink, x + taken + 11, y + bar / 2 + 0.5, { room: width - taken - 16 });
+      if (taken && width - taken > 70 && history.isKnown(b)) this.text(history.siteOf(b), theme.ink, x + taken + 11, y + bar / 2 + 0.5, { room: width - taken - 16 });
     }
     for (const { box, width } of shown) if (width > 110 && !box.segment.loose) this.nameFreeRanges(box);
   }
@@ -218,19 +221,18 @@ class SegmentMap extends Surface {
   // drawOutlines marks the blocks that are blamed, what is found, what is under the pointer and what is selected.
   drawOutlines({ box }) {
     const { history, theme, hovered, app: { selection, matches, moment } } = this, { blocks } = history, { segment } = box;
-    const holds = position => segment.position <= position && position < segment.position + segment.size;
     const ring = (fill, { position, size }, line, out) => {
       const [x, end] = this.edges(box, position, size);
       this.outline(fill, x - out, box.top - out, Math.max(end - x, LEAST_BLOCK) + 2 * out, this.layout.density.bar + 2 * out, line);
     };
     const rangeOf = b => ({ position: blocks.position[b], size: blocks.size[b] }), { blamed } = history;
-    for (let i = firstWhere(0, blamed.length, j => blocks.position[blamed[j]] >= segment.position), n = 0; holds(blocks.position[blamed[i]]) && n < 50; i++, n++) {
+    for (let i = firstWhere(0, blamed.length, j => blocks.position[blamed[j]] >= segment.position), n = 0; holds(segment, blocks.position[blamed[i]]) && n < 50; i++, n++) {
       if (history.isLive(blamed[i], moment)) ring(theme.bad, rangeOf(blamed[i]), 2, 1);
     }
     if (matches?.hasSegment(segment)) ring(theme.accent, segment, 1.5, 1);
     if (hovered?.segment === segment) ring(theme.soft, hovered.piece ?? segment, 1, 1);
     const b = selection?.block, range = b === undefined ? segment.spans.includes(selection?.span) && segment : history.isLive(b, moment) && rangeOf(b);
-    if (range && holds(range.position)) {
+    if (range && holds(segment, range.position)) {
       ring(theme.text, range, 2, 3);
       ring(theme.card, range, 1, 1);
     }

@@ -12,15 +12,19 @@ const DENSITIES = [
 
 function groupSegments(segments) {
   const groups = new Map();
+  let group, last;
   for (const segment of segments) {
-    const name = segment.loose ? 'In no known segment' : `Pool ${segment.pool} · stream ${segment.stream}`;
-    if (!groups.has(name)) groups.set(name, { name, segments: [], size: 0, rank: segment.loose ? 2 : segment.flags & PRIVATE ? 1 : 0 });
-    groups.get(name).segments.push(segment);
-    groups.get(name).size += segment.size;
+    if (segment.pool !== last?.pool || segment.stream !== last.stream) {
+      const name = segment.loose ? 'In no known segment' : `Pool ${segment.pool} · stream ${segment.stream}`;
+      group = groups.get(name) ?? { name, segments: [], size: 0, rank: segment.loose ? 2 : segment.flags & PRIVATE ? 1 : 0 };
+      groups.set(name, group);
+    }
+    group.segments.push(last = segment);
+    group.size += segment.size;
   }
-  const byAddress = s => s.loose || s.flags & EXPANDABLE ? 1 : 0; // the runs of an expandable segment keep their order
-  for (const group of groups.values()) {
-    group.segments.sort((x, y) => byAddress(y) - byAddress(x) || (byAddress(x) ? 0 : y.size - x.size) || x.position - y.position);
+  const byAddress = s => s.flags & EXPANDABLE ? 1 : 0; // the runs of an expandable segment keep their order
+  for (const each of groups.values()) {
+    each.segments.sort((x, y) => byAddress(y) - byAddress(x) || (byAddress(x) ? 0 : y.size - x.size) || x.position - y.position);
   }
   return [...groups.values()].sort((x, y) => x.rank - y.rank || x.name.length - y.name.length || (x.name < y.name ? -1 : 1));
 }

@@ -1,7 +1,11 @@
 // The segments and blocks at one moment.
 
 // Blocks that are in no segment are drawn together if they are no further apart than this.
+// Those that overlap are not: some logs number their blocks in place of addresses.
 const LOOSE_GAP = 2 << 20;
+
+// The blocks of a segment are those that start from its position up to its reach.
+const holds = (segment, position) => segment.position <= position && position < segment.reach;
 
 class Scene {
   constructor(history) {
@@ -53,10 +57,11 @@ class Scene {
       const position = spans.position[s], size = spans.size[s], flags = spans.flags[s], stream = texts[spans.stream[s]];
       if (last && last.flags & flags & EXPANDABLE && last.stream === stream && last.position + last.size === position) {
         last.size += size;
+        last.reach += size;
         last.spans.push(s);
       } else {
         const pool = texts[spans.pool[s]], registered = registrations[spans.registered[s]];
-        segments.push(last = { position, size, flags, stream, pool, registered, spans: [s], loose: false, first: 0, end: 0, used: 0 });
+        segments.push(last = { position, size, reach: position + size, flags, stream, pool, registered, spans: [s], loose: false, first: 0, end: 0, used: 0 });
       }
     }
     return segments;
@@ -69,10 +74,12 @@ class Scene {
     const gatherUpTo = limit => {
       for (let run = null; i < live.length && position[live[i]] < limit; i++) {
         const b = live[i];
-        if (!run || position[b] > run.position + run.size + LOOSE_GAP) {
-          loose.push(run = { position: position[b], size: 0, flags: 0, stream: '', pool: '', registered: [], spans: [], loose: true, first: i, end: i, used: 0 });
+        const gap = run ? position[b] - run.position - run.size : -1;
+        if (gap < 0 || gap > LOOSE_GAP) {
+          loose.push(run = { position: position[b], size: 0, reach: 0, flags: 0, stream: '', pool: '', registered: [], spans: [], loose: true, first: i, end: i, used: 0 });
         }
         run.size = Math.max(run.size, position[b] + size[b] - run.position, 1);
+        run.reach = position[b] + 1;
         run.end = i + 1;
         run.used += size[b];
       }
@@ -88,7 +95,7 @@ class Scene {
   }
 
   segmentAt(position) {
-    return this.segments.find(s => s.position <= position && position < s.position + s.size);
+    return this.segments.find(segment => holds(segment, position));
   }
 
   // pieceAt returns the block of a segment that is at a position, or the free range, whose block is -1.

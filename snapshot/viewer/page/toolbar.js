@@ -69,8 +69,9 @@ function showDevice({ recording, history }) {
   const source = { pytorch: 'PyTorch', rmm: 'RMM' }[recording.source] ?? recording.source, many = recording.devices.length > 1;
   const about = [source, !many && `device ${history.ordinal}`, history.name, formatCount(history.events.length, 'event'), recording.settings];
   byId('about').textContent = about.filter(Boolean).join(' · ');
-  byId('main').classList.toggle('still', !history.events.length);
-  byId('time').querySelector('h2').textContent = history.events.length ? 'Memory over time' : 'Memory';
+  const still = history.events.action.every(action => recording.texts[action] === 'snapshot');
+  byId('main').classList.toggle('still', still);
+  byId('time').querySelector('h2').textContent = still ? 'Memory' : 'Memory over time';
   byId('to-failure').hidden = !history.failures.length;
   byId('axes').hidden = !history.timed;
 }
@@ -97,9 +98,10 @@ function showMoment(app) {
 
   const listed = communicators.slice(0, HOLDER_COLOURS.length);
   fill(byId('map-keys'), keyItem(swatch('', '.live'), 'live'), keyItem(swatch('', '.pending'), 'pending free'), keyItem(swatch('', '.free'), 'free'),
-    history.blame.size > 0 && keyItem(swatch('', '.blamed'), 'named above'),
+    history.blame.size > 0 && keyItem(swatch('', '.blamed'), 'named in the answer'),
     listed.length > 0 && element('span.faint', `Registered${asOfSnapshot(app)}:`),
     listed.map(name => keyItem(swatch(history.holderColours.get(name), '.holder'), name)),
+    app.scene.mapped.some(segment => history.registrationIsLost(segment)) && keyItem(swatch('', '.holder.lost'), 'not known'),
     communicators.length > listed.length && element('span.faint', `and ${communicators.length - listed.length} more`));
 }
 
@@ -112,6 +114,6 @@ function showMatches({ matches }) {
 
 function showMapHint({ map }) {
   const zoom = 1 / map.view.span;
-  const hint = map.view.zoomed ? `×${zoom < 10 ? zoom.toFixed(1) : formatNumber(Math.round(zoom))}` : map.scrolls ? 'Ctrl+wheel zooms' : 'The wheel zooms';
+  const hint = map.view.zoomed ? `×${zoom < 10 ? zoom.toFixed(1) : formatNumber(Math.round(zoom))}` : map.scrolls ? 'Ctrl+scroll to zoom' : 'Scroll to zoom';
   if (byId('map-hint').textContent !== hint) byId('map-hint').textContent = hint;
 }
