@@ -85,7 +85,7 @@ func TestViewInABrowser(t *testing.T) {
 		p.Run("await ready")
 		assert.Equal(t, "oom.pickle", p.Text("h1"))
 		assert.Contains(t, p.Text("#event"), "a request for 900 MiB failed")
-		assert.EqualValues(t, 3<<30, browser.Eval[int](p, "app.history.limit"))
+		assert.Equal(t, 3<<30, browser.Eval[int](p, "app.history.limit"))
 		assert.Equal(t, []string{address}, p.Requests)
 		assert.Empty(t, p.Complaints)
 	}

@@ -94,7 +94,7 @@ func testAnswer(t *testing.T, b *browser.Browser) {
 	assert.Contains(t, p.Text("#details"), "Failed request for 900 MiB")
 	assert.Equal(t, why.Advice[0].Setting, p.Text(".setting code"))
 	assert.Equal(t, "replayed", p.Text(".advice .tag"))
-	assert.EqualValues(t, len(why.Trials), number(p, "document.querySelectorAll('.trial').length"))
+	assert.Equal(t, len(why.Trials), browser.Eval[int](p, "document.querySelectorAll('.trial').length"))
 	assert.LessOrEqual(t, number(p, "document.documentElement.scrollHeight"), 900.0)
 	assert.Greater(t, number(p, "Math.min(app.chart.height, app.map.height)"), 150.0)
 
@@ -196,9 +196,9 @@ func testChartZoom(t *testing.T, b *browser.Browser) {
 	assert.InDelta(t, 2500, number(p, "app.chart.axis.start"), 20)
 
 	p.Click(p.Find("#to-end"))
-	assert.Equal(t, whole, number(p, "app.chart.axis.end"), "the view follows a jump")
+	assert.InDelta(t, whole, number(p, "app.chart.axis.end"), 1e-6, "the view follows a jump")
 	p.Click(p.Find("#chart-fit"))
-	assert.Equal(t, whole, number(p, "app.chart.axis.span"))
+	assert.InDelta(t, whole, number(p, "app.chart.axis.span"), 1e-6)
 }
 
 func testMapZoom(t *testing.T, b *browser.Browser) {
@@ -300,7 +300,7 @@ func testDevices(t *testing.T, b *browser.Browser) {
 	p.Resize(400, 800, 2)
 	p.Run("await new Promise(requestAnimationFrame)")
 	assert.LessOrEqual(t, number(p, "document.documentElement.scrollWidth"), 400.0)
-	assert.Equal(t, number(p, "2 * app.map.box.clientWidth"), number(p, "app.map.canvas.width"))
+	assert.Equal(t, 2*browser.Eval[int](p, "app.map.box.clientWidth"), browser.Eval[int](p, "app.map.canvas.width"))
 }
 
 func testHostileNames(t *testing.T, b *browser.Browser) {

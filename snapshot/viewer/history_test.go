@@ -123,6 +123,8 @@ func testAnnotations(t *testing.T, b *browser.Browser) {
 		Array.from(name, (n, i) => [app.recording.texts[n], depth[i], from[i], until[i]].join(' ')).join(', '))(app.history.ranges)`))
 	lane := browser.Point{X: inChart(p, 7, 0).X, Y: number(p, "app.chart.canvas.getBoundingClientRect().y") + 5}
 	assert.Equal(t, text(p, "app.theme['accent-wash']"), painted(p, lane))
+	p.Hover(inChart(p, 6, 2300*mib))
+	assert.Equal(t, "Event 6 · 55 µs · step · forward\n2.75 GiB live, 10 GiB reserved\n512 MiB · bucket (model.py:30)", p.Text("#tip"))
 }
 
 func testOddFiles(t *testing.T, b *browser.Browser) {

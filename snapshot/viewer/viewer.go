@@ -7,9 +7,7 @@
 package viewer
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -37,11 +35,14 @@ type Options struct {
 }
 
 // Write writes the page of snap to w, as one HTML file. It explains each device, which may
-// take replays. What snap lacks is not an error: the page says what it is, and shows the rest.
+// take replays. If snap lacks something, or cannot be explained, the page says so and shows the rest.
 // Nothing is written until the page is complete.
 func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options) error {
 	if ctx == nil || w == nil || snap == nil {
 		return fmt.Errorf("%w: a page needs a context, a writer and a snapshot", device.ErrInvalid)
+	}
+	if min(o.Limit, o.Request) < 0 {
+		return fmt.Errorf("%w: the limit or the request is negative", device.ErrInvalid)
 	}
 	ordinals := timeline.Devices(snap)
 	if len(ordinals) == 0 {
@@ -62,8 +63,8 @@ func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options)
 			choices.Request = o.Request
 		}
 		why, err := analysis.Explain(ctx, snap, choices)
-		if ctx.Err() != nil || errors.Is(err, device.ErrInvalid) {
-			return cmp.Or(ctx.Err(), err)
+		if ctx.Err() != nil {
+			return ctx.Err()
 		}
 		d := p.addDevice(timeline.New(snap, ordinal), why)
 		if err != nil {

@@ -47,7 +47,7 @@ func TestSameSnapshotSamePage(t *testing.T) {
 	assert.True(t, bytes.Equal(first.Bytes(), second.Bytes()))
 	assert.Equal(t, small(), snap, "the snapshot is not changed")
 	assert.True(t, slices.IsSorted(shares), shares)
-	assert.EqualValues(t, 1, shares[len(shares)-1])
+	assert.InDelta(t, 1, shares[len(shares)-1], 0)
 }
 
 func TestEverySourceIsInThePage(t *testing.T) {

@@ -47,7 +47,7 @@ function listenToChart(app, chart) {
     for (let sum = split[0]; colour < split.length && chart.y(sum) > point.y;) sum += split[++colour];
     const site = history.mainSites[colour], reserved = history.spans.length ? `, ${formatSize(history.reserved.values[m])} reserved` : '';
     showTip(event,
-      element('span.faint', history.momentName(m)),
+      element('span.faint', [history.momentName(m), ...history.rangesAt(m)].join(' · ')),
       element('b', `${formatSize(history.allocated.values[m])} live${reserved}`),
       app.matches ? `${formatSize(app.matches.series.values[m])} in the matches` : colour < split.length &&
         [swatch(SITE_COLOURS[colour]), `${formatSize(split[colour])} · ${site === undefined ? 'other sites' : shortSite(history.recording.siteName(site))}`]);

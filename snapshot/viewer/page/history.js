@@ -135,6 +135,16 @@ class DeviceHistory {
     return this.action(m - 1) === 'oom' ? m - 1 : -1;
   }
 
+  // rangesAt returns the names of the annotations that a moment is in, outermost first.
+  rangesAt(m) {
+    const { depth, from, until, name, length } = this.ranges, names = [];
+    for (let d = 0; d <= depth.at(-1); d++) {
+      const i = firstWhere(0, length, j => depth[j] > d || depth[j] === d && until[j] > m);
+      if (depth[i] === d && from[i] <= m) names.push(this.recording.texts[name[i]]);
+    }
+    return names;
+  }
+
   momentName(m) {
     if (m === this.now) return 'The snapshot';
     if (m === 0) return 'Before the first event';

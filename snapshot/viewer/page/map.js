@@ -134,7 +134,7 @@ class SegmentMap extends Surface {
     if (!caption) return;
     let at = Math.max(x, 2);
     const write = (text, fill, whole = true) => {
-      const taken = this.text(text, fill, at, top - 9, { room: x + width - at, whole });
+      const taken = this.text(text, fill, at, top - 9, { room: x + width + 3 - at, whole });
       at += taken && taken + 8;
     };
     write(formatSize(segment.size), theme.soft);
@@ -191,7 +191,6 @@ class SegmentMap extends Surface {
       pen.globalAlpha = 1;
       this.rect(this.hatch(), x, y, width, bar);
     }
-    if (bar < 16) return;
     for (const [b, x, y, width] of named) {
       const taken = this.text(formatSize(blocks.size[b]), theme.ink, x + 5, y + bar / 2 + 0.5, { room: width - 8, whole: true, bold: true });
       if (taken && width - taken > 70 && history.isKnown(b)) this.text(history.siteOf(b), theme.ink, x + taken + 11, y + bar / 2 + 0.5, { room: width - taken - 16 });

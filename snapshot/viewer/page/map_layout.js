@@ -55,21 +55,22 @@ function flow(groups, width, density, stripes, rowBytes, rows) {
 // A box's left and width are shares of the map's width.
 function layOut(segments, width, height, stripes) {
   const groups = groupSegments(segments);
-  const sizes = Float64Array.from(segments, s => s.size).sort(), largest = sizes.at(-1) || 1;
-  const total = sizes.reduce((sum, size) => sum + size, 0);
+  const largest = segments.reduce((most, s) => Math.max(most, s.size), 1), total = segments.reduce((sum, s) => sum + s.size, 1);
+  // What the least width adds to small segments must not be much of the picture.
+  const distorts = (least, rowBytes) =>
+    segments.reduce((added, s) => added + Math.max(least - s.size / rowBytes * width, 0), 0) > total / rowBytes * width / 3;
   let density, rowBytes;
   choose: for (density of DENSITIES) {
-    // The scale must stay true for most of the bytes: few may be in segments that are drawn too wide.
-    let typical = 0;
-    for (let i = 0, sum = 0; i < sizes.length && sum <= total / 4; i++) sum += typical = sizes[i];
-    for (rowBytes = largest; ; rowBytes *= 2 ** 0.25) {
-      if (flow(groups, width, density, stripes, rowBytes) <= height) break choose;
-      if (typical / rowBytes * width <= density.least * 1.5) break;
+    rowBytes = largest;
+    // A row is a whole number of the largest segment, so that those fill it.
+    for (let n = 1; !distorts(density.least, n * largest); n = Math.ceil(n * 1.2)) {
+      if (flow(groups, width, density, stripes, rowBytes = n * largest) <= height || !segments.length) break choose;
     }
   }
   const rows = [];
   // Groups may be too many to fit at any scale. Scrolling a little further is then better than shrinking.
-  if (flow(groups, width, density, stripes, rowBytes) > height && flow(groups, width, DENSITIES[1], stripes, largest) < 3 * height) {
+  if (flow(groups, width, density, stripes, rowBytes) > height &&
+    !distorts(DENSITIES[1].least, largest) && flow(groups, width, DENSITIES[1], stripes, largest) < 2 * height) {
     [density, rowBytes] = [DENSITIES[1], largest];
   }
   const extent = flow(groups, width, density, stripes, rowBytes, rows);
