@@ -45,10 +45,11 @@ func Read(r io.Reader) (*snapshot.Snapshot, error) {
 		return nil, fmt.Errorf("%w: no reader", device.ErrInvalid)
 	}
 	b := new(budget.Budget)
-	in, err := input.Open(r, b)
+	in, done, err := input.Open(r, b)
 	if err != nil {
 		return nil, err
 	}
+	defer done()
 	in.Fill(signatureLength)
 	if what := foreign(in.Rest()); what != "" {
 		return nil, fmt.Errorf("%w: it is %s", ErrUnknownFormat, what)

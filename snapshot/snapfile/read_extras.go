@@ -12,53 +12,32 @@ import (
 // extraSet makes each Extra, and each Recorded, once.
 type extraSet struct {
 	pairs   []tree.Value // the keys and values that a record has left
-	recent  [4]recentExtra
-	oldest  int
-	byPairs map[string]*sharedExtra
-	byText  map[trace.Extra]*sharedExtra
-	none    sharedExtra
-	records map[recordedKey]*trace.Recorded
+	byPairs map[string]trace.Extra
+	byText  map[trace.Extra]trace.Extra
+	records map[trace.Recorded]*trace.Recorded
 
 	text *jsontext.Encoder
 	paid int // the size that its buffer has been charged for
 }
 
-type recentExtra struct {
-	pairs []tree.Value
-	extra *sharedExtra
-}
-
-type sharedExtra struct {
-	text     trace.Extra
-	recorded *trace.Recorded // the latest that has it
-}
-
-type recordedKey struct {
-	action tree.Value
-	pool   trace.PoolID
-	extra  *sharedExtra
-}
-
 func newExtraSet() extraSet {
 	return extraSet{
-		byPairs: map[string]*sharedExtra{}, byText: map[trace.Extra]*sharedExtra{},
-		records: map[recordedKey]*trace.Recorded{}, text: jsontext.NewEncoder(nil),
+		byPairs: map[string]trace.Extra{}, byText: map[trace.Extra]trace.Extra{},
+		records: map[trace.Recorded]*trace.Recorded{}, text: jsontext.NewEncoder(nil),
 	}
 }
 
 // extra returns the keys that are left.
-func (r *record) extra() trace.Extra { return r.sharedExtra().text }
-
-func (r *record) sharedExtra() *sharedExtra {
+func (r *record) extra() trace.Extra {
 	s := &r.extras
 	if r.left == 0 && !r.unknown || r.err != nil {
-		return &s.none
+		return ""
 	}
 	pairs := s.pairs[:0]
 	for i := range r.doc.Parts(r.dict) {
 		keys, values := r.doc.Part(r.dict, i)
 		if i > 0 && !r.spend(64*len(keys)) {
-			return &s.none
+			return ""
 		}
 		for j, name := range keys {
 			if k := name.Name(); k >= uint64(keyCount) || r.left.has(key(k)) {
@@ -67,22 +46,15 @@ func (r *record) sharedExtra() *sharedExtra {
 		}
 	}
 	s.pairs = pairs
-	for i := range s.recent {
-		if slices.Equal(s.recent[i].pairs, pairs) {
-			return s.recent[i].extra
-		}
-	}
 	extra := s.byPairs[string(tree.Bytes(pairs))]
-	if extra == nil {
+	if extra == "" {
 		extra = r.newExtra(pairs)
 		s.byPairs[string(tree.Bytes(pairs))] = extra
 	}
-	s.oldest = (s.oldest + 1) % len(s.recent)
-	s.recent[s.oldest] = recentExtra{append(s.recent[s.oldest].pairs[:0], pairs...), extra}
 	return extra
 }
 
-func (w *walker) newExtra(pairs []tree.Value) *sharedExtra {
+func (w *walker) newExtra(pairs []tree.Value) trace.Extra {
 	s := &w.extras
 	s.text.Begin(tree.Dict)
 	for pair := range slices.Chunk(pairs, 2) {
@@ -93,12 +65,12 @@ func (w *walker) newExtra(pairs []tree.Value) *sharedExtra {
 	w.fail(s.text.Err())
 	w.spend(entryCost + 8*len(pairs) + len(text)/8) // the text is work, even if it is not kept
 	extra := s.byText[trace.Extra(text)]
-	if extra == nil {
+	if extra == "" {
 		if !w.spend(2*entryCost + len(text)) {
-			return &s.none
+			return ""
 		}
-		extra = &sharedExtra{text: trace.Extra(text)}
-		s.byText[extra.text] = extra
+		extra = trace.Extra(text)
+		s.byText[extra] = extra
 	}
 	return extra
 }
@@ -145,21 +117,15 @@ func (w *walker) render(v tree.Value, depth int) {
 	}
 }
 
-// recorded returns what only the file says about an event. action is null, unless it is unknown.
-func (r *record) recorded(action tree.Value, pool trace.PoolID) *trace.Recorded {
-	extra := r.sharedExtra()
-	want := trace.Recorded{Action: r.doc.Text(action), PoolID: pool, Extra: extra.text}
+// recorded returns what only the file says about an event. action is empty, unless it is unknown.
+func (r *record) recorded(action string, pool trace.PoolID) *trace.Recorded {
+	want := trace.Recorded{Action: action, PoolID: pool, Extra: r.extra()}
 	if want == (trace.Recorded{}) {
 		return nil
 	}
-	if last := extra.recorded; last != nil && last.PoolID == pool && last.Action == "" && action == 0 {
-		return last
+	r.spend((len(want.Action) + len(want.Extra)) / 1024) // hashing is work
+	if r.extras.records[want] == nil && r.spend(3*entryCost) {
+		r.extras.records[want] = new(want)
 	}
-	id := recordedKey{action, pool, extra}
-	if extra.recorded = r.extras.records[id]; extra.recorded == nil {
-		r.spend(3 * entryCost)
-		extra.recorded = new(want)
-		r.extras.records[id] = extra.recorded
-	}
-	return extra.recorded
+	return r.extras.records[want]
 }

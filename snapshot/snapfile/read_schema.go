@@ -213,18 +213,21 @@ func (w *walker) events(list tree.Value, ordinal int) []trace.Event {
 	r := &record{walker: w, what: "an event"}
 	var seq uint64
 	return each(w, list, func(e *trace.Event, v tree.Value) {
-		r.load(v)
-		e.Device, e.Seq = ordinal, seq+1
-		r.event(e)
+		p, done := w.quickEvent(e, v)
+		if e.Device, e.Seq = ordinal, seq+1; !done {
+			r.load(v)
+			if r.event(e); p != nil {
+				p.event = *e
+			}
+		}
 		seq = e.Seq
 	})
 }
 
 func (r *record) event(e *trace.Event) {
-	name := r.peek(keyAction)
-	text := r.text(keyAction, required)
-	if e.Action = trace.ActionNamed(text); e.Action != trace.Unknown || text == "" || text == trace.Unknown.String() {
-		name = 0
+	name := r.text(keyAction, required)
+	if e.Action = trace.ActionNamed(name); name == e.Action.String() {
+		name = ""
 	}
 	addr, size, deviceFree, most := required, required, optional, device.Size(maxSize)
 	switch e.Action {
@@ -237,14 +240,11 @@ func (r *record) event(e *trace.Event) {
 	e.Addr, e.Size = device.Ptr(r.bits(keyAddr, addr)), r.size(keySize, size, most)
 	e.Stream, e.UnixMicro = device.StreamID(r.bits(keyStream, usual)), r.int(keyTime, optional)
 	e.Label, e.Stack = r.text(keyUserMetadata, optional), r.stack(optional)
-	var pool trace.PoolID
-	if r.left&(1<<keyDeviceFree|1<<keyPoolID|1<<keyPoolName|1<<keySeq) != 0 {
-		e.DeviceFree, e.Pool, pool = r.size(keyDeviceFree, deviceFree, math.MaxInt64), r.text(keyPoolName, optional), r.poolID(keyPoolID, optional)
-		if _, given := r.doc.Bits(r.peek(keySeq)); given {
-			e.Seq = r.bits(keySeq, required)
-		}
+	e.DeviceFree, e.Pool = r.size(keyDeviceFree, deviceFree, math.MaxInt64), r.text(keyPoolName, optional)
+	if _, given := r.doc.Bits(r.peek(keySeq)); given {
+		e.Seq = r.bits(keySeq, required)
 	}
-	e.Recorded = r.recorded(name, pool)
+	e.Recorded = r.recorded(name, r.poolID(keyPoolID, optional))
 }
 
 func (w *walker) annotation(a *snapshot.Annotation, v tree.Value) {

@@ -30,19 +30,21 @@ const frameSize = int(unsafe.Sizeof(trace.Frame{}))
 
 func (r *record) stack(p presence) *trace.Stack {
 	v := r.peek(keyFrames)
-	if v.Kind() != tree.List {
+	stack := r.walker.stack(v)
+	r.take(keyFrames, p, stack != nil || v.Kind() == tree.List && r.doc.IsEmpty(v), stack == nil, "a list of frames")
+	return stack
+}
+
+// stack returns nil for anything but a list of frames.
+func (w *walker) stack(v tree.Value) *trace.Stack {
+	if v = w.doc.Contents(v); v.Kind() != tree.List || w.doc.IsEmpty(v) {
 		return nil
 	}
-	if v = r.doc.Contents(v); r.doc.IsEmpty(v) {
-		r.take(keyFrames, p, true, true, "")
-		return nil
+	stack, met := w.stacks.byList[v]
+	if !met && w.spend(entryCost) {
+		stack = w.newStack(v)
+		w.stacks.byList[v] = stack
 	}
-	stack, met := r.stacks.byList[v]
-	if !met && r.spend(entryCost) {
-		stack = r.newStack(v)
-		r.stacks.byList[v] = stack
-	}
-	r.take(keyFrames, p, stack != nil, false, "")
 	return stack
 }
 

@@ -19,8 +19,9 @@ type walker struct {
 	doc *tree.Doc
 	err error
 
-	stacks stackSet
-	extras extraSet
+	stacks   stackSet
+	extras   extraSet
+	patterns patterns
 }
 
 // entryCost is about what an entry of a map takes, beside what it points to.

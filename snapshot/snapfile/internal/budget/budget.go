@@ -7,16 +7,17 @@ package budget
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/segalloc/segalloc/device"
 )
 
-// A file may take Base bytes of memory, and PerByte more for each byte of it that has
-// been read. Real snapshots take 3 times their size, and 40 times if they are gzipped.
-const (
-	Base    = 256 << 20
-	PerByte = 128
-)
+// Base is the memory that any file may take. Only tests change it.
+var Base int64 = 256 << 20
+
+// PerByte is how much more it may take for each byte of it that has been
+// read. Real snapshots take 3 times their size, and 40 times if they are gzipped.
+const PerByte = 128
 
 // unbounded is more memory than there is.
 const unbounded = 1 << 60
@@ -29,15 +30,16 @@ var ErrLimit = errors.New("over a limit")
 
 // Budget counts a file's bytes and the memory that they took. The nil Budget has no bounds.
 type Budget struct {
-	earned, spent int64
-	room          int64 // what the process can spare; 0 until it matters
-	err           error
+	earned atomic.Int64
+	spent  int64
+	room   int64 // what the process can spare; 0 until it matters
+	err    error
 }
 
-// Earn notes that n more bytes of the file have been read.
+// Earn notes that n more bytes of the file have been read. Unlike the other methods, any goroutine may call it.
 func (b *Budget) Earn(n int) {
 	if b != nil {
-		b.earned += int64(n) * PerByte
+		b.earned.Add(int64(n) * PerByte)
 	}
 }
 
@@ -47,7 +49,7 @@ func (b *Budget) Spend(n int) bool {
 	if b == nil {
 		return true
 	}
-	if b.spent += int64(n); b.spent > small && b.err == nil {
+	if b.spent += int64(n); b.spent > min(small, Base) && b.err == nil {
 		b.check()
 	}
 	return b.err == nil
@@ -57,10 +59,10 @@ func (b *Budget) check() {
 	if b.room == 0 {
 		b.room = small + headroom()/4*3 // the rest is for garbage
 	}
-	switch {
-	case b.spent > Base+b.earned:
+	switch earned := b.earned.Load(); {
+	case b.spent > Base+earned:
 		b.err = fmt.Errorf("%w: %v of the file would take more than %v of memory, which no real snapshot does; if it is gzipped and genuine, unpack it first",
-			ErrLimit, device.Size(b.earned/PerByte), device.Size(Base+b.earned))
+			ErrLimit, device.Size(earned/PerByte), device.Size(Base+earned))
 	case b.spent > b.room:
 		b.err = fmt.Errorf("%w: the file would take more than the %v of memory that this process can spare", ErrLimit, device.Size(b.room))
 	}

@@ -16,17 +16,23 @@ const arena = 64 << 20
 // headroom returns how much more memory the process can take. Going
 // over any of these caps would end it, with no error to return.
 func headroom() int64 {
-	var mapped, resident, data, skipped int64
-	statm, _ := os.ReadFile("/proc/self/statm") // without it, the caps count in full
-	_, _ = fmt.Sscan(string(statm), &mapped, &resident, &skipped, &skipped, &skipped, &data)
-	page := int64(os.Getpagesize())
+	used, resident := usage()
 	var heap runtime.MemStats
 	runtime.ReadMemStats(&heap)
 	return max(0, min(
-		rlimit(syscall.RLIMIT_AS)-mapped*page+int64(heap.HeapIdle)-arena,
-		rlimit(syscall.RLIMIT_DATA)-data*page+int64(heap.HeapIdle),
-		min(machineLimit(), cgroupLimit("/"))-resident*page+int64(heap.HeapIdle-heap.HeapReleased),
+		rlimit(syscall.RLIMIT_AS)-used[syscall.RLIMIT_AS]+int64(heap.HeapIdle)-arena,
+		rlimit(syscall.RLIMIT_DATA)-used[syscall.RLIMIT_DATA]+int64(heap.HeapIdle),
+		min(machineLimit(), cgroupLimit("/"))-resident+int64(heap.HeapIdle-heap.HeapReleased),
 	))
+}
+
+// usage returns what the process has of each resource that a cap may be on, and its resident bytes.
+func usage() (used map[int]int64, resident int64) {
+	var mapped, data, skipped int64
+	statm, _ := os.ReadFile("/proc/self/statm") // without it, the caps count in full
+	_, _ = fmt.Sscan(string(statm), &mapped, &resident, &skipped, &skipped, &skipped, &data)
+	page := int64(os.Getpagesize())
+	return map[int]int64{syscall.RLIMIT_AS: mapped * page, syscall.RLIMIT_DATA: data * page}, resident * page
 }
 
 func rlimit(resource int) int64 {

@@ -12,28 +12,28 @@ import (
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
 )
 
-// Gzip data may unpack to allowance bytes, and maxRatio more for each byte of it. Real
-// pickles expand 10 to 40 times, JSON with stacks up to 200, and a bomb about a thousand.
-const (
-	allowance = 128 << 20
-	maxRatio  = 500
-)
+// maxRatio is how far gzip data may expand, after an allowance. Real pickles
+// expand 10 to 40 times, JSON with stacks up to 200, and a bomb about a thousand.
+const maxRatio = 500
+
+func allowance() int64 { return budget.Base / 2 }
 
 var errBomb = fmt.Errorf("%w: the gzip data expands more than %d times, like a gzip bomb; if the file is genuine, unpack it first", budget.ErrLimit, maxRatio)
 
 // Open returns a window on the contents of r, unpacked if they start like gzip.
-// The bytes of r earn memory in b as they are read.
-func Open(r io.Reader, b *budget.Budget) (*Window, error) {
+// The bytes of r earn memory in b as they are read. Once done has returned, r is no longer in use.
+func Open(r io.Reader, b *budget.Budget) (in *Window, done func(), err error) {
 	file := &earner{r: r, budget: b}
-	in := New(file)
-	if !in.Fill(2) || !bytes.HasPrefix(in.Rest(), []byte{0x1f, 0x8b}) {
-		return in, in.Err()
+	in = New(file)
+	if in.Fill(2); len(in.Rest()) == 0 || !bytes.HasPrefix([]byte{0x1f, 0x8b}, in.Rest()[:min(len(in.Rest()), 2)]) {
+		return in, func() {}, in.Err()
 	}
 	g := &gunzipper{file: file, packed: bufio.NewReader(in)}
 	if err := g.nextMember(); err != nil {
-		return nil, g.explain(err)
+		return nil, nil, g.explain(err)
 	}
-	return New(g), nil
+	unpacked := readAhead(g)
+	return New(unpacked), unpacked.stop, nil
 }
 
 type earner struct {
@@ -74,7 +74,7 @@ func (g *gunzipper) nextMember() error {
 }
 
 func (g *gunzipper) Read(p []byte) (int, error) {
-	if g.unpacked > allowance+maxRatio*g.file.n {
+	if g.unpacked > allowance()+maxRatio*g.file.n {
 		return 0, errBomb
 	}
 	n, err := g.member.Read(p)
@@ -128,7 +128,7 @@ func (p *Packer) Cost(n int) { p.cost += int64(n) }
 
 func (p *Packer) Write(data []byte) (int, error) {
 	p.unpacked += int64(len(data))
-	for p.unpacked > allowance/2+maxRatio*p.out.n || p.cost > budget.Base/2+budget.PerByte*p.out.n {
+	for p.unpacked > allowance()/2+maxRatio*p.out.n || p.cost > budget.Base/2+budget.PerByte*p.out.n {
 		if err := p.zw.Flush(); err != nil {
 			return 0, err
 		}

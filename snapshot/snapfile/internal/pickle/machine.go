@@ -55,6 +55,9 @@ func (d *decoder) number(width uint64) (n uint64) {
 
 // long decodes a little-endian integer in two's complement.
 func (d *decoder) long(digits []byte) tree.Value {
+	if len(digits) == 8 {
+		return d.doc.Int(int64(binary.LittleEndian.Uint64(digits)))
+	}
 	if len(digits) == 9 && digits[8] == 0 {
 		return d.doc.Uint(binary.LittleEndian.Uint64(digits))
 	}

@@ -7,13 +7,13 @@ import (
 )
 
 const (
-	chunkBits = 15
+	chunkBits = 13
 	chunkSize = 1 << chunkBits
 )
 
 // Column is a list that grows without being copied, so that it leaves no garbage.
 type Column[T any] struct {
-	chunks [][]T
+	chunks []*[chunkSize]T
 	n      int
 }
 
@@ -28,25 +28,14 @@ func (c *Column[T]) Set(i int, item T) { c.chunks[i>>chunkBits][i&(chunkSize-1)]
 
 // Add appends an item, and charges b for the memory. The caller must heed b.Err before long.
 func (c *Column[T]) Add(item T, b *budget.Budget) {
-	if c.n&(firstChunk-1) == 0 {
+	if c.n&(chunkSize-1) == 0 {
 		c.grow(b)
 	}
-	c.Set(c.n, item)
+	c.chunks[c.n>>chunkBits][c.n&(chunkSize-1)] = item
 	c.n++
 }
 
-// firstChunk is the size that the first chunk starts at, so that a small document is cheap.
-const firstChunk = 256
-
 func (c *Column[T]) grow(b *budget.Budget) {
-	var item T
-	switch {
-	case c.n == 0:
-		c.chunks = [][]T{make([]T, firstChunk)}
-	case c.n&(chunkSize-1) == 0:
-		b.Spend(chunkSize * int(unsafe.Sizeof(item)))
-		c.chunks = append(c.chunks, make([]T, chunkSize))
-	case c.n == len(c.chunks[0]):
-		c.chunks[0] = append(c.chunks[0], make([]T, c.n)...)
-	}
+	b.Spend(int(unsafe.Sizeof(*c.chunks[0])))
+	c.chunks = append(c.chunks, new([chunkSize]T))
 }

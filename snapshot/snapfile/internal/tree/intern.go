@@ -44,8 +44,27 @@ func (d *Doc) remember(t *table, s *slot, hash, item uint64) {
 	}
 }
 
+type shortText struct {
+	text  string
+	value Value
+}
+
 // String returns the value of text, with U+FFFD for whatever is not UTF-8.
 func (d *Doc) String(text []byte) Value {
+	const short = 16 // as keys and actions are
+	n := len(text)
+	if n == 0 || n > short {
+		return d.intern(text)
+	}
+	latest := &d.short[byte(n)*29+text[0]*7+text[n-1]]
+	if latest.text != string(text) {
+		latest.value = d.intern(text)
+		latest.text = d.Text(latest.value)
+	}
+	return latest.value
+}
+
+func (d *Doc) intern(text []byte) Value {
 	hash := maphash.Bytes(d.seed, text) | 1
 	s := d.knownTexts.find(hash)
 	if s.hash != 0 && d.texts.At(int(s.item)) == string(text) {
