@@ -63,6 +63,11 @@ Add .gz to any of them to compress it; a profile always is.
 			if err := c.plan(cmd, args, asJSON); err != nil {
 				return usageError{err}
 			}
+			if c.Out != standard {
+				if err := checkOut(cmd, c.Out); err != nil {
+					return err
+				}
+			}
 			snap, err := readSnapshot(cmd, c.In)
 			if err != nil {
 				return err

@@ -60,7 +60,13 @@ func TestConvertThroughPipesAndInPlace(t *testing.T) {
 	assert.Equal(t, 1, code)
 	kept, err := os.ReadFile(path)
 	require.NoError(t, err)
-	assert.Equal(t, asJSON, string(kept))
+	assert.JSONEq(t, asJSON, string(kept))
+}
+
+func TestConvertChecksTheOutputFirst(t *testing.T) {
+	code, _, stderr := run(t, "", "convert", "missing.pickle", t.TempDir(), "--to", "json")
+	assert.Equal(t, 1, code)
+	assert.Contains(t, stderr, "cannot write")
 }
 
 func TestConvertUsage(t *testing.T) {

@@ -128,7 +128,7 @@ func TestWhatSaysMostWhenNoneIsTheUsers(t *testing.T) {
 func TestARealGoStack(t *testing.T) {
 	pcs := make([]uintptr, 8)
 	var frames []trace.Frame
-	strings.Map(func(r rune) rune {
+	_ = strings.Map(func(r rune) rune {
 		for list, more := runtime.CallersFrames(pcs[:runtime.Callers(2, pcs)]), true; more; {
 			var f runtime.Frame
 			f, more = list.Next()

@@ -112,7 +112,7 @@ func Stats(snap *snapshot.Snapshot, o StatsOptions) (*Summary, error) {
 	traced, timelines := false, timelinesOf(snap, o.Device)
 	for _, t := range timelines {
 		d := summarizeDevice(snap, t)
-		s.Usage.add(d.Usage)
+		s.add(d.Usage)
 		s.Events, s.Dropped, s.Failures = s.Events+d.Events, s.Dropped+d.Dropped, s.Failures+d.Failures
 		s.Devices, traced = append(s.Devices, d), traced || t.HasTrace()
 		for _, note := range t.Notes {
@@ -224,7 +224,11 @@ func summarizeStreams(segments []*snapshot.Segment) []StreamSummary {
 func summarizeRegistrations(segments []*snapshot.Segment) []Registration {
 	held := map[string]Registration{}
 	for _, seg := range segments {
+		seen := map[string]int{}
 		for _, name := range seg.Registered {
+			if seen[name]++; seen[name] > 1 { // communicators need not have different names
+				name = fmt.Sprintf("%s (%d)", name, seen[name])
+			}
 			held[name] = Registration{name, held[name].Segments + 1, held[name].Bytes + seg.Size}
 		}
 	}

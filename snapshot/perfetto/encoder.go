@@ -109,7 +109,8 @@ func (e *encoder) end(args ...arg) {
 			b = append(b, e.quote(a.text)...)
 		}
 	}
-	if e.buf = append(b, after...); len(e.buf) >= flushAt {
+	b = append(b, after...)
+	if e.buf = b; len(e.buf) >= flushAt {
 		e.flush()
 	}
 }
