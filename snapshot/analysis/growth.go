@@ -130,6 +130,9 @@ func (q *inquiry) recurrence(blocks []*timeline.Block, end timeline.Moment) (ste
 	if len(starts) < least || last-first < end/2 || (end-last)/3 > usual {
 		return 0, nil
 	}
+	if !alike(blocks, starts) {
+		return 0, nil
+	}
 	floor := func(step int) device.Size {
 		return slices.Min(q.t.Allocated[blocks[starts[step]].From:blocks[starts[step+1]].From])
 	}
@@ -140,6 +143,22 @@ func (q *inquiry) recurrence(blocks []*timeline.Block, end timeline.Moment) (ste
 		return 0, nil
 	}
 	return len(starts), made
+}
+
+// alike reports whether most steps left about as much as each other. Weights, and then
+// an optimizer's state, also come in a few bursts, but those are far from equal.
+func alike(blocks []*timeline.Block, starts []int) bool {
+	left := make([]device.Size, len(starts))
+	for i, start := range starts {
+		end := len(blocks)
+		if i+1 < len(starts) {
+			end = starts[i+1]
+		}
+		left[i] = sizeOf(blocks[start:end])
+	}
+	slices.Sort(left)
+	quarter := (len(left) - 1) / 4
+	return left[len(left)-1-quarter]/4 < left[quarter]
 }
 
 // risingPeaks looks for steps that free what they make, and each need more than the last.
