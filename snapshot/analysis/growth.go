@@ -34,6 +34,9 @@ func (q *inquiry) growth() Finding {
 		end = min(end, q.at)
 	}
 	f := q.leftBehind(end)
+	if peak := q.t.Peak; f.Bytes == 0 && q.request == nil && peak < end && peak > end-end/4 { // the program may have freed it all on its way out
+		f = q.leftBehind(peak)
+	}
 	if f.Bytes == 0 {
 		f = q.risingPeaks(end)
 	}
