@@ -52,7 +52,7 @@ func defaultConfig() config {
 func newConfig(options []Option) (config, error) {
 	c := defaultConfig()
 	if err := c.parse(os.Getenv(ConfVariable)); err != nil {
-		return c, fmt.Errorf("alloc: %w: %s: %w", ErrInvalid, ConfVariable, err)
+		c.err = fmt.Errorf("%s: %w", ConfVariable, err)
 	}
 	for _, option := range options {
 		if option != nil {
@@ -110,6 +110,9 @@ func (t tuning) forHost() tuning {
 
 // Option is a setting for [New].
 type Option func(*config)
+
+// WithDefaults undoes the settings before it. As the first option, it makes an allocator ignore [ConfVariable].
+func WithDefaults() Option { return func(c *config) { *c = defaultConfig() } }
 
 // WithPolicy chooses the placement policy. The default is [Lean].
 func WithPolicy(p Policy) Option { return func(c *config) { c.policy = p } }

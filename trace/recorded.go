@@ -12,9 +12,9 @@ type PoolID [2]uint64
 // String formats id as PyTorch does, as in "(1, 0)".
 func (id PoolID) String() string { return fmt.Sprintf("(%d, %d)", id[0], id[1]) }
 
-// Recorded is what only a file says about an event. Events share one, so it must not be changed.
+// Recorded is the rarer facts about an event. Events share one, so it must not be changed.
 type Recorded struct {
 	Action string // the name of an [Unknown] action
-	PoolID PoolID // PyTorch records it from 2026 on
+	PoolID PoolID // of its pool; PyTorch records it from 2026 on
 	Extra  Extra
 }

@@ -19,7 +19,7 @@ const (
 	FreeRequested               // its owner freed it
 	FreeCompleted               // other streams are done with it too
 	SegmentAlloc                // a segment is mapped, and no block of it is handed out yet
-	SegmentFree                 // a segment has left the cache, and is still mapped
+	SegmentFree                 // a segment has left the cache; subscribers are told while it is still mapped
 	OOM                         // an allocation failed
 	Snapshot                    // a snapshot was taken
 	SegmentMap                  // pages were added to an expandable segment
@@ -64,7 +64,7 @@ type Event struct {
 	Label      string // the block's, if it has one; PyTorch's user_metadata
 	// Stack is where the program was, if stacks are recorded.
 	Stack *Stack
-	// Recorded is nil in the events that an allocator emits, and may be in those of a file.
+	// Recorded may be nil. An allocator sets it only to give the ID of a pool other than the default.
 	Recorded *Recorded
 }
 

@@ -25,7 +25,8 @@ func newSimulated(s *Script, setup Setup, limit Limit) (*simulated, error) {
 	if err != nil {
 		return nil, err
 	}
-	a, err := alloc.New(dev, alloc.WithConf(setup.Tuning.placement(limit)), alloc.WithPolicy(setup.Policy), alloc.WithLimit(limit.Bytes))
+	a, err := alloc.New(dev, alloc.WithDefaults(),
+		alloc.WithConf(setup.Tuning.placement(limit)), alloc.WithPolicy(setup.Policy), alloc.WithLimit(limit.Bytes))
 	if err != nil {
 		return nil, errors.Join(err, dev.Close())
 	}

@@ -29,10 +29,23 @@ func (q *inquiry) wasteful() bool {
 	return most-q.t.Allocated[q.t.Peak] >= worthNaming(most)
 }
 
+// mostLive leaves out, where it can tell, the blocks of paused pools, which have no memory.
+func (q *inquiry) mostLive() (most device.Size) {
+	if len(q.t.Spans) == 0 {
+		return q.t.Allocated[q.t.Peak]
+	}
+	for m, live := range q.t.Allocated {
+		most = max(most, min(live, q.t.Reserved[m]))
+	}
+	return most
+}
+
 // diagnose fills in the findings.
 func (q *inquiry) diagnose() {
 	s := q.survey()
-	q.state = s
+	if q.state = s; !q.bounds.pool {
+		q.Allocated = s.allocated
+	}
 	wastes := []Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}
 	if q.request != nil || q.t.HasTrace() { // a single moment cannot show that a cache is of no use
 		wastes = append(wastes, q.idle(s))
@@ -70,7 +83,7 @@ func (q *inquiry) placeFull(s *survey, full bool) {
 	at := 0
 	switch {
 	case q.request == nil:
-		if q.Limit == 0 || q.t.Allocated[q.t.Peak] <= q.Limit {
+		if q.Limit == 0 || q.mostLive() <= q.Limit {
 			return
 		}
 	case !full:

@@ -103,7 +103,7 @@ func TestExplainOnOurOwnSnapshots(t *testing.T) {
 		}, nil, "Nothing is wrong"},
 		{"pending", nil, func(p *program) {
 			side, b := p.stream(), p.take(1200, nil)
-			p.t.Cleanup(side.Device().(*sim.Stream).Hold())
+			p.t.Cleanup(side.Raw().(*sim.Stream).Hold())
 			require.NoError(p.t, p.RecordStream(b, side))
 			p.give(b)
 			p.fail(1000)

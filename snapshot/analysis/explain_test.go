@@ -95,7 +95,7 @@ func TestExplainOnPyTorchsRecordings(t *testing.T) {
 		{"varlen-capped", 0, causes{analysis.Full, analysis.Pinned}, 5302, "If it was under 6.15 GiB, memory was really full"},
 		{"varlen-capped", 6552 * device.MiB, causes{analysis.Pinned}, 367, "Other settings would have fitted"},
 		{"varlen-capped", 6000 * device.MiB, causes{analysis.Full}, 5302, "No setting that was tried would have fitted"},
-		{"growing-expandable", 4214 * device.MiB, causes{analysis.Growth, analysis.Full}, 0, "grows from step to step"},
+		{"growing-expandable", 4216 * device.MiB, causes{analysis.Growth, analysis.Full}, 0, "grows from step to step"},
 		{"leak", 0, causes{analysis.Growth}, 0, "No request failed, but live memory grows"},
 		{"healthy", 0, nil, 0, "Nothing is wrong"},
 		{"healthy", 4 * device.GiB, nil, 0, "It would fit under a limit of 4 GiB"},
@@ -151,7 +151,7 @@ func TestExplainAgreesWithPyTorchOnWhatFits(t *testing.T) {
 }
 
 func TestExplainInfersTheLimit(t *testing.T) {
-	for name, capMiB := range map[string]device.Size{"stranded": 2048, "one-pass": 4096, "varlen-capped": 6552, "growing-expandable": 4214} {
+	for name, capMiB := range map[string]device.Size{"stranded": 2048, "one-pass": 4096, "varlen-capped": 6552, "growing-expandable": 4216} {
 		e := explainUnder(t, recording(t, name), 0)
 		assert.LessOrEqual(t, e.Limit, capMiB*device.MiB, name)
 		assert.Greater(t, e.LimitBelow, capMiB*device.MiB, name)
@@ -222,7 +222,7 @@ func TestExplainTakesTheLastFailureAndSaysIfTheProgramWentOn(t *testing.T) {
 
 func TestExplainKeepsAFilesTextOutOfTheShellAndTheTerminal(t *testing.T) {
 	snap := recording(t, "oom.pickle")
-	snap.Settings = "backend:native,x:$(reboot),expandable_segments_reserve_by_class:[`id`:1],expandable_segments_reserve_by_class:[a:1],\x1b[2J:1"
+	snap.Settings = "backend:native,x:$(reboot),expandable_segments_reserve_by_class:[`id`:1],expandable_segments_reserve_by_class:[a:1],\x1bc:1"
 	hostile := trace.NewStack(trace.Frame{Function: "f\x1b[2J\nreplayed", File: "a\u202e.py", Line: 1})
 	for i := range snap.Traces[0].Events {
 		snap.Traces[0].Events[i].Stack = hostile

@@ -26,7 +26,7 @@ func (q *inquiry) full(s *survey) Finding {
 	f := Finding{Cause: Full, Bytes: s.allocated}
 	switch limit := q.bounds.low; {
 	case q.request == nil:
-		at, f.Bytes = q.t.Peak, q.t.Allocated[q.t.Peak]
+		at, f.Bytes = q.t.Peak, q.mostLive()
 		f.Message = fmt.Sprintf("Live blocks alone reach %v, which is %v more than the limit.", f.Bytes, f.Bytes-q.Limit)
 	case q.bounds.high == 0:
 		f.Message = fmt.Sprintf("With the request, live blocks would have come to %v, more than ever before.", f.Bytes+q.request.Size)
@@ -40,7 +40,7 @@ func (q *inquiry) full(s *survey) Finding {
 	}
 	f.Details = q.bySite(func(yield func(*timeline.Block) bool) {
 		for b := range q.t.Live(at) {
-			if b.State(at) == snapshot.Allocated && (!q.bounds.pool || b.Pool == s.pool) && !yield(b) {
+			if b.State(at) == snapshot.Allocated && (s.pools[b.Pool] || len(s.pools) == 0) && !yield(b) {
 				return
 			}
 		}

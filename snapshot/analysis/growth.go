@@ -128,6 +128,9 @@ func (q *inquiry) recurrence(blocks []*timeline.Block, end timeline.Moment) (ste
 			starts = append(starts, i+1)
 		}
 	}
+	if len(starts) > 2 && sizeOf(blocks[starts[0]:starts[1]])/4 > sizeOf(blocks[starts[1]:starts[2]]) { // the set-up, not a step
+		starts = starts[1:]
+	}
 	made = blocks[starts[0]:]
 	first, last := made[0].From, made[len(made)-1].From
 	if len(starts) < least || last-first < end/2 || (end-last)/3 > usual {
@@ -180,7 +183,8 @@ func (q *inquiry) risingPeaks(end timeline.Moment) Finding {
 		}
 	}
 	turnover := sizeOf(slices.Collect(q.t.Born(1, end)))
-	if last-first < max(last/partRisen, leastLeft) || turnover/leastSteps < last || q.withinOneCall(end/stretches, end) {
+	fellBack := slices.Min(q.t.Allocated[end/2:end+1]) < first // as a pass over the layers never does
+	if last-first < max(last/partRisen, leastLeft) || turnover/leastSteps < last || !fellBack && q.withinOneCall(end/stretches, end) {
 		return Finding{}
 	}
 	return Finding{Bytes: last - first, Message: fmt.Sprintf("The steps need more and more: their peak rose steadily from %v to %v over the trace.", first, last)}

@@ -13,6 +13,7 @@ type survey struct {
 	stream device.StreamID
 	pool   timeline.Pool
 
+	pools               map[timeline.Pool]bool // that have memory, and count against the limit
 	reserved, allocated device.Size
 	// Each byte that is not live is in one of these.
 	pinned, stranded, private, idle []share
@@ -39,7 +40,7 @@ func total(shares []share) (sum device.Size) {
 func (s *survey) waste() device.Size { return s.reserved - s.allocated }
 
 func (q *inquiry) survey() *survey {
-	s := &survey{stream: q.workingStream()}
+	s := &survey{stream: q.workingStream(), pools: map[timeline.Pool]bool{}}
 	if q.request != nil {
 		s.stream, s.pool = q.request.Stream, q.request.Pool
 	}
@@ -98,6 +99,7 @@ func (q *inquiry) reopened(seg *snapshot.Segment, late []*timeline.Block, s *sur
 func (s *survey) add(seg *snapshot.Segment, reopened device.Size) {
 	live, pending := seg.Bytes(snapshot.Allocated), seg.Bytes(snapshot.PendingFree)+reopened
 	s.reserved, s.allocated, s.pending = s.reserved+seg.Size, s.allocated+live, s.pending+pending
+	s.pools[timeline.PoolOf(seg)] = true
 	free := share{seg, seg.Size - live - pending}
 	switch {
 	case free.free <= 0:
