@@ -51,7 +51,7 @@ func TestATraceThatBeginsMidRunHasTheSameStates(t *testing.T) {
 	for _, name := range recordings {
 		snap := open(t, name)
 		whole, events := timeline.New(snap, 0), snap.Traces[0].Events
-		for _, cut := range []int{len(events) / 3, len(events) / 2, len(events) - 2} {
+		for _, cut := range []int{len(events) / 3, len(events) / 2, len(events) - 3} {
 			snap.Traces[0].Events = events[cut:]
 			late := timeline.New(snap, 0)
 			assert.Equal(t, whole.Allocated[cut:], late.Allocated, name)
