@@ -36,8 +36,11 @@ func (r *record) extra() trace.Extra {
 	pairs := s.pairs[:0]
 	for i := range r.doc.Parts(r.dict) {
 		keys, values := r.doc.Part(r.dict, i)
-		if i > 0 && !r.spend(64*len(keys)) {
-			return ""
+		if n := 2 * (len(pairs) + 2*len(keys)); n > 2*cap(pairs) {
+			if !r.spend(8 * n) {
+				return ""
+			}
+			pairs = append(make([]tree.Value, 0, n), pairs...)
 		}
 		for j, name := range keys {
 			if k := name.Name(); k >= uint64(keyCount) || r.left.has(key(k)) {
@@ -63,7 +66,8 @@ func (w *walker) newExtra(pairs []tree.Value) trace.Extra {
 	s.text.End()
 	text := s.text.Take()
 	w.fail(s.text.Err())
-	w.spend(entryCost + 8*len(pairs) + len(text)/8) // the text is work, even if it is not kept
+	w.spend(entryCost + 8*len(pairs))
+	w.work(len(text))
 	extra := s.byText[trace.Extra(text)]
 	if extra == "" {
 		if !w.spend(2*entryCost + len(text)) {
@@ -123,7 +127,7 @@ func (r *record) recorded(action string, pool trace.PoolID) *trace.Recorded {
 	if want == (trace.Recorded{}) {
 		return nil
 	}
-	r.spend((len(want.Action) + len(want.Extra)) / 1024) // hashing is work
+	r.work((len(want.Action) + len(want.Extra)) / hashedPerWork)
 	if r.extras.records[want] == nil && r.spend(3*entryCost) {
 		r.extras.records[want] = new(want)
 	}

@@ -83,7 +83,8 @@ func (w *walker) frame(v tree.Value) uint32 {
 	r := w.record("a frame", v)
 	f := trace.Frame{Function: r.text(keyName, usual), File: r.text(keyFilename, usual), Line: int(r.int(keyLine, usual))}
 	f.Extra = r.extra()
-	w.spend(entryCost + (len(f.Function)+len(f.File)+len(f.Extra))/64) // hashing is work
+	w.spend(entryCost)
+	w.work((len(f.Function) + len(f.File) + len(f.Extra)) / hashedPerWork)
 	n, met := s.numberOf[f]
 	if !met {
 		w.spend(6 * frameSize)

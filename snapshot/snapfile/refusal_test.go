@@ -2,6 +2,7 @@ package snapfile_test
 
 import (
 	"bytes"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -100,7 +101,7 @@ func TestBombs(t *testing.T) {
 	lowerTheAllowance(t)
 	const (
 		proto = "\x80\x04"
-		much  = "would take more than"
+		much  = "expands to more than"
 	)
 	for name, c := range map[string]struct{ head, unit, want string }{
 		"zeros":           {"", "\x00", "neither a PyTorch snapshot"},
@@ -109,12 +110,12 @@ func TestBombs(t *testing.T) {
 		"a JSON string":   {`["`, "x", "gzip bomb"},
 		"values":          {proto, "N", much},
 		"values popped":   {proto, "N0", much},
-		"frames":          {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", much},
+		"frames":          {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
 		"memo entries":    {proto + "N", "\x94", much},
 		"dicts":           {proto, "}", much},
 		"appends":         {proto + "]", "Na", much},
 		"tuples":          {proto + "N", "\x85", much},
-		"JSON events":     {`{"device_traces":[[`, `{"action":"alloc","addr":139622304710656,"size":1,"stream":0},`, "gzip bomb"},
+		"JSON events":     {`{"device_traces":[[`, `{"action":"alloc","addr":139622304710656,"size":1,"stream":0},`, much},
 		"rows":            {header, "1,t,allocate,0x10,8,0\n1,t,free,0x10,8,0\n", much},
 		"blank rows":      {header, ",,\n", much},
 		"blank lines":     {header, "\n", "no row ends within 1 MiB"},
@@ -126,9 +127,19 @@ func TestBombs(t *testing.T) {
 		if name != "zeros" {
 			assert.ErrorIs(t, err, snapfile.ErrLimit, name)
 		}
-		if name != "JSON events" && name != "frames" { // either limit may come first
-			assert.ErrorContains(t, err, c.want, name)
-		}
+		assert.ErrorContains(t, err, c.want, name)
+	}
+}
+
+func TestABombTakesLittleMoreThanItsAllowance(t *testing.T) {
+	lowerTheAllowance(t)
+	for _, unit := range []string{"}", "]", "N", "K\x00", ")"} {
+		bomb := gzipped(t, []byte("\x80\x04"+strings.Repeat(unit, 1<<20)))
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		require.ErrorIs(t, refusal(bomb), snapfile.ErrLimit)
+		runtime.ReadMemStats(&after)
+		assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(4<<20), unit)
 	}
 }
 

@@ -27,6 +27,9 @@ type walker struct {
 // entryCost is about what an entry of a map takes, beside what it points to.
 const entryCost = 64
 
+// hashedPerWork is how many bytes can be hashed for a unit of work.
+const hashedPerWork = 16
+
 func newWalker(doc *tree.Doc) *walker {
 	return &walker{doc: doc, stacks: newStackSet(), extras: newExtraSet()}
 }
@@ -42,6 +45,11 @@ func (w *walker) spend(n int) bool {
 		w.err = w.doc.Budget.Err()
 	}
 	return w.err == nil
+}
+
+func (w *walker) work(n int) bool {
+	w.doc.Budget.Work(n)
+	return w.spend(0)
 }
 
 // attempt reports whether read, which reads a part that the figures do not depend on, made sense of it.
@@ -105,7 +113,7 @@ func (r *record) load(v tree.Value) {
 	for i := range r.doc.Parts(v) {
 		keys, values := r.doc.Part(v, i)
 		if i > 0 || len(keys) > usualKeys {
-			r.spend(8 * len(keys))
+			r.work(8 * len(keys))
 		}
 		for j, name := range keys {
 			if k := name.Name(); k < uint64(keyCount) {

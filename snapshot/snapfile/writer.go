@@ -167,7 +167,7 @@ type object struct {
 }
 
 func (w *writer) begin(extra trace.Extra) object {
-	w.cost(recordCost)
+	w.cost(recordCost + len(extra)/hashedPerWork)
 	w.enc.Begin(tree.Dict)
 	return object{writer: w, extra: w.parse(extra)}
 }

@@ -31,6 +31,7 @@ var ErrLimit = errors.New("over a limit")
 // Budget counts a file's bytes and the memory that they took. The nil Budget has no bounds.
 type Budget struct {
 	earned atomic.Int64
+	worked int64
 	spent  int64
 	room   int64 // what the process can spare; 0 until it matters
 	err    error
@@ -55,15 +56,36 @@ func (b *Budget) Spend(n int) bool {
 	return b.err == nil
 }
 
+// Work notes something that takes time and no memory, and reports whether reading may go on.
+// A file may cause as much work as it may take memory, at about a nanosecond for a byte.
+func (b *Budget) Work(n int) bool {
+	if b == nil {
+		return true
+	}
+	if b.worked += int64(n); b.worked > Base+b.earned.Load() && b.err == nil {
+		b.err = b.outOfProportion()
+	}
+	return b.err == nil
+}
+
+// Foresee refuses already if n more bytes would be out of proportion, without taking them.
+func (b *Budget) Foresee(n int) {
+	if b != nil && b.spent+int64(n) > Base+b.earned.Load() && b.err == nil {
+		b.err = b.outOfProportion()
+	}
+}
+
+func (b *Budget) outOfProportion() error {
+	earned := b.earned.Load()
+	return fmt.Errorf("%w: %v of the file expands to more than %v, as a bomb does and no real snapshot; if it is gzipped and genuine, unpack it first",
+		ErrLimit, device.Size(earned/PerByte), device.Size(Base+earned))
+}
+
 func (b *Budget) check() {
 	if b.room == 0 {
 		b.room = small + headroom()/4*3 // the rest is for garbage
 	}
-	switch earned := b.earned.Load(); {
-	case b.spent > Base+earned:
-		b.err = fmt.Errorf("%w: %v of the file would take more than %v of memory, which no real snapshot does; if it is gzipped and genuine, unpack it first",
-			ErrLimit, device.Size(earned/PerByte), device.Size(Base+earned))
-	case b.spent > b.room:
+	if b.Foresee(0); b.err == nil && b.spent > b.room {
 		b.err = fmt.Errorf("%w: the file would take more than the %v of memory that this process can spare", ErrLimit, device.Size(b.room))
 	}
 }

@@ -20,6 +20,10 @@ import (
 
 const maxSpace = 1 << 20 // bytes of white space in a row
 
+// itemCost is about what an item of a long list will take once it is an event. Equal items
+// take nothing in the tree, and without this an endless list of them would be read to its end.
+const itemCost = 96
+
 var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
 
 // decoder keeps its first error, and from then on finds the text at an end.
@@ -27,12 +31,13 @@ type decoder struct {
 	in    *input.Window
 	doc   *tree.Doc
 	stack []tree.Value
+	met   map[string]tree.Value // by their spelling, the strings and numbers that are slow to parse
 	err   error
 }
 
 // Decode reads one value, which must be all that in holds.
 func Decode(in *input.Window, doc *tree.Doc) (tree.Value, error) {
-	d := &decoder{in: in, doc: doc}
+	d := &decoder{in: in, doc: doc, met: map[string]tree.Value{}}
 	root := d.value(0)
 	if d.skipSpace() {
 		d.damaged("there is more after its end")
@@ -110,7 +115,7 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 		return 0
 	}
 	d.in.Pos++
-	base := len(d.stack)
+	base, batches := len(d.stack), 0
 	var long tree.Value // the container, once it has more than a batch
 	for more := d.peek() != closer; more && d.err == nil; {
 		if kind == tree.Dict {
@@ -123,6 +128,9 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 			}
 			d.doc.Extend(long, d.stack[base:])
 			d.stack = d.stack[:base]
+			batches++
+			d.doc.Budget.Foresee(batches * tree.Batch * itemCost)
+			d.fail(d.doc.Budget.Err())
 		}
 		switch d.peek() {
 		case ',':
@@ -197,12 +205,24 @@ func (d *decoder) intern(text []byte) tree.Value {
 }
 
 func (d *decoder) unescape(quoted []byte) tree.Value {
-	var text string
-	if err := json.Unmarshal(quoted, &text); err != nil {
-		d.damaged("a string has a bad escape or a control character")
+	v, ok := d.met[string(quoted)]
+	if !ok {
+		var text string
+		if err := json.Unmarshal(quoted, &text); err != nil {
+			d.damaged("a string has a bad escape or a control character")
+		}
+		v = d.remember(quoted, d.intern([]byte(text)))
 	}
 	d.in.Pos += len(quoted)
-	return d.intern([]byte(text))
+	return v
+}
+
+func (d *decoder) remember(spelling []byte, v tree.Value) tree.Value {
+	if d.doc.Budget.Spend(256 + 2*len(spelling)) {
+		d.met[string(spelling)] = v
+	}
+	d.fail(d.doc.Budget.Err())
+	return v
 }
 
 // word reads a number or a literal.
@@ -232,6 +252,8 @@ func (d *decoder) word() tree.Value {
 	switch {
 	case err == nil:
 		d.in.Pos += length
+	case length > tree.MaxNumber:
+		d.fail(tree.ErrLongNumber)
 	case length == len(d.in.Rest()):
 		d.truncated()
 	default:
@@ -252,15 +274,28 @@ func (d *decoder) parse(word []byte) (tree.Value, error) {
 		return tree.True, nil
 	case "false":
 		return tree.False, nil
+	}
+	if v, ok := d.met[string(word)]; ok {
+		return v, nil
+	}
+	if n, err := strconv.ParseUint(string(word), 10, 64); err == nil && (word[0] != '0' || len(word) == 1) {
+		return d.doc.Uint(n), nil
+	}
+	v, err := d.number(word)
+	if err != nil {
+		return 0, err
+	}
+	return d.remember(word, v), nil
+}
+
+func (d *decoder) number(word []byte) (tree.Value, error) {
+	switch string(word) {
 	case "NaN":
 		return d.doc.Float(math.NaN()), nil
 	case "Infinity":
 		return d.doc.Float(math.Inf(1)), nil
 	case "-Infinity":
 		return d.doc.Float(math.Inf(-1)), nil
-	}
-	if n, err := strconv.ParseUint(string(word), 10, 64); err == nil && (word[0] != '0' || len(word) == 1) {
-		return d.doc.Uint(n), nil
 	}
 	if len(word) > tree.MaxNumber || !numberSyntax.Match(word) {
 		return 0, strconv.ErrSyntax

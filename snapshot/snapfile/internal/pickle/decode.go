@@ -12,15 +12,12 @@ import (
 	"math"
 	"math/bits"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
 )
 
 // ErrCode means that a pickle would have Python import or call something.
 var ErrCode = errors.New("the pickle holds code or objects, and only plain data is read")
-
-var errLongNumber = fmt.Errorf("%w: it has a number of more than %d digits", budget.ErrLimit, tree.MaxNumber)
 
 const (
 	// lookahead is the most that run reads of an instruction: a short string.
@@ -51,8 +48,8 @@ func Decode(in *input.Window, doc *tree.Doc) (tree.Value, error) {
 	d := &decoder{in: in, doc: doc}
 	for d.err == nil {
 		in.Fill(lookahead)
-		d.reserve()
 		d.run()
+		d.reserve()
 		op := byte(d.number(1))
 		if op == opStop {
 			break
@@ -68,7 +65,7 @@ func Decode(in *input.Window, doc *tree.Doc) (tree.Value, error) {
 	return root, cmp.Or(d.err, in.Err(), doc.Budget.Err())
 }
 
-// reserve makes room on the stack. PyTorch's C++ pickler puts a whole trace there.
+// reserve makes room on the stack for what step may push. PyTorch's C++ pickler puts a whole trace there.
 func (d *decoder) reserve() {
 	if n := cap(d.stack); n-len(d.stack) < 2 && d.doc.Budget.Spend(16*n) {
 		d.stack = append(make([]tree.Value, 0, max(2*n, 256)), d.stack...)
@@ -186,6 +183,7 @@ func (d *decoder) step(op byte) {
 	case opLong4:
 		d.push(d.long(d.bytes(d.number(4))))
 	case opBinFloat:
+		d.doc.Budget.Work(64)
 		d.push(d.doc.Float(math.Float64frombits(bits.ReverseBytes64(d.number(8)))))
 	case opShortBinUnicode, opShortBinBytes, opShortBinString:
 		d.push(d.doc.String(d.bytes(d.number(1))))

@@ -24,7 +24,7 @@ func (d *decoder) refuseName(module, name string) {
 }
 
 // idle charges for an instruction that takes no memory, so that an endless run of them is refused too.
-func (d *decoder) idle() { d.doc.Budget.Spend(16) }
+func (d *decoder) idle() { d.doc.Budget.Work(16) }
 
 // bytes consumes length bytes. They are valid until the next read.
 func (d *decoder) bytes(length uint64) []byte {
@@ -62,10 +62,10 @@ func (d *decoder) long(digits []byte) tree.Value {
 		return d.doc.Uint(binary.LittleEndian.Uint64(digits))
 	}
 	if len(digits) > tree.MaxNumber {
-		d.fail(errLongNumber)
+		d.fail(tree.ErrLongNumber)
 		return 0
 	}
-	d.doc.Budget.Spend(8 * len(digits)) // for the work
+	d.doc.Budget.Work(128 + 8*len(digits))
 	digits = slices.Clone(digits)
 	slices.Reverse(digits)
 	n := new(big.Int).SetBytes(digits)
@@ -80,7 +80,7 @@ func (d *decoder) long(digits []byte) tree.Value {
 	}
 	text := n.Append(nil, 10)
 	if len(text) > tree.MaxNumber {
-		d.fail(errLongNumber)
+		d.fail(tree.ErrLongNumber)
 	}
 	return d.doc.Number(text)
 }

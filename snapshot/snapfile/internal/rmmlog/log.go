@@ -43,6 +43,7 @@ type reader struct {
 const (
 	maxStreams = 4096
 	eventCost  = int(unsafe.Sizeof(trace.Event{}))
+	rowWork    = 128
 	entryCost  = 64 // of a map
 )
 
@@ -70,7 +71,7 @@ func Read(in *input.Window, h *Header, b *budget.Budget, checkSize func(device.S
 		line, _ = rows.FieldPos(0)
 		line += h.line
 		const usual = 128 // bytes in a row; more are charged for, so that endless padding is refused too
-		b.Spend(8 * max(int(rows.InputOffset()-start)-usual, 0))
+		b.Work(8 * max(int(rows.InputOffset()-start)-usual, 0))
 		if err := cmp.Or(r.add(row), b.Err()); err != nil {
 			return nil, fmt.Errorf("line %d: %w", line, err)
 		}
@@ -80,7 +81,7 @@ func Read(in *input.Window, h *Header, b *budget.Budget, checkSize func(device.S
 func filled(field string) bool { return strings.TrimSpace(field) != "" }
 
 func (r *reader) add(row []string) (err error) {
-	r.budget.Spend(eventCost)
+	r.budget.Work(rowWork)
 	switch need := max(r.action, r.pointer, r.size, r.stream) + 1; {
 	case !slices.ContainsFunc(row, filled):
 		return nil
@@ -108,10 +109,12 @@ func (r *reader) add(row []string) (err error) {
 	if err := r.follow(c); err != nil {
 		return err
 	}
-	if r.events++; c.action == trace.FreeRequested {
-		r.events++
-		r.budget.Spend(eventCost)
+	events := 1
+	if c.action == trace.FreeRequested {
+		events = 2
 	}
+	r.events += events
+	r.budget.Spend(events * eventCost)
 	r.calls.Add(c, r.budget)
 	return nil
 }

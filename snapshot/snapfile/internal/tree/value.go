@@ -28,8 +28,9 @@ const (
 
 // Errors for what is over those limits.
 var (
-	ErrTooLong = fmt.Errorf("%w: it has a string of more than %d MiB", budget.ErrLimit, MaxText>>20)
-	ErrTooDeep = fmt.Errorf("%w: its lists and dicts are nested too deeply, or contain themselves", budget.ErrLimit)
+	ErrTooLong    = fmt.Errorf("%w: it has a string of more than %d MiB", budget.ErrLimit, MaxText>>20)
+	ErrLongNumber = fmt.Errorf("%w: it has a number of more than %d digits", budget.ErrLimit, MaxNumber)
+	ErrTooDeep    = fmt.Errorf("%w: its lists and dicts are nested too deeply, or contain themselves", budget.ErrLimit)
 )
 
 // Kind is the type of a value.
