@@ -1,9 +1,16 @@
 // Segalloc is the allocator's command-line tool. Its commands:
 //
-//	replay  replays a recorded GPU workload on the allocator
-//	doctor  checks a machine's driver and NCCL
-//	hang    finds the cause of a hang in the ranks' dumps
-//	launch  runs the ranks of a job on this machine
+//	explain  says why memory ran out, and what would have fitted
+//	view     shows a snapshot as a web page
+//	stats    sums a snapshot up by device, pool and stream
+//	top      lists who holds the memory
+//	diff     lists what grew between two snapshots
+//	convert  writes a snapshot as a pickle, JSON, a profile or a Perfetto trace
+//	dump     fetches a snapshot from a running program
+//	replay   replays a recorded GPU workload on the allocator
+//	doctor   checks a machine's driver and NCCL
+//	hang     finds the cause of a hang in the ranks' dumps
+//	launch   runs the ranks of a job on this machine
 package main
 
 import (

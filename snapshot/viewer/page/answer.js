@@ -62,10 +62,12 @@ function trialRows(trials) {
   const bytesOf = trial => trial.needs_bytes ?? (trial.fits ? trial.peak_reserved_bytes : 0), most = Math.max(...trials.map(bytesOf), 1);
   return trials.map(trial => {
     const { name, fits } = trial, bytes = bytesOf(trial);
-    return having(element(`div.trial.${fits ? 'fits' : 'fails'}`, element('b', fits ? '✓' : '✕'),
+    const [kind, mark, outcome] = fits ? ['fits', '✓', 'fits'] :
+      bytes ? ['might', '?', `fits only if the limit was at least ${formatSize(bytes)}`] : ['fails', '✕', 'runs out of memory'];
+    return having(element(`div.trial.${kind}`, element('b', mark),
       element('span.grow', name, trial.as_recorded && element('span.faint', ' as recorded')),
       meter(bytes / most), element('span', bytes ? formatSize(bytes) : fits ? 'fits' : 'fails'),
-    ), { title: `${name}: ${fits ? 'fits' : 'runs out of memory'}, having reserved ${formatSize(trial.peak_reserved_bytes)}` });
+    ), { title: `${name}: ${outcome}` });
   });
 }
 
