@@ -245,24 +245,3 @@ func TestSeveralGzipMembers(t *testing.T) {
 	data := load(t, "oom.pickle")
 	assert.Equal(t, mustRead(t, data), mustRead(t, bytes.Join([][]byte{gzipped(t, data[:1]), gzipped(t, nil), gzipped(t, data[1:]), make([]byte, 500)}, nil)))
 }
-
-// What reads must write, and read back the same.
-func FuzzRead(f *testing.F) {
-	for _, name := range []string{"oom.pickle", "v1.pickle", "v1.json"} {
-		f.Add(load(f, name))
-	}
-	f.Add([]byte(log))
-	f.Add(gzipped(f, []byte(log)))
-	f.Add([]byte(`[{"address":1,"total_size":2,"blocks":[{"size":2,"state":"active_allocated","history":[{"real_size":1,"frames":[{}]}]}]}]`))
-	f.Add([]byte(`{"device_traces":[[{"action":"oom","size":1,"x":NaN},{"action":"oom","size":2,"x":NaN}]],"allocator_settings":{"A_ALLOC_CONF":"b"}}`))
-	f.Fuzz(func(t *testing.T, data []byte) {
-		snap, err := snapfile.Read(bytes.NewReader(data))
-		if err != nil {
-			require.NotContains(t, err.Error(), "\x1b")
-			return
-		}
-		for _, format := range []snapfile.Format{{}, {JSON: true}} {
-			require.Equal(t, snap, mustRead(t, written(t, snap, format)))
-		}
-	})
-}

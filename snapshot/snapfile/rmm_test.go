@@ -48,6 +48,8 @@ func TestLogsAsSpreadsheetsSaveThem(t *testing.T) {
 		"quotes":                regexp.MustCompile(`[^,\n]+`).ReplaceAllString(log, `"$0"`),
 		"blank rows":            ",,,,,\n\n" + with("\n", "\n,,,,,\n\n"),
 		"empty columns":         with("\n", ",,\n"),
+		"comments":              with("\n8,", "\n# a note\n###\n#7,t,free,0x1,1,0\n8,"),
+		"error cells":           with("\n7,", "\n#N/A,", "\n8,", "\n#DIV/0!,"),
 		"upper case":            strings.ToUpper(log),
 		"a title like JSON":     "[run 3]\n{draft}\n" + log,
 		"thousands by commas":   withSize(`"1,048,576"`),

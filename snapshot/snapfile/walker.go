@@ -47,9 +47,10 @@ func (w *walker) spend(n int) bool {
 	return w.err == nil
 }
 
-func (w *walker) work(n int) bool {
-	w.doc.Budget.Work(n)
-	return w.spend(0)
+func (w *walker) work(n int) {
+	if !w.doc.Budget.Work(n) {
+		w.err = w.doc.Budget.Err()
+	}
 }
 
 // attempt reports whether read, which reads a part that the figures do not depend on, made sense of it.

@@ -2,7 +2,6 @@ package input
 
 import (
 	"bufio"
-	"bytes"
 	"compress/flate"
 	"compress/gzip"
 	"errors"
@@ -25,7 +24,8 @@ var errBomb = fmt.Errorf("%w: the gzip data expands more than %d times, like a g
 func Open(r io.Reader, b *budget.Budget) (in *Window, done func(), err error) {
 	file := &earner{r: r, budget: b}
 	in = New(file)
-	if in.Fill(2); len(in.Rest()) == 0 || !bytes.HasPrefix([]byte{0x1f, 0x8b}, in.Rest()[:min(len(in.Rest()), 2)]) {
+	in.Fill(2)
+	if head := string(in.Rest()[:min(len(in.Rest()), 2)]); head != "\x1f\x8b" && head != "\x1f" {
 		return in, func() {}, in.Err()
 	}
 	g := &gunzipper{file: file, packed: bufio.NewReader(in)}

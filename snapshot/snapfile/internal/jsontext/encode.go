@@ -87,7 +87,8 @@ func (e *Encoder) String(s string) {
 	if buf = append(buf, s[done:]...); len(buf)-start > tree.MaxText && e.err == nil {
 		e.err = tree.ErrTooLong
 	}
-	e.buf = append(buf, '"')
+	buf = append(buf, '"')
+	e.buf = buf
 }
 
 // Pair writes a list of two.

@@ -19,6 +19,9 @@ var (
 	notDigit     = regexp.MustCompile(`\D`)
 )
 
+// errorCell is what a spreadsheet shows in place of a value, such as #N/A, #REF! or ####.
+var errorCell = regexp.MustCompile(`^#[^\s\p{Ll}\d][^\s\p{Ll}]*$`)
+
 const asText = "import the column as text, or use the log as RMM wrote it"
 
 func parseSize(field string) (device.Size, error) {

@@ -54,7 +54,6 @@ func Read(in *input.Window, h *Header, b *budget.Budget, checkSize func(device.S
 	in.Pos += h.length
 	text := &lines{in: in, afterCR: h.afterCR}
 	rows := newCSV(text, h.separator)
-	rows.Comment = '#'
 	for line := h.line; ; {
 		text.sinceRow = 0
 		start := rows.InputOffset()
@@ -83,7 +82,7 @@ func filled(field string) bool { return strings.TrimSpace(field) != "" }
 func (r *reader) add(row []string) (err error) {
 	r.budget.Work(rowWork)
 	switch need := max(r.action, r.pointer, r.size, r.stream) + 1; {
-	case !slices.ContainsFunc(row, filled):
+	case !slices.ContainsFunc(row, filled), strings.HasPrefix(row[0], "#") && (len(row) < need || !errorCell.MatchString(row[0])): // a comment
 		return nil
 	case len(row) < need:
 		return fmt.Errorf("only %d of %d fields; the log may be truncated", len(row), need)
