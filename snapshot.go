@@ -28,12 +28,9 @@ func (m *Memory) Snapshot() *snapshot.Snapshot { return m.hooks().Snapshot() }
 func (m *Memory) Dump(path string) error { return Devices{m}.Dump(path) }
 
 // ObserveOOM is [alloc.Allocator.ObserveOOM], with the communicators that hold each segment in its snapshots.
-func (m *Memory) ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func()) {
-	return m.hooks().ObserveOOM(wanted, f)
+func (m *Memory) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
+	return m.hooks().ObserveOOM(f)
 }
-
-// Logger returns the logger set by [alloc.WithLogger], or one that discards.
-func (m *Memory) Logger() *slog.Logger { return m.hooks().Logger() }
 
 // Snapshot returns one snapshot of all the devices. Each is seen at one moment, one after another.
 // A snapshot has one settings string: that of the first device that has any.
@@ -66,10 +63,10 @@ func (d Devices) Dump(path string) error {
 }
 
 // ObserveOOM is [Memory.ObserveOOM] on each device. A snapshot is of the one that failed.
-func (d Devices) ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func()) {
+func (d Devices) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
 	cancels := make([]func(), len(d))
 	for i, m := range d {
-		cancels[i] = m.ObserveOOM(wanted, f)
+		cancels[i] = m.ObserveOOM(f)
 	}
 	return func() {
 		for _, cancel := range cancels {
@@ -80,8 +77,9 @@ func (d Devices) ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOM
 
 // Logger returns the first device's.
 func (d Devices) Logger() *slog.Logger {
-	if len(d) == 0 {
-		return slog.New(slog.DiscardHandler)
+	var first *Memory
+	if len(d) > 0 {
+		first = d[0]
 	}
-	return d[0].Logger()
+	return first.hooks().Logger()
 }

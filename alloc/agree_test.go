@@ -184,11 +184,13 @@ func TestTheTraceAgreesWithBorrowedBlocksAndDebugMode(t *testing.T) {
 }
 
 func TestSeqIsTheOrderOfTheHistoryAndAFailureEndsIt(t *testing.T) {
-	r := newRig(t, alloc.WithHistory(500), alloc.WithLimit(64*MiB))
-	r.ObserveOOM(nil, func(_ *alloc.OOMError, snap *snapshot.Snapshot) {
+	r := newRig(t, alloc.WithHistory(500), alloc.WithLimit(64*MiB), alloc.WithOOMObserver(func(_ *alloc.OOMError, snap *snapshot.Snapshot) {
 		events := snap.Traces[0].Events
 		assert.Equal(t, trace.OOM, events[len(events)-1].Action)
 		assert.NoError(t, undo(snap))
+	}))
+	r.ObserveOOM(func(_ *alloc.OOMError, take func() *snapshot.Snapshot) {
+		assert.True(t, slices.ContainsFunc(take().Traces[0].Events, func(e trace.Event) bool { return e.Action == trace.OOM }))
 	})
 	var wg sync.WaitGroup
 	for range 4 {

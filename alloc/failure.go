@@ -7,22 +7,19 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-type oomObserver struct {
-	wanted  func(*OOMError) bool
-	deliver func(*OOMError, *snapshot.Snapshot)
-}
+type oomObserver func(*OOMError, func() *snapshot.Snapshot)
 
-// ObserveOOM has f called when an allocation has failed, until cancel is called. f gets
-// a snapshot of its own, whose trace ends with the failure; without a history, the trace
-// is that one event. Snapshots cost time, so wanted, unless it is nil, is asked first
-// whether to take one. Both run on the goroutine that failed, with no lock held.
+// ObserveOOM has f called when an allocation has failed, until cancel is called.
+// It runs on the goroutine that failed, with no lock held, before subscribers are told.
 //
+// Snapshots cost time, so f gets a function that takes one. Its trace ends with the failure,
+// but for what other goroutines have done since; without a history, it is that one event.
 // Package snapshot/dump writes such snapshots to files.
-func (a *Allocator) ObserveOOM(wanted func(*OOMError) bool, f func(*OOMError, *snapshot.Snapshot)) (cancel func()) {
+func (a *Allocator) ObserveOOM(f func(e *OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
 	if f == nil || a.unmade() {
 		return func() {}
 	}
-	o := &oomObserver{wanted, f}
+	o := new(oomObserver(f))
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.observers = append(slices.Clip(a.observers), o)
@@ -33,55 +30,51 @@ func (a *Allocator) ObserveOOM(wanted func(*OOMError) bool, f func(*OOMError, *s
 	}
 }
 
-// observersOf returns the functions that want a snapshot of e. It takes a.mu.
-func (a *Allocator) observersOf(e *OOMError) (list []func(*OOMError, *snapshot.Snapshot)) {
-	a.mu.Lock()
-	all := a.observers
-	a.mu.Unlock()
-	for _, o := range all {
-		if o.wanted == nil || o.wanted(e) {
-			list = append(list, o.deliver)
-		}
-	}
-	if a.config.observer != nil { // last, since it may well end the program
-		list = append(list, a.config.observer)
-	}
-	return list
-}
-
-// fail counts, records and reports a failure.
+// fail counts, records and reports a failure. It is recorded before anything
+// can wait, so that the history has it beside the state that caused it.
 func (m *miss) fail(e *OOMError) error {
-	h, root := m.heap, m.root()
+	a, h, root := m.Allocator, m.heap, m.root()
 	h.pool.count(func(c *Counters) { c.OOMs++ })
-	m.config.log.Error("out of memory", "pool", e.Pool, "requested_bytes", int64(e.Requested), "reason", e.Reason.String(), "error", new(*e))
-	observers := root.observersOf(e)
-	event := trace.Event{
+	event := &trace.Event{
 		Action: trace.OOM, Stream: h.stream.id, Size: m.rounded, DeviceFree: e.DeviceFree, Pool: h.pool.name, Recorded: h.pool.recorded,
 		Label: m.label, Stack: m.note.allocatedAt(),
 	}
-	for i, snap := range m.recordFailure(&event, len(observers)) {
-		if root == m.Allocator {
-			observers[i](e, withHost(snap, root.host.ownSnapshot()))
-		} else {
-			observers[i](e, withHost(root.ownSnapshot(), snap))
-		}
+	var exact *snapshot.Snapshot
+	a.lockAll()
+	outbox := a.events.record(nil, event)
+	if a.events.stamp(event); root.config.observer != nil {
+		exact = a.snapshotWith(event)
+	}
+	a.unlockAll()
+	a.config.log.Error("out of memory", "pool", e.Pool, "requested_bytes", int64(e.Requested), "reason", e.Reason.String(), "error", new(*e))
+
+	take := func() *snapshot.Snapshot {
+		a.lockAll()
+		snap := a.snapshotWith(event)
+		a.unlockAll()
+		return a.completed(snap)
+	}
+	root.mu.Lock()
+	observers := root.observers
+	root.mu.Unlock()
+	for _, observe := range observers {
+		(*observe)(e, take)
+	}
+	a.events.publish(outbox...)
+	if exact != nil { // last, since it may well end the program
+		root.config.observer(e, a.completed(exact))
 	}
 	return e
 }
 
-// recordFailure records an OOM event, and takes so many snapshots before any other goroutine can add one.
-func (a *Allocator) recordFailure(e *trace.Event, snapshots int) (list []*snapshot.Snapshot) {
-	a.lockAll()
-	events := a.events.record(nil, e)
-	for range snapshots {
-		snap := a.snapshotLocked()
-		if len(snap.Traces) == 0 || len(snap.Traces[0].Events) == 0 {
-			a.events.stamp(e)
-			snap.Traces = []snapshot.Trace{{Device: a.info.Ordinal, Events: []trace.Event{*e}}}
-		}
-		list = append(list, snap)
+// snapshotWith returns a snapshot whose trace has a failure: last, if the history has lost it or is off. It needs every lock.
+func (a *Allocator) snapshotWith(failure *trace.Event) *snapshot.Snapshot {
+	snap := a.snapshotLocked()
+	if snap.Traces == nil {
+		snap.Traces = []snapshot.Trace{{Device: a.info.Ordinal}}
 	}
-	a.unlockAll()
-	a.events.publish(events...)
-	return list
+	if t := &snap.Traces[0]; len(t.Events) == 0 || t.Events[0].Seq > failure.Seq {
+		t.Events = append(t.Events, *failure)
+	}
+	return snap
 }

@@ -18,24 +18,23 @@ func (a *Allocator) Snapshot() *snapshot.Snapshot {
 	if a.unmade() {
 		return new(snapshot.Snapshot)
 	}
-	return withHost(a.ownSnapshot(), a.host.ownSnapshot())
-}
-
-// ownSnapshot takes every lock.
-func (a *Allocator) ownSnapshot() *snapshot.Snapshot {
 	a.lockAll()
 	snap := a.snapshotLocked()
-	var events []trace.Event
-	if a.parent == nil {
-		events = a.events.record(nil, &trace.Event{Action: trace.Snapshot, Size: a.bytes(activeBytes)})
-	}
+	events := a.events.record(nil, &trace.Event{Action: trace.Snapshot, Size: a.bytes(activeBytes)})
 	a.unlockAll()
 	a.events.publish(events...)
-	return snap
+	return a.completed(snap)
 }
 
-// withHost adds the snapshot of the allocator of pinned host memory to its parent's.
-func withHost(snap, host *snapshot.Snapshot) *snapshot.Snapshot {
+// completed joins a snapshot of a with one of the other allocator: that of pinned host memory, or its parent. It takes that one's locks.
+func (a *Allocator) completed(own *snapshot.Snapshot) *snapshot.Snapshot {
+	other := cmp.Or(a.host, a.parent)
+	other.lockAll()
+	snap, host := own, other.snapshotLocked()
+	other.unlockAll()
+	if a.parent != nil {
+		snap, host = host, own
+	}
 	snap.HostSegments = host.Segments
 	for _, t := range host.Traces {
 		snap.HostEvents = t.Events

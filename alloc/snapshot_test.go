@@ -133,8 +133,12 @@ func TestObserveOOM(t *testing.T) {
 		}
 	}
 	r := newRig(t, alloc.WithLimit(2*MiB), alloc.WithOOMObserver(as("option")))
-	cancel := r.ObserveOOM(nil, as("all"))
-	r.ObserveOOM(func(e *alloc.OOMError) bool { return e.Requested == 4*MiB }, as("choosy"))
+	cancel := r.ObserveOOM(func(e *alloc.OOMError, take func() *snapshot.Snapshot) { as("all")(e, take()) })
+	r.ObserveOOM(func(e *alloc.OOMError, take func() *snapshot.Snapshot) {
+		if e.Requested == 4*MiB {
+			as("choosy")(e, take())
+		}
+	})
 	_ = r.oom(3 * MiB)
 	cancel()
 	_ = r.oom(4 * MiB)
@@ -149,6 +153,21 @@ func TestObserveOOM(t *testing.T) {
 	require.ErrorIs(t, err, alloc.ErrOutOfMemory)
 	assert.Len(t, snaps[4].Segments, 1)
 	assert.Equal(t, trace.OOM, snaps[4].HostEvents[0].Action)
+}
+
+func TestAFailureKeepsItsPlaceWhileAnObserverIsSlow(t *testing.T) {
+	for _, history := range []int{100, 2} { // the short one has lost it, so it is put last
+		r := newRig(t, alloc.WithLimit(2*MiB), alloc.WithHistory(history))
+		b := r.alloc(1)
+		var events []trace.Event
+		r.ObserveOOM(func(_ *alloc.OOMError, take func() *snapshot.Snapshot) {
+			r.free(b)
+			events = take().Traces[0].Events
+		})
+		_ = r.oom(3 * MiB)
+		assert.Equal(t, trace.OOM, events[2].Action)
+		assert.Len(t, events, min(history+1, 5))
+	}
 }
 
 // Allocation pauses for this long.

@@ -17,11 +17,13 @@ func (h *Hooks) Snapshot() *snapshot.Snapshot {
 }
 
 // ObserveOOM is [alloc.Allocator.ObserveOOM], with the targets that hold each segment in its snapshots.
-func (h *Hooks) ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func()) {
+func (h *Hooks) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
 	if f == nil {
 		return func() {}
 	}
-	return h.Allocator().ObserveOOM(wanted, func(e *alloc.OOMError, snap *snapshot.Snapshot) { f(e, h.withHolders(snap)) })
+	return h.Allocator().ObserveOOM(func(e *alloc.OOMError, take func() *snapshot.Snapshot) {
+		f(e, func() *snapshot.Snapshot { return h.withHolders(take()) })
+	})
 }
 
 // Logger returns the allocator's.

@@ -18,16 +18,16 @@ import (
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
-// DirVariable is the environment variable that names the directory. Communicators' dumps go there too.
-const DirVariable = "SEGALLOC_DUMP_DIR"
+// dirVariable is the environment variable that names the directory. Communicators' dumps go there too.
+const dirVariable = "SEGALLOC_DUMP_DIR"
 
-// longestWait is how long after its start a dump holds anyone up. The write then goes on by itself.
+// longestWait is how long after its start a run of dumps holds anyone up. The writes then go on by themselves.
 const longestWait = 30 * time.Second
 
 // Source is what is dumped.
 type Source interface {
 	Snapshot() *snapshot.Snapshot
-	ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func())
+	ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func())
 	Logger() *slog.Logger
 }
 
@@ -49,25 +49,30 @@ type dumper struct {
 	writeFile func(path string, snap *snapshot.Snapshot) error
 
 	mu      sync.Mutex
-	current *attempt // nil unless one is under way
+	last    *attempt // never nil
 	stopped bool
 	ration  *ration // nil if there is no bound
 }
 
-// attempt is the writing of one file.
+// attempt is the writing of one file. It starts when the one before it has ended.
 type attempt struct {
-	began time.Time
-	ended chan struct{}
+	deadline time.Time // of anyone's wait for it
+	ended    chan struct{}
 }
 
-// await reports whether c is closed before the attempt has taken too long.
-func (a *attempt) await(c <-chan struct{}) bool {
-	timer := time.NewTimer(longestWait - time.Since(a.began))
-	defer timer.Stop()
+// await waits until c is closed, or the attempt has taken too long.
+func (a *attempt) await(c <-chan struct{}) {
+	select {
+	case <-c:
+	case <-time.After(time.Until(a.deadline)):
+	}
+}
+
+func isClosed(c <-chan struct{}) bool {
 	select {
 	case <-c:
 		return true
-	case <-timer.C:
+	default:
 		return false
 	}
 }
@@ -77,7 +82,7 @@ func newDumper(src Source, c Config, cause string) (*dumper, error) {
 	if Missing(src) {
 		return nil, fmt.Errorf("dump: %w: nothing to dump", alloc.ErrInvalid)
 	}
-	dir, err := filepath.Abs(cmp.Or(c.Dir, os.Getenv(DirVariable), os.TempDir()))
+	dir, err := filepath.Abs(cmp.Or(c.Dir, os.Getenv(dirVariable), os.TempDir()))
 	if err == nil {
 		err = atomicfile.Check(filepath.Join(dir, FileName(cause, nil, c.Format)))
 	}
@@ -85,43 +90,31 @@ func newDumper(src Source, c Config, cause string) (*dumper, error) {
 		return nil, fmt.Errorf("dump: cannot write to %s: %w", dir, err)
 	}
 	c.Dir = dir
-	return &dumper{Config: c, log: src.Logger(), cause: cause, writeFile: snapfile.WriteFile}, nil
+	none := &attempt{ended: make(chan struct{})}
+	close(none.ended)
+	return &dumper{Config: c, log: src.Logger(), cause: cause, writeFile: snapfile.WriteFile, last: none}, nil
 }
 
-// begin reports whether the caller is to call write. It first waits for a dump that
-// is under way, even if it will say no: the caller may be about to end the program.
-func (d *dumper) begin() bool {
-	d.mu.Lock()
-	for d.current != nil {
-		other := d.current
-		d.mu.Unlock()
-		if !other.await(other.ended) {
-			return false
-		}
-		d.mu.Lock()
+// dump takes a snapshot at once and writes it in its turn, unless there is to be no dump. It returns the path, if the file was
+// written in time. Even without a dump it waits for those under way: the caller may be about to end the program.
+func (d *dumper) dump(take func() *snapshot.Snapshot) string {
+	before, a := d.begin()
+	if a == nil {
+		before.await(before.ended)
+		return ""
 	}
-	defer d.mu.Unlock()
-	if d.stopped || !d.ration.allows() {
-		return false
-	}
-	d.current = &attempt{time.Now(), make(chan struct{})}
-	return true
-}
-
-// write ends what begin began. It returns the path, or nothing if the file could not be written in time.
-func (d *dumper) write(snap *snapshot.Snapshot) string {
-	d.mu.Lock()
-	a := d.current
-	d.mu.Unlock()
+	began, snap := time.Now(), take()
 	path, reported := filepath.Join(d.Dir, FileName(d.cause, snap, d.Format)), make(chan struct{})
 	var err error
 	go func() {
 		defer close(reported)
+		<-before.ended
 		err = d.writeFile(path, snap)
-		d.end(a, path, err)
+		d.settle(time.Since(began), path, err)
+		close(a.ended)
 		d.report(path, err)
 	}()
-	if !a.await(reported) {
+	if a.await(reported); !isClosed(a.ended) {
 		d.log.Warn("a snapshot is slow to write; going on without it", "path", path)
 	} else if err == nil {
 		return path
@@ -129,19 +122,32 @@ func (d *dumper) write(snap *snapshot.Snapshot) string {
 	return ""
 }
 
-func (d *dumper) end(a *attempt, path string, err error) {
+// begin returns the last attempt, and a new one if there is to be a dump.
+func (d *dumper) begin() (before, a *attempt) {
 	d.mu.Lock()
-	surplus := d.ration.spend(time.Since(a.began), path, err == nil)
+	defer d.mu.Unlock()
+	before, deadline := d.last, time.Now().Add(longestWait)
+	busy := !isClosed(before.ended)
+	if busy {
+		deadline = before.deadline
+	}
+	if d.stopped || !time.Now().Before(deadline) || !d.ration.grant(busy) {
+		return before, nil
+	}
+	d.last = &attempt{deadline, make(chan struct{})}
+	return before, d.last
+}
+
+// settle books an attempt, and removes the file that is one too many.
+func (d *dumper) settle(took time.Duration, path string, err error) {
+	d.mu.Lock()
+	surplus := d.ration.spend(took, path, err == nil)
 	d.mu.Unlock()
 	if surplus != "" {
 		if err := os.Remove(surplus); err != nil && !os.IsNotExist(err) {
 			d.log.Warn("cannot remove an earlier snapshot", "path", surplus, "error", err)
 		}
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.current = nil
-	close(a.ended)
 }
 
 func (d *dumper) report(path string, err error) {
@@ -155,10 +161,11 @@ func (d *dumper) report(path string, err error) {
 	}
 }
 
-// stop lets no dump begin, and waits for the one under way.
+// stop lets no dump begin, and waits for those under way.
 func (d *dumper) stop() {
 	d.mu.Lock()
 	d.stopped = true
+	last := d.last
 	d.mu.Unlock()
-	d.begin()
+	last.await(last.ended)
 }

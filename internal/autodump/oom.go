@@ -22,17 +22,24 @@ type ration struct {
 	files    []string
 }
 
-func (r *ration) allows() bool {
-	return r == nil || r.attempts < mostFiles || !time.Now().Before(r.resume)
+// grant counts an attempt, if one may begin. busy says that another is under way.
+func (r *ration) grant(busy bool) bool {
+	if r == nil {
+		return true
+	}
+	if r.attempts >= mostFiles && (busy || time.Now().Before(r.resume)) {
+		return false
+	}
+	r.attempts++
+	return true
 }
 
-// spend counts an attempt, and returns a file to remove, if there is one too many. The first is
+// spend starts the pause after an attempt, and returns a file to remove, if there is one too many. The first is
 // kept, since the history of a program that retries fills up with its failures.
 func (r *ration) spend(took time.Duration, path string, written bool) (surplus string) {
 	if r == nil {
 		return ""
 	}
-	r.attempts++
 	r.resume = time.Now().Add(max(leastPause, pauseFactor*took))
 	if written {
 		r.files = append(r.files, path)
@@ -55,8 +62,8 @@ func OnOOM(src Source, c Config) (stop func(), err error) {
 
 func (d *dumper) onOOM(src Source) (stop func()) {
 	d.ration = new(ration)
-	cancel := src.ObserveOOM(func(*alloc.OOMError) bool { return d.begin() }, func(e *alloc.OOMError, snap *snapshot.Snapshot) {
-		if path := d.write(snap); path != "" {
+	cancel := src.ObserveOOM(func(e *alloc.OOMError, take func() *snapshot.Snapshot) {
+		if path := d.dump(take); path != "" {
 			e.Dump = path
 		}
 	})

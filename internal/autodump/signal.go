@@ -4,16 +4,23 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"sync"
 	"syscall"
 
 	"github.com/segalloc/segalloc/alloc"
 )
 
+const lastSignal = 64
+
+// unusable are the signals that cannot be caught, and those that the runtime keeps for itself.
+// It preempts goroutines with SIGURG, so dumps on that would fill the disk.
+var unusable = []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP, syscall.SIGPROF, syscall.SIGURG}
+
 // OnSignal writes a snapshot when the process gets sig, until stop is called.
 func OnSignal(src Source, sig os.Signal, c Config) (stop func(), err error) {
-	if n, ok := sig.(syscall.Signal); !ok || n <= 0 || n == syscall.SIGKILL || n == syscall.SIGSTOP {
-		return func() {}, fmt.Errorf("dump: %w: the signal %v cannot be caught", alloc.ErrInvalid, sig)
+	if n, ok := sig.(syscall.Signal); !ok || n <= 0 || n > lastSignal || slices.Contains(unusable, n) {
+		return func() {}, fmt.Errorf("dump: %w: cannot dump on the signal %v; choose one such as SIGUSR1", alloc.ErrInvalid, sig)
 	}
 	d, err := newDumper(src, c, "signal")
 	if err != nil {
@@ -23,9 +30,7 @@ func OnSignal(src Source, sig os.Signal, c Config) (stop func(), err error) {
 	signal.Notify(signals, sig)
 	go func() {
 		for range signals {
-			if d.begin() {
-				d.write(src.Snapshot())
-			}
+			d.dump(src.Snapshot)
 		}
 	}()
 	return sync.OnceFunc(func() {

@@ -22,7 +22,7 @@ import (
 // or an [*alloc.Allocator], which alone does not know of communicators.
 type Source interface {
 	Snapshot() *snapshot.Snapshot
-	ObserveOOM(wanted func(*alloc.OOMError) bool, f func(*alloc.OOMError, *snapshot.Snapshot)) (cancel func())
+	ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func())
 	Logger() *slog.Logger
 }
 
@@ -39,7 +39,8 @@ func WithDir(dir string) Option { return func(c *config) { c.Dir = dir } }
 func WithFormat(f snapfile.Format) Option { return func(c *config) { c.Format = f } }
 
 // WithNotify has f called after each attempt to write a file, with the error if it failed.
-// It runs on a goroutine of its own, with no lock held. Attempts are also logged.
+// It runs on a goroutine of its own, with no lock held, and calls can overlap. An allocation
+// that failed waits for it as it does for the file. Attempts are also logged.
 func WithNotify(f func(path string, err error)) Option { return func(c *config) { c.Notify = f } }
 
 func configOf(options []Option) autodump.Config {
@@ -52,7 +53,7 @@ func configOf(options []Option) autodump.Config {
 	return c.Config
 }
 
-// OnOOM writes a snapshot whose trace ends with the failure when an allocation fails, until
+// OnOOM writes a snapshot, with the failure in its trace, when an allocation fails, until
 // stop is called. The allocation waits for the file, for up to 30 seconds, and its
 // [alloc.OOMError] names it. A function given to [alloc.WithOOMObserver] runs afterwards.
 //

@@ -148,7 +148,7 @@ func TestOnSignal(t *testing.T) {
 
 func TestBadArguments(t *testing.T) {
 	mem, _ := open(t)
-	for _, sig := range []os.Signal{nil, syscall.Signal(0), syscall.SIGKILL} {
+	for _, sig := range []os.Signal{nil, syscall.Signal(0), syscall.Signal(200), syscall.SIGKILL, syscall.SIGURG} {
 		stop, err := dump.OnSignal(mem, sig)
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
 		stop()
