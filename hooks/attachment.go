@@ -71,7 +71,7 @@ func (at *Attachment) check(ctx context.Context) error {
 	return nil
 }
 
-// Name returns the name given to Attach.
+// Name returns the name that errors and snapshots use; see [Hooks.Attach].
 func (at *Attachment) Name() string {
 	if at.unmade() {
 		return ""

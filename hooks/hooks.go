@@ -118,7 +118,8 @@ func (h *Hooks) Allocator() *alloc.Allocator {
 	return h.alloc
 }
 
-// Attach starts keeping t registered. Errors and snapshots call it by name.
+// Attach starts keeping t registered. Errors and snapshots call it by name; if another
+// attached target has that name, a number is added, as in "dp (2)".
 //
 // The segments there are now are registered before it returns, unless t is slow
 // about it; [Attachment.Sync] makes sure, and reports a failure.
@@ -144,6 +145,9 @@ func (h *Hooks) add(at *Attachment) (err error) {
 		if err := h.admit(p); err != nil {
 			return err
 		}
+	}
+	for n, name := 2, at.name; slices.ContainsFunc(h.attached, func(other *Attachment) bool { return other.name == at.name }); n++ {
+		at.name = fmt.Sprintf("%s (%d)", name, n)
 	}
 	if at.watch, err = h.alloc.Watch(at.name, (*watcher)(at), h.reach, h.pools...); err == nil {
 		h.attached = append(h.attached, at)

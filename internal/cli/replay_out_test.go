@@ -30,7 +30,7 @@ func TestReplayOutHasEveryPassAndWhatIsLiveAtTheEnd(t *testing.T) {
 	assert.Len(t, line.Blocks, 6)
 	assert.Equal(t, 40*device.MiB, line.Allocated[line.Now()])
 	require.Len(t, snap.Segments, 1)
-	assert.Len(t, snap.Segments[0].Registered, 2)
+	assert.Equal(t, []string{"local rank 0 of 1", "local rank 0 of 1 (2)"}, snap.Segments[0].Registered)
 }
 
 func TestReplayOutAtAFailure(t *testing.T) {

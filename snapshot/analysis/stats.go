@@ -224,11 +224,7 @@ func summarizeStreams(segments []*snapshot.Segment) []StreamSummary {
 func summarizeRegistrations(segments []*snapshot.Segment) []Registration {
 	held := map[string]Registration{}
 	for _, seg := range segments {
-		seen := map[string]int{}
 		for _, name := range seg.Registered {
-			if seen[name]++; seen[name] > 1 { // communicators need not have different names
-				name = fmt.Sprintf("%s (%d)", name, seen[name])
-			}
 			held[name] = Registration{name, held[name].Segments + 1, held[name].Bytes + seg.Size}
 		}
 	}

@@ -36,7 +36,7 @@ func TestStatsOfEveryKindOfSegment(t *testing.T) {
 		Source: snapshot.Segalloc, Settings: "limit:1MiB",
 		Devices: []snapshot.Device{{Backend: "sim", Limit: device.MiB, Pools: []snapshot.Pool{{Name: "default", Policy: "lean"}, {Name: "kv", Policy: "tight", Limit: 8192}}}},
 		Segments: []snapshot.Segment{
-			tiled(snapshot.Segment{Pool: "default", Registered: []string{"tp", "dp", "dp"}}, 0x10000,
+			tiled(snapshot.Segment{Pool: "default", Registered: []string{"tp", "dp", "dp (2)"}}, 0x10000,
 				snapshot.Block{Size: 1024, Requested: 1000, State: snapshot.Allocated}, free(512), snapshot.Block{Size: 2560, State: snapshot.PendingFree}),
 			tiled(snapshot.Segment{Pool: "default", Stream: 7, Small: true, Registered: []string{"tp"}}, 0x20000, free(2048)),
 			tiled(snapshot.Segment{Pool: "kv", PoolID: trace.PoolID{0, 1}, Paused: true}, 0x30000, heldBlock(512, ""), free(7680)),
