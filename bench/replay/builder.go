@@ -21,7 +21,7 @@ var (
 	errFreedTwice = errors.New("is freed twice")
 )
 
-var errNoCalls = errors.New("there are no allocations or frees in it")
+var errNoCalls = fmt.Errorf("%w: there are no allocations or frees in it", ErrNoTrace)
 
 // builder turns calls on addresses into a Workload.
 type builder struct {

@@ -37,7 +37,11 @@ func TestAttributeFindsLabelsThatCameLate(t *testing.T) {
 	player, err := replay.NewPlayer(w, m.Allocator)
 	require.NoError(t, err)
 	var snap *snapshot.Snapshot
-	_, err = player.PassThen(func(error) { snap = m.Snapshot() })
+	var progress []int
+	player.OnProgress = func(done int) { progress = append(progress, done) }
+	player.OnEnd = func(error) { snap = m.Snapshot() }
+	_, err = player.Pass()
+	assert.InDelta(t, len(w.Ops), progress[len(progress)-1], 1024)
 	require.NoError(t, err)
 	w.Attribute(snap)
 	assert.Equal(t, recorded.Segments, snap.Segments)

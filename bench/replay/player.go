@@ -22,6 +22,12 @@ type Pass struct {
 
 // Player runs a workload on an allocator, as many times as asked.
 type Player struct {
+	// OnProgress, unless it is nil, is called now and then with how many of the pass's Ops are done.
+	OnProgress func(done int)
+	// OnEnd, unless it is nil, is called before a pass frees what is left: at the
+	// end of the workload, or with the error of the operation that failed.
+	OnEnd func(error)
+
 	workload *Workload
 	alloc    *alloc.Allocator
 	streams  []*alloc.Stream
@@ -48,19 +54,15 @@ func NewPlayer(w *Workload, a *alloc.Allocator) (*Player, error) {
 
 // Pass runs the workload, then frees what is left; the cache stays warm.
 // It resets the allocator's peak statistics first.
-func (p *Player) Pass() (Pass, error) { return p.PassThen(nil) }
-
-// PassThen is Pass with a call to look, unless it is nil, before what is left is freed:
-// at the end of the workload, or with the error of the operation that failed.
-func (p *Player) PassThen(look func(error)) (Pass, error) {
+func (p *Player) Pass() (Pass, error) {
 	p.alloc.ResetPeakStats()
 	before := p.alloc.Stats()
 	start := time.Now()
 	err := p.run()
 	elapsed := time.Since(start)
 	after := p.alloc.Stats()
-	if look != nil {
-		look(err)
+	if p.OnEnd != nil {
+		p.OnEnd(err)
 	}
 	for i, b := range p.blocks {
 		if freeErr := p.alloc.Free(b); err == nil {
@@ -76,9 +78,15 @@ func (p *Player) PassThen(look func(error)) (Pass, error) {
 	}, err
 }
 
+// progressEvery is how many operations pass between calls of OnProgress, so that it adds nothing to NsPerOp.
+const progressEvery = 1024
+
 func (p *Player) run() error {
 	a, blocks := p.alloc, p.blocks
 	for i, op := range p.workload.Ops {
+		if i%progressEvery == 0 && p.OnProgress != nil {
+			p.OnProgress(i)
+		}
 		var err error
 		switch op.Kind {
 		case Alloc:

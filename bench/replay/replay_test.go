@@ -161,7 +161,7 @@ func TestChoosingADevice(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, 1, w.Count)
 	_, err = replay.FromSnapshot(snap, 1)
-	assert.EqualError(t, err, "the snapshot has traces for devices [0 2], and none for 1")
+	assert.EqualError(t, err, "nothing to replay: the snapshot has traces for devices [0 2], and none for 1")
 	_, err = replay.FromSnapshot(new(snapshot.Snapshot), replay.BusiestDevice)
 	assert.ErrorContains(t, err, "_record_memory_history")
 }

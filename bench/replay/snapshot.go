@@ -76,14 +76,14 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 	}
 	switch {
 	case snap.Source == snapshot.RMM && ordinal > 0:
-		return snapshot.Trace{}, fmt.Errorf("there is no device %d: only a snapshot can hold several", ordinal)
+		return snapshot.Trace{}, fmt.Errorf("%w: there is no device %d: only a snapshot can hold several", ErrNoTrace, ordinal)
 	case len(traces) > 0:
 	case snap.Source == snapshot.RMM:
 		return snapshot.Trace{}, errNoCalls
 	case snap.Source == snapshot.Segalloc:
-		return snapshot.Trace{}, errors.New("the snapshot has no trace of allocations; call RecordHistory on the allocator before the work that you want to record")
+		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; set SEGALLOC_CONF=history:100000, or call RecordHistory on the allocator before the work that you want to record", ErrNoTrace)
 	default:
-		return snapshot.Trace{}, errors.New("the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record")
+		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record", ErrNoTrace)
 	}
 	if ordinal == BusiestDevice {
 		t := slices.MaxFunc(traces, func(x, y snapshot.Trace) int { return cmp.Compare(len(x.Events), len(y.Events)) })
@@ -95,7 +95,7 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 	if i := slices.Index(devices, ordinal); i >= 0 {
 		return traces[i], nil
 	}
-	return snapshot.Trace{}, fmt.Errorf("the snapshot has traces for devices %v, and none for %d", devices, ordinal)
+	return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has traces for devices %v, and none for %d", ErrNoTrace, devices, ordinal)
 }
 
 func addEvents(b *builder, t snapshot.Trace) error {

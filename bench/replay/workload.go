@@ -8,6 +8,7 @@ package replay
 import (
 	"bytes"
 	_ "embed"
+	"errors"
 	"fmt"
 	"io"
 
@@ -51,6 +52,9 @@ const BusiestDevice = -1
 
 // ErrUnknownFormat means that a file is neither a snapshot nor a log.
 var ErrUnknownFormat = snapfile.ErrUnknownFormat
+
+// ErrNoTrace means that a sound file has no allocations or frees, or none of the device that was asked for.
+var ErrNoTrace = errors.New("nothing to replay")
 
 // Read reads the workload of one recorded device, from anything that [snapfile.Read] reads.
 func Read(r io.Reader, ordinal int) (*Workload, error) {

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/replay"
 	"github.com/segalloc/segalloc/internal/launch"
 	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot/analysis"
@@ -91,7 +92,7 @@ func exitCode(err error) int {
 		return exitInterrupted
 	case errors.Is(err, alloc.ErrOutOfMemory):
 		return exitOutOfMemory
-	case errors.Is(err, analysis.ErrLacks):
+	case errors.Is(err, analysis.ErrLacks), errors.Is(err, replay.ErrNoTrace):
 		return exitLacks
 	}
 	return exitFailure

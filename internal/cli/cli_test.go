@@ -107,7 +107,6 @@ func TestFailures(t *testing.T) {
 		{"", "cli.go", 1, "cli.go: neither a PyTorch snapshot"},
 		{"", "missing.pickle", 1, "missing.pickle: no such file"},
 		{"", ".", 1, "is a directory"},
-		{"", oom + " --trace-device 1", 1, "none for 1"},
 		{"", "--limit lots", 2, `--limit: invalid argument: size "lots"`},
 		{"", "--limit 0", 2, "nothing fits"},
 		{"", "--limit=", 2, "--limit"},

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -97,10 +96,9 @@ func (c *conversion) plan(cmd *cobra.Command, args []string, asJSON bool) error 
 	case !flagged:
 		c.Out = standard
 	}
-	name, zipped := strings.CutSuffix(strings.ToLower(c.Out), ".gz")
-	c.Format = cmp.Or(c.Format, formatNamed(name))
-	c.Gzip = c.Gzip || zipped && !cmd.Flags().Changed("gzip") || c.Format == toPprof
-	switch {
+	c.Format = cmp.Or(c.Format, formatNamed(c.Out))
+	c.Gzip = c.Gzip || snapfile.FormatOf(c.Out).Gzip && !cmd.Flags().Changed("gzip") || c.Format == toPprof
+	switch c.Out = outputPath(cmd, c.Out); {
 	case c.Out == "":
 		return errors.New("the name of the output is empty")
 	case c.Format == "" && c.Out == standard:
@@ -117,8 +115,9 @@ func (c *conversion) plan(cmd *cobra.Command, args []string, asJSON bool) error 
 	return nil
 }
 
-// formatNamed returns the format that a name in lower case and without ".gz" asks for, if any.
+// formatNamed returns the format that a file's name asks for, if any.
 func formatNamed(name string) outputFormat {
+	name = strings.TrimSuffix(strings.ToLower(name), ".gz")
 	for _, known := range []struct {
 		format  outputFormat
 		endings string
@@ -134,20 +133,12 @@ func formatNamed(name string) outputFormat {
 	return ""
 }
 
-func sameFile(a, b string) bool {
-	x, errA := os.Stat(a)
-	y, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(x, y)
-}
-
 func (c *conversion) write(w io.Writer, snap *snapshot.Snapshot) error {
 	switch {
 	case c.Format == toPprof:
 		return pprof.Write(w, snap)
-	case c.Format == toJSON && !c.Gzip && c.Out == standard:
-		return snapfile.Write(words.PrintableJSON(w), snap, snapfile.Format{JSON: true})
 	case c.Format != toPerfetto:
-		return snapfile.Write(w, snap, snapfile.Format{JSON: c.Format == toJSON, Gzip: c.Gzip})
+		return writeSnapshot(w, c.Out, snap, snapfile.Format{JSON: c.Format == toJSON, Gzip: c.Gzip})
 	case !c.Gzip:
 		return perfetto.Write(w, snap)
 	}

@@ -52,14 +52,16 @@ func (f *dumpFlags) run(cmd *cobra.Command, args []string) error {
 	if f.timeout < 0 {
 		return usageError{fmt.Errorf("--timeout %v: it must not be negative", f.timeout)}
 	}
-	path, format := f.out, snapfile.FormatOf("snapshot."+u.Query().Get("format"))
+	asked := snapfile.FormatOf("snapshot." + u.Query().Get("format"))
 	if !cmd.Flags().Changed("out") {
-		path = autodump.FreeName(u.Host, format)
-	} else if path != standard {
-		format = snapfile.FormatOf(path)
+		f.out = autodump.FreeName(u.Host, asked)
 	}
-	if err := checkOut(cmd, path); err != nil {
+	path, format, err := snapshotOut(cmd, f.out)
+	if err != nil {
 		return err
+	}
+	if path == standard && formatNamed(f.out) == "" {
+		format = asked
 	}
 	snap, err := fetch(cmd, u, f.timeout)
 	if err != nil {

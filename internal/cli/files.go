@@ -58,6 +58,24 @@ func readInput[T any](stdin io.Reader, path string, read func(in io.Reader, size
 	return result, err
 }
 
+// outputPath returns "-" for any name of standard output, such as /dev/stdout, so that no report follows the file there.
+func outputPath(cmd *cobra.Command, path string) string {
+	if out, ok := cmd.OutOrStdout().(*os.File); ok && !sameFile(path, os.DevNull) {
+		x, errX := out.Stat()
+		y, errY := os.Stat(path)
+		if errX == nil && errY == nil && os.SameFile(x, y) {
+			return standard
+		}
+	}
+	return path
+}
+
+func sameFile(a, b string) bool {
+	x, errA := os.Stat(a)
+	y, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(x, y)
+}
+
 // writeOutput calls write for the file at path, which appears whole or not at all, or for standard
 // output if path is "-". It shows progress, and returns the number of bytes.
 func writeOutput(cmd *cobra.Command, path string, write func(io.Writer) error) (int64, error) {
@@ -80,7 +98,9 @@ func writeOutput(cmd *cobra.Command, path string, write func(io.Writer) error) (
 
 	out := &meter{ctx: ctx}
 	err := atomicfile.Write(path, func(w io.Writer) error {
-		out.w = w
+		if out.w = w; isTerminal(w) {
+			return usageError{fmt.Errorf("%s is a terminal: name a file", words.Printable(path))}
+		}
 		if err := write(out); err != nil {
 			return err
 		}

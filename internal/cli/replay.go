@@ -119,13 +119,8 @@ func (f *replayFlags) load(cmd *cobra.Command, args []string) (name string, w *r
 	case len(args) == 0:
 		w, err = replay.Bundled()
 		return replay.BundledName, w, err
-	case args[0] == "-":
-		if w, err = replay.Read(cmd.InOrStdin(), f.traceDevice); err != nil {
-			err = fmt.Errorf("standard input: %w", err)
-		}
-	default:
-		w, err = replay.ReadFile(args[0], f.traceDevice)
 	}
+	w, err = analyse(cmd, args[0], replay.FromSnapshot, f.traceDevice)
 	return args[0], w, err
 }
 
@@ -134,7 +129,8 @@ func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return usageError{err}
 	}
-	if err := f.checkOut(cmd, args); err != nil {
+	format, err := f.checkOut(cmd, args)
+	if err != nil {
 		return err
 	}
 	name, w, err := f.load(cmd, args)
@@ -148,11 +144,11 @@ func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
 	r := newReplayReport(name, w, m)
 	snap, err := f.play(cmd, w, m, r)
 	if err = errors.Join(err, m.Close()); err != nil {
-		err = fmt.Errorf("replaying %s: %w", name, err)
+		err = fmt.Errorf("replaying %s: %w", inputName(name), err)
 	}
 	if snap != nil {
 		w.Attribute(snap)
-		if _, saveErr := saveSnapshot(cmd, f.out, snap, snapfile.FormatOf(f.out)); saveErr != nil {
+		if _, saveErr := saveSnapshot(cmd, f.out, snap, format); saveErr != nil {
 			return errors.Join(err, saveErr)
 		}
 		if r.Out = f.out; err != nil && f.out != standard {
@@ -167,14 +163,15 @@ func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
 	return emitBeside(cmd, f.out, r, f.json)
 }
 
-func (f *replayFlags) checkOut(cmd *cobra.Command, args []string) error {
-	if !cmd.Flags().Changed("out") {
-		return nil
+func (f *replayFlags) checkOut(cmd *cobra.Command, args []string) (format snapfile.Format, err error) {
+	switch {
+	case !cmd.Flags().Changed("out"):
+	case len(args) > 0 && args[0] != standard && f.out != standard && sameFile(args[0], f.out):
+		err = usageError{errors.New("--out would replace the recording: name another file")}
+	default:
+		f.out, format, err = snapshotOut(cmd, f.out)
 	}
-	if len(args) > 0 && args[0] != standard && f.out != standard && sameFile(args[0], f.out) {
-		return usageError{errors.New("--out would replace the recording: name another file")}
-	}
-	return checkOut(cmd, f.out)
+	return format, err
 }
 
 // play adds the passes to r, and returns the snapshot for --out if it gets as far as that.
@@ -187,20 +184,22 @@ func (f *replayFlags) play(cmd *cobra.Command, w *replay.Workload, m *segalloc.M
 	if err != nil {
 		return nil, err
 	}
-	progress := newProgress(cmd, "replaying "+r.File)
+	progress := newProgress(cmd, "replaying "+inputName(r.File))
 	defer progress.stop()
 	runtime.GC() // of what reading the file left, so that it is not timed
+	ops := int64(len(w.Ops))
+	player.OnProgress = func(done int) { progress.update(int64(len(r.Passes))*ops+int64(done), int64(f.passes)*ops) }
+	player.OnEnd = func(err error) {
+		if f.out != "" && (err == nil && len(r.Passes) == f.passes-1 || errors.Is(err, alloc.ErrOutOfMemory)) {
+			snap = m.Snapshot()
+		}
+	}
 	for i := range f.passes {
-		pass, err := player.PassThen(func(err error) {
-			if f.out != "" && (err == nil && i == f.passes-1 || errors.Is(err, alloc.ErrOutOfMemory)) {
-				snap = m.Snapshot()
-			}
-		})
+		pass, err := player.Pass()
 		if err != nil {
 			return snap, fmt.Errorf("pass %d: %w", i+1, err)
 		}
 		r.Passes = append(r.Passes, pass)
-		progress.update(int64(i+1), int64(f.passes))
 	}
 	return snap, nil
 }

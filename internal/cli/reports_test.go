@@ -2,6 +2,8 @@ package cli_test
 
 import (
 	"encoding/json"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -74,6 +76,13 @@ func TestReportFlags(t *testing.T) {
 	}
 }
 
+func TestALogIsNotSaidToHoldNothing(t *testing.T) {
+	_, stdout, _ := run(t, log, "stats", "-")
+	assert.Regexp(t, `^No segments; \d+ events; recorded by RMM`, stdout)
+	_, stdout, _ = run(t, log, "diff", oom, "-")
+	assert.Contains(t, stdout, "the second snapshot does not say what was reserved")
+}
+
 func TestReportFailures(t *testing.T) {
 	const expandable = "../../snapshot/snapfile/testdata/expandable.pickle"
 	for _, c := range []struct {
@@ -95,6 +104,9 @@ func TestReportFailures(t *testing.T) {
 		{"diff - -", 2, "only one"},
 		{"stat x", 2, "Did you mean this?\n\tstats"},
 		{"stats " + oom + " --device 1", 4, "nothing of device 1, only of device 0"},
+		{"replay " + oom + " --trace-device 1", 4, "none for 1"},
+		{"replay .", 1, ". is a directory"},
+		{"replay x -o x.perfetto.json", 2, "make a perfetto file of it with segalloc convert"},
 		{"top " + expandable + " --at failure", 4, "no request failed"},
 	} {
 		code, stdout, stderr := run(t, "", strings.Fields(c.args)...)
@@ -119,7 +131,10 @@ func TestControlCharactersStayOffTheTerminal(t *testing.T) {
 	path := filepath.Join(dir, bad+".pickle")
 	require.NoError(t, snapfile.WriteFile(path, snap))
 	require.NoError(t, os.WriteFile(path+".junk", []byte(bad), 0o600))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, path) }))
+	defer server.Close()
 	for _, args := range []string{
+		"dump " + server.URL + "?format=json -o -", "dump " + server.URL + " -o @.2", "replay @", "replay " + oom + " --backend sim -o @.3",
 		"stats @", "stats @ --json", "top @", "top @ --json", "top @ --stacks", "top @ --by stack", "top @ --by label", "top @ --peak",
 		"diff @ " + oom, "diff " + oom + " @ --json", "diff @ " + oom + " --stacks",
 		"convert @ --to json", "convert @ --to perfetto", "convert @ @.json", "convert @ @.pprof --json", "convert @ @.what", "convert @ --out=@/x.json",

@@ -56,16 +56,24 @@ func (r *watchedReader) Read(p []byte) (int, error) {
 const fileUsage = `FILE is a snapshot, PyTorch's or segalloc's, as a pickle or JSON, or an RMM CSV log.
 It may be gzipped; - is standard input.`
 
-// reportOn prints what analyze makes of the snapshot at path.
-func reportOn[O any, R report](cmd *cobra.Command, path string, analyze func(*snapshot.Snapshot, O) (R, error), options O, asJSON bool) error {
+// analyse returns what f makes of the snapshot at path, and shows its progress. Its errors name the file.
+func analyse[O, R any](cmd *cobra.Command, path string, f func(*snapshot.Snapshot, O) (R, error), options O) (result R, err error) {
 	snap, err := readSnapshot(cmd, path)
 	if err != nil {
-		return err
+		return result, err
 	}
-	p := newProgress(cmd, "analysing "+inputName(path))
-	r, err := analyze(snap, options)
-	if p.stop(); err != nil {
-		return fmt.Errorf("%s: %w", inputName(path), err)
+	defer newProgress(cmd, "analysing "+inputName(path)).stop()
+	if result, err = f(snap, options); err != nil {
+		err = fmt.Errorf("%s: %w", inputName(path), err)
+	}
+	return result, err
+}
+
+// reportOn prints what f makes of the snapshot at path.
+func reportOn[O any, R report](cmd *cobra.Command, path string, f func(*snapshot.Snapshot, O) (R, error), options O, asJSON bool) error {
+	r, err := analyse(cmd, path, f, options)
+	if err != nil {
+		return err
 	}
 	return emit(cmd, r, asJSON)
 }

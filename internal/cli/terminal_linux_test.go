@@ -36,6 +36,7 @@ func TestATerminalIsNoFile(t *testing.T) {
 	terminal, _ := openTerminal(t)
 	for args, want := range map[string]string{
 		"stats -":                    "standard input is a terminal",
+		"replay -":                   "standard input is a terminal",
 		"convert x --to pickle":      "standard output is a terminal",
 		"convert x --to pprof":       "standard output is a terminal",
 		"convert x --to json --gzip": "standard output is a terminal",
@@ -48,6 +49,29 @@ func TestATerminalIsNoFile(t *testing.T) {
 	require.NoError(t, err)
 	assert.False(t, isTerminal(null))
 	assert.NoError(t, null.Close())
+}
+
+const recording = "../../snapshot/snapfile/testdata/oom.pickle"
+
+func TestATerminalIsNoFileByItsName(t *testing.T) {
+	terminal, _ := openTerminal(t)
+	for _, stdout := range []io.Writer{terminal, io.Discard} {
+		for _, args := range []string{"convert --to pickle", "replay --backend sim"} {
+			var stderr strings.Builder
+			assert.Equal(t, exitUsage, Run(t.Context(), append(strings.Fields(args), recording, "-o", terminal.Name()), nil, stdout, &stderr))
+			assert.Contains(t, stderr.String(), "is a terminal")
+		}
+	}
+}
+
+func TestNoReportFollowsAFileOnStandardOutputByAnotherName(t *testing.T) {
+	for _, args := range []string{"convert --to json", "replay --backend sim"} {
+		stdout, err := os.Create(t.TempDir() + "/out")
+		require.NoError(t, err)
+		assert.Zero(t, Run(t.Context(), append(strings.Fields(args), recording, "-o", fmt.Sprint("/dev/fd/", stdout.Fd())), nil, stdout, io.Discard))
+		require.NoError(t, stdout.Close())
+		assert.Zero(t, Run(t.Context(), []string{"stats", stdout.Name()}, nil, io.Discard, io.Discard), args)
+	}
 }
 
 func TestASilentPipeShowsProgressAndCanBeCancelled(t *testing.T) {

@@ -59,7 +59,7 @@ func (f *viewFlags) run(cmd *cobra.Command, args []string) error {
 	if !toFile {
 		return servePage(cmd, f.port, page)
 	}
-	_, err = writeOutput(cmd, f.out, func(w io.Writer) error {
+	_, err = writeOutput(cmd, outputPath(cmd, f.out), func(w io.Writer) error {
 		_, err := w.Write(page)
 		return err
 	})

@@ -145,6 +145,9 @@ func (s *diffSide) notes(by Grouping) (notes []string) {
 	if len(s.snap.Segments) == 0 {
 		notes = append(notes, s.name+" has no segments, so its state is the end of its trace")
 	}
+	if s.Reserved == 0 && s.snap.Source == snapshot.RMM {
+		notes = append(notes, s.name+" does not say what was reserved, so that counts as 0")
+	}
 	if (by == BySite || by == ByStack) && !slices.ContainsFunc(s.blocks, func(b *timeline.Block) bool { return b.Stack != nil }) {
 		notes = append(notes, "no block of "+s.name+" has a stack, so none of them matches one that has; "+howToRecord(s.snap, lackStacks))
 	}

@@ -19,8 +19,11 @@ const summaryRows = 12
 func (s *Summary) String() string {
 	var b strings.Builder
 	origin := words.Printable(cmp.Or(map[string]string{"pytorch": "PyTorch", "rmm": "RMM"}[s.Source], s.Source))
-	fmt.Fprintf(&b, "%v allocated of %v reserved, in %s; %s; recorded by %s\n", s.Allocated, s.Reserved,
-		words.Count(s.Segments, "segment"), words.Count(s.Events, "event"), origin)
+	state := fmt.Sprintf("%v allocated of %v reserved, in %s", s.Allocated, s.Reserved, words.Count(s.Segments, "segment"))
+	if s.Usage == (Usage{}) && s.Events > 0 { // "0 B allocated" would be false of a log
+		state = "No segments"
+	}
+	fmt.Fprintf(&b, "%s; %s; recorded by %s\n", state, words.Count(s.Events, "event"), origin)
 	if s.Settings != "" {
 		fmt.Fprintf(&b, "Settings: %s\n", words.Printable(s.Settings))
 	}

@@ -141,12 +141,12 @@ func TestTopAddsUpOnRecordings(t *testing.T) {
 		snap, err := snapfile.ReadFile(path)
 		require.NoError(t, err)
 		for _, at := range []analysis.When{analysis.AtNow, analysis.AtPeak} {
-			r, err := analysis.Top(snap, analysis.TopOptions{At: at, N: 2})
+			r, err := analysis.Top(snap, analysis.TopOptions{Device: analysis.AnyDevice, At: at, N: 2})
 			require.NoError(t, err)
 			sum := r.Rest.Bytes + r.Unknown.Bytes
 			for _, h := range r.Holders {
 				sum += h.Bytes
-				assert.Equal(t, "train.py", h.Site.File)
+				assert.Contains(t, []string{"train.py", "/src/main.go"}, h.Site.File)
 			}
 			assert.Equal(t, r.Allocated, sum, path)
 		}
