@@ -110,7 +110,12 @@ func (f *blockFollower) reconcile() {
 	now, traced := f.Now(), len(f.Blocks)
 	kept := map[int]bool{}
 	var used footprint
-	late := 0
+	late, unseen := 0, 0
+	// A pending block with no free in the trace was freed before it began, if it would show one; else after its last allocation at the latest.
+	shown, lastAlloc := f.requests || !has(f.Events, trace.FreeCompleted), Moment(0)
+	for i := range f.Blocks {
+		lastAlloc = max(lastAlloc, f.Blocks[i].From)
+	}
 	for _, seg := range f.final {
 		for _, have := range seg.Blocks {
 			if have.State == snapshot.Inactive {
@@ -125,15 +130,17 @@ func (f *blockFollower) reconcile() {
 				if used.touches(have.Addr, have.Size) { // so it cannot have been there all along
 					b.From, late = now, late+1
 				}
-				if have.State == snapshot.PendingFree && f.requests {
+				if have.State == snapshot.PendingFree && shown {
 					b.Freed = b.From
 				}
 				i, f.Blocks = len(f.Blocks), append(f.Blocks, b)
 			}
 			b := &f.Blocks[i]
 			b.Size, b.Label, b.Stack = have.Size, cmp.Or(have.Label, b.Label), cmp.Or(have.Stack, b.Stack)
-			if kept[i] = true; have.State == snapshot.PendingFree {
-				b.Freed = min(b.Freed, now)
+			if kept[i] = true; have.State == snapshot.PendingFree && b.Freed > now {
+				if b.Freed = now; !f.requests {
+					b.Freed, unseen = max(lastAlloc+1, b.From), unseen+1
+				}
 			}
 		}
 	}
@@ -142,6 +149,9 @@ func (f *blockFollower) reconcile() {
 			f.end(i, now)
 			late++
 		}
+	}
+	if unseen > 0 {
+		f.note("the trace has no free_requested events, so the peak may count %s that had been freed", words.Count(unseen, "pending block"))
 	}
 	if late > 0 {
 		f.note("the trace stops before the snapshot: %s came or went in between", words.Count(late, "block"))

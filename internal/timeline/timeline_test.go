@@ -72,6 +72,18 @@ func TestATraceWithOneKindOfFree(t *testing.T) {
 	}
 }
 
+func TestAPendingBlockWhoseFreeIsNotInTheTrace(t *testing.T) {
+	pending := snapshot.Block{Addr: 512, Size: 512, Requested: 512, State: snapshot.PendingFree}
+	made, failure := trace.Event{Action: trace.Alloc, Addr: 512, Size: 512}, trace.Event{Action: trace.OOM}
+	for want, events := range map[timeline.Moment][]trace.Event{0: {failure}, 2: {made, {Action: trace.SegmentFree}, failure}} {
+		l := timeline.New(&snapshot.Snapshot{
+			Segments: []snapshot.Segment{{Addr: 512, Size: 512, Blocks: []snapshot.Block{pending}}}, Traces: []snapshot.Trace{{Events: events}},
+		}, 0)
+		assert.Equal(t, want, l.Blocks[0].Freed)
+		assert.Equal(t, want > 0, strings.Contains(strings.Join(l.Notes, ""), "no free_requested events"))
+	}
+}
+
 func TestATraceThatStopsBeforeTheSnapshot(t *testing.T) {
 	snap := open(t, "oom.pickle")
 	snap.Traces[0].Events = snap.Traces[0].Events[:8] // four blocks of 400 MiB, where those of 30 will be

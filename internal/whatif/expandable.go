@@ -16,6 +16,9 @@ const (
 	largePage    = 20 * device.MiB // of the rest; and the segment that requests under half of it share
 )
 
+// Small reports whether PyTorch serves a request from its small segments.
+func Small(size device.Size) bool { return size <= largestSmall }
+
 // SegmentFor returns the size of the segment that PyTorch, by default, would make for a request.
 func SegmentFor(size device.Size) device.Size {
 	switch size = size.RoundUp(alignment); {

@@ -1,6 +1,7 @@
 package whatif
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -16,6 +17,8 @@ type Setup struct {
 	// PyTorch makes the torch policy fail where PyTorch would: it does not search
 	// its cache again after waiting for frees.
 	PyTorch bool
+	// Recorded says that the trace was made by this setup, so the segments that were idle when it began are its own.
+	Recorded bool
 }
 
 // Limit is the most that may be reserved. The zero Limit is none.
@@ -44,7 +47,7 @@ type allocator interface {
 	close() error
 }
 
-// Run replays the script from an empty cache.
+// Run replays the script from the state in which the trace began.
 func (s *Script) Run(ctx context.Context, setup Setup, limit Limit) (out Outcome, err error) {
 	r := runner{setup: setup, limit: limit.Bytes, limited: limit.Bytes > 0, waiting: map[int32]bool{}}
 	if setup.Tuning.Expandable() && setup.PyTorch {
@@ -53,12 +56,8 @@ func (s *Script) Run(ctx context.Context, setup Setup, limit Limit) (out Outcome
 		return out, err
 	}
 	defer func() { err = errors.Join(err, r.close()) }()
-	const opsBetweenLooks = 1 << 12
-	out.Fits = true
-	for i := 0; i < len(s.ops) && out.Fits && err == nil; i++ {
-		if out.Fits, err = r.step(s.ops[i]); err == nil && i%opsBetweenLooks == 0 {
-			err = ctx.Err()
-		}
+	if out.Fits, err = r.begin(ctx, s); out.Fits && err == nil {
+		out.Fits, err = r.run(ctx, s.ops)
 	}
 	out.PeakReserved = max(r.peak, r.takePeak()+r.held)
 	return out, err
@@ -69,7 +68,7 @@ func (s *Script) Run(ctx context.Context, setup Setup, limit Limit) (out Outcome
 func (s *Script) Least(ctx context.Context, setup Setup, fits Limit) (device.Size, error) {
 	const steps = 100
 	for low := s.Peak; fits.Bytes-low > max(fits.Bytes/steps, page); {
-		try := Limit{(low + (fits.Bytes-low)/2).RoundUp(page / 2), fits.Cap}
+		try := Limit{min(low+(fits.Bytes-low)/2, 2*low+page).RoundUp(page / 2), fits.Cap}
 		out, err := s.Run(ctx, setup, try)
 		if err != nil {
 			return 0, err
@@ -93,6 +92,31 @@ type runner struct {
 	// waiting has the slots whose frees wait for a stream: true until a shortage ends the wait.
 	waiting map[int32]bool
 	queue   []int32 // the same in order, and some that are done
+}
+
+// begin runs the calls that come before the trace, and then puts the limit on.
+func (r *runner) begin(ctx context.Context, s *Script) (fits bool, err error) {
+	if err = r.setLimit(0); err == nil {
+		fits, err = r.run(ctx, s.start)
+	}
+	if !r.limited && !r.setup.Recorded { // or it could never be seen to reserve less
+		err = errors.Join(err, r.empty())
+	}
+	if fits && err == nil {
+		fits, err = r.shift(0, s.extra)
+	}
+	r.peak = 0
+	r.takePeak()
+	return fits, err
+}
+
+func (r *runner) run(ctx context.Context, ops []op) (bool, error) {
+	for _, o := range ops {
+		if fits, err := r.step(o); !fits || err != nil || ctx.Err() != nil {
+			return false, cmp.Or(err, ctx.Err())
+		}
+	}
+	return true, nil
 }
 
 func (r *runner) step(o op) (fits bool, err error) {

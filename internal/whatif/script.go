@@ -6,7 +6,9 @@ package whatif
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
@@ -14,11 +16,14 @@ import (
 	"github.com/segalloc/segalloc/snapshot"
 )
 
-// mostStreams is far above any real program. Each costs the allocator time.
-const mostStreams = 4096
+// mostCaches is far above any real program. Each stream has one in each pool that it uses, and each costs the allocator time.
+const mostCaches = 1024
 
-// ErrTooManyStreams means that a trace cannot be replayed.
-var ErrTooManyStreams = fmt.Errorf("the trace has more than %d streams", mostStreams)
+// Why a trace cannot be replayed.
+var (
+	errTooMany  = fmt.Errorf("the trace has more than %d streams and pools", mostCaches)
+	errTooLarge = errors.New("the trace holds more than any device")
+)
 
 // Plan says which part of a trace to replay, and what else is known of the run.
 type Plan struct {
@@ -32,6 +37,9 @@ type Plan struct {
 	Limit device.Size
 	// Thrifty says that the recorded allocator gave segments back even when it was under its limit.
 	Thrifty bool
+	// Resume starts the replay of a trace that begins mid-run with the blocks where they were.
+	// Otherwise they are packed together.
+	Resume bool
 }
 
 // Request is an allocation that is not in the trace.
@@ -70,17 +78,26 @@ type Script struct {
 	// PyTorch's private pools, whose cache no setting releases, and those that were paused.
 	Fixed []timeline.Pool
 
-	ops     []op
-	slots   int
-	streams map[device.StreamID]uint16
-	pools   []snapshot.Pool // the default pool first
+	start, ops []op        // start leads to the state in which the trace began, and has no limit
+	extra      device.Size // room above the limit, at first
+	slots      int
+	fixed      map[timeline.Pool]bool
+	streams    map[device.StreamID]uint16
+	pools      []snapshot.Pool // the default pool first
+	poolIndex  map[string]int32
+	caches     map[[2]int32]bool
 }
 
-// NewScript returns the calls in t. The blocks that were live when the trace began are allocated first.
+// NewScript returns the calls in t, or else says why they cannot be replayed.
 func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
-	s := &Script{streams: map[device.StreamID]uint16{0: 0}, pools: []snapshot.Pool{{}}, Fixed: fixedPools(t)}
-	if len(p.Pools) > 0 {
-		s.pools[0].Limit = p.Pools[0].Limit
+	s := &Script{
+		fixed: fixedPools(t), streams: map[device.StreamID]uint16{0: 0},
+		pools: []snapshot.Pool{{}}, poolIndex: map[string]int32{"": 0}, caches: map[[2]int32]bool{},
+	}
+	s.Fixed = slices.SortedFunc(maps.Keys(s.fixed), func(x, y timeline.Pool) int { return cmp.Compare(x.String(), y.String()) })
+	var placed map[device.Ptr]int32
+	if p.Resume {
+		placed = s.resume(t)
 	}
 	last := p.End
 	if p.Request != nil {
@@ -88,15 +105,19 @@ func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 	}
 	for i := range t.Blocks {
 		b := &t.Blocks[i]
-		if b.From > last || slices.Contains(s.Fixed, b.Pool) {
+		if b.From > last || b.From == b.Until || s.fixed[b.Pool] {
 			continue
 		}
-		slot := s.allocate(b.From, Request{b.Requested, b.Stream, b.Pool}, p.Pools)
+		slot, ok := placed[b.Addr]
+		if delete(placed, b.Addr); !ok || b.From > 0 {
+			s.ops = append(s.ops, s.allocation(b.From, Request{b.Requested, b.Stream, b.Pool}))
+			slot = int32(s.slots - 1)
+		}
 		if b.Until <= p.End && (b.Until > b.Freed+1 || b.Until > last) {
 			s.ops = append(s.ops, op{kind: opDefer, at: min(max(b.Freed, b.From+1), last+1), slot: slot})
 		}
 		if b.Until <= last {
-			s.ops = append(s.ops, op{kind: opFree, at: b.Until, slot: slot, size: b.Requested})
+			s.ops = append(s.ops, op{kind: opFree, at: b.Until, slot: slot})
 		}
 	}
 	s.holdFixed(t, last)
@@ -104,42 +125,49 @@ func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 	for _, m := range emptyings(t, last, p) {
 		s.ops = append(s.ops, op{kind: opEmpty, at: m})
 	}
-	if r := p.Request; r != nil && slices.Contains(s.Fixed, r.Pool) {
+	if r := p.Request; r != nil && s.fixed[r.Pool] {
 		s.ops = append(s.ops, op{kind: opHold, at: last + 1, size: SegmentFor(r.Size)})
 	} else if r != nil {
-		s.allocate(last+1, *r, p.Pools)
+		s.ops = append(s.ops, s.allocation(last+1, *r))
 	}
-	if len(s.streams) > mostStreams {
-		return nil, ErrTooManyStreams
+	if len(s.caches) > mostCaches {
+		return nil, errTooMany
+	}
+	if max(slices.Max(t.Active), slices.Max(t.Reserved)) > capacity/4 {
+		return nil, errTooLarge
+	}
+	for i, known := range p.Pools {
+		if j := s.poolIndex[known.Name]; i == 0 {
+			s.pools[0].Limit = known.Limit
+		} else if j > 0 {
+			s.pools[j] = known
+		}
 	}
 	slices.SortStableFunc(s.ops, func(x, y op) int { return cmp.Or(cmp.Compare(x.at, y.at), cmp.Compare(x.kind, y.kind)) })
 	s.findPeak()
 	return s, nil
 }
 
-func (s *Script) allocate(at timeline.Moment, r Request, known []snapshot.Pool) (slot int32) {
+// allocation returns the call for a request, in a new slot.
+func (s *Script) allocation(at timeline.Moment, r Request) op {
 	stream, ok := s.streams[r.Stream]
 	if !ok {
 		stream = uint16(len(s.streams))
 		s.streams[r.Stream] = stream
 	}
-	named := func(p snapshot.Pool) bool { return p.Name == r.Pool.Name }
-	pool := slices.IndexFunc(s.pools, named)
-	if pool < 0 {
-		pool, s.pools = len(s.pools), append(s.pools, snapshot.Pool{Name: r.Pool.Name})
-		if i := slices.IndexFunc(known, named); i >= 0 {
-			s.pools[pool] = known[i]
-		}
+	pool, ok := s.poolIndex[r.Pool.Name]
+	if !ok {
+		pool, s.pools = int32(len(s.pools)), append(s.pools, snapshot.Pool{Name: r.Pool.Name})
+		s.poolIndex[r.Pool.Name] = pool
 	}
-	slot = int32(s.slots)
+	s.caches[[2]int32{pool, int32(stream)}] = true
 	s.slots++
-	s.ops = append(s.ops, op{kind: opAlloc, at: at, slot: slot, size: r.Size, stream: stream, pool: int32(pool)})
-	return slot
+	return op{kind: opAlloc, at: at, slot: int32(s.slots - 1), size: min(r.Size, capacity), stream: stream, pool: pool}
 }
 
 func (s *Script) holdFixed(t *timeline.Timeline, last timeline.Moment) {
 	for i := range t.Spans {
-		if span := &t.Spans[i]; span.From <= last && slices.Contains(s.Fixed, timeline.PoolOf(&span.Segment)) {
+		if span := &t.Spans[i]; span.From <= last && s.fixed[timeline.PoolOf(&span.Segment)] {
 			s.ops = append(s.ops, op{kind: opHold, at: span.From, size: span.Size})
 			if span.Until <= last {
 				s.ops = append(s.ops, op{kind: opHold, at: span.Until, size: -span.Size})
@@ -159,32 +187,34 @@ func (s *Script) addRoom(t *timeline.Timeline, p Plan) {
 	for reserved[until-1] <= p.Limit {
 		until--
 	}
-	s.ops = append(s.ops, op{kind: opRoom, at: -1, size: extra}, op{kind: opRoom, at: timeline.Moment(until), size: -extra})
+	s.extra, s.ops = extra, append(s.ops, op{kind: opRoom, at: timeline.Moment(until), size: -extra})
 }
 
 // findPeak leaves out frees that wait, since a shortage ends their wait, and the extra room.
 func (s *Script) findPeak() {
 	sizes := make([]device.Size, s.slots)
-	var live device.Size
-	for _, o := range s.ops {
+	live := -s.extra
+	for i, o := range slices.Concat(s.start, s.ops) {
 		switch o.kind {
 		case opAlloc:
 			live, sizes[o.slot] = live+o.size, o.size
-			s.Peak = max(s.Peak, live)
 		case opFree, opDefer:
 			live, sizes[o.slot] = live-sizes[o.slot], 0
 		case opHold:
 			live += o.size
-			s.Peak = max(s.Peak, live)
 		case opRoom:
 			live -= o.size
 		case opEmpty:
+		}
+		if i >= len(s.start)-1 {
+			s.Peak = max(s.Peak, live)
 		}
 	}
 }
 
 // fixedPools returns PyTorch's private pools, and any pool that had blocks without memory, which means that it was paused.
-func fixedPools(t *timeline.Timeline) (fixed []timeline.Pool) {
+func fixedPools(t *timeline.Timeline) map[timeline.Pool]bool {
+	fixed := map[timeline.Pool]bool{}
 	type change struct {
 		at   timeline.Moment
 		size device.Size
@@ -194,8 +224,8 @@ func fixedPools(t *timeline.Timeline) (fixed []timeline.Pool) {
 		span := &t.Spans[i]
 		if pool := timeline.PoolOf(&span.Segment); pool.Name != "" {
 			spare[pool] = append(spare[pool], change{span.From, span.Size}, change{span.Until, -span.Size})
-		} else if !pool.IsDefault() && !slices.Contains(fixed, pool) {
-			fixed = append(fixed, pool)
+		} else if !pool.IsDefault() {
+			fixed[pool] = true
 		}
 	}
 	for i := range t.Blocks {
@@ -207,9 +237,8 @@ func fixedPools(t *timeline.Timeline) (fixed []timeline.Pool) {
 		slices.SortFunc(changes, func(x, y change) int { return cmp.Or(cmp.Compare(x.at, y.at), cmp.Compare(y.size, x.size)) })
 		var sum device.Size
 		if slices.ContainsFunc(changes, func(c change) bool { sum += c.size; return sum < 0 }) {
-			fixed = append(fixed, pool)
+			fixed[pool] = true
 		}
 	}
-	slices.SortFunc(fixed, func(x, y timeline.Pool) int { return cmp.Compare(x.String(), y.String()) })
 	return fixed
 }

@@ -31,6 +31,10 @@ var harmless = regexp.MustCompile(`^[\w.:,>\[\]/-]*$`)
 
 // ParseTuning reads recorded settings. It reports false if it had to leave any out.
 func ParseTuning(text string) (t Tuning, whole bool) {
+	const longest = 4096 // far above all the keys together
+	if len(text) > longest {
+		return nil, false
+	}
 	pairs, err := conf.Parse(strings.TrimRight(text, ", ")) // PyTorch lets a last comma through
 	for _, p := range pairs {
 		if with := t.With(p.Key, p.Value, p.List...); harmless.MatchString(p.String()) && alloc.CheckConf(with.String()) == nil {
@@ -84,6 +88,14 @@ func (t Tuning) Fraction() float64 {
 // Modelled reports whether a replay follows all of t. The model of expandable segments takes only their page size.
 func (t Tuning) Modelled() bool {
 	return !t.Expandable() || !t.Has(KeyMaxSplit) && !t.Has(KeyDivisions)
+}
+
+// Page returns the size of the pages of an expandable segment.
+func (t Tuning) Page(small bool) device.Size {
+	if small {
+		return page
+	}
+	return t.largePage()
 }
 
 func (t Tuning) largePage() device.Size {

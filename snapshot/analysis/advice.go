@@ -56,17 +56,20 @@ func bestOf(trials []Trial, cost func(Trial) device.Size) (best Trial, ok bool) 
 func (q *inquiry) advise() {
 	recorded, known := q.recorded()
 	switch {
-	case q.Limit > 0 && (!known || !recorded.Fits):
+	case q.wouldFail() || q.request != nil && q.Limit > 0 && !recorded.Fits:
 		q.adviseToFit()
 	case q.request != nil && q.Limit > q.bounds.high && q.bounds.high > 0:
 		q.Advice = append(q.Advice, Advice{Message: fmt.Sprintf("With a limit of %v, the recorded settings get past this request.", q.Limit), Replayed: true})
 	case q.request != nil && known && q.Limit > 0:
 		q.note("the replay with the recorded settings does not fail, so the replays cannot show that other settings would have helped")
 		q.adviseToNeedLess(recorded)
-	case known:
+	case known && q.request == nil && (len(q.Findings) > 0 || !q.midRun()): // earlier work may have needed the cache
 		q.adviseToSave(recorded)
 	}
 	for _, f := range q.Findings {
+		if a := q.untriedSetting(); a.Setting != "" && (f.Cause == Pinned || f.Cause == Stranded && len(f.Blocks) > 0) {
+			q.Advice = append(q.Advice, a)
+		}
 		if a := q.inferred(f); a.Message != "" {
 			q.Advice = append(q.Advice, a)
 		}
@@ -82,23 +85,26 @@ func (q *inquiry) offer(t Trial, replayed bool, format string, args ...any) {
 }
 
 // adviseToFit offers the best of the program's own settings, and the best of another kind, since
-// some programs cannot use expandable segments. It offers another allocator only if there are none.
+// some programs cannot use expandable segments. It offers segalloc only if there are none.
 func (q *inquiry) adviseToFit() {
 	recorded, _ := q.recorded()
+	expandable := func(t Trial) bool { return strings.Contains(t.Conf, whatif.KeyExpandable) }
 	cost := func(t Trial) device.Size {
 		switch {
+		case t.Fits && expandable(t) && q.midRun(): // what the others need depends more on the history that is lost
+			return 1
 		case t.Fits:
 			return cmp.Or(t.Needs, t.PeakReserved)
-		case t.Needs == 0 || q.surelyFull() || recorded.Needs > 0 && t.Needs >= recorded.Needs:
+		case t.Needs == 0 || q.surelyFull() || recorded.Needs > 0 && t.Needs >= recorded.Needs-recorded.Needs/partAlike:
 			return 0
 		}
 		return q.Limit + t.Needs // after all that are sure to fit
 	}
-	expandable := func(t Trial) bool { return strings.Contains(t.Conf, whatif.KeyExpandable) }
 	candidates := slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return !q.usable(t) })
 	best, ok := bestOf(candidates, cost)
 	if !ok {
-		if best, ok = bestOf(q.Trials, cost); ok {
+		ours := slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return t.Allocator != snapshot.Segalloc.String() })
+		if best, ok = bestOf(ours, cost); ok {
 			q.offerFit(best)
 		}
 		return
@@ -138,7 +144,7 @@ func (q *inquiry) adviseToNeedLess(recorded Trial) {
 		}
 		return t.Needs
 	})
-	if ok && best.Needs < recorded.Needs-recorded.Needs/partAlike {
+	if ok && len(q.Findings) > 0 && best.Needs < recorded.Needs-recorded.Needs/partAlike {
 		q.offer(best, false, "needs %v less than the recorded settings in the replay.", recorded.Needs-best.Needs)
 	}
 }
@@ -170,9 +176,6 @@ func (q *inquiry) inferred(f Finding) Advice {
 		return Advice{Message: either("Find what each step keeps, such as a list of tensors or a loss that is not detached, or put a bound on the batch.",
 			"Find what each step keeps, and free it with the step's scope; or put a bound on the batch.")}
 	case Pinned:
-		if a := q.untriedSetting(); a.Setting != "" {
-			return a
-		}
 		return Advice{Message: either("Allocate long-lived tensors before large temporary ones, or call torch.cuda.empty_cache() between the two.",
 			"Allocate long-lived blocks before large temporary ones, or in a pool of their own.")}
 	case Idle:

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/whatif"
 )
 
 // Thresholds, as the parts of a whole.
@@ -17,9 +18,12 @@ const (
 	// Without a failure, a cause is listed if it accounts for this part of what is reserved, and for leastWaste.
 	partOfReserved = 5
 	leastWaste     = 64 * device.MiB
-	// Up to this part of a device is taken for what any process needs, and blamed on nobody.
-	partForContext = 64
 )
+
+// forContext returns the part of a device that is taken for what any process needs, and blamed on nobody.
+func forContext(capacity device.Size) device.Size {
+	return max(capacity/64, min(capacity/8, device.GiB))
+}
 
 func worthNaming(reserved device.Size) device.Size { return max(reserved/partOfReserved, leastWaste) }
 
@@ -46,8 +50,11 @@ func (q *inquiry) diagnose() {
 	if q.state = s; !q.bounds.pool {
 		q.Allocated = s.allocated
 	}
+	if q.wouldBeServed(s) {
+		return
+	}
 	wastes := []Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}
-	if q.request != nil || q.t.HasTrace() { // a single moment cannot show that a cache is of no use
+	if q.request != nil || q.showsUse() {
 		wastes = append(wastes, q.idle(s))
 	}
 	if q.request == nil && q.t.HasTrace() && !q.wasteful() {
@@ -69,7 +76,7 @@ func (q *inquiry) diagnose() {
 		}
 	}
 	q.placeFull(s, full)
-	if growth := q.growth(); growth.Bytes > 0 {
+	if growth := q.growth(); growth.Bytes > 0 && (q.request == nil || growth.Bytes >= q.shortfall(s)/partOfShortfall) {
 		at := len(q.Findings)
 		if q.request == nil || at == 0 || q.Findings[0].Cause == Full && growth.Bytes >= s.allocated+q.request.Size-q.bounds.low {
 			at = 0
@@ -78,12 +85,20 @@ func (q *inquiry) diagnose() {
 	}
 }
 
+// wouldBeServed reports whether a request that is said to have failed cannot have, in the state that the file shows.
+func (q *inquiry) wouldBeServed(s *survey) bool {
+	if !q.supposed() || !q.knowsSegments() {
+		return false
+	}
+	return s.largest >= q.request.Size && !s.late && !q.tuning.Has(whatif.KeyMaxSplit) || s.reserved-total(s.idle)+q.segment() <= q.bounds.low
+}
+
 // placeFull puts the finding that memory was really full where it belongs, if anywhere.
 func (q *inquiry) placeFull(s *survey, full bool) {
 	at := 0
 	switch {
 	case q.request == nil:
-		if q.Limit == 0 || q.mostLive() <= q.Limit {
+		if q.LimitBasis != basisGiven || q.mostLive() <= q.Limit {
 			return
 		}
 	case !full:

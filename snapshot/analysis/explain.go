@@ -86,6 +86,28 @@ func (q *inquiry) knowsSegments() bool {
 	return len(q.t.Spans) > 0 || len(q.t.Blocks) == 0 && !q.from(snapshot.RMM)
 }
 
+// supposed reports whether the failure is the caller's word, and not in the file.
+func (q *inquiry) supposed() bool { return q.Failure != nil && q.Failure.Event < 0 }
+
+func (q *inquiry) midRun() bool { return q.t.Active[0] > 0 || q.t.Reserved[0] > 0 }
+
+// showsUse reports whether enough is traced to show that cache is of no use. A
+// single moment cannot, and nor can the end of a step whose start is lost.
+func (q *inquiry) showsUse() bool {
+	if !q.t.HasTrace() || !q.midRun() {
+		return q.t.HasTrace()
+	}
+	return q.turnover(q.t.Now()-1) >= q.t.Allocated[q.t.Peak]
+}
+
+// turnover returns the bytes that were allocated up to a moment, whether or not they were freed.
+func (q *inquiry) turnover(end timeline.Moment) (sum device.Size) {
+	for b := range q.t.Born(1, end) {
+		sum += b.Size
+	}
+	return sum
+}
+
 func (q *inquiry) readSettings() {
 	var whole bool
 	if q.tuning, whole = whatif.ParseTuning(q.snap.Settings); !whole {
@@ -101,6 +123,7 @@ func (q *inquiry) readSettings() {
 	}
 	if i := slices.IndexFunc(q.snap.Devices, func(d snapshot.Device) bool { return d.Ordinal == q.Device }); i >= 0 {
 		q.own = q.snap.Devices[i]
+		q.own.Limit = min(max(q.own.Limit, 0), mostBytes)
 	}
 	if q.policy = alloc.Lean; len(q.own.Pools) > 0 {
 		if p, err := alloc.ParsePolicy(q.own.Pools[0].Policy); err == nil {
@@ -123,7 +146,7 @@ func (q *inquiry) findFailure(supposed device.Size) {
 		i := t.Failures[len(t.Failures)-1]
 		e := &t.Events[i]
 		q.at = timeline.Moment(i)
-		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: e.DeviceFree, Site: siteAndCaller(e.Stack, e.Label)}
+		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: min(max(e.DeviceFree, 0), mostBytes), Site: siteAndCaller(e.Stack, e.Label)}
 		q.request = &whatif.Request{Size: q.Failure.Requested, Stream: e.Stream, Pool: q.poolOfFailure(e)}
 		if len(t.Failures) > 1 {
 			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
@@ -131,7 +154,7 @@ func (q *inquiry) findFailure(supposed device.Size) {
 		if after := len(slices.Collect(t.Born(q.at+1, t.Now()-1))); after > 0 {
 			q.note("the program made %s after the failure, so it may have handled it", words.Count(after, "allocation"))
 		}
-	case !t.HasTrace():
+	case !q.showsUse():
 		q.at = t.Now()
 	case !q.wasteful():
 		q.at = t.Peak
@@ -185,8 +208,12 @@ func (q *inquiry) noteGaps() {
 		if q.Failure == nil && len(t.Blocks) > 0 {
 			q.note("if a request failed, give its size with --request")
 		}
-	} else if t.Active[0] > 0 {
-		q.note("the trace begins mid-run, with %v in use; the replays start with those blocks packed together", t.Active[0])
+	} else if q.midRun() {
+		where := "packed together"
+		if q.resumes() {
+			where = "where they were"
+		}
+		q.note("the trace begins mid-run, with %v in use; the replays start with those blocks %s", t.Active[0], where)
 	}
 	if len(t.Blocks) > 0 && !t.HasStacks() {
 		q.note("the blocks have no stacks; %s", howToRecord(q.snap, lackStacks))

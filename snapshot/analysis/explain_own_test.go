@@ -141,6 +141,17 @@ func TestExplainOnOurOwnSnapshots(t *testing.T) {
 			p.take(200, nil)
 			p.fail(600)
 		}, causes{analysis.Outside, analysis.Full}, "1.46 GiB of the device's 2 GiB is in use outside"},
+		{"what any process takes", nil, func(p *program) {
+			_, err := p.dev.Map(200 * device.MiB)
+			require.NoError(p.t, err)
+			p.take(1840, nil)
+			p.fail(20)
+		}, causes{analysis.Full}, "really full"},
+		{"a limit that was lowered afterwards", nil, func(p *program) {
+			p.give(p.take(1000, nil))
+			require.NoError(p.t, p.EmptyCache())
+			require.NoError(p.t, p.SetLimit(100*device.MiB))
+		}, nil, "Nothing is wrong"},
 		{"idle", torch, func(p *program) {
 			for _, mib := range []device.Size{300, 500, 400, 600} {
 				p.give(p.take(mib, nil))
@@ -158,6 +169,17 @@ func TestExplainOnOurOwnSnapshots(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestADumpWithoutAHistoryTellsPendingFreesFromLiveBlocks(t *testing.T) {
+	p := newProgram(t)
+	side, b := p.stream(), p.take(1200, nil)
+	t.Cleanup(side.Raw().(*sim.Stream).Hold())
+	require.NoError(t, p.RecordStream(b, side))
+	p.give(b)
+	p.fail(1000)
+	snap := cut(p.Snapshot(), 100)
+	assert.Equal(t, []analysis.Cause{analysis.PendingFrees}, causesOf(explainUnder(t, snap, 0)))
 }
 
 func TestOurAdviceWorksWhenItIsTaken(t *testing.T) {
@@ -204,5 +226,11 @@ func TestExplainOnALog(t *testing.T) {
 	assert.Contains(t, explainUnder(t, log, 0).Summary, "give it with --limit")
 	e := explainUnder(t, log, 2*device.GiB)
 	assert.Equal(t, []analysis.Cause{analysis.Full}, causesOf(e))
-	assert.Empty(t, causesOf(explainUnder(t, log, 4*device.GiB)))
+	e = explainUnder(t, log, 4*device.GiB)
+	assert.Empty(t, causesOf(e))
+	assert.Contains(t, e.Summary, "though the limit had room for it")
+	assert.Contains(t, e.Advice[0].Message, "segalloc, ")
+
+	log.Traces[0].Events = log.Traces[0].Events[:1]
+	assert.Empty(t, explainUnder(t, log, 4*device.GiB).Advice, "nothing failed")
 }

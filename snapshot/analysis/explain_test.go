@@ -20,7 +20,7 @@ import (
 )
 
 // recording opens one of testdata's, or else one of snapfile's.
-func recording(t *testing.T, name string) *snapshot.Snapshot {
+func recording(t testing.TB, name string) *snapshot.Snapshot {
 	t.Helper()
 	path := filepath.Join("testdata", name+".pickle.gz")
 	if filepath.Ext(name) != "" {
@@ -31,7 +31,7 @@ func recording(t *testing.T, name string) *snapshot.Snapshot {
 	return snap
 }
 
-func explainUnder(t *testing.T, snap *snapshot.Snapshot, limit device.Size) *analysis.Explanation {
+func explainUnder(t testing.TB, snap *snapshot.Snapshot, limit device.Size) *analysis.Explanation {
 	t.Helper()
 	e, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Device: analysis.AnyDevice, Limit: limit})
 	require.NoError(t, err)
@@ -87,13 +87,13 @@ func TestExplainOnPyTorchsRecordings(t *testing.T) {
 		summary string
 	}{
 		{"pinned-device", 0, causes{analysis.Pinned}, 1480, "Other settings would have fitted"},
-		{"stranded", 0, causes{analysis.Stranded, analysis.Growth}, 1480, "cache stranded on streams"},
+		{"stranded", 0, causes{analysis.Stranded}, 1480, "cache stranded on streams"},
 		{"pending", 0, causes{analysis.PendingFrees}, 1400, "lost to pending frees"},
-		{"private", 0, causes{analysis.PrivatePools}, 1201, "No setting that was tried would have fitted"},
+		{"private", 0, causes{analysis.PrivatePools}, 1201, "No setting that was tried would have fitted under 1.18 GiB, the least"},
 		{"one-pass", 0, causes{analysis.Full}, 4015, "really full"},
 		{"varlen-expandable", 0, causes{analysis.Full}, 5302, "really full"},
-		{"varlen-capped", 0, causes{analysis.Full, analysis.Pinned}, 5302, "If it was under 6.15 GiB, memory was really full"},
-		{"varlen-capped", 6552 * device.MiB, causes{analysis.Pinned}, 367, "Other settings would have fitted"},
+		{"varlen-capped", 0, causes{analysis.Full, analysis.Pinned}, 5302, "If it was under 6.15 GiB, memory was really full; if not, 367.38 MiB was lost to pinned segments. Other settings may have fitted."},
+		{"varlen-capped", 6552 * device.MiB, causes{analysis.Pinned}, 367, "Other settings would have fitted under a limit of 6.40 GiB."},
 		{"varlen-capped", 6000 * device.MiB, causes{analysis.Full}, 5302, "No setting that was tried would have fitted"},
 		{"growing-expandable", 4216 * device.MiB, causes{analysis.Growth, analysis.Full}, 0, "grows from step to step"},
 		{"leak", 0, causes{analysis.Growth}, 0, "No request failed, but live memory grows"},
@@ -170,20 +170,114 @@ func TestExplainInfersTheLimit(t *testing.T) {
 func TestExplainWithMoreMemory(t *testing.T) {
 	e := explainUnder(t, recording(t, "oom.pickle"), 3*device.GiB)
 	assert.Equal(t, []analysis.Cause{analysis.Pinned}, causesOf(e), "the cause is that of the failure that happened")
+	assert.Contains(t, e.Summary, "It would have fitted under a limit of 3 GiB.")
 	assert.Equal(t, analysis.Advice{Message: "With a limit of 3 GiB, the recorded settings get past this request.", Replayed: true}, e.Advice[0])
 }
 
-func TestExplainCallsNothingReplayedIfTheReplayDoesNotFail(t *testing.T) {
-	snap := recording(t, "oom.pickle")
+// cut leaves the part of a trace from one percentage of the way to its last failure, or else its end.
+func cut(snap *snapshot.Snapshot, percent int) *snapshot.Snapshot {
 	events := snap.Traces[0].Events
-	snap.Traces[0].Events = events[len(events)-3:] // how the blocks came to pin their segments is lost
-	e := explainUnder(t, snap, 0)
-	assert.Equal(t, []analysis.Cause{analysis.Pinned}, causesOf(e))
+	end := slices.IndexFunc(events, func(e trace.Event) bool { return e.Action == trace.OOM })
+	if end < 0 {
+		end = len(events)
+	}
+	snap.Traces[0].Events = events[end*percent/100:]
+	return snap
+}
+
+func TestATraceThatBeginsMidRunFailsInTheReplayToo(t *testing.T) {
+	for name, capMiB := range map[string]device.Size{"oom.pickle": 2048, "stranded": 2048, "varlen-capped": 6552} {
+		for _, percent := range []int{50, 90} {
+			e := explainUnder(t, cut(recording(t, name), percent), capMiB*device.MiB)
+			assert.False(t, e.Trials[0].Fits, e.String())
+			assert.Equal(t, expandableLine, e.Advice[0].Setting, name)
+			assert.True(t, e.Advice[0].Replayed, name)
+			assert.Contains(t, unwrapped(e), "the replays start with those blocks where they were")
+		}
+	}
+}
+
+func TestExplainCallsNothingReplayedIfTheReplayDoesNotFail(t *testing.T) {
+	e := explainUnder(t, cut(recording(t, "pending"), 100), 0) // that the frees came too late is lost
 	assert.True(t, e.Trials[0].Fits)
 	assert.False(t, slices.ContainsFunc(e.Advice, func(a analysis.Advice) bool { return a.Replayed }))
 	assert.Equal(t, []string{expandableLine}, settingsOf(e, false))
-	assert.NotContains(t, e.Summary, "would have fitted")
-	assert.Contains(t, e.String(), "the trace begins mid-run")
+	assert.NotContains(t, e.Summary, "fitted")
+}
+
+func TestTheEndOfAStepDoesNotShowThatTheCacheIsIdle(t *testing.T) {
+	e := explainUnder(t, cut(recording(t, "healthy"), 90), 0)
+	assert.True(t, e.Sound(), e.String())
+	assert.Empty(t, e.Advice)
+}
+
+func TestFreePagesOfExpandableSegmentsAreNotPinned(t *testing.T) {
+	e := explainUnder(t, cut(recording(t, "varlen-expandable"), 100), 0)
+	assert.Equal(t, []analysis.Cause{analysis.Full}, causesOf(e))
+	snap := recording(t, "varlen-expandable") // it was taken after the error had freed nearly everything
+	snap.Traces = nil
+	e = explainUnder(t, snap, 0)
+	assert.Equal(t, "Nothing is wrong in this one moment: 65 MiB of 5.27 GiB reserved is live, and 5.15 GiB could be given back.", e.Summary)
+}
+
+func TestARequestThatCannotHaveFailedIsBlamedOnNothing(t *testing.T) {
+	for _, c := range []struct {
+		name           string
+		request, limit device.Size
+	}{
+		{"varlen-capped", 1000 * device.MiB, 0},          // idle segments would have gone
+		{"oom.pickle", 300 * device.MiB, 0},              // a free piece would have done
+		{"oom.pickle", 900 * device.MiB, 8 * device.GiB}, // the limit had room
+	} {
+		snap := recording(t, c.name)
+		snap.Traces = nil
+		e, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Request: c.request, Limit: c.limit})
+		require.NoError(t, err)
+		assert.Contains(t, e.Summary, "would not fail in the state that the file shows", c)
+		assert.Empty(t, e.Findings, c)
+		assert.Empty(t, e.Advice, c)
+	}
+}
+
+// Each row changes the end of oom.pickle.
+func TestExplainOnOtherFailures(t *testing.T) {
+	type causes = []analysis.Cause
+	gone := func(snap *snapshot.Snapshot, _ *trace.Event) { // a segment of 1 GiB, just before the failure
+		events := snap.Traces[0].Events
+		made, freed := trace.Event{Action: trace.SegmentAlloc, Addr: 1 << 40, Size: device.GiB}, trace.Event{Action: trace.SegmentFree, Addr: 1 << 40, Size: device.GiB}
+		snap.Traces[0].Events = slices.Insert(events, len(events)-1, made, freed)
+	}
+	idleOn := func(stream device.StreamID) func(*snapshot.Snapshot, *trace.Event) {
+		return func(snap *snapshot.Snapshot, _ *trace.Event) {
+			snap.Segments = append(snap.Segments, tiled(snapshot.Segment{Stream: stream}, 1<<48, snapshot.Block{Size: 2 * device.GiB}))
+		}
+	}
+	for name, c := range map[string]struct {
+		change func(*snapshot.Snapshot, *trace.Event)
+		want   causes
+		text   string
+	}{
+		"a small request": {func(_ *snapshot.Snapshot, e *trace.Event) { e.Size, e.DeviceFree = 512, 0 },
+			causes{analysis.Pinned}, "in them. A request of up to 1 MiB can use only the small segments"},
+		"a giant one": {func(_ *snapshot.Snapshot, e *trace.Event) { e.Size = device.TiB },
+			causes{analysis.Full, analysis.Pinned}, "it is larger than the whole limit of 138.38 GiB"},
+		"another process took what was given back": {func(s *snapshot.Snapshot, e *trace.Event) { e.DeviceFree = 0; gone(s, e) },
+			causes{analysis.Pinned, analysis.Outside}, "have taken 1 GiB since"},
+		"what was given back is still free": {func(s *snapshot.Snapshot, e *trace.Event) {
+			e.Size, e.DeviceFree = 1200*device.MiB, device.GiB
+			gone(s, e)
+		},
+			causes{analysis.Pinned}, ""},
+		"a cap that was lowered":         {gone, causes{analysis.Pinned}, ""},
+		"idle segments that were kept":   {idleOn(0), causes{analysis.Idle, analysis.Pinned}, "Empty the cache before the capture"},
+		"the same, on some other stream": {idleOn(7), causes{analysis.Idle, analysis.Pinned}, "2 GiB is in 1 segment with no live block"},
+	} {
+		snap := recording(t, "oom.pickle")
+		c.change(snap, &snap.Traces[0].Events[len(snap.Traces[0].Events)-1])
+		e := explainUnder(t, snap, 0)
+		assert.Equal(t, c.want, causesOf(e), "%s\n%v", name, e)
+		assert.Contains(t, unwrapped(e), c.text, name)
+	}
 }
 
 func TestExplainWithoutATrace(t *testing.T) {

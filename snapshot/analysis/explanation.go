@@ -34,8 +34,13 @@ type Explanation struct {
 
 // Sound reports whether nothing is wrong: no request failed or would under the limit, and there is no finding.
 func (e *Explanation) Sound() bool {
-	return e != nil && e.Failure == nil && len(e.Findings) == 0 &&
-		!slices.ContainsFunc(e.Trials, func(t Trial) bool { return t.AsRecorded && !t.Fits })
+	return e != nil && e.Failure == nil && len(e.Findings) == 0 && !e.wouldFail()
+}
+
+// wouldFail reports whether the recorded settings run out under a limit that was given. Under
+// the one that they ran under, the recording knows better than the replay.
+func (e *Explanation) wouldFail() bool {
+	return e.LimitBasis == basisGiven && slices.ContainsFunc(e.Trials, func(t Trial) bool { return t.AsRecorded && !t.Fits })
 }
 
 // Failure is a request that found no memory.

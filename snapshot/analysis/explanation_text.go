@@ -66,9 +66,12 @@ func (e *Explanation) writeFigures(b *strings.Builder) {
 	if f := e.Failure; f != nil {
 		fmt.Fprintf(b, "request   %v on stream %#x%s\n", f.Requested, f.Stream, words.Printable(comingFrom(f.Site)))
 	}
-	if e.LimitBelow > 0 {
+	switch {
+	case e.LimitBelow > 0 && e.Limit < granule:
+		prose(b, "limit     ", fmt.Sprintf("under %v (%s)", e.LimitBelow, e.LimitBasis))
+	case e.LimitBelow > 0:
 		prose(b, "limit     ", fmt.Sprintf("from %v to %v (%s)", e.Limit, e.LimitBelow, e.LimitBasis))
-	} else if e.Limit > 0 {
+	case e.Limit > 0:
 		prose(b, "limit     ", fmt.Sprintf("%v (%s)", e.Limit, e.LimitBasis))
 	}
 }

@@ -3,7 +3,6 @@ package analysis
 import (
 	"cmp"
 	"fmt"
-	"iter"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
@@ -38,13 +37,9 @@ func (q *inquiry) full(s *survey) Finding {
 	default:
 		f.Message = fmt.Sprintf("Live blocks hold %v, and with the request would leave only %v of the limit.", f.Bytes, limit-f.Bytes-q.request.Size)
 	}
-	f.Details = q.bySite(func(yield func(*timeline.Block) bool) {
-		for b := range q.t.Live(at) {
-			if b.State(at) == snapshot.Allocated && (s.pools[b.Pool] || len(s.pools) == 0) && !yield(b) {
-				return
-			}
-		}
-	})
+	f.Details = q.bySite(slices.DeleteFunc(blocksIn(q.t, at, snapshot.Allocated), func(b *timeline.Block) bool {
+		return len(s.pools) > 0 && !s.pools[b.Pool]
+	}))
 	return f
 }
 
@@ -67,13 +62,27 @@ func (q *inquiry) pinned(s *survey) Finding {
 			}
 		}
 	}
-	f.Message = fmt.Sprintf("%v is free in %s that cannot be given back, because of %s (%v) in them. The largest free piece is %v.",
-		f.Bytes, words.Count(len(s.pinned), "segment"), words.Count(blocks, "live block"), live, s.largest)
-	if q.request != nil && s.largest >= q.request.Size && q.tuning.Has(whatif.KeyMaxSplit) {
+	f.Message = fmt.Sprintf("%v is free in %s that cannot be given back, because of %s (%v) in %s.",
+		f.Bytes, words.Count(len(s.pinned), "segment"), words.Count(blocks, "live block"), live, oneOrMore(len(s.pinned), "it", "them"))
+	if s.largest > 0 {
+		f.Message += fmt.Sprintf(" The largest free piece is %v.", s.largest)
+	}
+	switch {
+	case q.request == nil:
+	case q.policy == torchPolicy && whatif.Small(q.request.Size):
+		f.Message += " A request of up to 1 MiB can use only the small segments, of 2 MiB."
+	case s.largest >= q.request.Size && q.tuning.Has(whatif.KeyMaxSplit):
 		f.Message += " It is large enough, but max_split_size_mb keeps it for requests of its own size."
 	}
 	f.Details = describeCulprits(f.Blocks)
 	return f
+}
+
+func oneOrMore(n int, one, more string) string {
+	if n == 1 {
+		return one
+	}
+	return more
 }
 
 // pinning names the live blocks that are no more than three times the free space
@@ -121,7 +130,7 @@ func (q *inquiry) stranded(s *survey) Finding {
 	f.Message = fmt.Sprintf("%v is cached on %s. Cache serves only its own stream, and the work is on stream %#x.",
 		f.Bytes, words.Count(len(streams), "other stream"), s.stream)
 	if len(f.Blocks) > 0 && q.request != nil {
-		f.Message += " Live blocks keep those segments from being given back."
+		f.Message += " Live blocks keep it from being given back."
 	}
 	f.Details = append(detail(streams, func(g group[device.StreamID]) string {
 		return fmt.Sprintf("%v in %s of stream %#x", g.bytes, words.Count(g.count, "segment"), g.key)
@@ -130,9 +139,9 @@ func (q *inquiry) stranded(s *survey) Finding {
 }
 
 func (q *inquiry) pendingFrees(s *survey) Finding {
-	f := Finding{Cause: PendingFrees, Bytes: s.pending, Details: q.bySite(slices.Values(s.waiting))}
+	f := Finding{Cause: PendingFrees, Bytes: s.pending, Details: q.bySite(s.waiting)}
 	f.Message = fmt.Sprintf("%v is held up by %s that the program has freed, but that other streams may still use.",
-		f.Bytes, words.Count(len(s.waiting), "block"))
+		f.Bytes, words.Count(max(len(s.waiting), 1), "block"))
 	if s.late {
 		f.Message += " The allocator waited, but did not search its cache again: the same request would have succeeded a moment later."
 	}
@@ -151,14 +160,21 @@ func (q *inquiry) privatePools(s *survey) Finding {
 
 func (q *inquiry) idle(s *survey) Finding {
 	f := Finding{Cause: Idle, Bytes: total(s.idle)}
-	f.Message = fmt.Sprintf("%v is in %s with no live block", f.Bytes, words.Count(len(s.idle), "segment"))
+	where := words.Count(len(s.idle), "segment")
+	if q.tuning.Expandable() {
+		where = "pages"
+	}
+	f.Message = fmt.Sprintf("%v is in %s with no live block", f.Bytes, where)
 	switch {
 	case q.request == nil:
-		f.Message += ", even when the most is in use. The allocator would give them back before it failed, but until then nothing else can have that memory."
-	case q.Failure.Event < 0: // they would have gone before it failed
+		f.Message += ", even when the most is in use. The allocator would give it back before it failed, but until then nothing else can have it."
+		if q.midRun() {
+			f.Message += " Work from before the trace may have needed it."
+		}
+	case q.supposed(): // it would have gone before the request failed
 		return Finding{}
 	default:
-		f.Message += ". They were not given back, as happens while a graph is being captured."
+		f.Message += ". It was not given back, as happens while a graph is being captured."
 	}
 	return f
 }
@@ -170,9 +186,10 @@ func (q *inquiry) outside() Finding {
 		return f
 	}
 	had := q.Reserved + q.Failure.DeviceFree
-	if taken := q.own.Capacity - had; taken > q.own.Capacity/partForContext {
-		f.Bytes = taken - q.own.Capacity/partForContext
-		f.Message = fmt.Sprintf("%v of the device's %v is in use outside this allocator: by other processes, or by libraries in this one.", taken, q.own.Capacity)
+	if taken := q.own.Capacity - had; q.own.Capacity > 0 && taken > forContext(q.own.Capacity) {
+		f.Bytes = taken - forContext(q.own.Capacity)
+		f.Message = fmt.Sprintf("%v of the device's %v is in use outside this allocator, by other processes or by libraries in this one. That is %v more than a process needs for itself.",
+			taken, q.own.Capacity, f.Bytes)
 	} else if most := slices.Max(q.t.Reserved[:q.at+1]); most > had+driverSlack {
 		f.Bytes = most - had
 		f.Message = fmt.Sprintf("The allocator once had %v, and could now get only %v. Other processes, or libraries in this one, have taken %v since.", most, had, f.Bytes)
@@ -226,12 +243,12 @@ type origin struct {
 }
 
 // bySite says who allocated the blocks. If the file has no stacks, those without a label go by size.
-func (q *inquiry) bySite(blocks iter.Seq[*timeline.Block]) []string {
+func (q *inquiry) bySite(blocks []*timeline.Block) []string {
 	names := map[origin]string{}
 	if q.t.HasStacks() {
 		names[origin{}] = " with no stack"
 	}
-	sites := tally(slices.Collect(blocks), func(b *timeline.Block) (string, device.Size) {
+	sites := tally(blocks, func(b *timeline.Block) (string, device.Size) {
 		o := origin{b.Stack, b.Label}
 		if _, ok := names[o]; !ok && o == (origin{}) {
 			return " of " + b.Size.String(), b.Size

@@ -22,6 +22,8 @@ const (
 	// What is left behind counts from this part of the peak, and from leastLeft.
 	partLeft  = 200
 	leastLeft = device.MiB
+	// Each kind of block that is looked at costs a pass over the trace, so only the heaviest are.
+	mostGroups = 256
 	// Rising peaks are looked for in this many stretches, and count from this part of the last.
 	stretches = 6
 	partRisen = 10
@@ -50,12 +52,14 @@ func (q *inquiry) growth() Finding {
 func (q *inquiry) leftBehind(end timeline.Moment) Finding {
 	var left []*timeline.Block
 	var steps int
-	for _, group := range q.survivors(end) {
+	groups := q.survivors(end)
+	slices.SortStableFunc(groups, func(x, y []*timeline.Block) int { return cmp.Compare(sizeOf(y), sizeOf(x)) })
+	for _, group := range groups[:min(len(groups), mostGroups)] {
 		if n, blocks := q.recurrence(group, end); n > 0 && !q.withinOneCall(blocks[0].From, blocks[len(blocks)-1].From) {
 			left, steps = append(left, blocks...), max(steps, n)
 		}
 	}
-	f := Finding{Bytes: sizeOf(left), Details: q.bySite(slices.Values(left))}
+	f := Finding{Bytes: sizeOf(left), Details: q.bySite(left)}
 	if f.Bytes < max(slices.Max(q.t.Allocated[:end+1])/partLeft, leastLeft) {
 		return Finding{}
 	}
@@ -182,9 +186,8 @@ func (q *inquiry) risingPeaks(end timeline.Moment) Finding {
 			return Finding{}
 		}
 	}
-	turnover := sizeOf(slices.Collect(q.t.Born(1, end)))
 	fellBack := slices.Min(q.t.Allocated[end/2:end+1]) < first // as a pass over the layers never does
-	if last-first < max(last/partRisen, leastLeft) || turnover/leastSteps < last || !fellBack && q.withinOneCall(end/stretches, end) {
+	if last-first < max(last/partRisen, leastLeft) || q.turnover(end)/leastSteps < last || !fellBack && q.withinOneCall(end/stretches, end) {
 		return Finding{}
 	}
 	return Finding{Bytes: last - first, Message: fmt.Sprintf("The steps need more and more: their peak rose steadily from %v to %v over the trace.", first, last)}
@@ -210,6 +213,9 @@ func (q *inquiry) withinOneCall(from, to timeline.Moment) bool {
 			n++
 		}
 		shared = shared[len(shared)-n:]
+		if !slices.ContainsFunc(shared, func(f trace.Frame) bool { return slices.Contains(passes, f.Function) }) {
+			return false
+		}
 	}
-	return slices.ContainsFunc(shared, func(f trace.Frame) bool { return slices.Contains(passes, f.Function) })
+	return len(seen) > 0
 }

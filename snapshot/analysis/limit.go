@@ -16,6 +16,8 @@ const (
 	granule = 2 * device.MiB
 	// driverSlack is how much a device may report free and still refuse to give.
 	driverSlack = 32 * device.MiB
+
+	basisGiven = "given"
 )
 
 // bounds is what is known of the limit that a run had.
@@ -31,15 +33,17 @@ func exactly(limit device.Size, capped bool, basis string) bounds {
 }
 
 // findLimit fills in the bounds, which the diagnosis goes by, and the limit for the replays.
-// A limit that is given counts for the diagnosis only if the request can have failed under it.
+// A limit that is given counts for the diagnosis only if the request can have failed under it,
+// or if the failure is given too.
 func (q *inquiry) findLimit(given device.Size) {
 	q.bounds = q.inferLimit()
 	b := &q.bounds
 	if given > 0 {
-		if unknown := b.high == 0 && !q.knowsSegments(); unknown && q.request != nil || b.low < b.high && b.low-granule <= given && given <= b.high {
-			*b = exactly(given, true, "given")
+		unknown := b.high == 0 && q.request != nil
+		if unknown || b.low < b.high && b.low-granule <= given && (given <= b.high || q.supposed()) {
+			*b = exactly(given, true, basisGiven)
 		}
-		q.Limit, q.LimitBasis = given, "given"
+		q.Limit, q.LimitBasis = given, basisGiven
 		return
 	}
 	if q.Limit, q.LimitBasis = b.low, b.basis; b.high > b.low {
@@ -57,7 +61,7 @@ func (q *inquiry) segment() device.Size {
 
 func (q *inquiry) inferLimit() bounds {
 	recorded := exactly(q.own.Limit, true, "the allocator's limit")
-	if q.own.Limit <= 0 {
+	if q.own.Limit == 0 {
 		recorded = bounds{}
 	}
 	if q.request == nil {
@@ -67,7 +71,7 @@ func (q *inquiry) inferLimit() bounds {
 		return bounds{}
 	}
 	free, need := q.Failure.DeviceFree, q.segment()
-	known := q.Failure.Event >= 0
+	known := !q.supposed()
 	if limit, reserved := q.poolLimit(); limit > 0 && reserved+need > limit {
 		b := exactly(limit, true, fmt.Sprint("the limit of ", q.request.Pool))
 		b.pool = true

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-
-	"github.com/segalloc/segalloc/snapshot"
 )
 
 // title returns a cause in words.
@@ -47,41 +45,57 @@ func (f Finding) clause() string {
 	return fmt.Sprintf("%v was lost to %s", f.Bytes, f.Cause.title())
 }
 
-func (q *inquiry) summarise() {
-	sentences := []string{q.whatHappened()}
+func (q *inquiry) summarise() { q.Summary = strings.TrimSpace(q.whatHappened() + " " + q.whatFits()) }
+
+// whatFits returns what the replays showed, if anything.
+func (q *inquiry) whatFits() string {
 	recorded, known := q.recorded()
-	switch fixed := slices.ContainsFunc(q.Trials, func(t Trial) bool { return t.Fits && !t.AsRecorded && q.usable(t) }); {
-	case !known || q.Limit == 0:
+	given := q.LimitBasis == basisGiven
+	offered := slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Replayed && a.Setting != "" })
+	switch {
+	case q.request == nil && !given && offered:
+		return "Other settings would reserve less."
+	case !known || q.Limit == 0 || q.request == nil && !given:
+		return ""
+	case recorded.Fits && q.request == nil:
+		return fmt.Sprintf("It would fit under a limit of %v.", q.Limit)
+	case recorded.Fits && q.Limit > q.bounds.high:
+		return fmt.Sprintf("It would have fitted under a limit of %v.", q.Limit)
 	case recorded.Fits:
-		if q.request == nil && q.LimitBasis == "given" {
-			sentences = append(sentences, fmt.Sprintf("It would fit under a limit of %v.", q.Limit))
-		}
-	case fixed:
-		sentences = append(sentences, "Other settings would have fitted.")
-	case !slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Setting != "" }):
-		sentences = append(sentences, "No setting that was tried would have fitted.")
+		return ""
 	}
-	q.Summary = strings.Join(sentences, " ")
+	under := ""
+	if given && q.request != nil {
+		under = fmt.Sprintf(" under a limit of %v", q.Limit)
+	}
+	switch {
+	case slices.ContainsFunc(q.Trials, func(t Trial) bool { return t.Fits && q.usable(t) }):
+		return "Other settings would have fitted" + under + "."
+	case offered:
+		return "Other settings may have fitted."
+	case q.LimitBelow > 0:
+		under = fmt.Sprintf(" under %v, the least that the limit can have been", q.Limit)
+	}
+	return "No setting that was tried would have fitted" + under + "."
 }
 
 func (q *inquiry) whatHappened() string {
 	if q.request != nil {
 		return q.whyItFailed()
 	}
-	recorded, known := q.recorded()
-	switch {
+	switch full := q.find(Full); {
 	case len(q.t.Blocks) == 0 && len(q.t.Spans) == 0:
 		return "Nothing is wrong: the file shows no memory in use."
-	case known && !recorded.Fits && len(q.Findings) > 0 && q.Findings[0].Cause == Full:
-		return fmt.Sprintf("No request failed, but it would not fit under a limit of %v: live blocks alone reach %v.", q.Limit, q.Findings[0].Bytes)
-	case known && !recorded.Fits && q.Limit > 0:
+	case full >= 0:
+		return fmt.Sprintf("No request failed, but it would not fit under a limit of %v: live blocks alone reach %v.", q.Limit, q.Findings[full].Bytes)
+	case q.wouldFail():
 		return fmt.Sprintf("No request failed, but with the recorded settings one would under a limit of %v.", q.Limit)
 	case len(q.Findings) > 0:
 		return fmt.Sprintf("No request failed, but %s.", q.Findings[0].clause())
 	case !q.knowsSegments():
 		return fmt.Sprintf("Nothing is wrong: no request failed, and at most %v was live.", q.t.Allocated[q.t.Peak])
-	case q.t.HasTrace():
-		return fmt.Sprintf("Nothing is wrong: no request failed, and of up to %v reserved, up to %v was live.", slices.Max(q.t.Reserved), q.t.Allocated[q.t.Peak])
+	case q.showsUse():
+		return fmt.Sprintf("Nothing is wrong: no request failed, and of up to %v reserved, up to %v was live.", slices.Max(q.t.Reserved), q.mostLive())
 	case tooMuch(q.Allocated, q.Reserved):
 		return fmt.Sprintf("Nothing is wrong with the cache: %v of %v reserved is live. If this program ran out of memory, it was really full.", q.Allocated, q.Reserved)
 	}
@@ -89,22 +103,32 @@ func (q *inquiry) whatHappened() string {
 		q.Allocated, q.Reserved, total(q.state.idle))
 }
 
+// find returns the place of a cause among the findings, or -1.
+func (q *inquiry) find(c Cause) int {
+	return slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause == c })
+}
+
 func (q *inquiry) whyItFailed() string {
 	failed := fmt.Sprintf("A request for %v failed", q.request.Size)
-	if len(q.Findings) == 0 {
-		if !q.knowsSegments() {
-			return failed + ", though more had been live before. The file has no segments, so it cannot show whether the cache was fragmented or others took the memory."
-		}
-		return failed + ", and the file does not show why."
-	}
-	full := slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause == Full })
+	full := q.find(Full)
 	waste := slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause != Full && f.Cause != Growth })
-	if full >= 0 && waste >= 0 && q.mayNotBeFull(q.state) {
+	const unseen = " The file has no segments, so it cannot show whether the cache was fragmented or others took the memory."
+	switch {
+	case q.wouldBeServed(q.state):
+		return fmt.Sprintf("A request for %v would not fail in the state that the file shows. If the snapshot was taken after the error had freed memory, take the next with a trace.", q.request.Size)
+	case len(q.Findings) == 0 && q.knowsSegments():
+		return failed + ", and the file does not show why."
+	case len(q.Findings) == 0 && q.bounds.high == 0:
+		return failed + ", though as much had been live before." + unseen
+	case len(q.Findings) == 0:
+		return failed + ", though the limit had room for it." + unseen
+	case full >= 0 && waste >= 0 && q.mayNotBeFull(q.state):
 		return fmt.Sprintf("%s under a limit that the file does not record. If it was under %v, memory was really full; if not, %s.",
 			failed, q.Findings[full].Bytes+q.request.Size, q.Findings[waste].clause())
-	}
-	if q.bounds.high == 0 && q.from(snapshot.RMM) && q.Findings[0].Cause == Full {
-		return fmt.Sprintf("%s with %v live. The log does not give the limit, so give it with --limit.", failed, q.Allocated)
+	case full == 0 && q.bounds.high == 0:
+		return fmt.Sprintf("%s with %v live. The file does not give the limit, so give it with --limit.", failed, q.Allocated)
+	case full == 0 && q.request.Size > q.bounds.high:
+		return fmt.Sprintf("%s: it is larger than the whole limit of %v.", failed, q.bounds.high)
 	}
 	return fmt.Sprintf("%s: %s.", failed, q.Findings[0].clause())
 }

@@ -1,10 +1,12 @@
 package analysis
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -12,6 +14,8 @@ import (
 type survey struct {
 	stream device.StreamID
 	pool   timeline.Pool
+	// strandsIdle counts idle memory on other streams as stranded.
+	strandsIdle bool
 
 	pools               map[timeline.Pool]bool // that have memory, and count against the limit
 	reserved, allocated device.Size
@@ -51,11 +55,18 @@ func (q *inquiry) survey() *survey {
 		}
 	}
 	segments := q.t.At(q.at)
+	// Idle cache on another stream is no obstacle to a request, which has it released.
+	s.strandsIdle = q.request == nil && q.showsUse()
 	for i := range segments {
 		seg := &segments[i]
-		if !seg.Paused && (!q.bounds.pool || timeline.PoolOf(seg) == s.pool) {
-			s.add(seg, q.reopened(seg, late, s))
+		if seg.Paused || q.bounds.pool && timeline.PoolOf(seg) != s.pool {
+			continue
 		}
+		var reopened device.Size
+		if seg.Stream == s.stream && timeline.PoolOf(seg) == s.pool {
+			reopened = q.search(seg, late, s)
+		}
+		s.add(seg, reopened, q.freePages(seg))
 	}
 	if !q.knowsSegments() {
 		s.reserved, s.allocated, s.pending = q.Allocated+q.Pending, q.Allocated, q.Pending
@@ -63,7 +74,7 @@ func (q *inquiry) survey() *survey {
 	return s
 }
 
-// lateFrees returns the blocks whose frees the failed request itself waited for.
+// lateFrees returns the blocks whose frees the failed request itself waited for, by address.
 func (q *inquiry) lateFrees() (late []*timeline.Block) {
 	if q.request == nil {
 		return nil
@@ -73,52 +84,67 @@ func (q *inquiry) lateFrees() (late []*timeline.Block) {
 			late = append(late, b)
 		}
 	}
+	slices.SortStableFunc(late, func(x, y *timeline.Block) int { return cmp.Compare(x.Addr, y.Addr) })
 	return late
 }
 
-// reopened returns the bytes of seg that would hold the request, and that came free only while it
-// was being served. PyTorch does not search its cache again after it has waited for frees.
-func (q *inquiry) reopened(seg *snapshot.Segment, late []*timeline.Block, s *survey) (bytes device.Size) {
-	if len(late) == 0 || seg.Stream != s.stream || timeline.PoolOf(seg) != s.pool {
+// search looks through a segment that the request could have used. It returns the bytes that would hold the request, and
+// that came free only while it was being served: PyTorch does not search its cache again after it has waited for frees.
+func (q *inquiry) search(seg *snapshot.Segment, late []*timeline.Block, s *survey) (reopened device.Size) {
+	if q.request != nil && q.policy == torchPolicy && seg.Small != whatif.Small(q.request.Size) {
 		return 0
 	}
+	from := func(p device.Ptr) int {
+		i, _ := slices.BinarySearchFunc(late, p, func(b *timeline.Block, p device.Ptr) int { return cmp.Compare(b.Addr, p) })
+		return i
+	}
 	for _, piece := range seg.Blocks {
-		if piece.State != snapshot.Inactive || piece.Size < q.request.Size {
+		if piece.State != snapshot.Inactive {
 			continue
 		}
-		inside := slices.DeleteFunc(slices.Clone(late), func(b *timeline.Block) bool {
-			return b.Addr < piece.Addr || b.Addr >= piece.Addr.Add(piece.Size)
-		})
-		if len(inside) > 0 {
-			bytes, s.waiting, s.late = bytes+piece.Size, append(s.waiting, inside...), true
+		s.largest = max(s.largest, piece.Size)
+		if i, j := from(piece.Addr), from(piece.Addr.Add(piece.Size)); i < j && piece.Size >= q.request.Size {
+			reopened, s.waiting, s.late = reopened+piece.Size, append(s.waiting, late[i:j]...), true
 		}
 	}
-	return bytes
+	return reopened
 }
 
-func (s *survey) add(seg *snapshot.Segment, reopened device.Size) {
+// freePages returns the bytes of an expandable segment that can be unmapped, whatever else is in it.
+func (q *inquiry) freePages(seg *snapshot.Segment) (sum device.Size) {
+	page := q.tuning.Page(seg.Small)
+	var offset device.Size
+	for _, b := range seg.Blocks {
+		if seg.Expandable && b.State == snapshot.Inactive {
+			sum += max((offset+b.Size)/page*page-offset.RoundUp(page), 0)
+		}
+		offset += b.Size
+	}
+	return sum
+}
+
+func (s *survey) add(seg *snapshot.Segment, reopened, idle device.Size) {
+	pool := timeline.PoolOf(seg)
 	live, pending := seg.Bytes(snapshot.Allocated), seg.Bytes(snapshot.PendingFree)+reopened
 	s.reserved, s.allocated, s.pending = s.reserved+seg.Size, s.allocated+live, s.pending+pending
-	s.pools[timeline.PoolOf(seg)] = true
+	s.pools[pool] = true
 	free := share{seg, seg.Size - live - pending}
+	if idle = min(idle, free.free); live+pending == 0 {
+		idle = free.free
+	}
+	private, elsewhere := pool != s.pool && !pool.IsDefault(), pool == s.pool && seg.Stream != s.stream
+	if idle > 0 && !private && (!elsewhere || !s.strandsIdle) {
+		s.idle, free.free = append(s.idle, share{seg, idle}), free.free-idle
+	}
 	switch {
 	case free.free <= 0:
-	case timeline.PoolOf(seg) != s.pool && !timeline.PoolOf(seg).IsDefault():
+	case private:
 		s.private = append(s.private, free)
 	case live == 0 && pending > 0: // it could go, but for them
 		s.pending += free.free
-	case timeline.PoolOf(seg) == s.pool && seg.Stream != s.stream:
+	case elsewhere:
 		s.stranded = append(s.stranded, free)
-	case live == 0:
-		s.idle = append(s.idle, free)
 	default:
 		s.pinned = append(s.pinned, free)
-	}
-	if seg.Stream == s.stream && timeline.PoolOf(seg) == s.pool {
-		for _, b := range seg.Blocks {
-			if b.State == snapshot.Inactive {
-				s.largest = max(s.largest, b.Size)
-			}
-		}
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/fanout"
@@ -30,7 +32,7 @@ func (q *inquiry) setups(limit whatif.Limit) (all []whatif.Setup) {
 	}
 	pytorch, base := !q.from(snapshot.Segalloc), q.tuning.Untuned()
 	if !q.from(snapshot.RMM) {
-		add(whatif.Setup{Policy: q.policy, Tuning: q.tuning, PyTorch: pytorch})
+		add(whatif.Setup{Policy: q.policy, Tuning: q.tuning, PyTorch: pytorch, Recorded: true})
 	}
 	ours := func() {
 		for _, p := range []alloc.Policy{alloc.Lean, alloc.Tight} {
@@ -70,7 +72,7 @@ func confOf(s whatif.Setup) string {
 }
 
 func trialOf(s whatif.Setup) Trial {
-	t := Trial{Allocator: snapshot.Segalloc.String(), Conf: confOf(s)}
+	t := Trial{Allocator: snapshot.Segalloc.String(), Conf: confOf(s), AsRecorded: s.Recorded}
 	parts := []string{"segalloc", s.Policy.String()}
 	if s.PyTorch {
 		t.Allocator, parts = snapshot.PyTorch.String(), []string{"PyTorch"}
@@ -84,13 +86,16 @@ func trialOf(s whatif.Setup) Trial {
 	return t
 }
 
+// resumes reports whether the replays can begin with the cache as it was, which takes knowing how the policy fills a segment.
+func (q *inquiry) resumes() bool { return q.policy == torchPolicy && len(q.t.Spans) > 0 }
+
 func (q *inquiry) plan() whatif.Plan {
-	p := whatif.Plan{End: q.t.Now(), Request: q.request, Thrifty: q.policy != torchPolicy || q.tuning.Has(whatif.KeyGC)}
+	p := whatif.Plan{End: q.t.Now(), Request: q.request, Resume: q.resumes(), Thrifty: q.policy != torchPolicy || q.tuning.Has(whatif.KeyGC)}
 	if q.request != nil {
 		p.End = q.at
 	}
 	if p.Limit = q.bounds.low; q.bounds.pool {
-		p.Limit = max(q.own.Limit, 0)
+		p.Limit = q.own.Limit
 	}
 	for _, pool := range q.own.Pools {
 		if pool.Policy == q.policy.String() { // it most likely follows the allocator's
@@ -111,14 +116,14 @@ func (q *inquiry) runTrials(ctx context.Context, progress func(done, total int))
 	}
 	plan := q.plan()
 	script, err := whatif.NewScript(q.t, plan)
-	if errors.Is(err, whatif.ErrTooManyStreams) {
+	if err != nil {
 		q.note("nothing was replayed: %v", err)
 		return ctx.Err()
-	} else if err != nil {
-		return err
 	}
-	for _, pool := range script.Fixed {
-		q.note("the replays give %v what it held in the recording, whatever the settings", pool)
+	if n := len(script.Fixed); n == 1 {
+		q.note("the replays give %v what it held in the recording, whatever the settings", script.Fixed[0])
+	} else if n > 1 {
+		q.note("the replays give %d private pools what they held in the recording, whatever the settings", n)
 	}
 	if !q.tuning.Modelled() {
 		q.note("the replay of the recorded settings leaves out max_split_size_mb and roundup_power2_divisions, which are not modelled with expandable segments")
@@ -127,31 +132,52 @@ func (q *inquiry) runTrials(ctx context.Context, progress func(done, total int))
 	if q.bounds.pool {
 		limit.Bytes = plan.Limit
 	}
-	setups := q.setups(whatif.Limit{Bytes: q.Limit, Cap: limit.Cap})
-	q.Trials = make([]Trial, len(setups))
+	return q.tryAll(ctx, script, q.setups(whatif.Limit{Bytes: q.Limit, Cap: limit.Cap}), limit, progress)
+}
+
+// patience is how long the replays of a trace may take, and as long again for each million events. Real ones
+// take a small part of it; but a miss costs more the more segments there are, so an odd file could take hours.
+var patience = time.Minute
+
+// tryAll starts the trials in order, as cores come free, and keeps those that finish in time.
+func (q *inquiry) tryAll(parent context.Context, script *whatif.Script, setups []whatif.Setup, limit whatif.Limit, progress func(done, total int)) error {
+	ctx, cancel := context.WithTimeout(parent, patience+patience/1e6*time.Duration(len(q.t.Events)))
+	defer cancel()
+	trials := make([]Trial, len(setups))
 	var mu sync.Mutex
+	var next atomic.Int32
 	done, cores := 0, make(chan struct{}, runtime.GOMAXPROCS(0))
-	return fanout.First(ctx, len(setups), func(ctx context.Context, i int) (err error) {
+	err := fanout.First(ctx, len(setups), func(ctx context.Context, _ int) error {
 		cores <- struct{}{}
 		defer func() { <-cores }()
-		if q.Trials[i], err = q.try(ctx, script, setups[i], limit); err != nil {
-			return fmt.Errorf("replaying on %s: %w", q.Trials[i].Name, err)
+		i := next.Add(1) - 1
+		t, err := q.try(ctx, script, setups[i], limit)
+		if err != nil {
+			return fmt.Errorf("replaying on %s: %w", t.Name, err)
 		}
-		q.Trials[i].AsRecorded = i == 0 && !q.from(snapshot.RMM)
 		mu.Lock()
 		defer mu.Unlock()
-		if done++; progress != nil {
+		if trials[i], done = t, done+1; progress != nil {
 			progress(done, len(setups))
 		}
 		return nil
 	})
+	if errors.Is(err, context.DeadlineExceeded) && parent.Err() == nil {
+		if err = nil; trials[0].Name == "" { // the others say nothing without the first
+			clear(trials)
+		}
+		trials = slices.DeleteFunc(trials, func(t Trial) bool { return t.Name == "" })
+		q.note("%d of the %d replays took too long, and are left out", len(setups)-len(trials), len(setups))
+	}
+	q.Trials = trials
+	return err
 }
 
 func (q *inquiry) try(ctx context.Context, script *whatif.Script, setup whatif.Setup, limit whatif.Limit) (Trial, error) {
 	t := trialOf(setup)
 	out, err := script.Run(ctx, setup, limit)
 	t.Fits, t.PeakReserved = out.Fits, out.PeakReserved
-	if err != nil || limit.Bytes == 0 || q.bounds.pool || q.request == nil && q.LimitBasis != "given" {
+	if err != nil || limit.Bytes == 0 || q.bounds.pool || q.request == nil && q.LimitBasis != basisGiven {
 		return t, err
 	}
 	if highest := q.LimitBelow - granule; !out.Fits && highest > max(limit.Bytes, script.Peak) {
