@@ -72,7 +72,7 @@ func each[T any](w *walker, list tree.Value, read func(*T, tree.Value)) []T {
 	if n == 0 || list.Kind() != tree.List || !w.spend(n*int(unsafe.Sizeof(item))) {
 		return nil
 	}
-	items := make([]T, n)
+	items := tree.Make[T](n)
 	for i, v := range w.doc.Items(list) {
 		if read(&items[i], v); w.err != nil {
 			return nil

@@ -15,13 +15,14 @@ const (
 type Column[T any] struct {
 	chunks []*[chunkSize]T
 	n      int
+	slab   slab[T]
 }
 
 // Len returns the number of items.
 func (c *Column[T]) Len() int { return c.n }
 
 // At returns item i.
-func (c *Column[T]) At(i int) T { return c.chunks[i>>chunkBits][i&(chunkSize-1)] }
+func (c *Column[T]) At(i int) T { return c.chunks[uint(i)/chunkSize][uint(i)%chunkSize] }
 
 // Set replaces item i.
 func (c *Column[T]) Set(i int, item T) { c.chunks[i>>chunkBits][i&(chunkSize-1)] = item }
@@ -36,6 +37,22 @@ func (c *Column[T]) Add(item T, b *budget.Budget) {
 }
 
 func (c *Column[T]) grow(b *budget.Budget) {
-	b.Spend(int(unsafe.Sizeof(*c.chunks[0])))
-	c.chunks = append(c.chunks, new([chunkSize]T))
+	c.chunks = append(c.chunks, c.slab.chunk(len(c.chunks), b))
+}
+
+// slab is memory that has been taken and not yet cut into chunks.
+type slab[T any] struct{ rest [][chunkSize]T }
+
+// chunk returns one for a holder of so many. The more it has, the more are taken at once.
+func (s *slab[T]) chunk(have int, b *budget.Budget) *[chunkSize]T {
+	if len(s.rest) == 0 {
+		n := min(max(have, 1), 256)
+		if !b.Spend(n * int(unsafe.Sizeof(s.rest[0]))) {
+			n = 1
+		}
+		s.rest = Make[[chunkSize]T](n)
+	}
+	chunk := &s.rest[0]
+	s.rest = s.rest[1:]
+	return chunk
 }

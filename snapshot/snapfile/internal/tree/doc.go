@@ -12,7 +12,9 @@ import (
 type Doc struct {
 	Budget *budget.Budget
 
-	arena  [][]Value
+	arena  []*[chunkSize]Value
+	slab   slab[Value]
+	end    int // of what is used of the arena
 	nodes  Column[run]
 	chains [][]run // of the containers that have more than one run
 	texts  Column[string]
@@ -23,8 +25,7 @@ type Doc struct {
 		keys []Value
 		run  run
 	}
-	short   [256]shortText // the latest, by a cheap hash
-	scratch [Batch + 1]Value
+	short [256]shortText // the latest, by a cheap hash
 }
 
 // Batch is the most items, or pairs, in a run.
@@ -41,7 +42,7 @@ const (
 
 // New returns an empty document whose first strings are names, which must differ.
 func New(b *budget.Budget, names ...string) *Doc {
-	d := &Doc{Budget: b, seed: maphash.MakeSeed(), arena: make([][]Value, 1)}
+	d := &Doc{Budget: b, seed: maphash.MakeSeed()}
 	d.knownTexts.slots, d.knownRuns.slots = make([]slot, 256), make([]slot, 256)
 	for _, name := range names {
 		d.String([]byte(name))
@@ -50,20 +51,23 @@ func New(b *budget.Budget, names ...string) *Doc {
 }
 
 func (d *Doc) words(r run) []Value {
-	at := int(r >> lengthBits)
-	return d.arena[at>>chunkBits][at&(chunkSize-1):][:r&(1<<lengthBits-1)]
+	at := uint(r >> lengthBits)
+	return d.arena[at/chunkSize][at%chunkSize:][:r&(1<<lengthBits-1)]
+}
+
+// room returns the run that n words at the end of the arena would be, and does not take it.
+func (d *Doc) room(n int) run {
+	if d.end+n >= len(d.arena)*chunkSize {
+		d.end = len(d.arena) * chunkSize
+		d.arena = append(d.arena, d.slab.chunk(len(d.arena), d.Budget))
+	}
+	return run(d.end<<lengthBits | n)
 }
 
 func (d *Doc) store(words []Value) run {
-	last := len(d.arena) - 1
-	if len(d.arena[last])+len(words) > chunkSize {
-		d.Budget.Spend(8 * chunkSize)
-		d.arena = append(d.arena, make([]Value, 0, chunkSize))
-		last++
-	}
-	at := last<<chunkBits + len(d.arena[last])
-	d.arena[last] = append(d.arena[last], words...)
-	return run(at<<lengthBits | len(words))
+	r := d.room(len(words))
+	d.end += copy(d.words(r), words)
+	return r
 }
 
 // newRun stores up to a batch of items, or of keys and values in turn.
@@ -74,16 +78,19 @@ func (d *Doc) newRun(k Kind, items []Value) run {
 	if k == List {
 		return d.share(items)
 	}
-	words := d.scratch[:1+len(items)/2]
-	words[0] = Value(d.shape(items))
+	shape := d.shape(items)
+	r := d.room(1 + len(items)/2)
+	words := d.words(r)
+	words[0] = Value(shape)
 	var all Value
 	for i := 1; i < len(words); i++ {
-		words[i] = items[2*i-1]
-		all |= words[i]
+		v := items[2*i-1]
+		words[i], all = v, all|v
 	}
 	// An open container makes a dict one of a kind. So does an address or a time, in one larger than a frame.
 	if all&openFlag != 0 || all>>28 != 0 && len(items) > 6 {
-		return d.store(words)
+		d.end += len(words)
+		return r
 	}
 	return d.share(words)
 }
