@@ -79,19 +79,25 @@ func (d *decoder) run() {
 	stack, n := d.stack[:cap(d.stack)], len(d.stack)
 loop:
 	for pos+lookahead <= len(data) && n < len(stack) {
+		// References are over half of all instructions, and come in runs: a key and its value, or a stack.
+		for memo, known := d.memo.Chunks(), uint64(d.memo.Len()); ; {
+			word := binary.LittleEndian.Uint64(data[pos:])
+			index, length := word>>8&0xff, 2
+			if byte(word) == opLongBinGet {
+				index, length = uint64(uint32(word>>8)), 5
+			} else if byte(word) != opBinGet {
+				break
+			}
+			if index >= known {
+				break loop
+			}
+			stack[n], n, pos = memo[index/tree.ChunkSize][index%tree.ChunkSize], n+1, pos+length
+			if pos+lookahead > len(data) || n == len(stack) {
+				break loop
+			}
+		}
 		code := (*[lookahead]byte)(data[pos:])
 		switch code[0] {
-		case opBinGet:
-			if int(code[1]) >= d.memo.Len() {
-				break loop
-			}
-			stack[n], n, pos = d.memo.At(int(code[1])), n+1, pos+2
-		case opLongBinGet:
-			index := int(binary.LittleEndian.Uint32(code[1:]))
-			if uint(index) >= uint(d.memo.Len()) {
-				break loop
-			}
-			stack[n], n, pos = d.memo.At(index), n+1, pos+5
 		case opBinInt1:
 			stack[n], n, pos = tree.Small(int64(code[1])), n+1, pos+2
 		case opBinInt2:
@@ -107,7 +113,11 @@ loop:
 		case opShortBinUnicode:
 			stack[n], n, pos = doc.String(code[2:][:code[1]]), n+1, pos+2+int(code[1])
 		case opEmptyDict:
-			stack[n], n, pos = doc.Open(tree.Dict), n+1, pos+1
+			v := doc.Open(tree.Dict)
+			if stack[n], n, pos = v, n+1, pos+1; code[1] == opMemoize && code[2] == opMark && len(d.marks) < tree.MaxDepth {
+				d.memo.Add(v, doc.Budget)
+				d.marks, d.floor, pos = append(d.marks, d.floor), n, pos+2
+			}
 		case opEmptyList:
 			stack[n], n, pos = doc.Open(tree.List), n+1, pos+1
 		case opMemoize:

@@ -6,14 +6,12 @@ import (
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
 )
 
-const (
-	chunkBits = 13
-	chunkSize = 1 << chunkBits
-)
+// ChunkSize is how many items are stored together.
+const ChunkSize = 1 << 13
 
 // Column is a list that grows without being copied, so that it leaves no garbage.
 type Column[T any] struct {
-	chunks []*[chunkSize]T
+	chunks []*[ChunkSize]T
 	n      int
 	slab   slab[T]
 }
@@ -22,17 +20,20 @@ type Column[T any] struct {
 func (c *Column[T]) Len() int { return c.n }
 
 // At returns item i.
-func (c *Column[T]) At(i int) T { return c.chunks[uint(i)/chunkSize][uint(i)%chunkSize] }
+func (c *Column[T]) At(i int) T { return c.chunks[uint(i)/ChunkSize][uint(i)%ChunkSize] }
+
+// Chunks returns the items, for a loop that cannot afford At. It is valid until the next Add.
+func (c *Column[T]) Chunks() []*[ChunkSize]T { return c.chunks }
 
 // Set replaces item i.
-func (c *Column[T]) Set(i int, item T) { c.chunks[i>>chunkBits][i&(chunkSize-1)] = item }
+func (c *Column[T]) Set(i int, item T) { c.chunks[uint(i)/ChunkSize][uint(i)%ChunkSize] = item }
 
 // Add appends an item, and charges b for the memory. The caller must heed b.Err before long.
 func (c *Column[T]) Add(item T, b *budget.Budget) {
-	if c.n&(chunkSize-1) == 0 {
+	if c.n&(ChunkSize-1) == 0 {
 		c.grow(b)
 	}
-	c.chunks[c.n>>chunkBits][c.n&(chunkSize-1)] = item
+	c.chunks[len(c.chunks)-1][c.n&(ChunkSize-1)] = item
 	c.n++
 }
 
@@ -41,16 +42,16 @@ func (c *Column[T]) grow(b *budget.Budget) {
 }
 
 // slab is memory that has been taken and not yet cut into chunks.
-type slab[T any] struct{ rest [][chunkSize]T }
+type slab[T any] struct{ rest [][ChunkSize]T }
 
 // chunk returns one for a holder of so many. The more it has, the more are taken at once.
-func (s *slab[T]) chunk(have int, b *budget.Budget) *[chunkSize]T {
+func (s *slab[T]) chunk(have int, b *budget.Budget) *[ChunkSize]T {
 	if len(s.rest) == 0 {
 		n := min(max(have, 1), 256)
 		if !b.Spend(n * int(unsafe.Sizeof(s.rest[0]))) {
 			n = 1
 		}
-		s.rest = Make[[chunkSize]T](n)
+		s.rest = Make[[ChunkSize]T](n)
 	}
 	chunk := &s.rest[0]
 	s.rest = s.rest[1:]

@@ -12,7 +12,7 @@ import (
 type Doc struct {
 	Budget *budget.Budget
 
-	arena  []*[chunkSize]Value
+	arena  []*[ChunkSize]Value
 	slab   slab[Value]
 	end    int // of what is used of the arena
 	nodes  Column[run]
@@ -52,13 +52,13 @@ func New(b *budget.Budget, names ...string) *Doc {
 
 func (d *Doc) words(r run) []Value {
 	at := uint(r >> lengthBits)
-	return d.arena[at/chunkSize][at%chunkSize:][:r&(1<<lengthBits-1)]
+	return d.arena[at/ChunkSize][at%ChunkSize:][:r&(1<<lengthBits-1)]
 }
 
 // room returns the run that n words at the end of the arena would be, and does not take it.
 func (d *Doc) room(n int) run {
-	if d.end+n >= len(d.arena)*chunkSize {
-		d.end = len(d.arena) * chunkSize
+	if d.end+n >= len(d.arena)*ChunkSize {
+		d.end = len(d.arena) * ChunkSize
 		d.arena = append(d.arena, d.slab.chunk(len(d.arena), d.Budget))
 	}
 	return run(d.end<<lengthBits | n)
@@ -114,6 +114,10 @@ func (d *Doc) Open(k Kind) Value {
 // Extend adds items, or keys and values in turn, to an open container.
 func (d *Doc) Extend(v Value, items []Value) {
 	node := int(v.payload())
+	if len(items) <= Batch && d.nodes.At(node) == 0 {
+		d.nodes.Set(node, d.newRun(v.Kind(), items))
+		return
+	}
 	for len(items) > 0 && d.Budget.Err() == nil {
 		n := min(len(items), Batch)
 		r := d.newRun(v.Kind(), items[:n])
