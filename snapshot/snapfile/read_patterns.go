@@ -106,6 +106,9 @@ func (w *walker) quickEvent(e *trace.Event, v tree.Value) (*pattern, bool) {
 	}
 	p := &w.patterns.known[hash*0x9e3779b97f4a7c15>>(64-patternBits)]
 	if p.keys != l.keys || p.filled != filled || !slices.Equal(p.rest, rest) {
+		if w.frozen {
+			return nil, false
+		}
 		p.keys, p.filled, p.rest = l.keys, filled, append(p.rest[:0], rest...)
 		return p, false
 	}

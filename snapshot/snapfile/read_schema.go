@@ -209,21 +209,6 @@ func (w *walker) traces(snap *snapshot.Snapshot, lists tree.Value, dropped []sna
 	snap.IdleDevices = max(w.doc.Len(lists)-devicesInUse(snap), 0)
 }
 
-func (w *walker) events(list tree.Value, ordinal int) []trace.Event {
-	r := &record{walker: w, what: "an event"}
-	var seq uint64
-	return each(w, list, func(e *trace.Event, v tree.Value) {
-		p, done := w.quickEvent(e, v)
-		if e.Device, e.Seq = ordinal, seq+1; !done {
-			r.load(v)
-			if r.event(e); p != nil {
-				p.event = *e
-			}
-		}
-		seq = e.Seq
-	})
-}
-
 func (r *record) event(e *trace.Event) {
 	name := r.text(keyAction, required)
 	if e.Action = trace.ActionNamed(name); name == e.Action.String() {

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"reflect"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -200,6 +201,27 @@ func TestOddEvents(t *testing.T) {
 			assert.Equal(t, snap, mustRead(t, written(t, snap, f)), text)
 		}
 	}
+}
+
+// Most of a long trace is read by several goroutines, which leave what is new to them.
+func TestALongTrace(t *testing.T) {
+	snap := repeated(20_000, trace.Event{Action: trace.Alloc, Device: 1})
+	snap.Traces[0].Device = 1
+	events := snap.Traces[0].Events
+	for i := range events {
+		e := &events[i]
+		e.Addr, e.Size, e.UnixMicro = device.Ptr(i), device.Size(i%9000), int64(i-50)
+		if i%3 == 0 {
+			e.Stack = trace.NewStack(trace.Frame{Line: i / 6000})
+		}
+		if i == 9999 {
+			e.Action, e.Label = trace.OOM, "new"
+		}
+		if i > 12_000 {
+			e.Seq += 7
+		}
+	}
+	assert.True(t, reflect.DeepEqual(snap, mustRead(t, written(t, snap, snapfile.Format{})))) //nolint:testifylint // a diff would take minutes
 }
 
 func TestOddSnapshots(t *testing.T) {

@@ -22,6 +22,8 @@ type walker struct {
 	stacks   stackSet
 	extras   extraSet
 	patterns patterns
+	// frozen marks a copy that may only call quickEvent, and then changes nothing that it shares.
+	frozen bool
 }
 
 // entryCost is about what an entry of a map takes, beside what it points to.
