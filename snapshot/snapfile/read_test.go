@@ -212,7 +212,7 @@ func TestALongTrace(t *testing.T) {
 		e := &events[i]
 		e.Addr, e.Size, e.UnixMicro = device.Ptr(i), device.Size(i%9000), int64(i-50)
 		if i%3 == 0 {
-			e.Stack = trace.NewStack(trace.Frame{Line: i / 6000})
+			e.Stack = trace.NewStack(trace.Frame{Line: i / 6000 % 2})
 		}
 		if i == 9999 {
 			e.Action, e.Label = trace.OOM, "new"
