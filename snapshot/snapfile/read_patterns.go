@@ -99,7 +99,7 @@ func (w *walker) quickEvent(e *trace.Event, v tree.Value) (*pattern, bool) {
 		}
 	}
 	rest := w.patterns.rest[:0]
-	var hash uint64
+	hash := filled
 	for left := (1<<(len(values)&63) - 1) &^ filled; left != 0; left &= left - 1 {
 		v := w.doc.Contents(values[bits.TrailingZeros64(left)])
 		rest, hash = append(rest, v), 31*hash+uint64(v)
