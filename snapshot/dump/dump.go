@@ -40,7 +40,8 @@ func WithFormat(f snapfile.Format) Option { return func(c *config) { c.Format = 
 
 // WithNotify has f called after each attempt to write a file, with the error if it failed.
 // It runs on a goroutine of its own, with no lock held, and calls can overlap. An allocation
-// that failed waits for it as it does for the file. Attempts are also logged.
+// that failed waits for it as it does for the file. A panic in it ends the program.
+// Attempts are also logged.
 func WithNotify(f func(path string, err error)) Option { return func(c *config) { c.Notify = f } }
 
 func configOf(options []Option) autodump.Config {

@@ -14,6 +14,7 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/snapshot/dump"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
@@ -106,4 +107,32 @@ func TestManyFailAtOnceAmongOthersThatAllocate(t *testing.T) {
 		require.NoError(t, err)
 		assert.True(t, slices.ContainsFunc(snap.Traces[0].Events, func(e trace.Event) bool { return e.Action == trace.OOM }))
 	}
+}
+
+// stuck is a target that never returns from Register until it is closed.
+type stuck chan struct{}
+
+func (s stuck) Register(alloc.Segment) (hooks.Handle, error) { <-s; return 1, nil }
+func (stuck) Deregister(hooks.Handle) error                  { return nil }
+
+func TestADumpDuringACaptureWithATargetStuck(t *testing.T) {
+	mem, _ := open(t)
+	target := make(stuck)
+	defer close(target)
+	_, err := mem.Hooks.Attach("stuck", target)
+	require.NoError(t, err)
+	stop, err := dump.OnOOM(mem, dump.WithDir(t.TempDir()))
+	require.NoError(t, err)
+	defer stop()
+	s, err := mem.NewStream()
+	require.NoError(t, err)
+	_, err = mem.Capture(s, nil, func(*alloc.Graph) error {
+		_, err := mem.Alloc(device.GiB, s)
+		return err
+	})
+	var oom *alloc.OOMError
+	require.ErrorAs(t, err, &oom)
+	snap, err := snapfile.ReadFile(oom.Dump)
+	require.NoError(t, err)
+	assert.Equal(t, []string{"card"}, snap.Segments[0].Registered)
 }
