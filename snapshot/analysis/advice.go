@@ -60,7 +60,7 @@ func (q *inquiry) advise() {
 		q.adviseToFit()
 	case q.request != nil && q.Limit > q.bounds.high && q.bounds.high > 0:
 		q.Advice = append(q.Advice, Advice{Message: fmt.Sprintf("With a limit of %v, the recorded settings get past this request.", q.Limit), Replayed: true})
-	case q.request != nil && known && q.Limit > 0:
+	case q.request != nil && known && q.Limit > 0 && len(q.Findings) > 0:
 		q.note("the replay with the recorded settings does not fail, so the replays cannot show that other settings would have helped")
 		q.adviseToNeedLess(recorded)
 	case known && q.request == nil && (len(q.Findings) > 0 || !q.midRun()): // earlier work may have needed the cache
@@ -144,7 +144,7 @@ func (q *inquiry) adviseToNeedLess(recorded Trial) {
 		}
 		return t.Needs
 	})
-	if ok && len(q.Findings) > 0 && best.Needs < recorded.Needs-recorded.Needs/partAlike {
+	if ok && best.Needs < recorded.Needs-recorded.Needs/partAlike {
 		q.offer(best, false, "needs %v less than the recorded settings in the replay.", recorded.Needs-best.Needs)
 	}
 }

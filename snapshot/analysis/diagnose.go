@@ -51,6 +51,9 @@ func (q *inquiry) diagnose() {
 		q.Allocated = s.allocated
 	}
 	if q.wouldBeServed(s) {
+		if q.LimitBelow > 0 { // it was inferred from the failure
+			q.Limit, q.LimitBelow, q.LimitBasis = 0, 0, ""
+		}
 		return
 	}
 	wastes := []Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}

@@ -89,12 +89,12 @@ func TestExplainOnPyTorchsRecordings(t *testing.T) {
 		{"pinned-device", 0, causes{analysis.Pinned}, 1480, "Other settings would have fitted"},
 		{"stranded", 0, causes{analysis.Stranded}, 1480, "cache stranded on streams"},
 		{"pending", 0, causes{analysis.PendingFrees}, 1400, "lost to pending frees"},
-		{"private", 0, causes{analysis.PrivatePools}, 1201, "No setting that was tried would have fitted under 1.18 GiB, the least"},
+		{"private", 0, causes{analysis.PrivatePools}, 1201, "No setting of PyTorch's that was tried would have fitted under 1.18 GiB, the least"},
 		{"one-pass", 0, causes{analysis.Full}, 4015, "really full"},
 		{"varlen-expandable", 0, causes{analysis.Full}, 5302, "really full"},
 		{"varlen-capped", 0, causes{analysis.Full, analysis.Pinned}, 5302, "If it was under 6.15 GiB, memory was really full; if not, 367.38 MiB was lost to pinned segments. Other settings may have fitted."},
 		{"varlen-capped", 6552 * device.MiB, causes{analysis.Pinned}, 367, "Other settings would have fitted under a limit of 6.40 GiB."},
-		{"varlen-capped", 6000 * device.MiB, causes{analysis.Full}, 5302, "No setting that was tried would have fitted"},
+		{"varlen-capped", 6000 * device.MiB, causes{analysis.Full}, 5302, "No setting of PyTorch's that was tried would have fitted"},
 		{"growing-expandable", 4216 * device.MiB, causes{analysis.Growth, analysis.Full}, 0, "grows from step to step"},
 		{"leak", 0, causes{analysis.Growth}, 0, "No request failed, but live memory grows"},
 		{"healthy", 0, nil, 0, "Nothing is wrong"},
@@ -212,8 +212,10 @@ func TestTheEndOfAStepDoesNotShowThatTheCacheIsIdle(t *testing.T) {
 }
 
 func TestFreePagesOfExpandableSegmentsAreNotPinned(t *testing.T) {
-	e := explainUnder(t, cut(recording(t, "varlen-expandable"), 100), 0)
-	assert.Equal(t, []analysis.Cause{analysis.Full}, causesOf(e))
+	e := explainUnder(t, recording(t, "growing-expandable"), 0)
+	require.Equal(t, analysis.Pinned, e.Findings[0].Cause)
+	assert.Empty(t, e.Findings[0].Blocks)
+
 	snap := recording(t, "varlen-expandable") // it was taken after the error had freed nearly everything
 	snap.Traces = nil
 	e = explainUnder(t, snap, 0)
@@ -236,6 +238,7 @@ func TestARequestThatCannotHaveFailedIsBlamedOnNothing(t *testing.T) {
 		assert.Contains(t, e.Summary, "would not fail in the state that the file shows", c)
 		assert.Empty(t, e.Findings, c)
 		assert.Empty(t, e.Advice, c)
+		assert.Equal(t, c.limit, e.Limit)
 	}
 }
 

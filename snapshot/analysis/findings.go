@@ -86,12 +86,12 @@ func oneOrMore(n int, one, more string) string {
 }
 
 // pinning names the live blocks that are no more than three times the free space
-// in their segments, from the segments with the most of it.
+// in their segments, from the segments with the most of it. No one block holds an expandable segment.
 func pinning(shares []share) (named []Culprit) {
 	for _, seg := range slices.SortedStableFunc(slices.Values(shares), func(x, y share) int { return cmp.Compare(y.free, x.free) }) {
 		most := min(len(named)+mostPerSegment, mostCulprits)
 		for _, b := range seg.Blocks {
-			if b.State == snapshot.Allocated && b.Size/3 <= seg.free && len(named) < most {
+			if b.State == snapshot.Allocated && !seg.Expandable && b.Size/3 <= seg.free && len(named) < most {
 				named = append(named, Culprit{b.Addr, b.Size, seg.Addr, seg.Size, siteAndCaller(b.Stack, b.Label)})
 			}
 		}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/segalloc/segalloc/snapshot"
 )
 
 // title returns a cause in words.
@@ -75,6 +77,9 @@ func (q *inquiry) whatFits() string {
 		return "Other settings may have fitted."
 	case q.LimitBelow > 0:
 		under = fmt.Sprintf(" under %v, the least that the limit can have been", q.Limit)
+	}
+	if q.from(snapshot.PyTorch) { // segalloc's may have
+		return "No setting of PyTorch's that was tried would have fitted" + under + "."
 	}
 	return "No setting that was tried would have fitted" + under + "."
 }
