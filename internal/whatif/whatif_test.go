@@ -1,6 +1,7 @@
 package whatif
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -60,11 +61,27 @@ func TestTheModelOfExpandableSegmentsReservesWhatPyTorchDid(t *testing.T) {
 func TestAReplayAsRecordedEndsAsRecorded(t *testing.T) {
 	for name, setup := range map[string]Setup{"expandable.pickle": stitched, "graph-pool.pickle": plain, "gpt2-stacks.pickle.gz": plain} {
 		l, s := load(t, "snapshot/snapfile/testdata/"+name)
-		var peak device.Size
-		for _, reserved := range l.Reserved {
-			peak = max(peak, reserved)
+		assert.Equal(t, Outcome{true, slices.Max(l.Reserved)}, run(t, s, setup, Limit{}), name)
+	}
+}
+
+func TestAResumedReplayReservesWhatTheRecordingDid(t *testing.T) {
+	recorded := plain
+	recorded.Recorded = true
+	for _, path := range []string{"snapshot/snapfile/testdata/gpt2-stacks.pickle.gz", "bench/traces/moe-train.pickle.gz"} {
+		snap, err := snapfile.ReadFile("../../" + path)
+		require.NoError(t, err)
+		events := snap.Traces[0].Events
+		for _, cut := range []int{len(events) / 20, len(events) / 5, len(events) / 2, len(events) - 1} {
+			snap.Traces[0].Events = events[cut:]
+			l := timeline.New(snap, 0)
+			s, err := NewScript(l, Plan{End: l.Now(), Resume: true})
+			require.NoError(t, err)
+			assert.Equal(t, Outcome{true, slices.Max(l.Reserved)}, run(t, s, recorded, Limit{}), "%s from %d", path, cut)
+			if cut == len(events)-1 {
+				assert.Less(t, run(t, s, plain, Limit{}).PeakReserved, slices.Max(l.Reserved), "another setup has no use for the idle segments")
+			}
 		}
-		assert.Equal(t, Outcome{true, peak}, run(t, s, setup, Limit{}), name)
 	}
 }
 

@@ -74,7 +74,7 @@ func (q *inquiry) diagnose() {
 	slices.SortStableFunc(wastes, func(x, y Finding) int { return cmp.Compare(y.Bytes, x.Bytes) })
 	for i, f := range wastes {
 		main := i == 0 && q.request != nil && (!full || q.mayNotBeFull(s))
-		if f.Bytes > 0 && (main || f.Bytes >= least) {
+		if f.Bytes > 0 && (main || f.Bytes >= least || f.Cause == Outside && f.Bytes >= q.shortfall(s)) {
 			q.Findings = append(q.Findings, f)
 		}
 	}
@@ -106,7 +106,7 @@ func (q *inquiry) placeFull(s *survey, full bool) {
 		}
 	case !full:
 		return
-	case len(q.Findings) > 0 && q.Findings[0].Cause == Outside && q.Findings[0].Bytes >= q.shortfall(s):
+	case len(q.Findings) > 0 && q.Findings[0].Cause == Outside && q.Findings[0].Bytes >= max(q.shortfall(s), worthNaming(s.reserved)):
 		at = 1
 	case q.mayNotBeFull(s) && 2*(s.allocated+q.request.Size) < q.bounds.low+q.bounds.high:
 		at = min(1, len(q.Findings)) // most of the limits that it may have had leave room

@@ -59,6 +59,12 @@ func (p *program) fail(mib device.Size) {
 	require.ErrorIs(p.t, err, alloc.ErrOutOfMemory)
 }
 
+// lose has another process take memory.
+func (p *program) lose(mib device.Size) {
+	_, err := p.dev.Map(mib * device.MiB)
+	require.NoError(p.t, err)
+}
+
 func (p *program) explain() *analysis.Explanation { return explainUnder(p.t, p.Snapshot(), 0) }
 
 // pin leaves a 30 MiB block in a segment of 1,200 MiB, under torch.
@@ -136,17 +142,48 @@ func TestExplainOnOurOwnSnapshots(t *testing.T) {
 			require.ErrorIs(p.t, err, alloc.ErrOutOfMemory)
 		}, causes{analysis.Full}, "Live blocks hold 80 MiB, and with the request would pass the limit by 20 MiB"},
 		{"another process", nil, func(p *program) {
-			_, err := p.dev.Map(1500 * device.MiB)
-			require.NoError(p.t, err)
+			p.lose(1500)
 			p.take(200, nil)
 			p.fail(600)
 		}, causes{analysis.Outside, analysis.Full}, "1.46 GiB of the device's 2 GiB is in use outside"},
-		{"what any process takes", nil, func(p *program) {
-			_, err := p.dev.Map(200 * device.MiB)
-			require.NoError(p.t, err)
-			p.take(1840, nil)
-			p.fail(20)
-		}, causes{analysis.Full}, "really full"},
+		{"what any process takes", torch, func(p *program) {
+			p.lose(250)
+			p.give(p.take(200, nil))
+			p.take(30, nil)
+			p.take(1500, nil)
+			p.fail(180)
+		}, causes{analysis.Pinned}, ""},
+		{"a small process that made the difference", nil, func(p *program) { p.lose(500); p.take(1500, nil); p.fail(100) },
+			causes{analysis.Full, analysis.Outside}, "That is 244 MiB more than a process needs"},
+		{"another process, and a limit", alloc.WithLimit(500 * device.MiB), func(p *program) { p.lose(1000); p.take(400, nil); p.fail(200) },
+			causes{analysis.Full}, ""},
+		{"a cache too small to have helped", torch, func(p *program) {
+			require.NoError(p.t, p.SetLimit(110*device.MiB))
+			p.take(100, nil)
+			p.fail(2)
+		}, causes{analysis.Full}, "leave only 8 MiB"},
+		{"a lesser cause", torch, func(p *program) {
+			p.pin(nil)
+			side := p.stream()
+			p.give(p.take(400, side))
+			p.take(30, side)
+			p.fail(1300)
+		}, causes{analysis.Pinned, analysis.Stranded}, ""},
+		{"a pending free that holds a larger segment", torch, func(p *program) {
+			p.give(p.take(1200, nil))
+			side, b := p.stream(), p.take(30, nil)
+			p.t.Cleanup(side.Raw().(*sim.Stream).Hold())
+			require.NoError(p.t, p.RecordStream(b, side))
+			p.give(b)
+			p.fail(1300)
+		}, causes{analysis.PendingFrees}, "1.17 GiB is held up by 1 block"},
+		{"idle, but little", torch, func(p *program) {
+			for _, mib := range []device.Size{20, 30, 40} {
+				p.give(p.take(mib, nil))
+			}
+		}, nil, "Nothing is wrong"},
+		{"a third idle", torch, func(p *program) { p.give(p.take(300, nil)); p.take(600, nil) },
+			causes{analysis.Idle}, "300 MiB sat in idle segments. Other settings would reserve less."},
 		{"a limit that was lowered afterwards", nil, func(p *program) {
 			p.give(p.take(1000, nil))
 			require.NoError(p.t, p.EmptyCache())

@@ -167,6 +167,24 @@ func TestExplainInfersTheLimit(t *testing.T) {
 	assert.Equal(t, "PYTORCH_CUDA_ALLOC_CONF=per_process_memory_fraction:0.014,expandable_segments:True", e.Advice[0].Setting)
 }
 
+func TestExplainOffersNoSettingToADeviceThatWasSurelyFull(t *testing.T) {
+	e := explainUnder(t, recording(t, "one-pass"), 0)
+	require.NotZero(t, e.Trials[1].Needs, "it fits at the very top of the range")
+	assert.Empty(t, settingsOf(e, true))
+}
+
+func TestExplainSaysThatPyTorchDidNotLookAgain(t *testing.T) {
+	assert.Contains(t, unwrapped(explainUnder(t, recording(t, "pending"), 0)), "did not search its cache again")
+}
+
+func TestAFailureDuringACaptureIsInTheGraphsPool(t *testing.T) {
+	snap := recording(t, "private")
+	events := snap.Traces[0].Events
+	private := snap.Segments[slices.IndexFunc(snap.Segments, func(s snapshot.Segment) bool { return s.Private() })]
+	events[slices.IndexFunc(events, func(e trace.Event) bool { return e.Action == trace.OOM })].Stream = private.Stream
+	assert.NotContains(t, causesOf(explainUnder(t, snap, 0)), analysis.PrivatePools)
+}
+
 func TestExplainWithMoreMemory(t *testing.T) {
 	e := explainUnder(t, recording(t, "oom.pickle"), 3*device.GiB)
 	assert.Equal(t, []analysis.Cause{analysis.Pinned}, causesOf(e), "the cause is that of the failure that happened")
