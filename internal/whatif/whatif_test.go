@@ -85,6 +85,22 @@ func TestAResumedReplayReservesWhatTheRecordingDid(t *testing.T) {
 	}
 }
 
+func TestAResumedReplayKeepsWhatWasTooLittleToSplitOff(t *testing.T) {
+	const mib = device.MiB
+	seg := snapshot.Segment{Addr: 1 << 30, Size: 20 * mib}
+	next := seg.Addr
+	for i, size := range []device.Size{5 * mib, mib / 2, 5 * mib, 19 * mib / 2} {
+		seg.Blocks = append(seg.Blocks, snapshot.Block{Addr: next, Size: size, Requested: size, State: []snapshot.State{snapshot.Allocated, snapshot.Inactive}[i%2]})
+		next = next.Add(size)
+	}
+	l := timeline.New(&snapshot.Snapshot{Segments: []snapshot.Segment{seg}}, 0)
+	for request, fits := range map[device.Size]bool{19 * mib / 2: true, 10 * mib: false} {
+		s, err := NewScript(l, Plan{End: l.Now(), Resume: true, Request: &Request{Size: request}})
+		require.NoError(t, err)
+		assert.Equal(t, fits, run(t, s, plain, Limit{Bytes: seg.Size}).Fits)
+	}
+}
+
 func TestLeast(t *testing.T) {
 	_, s := load(t, "snapshot/snapfile/testdata/gpt2-stacks.pickle.gz")
 	least, err := s.Least(t.Context(), stitched, Limit{10 * device.GiB, true})
