@@ -221,7 +221,7 @@ func TestALongTrace(t *testing.T) {
 			e.Seq += 7
 		}
 	}
-	assert.True(t, reflect.DeepEqual(snap, mustRead(t, written(t, snap, snapfile.Format{})))) //nolint:testifylint // a diff would take minutes
+	assert.True(t, reflect.DeepEqual(snap, mustRead(t, written(t, snap, snapfile.Format{})))) // a diff would take minutes
 }
 
 func TestOddSnapshots(t *testing.T) {
