@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 const ncclUsage = "the NCCL library to load (default: $SEGALLOC_NCCL, or else libnccl.so.2)"
@@ -25,13 +24,14 @@ func (f checkedFlag) Set(text string) error { return f.set(text) }
 func (f checkedFlag) Type() string          { return f.kind }
 func (checkedFlag) String() string          { return "" }
 
-// deviceFlag adds --device, the ordinal of one of a file's devices. Without it, *ordinal is analysis.AnyDevice.
-func deviceFlag(cmd *cobra.Command, ordinal *int, usage string) {
-	*ordinal = analysis.AnyDevice
-	cmd.Flags().Var(checkedFlag{"int", func(text string) (err error) {
-		if *ordinal, err = strconv.Atoi(text); err != nil || *ordinal < 0 {
+// deviceFlag adds --device, the ordinal of one of a file's devices. Without it, *ordinal stays nil.
+func deviceFlag(cmd *cobra.Command, ordinal **int, usage string) {
+	cmd.Flags().Var(checkedFlag{"int", func(text string) error {
+		n, err := strconv.Atoi(text)
+		if err != nil || n < 0 {
 			return errors.New("devices are numbered from 0")
 		}
+		*ordinal = &n
 		return nil
 	}}, "device", usage)
 }

@@ -25,10 +25,10 @@ type blockFollower struct {
 
 func (t *Timeline) followBlocks() {
 	f := blockFollower{Timeline: t, at: map[device.Ptr]int{}}
-	t.requests, t.completions = has(t.Events, trace.FreeRequested), has(t.Events, trace.FreeCompleted)
+	t.requests, t.completions = t.Counts[trace.FreeRequested] > 0, t.Counts[trace.FreeCompleted] > 0
 	// Frees that are all still pending look like a trace without completions, but the snapshot has them.
 	f.completions = f.completions || slices.ContainsFunc(t.final, func(s snapshot.Segment) bool { return s.Bytes(snapshot.PendingFree) > 0 })
-	t.Blocks = make([]Block, 0, len(t.Events)/3)
+	t.Blocks = make([]Block, 0, t.Counts[trace.Alloc]*9/8) // and some that were there before
 	for i := range t.Events {
 		if e := &t.Events[i]; e.Addr != 0 {
 			f.follow(e, Moment(i+1))
@@ -112,7 +112,7 @@ func (f *blockFollower) reconcile() {
 	var used footprint
 	late, unseen := 0, 0
 	// A pending block with no free in the trace was freed before it began, if it would show one; else after its last allocation at the latest.
-	shown, lastAlloc := f.requests || !has(f.Events, trace.FreeCompleted), Moment(0)
+	shown, lastAlloc := f.requests || f.Counts[trace.FreeCompleted] == 0, Moment(0)
 	for i := range f.Blocks {
 		lastAlloc = max(lastAlloc, f.Blocks[i].From)
 	}

@@ -48,10 +48,10 @@ func (t *Timeline) firstSegments() extent.Map[*snapshot.Segment] {
 			put(&t.final[i])
 		}
 	}
-	for i := range slices.Backward(t.Events) {
+	for _, i := range slices.Backward(t.remaps) {
 		if e := &t.Events[i]; Maps(e) {
 			mapped.Cut(e.Addr, e.Size)
-		} else if Unmaps(e) {
+		} else {
 			put(t.segmentOf(e))
 		}
 	}
@@ -69,12 +69,9 @@ func (t *Timeline) followSegments() {
 	for e := range t.firstSegments().All() {
 		f.begin(*e.Value, e.Start, e.Size, 0)
 	}
-	for i := range t.Events {
+	for _, i := range t.remaps {
 		e, m := &t.Events[i], Moment(i+1)
-		if Maps(e) || Unmaps(e) {
-			f.end(e.Addr, e.Size, m)
-		}
-		if Maps(e) {
+		if f.end(e.Addr, e.Size, m); Maps(e) {
 			f.begin(*t.segmentOf(e), e.Addr, e.Size, m)
 		}
 	}

@@ -8,6 +8,7 @@ package timeline
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
@@ -32,12 +33,15 @@ type Timeline struct {
 	Allocated, Active, Reserved []device.Size
 	// Peak is the first moment with the most allocated bytes.
 	Peak Moment
+	// Counts is the number of events of each action.
+	Counts [math.MaxUint8 + 1]int
 	// Failures lists the indices of the oom events. Event i saw the state of moment i.
 	Failures []int
 	// Notes says where the recording is incomplete, in clauses without a full stop.
 	Notes []string
 
-	final []snapshot.Segment
+	final  []snapshot.Segment
+	remaps []int // the indices of the events that map or unmap
 	// A trace recorded with skip_actions may lack either kind of free.
 	requests, completions bool
 }
@@ -106,17 +110,24 @@ func Devices(snap *snapshot.Snapshot) []int {
 	return slices.Compact(all)
 }
 
-// Main returns the device that most wants looking at: the one that failed, or else
-// the one with the most events, or else with the most memory. With no devices it is 0.
-func Main(snap *snapshot.Snapshot) int {
+// Choose returns the device that is asked for. If none is, it returns the one that most wants looking at:
+// the one that failed, or else that with the most events, or else with the most memory. With no devices it is 0.
+func Choose(snap *snapshot.Snapshot, asked *int) int {
+	if asked != nil {
+		return *asked
+	}
 	type weight struct {
 		failed, events int
 		reserved       device.Size
 	}
+	devices := Devices(snap)
+	if len(devices) <= 1 {
+		return append(devices, 0)[0]
+	}
 	weights := map[int]weight{}
 	for _, t := range snap.Traces {
 		w := weight{events: len(t.Events)}
-		if has(t.Events, trace.OOM) {
+		if slices.ContainsFunc(t.Events, func(e trace.Event) bool { return e.Action == trace.OOM }) {
 			w.failed = 1
 		}
 		weights[t.Device] = w
@@ -125,10 +136,6 @@ func Main(snap *snapshot.Snapshot) int {
 		w := weights[snap.Segments[i].Device]
 		w.reserved += snap.Segments[i].Size
 		weights[snap.Segments[i].Device] = w
-	}
-	devices := Devices(snap)
-	if len(devices) == 0 {
-		return 0
 	}
 	return slices.MaxFunc(devices, func(a, b int) int {
 		x, y := weights[a], weights[b]
@@ -152,16 +159,24 @@ func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 	if t.Dropped > 0 {
 		t.note("the %d events before the trace were dropped", t.Dropped)
 	}
+	t.index()
 	t.followBlocks()
 	t.followSegments()
 	t.findPools()
 	t.sum()
+	return t
+}
+
+// index spares the other steps a pass over the events.
+func (t *Timeline) index() {
 	for i := range t.Events {
-		if t.Events[i].Action == trace.OOM {
+		e := &t.Events[i]
+		if t.Counts[e.Action]++; e.Action == trace.OOM {
 			t.Failures = append(t.Failures, i)
+		} else if Maps(e) || Unmaps(e) {
+			t.remaps = append(t.remaps, i)
 		}
 	}
-	return t
 }
 
 // AttemptBefore returns the moment at which the allocator began on the request that failed at m:
@@ -191,21 +206,12 @@ func (t *Timeline) waited(i int) bool {
 
 // HasTrace reports whether any allocation or free was recorded.
 func (t *Timeline) HasTrace() bool {
-	return has(t.Events, trace.Alloc, trace.FreeRequested, trace.FreeCompleted)
+	return t.Counts[trace.Alloc]+t.Counts[trace.FreeRequested]+t.Counts[trace.FreeCompleted] > 0
 }
 
 // HasStacks reports whether any block has a stack.
 func (t *Timeline) HasStacks() bool {
 	return slices.ContainsFunc(t.Blocks, func(b Block) bool { return b.Stack != nil })
-}
-
-func has(events []trace.Event, actions ...trace.Action) bool {
-	for i := range events {
-		if slices.Contains(actions, events[i].Action) {
-			return true
-		}
-	}
-	return false
 }
 
 func (t *Timeline) note(format string, args ...any) {

@@ -14,8 +14,8 @@ import (
 
 // DiffOptions are the choices for [Diff].
 type DiffOptions struct {
-	// Device is an ordinal that both snapshots have, or AnyDevice for all devices together.
-	Device int
+	// Device is an ordinal that both snapshots have, or nil for all devices together.
+	Device *int
 	By     Grouping // ByStack if empty
 	// N is the most groups to list that grew, and the most that shrank; or 0 for all.
 	N int
@@ -119,7 +119,7 @@ type diffSide struct {
 	blocks []*timeline.Block
 }
 
-func newDiffSide(snap *snapshot.Snapshot, ordinal int, name string) (*diffSide, error) {
+func newDiffSide(snap *snapshot.Snapshot, ordinal *int, name string) (*diffSide, error) {
 	if err := checkDevice(snap, ordinal); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}

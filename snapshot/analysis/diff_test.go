@@ -53,7 +53,7 @@ func TestDiffMatchesStacksOfDifferentProcesses(t *testing.T) {
 		snap.Segments[0].Device = n
 		return snap
 	}
-	all := analysis.DiffOptions{Device: analysis.AnyDevice}
+	all := analysis.DiffOptions{}
 	d, err := analysis.Diff(run(1, "at::_ops::mm::call()"), run(2, "at::_ops::mm::call()"), all)
 	require.NoError(t, err)
 	assert.Contains(t, d.String(), "Nothing that is allocated grew or shrank.")
@@ -62,7 +62,7 @@ func TestDiffMatchesStacksOfDifferentProcesses(t *testing.T) {
 	assert.Len(t, d.Grew, 1)
 	assert.Len(t, d.Shrank, 1)
 
-	_, err = analysis.Diff(run(1, ""), run(2, ""), analysis.DiffOptions{Device: 1})
+	_, err = analysis.Diff(run(1, ""), run(2, ""), analysis.DiffOptions{Device: new(1)})
 	assert.ErrorIs(t, err, analysis.ErrLacks)
 	assert.ErrorContains(t, err, "the second snapshot")
 }
@@ -90,7 +90,7 @@ func ExampleDiff() {
 	if err != nil {
 		panic(err)
 	}
-	d, err := analysis.Diff(before, after, analysis.DiffOptions{Device: analysis.AnyDevice, By: analysis.BySite})
+	d, err := analysis.Diff(before, after, analysis.DiffOptions{By: analysis.BySite})
 	if err != nil {
 		panic(err)
 	}

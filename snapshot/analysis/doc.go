@@ -7,8 +7,5 @@ package analysis
 
 import "errors"
 
-// AnyDevice leaves the choice of device to the report.
-const AnyDevice = -1
-
 // ErrLacks means that a snapshot does not hold what a report needs. The error says how to record it.
 var ErrLacks = errors.New("the snapshot lacks what is needed")

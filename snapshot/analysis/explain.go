@@ -16,8 +16,8 @@ import (
 
 // ExplainOptions are the choices for [Explain].
 type ExplainOptions struct {
-	// Device is an ordinal, or AnyDevice for the one that failed, or else the busiest.
-	Device int
+	// Device is an ordinal, or nil for the one that failed, or else the busiest.
+	Device *int
 	// Limit is the most that may be reserved. If it is 0, it is inferred from the snapshot.
 	Limit device.Size
 	// Request, if not 0, is the size of a request that failed just after the snapshot's
@@ -55,11 +55,9 @@ func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*E
 	if ctx == nil || min(o.Limit, o.Request) < 0 || max(o.Limit, o.Request) > mostBytes {
 		return nil, fmt.Errorf("%w: no context, or a limit or request that no device has", device.ErrInvalid)
 	}
-	if o.Device == AnyDevice {
-		o.Device = timeline.Main(snap)
-	}
-	q := &inquiry{Explanation: &Explanation{Device: o.Device, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
-	q.t = timeline.New(snap, o.Device)
+	ordinal := timeline.Choose(snap, o.Device)
+	q := &inquiry{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
+	q.t = timeline.New(snap, ordinal)
 	q.readSettings()
 	q.findFailure(o.Request)
 	q.Moment, q.Reserved, q.Allocated = int(q.at), q.t.Reserved[q.at], q.t.Allocated[q.at]

@@ -61,7 +61,7 @@ func oddSnapshot(r *rand.Rand) (*snapshot.Snapshot, analysis.ExplainOptions) {
 		}
 	}
 	snap.Traces = []snapshot.Trace{{Events: events}}
-	return snap, analysis.ExplainOptions{Device: analysis.AnyDevice, Limit: anyOf(r, 0, size(), device.GiB), Request: anyOf(r, 0, 0, size())}
+	return snap, analysis.ExplainOptions{Limit: anyOf(r, 0, size(), device.GiB), Request: anyOf(r, 0, 0, size())}
 }
 
 var nonsense = regexp.MustCompile(`[ (]-\d|%!|\b0 (live |other |private )?(segment|block|stream|pool)s|limit of 0 B`)

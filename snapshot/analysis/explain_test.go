@@ -33,7 +33,7 @@ func recording(t testing.TB, name string) *snapshot.Snapshot {
 
 func explainUnder(t testing.TB, snap *snapshot.Snapshot, limit device.Size) *analysis.Explanation {
 	t.Helper()
-	e, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Device: analysis.AnyDevice, Limit: limit})
+	e, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Limit: limit})
 	require.NoError(t, err)
 	return e
 }
@@ -356,7 +356,7 @@ func TestExplainChoosesTheDeviceThatFailed(t *testing.T) {
 	}
 	snap.Traces = append(snap.Traces, snapshot.Trace{Device: 3, Events: failed.Traces[0].Events})
 	assert.Equal(t, 3, explainUnder(t, snap, 0).Device)
-	e, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Device: 0})
+	e, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Device: new(0)})
 	require.NoError(t, err)
 	assert.True(t, e.Sound())
 }
@@ -375,7 +375,7 @@ func TestExplainRefusesBadInput(t *testing.T) {
 		{nil, snap, analysis.ExplainOptions{}, device.ErrInvalid},
 		{t.Context(), snap, analysis.ExplainOptions{Limit: -1}, device.ErrInvalid},
 		{t.Context(), snap, analysis.ExplainOptions{Request: 1 << 62}, device.ErrInvalid},
-		{t.Context(), snap, analysis.ExplainOptions{Device: 1}, analysis.ErrLacks},
+		{t.Context(), snap, analysis.ExplainOptions{Device: new(1)}, analysis.ErrLacks},
 		{cancelled, snap, analysis.ExplainOptions{}, context.Canceled},
 	} {
 		_, err := analysis.Explain(c.ctx, c.snap, c.options)
@@ -392,7 +392,7 @@ func ExampleExplain() {
 	if err != nil {
 		panic(err)
 	}
-	e, err := analysis.Explain(context.Background(), snap, analysis.ExplainOptions{Device: analysis.AnyDevice})
+	e, err := analysis.Explain(context.Background(), snap, analysis.ExplainOptions{})
 	if err != nil {
 		panic(err)
 	}

@@ -37,22 +37,22 @@ func howToRecord(snap *snapshot.Snapshot, what lack) string {
 	return `to record a trace, call torch.cuda.memory._record_memory_history(enabled="all") before the program allocates`
 }
 
-// checkDevice refuses a nil snapshot, and an ordinal that is neither AnyDevice nor one of the snapshot's.
-func checkDevice(snap *snapshot.Snapshot, ordinal int) error {
+// checkDevice refuses a nil snapshot, and an ordinal that is given and is not one of the snapshot's.
+func checkDevice(snap *snapshot.Snapshot, ordinal *int) error {
 	if snap == nil {
 		return fmt.Errorf("%w: the snapshot is nil", device.ErrInvalid)
 	}
-	if ordinal == AnyDevice {
+	if ordinal == nil {
 		return nil
 	}
 	have := timeline.Devices(snap)
-	if slices.Contains(have, ordinal) {
+	if slices.Contains(have, *ordinal) {
 		return nil
 	}
 	if len(have) == 0 {
-		return fmt.Errorf("%w: it has nothing of device %d, or of any other", ErrLacks, ordinal)
+		return fmt.Errorf("%w: it has nothing of device %d, or of any other", ErrLacks, *ordinal)
 	}
-	return fmt.Errorf("%w: it has nothing of device %d, only of %s", ErrLacks, ordinal, deviceList(have))
+	return fmt.Errorf("%w: it has nothing of device %d, only of %s", ErrLacks, *ordinal, deviceList(have))
 }
 
 // deviceList returns "device 0" or "devices 0, 1".

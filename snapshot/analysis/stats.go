@@ -15,8 +15,8 @@ import (
 
 // StatsOptions are the choices for [Stats].
 type StatsOptions struct {
-	// Device is an ordinal, or AnyDevice for all of them.
-	Device int
+	// Device is an ordinal, or nil for all of them.
+	Device *int
 }
 
 // Summary is how much memory a snapshot has, and where. Its totals are those of its Devices.
@@ -135,7 +135,7 @@ func Stats(snap *snapshot.Snapshot, o StatsOptions) (*Summary, error) {
 }
 
 func summarizeDevice(snap *snapshot.Snapshot, t *timeline.Timeline) DeviceSummary {
-	d := DeviceSummary{Device: t.Device, Events: len(t.Events), Actions: countActions(t.Events), Dropped: t.Dropped, Failures: len(t.Failures)}
+	d := DeviceSummary{Device: t.Device, Events: len(t.Events), Actions: countActions(t), Dropped: t.Dropped, Failures: len(t.Failures)}
 	var declared []snapshot.Pool
 	if i := slices.IndexFunc(snap.Devices, func(x snapshot.Device) bool { return x.Ordinal == t.Device }); i >= 0 {
 		about := snap.Devices[i]
@@ -163,14 +163,17 @@ func summarizeDevice(snap *snapshot.Snapshot, t *timeline.Timeline) DeviceSummar
 	return d
 }
 
-func countActions(events []trace.Event) map[string]int {
+func countActions(t *timeline.Timeline) map[string]int {
 	counts := map[string]int{}
-	for i := range events {
-		name := events[i].Action.String()
-		if e := &events[i]; e.Action == trace.Unknown && e.Recorded != nil {
-			name = cmp.Or(e.Recorded.Action, name)
+	for action, n := range t.Counts {
+		if n > 0 && trace.Action(action) != trace.Unknown {
+			counts[trace.Action(action).String()] += n
 		}
-		counts[name]++
+	}
+	for i := 0; t.Counts[trace.Unknown] > 0 && i < len(t.Events); i++ {
+		if e := &t.Events[i]; e.Action == trace.Unknown {
+			counts[cmp.Or(cmp.Or(e.Recorded, &trace.Recorded{}).Action, e.Action.String())]++
+		}
 	}
 	return counts
 }
@@ -277,10 +280,10 @@ func (u *Usage) add(v Usage) {
 	u.Paused += v.Paused
 }
 
-// timelinesOf returns the timeline of one device, or of each for AnyDevice.
-func timelinesOf(snap *snapshot.Snapshot, ordinal int) (all []*timeline.Timeline) {
+// timelinesOf returns the timeline of one device, or of each for nil.
+func timelinesOf(snap *snapshot.Snapshot, ordinal *int) (all []*timeline.Timeline) {
 	for _, d := range timeline.Devices(snap) {
-		if ordinal == AnyDevice || ordinal == d {
+		if ordinal == nil || *ordinal == d {
 			all = append(all, timeline.New(snap, d))
 		}
 	}

@@ -49,7 +49,7 @@ func TestStatsOfEveryKindOfSegment(t *testing.T) {
 			{Recorded: &trace.Recorded{Action: "novel"}},
 		}}},
 	}
-	s, err := analysis.Stats(snap, analysis.StatsOptions{Device: analysis.AnyDevice})
+	s, err := analysis.Stats(snap, analysis.StatsOptions{})
 	require.NoError(t, err)
 	assert.Equal(t, analysis.Usage{
 		Segments: 3, Reserved: 6656, Allocated: 2048, Blocks: 3, Rounding: 24, Pending: 2560, Cached: 2560, Idle: 2048, LargestFree: 2048, Paused: 8192,
@@ -94,11 +94,11 @@ Pinned host memory: 512 B allocated of 1 KiB reserved, in 1 segment
 Note: on device 0, the 5 events before the trace were dropped.
 `, s.String())
 
-	s, err = analysis.Stats(snap, analysis.StatsOptions{Device: 2})
+	s, err = analysis.Stats(snap, analysis.StatsOptions{Device: new(2)})
 	require.NoError(t, err)
 	assert.Equal(t, device.Size(512), s.Reserved)
 	assert.Contains(t, s.String(), "RecordHistory")
-	_, err = analysis.Stats(snap, analysis.StatsOptions{Device: 1})
+	_, err = analysis.Stats(snap, analysis.StatsOptions{Device: new(1)})
 	assert.ErrorIs(t, err, analysis.ErrLacks)
 	assert.ErrorContains(t, err, "only of devices 0, 2")
 }
@@ -141,13 +141,13 @@ func TestStatsSumsTheStreamsAndPoolsThatItDoesNotList(t *testing.T) {
 func TestReportsOnNothing(t *testing.T) {
 	for name, report := range map[string]func(*snapshot.Snapshot) (fmt.Stringer, error){
 		"stats": func(s *snapshot.Snapshot) (fmt.Stringer, error) {
-			return analysis.Stats(s, analysis.StatsOptions{Device: analysis.AnyDevice})
+			return analysis.Stats(s, analysis.StatsOptions{})
 		},
 		"top": func(s *snapshot.Snapshot) (fmt.Stringer, error) {
-			return analysis.Top(s, analysis.TopOptions{Device: analysis.AnyDevice})
+			return analysis.Top(s, analysis.TopOptions{})
 		},
 		"diff": func(s *snapshot.Snapshot) (fmt.Stringer, error) {
-			return analysis.Diff(&snapshot.Snapshot{}, s, analysis.DiffOptions{Device: analysis.AnyDevice})
+			return analysis.Diff(&snapshot.Snapshot{}, s, analysis.DiffOptions{})
 		},
 	} {
 		_, err := report(nil)
@@ -168,7 +168,7 @@ func ExampleStats() {
 	if err != nil {
 		panic(err)
 	}
-	s, err := analysis.Stats(snap, analysis.StatsOptions{Device: analysis.AnyDevice})
+	s, err := analysis.Stats(snap, analysis.StatsOptions{})
 	if err != nil {
 		panic(err)
 	}

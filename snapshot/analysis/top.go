@@ -24,8 +24,8 @@ const (
 
 // TopOptions are the choices for [Top].
 type TopOptions struct {
-	// Device is an ordinal, or AnyDevice for the one that failed, or else the busiest.
-	Device int
+	// Device is an ordinal, or nil for the one that failed, or else the busiest.
+	Device *int
 	At     When     // AtNow if empty
 	By     Grouping // if empty, BySite, or ByStack with WholeStacks
 	// N is the most holders to list, or 0 for all.
@@ -70,14 +70,10 @@ func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
 	if err := cmp.Or(checkDevice(snap, o.Device), checkGrouping(o.By, o.N)); err != nil {
 		return nil, err
 	}
-	chosen := o.Device != AnyDevice
-	if !chosen {
-		o.Device = timeline.Main(snap)
-	}
 	if o.WholeStacks {
 		o.By = cmp.Or(o.By, ByStack)
 	}
-	t, at := timeline.New(snap, o.Device), cmp.Or(o.At, AtNow)
+	t, at := timeline.New(snap, timeline.Choose(snap, o.Device)), cmp.Or(o.At, AtNow)
 	m, err := at.moment(snap, t)
 	if err != nil {
 		return nil, err
@@ -85,7 +81,7 @@ func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
 	blocks := blocksIn(t, m, snapshot.Allocated)
 	g, notes := newGrouper(snap, cmp.Or(o.By, BySite), o.Skip, blocks)
 	r := &Ranking{
-		Device: o.Device, At: at, Moment: int(m), By: g.by, Allocated: t.Allocated[m], Blocks: len(blocks),
+		Device: t.Device, At: at, Moment: int(m), By: g.by, Allocated: t.Allocated[m], Blocks: len(blocks),
 		Pending: t.Active[m] - t.Allocated[m], Reserved: t.Reserved[m],
 		Notes: append([]string{}, notes...),
 	}
@@ -98,10 +94,10 @@ func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
 		r.Notes = append(r.Notes, "a block has no stack if it is older than the recording, "+
 			`or if the backward pass made it and stacks="python" was set`)
 	}
-	if at != AtNow || !slices.ContainsFunc(snap.Segments, func(s snapshot.Segment) bool { return s.Device == o.Device }) {
+	if at != AtNow || !slices.ContainsFunc(snap.Segments, func(s snapshot.Segment) bool { return s.Device == t.Device }) {
 		r.Notes = append(r.Notes, t.Notes...)
 	}
-	if others := slices.DeleteFunc(timeline.Devices(snap), func(d int) bool { return d == o.Device }); len(others) > 0 && !chosen {
+	if others := slices.DeleteFunc(timeline.Devices(snap), func(d int) bool { return d == t.Device }); len(others) > 0 && o.Device == nil {
 		r.Notes = append(r.Notes, "this is one device only; the file also has "+deviceList(others))
 	}
 	return r, nil

@@ -127,7 +127,7 @@ func TestTopAtEachMoment(t *testing.T) {
 func TestTopNamesTheDevicesThatItLeavesOut(t *testing.T) {
 	snap := holding(0x1000, heldBlock(512, "", inTrain))
 	snap.Segments = append(snap.Segments, tiled(snapshot.Segment{Device: 3}, 0x1000, heldBlock(1024, "", inEval)))
-	r, err := analysis.Top(snap, analysis.TopOptions{Device: analysis.AnyDevice})
+	r, err := analysis.Top(snap, analysis.TopOptions{})
 	require.NoError(t, err)
 	assert.Equal(t, 3, r.Device)
 	assert.Contains(t, r.String(), "also has device 0")
@@ -141,7 +141,7 @@ func TestTopAddsUpOnRecordings(t *testing.T) {
 		snap, err := snapfile.ReadFile(path)
 		require.NoError(t, err)
 		for _, at := range []analysis.When{analysis.AtNow, analysis.AtPeak} {
-			r, err := analysis.Top(snap, analysis.TopOptions{Device: analysis.AnyDevice, At: at, N: 2})
+			r, err := analysis.Top(snap, analysis.TopOptions{At: at, N: 2})
 			require.NoError(t, err)
 			sum := r.Rest.Bytes + r.Unknown.Bytes
 			for _, h := range r.Holders {
@@ -158,7 +158,7 @@ func ExampleTop() {
 	if err != nil {
 		panic(err)
 	}
-	r, err := analysis.Top(snap, analysis.TopOptions{Device: analysis.AnyDevice, At: analysis.AtFailure, By: analysis.ByStack})
+	r, err := analysis.Top(snap, analysis.TopOptions{At: analysis.AtFailure, By: analysis.ByStack})
 	if err != nil {
 		panic(err)
 	}

@@ -87,7 +87,7 @@ func search(p *browser.Page, query string) {
 
 func testAnswer(t *testing.T, b *browser.Browser) {
 	snap := recorded(t, "oom.pickle")
-	why, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Device: analysis.AnyDevice})
+	why, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{})
 	require.NoError(t, err)
 	p := open(t, b, written(t, snap, "oom.pickle"))
 	assert.Equal(t, why.Summary, p.Text("#summary"))

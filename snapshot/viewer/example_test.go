@@ -7,7 +7,6 @@ import (
 	"log"
 	"os"
 
-	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/snapshot/viewer"
 )
@@ -22,7 +21,7 @@ func ExampleWrite() {
 		log.Fatal(err)
 	}
 	var page bytes.Buffer // or a file, or an http.ResponseWriter
-	if err := viewer.Write(context.Background(), &page, snap, viewer.Options{Title: "oom.pickle", Device: analysis.AnyDevice}); err != nil {
+	if err := viewer.Write(context.Background(), &page, snap, viewer.Options{Title: "oom.pickle"}); err != nil {
 		log.Fatal(err)
 	}
 	fmt.Printf("%.15s\n", page.Bytes())

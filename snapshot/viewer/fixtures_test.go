@@ -13,7 +13,6 @@ import (
 	"github.com/segalloc/segalloc/internal/browser"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/snapshot/viewer"
 	"github.com/segalloc/segalloc/trace"
@@ -34,7 +33,7 @@ func recorded(t testing.TB, name string) *snapshot.Snapshot {
 func written(t testing.TB, snap *snapshot.Snapshot, title string) string {
 	f, err := os.Create(filepath.Join(t.TempDir(), "page.html"))
 	require.NoError(t, err)
-	require.NoError(t, viewer.Write(t.Context(), f, snap, viewer.Options{Title: title, Device: analysis.AnyDevice}))
+	require.NoError(t, viewer.Write(t.Context(), f, snap, viewer.Options{Title: title}))
 	require.NoError(t, f.Close())
 	return f.Name()
 }

@@ -22,9 +22,9 @@ import (
 type Options struct {
 	// Title heads the page. It is usually the name of the file.
 	Title string
-	// Device is the ordinal that the page opens at, or [analysis.AnyDevice] for
+	// Device is the ordinal that the page opens at, or nil for
 	// the one that failed, or else the busiest. The page has the others too.
-	Device int
+	Device *int
 	// Limit is the most that a device may reserve. If it is 0, it is inferred from the snapshot.
 	Limit device.Size
 	// Request, if not 0, is the size of a request that failed on that device just after
@@ -48,18 +48,16 @@ func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options)
 	if len(ordinals) == 0 {
 		ordinals = []int{0}
 	}
-	if o.Device == analysis.AnyDevice {
-		o.Device = timeline.Main(snap)
-	}
-	if !slices.Contains(ordinals, o.Device) {
-		return fmt.Errorf("%w: it has nothing of device %d, only of %v", analysis.ErrLacks, o.Device, ordinals)
+	first := timeline.Choose(snap, o.Device)
+	if !slices.Contains(ordinals, first) {
+		return fmt.Errorf("%w: it has nothing of device %d, only of %v", analysis.ErrLacks, first, ordinals)
 	}
 
 	p := newPacker(snap)
-	p.Title, p.First = o.Title, slices.Index(ordinals, o.Device)
+	p.Title, p.First = o.Title, slices.Index(ordinals, first)
 	for i, ordinal := range ordinals {
-		choices := analysis.ExplainOptions{Device: ordinal, Limit: o.Limit, Progress: o.share(i, len(ordinals))}
-		if ordinal == o.Device {
+		choices := analysis.ExplainOptions{Device: &ordinal, Limit: o.Limit, Progress: o.share(i, len(ordinals))}
+		if ordinal == first {
 			choices.Request = o.Request
 		}
 		why, err := analysis.Explain(ctx, snap, choices)

@@ -25,7 +25,7 @@ func TestRefusalsWriteNothing(t *testing.T) {
 	assert.ErrorIs(t, viewer.Write(t.Context(), &out, nil, viewer.Options{}), device.ErrInvalid)
 	assert.ErrorIs(t, viewer.Write(t.Context(), nil, small(), viewer.Options{}), device.ErrInvalid)
 	assert.ErrorIs(t, viewer.Write(t.Context(), &out, small(), viewer.Options{Limit: -1}), device.ErrInvalid)
-	assert.ErrorIs(t, viewer.Write(t.Context(), &out, small(), viewer.Options{Device: 2}), analysis.ErrLacks)
+	assert.ErrorIs(t, viewer.Write(t.Context(), &out, small(), viewer.Options{Device: new(2)}), analysis.ErrLacks)
 	assert.ErrorIs(t, viewer.Write(ended, &out, small(), viewer.Options{}), context.Canceled)
 	assert.Zero(t, out.Len())
 }
