@@ -31,9 +31,11 @@ cross:
 gpu-test:
 	$(GO) test -tags gpu -run '^TestGPU' -count 1 -p 1 -parallel 3 -v ./...
 
-# The Go benchmarks and what each policy reserves; then, on a GPU, the collectives, and the replays beside PyTorch's allocator.
+# The Go benchmarks, the snapshot tool, and what each policy reserves; then, on a GPU, the collectives, and the replays beside PyTorch's allocator.
 bench:
 	$(GO) test -run '^$$' -bench . ./alloc ./bench/replay
+	$(GO) test -run '^$$' -bench Million -benchtime 3x -p 1 ./snapshot/...
+	$(GO) run ./bench/snapshots
 	$(GO) run ./bench/memory -limits bench/traces/*.gz
 	$(GO) run ./bench/memory -limits bench/traces/more/*.gz
 	$(GO) run ./bench/memory bench/replay/testdata/*.csv

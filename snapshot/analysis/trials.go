@@ -23,7 +23,7 @@ const (
 )
 
 // setups returns what to try: the recorded allocator first if it is known, then from the most to the least advisable.
-func (q *inquiry) setups(limit whatif.Limit) (all []whatif.Setup) {
+func (q *inquiry) setups() (all []whatif.Setup) {
 	add := func(s whatif.Setup) {
 		same := func(o whatif.Setup) bool { return o.PyTorch == s.PyTorch && confOf(o) == confOf(s) }
 		if !slices.ContainsFunc(all, same) {
@@ -50,14 +50,12 @@ func (q *inquiry) setups(limit whatif.Limit) (all []whatif.Setup) {
 		ours()
 	}
 	torch(base)
-	if limit.Bytes > 0 && !q.from(snapshot.RMM) { // these trade memory for fewer failures
+	if q.Limit > 0 && !q.from(snapshot.RMM) { // these trade memory for fewer failures
 		for _, mb := range []string{"512", "256", "128", "64", "32"} {
 			torch(base.With(whatif.KeyMaxSplit, mb))
 		}
 		torch(base.With(whatif.KeyDivisions, "4"))
-		if limit.Cap {
-			torch(base.With(whatif.KeyGC, "0.6"))
-		}
+		// Garbage collection is not tried: which segments it takes turns on ties that PyTorch breaks by address.
 	}
 	ours()
 	return all
@@ -132,7 +130,7 @@ func (q *inquiry) runTrials(ctx context.Context, progress func(done, total int))
 	if q.bounds.pool {
 		limit.Bytes = plan.Limit
 	}
-	return q.tryAll(ctx, script, q.setups(whatif.Limit{Bytes: q.Limit, Cap: limit.Cap}), limit, progress)
+	return q.tryAll(ctx, script, q.setups(), limit, progress)
 }
 
 // patience is how long the replays of a trace may take, and as long again for each million events. Real ones
