@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/headroom"
 )
 
 // Base is the memory that any file may take. Only tests change it.
@@ -18,9 +19,6 @@ var Base int64 = 256 << 20
 // PerByte is how much more it may take for each byte of it that has been
 // read. Real snapshots take 3 times their size, and 40 times if they are gzipped.
 const PerByte = 128
-
-// unbounded is more memory than there is.
-const unbounded = 1 << 60
 
 // small is how much may be taken without asking the system what there is.
 const small = 16 << 20
@@ -83,7 +81,7 @@ func (b *Budget) outOfProportion() error {
 
 func (b *Budget) check() {
 	if b.room == 0 {
-		b.room = small + headroom()/4*3 // the rest is for garbage
+		b.room = small + headroom.Bytes()/4*3 // the rest is for garbage
 	}
 	if b.Foresee(0); b.err == nil && b.spent > b.room {
 		b.err = fmt.Errorf("%w: the file would take more than the %v of memory that this process can spare", ErrLimit, device.Size(b.room))

@@ -1,4 +1,4 @@
-package budget
+package headroom
 
 import (
 	"os"
@@ -11,25 +11,17 @@ import (
 )
 
 func TestACapOnTheProcess(t *testing.T) {
-	spendsAGibibyte := func() error {
-		var b Budget
-		b.Earn(1 << 30)
-		assert.Equal(t, b.Spend(1<<30), b.Err() == nil)
-		return b.Err()
-	}
-	if headroom() < 2<<30 {
+	if Bytes() < 2<<30 {
 		t.Skip("there is a cap already")
 	}
-	require.NoError(t, spendsAGibibyte())
 	for _, resource := range []int{syscall.RLIMIT_AS, syscall.RLIMIT_DATA} {
 		var old syscall.Rlimit
 		require.NoError(t, syscall.Getrlimit(resource, &old))
 		used, _ := usage()
 		require.NoError(t, syscall.Setrlimit(resource, &syscall.Rlimit{Cur: uint64(used[resource] + 1<<30), Max: old.Max}))
-		err := spendsAGibibyte()
+		left := Bytes()
 		require.NoError(t, syscall.Setrlimit(resource, &old))
-		assert.ErrorIs(t, err, ErrLimit)
-		assert.ErrorContains(t, err, "that this process can spare")
+		assert.InDelta(t, 1<<30, left, 2*arena)
 	}
 }
 

@@ -1,5 +1,5 @@
 //go:build !linux
 
-package budget
+package headroom
 
 func headroom() int64 { return unbounded }

@@ -1,4 +1,4 @@
-package budget
+package headroom
 
 import (
 	"fmt"
@@ -13,8 +13,6 @@ import (
 // arena is the step in which the runtime takes address space for the heap.
 const arena = 64 << 20
 
-// headroom returns how much more memory the process can take. Going
-// over any of these caps would end it, with no error to return.
 func headroom() int64 {
 	used, resident := usage()
 	var heap runtime.MemStats

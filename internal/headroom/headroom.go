@@ -1,0 +1,10 @@
+// Package headroom says how much more memory the process can take.
+package headroom
+
+// unbounded is more memory than there is.
+const unbounded = 1 << 60
+
+// Bytes returns how much more memory the process can take, under its resource limits, its
+// control group and the machine's size. Going over would end it, with no error to return.
+// Only on Linux is that known.
+func Bytes() int64 { return headroom() }
