@@ -38,6 +38,7 @@ var (
 )
 
 // Read reads a pickle, JSON or an RMM log, plain or gzipped, which must be all that r holds.
+// It does not use r once it has returned, so it waits for a read from r that is under way even if it has failed.
 //
 // Equal stacks are one *trace.Stack throughout the snapshot.
 func Read(r io.Reader) (*snapshot.Snapshot, error) {
@@ -64,6 +65,8 @@ func Read(r io.Reader) (*snapshot.Snapshot, error) {
 		return readLog(in, header, b)
 	case len(text) > 0 && (text[0] == '{' || text[0] == '['):
 		return readTree(in, b, jsontext.Decode)
+	case pickle.StartsWithName(in.Rest()):
+		return readTree(in, b, pickle.Decode)
 	case in.Err() != nil:
 		return nil, in.Err()
 	case len(text) == 0 && !in.Fill(len(in.Rest())+1):

@@ -44,10 +44,14 @@ func TestRefusals(t *testing.T) {
 			string(gzipped(t, badChecksum)):    "gzipped twice",
 		},
 		snapfile.ErrCode: {
+			"cbuiltins\nprint\n(tR.":                      `it names "builtins.print"`,
+			"ccollections\nOrderedDict\nq\x00)R.":         `it names "collections.OrderedDict"`,
 			"\x80\x02cbuiltins\nprint\n)R.":               `it names "builtins.print"`,
 			"\x80\x04\x8c\x05torch\x8c\x06Tenso\x1b\x93.": `it names "torch.Tenso\x1b"`,
 		},
 		snapfile.ErrTruncated: {
+			"\x80\x04\x95\x03\x00\x00\x00\x00\x00\x00\x00].":  "after 13 bytes, inside a frame that claims to be longer",
+			"\x80\x04\x95\xff\xff\xff\xff\xff\xff\xff\xff].":  "inside a frame that claims to be longer",
 			"\x80\x04\x8d\xff\xff\xff\xff\xff\xff\xff\x7fabc": "claims a length of 9223372036854775807",
 			"\x80\x04X\xff\xff\xff\x7fabc":                    "claims a length of 2147483647",
 		},
@@ -146,6 +150,16 @@ func TestABombTakesLittleMoreThanItsAllowance(t *testing.T) {
 	}
 }
 
+// Short lists take no memory, and these pack too poorly for gzip's limit.
+func TestABombOfShortListsIsRefusedEarly(t *testing.T) {
+	lowerTheAllowance(t)
+	member := gzipped(t, []byte(strings.Repeat("["+strings.Repeat("0,", 100)+"0],", 1000)))
+	bomb := bytes.NewReader(append(gzipped(t, []byte(`{"x":[`)), bytes.Repeat(member, 200)...))
+	_, err := snapfile.Read(bomb)
+	assert.ErrorIs(t, err, snapfile.ErrLimit)
+	assert.Greater(t, bomb.Len(), 150*len(member))
+}
+
 func TestALongString(t *testing.T) {
 	text := strings.Repeat("x", 16<<20+1)
 	assert.ErrorContains(t, refusal("\x80\x04X\x01\x00\x00\x01"+text+"."), "a string of more than 16 MiB")
@@ -183,6 +197,7 @@ func TestWhatWeWriteIsNeverABomb(t *testing.T) {
 		f := formats[ending]
 		for _, data := range [][]byte{
 			written(t, deepening, f),
+			written(t, repeated(300, trace.Event{Action: trace.Alloc, Recorded: &trace.Recorded{Extra: trace.Extra(`{"x":[` + strings.Repeat("0,", 1000) + "0]}")}}), f),
 			written(t, repeated(15_000, trace.Event{Action: trace.Alloc}), f),
 			written(t, repeated(30, trace.Event{Action: trace.Alloc, Label: strings.Repeat("x", 100_000)}), f),
 		} {

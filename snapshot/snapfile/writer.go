@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
@@ -35,6 +36,7 @@ type writer struct {
 type parsedExtra struct {
 	dict tree.Value
 	keys keySet
+	work int // the most that a reader does each time that it meets it
 }
 
 func newWriter() *writer {
@@ -100,7 +102,7 @@ func (w *writer) parse(extra trace.Extra) *parsedExtra {
 	if p != nil {
 		return p
 	}
-	p = new(parsedExtra)
+	p = &parsedExtra{work: len(extra)/hashedPerWork + jsontext.ItemWork*(strings.Count(string(extra), "[")+strings.Count(string(extra), ","))}
 	w.extras[extra] = p
 	w.cost(recordCost + 8*len(extra))
 	dict, err := jsontext.Decode(input.Of([]byte(extra)), w.doc)
@@ -167,9 +169,10 @@ type object struct {
 }
 
 func (w *writer) begin(extra trace.Extra) object {
-	w.cost(recordCost + len(extra)/hashedPerWork)
+	o := object{writer: w, extra: w.parse(extra)}
+	w.cost(recordCost + o.extra.work)
 	w.enc.Begin(tree.Dict)
-	return object{writer: w, extra: w.parse(extra)}
+	return o
 }
 
 // key writes k and returns true, if the model's value is to follow.

@@ -24,6 +24,10 @@ const maxSpace = 1 << 20 // bytes of white space in a row
 // take nothing in the tree, and without this an endless list of them would be read to its end.
 const itemCost = 96
 
+// ItemWork is the work that an item of a list counts as, unless it is a dict. A
+// snapshot has few such, and they are what a bomb of short lists is made of.
+const ItemWork = 16
+
 var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
 
 // decoder keeps its first error, and from then on finds the text at an end.
@@ -122,6 +126,9 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 			d.key()
 		}
 		v := d.value(depth)
+		if kind == tree.List && v.Kind() != tree.Dict {
+			d.doc.Budget.Work(ItemWork)
+		}
 		if d.stack = append(d.stack, v); len(d.stack)-base == tree.Batch {
 			if long == 0 {
 				long = d.doc.Open(kind)

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"regexp"
 
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
@@ -31,6 +32,12 @@ func Starts(head []byte) bool {
 	return len(head) > 0 && head[0] == opProto && (len(head) == 1 || 2 <= head[1] && head[1] <= 5)
 }
 
+var leadingName = regexp.MustCompile(`^\(*c[\w.]+\n[\w.]+\n[()pq.]`)
+
+// StartsWithName reports whether head is the start of an older pickle, which has no
+// signature, that begins by naming a function or a class. Decode refuses it with that name.
+func StartsWithName(head []byte) bool { return leadingName.Match(head) }
+
 // decoder is the pickle machine. After the first error its methods do nothing
 // harmful and return zeros, so the loop checks once for each instruction.
 type decoder struct {
@@ -41,6 +48,8 @@ type decoder struct {
 	marks []int // the floors before it
 	memo  tree.Column[tree.Value]
 	err   error
+
+	framed int64 // the furthest that a frame has claimed to reach
 }
 
 // Decode reads one pickle, which must be all that in holds.
@@ -61,6 +70,9 @@ func Decode(in *input.Window, doc *tree.Doc) (tree.Value, error) {
 	// Reading on to the end also has gzip verify its checksum.
 	if d.err == nil && (in.Fill(4<<10) || len(bytes.Trim(in.Rest(), "\x00\r\n\t ")) > 0) {
 		d.damaged("there is more after its end")
+	}
+	if end := in.Offset() + int64(len(in.Rest())); d.framed > end && in.Err() == nil {
+		d.fail(fmt.Errorf("%w, inside a frame that claims to be longer", input.Truncated("the pickle", end)))
 	}
 	return root, cmp.Or(d.err, in.Err(), doc.Budget.Err())
 }
@@ -161,7 +173,8 @@ func (d *decoder) step(op byte) {
 		d.number(1)
 		d.idle()
 	case opFrame:
-		d.number(8)
+		length := min(d.number(8), math.MaxInt64/2)
+		d.framed = max(d.framed, d.in.Offset()+int64(length))
 		d.idle()
 	case opMark:
 		if d.marks, d.floor = append(d.marks, d.floor), len(d.stack); len(d.marks) > tree.MaxDepth {
