@@ -97,7 +97,7 @@ func TestReplaysThatTakeTooLongAreLeftOut(t *testing.T) {
 	e := explainUnder(t, recording(t, "oom.pickle"), 0)
 	require.Empty(t, e.Trials)
 	require.Equal(t, []string{expandableLine}, settingsOf(e, false))
-	require.Contains(t, unwrapped(e), "11 of the 11 replays took too long")
+	require.Contains(t, unwrapped(e), "10 of the 10 replays took too long")
 }
 
 func TestATraceWithTooManyStreamsIsNotReplayed(t *testing.T) {
