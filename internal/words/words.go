@@ -3,6 +3,7 @@ package words
 
 import (
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -48,14 +49,17 @@ func Shorten(text string, n int) string {
 	}
 }
 
+var unit = regexp.MustCompile(`^([KMGTPE]i)?B[.,:;)]*$`)
+
 // Wrap breaks text at its spaces into lines of up to 100 characters, and indents all but the first.
+// A unit stays with its number.
 func Wrap(text, indent string) string {
 	const width = 100
 	var b strings.Builder
 	column := 0
 	for i, word := range strings.Split(text, " ") {
 		n := utf8.RuneCountInString(word)
-		if i > 0 && column+1+n > width {
+		if i > 0 && column+1+n > width && !unit.MatchString(word) {
 			b.WriteString("\n" + indent)
 			column = len(indent)
 		} else if i > 0 {

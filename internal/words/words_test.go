@@ -51,3 +51,8 @@ func TestWrap(t *testing.T) {
 	word := strings.Repeat("x", 49)
 	assert.Equal(t, word+" "+word+"\n  "+word+"\n  "+word, words.Wrap(strings.Repeat(word+" ", 3)+word, "  "))
 }
+
+func TestWrapKeepsAUnitWithItsNumber(t *testing.T) {
+	start := strings.Repeat("x", 95) + " 4.11"
+	assert.Equal(t, start+" GiB.\nNext", words.Wrap(start+" GiB. Next", ""))
+}
