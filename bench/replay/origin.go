@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -23,10 +24,7 @@ type origins struct {
 
 // credit gives the operations that b has gained since the last call to an event.
 func (b *builder) credit(e *trace.Event) {
-	o := origin{e.Stack, e.Label}
-	if e.Action != trace.Alloc && e.Pool == "" { // PyTorch's frees have the label of the moment, and ours the block's
-		o.label = ""
-	}
+	o := origin{e.Stack, timeline.BlockLabel(e)}
 	for len(b.origins.ops) < len(b.ops) {
 		b.origins.ops = append(b.origins.ops, o)
 	}

@@ -49,7 +49,7 @@ func (f *viewFlags) run(cmd *cobra.Command, args []string) error {
 		return usageError{errors.New("--out writes a file, and so cannot go with --port")}
 	case toFile && f.out == "":
 		return usageError{errors.New("--out needs the name of a file, or - for standard output")}
-	case toFile && path != "-" && sameFile(path, f.out):
+	case toFile && path != standard && sameFile(path, f.out):
 		return usageError{fmt.Errorf("--out %s would replace the snapshot", f.out)}
 	}
 	page, err := f.page(cmd, path)

@@ -99,10 +99,13 @@ func (skip Skip) rank(f trace.Frame) rank {
 	return r
 }
 
+// IsUsers reports whether f is the user's own code.
+func (skip Skip) IsUsers(f trace.Frame) bool { return !isNative(f) && skip.rank(f) == user }
+
 // Callers returns the user's frames that led to frame i, innermost first.
 func (skip Skip) Callers(s *trace.Stack, i int) (callers []trace.Frame) {
 	for _, f := range s.Frames()[i+1:] {
-		if !isNative(f) && skip.rank(f) == user {
+		if skip.IsUsers(f) {
 			callers = append(callers, f)
 		}
 	}

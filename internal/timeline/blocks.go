@@ -69,7 +69,7 @@ func (f *blockFollower) follow(e *trace.Event, m Moment) {
 				f.gaps++
 			}
 		case e.Action == trace.FreeCompleted || !f.completions:
-			f.Blocks[i].Label = cmp.Or(f.Blocks[i].Label, ownLabel(e))
+			f.Blocks[i].Label = cmp.Or(f.Blocks[i].Label, BlockLabel(e))
 			f.end(i, m)
 		default:
 			f.Blocks[i].Freed = min(f.Blocks[i].Freed, m)
@@ -78,10 +78,10 @@ func (f *blockFollower) follow(e *trace.Event, m Moment) {
 	}
 }
 
-// ownLabel returns the label of a free event, if it is the block's. Ours name a pool, and have the
-// label that the block was given after it was allocated; PyTorch's have what was current at the free.
-func ownLabel(e *trace.Event) string {
-	if e.Pool == "" {
+// BlockLabel returns an event's label, if it is its block's. Our frees name a pool, and have the label
+// that the block was given after it was allocated; PyTorch's have what was current at the free.
+func BlockLabel(e *trace.Event) string {
+	if e.Action != trace.Alloc && e.Pool == "" {
 		return ""
 	}
 	return e.Label

@@ -42,6 +42,10 @@ func (q *inquiry) recorded() (Trial, bool) {
 // usable reports whether the program can have a trial's settings without changing its allocator.
 func (q *inquiry) usable(t Trial) bool { return t.Allocator == q.snap.Source.String() }
 
+func (q *inquiry) usableTrials() []Trial {
+	return slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return !q.usable(t) })
+}
+
 // bestOf returns the trial that costs least, of those for which cost is not 0.
 func bestOf(trials []Trial, cost func(Trial) device.Size) (best Trial, ok bool) {
 	for _, t := range trials {
@@ -100,7 +104,7 @@ func (q *inquiry) adviseToFit() {
 		}
 		return q.Limit + t.Needs // after all that are sure to fit
 	}
-	candidates := slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return !q.usable(t) })
+	candidates := q.usableTrials()
 	best, ok := bestOf(candidates, cost)
 	if !ok {
 		ours := slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return t.Allocator != snapshot.Segalloc.String() })
@@ -138,20 +142,15 @@ func (q *inquiry) offerFit(t Trial) {
 }
 
 func (q *inquiry) adviseToNeedLess(recorded Trial) {
-	best, ok := bestOf(q.Trials, func(t Trial) device.Size {
-		if !q.usable(t) {
-			return 0
-		}
-		return t.Needs
-	})
+	best, ok := bestOf(q.usableTrials(), func(t Trial) device.Size { return t.Needs })
 	if ok && best.Needs < recorded.Needs-recorded.Needs/partAlike {
 		q.offer(best, false, "needs %v less than the recorded settings in the replay.", recorded.Needs-best.Needs)
 	}
 }
 
 func (q *inquiry) adviseToSave(recorded Trial) {
-	best, ok := bestOf(q.Trials, func(t Trial) device.Size {
-		if !q.usable(t) || !t.Fits {
+	best, ok := bestOf(q.usableTrials(), func(t Trial) device.Size {
+		if !t.Fits {
 			return 0
 		}
 		return t.PeakReserved

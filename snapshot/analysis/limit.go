@@ -110,10 +110,15 @@ func (q *inquiry) mostGranted() (most device.Size) {
 	return most
 }
 
+// requestedOf reports whether the failed request was made of the allocator's ith pool.
+func (q *inquiry) requestedOf(i int) bool {
+	return q.own.Pools[i].Name == q.request.Pool.Name || i == 0 && q.request.Pool.IsDefault()
+}
+
 // poolLimit returns the own limit of the request's pool, if it has one, and what that pool had reserved.
 func (q *inquiry) poolLimit() (limit, reserved device.Size) {
 	for i, p := range q.own.Pools {
-		if p.Name == q.request.Pool.Name || i == 0 && q.request.Pool.IsDefault() {
+		if q.requestedOf(i) {
 			limit = p.Limit
 		}
 	}

@@ -49,11 +49,7 @@ func (q *inquiry) survey() *survey {
 		s.stream, s.pool = q.request.Stream, q.request.Pool
 	}
 	late := q.lateFrees()
-	for b := range q.t.Live(q.at) {
-		if b.State(q.at) == snapshot.PendingFree && (!q.bounds.pool || b.Pool == s.pool) {
-			s.waiting = append(s.waiting, b)
-		}
-	}
+	s.waiting = slices.DeleteFunc(blocksIn(q.t, q.at, snapshot.PendingFree), func(b *timeline.Block) bool { return q.bounds.pool && b.Pool != s.pool })
 	segments := q.t.At(q.at)
 	// Idle cache on another stream is no obstacle to a request, which has it released.
 	s.strandsIdle = q.request == nil && q.showsUse()

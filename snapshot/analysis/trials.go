@@ -95,11 +95,11 @@ func (q *inquiry) plan() whatif.Plan {
 	if p.Limit = q.bounds.low; q.bounds.pool {
 		p.Limit = q.own.Limit
 	}
-	for _, pool := range q.own.Pools {
+	for i, pool := range q.own.Pools {
 		if pool.Policy == q.policy.String() { // it most likely follows the allocator's
 			pool.Policy = ""
 		}
-		if q.bounds.pool && (pool.Name == q.request.Pool.Name || len(p.Pools) == 0 && q.request.Pool.IsDefault()) {
+		if q.bounds.pool && q.requestedOf(i) {
 			pool.Limit = q.Limit
 		}
 		p.Pools = append(p.Pools, pool)

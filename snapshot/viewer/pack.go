@@ -103,11 +103,9 @@ func (p *packer) addShared() {
 	p.Frames = table{
 		"name":  p.values(len(frames.all), func(i int) int64 { return p.texts.of(frames.all[i].Function) }),
 		"brief": p.values(len(frames.all), func(i int) int64 { return p.texts.of(site.Describe(frames.all[i])) }),
-		"mine": p.values(len(frames.all), func(i int) int64 { // 1 if it is the user's
-			return int64(len(site.Skip(nil).Callers(trace.NewStack(frames.all[i]), -1)))
-		}),
-		"file": p.values(len(frames.all), func(i int) int64 { return p.texts.of(frames.all[i].File) }),
-		"line": p.values(len(frames.all), func(i int) int64 { return int64(frames.all[i].Line) }),
+		"mine":  p.values(len(frames.all), func(i int) int64 { return bit(site.Skip(nil).IsUsers(frames.all[i]), 1) }),
+		"file":  p.values(len(frames.all), func(i int) int64 { return p.texts.of(frames.all[i].File) }),
+		"line":  p.values(len(frames.all), func(i int) int64 { return int64(frames.all[i].Line) }),
 	}
 	p.Texts = p.texts.all
 }

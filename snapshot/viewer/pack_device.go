@@ -8,6 +8,7 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/trace"
@@ -167,30 +168,21 @@ func (p *packer) addSpans(d *deviceData, all []timeline.Span) {
 		"from":       p.values(n, func(i int) int64 { return int64(all[i].From) }),
 		"until":      p.values(n, func(i int) int64 { return int64(all[i].Until) }),
 		"stream":     p.values(n, func(i int) int64 { return stream(all[i].Stream) }),
-		"pool":       p.values(n, func(i int) int64 { return p.texts.of(poolName(&all[i].Segment)) }),
+		"pool":       p.values(n, func(i int) int64 { return p.texts.of(words.Pool(all[i].Pool, all[i].PoolID)) }),
 		"flags":      p.values(n, func(i int) int64 { return flags(&all[i].Segment) }),
 		"stack":      p.values(n, func(i int) int64 { return p.stacks.of(all[i].Stack) }),
 		"registered": p.values(n, func(i int) int64 { return list(all[i].Registered) }),
 	}
 }
 
-func poolName(s *snapshot.Segment) string {
-	switch {
-	case s.Pool != "":
-		return s.Pool
-	case s.Private():
-		return s.PoolID.String()
+func bit(set bool, flag int64) int64 {
+	if set {
+		return flag
 	}
-	return "default"
+	return 0
 }
 
 func flags(s *snapshot.Segment) int64 {
-	bit := func(set bool, flag int64) int64 {
-		if set {
-			return flag
-		}
-		return 0
-	}
 	return bit(s.Small, flagSmall) | bit(s.Expandable, flagExpandable) | bit(s.Paused, flagPaused) |
 		bit(s.Releasing, flagReleasing) | bit(s.Private(), flagPrivate)
 }
