@@ -61,7 +61,7 @@ func TestDumpKeepsAllOfASnapshot(t *testing.T) {
 func checkDumpOnOOM(t *testing.T, backend segalloc.Backend) {
 	t.Setenv(alloc.ConfVariable, "history:1000,stacks:True,limit:1GiB,policy:torch")
 	t.Setenv(segalloc.DumpOnVariable, "oom")
-	t.Setenv(comm.DumpVariable, t.TempDir())
+	t.Setenv(comm.DumpDirVariable, t.TempDir())
 	m, err := segalloc.Open(backend, 0)
 	require.NoError(t, err)
 	ranks, err := local.New(t.Context(), []*hooks.Hooks{m.Hooks})
@@ -74,7 +74,7 @@ func checkDumpOnOOM(t *testing.T, backend segalloc.Backend) {
 	oom, ok := errors.AsType[*alloc.OOMError](err)
 	require.True(t, ok, err)
 
-	assert.Equal(t, os.Getenv(comm.DumpVariable), filepath.Dir(oom.Dump))
+	assert.Equal(t, os.Getenv(comm.DumpDirVariable), filepath.Dir(oom.Dump))
 	snap, err := snapfile.ReadFile(oom.Dump)
 	require.NoError(t, err)
 	info, d := m.Device().Info(), snap.Devices[0]
@@ -99,7 +99,7 @@ func TestDumpOnOOMWithoutARebuild(t *testing.T) { checkDumpOnOOM(t, segalloc.Sim
 
 func TestDumpOnASignalWithoutARebuild(t *testing.T) {
 	dir := t.TempDir()
-	t.Setenv(comm.DumpVariable, dir)
+	t.Setenv(comm.DumpDirVariable, dir)
 	t.Setenv(segalloc.DumpOnVariable, "oom, sigusr2")
 	m, err := segalloc.Open(segalloc.Sim, 0)
 	require.NoError(t, err)

@@ -12,7 +12,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-const divisionBuckets = 16
+const divisionBuckets = len(TorchSettings{}.RoundupDivisions)
 
 // TorchSettings is PyTorch's tuning of its allocator, with the same meanings.
 // Each zero field is PyTorch's default.
@@ -27,7 +27,7 @@ type TorchSettings struct {
 	GCThreshold float64
 	// RoundupDivisions[i] is the number of sizes, a power of two, that requests
 	// from 2^i MiB up to twice that are rounded to. The ends serve all sizes beyond them.
-	RoundupDivisions [divisionBuckets]int
+	RoundupDivisions [16]int
 	// ThrowOnOOM fails a request that would pass the limit at once, without emptying the cache.
 	ThrowOnOOM bool
 

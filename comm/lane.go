@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/companion"
 	"github.com/segalloc/segalloc/internal/turn"
 )
 
@@ -30,7 +31,7 @@ type lane struct {
 type planStep struct{ _ byte }
 
 func laneOf(h *hooks.Hooks) *lane {
-	l := hooks.Companion[lane](h)
+	l := companion.Of[lane](h)
 	l.once.Do(func() {
 		l.init(h.Allocator().Device().Info())
 	})

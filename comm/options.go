@@ -10,8 +10,8 @@ import (
 // DefaultTimeout is how long a group's oldest operation may take, unless [WithTimeout] says otherwise.
 const DefaultTimeout = 10 * time.Minute
 
-// DumpVariable is the environment variable that names the directory for dumps.
-const DumpVariable = "SEGALLOC_DUMP_DIR"
+// DumpDirVariable is the environment variable that names the directory for dumps.
+const DumpDirVariable = "SEGALLOC_DUMP_DIR"
 
 // Option is a setting of a group. Children inherit all but the name and the members.
 type Option func(*settings)
@@ -75,7 +75,7 @@ func newSettings(engine Engine, options []Option) (settings, error) {
 			option(&s)
 		}
 	}
-	s.dumpDir = cmp.Or(s.dumpDir, os.Getenv(DumpVariable), os.TempDir())
+	s.dumpDir = cmp.Or(s.dumpDir, os.Getenv(DumpDirVariable), os.TempDir())
 	if s.members == nil {
 		s.members = upTo(size)
 	}

@@ -42,7 +42,7 @@ type Handle struct {
 }
 
 // Sharer is a [Device] whose memory other devices of its back end can map. Its
-// streams are [Signaler]s. A route that a device or a machine lacks, or does not
+// streams implement [Signaler]. A route that a device or a machine lacks, or does not
 // permit, is an error that matches [errors.ErrUnsupported].
 type Sharer interface {
 	Pinner

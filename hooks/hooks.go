@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/companion"
 	"github.com/segalloc/segalloc/internal/fanout"
 )
 
@@ -81,25 +82,17 @@ type Hooks struct {
 type registry struct {
 	alloc                          *alloc.Allocator
 	grace                          time.Duration
-	observer                       atomic.Pointer[func(Event)]
+	observers                      atomic.Pointer[[]*func(Event)] // replaced under mu
 	registrations, deregistrations atomic.Int64
 
 	mu       sync.Mutex // taken before the allocator's locks
 	attached []*Attachment
 	closed   bool
 
-	companions sync.Map // by type
+	shared // what the packages above keep for all their targets on this device
 }
 
-// Companion returns the one T that belongs to h and to all its views, which starts as a
-// zero value. A package above keeps there what its targets on one device share.
-func Companion[T any](h *Hooks) *T {
-	if h.unmade() {
-		return new(T)
-	}
-	kept, _ := h.companions.LoadOrStore((*T)(nil), new(T))
-	return kept.(*T)
-}
+type shared = companion.Set
 
 // New returns hooks for a, with nothing attached.
 // What attaches takes all pools but those that are [alloc.ByInvitation].
@@ -167,12 +160,27 @@ func (h *Hooks) all() []*Attachment {
 	return slices.Clone(h.attached)
 }
 
-// Observe has f called after each call to a target, in place of the last such
-// function. It runs under that target's lock; calls for different targets can overlap.
-func (h *Hooks) Observe(f func(Event)) {
-	if !h.unmade() {
-		h.observer.Store(&f)
+// Observe has f called after each call to a target, until cancel is called.
+// It runs under that target's lock; calls for different targets can overlap.
+func (h *Hooks) Observe(f func(Event)) (cancel func()) {
+	if f == nil || h.unmade() {
+		return func() {}
 	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.observers.Store(new(append(slices.Clip(h.observing()), &f)))
+	return func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.observers.Store(new(slices.DeleteFunc(slices.Clone(h.observing()), func(other *func(Event)) bool { return other == &f })))
+	}
+}
+
+func (h *Hooks) observing() []*func(Event) {
+	if all := h.observers.Load(); all != nil {
+		return *all
+	}
+	return nil
 }
 
 // report counts and announces a call, and returns its error.
@@ -187,7 +195,7 @@ func (h *Hooks) report(e Event) error {
 	default:
 		h.registrations.Add(1)
 	}
-	if f := h.observer.Load(); f != nil && *f != nil {
+	for _, f := range h.observing() {
 		(*f)(e)
 	}
 	return err

@@ -71,7 +71,7 @@ func TestReadRefuses(t *testing.T) {
 		{"\x80\x04pickle", flight.ErrNotDump, "not JSON"},
 		{`{"segments": []}`, flight.ErrNotDump, "no \"segalloc_flight\""},
 		{`[1]`, flight.ErrNotDump, "no \"segalloc_flight\""},
-		{`{"ops": "changed", "segalloc_flight": 2}`, flight.ErrNewer, "format is 2"},
+		{`{"ops": "changed", "segalloc_flight": 2}`, flight.ErrVersion, "format is 2"},
 		{`{"segalloc_flight": 1, "ops": [` + strings.Repeat("0,", 1<<18) + `0]}`, flight.ErrTooLarge, "262144"},
 		{`{"segalloc_flight": 1, "ops": ` + strings.Repeat("[", 20000), flight.ErrDamaged, "depth"},
 		{text[:300], flight.ErrDamaged, "cut short after 300 bytes"},

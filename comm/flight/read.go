@@ -17,8 +17,8 @@ import (
 var (
 	// ErrNotDump means some other kind of file.
 	ErrNotDump = errors.New("not a flight dump")
-	// ErrNewer means a format after [Version].
-	ErrNewer = errors.New("the dump is from a newer release")
+	// ErrVersion means a format after [Version].
+	ErrVersion = errors.New("the dump is from a newer release")
 	// ErrDamaged means a dump that is cut short or contradicts itself.
 	ErrDamaged = errors.New("the dump is damaged")
 	// ErrTooLarge means more than 64 MiB, or more than 262,144 operations or groups.
@@ -83,7 +83,7 @@ func checkOutline(data []byte) error {
 	case outline.Version <= 0:
 		return fmt.Errorf("%w: it has no %s version, which is a whole number such as 1", ErrNotDump, versionKey)
 	case outline.Version > Version:
-		return fmt.Errorf("%w: its format is %d, and this release reads up to %d; upgrade segalloc", ErrNewer, outline.Version, Version)
+		return fmt.Errorf("%w: its format is %d, and this release reads up to %d; upgrade segalloc", ErrVersion, outline.Version, Version)
 	case max(len(outline.Groups), len(outline.Ops)) > maxEntries:
 		return fmt.Errorf("%w: over %d operations or groups", ErrTooLarge, maxEntries)
 	}

@@ -16,8 +16,8 @@ var (
 	ErrRefused = errors.New("job: turned away")
 	// ErrLate means that a meeting went ahead without this rank.
 	ErrLate = errors.New("job: the others met without this rank")
-	// ErrClosed means that this rank has left the job.
-	ErrClosed = errors.New("job: closed")
+	// ErrClosed means that this rank has left the job. It matches [alloc.ErrClosed].
+	ErrClosed = fmt.Errorf("job: %w", alloc.ErrClosed)
 )
 
 func invalid(format string, args ...any) error {

@@ -48,7 +48,7 @@ func ExampleLibrary_Join() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	world, err := lib.Join(ctx, j, mem.Hooks)
+	world, err := lib.Join(ctx, mem.Hooks, j)
 	if err != nil {
 		log.Fatal(err)
 	}

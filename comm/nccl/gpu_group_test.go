@@ -69,7 +69,7 @@ func (r *rank) join(options ...comm.Option) *comm.Comm {
 	j, err := job.Join(r.Context(), job.Env{Rank: r.Index, Size: r.Size, Master: string(r.Exchange([]byte(address))[0]), ID: "test"})
 	require.NoError(r, err)
 	r.Cleanup(func() { assert.NoError(r, j.Close()) })
-	c, err := r.lib.Join(r.Context(), j, r.Mem.Hooks, options...)
+	c, err := r.lib.Join(r.Context(), r.Mem.Hooks, j, options...)
 	require.NoError(r, err)
 	return c
 }

@@ -70,7 +70,7 @@ func startJob(t *testing.T, size int) []*process {
 func TestAJobJoinsFailsAndRegroups(t *testing.T) {
 	all := startJob(t, 3)
 	each(t, all, func(_ int, p *process) (err error) {
-		p.comm, err = p.Join(t.Context(), p.job, p.hooks)
+		p.comm, err = p.Join(t.Context(), p.hooks, p.job)
 		return err
 	})
 	old := all[0].comm.ID()
@@ -102,7 +102,7 @@ func TestAJobJoinsFailsAndRegroups(t *testing.T) {
 func TestJoinNamesARankThatIsMissing(t *testing.T) {
 	all := startJob(t, 2)
 	require.NoError(t, all[1].job.Close())
-	_, err := all[0].Join(t.Context(), all[0].job, all[0].hooks)
+	_, err := all[0].Join(t.Context(), all[0].hooks, all[0].job)
 	var missing *job.MissingError
 	require.ErrorAs(t, err, &missing)
 	assert.Equal(t, []int{1}, missing.Left)
@@ -113,7 +113,7 @@ func TestJoinFailsOnAllRanksIfTheFirstHasNoID(t *testing.T) {
 	all, links := newProcesses(t, 2), inprocess.Links(2)
 	all[0].api.uniqueID = func(*rawID) result { return errSystem }
 	each(t, all, func(rank int, p *process) error {
-		_, err := p.Join(t.Context(), links[rank], p.hooks)
+		_, err := p.Join(t.Context(), p.hooks, links[rank])
 		assert.ErrorContains(t, err, []string{"ncclGetUniqueId", "could not make an id"}[rank])
 		return nil
 	})
@@ -134,7 +134,7 @@ func (l *bereaved) Follow(_ string, _ []int, ended func(comm.PeerError)) func() 
 
 func TestSetUpDoesNotWaitForARankThatHasDied(t *testing.T) {
 	f, h, link := newFake(t, RevokeVersion), newHooks(t), &bereaved{Link: inprocess.Links(1)[0]}
-	parent, err := f.Join(t.Context(), link, h)
+	parent, err := f.Join(t.Context(), h, link)
 	require.NoError(t, err)
 	f.stall, link.death = make(chan struct{}), &comm.PeerError{Member: 1, Died: true}
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
@@ -142,7 +142,7 @@ func TestSetUpDoesNotWaitForARankThatHasDied(t *testing.T) {
 
 	_, err = parent.Shrink(ctx, nil)
 	assert.ErrorContains(t, err, "rank 1 has died")
-	_, err = f.Join(ctx, link, h)
+	_, err = f.Join(ctx, h, link)
 	assert.ErrorContains(t, err, "rank 1 has died")
 	close(f.stall)
 	assert.NoError(t, parent.Abort(t.Context()))

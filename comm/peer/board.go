@@ -89,7 +89,7 @@ func (h *header) post(n notice) {
 		h.dead.Store(uint64(n.dead))
 		h.state.Store(stateBereaved)
 	case n.stuck != nil:
-		h.seq.Store(n.stuck.Seq)
+		h.seq.Store(n.stuck.Sequence)
 		h.from.Store(uint64(n.stuck.Pair.From))
 		h.to.Store(uint64(n.stuck.Pair.To))
 		h.stage.Store(uint64(n.stuck.Stage))

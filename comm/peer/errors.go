@@ -54,13 +54,13 @@ func (s Stage) String() string {
 
 // StuckError is a timeout that the detector has explained. See [Buffer.DetectStuck].
 type StuckError struct {
-	Seq   uint64 // of the buffer's permutes, from 1
-	Pair  comm.Pair
-	Stage Stage
+	Sequence uint64 // of the buffer's permutes, from 1
+	Pair     comm.Pair
+	Stage    Stage
 }
 
 func (e *StuckError) Error() string {
-	return fmt.Sprintf("permute %d timed out from rank %d to rank %d: %v", e.Seq, e.Pair.From, e.Pair.To, e.Stage)
+	return fmt.Sprintf("permute %d timed out from rank %d to rank %d: %v", e.Sequence, e.Pair.From, e.Pair.To, e.Stage)
 }
 
 // Is reports whether target is [comm.ErrTimeout].

@@ -57,7 +57,7 @@ func (j jam) check(t *testing.T, w world, first int, hold func(device.Stream)) {
 	for rank, err := range errs {
 		var stuck *peer.StuckError
 		require.ErrorAs(t, err, &stuck)
-		assert.Equal(t, peer.StuckError{Seq: 2, Pair: pair(0, 1), Stage: j.want}, *stuck)
+		assert.Equal(t, peer.StuckError{Sequence: 2, Pair: pair(0, 1), Stage: j.want}, *stuck)
 		assert.ErrorIs(t, err, comm.ErrTimeout)
 		assert.Equal(t, rank != first, errors.As(err, new(*comm.PeerError)))
 	}

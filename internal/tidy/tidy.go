@@ -11,9 +11,9 @@ import (
 
 // Main is a TestMain. It sends the dumps to a directory that it removes, unless one has been named.
 func Main(m *testing.M) {
-	if os.Getenv(comm.DumpVariable) == "" {
+	if os.Getenv(comm.DumpDirVariable) == "" {
 		dir, err := os.MkdirTemp("", "segalloc-test")
-		if err != nil || os.Setenv(comm.DumpVariable, dir) != nil {
+		if err != nil || os.Setenv(comm.DumpDirVariable, dir) != nil {
 			log.Fatal("making a directory for dumps: ", err)
 		}
 		defer os.RemoveAll(dir) //nolint:errcheck // the tests are over

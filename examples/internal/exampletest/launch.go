@@ -31,7 +31,7 @@ func Launch(t *testing.T, tolerate int, args ...string) (string, error) {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	t.Setenv(childVariable, "1")
-	t.Setenv(comm.DumpVariable, t.TempDir())
+	t.Setenv(comm.DumpDirVariable, t.TempDir())
 	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
 	t.Setenv("NCCL_IB_DISABLE", "1")
 	t.Setenv("NCCL_NVLS_ENABLE", "0") // with it, the default pool is not registered

@@ -47,7 +47,7 @@ func launched(env job.Env) (Plan, error) {
 			return err
 		}
 		defer func() { err = errors.Join(err, mem.Close()) }()
-		c, err := lib.Join(ctx, j, mem.Hooks, options...)
+		c, err := lib.Join(ctx, mem.Hooks, j, options...)
 		if err != nil {
 			return err
 		}
