@@ -4,7 +4,7 @@ GOLANGCI_LINT ?= golangci-lint
 # The race detector needs a C compiler. Without one, the tests run without it.
 RACE := $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env CC)" >/dev/null && echo -race)
 
-.PHONY: run test lint dist install-test gpu-test bench contrib-test contrib-lint contrib-pin
+.PHONY: run test lint dist install-test gpu-test bench bench-memory bench-snapshots bench-collectives contrib-test contrib-lint contrib-pin
 
 # Replay a real PyTorch workload: on a GPU if there is one, and in host memory if not.
 run:
@@ -44,16 +44,24 @@ install-test:
 gpu-test:
 	$(GO) test -tags gpu -run '^TestGPU' -count 1 -p 1 -parallel 3 -v ./...
 
-# The Go benchmarks, the snapshot tool, and what each policy reserves; then, on a GPU, the collectives, and the replays beside PyTorch's allocator.
+# The allocator's speed, and on a GPU that of its peers. SPEED takes flags of bench/speed, as in SPEED='-run Pair'.
 bench:
-	$(GO) test -run '^$$' -bench . ./alloc ./bench/replay
-	$(GO) test -run '^$$' -bench Million -benchtime 3x -p 1 ./snapshot/...
-	$(GO) run ./bench/snapshots
+	mkdir -p bin
+	$(GO) build -o bin/speed ./bench/speed
+	if nvidia-smi -L >/dev/null 2>&1; then bench/torch/build.sh bin/speed-peer && peer='-peer bin/speed-peer' || exit; fi; \
+		bin/speed $$peer $(SPEED) bench/traces/*.pickle.gz > bin/speed.txt
+
+# What each policy reserves.
+bench-memory:
 	$(GO) run ./bench/memory -limits bench/traces/*.gz
 	$(GO) run ./bench/memory -limits bench/traces/more/*.gz
 	$(GO) run ./bench/memory bench/replay/testdata/*.csv
-	@if nvidia-smi -L >/dev/null 2>&1; then \
-		$(GO) run ./bench/collectives && \
-		mkdir -p bin && bench/torch/build.sh bin/torch-replay && \
-		$(GO) run ./bench/compare -torch bin/torch-replay bench/traces/*.pickle.gz; \
-	else echo "No GPU, so no comparison with PyTorch and no timings of collectives."; fi
+
+# The snapshot tool, beside Python's pickle.
+bench-snapshots:
+	$(GO) test -run '^$$' -bench Million -benchtime 3x -p 1 ./snapshot/...
+	$(GO) run ./bench/snapshots
+
+# Collectives, on a GPU with NCCL.
+bench-collectives:
+	$(GO) run ./bench/collectives

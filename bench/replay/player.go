@@ -61,6 +61,33 @@ func (p *Player) Pass() (Pass, error) {
 	err := p.run()
 	elapsed := time.Since(start)
 	after := p.alloc.Stats()
+	return Pass{
+		PeakReserved:    after.ReservedBytes.All.Peak,
+		SegmentsCreated: after.DeviceAllocs - before.DeviceAllocs,
+		Reclaims:        after.Reclaims - before.Reclaims,
+		NsPerOp:         float64(elapsed.Nanoseconds()) / float64(max(p.workload.Count, 1)),
+	}, p.end(err)
+}
+
+// Latencies is a [Player.Pass] that returns the time that each of the workload's Ops took,
+// with one reading of the clock. It does not call OnProgress.
+func (p *Player) Latencies() ([]time.Duration, error) {
+	p.alloc.ResetPeakStats()
+	times := make([]time.Duration, len(p.workload.Ops))
+	clear(times) // so that no operation pays for a page fault here
+	start, last := time.Now(), time.Duration(0)
+	for i := range times {
+		if err := p.play(i, i+1); err != nil {
+			return nil, p.end(err)
+		}
+		now := time.Since(start)
+		times[i], last = now-last, now
+	}
+	return times, p.end(nil)
+}
+
+// end frees what a pass has left. It returns the pass's error, or else the first of its own.
+func (p *Player) end(err error) error {
 	if p.OnEnd != nil {
 		p.OnEnd(err)
 	}
@@ -70,27 +97,32 @@ func (p *Player) Pass() (Pass, error) {
 		}
 		p.blocks[i] = alloc.Block{}
 	}
-	return Pass{
-		PeakReserved:    after.ReservedBytes.All.Peak,
-		SegmentsCreated: after.DeviceAllocs - before.DeviceAllocs,
-		Reclaims:        after.Reclaims - before.Reclaims,
-		NsPerOp:         float64(elapsed.Nanoseconds()) / float64(max(p.workload.Count, 1)),
-	}, err
+	return err
 }
 
 // progressEvery is how many operations pass between calls of OnProgress, so that it adds nothing to NsPerOp.
 const progressEvery = 1024
 
 func (p *Player) run() error {
-	a, blocks := p.alloc, p.blocks
-	for i, op := range p.workload.Ops {
-		if i%progressEvery == 0 && p.OnProgress != nil {
+	for i, n := 0, len(p.workload.Ops); i < n; i += progressEvery {
+		if p.OnProgress != nil {
 			p.OnProgress(i)
 		}
+		if err := p.play(i, min(i+progressEvery, n)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// play makes the calls of Ops[from:to].
+func (p *Player) play(from, to int) error {
+	a, blocks, streams := p.alloc, p.blocks, p.streams
+	for i, op := range p.workload.Ops[from:to] {
 		var err error
 		switch op.Kind {
 		case Alloc:
-			blocks[op.Slot], err = a.Alloc(op.Size, p.streams[op.Stream])
+			blocks[op.Slot], err = a.Alloc(op.Size, streams[op.Stream])
 		case Free:
 			if err = a.Free(blocks[op.Slot]); err == nil {
 				blocks[op.Slot] = alloc.Block{}
@@ -99,8 +131,8 @@ func (p *Player) run() error {
 			err = a.EmptyCache()
 		}
 		if err != nil {
-			p.namePinning(err, i)
-			return fmt.Errorf("operation %d of %d: %w", i+1, len(p.workload.Ops), err)
+			p.namePinning(err, from+i)
+			return fmt.Errorf("operation %d of %d: %w", from+i+1, len(p.workload.Ops), err)
 		}
 	}
 	return nil

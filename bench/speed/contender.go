@@ -1,0 +1,53 @@
+package main
+
+import (
+	"time"
+
+	"github.com/segalloc/segalloc/bench/replay"
+	"github.com/segalloc/segalloc/device"
+)
+
+// contender is an allocator that times itself: ours, or a peer in another process. It starts with an empty cache.
+type contender interface {
+	// load sets the workload of passes and latencies.
+	load(*replay.Workload) error
+	// passes replays it n times. Peak statistics are reset before each, and what is left is freed after, untimed.
+	passes(n int) (reading, error)
+	// latencies replays it once, and times each operation.
+	latencies() (reading, error)
+	statistics() (map[string]int64, error)
+	// pairs has each goroutine allocate and free n times.
+	pairs(job pairJob, n int) (reading, error)
+	// firstBlock empties the cache, and times one allocation.
+	firstBlock(device.Size) (reading, error)
+	// close gives its memory back.
+	close() error
+}
+
+// pairJob says who allocates and frees, and where.
+type pairJob struct {
+	goroutines int
+	streams    int // a lone goroutine goes round them all; of several, each keeps to one
+	size       device.Size
+	cross      bool // one more stream is recorded for each block
+}
+
+// reading is what a contender has measured. Each call fills in its own part.
+type reading struct {
+	Ops     int           `json:"ops"`
+	Elapsed time.Duration `json:"ns"`
+
+	Grew         int         `json:"grew"`          // how many of the passes took memory from the device
+	PeakReserved device.Size `json:"peak_reserved"` // in the last pass
+
+	P50   time.Duration `json:"p50"`
+	P99   time.Duration `json:"p99"`
+	Worst time.Duration `json:"worst"`
+	Clock time.Duration `json:"clock"` // the part of those three that is a reading of the clock
+}
+
+// entrant is a contender that is not open yet.
+type entrant struct {
+	label string // how the names of its benchmarks end
+	open  func() (contender, error)
+}

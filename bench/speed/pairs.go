@@ -1,0 +1,51 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// The sizes of a block, one for each of the allocators' two kinds of segment.
+const (
+	smallSize = 4 * device.KiB
+	largeSize = 64 * device.MiB
+)
+
+// crowd is the most goroutines, and the most streams, of any case.
+const crowd = 16
+
+func sizeKey(size device.Size) string { return "size=" + strings.ReplaceAll(size.String(), " ", "") }
+
+// onAStreamEach is the cached pair of small blocks.
+func onAStreamEach(goroutines int) pairJob {
+	return pairJob{goroutines: goroutines, streams: goroutines, size: smallSize}
+}
+
+func (job pairJob) run(c contender, n int) (reading, error) { return c.pairs(job, n) }
+
+// pairCases times an allocation and its free, in each arrangement of goroutines and streams.
+func (s *session) pairCases() {
+	all := s.entrants(lean, pytorch, expandable, driverPool, driverRaw)
+	pair := func(job pairJob) {
+		s.race(fmt.Sprintf("Pair/%s/goroutines=%d", sizeKey(job.size), job.goroutines), all, job.run)
+	}
+	for n := 1; n <= crowd; n *= 2 {
+		pair(onAStreamEach(n))
+	}
+	pair(pairJob{goroutines: 1, streams: 1, size: largeSize})
+	s.race(fmt.Sprint("RoundStreams/streams=", crowd), all, pairJob{goroutines: 1, streams: crowd, size: smallSize}.run)
+	s.race(fmt.Sprint("OneStream/goroutines=", crowd), all, pairJob{goroutines: crowd, streams: 1, size: smallSize}.run)
+	s.race("CrossStream", all, pairJob{goroutines: 1, streams: 1, size: smallSize, cross: true}.run)
+
+	for _, size := range []device.Size{smallSize, largeSize} {
+		name := "FirstBlock/" + sizeKey(size)
+		s.with(name, s.wanted(all, name), func(field []*runner) {
+			s.turns(name, field, s.count, func(r *runner) (sample, error) {
+				got, err := r.firstBlock(size)
+				return timing(got), err
+			})
+		})
+	}
+}

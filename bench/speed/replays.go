@@ -1,0 +1,158 @@
+package main
+
+import (
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/segalloc/segalloc/bench/replay"
+)
+
+const (
+	settlingPasses = 9  // those after the first that are reported one by one
+	quietPasses    = 9  // so many in a row without growing make an allocator warm
+	mostPasses     = 60 // bounds the wait for that
+	coldSamples    = 3  // at most: each maps and unmaps all of a trace's memory
+	latencySamples = 6  // at most: each is a whole pass
+)
+
+// traceName returns a file's name without its extensions, fit to be part of a benchmark's.
+func traceName(path string) string {
+	name, _, _ := strings.Cut(filepath.Base(path), ".")
+	return strings.Join(strings.Fields(name), "_")
+}
+
+// history counts one allocator's passes.
+type history struct{ passes, lastGrew int }
+
+// traceCase is the benchmarks of one trace.
+type traceCase struct {
+	*session
+	workload                                   *replay.Workload
+	first, settling, warm, latency, statistics string                      // their names
+	afterFirst                                 map[string]map[string]int64 // each label's statistics
+}
+
+func (s *session) replayCases() {
+	for _, path := range s.traces {
+		key := "/trace=" + traceName(path)
+		c := &traceCase{
+			session: s, afterFirst: map[string]map[string]int64{},
+			first: "Replay/phase=first" + key, settling: "Replay/phase=settling" + key, warm: "Replay/phase=warm" + key,
+			latency: "Latency" + key, statistics: "Statistics" + key,
+		}
+		c.run(path)
+	}
+}
+
+func (c *traceCase) run(path string) {
+	compare := len(c.peers) > 0 && c.wants(label(torchLike), c.statistics)
+	entrants := slices.DeleteFunc(c.entrants(lean, pytorch, expandable, driverPool, torchLike), func(e entrant) bool {
+		compared := compare && (e.label == label(pytorch) || e.label == label(torchLike))
+		return !compared && !c.wants(e.label, c.first, c.settling, c.warm, c.latency)
+	})
+	if len(entrants) == 0 {
+		return
+	}
+	var err error
+	if c.workload, err = replay.ReadFile(path, replay.BusiestDevice); !c.note("Replay", err) {
+		return
+	}
+	for heat := range slices.Chunk(entrants, c.roomFor(c.workload)) {
+		for range min(c.count, coldSamples) - 1 {
+			c.with(c.first, c.wanted(heat, c.first), func(field []*runner) { c.firstPass(field) })
+		}
+		c.with(c.first, heat, c.fromColdToWarm)
+	}
+	if compare {
+		c.compareStatistics()
+	}
+}
+
+// roomFor returns how many allocators can hold w's memory at once, and at least one.
+func (s *session) roomFor(w *replay.Workload) int {
+	free, err := s.dev.Available()
+	if !s.note("the device's free memory", err) {
+		return 1
+	}
+	need := max(w.RecordedPeak+w.RecordedPeak/10, w.PeakRequested+w.PeakRequested/4, 1)
+	return max(1, int(free/need))
+}
+
+func (c *traceCase) efficiency(r reading) metric {
+	return metric{100 * float64(c.workload.PeakRequested) / float64(max(r.PeakReserved, 1)), "efficiency-%"}
+}
+
+// pass makes one, and counts it.
+func (h *history) pass(c contender) (reading, error) {
+	got, err := c.passes(1)
+	if h.passes++; got.Grew > 0 {
+		h.lastGrew = h.passes
+	}
+	return got, err
+}
+
+// settle makes passes until c has stopped taking memory from the device.
+func (h *history) settle(c contender) error {
+	for h.passes < min(h.lastGrew+quietPasses, mostPasses) {
+		if _, err := h.pass(c); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *traceCase) firstPass(field []*runner) map[*runner]*history {
+	histories := map[*runner]*history{}
+	c.each(c.first, field, func(r *runner) error {
+		histories[r] = new(history)
+		return r.load(c.workload)
+	})
+	c.turns(c.first, field, 1, func(r *runner) (sample, error) {
+		got, err := histories[r].pass(r)
+		if err == nil && c.afterFirst[r.label] == nil {
+			c.afterFirst[r.label], err = r.statistics()
+		}
+		return timing(got, c.efficiency(got)), err
+	})
+	return histories
+}
+
+func (c *traceCase) fromColdToWarm(field []*runner) {
+	histories := c.firstPass(field)
+	c.turns(c.settling, c.among(field, c.settling, c.warm, c.latency), settlingPasses, func(r *runner) (sample, error) {
+		got, err := histories[r].pass(r)
+		return timing(got), err
+	})
+	c.each(c.warm, c.among(field, c.warm, c.latency), func(r *runner) error { return histories[r].settle(r) })
+	c.turns(c.warm, c.among(field, c.warm), c.count, func(r *runner) (sample, error) {
+		r.n = max(r.n, 1) // its cache is full already
+		got, err := c.paced(r, contender.passes)
+		return timing(got, c.efficiency(got), metric{float64(histories[r].lastGrew), "passes-to-settle"}, metric{float64(got.Grew), "passes-that-grew"}), err
+	})
+	c.turns(c.latency, c.among(field, c.latency), min(c.count, latencySamples), func(r *runner) (sample, error) {
+		got, err := r.latencies()
+		return sample{got.Ops, []metric{
+			{float64(got.P50), "p50-ns"}, {float64(got.P99), "p99-ns"}, {float64(got.Worst), "worst-ns"}, {float64(got.Clock), "clock-ns"},
+		}}, err
+	})
+}
+
+// compareStatistics counts those of PyTorch's that the torch policy equals after one pass.
+func (c *traceCase) compareStatistics() {
+	theirs, ours := c.afterFirst[label(pytorch)], c.afterFirst[label(torchLike)]
+	if theirs == nil || ours == nil {
+		return
+	}
+	equal := 0
+	for _, key := range slices.Sorted(maps.Keys(theirs)) {
+		if value, ok := ours[key]; ok && value == theirs[key] {
+			equal++
+		} else if c.verbose {
+			_, _ = fmt.Fprintf(c.log, "%s: %s is %d in PyTorch and %d here\n", c.statistics, key, theirs[key], value)
+		}
+	}
+	c.print(c.statistics+"/"+label(torchLike), sample{1, []metric{{float64(equal), "equal"}, {float64(len(theirs)), "compared"}}})
+}
