@@ -40,7 +40,7 @@ type Attachment struct {
 	offered uint64 // offers ever made
 	handled uint64 // and dealt with
 	working bool   // the worker goroutine exists
-	stalled bool   // an allocation gave up waiting for it, and it has not caught up
+	stalled bool   // it is being seeded, or an allocation gave up waiting for it, and it has not caught up
 	guards  uint64 // guards ever given out
 	guard   uint64 // the one that holds the lock, or 0
 	failure error

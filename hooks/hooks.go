@@ -121,10 +121,11 @@ func (h *Hooks) Attach(name string, t Target) (*Attachment, error) {
 		return nil, fmt.Errorf("hooks: %w: nil allocator or target", alloc.ErrInvalid)
 	}
 	at := newAttachment(h, name, t)
+	at.beginSeed()
 	if err := h.add(at); err != nil {
 		return nil, fmt.Errorf("hooks: attaching %q: %w", name, err)
 	}
-	(*watcher)(at).Flush()
+	at.awaitSeed()
 	return at, nil
 }
 

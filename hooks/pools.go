@@ -67,6 +67,8 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 	}
 	err := cmp.Or(at.Err(), at.hooks.admit(p))
 	if err == nil {
+		at.beginSeed()
+		defer at.endSeed()
 		err = at.watch.Add(p)
 	}
 	if err != nil {

@@ -1,0 +1,33 @@
+package hooks
+
+import "github.com/segalloc/segalloc/internal/poll"
+
+// A seed is the segments that are there when a target attaches or adds a pool. A new
+// segment queues behind them, and they can be thousands, so no allocation waits for it then.
+
+func (at *Attachment) beginSeed() {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	at.stalled = true
+}
+
+// endSeed has allocations wait again. If the worker is still behind, it does that when it has caught up.
+func (at *Attachment) endSeed() {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	at.stalled = at.working && at.handled < at.offered
+}
+
+// awaitSeed has the worker register the seed, waits a bounded time for that, and ends the seed.
+func (at *Attachment) awaitSeed() {
+	defer at.endSeed()
+	at.mu.Lock()
+	offered := at.offered
+	at.startWorker()
+	at.mu.Unlock()
+	_ = poll.For(at.hooks.grace, func() (bool, error) { // whoever takes the lock registers the rest
+		at.mu.Lock()
+		defer at.mu.Unlock()
+		return at.handled >= offered || !at.usable(), nil
+	})
+}
