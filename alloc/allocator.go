@@ -34,7 +34,8 @@ type Allocator struct {
 	debug  *debugger  // nil unless in debug mode
 	labels *labelTable
 
-	closing sync.Mutex // serialises Close
+	closing   sync.Mutex  // serialises Close
+	abandoned atomic.Bool // a lease has been, at some time
 
 	mu        sync.Mutex
 	account                        // of all pools together
@@ -43,8 +44,9 @@ type Allocator struct {
 	graphs    []*Graph             // those that are not closed
 	captures  int                  // in progress
 	segments  extent.Map[*segment] // those in heaps
-	releasing []*segment           // out of the cache, and not yet unmapped
-	vacated   []*segment           // without memory, and keeping their addresses from being used again
+	releasing roster               // out of the cache, and not yet unmapped
+	unmapping []*segment           // those of them that are in the driver's call
+	vacated   roster               // without memory, and keeping their addresses from being used again
 	watches   []*Watch             // replaced, never changed, so a copy of the slice can be read unlocked
 	observers []*oomObserver       // likewise
 	lastID    snapshot.SegmentID

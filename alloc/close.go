@@ -122,7 +122,7 @@ func (h *heap) revokeAll() {
 func (a *Allocator) dropAbandoned() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for _, seg := range slices.Concat(a.segmentsByAge(), a.releasing) {
+	for _, seg := range append(a.segmentsByAge(), a.releasing...) {
 		seg.leases = slices.DeleteFunc(seg.leases, func(l *Lease) bool { return l.state.CompareAndSwap(leaseAbandoned, leaseEnded) })
 	}
 }

@@ -18,7 +18,7 @@ func (a *Allocator) Inspect() (map[string]Stats, *snapshot.Snapshot, error) {
 	}
 	var errs []error
 	for _, h := range a.heaps {
-		errs = append(errs, h.check())
+		errs = append(errs, h.check(), h.checkIdle())
 	}
 	a.eachAccount(func(c *account) {
 		for k := range tallies {

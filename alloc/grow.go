@@ -108,6 +108,11 @@ func (m *miss) fitsBeside(inPool, inAll device.Size) bool {
 func (m *miss) liveBytes() (inPool, inAll device.Size) {
 	m.lockAll()
 	defer m.unlockAll()
+	return m.liveBytesLocked()
+}
+
+// liveBytesLocked needs every lock.
+func (m *miss) liveBytesLocked() (inPool, inAll device.Size) {
 	for _, p := range m.pools {
 		if !p.paused {
 			inAll += p.bytes(allocatedBytes)

@@ -37,6 +37,7 @@ type heap struct {
 	loop *loop // nil before its first reclaim
 
 	segments []*segment
+	idle     idleIndex
 	pending  []*node     // freed, and waiting for their uses to end; oldest first
 	awaited  device.Size // in those of them that are large and end by themselves
 	deferred uint64      // frees that have ever been pending
@@ -168,6 +169,7 @@ func (h *heap) adopt(seg *segment) *node {
 	n.ptr, n.size, n.seg, n.kind, n.prev, n.next = seg.Addr, seg.Size, seg, seg.kind, nil, nil
 	seg.first, seg.index, seg.idleSince = n, len(h.segments), 0
 	h.segments = append(h.segments, seg)
+	h.idle.track(seg, len(h.segments))
 	if seg.shelf = lasting; seg.kind == large && h.lessons == nil && h.pool.learns() {
 		h.lessons = new(lessons)
 	}
@@ -182,6 +184,7 @@ func (h *heap) disown(seg *segment) {
 	}
 	h.recycle(seg.first)
 	seg.first = nil
+	h.idle.untrack(seg)
 	last := len(h.segments) - 1
 	moved := h.segments[last]
 	h.segments[seg.index], moved.index = moved, seg.index
@@ -200,6 +203,8 @@ func (h *heap) carve(n *node, r request, smallestSplit device.Size, note *note) 
 	var fragments, fragmentBytes int64
 	if !n.whole() {
 		fragments, fragmentBytes = -1, -int64(n.size)
+	} else {
+		h.idle.stir(n.seg)
 	}
 	if surplus := n.size - rounded; surplus >= smallestSplit {
 		rest := h.newNode()
@@ -267,6 +272,7 @@ func (h *heap) complete(n *node) {
 	if n.whole() {
 		fragments, fragmentBytes = fragments-1, fragmentBytes-int64(n.size)
 		n.seg.idleSince, n.seg.idleAt = h.stream.timeline.now(), h.pool.searches.Load()
+		h.idle.stir(n.seg)
 		set = h.setOf(n)
 	}
 	set.insert(n)

@@ -95,7 +95,7 @@ func (a *Allocator) freeVacated() error {
 		if seg.phase = unmapped; err != nil {
 			errs = append(errs, fmt.Errorf("freeing the addresses of %v: %w", seg.Segment, err))
 		} else {
-			a.vacated = slices.DeleteFunc(a.vacated, func(other *segment) bool { return other == seg })
+			a.vacated.remove(seg)
 		}
 		a.mu.Unlock()
 	}

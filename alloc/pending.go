@@ -115,6 +115,7 @@ func (h *heap) endUses(n *node) {
 	}
 	n.state = snapshot.PendingFree // for good: it is on no list, and only condemn ends it
 	n.seg.spoilage++
+	h.idle.stir(n.seg)
 }
 
 // spoil treats every part of seg as a block that failed work has used.

@@ -22,14 +22,23 @@ const (
 // reserved memory past its old high and past the program's peak, it first tries,
 // in this order, to do without one, and to release idle segments.
 func (m *miss) economise() (found bool, err error) {
+	var buffer [4]*heap
+	m.lockAll()
 	excess, peak, pressed := m.overshoot()
+	heaps, pending := m.unsettled(buffer[:0])
+	m.unlockAll()
 	if excess <= 0 {
 		return false, nil
 	}
-	for _, h := range m.allHeaps((*Pool).thrifty) {
-		m.awaitBacklog(h)
+	var idle []candidate
+	if pending {
+		for _, h := range heaps {
+			m.awaitBacklog(h)
+		}
+		idle = m.releasable(excess)
+	} else {
+		idle = m.releasableIn(heaps, excess)
 	}
-	idle := m.releasable()
 	if found, err = m.search(); found || err != nil {
 		return found, err
 	}
@@ -41,7 +50,7 @@ func (m *miss) economise() (found bool, err error) {
 	}
 	var total device.Size
 	for _, c := range idle {
-		total += c.Size
+		total += c.Size * device.Size(1+c.others)
 	}
 	if total == 0 || m.heap.policy == Lean && total <= peak/slightIdle && !pressed {
 		return false, nil
@@ -53,11 +62,9 @@ func (m *miss) economise() (found bool, err error) {
 }
 
 // overshoot returns by how much a new segment would exceed what may be reserved
-// without a reclaim, the program's peak, and whether a limit is in the way.
+// without a reclaim, the program's peak, and whether a limit is in the way. It needs every lock.
 func (m *miss) overshoot() (excess, peak device.Size, pressed bool) {
-	inPool, live := m.liveBytes()
-	m.mu.Lock()
-	defer m.mu.Unlock()
+	inPool, live := m.liveBytesLocked()
 	if p := m.heap.pool; inPool+m.rounded <= p.ceiling() {
 		p.mostLive = max(p.mostLive, inPool+m.rounded)
 	}
@@ -68,6 +75,17 @@ func (m *miss) overshoot() (excess, peak device.Size, pressed bool) {
 		allowed += m.extra
 	}
 	return after - min(max(m.highWater, allowed), most), m.mostLive, after > most
+}
+
+// unsettled appends the thrifty heaps that have pending frees or may have idle
+// segments, and reports whether any has the former. It needs every lock.
+func (a *Allocator) unsettled(heaps []*heap) (_ []*heap, pending bool) {
+	for _, h := range a.heaps {
+		if h.pool.thrifty() && (len(h.pending) > 0 || h.mayHaveIdle()) {
+			heaps, pending = append(heaps, h), pending || len(h.pending) > 0
+		}
+	}
+	return heaps, pending
 }
 
 // correctPeak takes back what overshoot counted, if the request then failed or the
@@ -94,13 +112,31 @@ func (m *miss) wait(look func(*obstacles)) (ended bool) {
 	return ended
 }
 
-// releasable returns the idle segments that may go to keep the peak low: largest first, then newest.
-func (a *Allocator) releasable() []candidate {
-	a.reapAll((*Pool).thrifty, new(obstacles))
-	idle := a.listIdle((*Pool).thrifty)
-	a.mu.Lock()
-	idle = slices.DeleteFunc(idle, func(c candidate) bool { return c.abandonedBy() != nil })
-	a.mu.Unlock()
+// releasable returns the idle segments that may go to keep the peak low: largest first, then
+// newest. It may leave out small ones that would come after those that make up so many bytes.
+func (a *Allocator) releasable(bytes device.Size) []candidate {
+	heaps := a.allHeaps((*Pool).thrifty)
+	for _, h := range heaps {
+		h.reapFinished()
+	}
+	return a.releasableIn(heaps, bytes)
+}
+
+// releasableIn is releasable in the given heaps, as they are.
+func (a *Allocator) releasableIn(heaps []*heap, bytes device.Size) (idle []candidate) {
+	n, abandoned := int(bytes/segmentUnit)+2, a.abandoned.Load()
+	if bytes == unlimited || abandoned {
+		n = allSpares
+	}
+	for _, h := range heaps {
+		idle = h.sampleIdle(idle, n)
+	}
+	if abandoned {
+		idle = slices.DeleteFunc(idle, func(c candidate) bool {
+			_, forGood := a.heldBy(c.segment, nil)
+			return forGood
+		})
+	}
 	slices.SortFunc(idle, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(y.ID, x.ID)) })
 	return idle
 }
@@ -123,10 +159,14 @@ func (m *miss) reclaim(idle []candidate, excess device.Size) bool {
 		idle = early
 		m.outwait(idle)
 	} else if m.outwait(idle); m.stalled {
-		idle = m.releasable() // pending frees have ended meanwhile
+		idle = m.releasable(excess) // pending frees have ended meanwhile
 		m.outwait(idle)
 	}
 	ready, _ := pastTheirStreams(idle, new(obstacles))
+	if len(ready) < len(idle) && leftOut(idle) > 0 { // those may be ready
+		idle = m.releasable(unlimited)
+		ready, _ = pastTheirStreams(idle, new(obstacles))
+	}
 	var t thrift // Tight gets no leeway
 	if m.heap.policy == Lean {
 		m.noteRepeat()
@@ -172,7 +212,7 @@ func (t thrift) worthKeeping(c candidate) bool {
 
 // trifling reports whether candidates, largest first, are all of the least size, and add up to too little for a driver call each.
 func (t thrift) trifling(candidates []candidate) bool {
-	return candidates[0].Size <= segmentUnit && device.Size(len(candidates))*segmentUnit <= t.mostLive/slightIdle
+	return candidates[0].Size <= segmentUnit && device.Size(len(candidates)+leftOut(candidates))*segmentUnit <= t.mostLive/slightIdle
 }
 
 // makeRoom releases the idle segments if so many more bytes would set a new high.
@@ -181,6 +221,6 @@ func (a *Allocator) makeRoom(size device.Size) {
 	excess := a.reserved.All.Current + a.promised + size - a.highWater
 	a.mu.Unlock()
 	if excess > 0 {
-		a.releasePatiently(a.releasable())
+		a.releasePatiently(a.releasable(unlimited))
 	}
 }

@@ -9,57 +9,18 @@ import (
 
 // Everything in this file takes its own locks unless it says otherwise.
 
-// candidate is a segment that was idle when it was listed. It stays in the cache,
-// and may be taken again, until retire.
-type candidate struct {
-	*segment
-	heap          *heap // the segment's at that time
-	since         epoch
-	age           uint64 // searches of its pool since then
-	roomy, shared bool   // as the segment's were
-}
-
-func (c candidate) timeline() *timeline { return &c.heap.stream.timeline }
-
-// idleSegments appends h's to list, unless they must stay.
-func (h *heap) idleSegments(list []candidate) []candidate {
-	h.mu.Lock()
-	defer h.unlock()
-	if h.pool.anchored() {
-		return list
+// allSegments returns those in heaps, by address. It needs a.mu.
+func (a *Allocator) allSegments() []*segment {
+	list := make([]*segment, 0, a.segments.Len())
+	for e := range a.segments.All() {
+		list = append(list, e.Value)
 	}
-	for _, seg := range h.segments {
-		if seg.spoilage > 0 {
-			h.condemn(seg)
-		}
-		if seg.idle() {
-			list = append(list, candidate{seg, h, seg.idleSince, h.pool.searches.Load() - seg.idleAt, seg.roomy, seg.shared})
-		}
-	}
-	return list
-}
-
-// listIdle lists the idle segments of the chosen pools, in no particular order.
-func (a *Allocator) listIdle(chosen poolFilter) (list []candidate) {
-	for _, h := range a.allHeaps(chosen) {
-		list = h.idleSegments(list)
-	}
-	return list
-}
-
-// idleSegments is listIdle, largest first, then oldest.
-func (a *Allocator) idleSegments(chosen poolFilter) []candidate {
-	list := a.listIdle(chosen)
-	slices.SortFunc(list, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(x.ID, y.ID)) })
 	return list
 }
 
 // segmentsByAge needs a.mu.
 func (a *Allocator) segmentsByAge() []*segment {
-	list := make([]*segment, 0, a.segments.Len())
-	for e := range a.segments.All() {
-		list = append(list, e.Value)
-	}
+	list := a.allSegments()
 	slices.SortFunc(list, func(x, y *segment) int { return cmp.Compare(x.ID, y.ID) })
 	return list
 }
@@ -67,8 +28,8 @@ func (a *Allocator) segmentsByAge() []*segment {
 // release retires each candidate as soon as its stream and its watchers allow,
 // and waits until those are unmapped. It reports whether it retired any, and
 // notes in left what it was still waiting for when ctx ended.
-func (a *Allocator) release(ctx context.Context, candidates []candidate, alive answered, left *obstacles) bool {
-	var retired []*segment
+func (a *Allocator) release(ctx context.Context, candidates []candidate, alive answered, left *obstacles) (retired bool) {
+	var leaving []*segment
 	waitOut(ctx, left, func(now *obstacles) {
 		var ready []candidate
 		ready, candidates = pastTheirStreams(candidates, now)
@@ -81,38 +42,74 @@ func (a *Allocator) release(ctx context.Context, candidates []candidate, alive a
 				now.holder(blocker.name)
 				candidates = append(candidates, c)
 			case a.retire(c.segment):
-				retired = append(retired, c.segment)
+				leaving, retired = append(leaving, c.segment), true
 			}
 		}
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		for _, seg := range retired {
-			seg.noteProgress(now)
-		}
+		leaving = a.stillLeaving(leaving, now)
 		left.fail(now.failure) // at once: a candidate that failed is not looked at again
 	})
-	return len(retired) > 0
+	a.noteAll(leaving, left)
+	return retired
+}
+
+// stillLeaving drops retired segments from the front until it comes to one that is worth waiting
+// for, and notes what that waits for. So a wait for thousands looks at each about once.
+func (a *Allocator) stillLeaving(retired []*segment, left *obstacles) []*segment {
+	for ; len(retired) > 0; retired = retired[1:] {
+		var own obstacles
+		a.noteAll(retired[:1], &own)
+		if left.add(&own); own.waiting {
+			break
+		}
+	}
+	return retired
+}
+
+// noteAll notes what the retired segments are waiting for.
+func (a *Allocator) noteAll(retired []*segment, left *obstacles) {
+	for _, seg := range retired {
+		a.mu.Lock()
+		seg.noteProgress(left)
+		a.mu.Unlock()
+	}
 }
 
 // pastTheirStreams splits candidates into those that their stream is done with
 // and those to wait for. It drops those whose stream cannot be asked.
+// If all are ready, ready is candidates itself.
 func pastTheirStreams(candidates []candidate, left *obstacles) (ready, waiting []candidate) {
-	newest := map[*timeline]epoch{}
-	for _, c := range candidates {
-		newest[c.timeline()] = max(newest[c.timeline()], c.since)
+	type question struct {
+		timeline *timeline
+		newest   epoch
+		failure  error
 	}
-	failures := map[*timeline]error{}
+	var buffer [4]question
+	questions := buffer[:0]
+	about := func(c candidate) int {
+		return slices.IndexFunc(questions, func(q question) bool { return q.timeline == c.timeline() })
+	}
 	for _, c := range candidates {
-		t := c.timeline()
-		if _, asked := failures[t]; !asked {
-			failures[t] = unlessMuted(t.advance(newest[t]))
+		if c.timeline().passed(c.since) {
+			continue
 		}
-		switch {
-		case t.passed(c.since):
+		if i := about(c); i >= 0 {
+			questions[i].newest = max(questions[i].newest, c.since)
+		} else {
+			questions = append(questions, question{timeline: c.timeline(), newest: c.since})
+		}
+	}
+	for i, q := range questions {
+		questions[i].failure = unlessMuted(q.timeline.advance(q.newest))
+	}
+	if !slices.ContainsFunc(questions, func(q question) bool { return !q.timeline.passed(q.newest) }) {
+		return slices.Clip(candidates), nil
+	}
+	for _, c := range candidates {
+		if t := c.timeline(); t.passed(c.since) {
 			ready = append(ready, c)
-		case failures[t] != nil:
-			left.fail(failures[t])
-		case !t.skips(c.since):
+		} else if failure := questions[about(c)].failure; failure != nil {
+			left.fail(failure)
+		} else if !t.skips(c.since) {
 			left.stream(c.heap.stream.id)
 			waiting = append(waiting, c)
 		}
@@ -128,15 +125,18 @@ type answered map[*Watch]bool
 // soon. To retire it would only make it useless: neither cached nor free.
 func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate, alive answered) []*Watch {
 	var holders []*Watch
-	a.mu.Lock()
 	for _, c := range candidates {
+		a.mu.Lock()
+		next := 0 // leases are mostly in the same order on every segment
 		for _, l := range c.leases {
-			if l.state.Load() == leaseClaimed && !alive[l.watch] && !slices.Contains(holders, l.watch) {
+			if next < len(holders) && holders[next] == l.watch {
+				next++
+			} else if l.state.Load() == leaseClaimed && !alive[l.watch] && !slices.Contains(holders, l.watch) {
 				holders = append(holders, l.watch)
 			}
 		}
+		a.mu.Unlock()
 	}
-	a.mu.Unlock()
 	return slices.DeleteFunc(holders, func(w *Watch) bool {
 		ctx, cancel := context.WithTimeout(ctx, round)
 		defer cancel()
@@ -147,6 +147,9 @@ func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate, al
 
 // heldBy returns a watcher that has abandoned seg, or else one of slow that holds it.
 func (a *Allocator) heldBy(seg *segment, slow []*Watch) (w *Watch, forGood bool) {
+	if len(slow) == 0 && !a.abandoned.Load() {
+		return nil, false
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, l := range seg.leases {
@@ -215,5 +218,10 @@ func (a *Allocator) followUp(retired []*segment, left *obstacles) {
 // awaitUnmapped waits for the segments that have been retired so far.
 func (a *Allocator) awaitUnmapped(ctx context.Context, left *obstacles) {
 	retired := a.allReleasing()
-	waitOut(ctx, left, func(now *obstacles) { a.followUp(retired, now) })
+	var waiting []*segment
+	waitOut(ctx, left, func(now *obstacles) {
+		waitOut(ctx, new(obstacles), func(now *obstacles) { waiting = a.stillLeaving(waiting, now) })
+		a.followUp(retired, now)
+		waiting = retired
+	})
 }

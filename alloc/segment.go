@@ -43,6 +43,8 @@ type segment struct {
 	stack *trace.Stack // of the request that it was made for
 	heap  *heap        // changed only while the segment is idle, under every lock
 
+	slot int // its place on a roster, from 1; guarded as that is
+
 	// Guarded by heap.mu.
 	first     *node  // nil while the segment is not in the heap
 	index     int    // in heap.segments
@@ -103,7 +105,7 @@ func (a *Allocator) mapSegment(h *heap, k kind, size device.Size, stack *trace.S
 		return nil, fmt.Errorf("alloc: mapping %v: %w", size, err)
 	}
 	// The device can hand an address out again before its last owner has booked the unmap.
-	for _, old := range slices.Clone(a.releasing) {
+	for _, old := range a.unmapping {
 		if old.phase == unmapping && old.Addr < addr.Add(size) && addr < old.Addr.Add(old.Size) {
 			a.bookUnmap(old)
 		}
@@ -153,12 +155,13 @@ func (a *Allocator) retire(seg *segment) bool {
 	if ok {
 		a.unlist(seg)
 	}
+	last := len(h.segments) == 0
 	h.mu.Unlock()
 	if !ok {
 		a.mu.Unlock()
 		return false
 	}
-	if h.stream.finished || h.pool.closed {
+	if last && (h.stream.finished || h.pool.closed) {
 		a.forgetEmpty()
 	}
 	a.withdrawAndUnlock(seg)
@@ -169,7 +172,7 @@ func (a *Allocator) retire(seg *segment) bool {
 func (a *Allocator) unlist(seg *segment) {
 	seg.heap.disown(seg)
 	a.segments.Delete(seg.Addr)
-	a.releasing = append(a.releasing, seg)
+	a.releasing.add(seg)
 }
 
 // withdrawAndUnlock tells subscribers and watchers that seg is going, and takes
@@ -201,9 +204,13 @@ func (a *Allocator) unmapAndUnlock(seg *segment) {
 	if keepAddresses {
 		unmap = pager.Evict
 	}
+	if !seg.pausing {
+		a.unmapping = append(a.unmapping, seg)
+	}
 	a.mu.Unlock()
 	err := unmap(seg.Addr)
 	a.mu.Lock()
+	a.unmapping = slices.DeleteFunc(a.unmapping, func(other *segment) bool { return other == seg })
 	switch {
 	case seg.phase == unmapped:
 	case err != nil:
@@ -213,7 +220,7 @@ func (a *Allocator) unmapAndUnlock(seg *segment) {
 		seg.setBacked(false)
 	default:
 		if a.bookUnmap(seg); keepAddresses {
-			a.vacated = append(a.vacated, seg)
+			a.vacated.add(seg)
 		}
 	}
 }
@@ -221,6 +228,6 @@ func (a *Allocator) unmapAndUnlock(seg *segment) {
 // bookUnmap needs a.mu.
 func (a *Allocator) bookUnmap(seg *segment) {
 	seg.phase = unmapped
-	a.releasing = slices.DeleteFunc(a.releasing, func(s *segment) bool { return s == seg })
+	a.releasing.remove(seg)
 	seg.setBacked(false)
 }

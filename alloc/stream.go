@@ -188,7 +188,7 @@ func (s *Stream) Close() error {
 		return fmt.Errorf("alloc: closing a stream: %w", err)
 	}
 	// Nobody can use its cache now. What does not go at once goes with the next release.
-	a.releasePatiently(slices.DeleteFunc(a.idleSegments((*Pool).yields), func(c candidate) bool { return c.heap.stream != s }))
+	a.releasePatiently(s.idleSegments())
 	return nil
 }
 

@@ -119,11 +119,14 @@ func (w *Watch) Stop() {
 	}
 	a := w.alloc
 	a.mu.Lock()
-	defer a.mu.Unlock()
 	w.stopped = true
 	a.watches = slices.DeleteFunc(slices.Clone(a.watches), func(other *Watch) bool { return other == w })
-	for e := range a.segments.All() {
-		e.Value.leases = slices.DeleteFunc(e.Value.leases, func(l *Lease) bool { return l.watch == w && l.withdraw() })
+	segments := a.allSegments()
+	a.mu.Unlock()
+	for _, seg := range segments {
+		a.mu.Lock()
+		seg.leases = slices.DeleteFunc(seg.leases, func(l *Lease) bool { return l.watch == w && l.withdraw() })
+		a.mu.Unlock()
 	}
 }
 
@@ -192,6 +195,7 @@ func (l *Lease) Release() {
 // mapped until the allocator closes, and nothing waits for it.
 func (l *Lease) Abandon() {
 	if !l.unmade() {
+		l.watch.alloc.abandoned.Store(true)
 		l.state.CompareAndSwap(leaseClaimed, leaseAbandoned)
 	}
 }
