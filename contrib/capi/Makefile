@@ -7,6 +7,8 @@ CUDA_RUNTIME ?= $(or $(CUDA_HOME),/usr/local/cuda)
 # What example and bench run on.
 BACKEND ?= auto
 
+# Its number rises only if a program that was built against an earlier header would break.
+soname := libsegalloc.so.1
 strict := -std=c99 -O2 -Wall -Wextra -Werror -pedantic -pthread -Iinclude
 link := $(LIBRARY) -Wl,-rpath,'$(abspath $(dir $(LIBRARY)))'
 gpu_test := internal/abitest/testdata/gpu.c
@@ -16,11 +18,13 @@ gpu_test := internal/abitest/testdata/gpu.c
 # Go cannot be unloaded, hence nodelete.
 library:
 	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -trimpath -tags '$(TAGS)' -o '$(LIBRARY)' \
-		-ldflags="-s -extldflags '-Wl,-soname,libsegalloc.so -Wl,-z,nodelete \"-Wl,--version-script=$(CURDIR)/exports.map\"'" .
+		-ldflags="-s -extldflags '-Wl,-soname,$(soname) -Wl,-z,nodelete \"-Wl,--version-script=$(CURDIR)/exports.map\"'" .
 	rm -f '$(LIBRARY:.so=.h)'
+	ln -sf '$(notdir $(LIBRARY))' '$(dir $(LIBRARY))$(soname)'
 
 install: library
-	install -D -m 755 '$(LIBRARY)' '$(DESTDIR)$(PREFIX)/lib/libsegalloc.so'
+	install -D -m 755 '$(LIBRARY)' '$(DESTDIR)$(PREFIX)/lib/$(soname)'
+	ln -sf $(soname) '$(DESTDIR)$(PREFIX)/lib/libsegalloc.so'
 	install -D -m 644 include/segalloc.h '$(DESTDIR)$(PREFIX)/include/segalloc.h'
 
 example bench: library

@@ -5,6 +5,9 @@
  * allocator or a graph is never used twice, so a stale one is an error. Addresses are used again.
  *
  * A wait lasts at most timeout_ms, which is 30 s unless the settings say otherwise.
+ *
+ * The soname is libsegalloc.so.1. A later library of that name may add calls, statuses, flags and
+ * statistics, and changes none: take a status that you do not know for SEGALLOC_FAILED.
  */
 #ifndef SEGALLOC_H
 #define SEGALLOC_H
@@ -66,7 +69,7 @@ segalloc_status segalloc_allow_peer(segalloc_allocator allocator, int ordinal);
 
 /* NULL is the default stream. On a GPU this is a cudaStream_t or CUstream of the primary
  * context, made by anyone, but not cudaStreamPerThread. */
-typedef void *segalloc_stream;
+typedef struct CUstream_st *segalloc_stream;
 
 segalloc_status segalloc_stream_create(segalloc_allocator allocator, segalloc_stream *out);
 
@@ -169,7 +172,7 @@ segalloc_status segalloc_graph_close(segalloc_allocator allocator, segalloc_grap
 /* ---- NCCL ---- */
 
 /* An ncclComm_t of libnccl.so.2, or of the library that SEGALLOC_NCCL names. */
-typedef void *segalloc_comm;
+typedef struct ncclComm *segalloc_comm;
 
 /* NCCL may use NVLS on a GPU with multicast, unless NCCL_NVLS_ENABLE is 0. Ranks whose blocks lie
  * differently can then hang, so nothing is registered there, and NCCL copies. This flag registers anyway. */

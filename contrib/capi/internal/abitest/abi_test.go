@@ -186,3 +186,28 @@ func TestTheHeaderStandsAlone(t *testing.T) {
 		assert.Empty(t, run(t, ".", source+".out"))
 	}
 }
+
+func TestProgramsAskForAVersionOfTheLibrary(t *testing.T) {
+	file, err := elf.Open(compile(t, module+"/example/main.c", linkTo(prefix)))
+	require.NoError(t, err)
+	needed, err := file.ImportedLibraries()
+	require.NoError(t, errors.Join(err, file.Close()))
+	assert.Contains(t, needed, "libsegalloc.so.1")
+	assert.FileExists(t, prefix+"/build/libsegalloc.so.1", "for programs that run from the build folder")
+}
+
+func TestAStreamAndACommunicatorCannotBeSwapped(t *testing.T) {
+	const declarations = `#include <segalloc.h>
+typedef struct CUstream_st *cudaStream_t;
+typedef struct ncclComm *ncclComm_t;
+int use(segalloc_allocator a, ncclComm_t comm, cudaStream_t stream) { return segalloc_nccl_use(a, %s); }
+`
+	for _, compiler := range [][]string{{"cc", "-xc", "-std=c99"}, {"c++", "-xc++", "-std=c++11"}} {
+		for arguments, compiles := range map[string]bool{"comm, 0, stream": true, "comm, 0, NULL": true, "stream, 0, stream": false, "comm, 0, comm": false} {
+			cmd := exec.CommandContext(t.Context(), compiler[0], slices.Concat(compiler[1:], []string{"-Werror", "-fsyntax-only", "-I" + prefix + "/include", "-"})...)
+			cmd.Stdin = strings.NewReader(fmt.Sprintf(declarations, arguments))
+			output, err := cmd.CombinedOutput()
+			assert.Equal(t, compiles, err == nil, "%s with %s\n%s", compiler[0], arguments, output)
+		}
+	}
+}

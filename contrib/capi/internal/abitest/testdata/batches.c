@@ -95,7 +95,7 @@ static void abort_frees_nothing(void) {
   segalloc_allocator a = open_on("host", NULL);
   free_behind_gate(NULL);
   alarm(10);
-  FAILS(segalloc_nccl_abort(a, &gate), INVALID, "");
+  FAILS(segalloc_nccl_abort(a, (void *)&gate), INVALID, "");
   alarm(0);
   sem_post(&gate);
   OK(segalloc_close(slow));

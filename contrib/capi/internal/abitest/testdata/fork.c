@@ -19,7 +19,7 @@ static void child(int leave_by_thread_exit) {
   alarm(10);
   segalloc_allocator fresh = a;
   void *block = &a;
-  segalloc_stream stream = &a;
+  segalloc_stream stream = (void *)&a;
   segalloc_graph graph = {1};
   segalloc_stats stats;
   const char *name = "";

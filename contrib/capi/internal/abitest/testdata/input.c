@@ -5,7 +5,7 @@
 
 static void refuses_every_call(segalloc_allocator a) {
   void *block = &a;
-  segalloc_stream stream = &a;
+  segalloc_stream stream = (void *)&a;
   segalloc_graph graph = {1};
   segalloc_stats stats;
   const char *name = "";
@@ -97,7 +97,7 @@ int main(void) {
   FAILS(segalloc_capture_end(a, unknown), INVALID, "not open on this allocator");
   FAILS(segalloc_graph_close(a, unknown), INVALID, "not open on this allocator");
 
-  segalloc_comm comm = &out;
+  segalloc_comm comm = (void *)&out;
   FAILS(segalloc_nccl_attach(a, NULL, 0), INVALID, "NULL");
   FAILS(segalloc_nccl_attach(a, comm, 6), INVALID, "unknown flags 0x6");
   FAILS(segalloc_nccl_attach(a, comm, SEGALLOC_ATTACH_DESPITE_NVLS), INVALID, "not a GPU");

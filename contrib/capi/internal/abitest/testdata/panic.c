@@ -13,7 +13,7 @@ static void *meet_panics(void *unused) {
   CHECK(block == NULL);
   FAILS(segalloc_get_stats(a, &stats, sizeof stats), INTERNAL, "internal error");
   FAILS(segalloc_dump(&a, 1, "never.json"), INTERNAL, "internal error");
-  FAILS(segalloc_nccl_attach(a, &stats, 0), INTERNAL, "internal error");
+  FAILS(segalloc_nccl_attach(a, (void *)&stats, 0), INTERNAL, "internal error");
   FAILS(segalloc_close(a), INTERNAL, "internal error");
   OK(segalloc_free_later(late));
   OK(segalloc_free_later(after));
