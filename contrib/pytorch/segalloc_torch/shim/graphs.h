@@ -42,7 +42,9 @@ class Graphs {
   void end(PoolKey key) {
     std::lock_guard lock(mutex_);
     if (auto pool = pools_.find(key); pool != pools_.end()) pool->second.failed = false;  // a release will follow
-    if (auto c = find(key); c != captures_.end() && !stillCapturing(*c)) finish(c);
+    if (auto c = find(key); c != captures_.end() && (c->stopped || !stillCapturing(*c))) {
+      if (!finish(c)) library_.warn(SEGALLOC_BUSY);  // the caller may be a destructor
+    }
   }
 
   // A graph has been destroyed. Its launches may still be running, so its memory waits for collect.
@@ -100,7 +102,8 @@ class Graphs {
     segalloc_graph graph;
     cudaStream_t origin;
     std::thread::id thread;
-    bool seen = false;  // running, by any thread
+    bool seen = false;     // running, by any thread
+    bool stopped = false;  // on the GPU, and the allocator is yet to accept that
   };
 
   static std::optional<unsigned long long> captureOf(cudaStream_t stream) {
@@ -123,29 +126,36 @@ class Graphs {
     return std::find_if(captures_.begin(), captures_.end(), [&](const Capture& c) { return c.key == key; });
   }
 
-  std::vector<Capture>::iterator finish(std::vector<Capture>::iterator c) {
-    auto status = SEGALLOC_BUSY;  // another thread is still freeing what the graph may have to keep
-    while (status == SEGALLOC_BUSY) status = library_->capture_end(library_.open(c->key.first), c->graph);
-    library_.warn(status);
-    auto next = captures_.erase(c);
+  // Ends a capture, and moves c to the next. It waits, up to the allocator's timeout, for another thread that
+  // is freeing what the graph may have to keep. If that runs out, it reports false and the capture stays.
+  bool finish(std::vector<Capture>::iterator& c) {
+    c->stopped = true;
+    auto status = library_->capture_end(library_.open(c->key.first), c->graph);
+    if (status == SEGALLOC_BUSY) return false;
+    c = captures_.erase(c);
     any_ = !captures_.empty();
-    return next;
+    library_.warn(status);
+    return true;
   }
 
   // PyTorch 2.11 and older do not announce the end of a capture that has failed. The thread that began one
   // allocates nothing just before its start or just after its end, so it knows. To any other thread, a
   // capture that it finds stopped may be about to start, or be a good one whose end is about to be announced.
+  //
+  // It throws if one cannot be ended: a block for its stream would be memory that the graph writes to.
   void endStopped() {
     for (auto c = captures_.begin(); c != captures_.end();) {
-      bool running = stillCapturing(*c), ours = c->thread == std::this_thread::get_id();
-      c->seen = c->seen || running;
-      if (running || !(ours || c->seen)) {
-        ++c;
-        continue;
+      if (!c->stopped) {
+        bool running = stillCapturing(*c), ours = c->thread == std::this_thread::get_id();
+        c->seen = c->seen || running;
+        if (running || !(ours || c->seen)) {
+          ++c;
+          continue;
+        }
+        Pool& pool = pools_[c->key];
+        pool.failed = ours && c->key.second.first != 0 && pool.graphs.size() == 1;  // users' handles begin with 0
       }
-      Pool& pool = pools_[c->key];
-      pool.failed = ours && c->key.second.first != 0 && pool.graphs.size() == 1;  // users' handles begin with 0
-      c = finish(c);
+      if (!finish(c)) library_.check(SEGALLOC_BUSY);
     }
   }
 

@@ -19,6 +19,9 @@ $(OUT)/tests: $(objects) $(OUT)/libshim.so
 $(OUT)/%.o: %.cpp harness.h ../fakes/gpu.h $(lib)/libcuda.so.1
 	$(CXX) $(flags) -c -o $@ $<
 
+$(OUT)/ending_test.o: private flags += -I../../../capi/include
+$(OUT)/ending_test.o: $(wildcard $(sources)/*.h) ../../../capi/include/segalloc.h
+
 $(OUT)/libshim.so: $(wildcard $(sources)/*) ../../../capi/include/segalloc.h $(lib)/libtorch_cuda.so
 	$(CXX) $(flags) -O2 -shared -fvisibility=hidden -I../../../capi/include -o $@ $(sources)/shim.cpp -L$(lib) -ltorch_cuda
 

@@ -1,0 +1,63 @@
+// The end of a capture while another thread's frees are stuck. These tests drive class Graphs
+// itself, since only there can the library be made to answer SEGALLOC_BUSY at will.
+#include "../../segalloc_torch/shim/graphs.h"
+#include "harness.h"
+
+namespace {
+
+constexpr segalloc_torch::Graphs::PoolKey key{0, {1, 0}};
+
+bool stuck = true;
+int tries = 0;
+decltype(&segalloc_capture_end) realEnd;
+
+segalloc_status endUnlessStuck(segalloc_allocator allocator, segalloc_graph graph) {
+  EXPECT(++tries < 100);
+  return stuck ? SEGALLOC_BUSY : realEnd(allocator, graph);
+}
+
+// A capture with one temporary, which has just stopped on the GPU.
+struct StoppedCapture {
+  segalloc_torch::Library library{libraryPath(), ""};
+  segalloc_torch::Graphs graphs{library};
+  segalloc_allocator memory = library.open(0);
+  Stream stream = fake::newStream(0);
+  void* scratch;
+
+  StoppedCapture() {
+    realEnd = std::exchange(const_cast<segalloc_torch::Calls*>(library.operator->())->capture_end, endUnlessStuck);
+    graphs.begin(key, stream);
+    fake::capture(stream);
+    scratch = take();
+    library.check(library->free_later(scratch));
+    fake::endCapture(stream);
+  }
+
+  void* take() {
+    void* block = nullptr;
+    graphs.notice(0, stream);
+    library.check(library->alloc(memory, 64 * MiB, stream, &block));
+    return block;
+  }
+};
+
+}  // namespace
+
+TEST(an_end_that_is_held_up_waits_once_and_is_made_later) {
+  StoppedCapture c;
+  c.graphs.end(key);
+  EXPECT(tries == 1 && !takeWarnings().empty());
+  EXPECT(errorOf<c10::Error>([&] { c.take(); }) != "no error" && tries == 2);
+  stuck = false;
+  EXPECT(c.take() != c.scratch && tries == 3);
+  EXPECT(!c.graphs.collect() && tries == 3);  // the graph is a good one, and lives
+  c.graphs.release(key);
+  EXPECT(c.graphs.collect());
+}
+
+TEST(a_failed_capture_whose_end_is_held_up_is_still_collected) {
+  StoppedCapture c;
+  EXPECT(errorOf<c10::Error>([&] { c.graphs.collect(); }) != "no error" && tries == 1);
+  stuck = false;
+  EXPECT(c.graphs.collect() && tries == 2);
+}
