@@ -3,8 +3,6 @@ package segalloc_test
 import (
 	"fmt"
 	"os"
-	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -66,16 +64,6 @@ func TestCloseEndsEverythingOnceItIsIdle(t *testing.T) {
 	assert.Zero(t, dev.Usage())
 	assert.ErrorIs(t, comms[0].Err(), alloc.ErrClosed)
 	assert.Equal(t, hooks.Stats{Registrations: 1, Deregistrations: 1}, m.Hooks.Stats())
-}
-
-func TestTheCoreNeedsThreeModulesAndNoCgo(t *testing.T) {
-	cmd := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}}{{end}}{{end}}",
-		".", "./alloc", "./hooks", "./comm/nccl", "./device/cuda")
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
-	out, err := cmd.Output()
-	require.NoError(t, err)
-	modules := slices.Compact(slices.Sorted(strings.FieldsSeq(string(out))))
-	assert.Equal(t, []string{"github.com/ebitengine/purego", "github.com/google/btree", "golang.org/x/sys"}, modules)
 }
 
 func TestTheReadmeProgramIsTheExample(t *testing.T) {

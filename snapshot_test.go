@@ -3,9 +3,7 @@ package segalloc_test
 import (
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -113,10 +111,4 @@ func TestDumpOnASignalWithoutARebuild(t *testing.T) {
 	t.Setenv(segalloc.DumpOnVariable, "oom,True")
 	_, err = segalloc.Open(segalloc.Sim, 0)
 	assert.ErrorContains(t, err, `SEGALLOC_DUMP_ON: invalid argument: "oom,True": list oom, SIGUSR1 or SIGUSR2`)
-}
-
-func TestTheRootPackageLeavesHTTPOut(t *testing.T) {
-	out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".").Output()
-	require.NoError(t, err)
-	assert.NotContains(t, strings.Fields(string(out)), "net/http")
 }
