@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 func abridged(items []string, most int) []string {
@@ -30,25 +30,6 @@ func sortedSet(numbers []int) []int {
 	return append([]int{}, slices.Compact(slices.Sorted(slices.Values(numbers)))...)
 }
 
-// spans formats numbers as in "0-3, 8, 9".
-func spans(numbers []int) string {
-	numbers = sortedSet(numbers)
-	var parts []string
-	for len(numbers) > 0 {
-		n := 1
-		for n < len(numbers) && numbers[n] == numbers[0]+n {
-			n++
-		}
-		if n < 3 {
-			n, parts = 1, append(parts, strconv.Itoa(numbers[0]))
-		} else {
-			parts = append(parts, fmt.Sprintf("%d-%d", numbers[0], numbers[n-1]))
-		}
-		numbers = numbers[n:]
-	}
-	return strings.Join(abridged(parts, 16), ", ")
-}
-
 func (g *group) inJob(ranks []int) []int {
 	numbers := make([]int, len(ranks))
 	for i, rank := range ranks {
@@ -59,14 +40,11 @@ func (g *group) inJob(ranks []int) []int {
 
 // ranks names ranks of the group by their numbers in the job, and by both where those differ.
 func (g *group) ranks(ranks ...int) string {
-	noun, numbers := "ranks", g.inJob(ranks)
-	if len(ranks) == 1 {
-		noun = "rank"
-	}
+	numbers := g.inJob(ranks)
 	if slices.Equal(numbers, ranks) {
-		return noun + " " + spans(numbers)
+		return words.Ranks(numbers)
 	}
-	return fmt.Sprintf("%s %s (group %s %s)", noun, spans(numbers), noun, spans(ranks))
+	return fmt.Sprintf("%s (group %s)", words.Ranks(numbers), words.Ranks(ranks))
 }
 
 func (g *group) String() string { return fmt.Sprintf("group %q", cmp.Or(g.name, g.id)) }

@@ -158,12 +158,3 @@ func TestTheSecretDoesNotPrint(t *testing.T) {
 	require.NoError(t, err)
 	assert.NotContains(t, fmt.Sprintf("%v %+v %#v %s", env, env, env, text), "sesame")
 }
-
-func TestNameRanks(t *testing.T) {
-	assert.Equal(t, "ranks 1, 3-5, 9", nameRanks([]int{1, 3, 4, 5, 9}))
-	var even []int
-	for r := range 1000 {
-		even = append(even, 2*r)
-	}
-	assert.Regexp(t, `^ranks 0, 2, .*, 30 and 984 more$`, nameRanks(even))
-}

@@ -3,10 +3,10 @@ package job
 import (
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/words"
 )
 
 var (
@@ -42,7 +42,7 @@ func (e *MissingError) Error() string {
 	var parts []string
 	add := func(ranks []int, what string) {
 		if len(ranks) > 0 {
-			parts = append(parts, nameRanks(ranks)+" "+what)
+			parts = append(parts, words.Ranks(ranks)+" "+what)
 		}
 	}
 	add(e.Died, "died")
@@ -63,29 +63,4 @@ func (e *MissingError) Unwrap() error {
 		return nil
 	}
 	return e.cause
-}
-
-// nameRanks writes ascending ranks as "rank 3" or "ranks 1, 4-7", and cuts a long list short.
-func nameRanks(ranks []int) string {
-	const most = 16
-	if len(ranks) == 1 {
-		return "rank " + strconv.Itoa(ranks[0])
-	}
-	var runs []string
-	for len(ranks) > 0 && len(runs) < most {
-		n := 1
-		for n < len(ranks) && ranks[n] == ranks[0]+n {
-			n++
-		}
-		run := strconv.Itoa(ranks[0])
-		if n > 1 {
-			run += "-" + strconv.Itoa(ranks[n-1])
-		}
-		runs, ranks = append(runs, run), ranks[n:]
-	}
-	text := "ranks " + strings.Join(runs, ", ")
-	if len(ranks) > 0 {
-		text += fmt.Sprintf(" and %d more", len(ranks))
-	}
-	return text
 }

@@ -61,7 +61,7 @@ func TestJoinNamesTheMissingWhoeverGivesUp(t *testing.T) {
 			_, err := join()
 			assert.Equal(t, MissingError{Missing: []int{2, 3, 5}}, missing(t, err))
 			assert.ErrorIs(t, err, context.Canceled)
-			assert.ErrorContains(t, err, "ranks 2-3, 5 did not come")
+			assert.ErrorContains(t, err, "ranks 2, 3, 5 did not come")
 		}
 	}
 }

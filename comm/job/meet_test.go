@@ -93,7 +93,7 @@ func TestMeetNamesTheMissingWhoeverGivesUp(t *testing.T) {
 			_, err := wait()
 			assert.Equal(t, MissingError{Missing: []int{3, 4}}, missing(t, err))
 			assert.ErrorIs(t, err, context.Canceled)
-			assert.EqualError(t, err, `job: meeting "key": ranks 3-4 did not come: context canceled`)
+			assert.EqualError(t, err, `job: meeting "key": ranks 3, 4 did not come: context canceled`)
 		}
 	}
 }

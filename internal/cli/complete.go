@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/conf"
 )
 
 // The endings of the files that the shell offers. An argument or flag that asks for nothing is offered nothing.
@@ -65,16 +66,8 @@ func completeFlag(cmd *cobra.Command, name string, f cobra.CompletionFunc) {
 
 // completeConf completes the last pair of a settings string. It leaves out the keys that never have an effect.
 func completeConf(_ *cobra.Command, _ []string, typed string) (offers []string, _ cobra.ShellCompDirective) {
-	booleans := []string{"True", "False"}
-	keys := map[string][]string{
-		"policy": policies, "limit": nil, "per_process_memory_fraction": nil, "timeout_ms": nil, "patience_ms": nil, "leeway": nil,
-		"history": nil, "stacks": booleans, "debug": booleans,
-		"large_segment_size_mb": nil, "max_split_size_mb": nil, "max_non_split_rounding_mb": nil,
-		"garbage_collection_threshold": nil, "roundup_power2_divisions": nil, "throw_on_cudamalloc_oom": booleans,
-		"pinned_max_round_threshold_mb": nil, "pinned_max_cached_size_mb": nil, "pinned_reserve_segment_size_mb": nil,
-	}
 	earlier := typed[:strings.LastIndex(typed, ",")+1]
-	for key, values := range keys {
+	for key, values := range conf.Effective() {
 		start := earlier + key + ":"
 		if !strings.HasPrefix(typed, start) {
 			values = []string{""}

@@ -56,3 +56,13 @@ func TestWrapKeepsAUnitWithItsNumber(t *testing.T) {
 	start := strings.Repeat("x", 95) + " 4.11"
 	assert.Equal(t, start+" GiB.\nNext", words.Wrap(start+" GiB. Next", ""))
 }
+
+func TestRanks(t *testing.T) {
+	assert.Equal(t, "rank 3", words.Ranks([]int{3, 3}))
+	assert.Equal(t, "ranks 1, 3-5, 8, 9", words.Ranks([]int{9, 1, 3, 4, 5, 8}))
+	var even []int
+	for r := range 1000 {
+		even = append(even, 2*r)
+	}
+	assert.Regexp(t, `^ranks 0, 2, .*, 30 and 984 more$`, words.Ranks(even))
+}
