@@ -45,11 +45,13 @@ gpu-test:
 	$(GO) test -tags gpu -run '^TestGPU' -count 1 -p 1 -parallel 3 -v ./...
 
 # The allocator's speed, and on a GPU that of its peers. SPEED takes flags of bench/speed, as in SPEED='-run Pair'.
+# It prints tables, and leaves the samples in bin/speed.txt for benchstat.
 bench:
 	mkdir -p bin
 	$(GO) build -o bin/speed ./bench/speed
 	if nvidia-smi -L >/dev/null 2>&1; then bench/torch/build.sh bin/speed-peer && peer='-peer bin/speed-peer' || exit; fi; \
-		bin/speed $$peer $(SPEED) bench/traces/*.pickle.gz > bin/speed.txt
+		bin/speed $$peer $(SPEED) bench/traces/*.pickle.gz > bin/speed.txt; status=$$?; \
+		bin/speed report bin/speed.txt && exit $$status
 
 # What each policy reserves.
 bench-memory:

@@ -45,9 +45,3 @@ type reading struct {
 	Worst time.Duration `json:"worst"`
 	Clock time.Duration `json:"clock"` // the part of those three that is a reading of the clock
 }
-
-// entrant is a contender that is not open yet.
-type entrant struct {
-	label string // how the names of its benchmarks end
-	open  func() (contender, error)
-}

@@ -1,8 +1,10 @@
 // Speed times segalloc, and on a GPU its peers in the same run: PyTorch's allocator, with and
-// without expandable segments, cuMemAllocAsync and cuMemAlloc. It prints Go's benchmark format.
+// without expandable segments, cuMemAllocAsync and cuMemAlloc. It prints Go's benchmark format,
+// and its report command turns that into tables and a chart.
 //
 //	bench/torch/build.sh bin/speed-peer
 //	go run ./bench/speed -peer bin/speed-peer bench/traces/*.pickle.gz > speed.txt
+//	go run ./bench/speed report -chart speed.svg speed.txt
 //
 // docs/speed.md describes the cases and the method.
 package main
@@ -18,38 +20,41 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc"
+	"github.com/segalloc/segalloc/bench/speed/internal/report"
 )
 
 func main() { os.Exit(run(os.Args[1:], os.Stdout, os.Stderr)) }
 
 // run returns the exit status.
 func run(args []string, stdout, stderr io.Writer) int {
-	s := &session{out: stdout, log: stderr, chosen: regexp.MustCompile("")}
-	flags := flag.NewFlagSet("speed", flag.ContinueOnError)
-	flags.SetOutput(stderr)
-	flags.Usage = func() {
-		_, _ = fmt.Fprintln(stderr, "usage: speed [flags] [TRACE...]")
-		flags.PrintDefaults()
+	if len(args) > 0 && args[0] == "report" {
+		return runReport(args[1:], stdout, stderr)
 	}
+	s := &session{out: stdout, log: stderr, chosen: regexp.MustCompile("")}
+	flags := newFlags(stderr)
 	backend := flags.String("backend", string(segalloc.Auto), "auto, cuda, host or sim")
 	program := flags.String("peer", "", "the `program` that bench/torch/build.sh builds; without it, only segalloc is timed")
 	timeout := flags.Duration("timeout", 30*time.Second, "how long a peer may take to answer")
 	profile := flags.String("cpuprofile", "", "write a CPU profile of this process to `file`")
 	flags.IntVar(&s.count, "count", 9, "samples of each benchmark")
 	flags.DurationVar(&s.benchtime, "benchtime", 30*time.Millisecond, "about how long one sample is")
+	flags.IntVar(&s.live, "live", 1_000_000, "blocks that stay live round the churn")
+	flags.IntVar(&s.segments, "segments", 10_000, "segments to seed a communicator with")
 	flags.BoolVar(&s.verbose, "v", false, "list the statistics that differ from PyTorch's under the torch policy")
 	flags.Func("run", "time only the benchmarks whose names match `regexp`, as in 'Pair.*=segalloc$'", func(pattern string) (err error) {
 		s.chosen, err = regexp.Compile(pattern)
 		return err
 	})
-	if err := flags.Parse(args); errors.Is(err, flag.ErrHelp) {
-		return 0
-	} else if err != nil {
-		return 2
+	if err := flags.Parse(args); err != nil {
+		return usageStatus(err)
 	}
-	if s.count < 1 || s.benchtime <= 0 || *timeout <= 0 {
-		_, _ = fmt.Fprintln(stderr, "speed: -count, -benchtime and -timeout must be positive")
-		return 2
+	if s.count < 1 || s.benchtime <= 0 || *timeout <= 0 || s.live < 1 || s.segments < 1 {
+		return fail(stderr, 2, errors.New("-count, -benchtime, -timeout, -live and -segments must be positive"))
+	}
+	for _, path := range flags.Args() {
+		if _, err := os.Stat(path); err != nil { // now, and not after all the other cases
+			return fail(stderr, 2, err)
+		}
 	}
 	s.backend, s.traces = segalloc.Backend(*backend), flags.Args()
 	if *program != "" {
@@ -57,11 +62,56 @@ func run(args []string, stdout, stderr io.Writer) int {
 			s.peers = append(s.peers, &peer{program: *program, name: name, timeout: *timeout, stderr: stderr})
 		}
 	}
-	if err := profiled(*profile, s.run); err != nil {
-		_, _ = fmt.Fprintln(stderr, "speed:", err)
-		return 1
+	return fail(stderr, 1, profiled(*profile, s.run))
+}
+
+func runReport(args []string, stdout, stderr io.Writer) int {
+	flags := newFlags(stderr)
+	chart := flags.String("chart", "", "also draw the results in an SVG `file`")
+	if err := flags.Parse(args); err != nil {
+		return usageStatus(err)
 	}
-	return 0
+	if flags.NArg() != 1 {
+		flags.Usage()
+		return 2
+	}
+	results, err := report.ReadFile(flags.Arg(0))
+	if err == nil {
+		_, err = io.WriteString(stdout, results.Markdown())
+	}
+	if err == nil && *chart != "" {
+		var svg []byte
+		if svg, err = results.Chart(); err == nil {
+			err = os.WriteFile(*chart, svg, 0o666)
+		}
+	}
+	return fail(stderr, 1, err)
+}
+
+func newFlags(stderr io.Writer) *flag.FlagSet {
+	flags := flag.NewFlagSet("speed", flag.ContinueOnError)
+	flags.SetOutput(stderr)
+	flags.Usage = func() {
+		_, _ = fmt.Fprintln(stderr, "usage: speed [flags] [TRACE...] > RESULTS\n       speed report [-chart FILE] RESULTS")
+		flags.PrintDefaults()
+	}
+	return flags
+}
+
+func usageStatus(err error) int {
+	if errors.Is(err, flag.ErrHelp) {
+		return 0
+	}
+	return 2
+}
+
+// fail prints err and returns status, or returns 0 if err is nil.
+func fail(stderr io.Writer, status int, err error) int {
+	if err == nil {
+		return 0
+	}
+	_, _ = fmt.Fprintln(stderr, "speed:", err)
+	return status
 }
 
 func profiled(path string, work func() error) error {
@@ -77,51 +127,4 @@ func profiled(path string, work func() error) error {
 		pprof.StopCPUProfile()
 	}
 	return errors.Join(err, f.Close())
-}
-
-// run times every case that is chosen, whatever becomes of the others.
-func (s *session) run() error {
-	m, err := openOurs(s.backend)
-	if err != nil {
-		return err
-	}
-	if m.Fallback != nil {
-		_, _ = fmt.Fprintln(s.log, "speed: using host memory:", m.Fallback)
-	}
-	s.dev = m.Device()
-	s.backend = segalloc.Backend(s.dev.Info().Backend)
-	s.printConfig(s.startPeers())
-	for _, group := range []struct {
-		name string
-		run  func()
-	}{
-		{"pairs", s.pairCases}, {"replays", s.replayCases},
-	} {
-		start, before := time.Now(), s.samples
-		if group.run(); s.samples > before {
-			_, _ = fmt.Fprintf(s.log, "speed: %s took %.1f s\n", group.name, time.Since(start).Seconds())
-		}
-	}
-	for _, p := range s.peers {
-		p.stop()
-	}
-	switch s.note("closing", m.close()); {
-	case s.failures > 0:
-		return fmt.Errorf("failures: %d; the other results stand", s.failures)
-	case s.samples == 0:
-		return fmt.Errorf("no benchmark matches %q", s.chosen)
-	}
-	return nil
-}
-
-// startPeers returns the versions that they report.
-func (s *session) startPeers() (versions map[string]string) {
-	for _, p := range s.peers {
-		if _, err := p.open(); s.note(p.name, err) {
-			if a, err := p.ask("versions"); s.note(p.name, err) {
-				versions = a.Versions
-			}
-		}
-	}
-	return versions
 }

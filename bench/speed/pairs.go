@@ -29,21 +29,21 @@ func (job pairJob) run(c contender, n int) (reading, error) { return c.pairs(job
 func (s *session) pairCases() {
 	all := s.entrants(lean, pytorch, expandable, driverPool, driverRaw)
 	pair := func(job pairJob) {
-		s.race(fmt.Sprintf("Pair/%s/goroutines=%d", sizeKey(job.size), job.goroutines), all, job.run)
+		race(s, fmt.Sprintf("Pair/%s/goroutines=%d", sizeKey(job.size), job.goroutines), all, job.run)
 	}
 	for n := 1; n <= crowd; n *= 2 {
 		pair(onAStreamEach(n))
 	}
 	pair(pairJob{goroutines: 1, streams: 1, size: largeSize})
-	s.race(fmt.Sprint("RoundStreams/streams=", crowd), all, pairJob{goroutines: 1, streams: crowd, size: smallSize}.run)
-	s.race(fmt.Sprint("OneStream/goroutines=", crowd), all, pairJob{goroutines: crowd, streams: 1, size: smallSize}.run)
-	s.race("CrossStream", all, pairJob{goroutines: 1, streams: 1, size: smallSize, cross: true}.run)
+	race(s, fmt.Sprint("RoundStreams/streams=", crowd), all, pairJob{goroutines: 1, streams: crowd, size: smallSize}.run)
+	race(s, fmt.Sprint("OneStream/goroutines=", crowd), all, pairJob{goroutines: crowd, streams: 1, size: smallSize}.run)
+	race(s, "CrossStream", all, pairJob{goroutines: 1, streams: 1, size: smallSize, cross: true}.run)
 
 	for _, size := range []device.Size{smallSize, largeSize} {
 		name := "FirstBlock/" + sizeKey(size)
-		s.with(name, s.wanted(all, name), func(field []*runner) {
-			s.turns(name, field, s.count, func(r *runner) (sample, error) {
-				got, err := r.firstBlock(size)
+		with(s, name, all, func(f field[contender]) {
+			f.turns(name, s.count, func(r *runner[contender]) (sample, error) {
+				got, err := r.it.firstBlock(size)
 				return timing(got), err
 			})
 		})

@@ -24,9 +24,6 @@ func traceName(path string) string {
 	return strings.Join(strings.Fields(name), "_")
 }
 
-// history counts one allocator's passes.
-type history struct{ passes, lastGrew int }
-
 // traceCase is the benchmarks of one trace.
 type traceCase struct {
 	*session
@@ -48,10 +45,9 @@ func (s *session) replayCases() {
 }
 
 func (c *traceCase) run(path string) {
-	compare := len(c.peers) > 0 && c.wants(label(torchLike), c.statistics)
-	entrants := slices.DeleteFunc(c.entrants(lean, pytorch, expandable, driverPool, torchLike), func(e entrant) bool {
-		compared := compare && (e.label == label(pytorch) || e.label == label(torchLike))
-		return !compared && !c.wants(e.label, c.first, c.settling, c.warm, c.latency)
+	later := []string{c.settling, c.warm, c.latency, c.statistics}
+	entrants := slices.DeleteFunc(c.entrants(lean, pytorch, expandable, driverPool, torchLike), func(e entrant[contender]) bool {
+		return !c.wants(e.label, c.first) && !c.wants(e.label, later...)
 	})
 	if len(entrants) == 0 {
 		return
@@ -62,11 +58,11 @@ func (c *traceCase) run(path string) {
 	}
 	for heat := range slices.Chunk(entrants, c.roomFor(c.workload)) {
 		for range min(c.count, coldSamples) - 1 {
-			c.with(c.first, c.wanted(heat, c.first), func(field []*runner) { c.firstPass(field) })
+			with(c.session, c.first, heat, c.firstPass)
 		}
-		c.with(c.first, heat, c.fromColdToWarm)
+		with(c.session, c.first, heat, c.fromColdToWarm, later...)
 	}
-	if compare {
+	if c.wants(label(torchLike), c.statistics) {
 		c.compareStatistics()
 	}
 }
@@ -84,6 +80,9 @@ func (s *session) roomFor(w *replay.Workload) int {
 func (c *traceCase) efficiency(r reading) metric {
 	return metric{100 * float64(c.workload.PeakRequested) / float64(max(r.PeakReserved, 1)), "efficiency-%"}
 }
+
+// history counts one allocator's passes.
+type history struct{ passes, lastGrew int }
 
 // pass makes one, and counts it.
 func (h *history) pass(c contender) (reading, error) {
@@ -104,36 +103,30 @@ func (h *history) settle(c contender) error {
 	return nil
 }
 
-func (c *traceCase) firstPass(field []*runner) map[*runner]*history {
-	histories := map[*runner]*history{}
-	c.each(c.first, field, func(r *runner) error {
-		histories[r] = new(history)
-		return r.load(c.workload)
-	})
-	c.turns(c.first, field, 1, func(r *runner) (sample, error) {
-		got, err := histories[r].pass(r)
+func (c *traceCase) firstPass(f field[contender]) {
+	f.each(c.first, func(r *runner[contender]) error { return r.it.load(c.workload) })
+	f.turns(c.first, 1, func(r *runner[contender]) (sample, error) {
+		got, err := r.history.pass(r.it)
 		if err == nil && c.afterFirst[r.label] == nil {
-			c.afterFirst[r.label], err = r.statistics()
+			c.afterFirst[r.label], err = r.it.statistics()
 		}
 		return timing(got, c.efficiency(got)), err
 	})
-	return histories
 }
 
-func (c *traceCase) fromColdToWarm(field []*runner) {
-	histories := c.firstPass(field)
-	c.turns(c.settling, c.among(field, c.settling, c.warm, c.latency), settlingPasses, func(r *runner) (sample, error) {
-		got, err := histories[r].pass(r)
+func (c *traceCase) fromColdToWarm(f field[contender]) {
+	c.firstPass(f)
+	f.only(c.settling, c.warm, c.latency).turns(c.settling, settlingPasses, func(r *runner[contender]) (sample, error) {
+		got, err := r.history.pass(r.it)
 		return timing(got), err
 	})
-	c.each(c.warm, c.among(field, c.warm, c.latency), func(r *runner) error { return histories[r].settle(r) })
-	c.turns(c.warm, c.among(field, c.warm), c.count, func(r *runner) (sample, error) {
-		r.n = max(r.n, 1) // its cache is full already
-		got, err := c.paced(r, contender.passes)
-		return timing(got, c.efficiency(got), metric{float64(histories[r].lastGrew), "passes-to-settle"}, metric{float64(got.Grew), "passes-that-grew"}), err
+	f.only(c.warm, c.latency).each(c.warm, func(r *runner[contender]) error { return r.history.settle(r.it) })
+	f.only(c.warm).turns(c.warm, c.count, func(r *runner[contender]) (sample, error) {
+		got, err := r.paced(c.benchtime, contender.passes)
+		return timing(got, c.efficiency(got), metric{float64(r.history.lastGrew), "passes-to-settle"}, metric{float64(got.Grew), "passes-that-grew"}), err
 	})
-	c.turns(c.latency, c.among(field, c.latency), min(c.count, latencySamples), func(r *runner) (sample, error) {
-		got, err := r.latencies()
+	f.only(c.latency).turns(c.latency, min(c.count, latencySamples), func(r *runner[contender]) (sample, error) {
+		got, err := r.it.latencies()
 		return sample{got.Ops, []metric{
 			{float64(got.P50), "p50-ns"}, {float64(got.P99), "p99-ns"}, {float64(got.Worst), "worst-ns"}, {float64(got.Clock), "clock-ns"},
 		}}, err
@@ -143,7 +136,7 @@ func (c *traceCase) fromColdToWarm(field []*runner) {
 // compareStatistics counts those of PyTorch's that the torch policy equals after one pass.
 func (c *traceCase) compareStatistics() {
 	theirs, ours := c.afterFirst[label(pytorch)], c.afterFirst[label(torchLike)]
-	if theirs == nil || ours == nil {
+	if len(theirs) == 0 || len(ours) == 0 {
 		return
 	}
 	equal := 0

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"regexp"
-	"runtime"
 	"slices"
 	"time"
 
@@ -14,13 +13,15 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// session is one run: its settings, its peers, and the way in which contenders take turns.
+// session is one run: its settings, its peers, and what has become of it.
 type session struct {
 	backend   segalloc.Backend
 	count     int           // samples of each benchmark
 	benchtime time.Duration // about how long one sample is
 	chosen    *regexp.Regexp
 	traces    []string
+	live      int // blocks that stay round the churn
+	segments  int // to seed a communicator with
 	verbose   bool
 	out, log  io.Writer
 
@@ -30,24 +31,16 @@ type session struct {
 	failures int
 }
 
-// runner is a contender in one case.
-type runner struct {
-	contender
-	label  string
-	failed bool
-	n      int // how many repeats make a sample; 0 before the first
-}
-
 func label(allocator string) string { return "allocator=" + allocator }
 
 // entrants returns those of the named allocators that the run has.
-func (s *session) entrants(names ...string) (all []entrant) {
+func (s *session) entrants(names ...string) (all []entrant[contender]) {
 	for _, name := range names {
 		policy, isOurs := map[string]alloc.Policy{lean: alloc.Lean, torchLike: alloc.Torch}[name]
 		if isOurs {
-			all = append(all, entrant{label(name), func() (contender, error) { return openOurs(s.backend, alloc.WithPolicy(policy)) }})
+			all = append(all, entrant[contender]{label(name), func() (contender, error) { return openOurs(s.backend, alloc.WithPolicy(policy)) }})
 		} else if i := slices.IndexFunc(s.peers, func(p *peer) bool { return p.name == name }); i >= 0 {
-			all = append(all, entrant{label(name), s.peers[i].open})
+			all = append(all, entrant[contender]{label(name), s.peers[i].open})
 		}
 	}
 	return all
@@ -56,16 +49,6 @@ func (s *session) entrants(names ...string) (all []entrant) {
 // wants reports whether one of the named benchmarks is chosen for a label.
 func (s *session) wants(label string, names ...string) bool {
 	return slices.ContainsFunc(names, func(name string) bool { return s.chosen.MatchString(name + "/" + label) })
-}
-
-// wanted returns the entrants for which one of the named benchmarks is chosen.
-func (s *session) wanted(entrants []entrant, names ...string) []entrant {
-	return slices.DeleteFunc(slices.Clone(entrants), func(e entrant) bool { return !s.wants(e.label, names...) })
-}
-
-// among returns the runners for which one of the named benchmarks is chosen.
-func (s *session) among(field []*runner, names ...string) []*runner {
-	return slices.DeleteFunc(slices.Clone(field), func(r *runner) bool { return !s.wants(r.label, names...) })
 }
 
 // note reports err, if there is one, and returns whether there is none.
@@ -77,68 +60,50 @@ func (s *session) note(what string, err error) bool {
 	return err == nil
 }
 
-// with opens the entrants, calls use with those that did open, and closes them.
-func (s *session) with(name string, entrants []entrant, use func(field []*runner)) {
-	var field []*runner
-	for _, e := range entrants {
-		if c, err := e.open(); s.note(name+"/"+e.label, err) {
-			field = append(field, &runner{contender: c, label: e.label})
+// run times every case that is chosen, whatever becomes of the others.
+func (s *session) run() error {
+	m, err := openOurs(s.backend)
+	if err != nil {
+		return err
+	}
+	if m.Fallback != nil {
+		_, _ = fmt.Fprintln(s.log, "speed: using host memory:", m.Fallback)
+	}
+	s.dev = m.Device()
+	s.backend = segalloc.Backend(s.dev.Info().Backend)
+	s.printConfig(s.startPeers())
+	for _, group := range []struct {
+		name string
+		run  func()
+	}{
+		{"pairs", s.pairCases}, {"recording", s.recordingCases}, {"communicators", s.attachedCases},
+		{"churn", s.churnCases}, {"seeding", s.seedingCases}, {"replays", s.replayCases},
+	} {
+		start, before := time.Now(), s.samples
+		if group.run(); s.samples > before {
+			_, _ = fmt.Fprintf(s.log, "speed: %s took %.1f s\n", group.name, time.Since(start).Seconds())
 		}
 	}
-	if len(field) == 0 {
-		return
+	for _, p := range s.peers {
+		p.stop()
 	}
-	runtime.GC() // of what earlier cases have left
-	use(field)
-	for _, r := range field {
-		s.note(name+"/"+r.label, r.close())
+	switch s.note("closing", m.close()); {
+	case s.failures > 0:
+		return fmt.Errorf("failures: %d; the other results stand", s.failures)
+	case s.samples == 0:
+		return fmt.Errorf("no benchmark matches %q", s.chosen)
 	}
+	return nil
 }
 
-// each calls do for each runner that has not failed. One that fails is out of the rest of the case.
-func (s *session) each(name string, field []*runner, do func(*runner) error) {
-	for _, r := range field {
-		r.failed = r.failed || !s.note(name+"/"+r.label, do(r))
-	}
-}
-
-// turns takes count samples of each runner, one from each in turn, so that a drift in the
-// machine's speed falls on all alike. Another runner goes first in each round.
-func (s *session) turns(name string, field []*runner, count int, take func(*runner) (sample, error)) {
-	for round := range count {
-		first := round % max(len(field), 1)
-		s.each(name, slices.Concat(field[first:], field[:first]), func(r *runner) error {
-			got, err := take(r)
-			if err == nil && s.wants(r.label, name) {
-				s.print(name+"/"+r.label, got)
+// startPeers returns the versions that they report.
+func (s *session) startPeers() (versions map[string]string) {
+	for _, p := range s.peers {
+		if _, err := p.open(); s.note(p.name, err) {
+			if a, err := p.ask("versions"); s.note(p.name, err) {
+				versions = a.Versions
 			}
-			return err
-		})
-	}
-}
-
-// race times one benchmark. run does the work n times.
-func (s *session) race(name string, entrants []entrant, run func(c contender, n int) (reading, error)) {
-	s.with(name, s.wanted(entrants, name), func(field []*runner) {
-		s.turns(name, field, s.count, func(r *runner) (sample, error) {
-			got, err := s.paced(r, run)
-			return timing(got), err
-		})
-	})
-}
-
-// paced returns a reading of about the benchtime. The first run, which fills the cache,
-// does not count, nor does one so short that starting and stopping would show.
-func (s *session) paced(r *runner, run func(c contender, n int) (reading, error)) (reading, error) {
-	for {
-		n, cold := max(r.n, 1), r.n == 0
-		got, err := run(r.contender, n)
-		if err != nil {
-			return got, err
-		}
-		r.n = max(1, int(float64(n)*min(100, float64(s.benchtime)/float64(max(got.Elapsed, 1)))))
-		if !cold && got.Elapsed >= s.benchtime/4 {
-			return got, nil
 		}
 	}
+	return versions
 }

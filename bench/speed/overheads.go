@@ -1,0 +1,115 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc"
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/replay"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/local"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// historyLength is the size of ring that the docs suggest. It is larger than a core's cache.
+const historyLength = 100_000
+
+// variant is segalloc with a setting that key names. prepare, unless it is nil, is called once it is open.
+func variant(key string, backend segalloc.Backend, prepare func(*ours) error, options ...alloc.Option) entrant[*ours] {
+	return entrant[*ours]{key + "/" + label(lean), func() (*ours, error) {
+		o, err := openOurs(backend, options...)
+		if err == nil && prepare != nil {
+			if err = prepare(o); err != nil {
+				err = errors.Join(err, o.close())
+			}
+		}
+		return o, err
+	}}
+}
+
+// recorders returns segalloc with each way of recording events, and with none.
+func recorders(backend segalloc.Backend) []entrant[*ours] {
+	subscribe := func(o *ours) error {
+		o.Subscribe(func(trace.Event) {})
+		return nil
+	}
+	return []entrant[*ours]{
+		variant("record=nothing", backend, nil),
+		variant("record=history", backend, nil, alloc.WithHistory(historyLength)),
+		variant("record=subscriber", backend, subscribe),
+		variant("record=stacks", backend, nil, alloc.WithHistory(historyLength), alloc.WithStacks()),
+	}
+}
+
+func (s *session) recordingCases() {
+	for _, n := range []int{1, crowd} {
+		name := fmt.Sprint("Recording/work=pair/goroutines=", n)
+		with(s, name, recorders(s.backend), func(f field[*ours]) {
+			f.each(name, func(r *runner[*ours]) error { // a ring grows until it is full
+				_, err := r.it.pairs(onAStreamEach(n), historyLength/(2*n))
+				return err
+			})
+			f.time(name, func(o *ours, repeats int) (reading, error) { return o.pairs(onAStreamEach(n), repeats) })
+		})
+	}
+
+	// A warm replay makes no driver call, and on a GPU, four allocators would take long to get there.
+	name := "Recording/work=replay/trace=" + traceName(replay.BundledName) + "/backend=sim"
+	with(s, name, recorders(segalloc.Sim), func(f field[*ours]) {
+		w, err := replay.Bundled()
+		if !s.note(name, err) {
+			return
+		}
+		f.each(name, func(r *runner[*ours]) error {
+			if err := r.it.load(w); err != nil {
+				return err
+			}
+			return r.history.settle(r.it)
+		})
+		f.time(name, (*ours).passes)
+	})
+}
+
+// attach makes a communicator of one rank, which has registered every segment on return.
+func (o *ours) attach() (*comm.Comm, error) {
+	ranks, err := local.New(context.Background(), []*hooks.Hooks{o.Hooks})
+	if err != nil {
+		return nil, err
+	}
+	return ranks[0], nil
+}
+
+func withCommunicators(backend segalloc.Backend, n int) entrant[*ours] {
+	return variant(fmt.Sprint("communicators=", n), backend, func(o *ours) error {
+		for range n {
+			if _, err := o.attach(); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// misses times n allocations that each map a segment.
+func (o *ours) misses(n int) (sum reading, err error) {
+	for range n {
+		r, err := o.firstBlock(smallSize)
+		if err != nil {
+			return sum, err
+		}
+		sum.Ops, sum.Elapsed = sum.Ops+r.Ops, sum.Elapsed+r.Elapsed
+	}
+	return sum, nil
+}
+
+func (s *session) attachedCases() {
+	var all []entrant[*ours]
+	for _, n := range []int{0, 1, 8, 64} {
+		all = append(all, withCommunicators(s.backend, n))
+	}
+	race(s, "Attached/work=hit", all, func(o *ours, n int) (reading, error) { return o.pairs(onAStreamEach(1), n) })
+	race(s, "Attached/work=miss", all, (*ours).misses)
+}
