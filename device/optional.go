@@ -1,6 +1,9 @@
 package device
 
-import "time"
+import (
+	"fmt"
+	"time"
+)
 
 // A back end may lack what is in this file. The allocator then refuses the
 // feature that needs it, with an error that matches [errors.ErrUnsupported].
@@ -74,6 +77,9 @@ type Orderer interface {
 
 // Bind is [Binder.Bind] on a device that has it, and just calls f on any other.
 func Bind(d Device, f func(Orderer) error) error {
+	if f == nil {
+		return fmt.Errorf("device: %w: nil function", ErrInvalid)
+	}
 	if b, ok := d.(Binder); ok {
 		return b.Bind(f)
 	}

@@ -18,8 +18,13 @@ const (
 	TiB
 )
 
-// RoundUp returns the least multiple of unit that is not below s.
-func (s Size) RoundUp(unit Size) Size { return (s + unit - 1) / unit * unit }
+// RoundUp returns the least multiple of unit that is not below s. If unit is not positive, it returns s.
+func (s Size) RoundUp(unit Size) Size {
+	if unit <= 0 {
+		return s
+	}
+	return (s + unit - 1) / unit * unit
+}
 
 // String formats s for people, as in "512 B", "2 MiB" or "1.46 GiB".
 func (s Size) String() string {
