@@ -89,10 +89,11 @@ type registry struct {
 	attached []*Attachment
 	closed   bool
 
-	shared // what the packages above keep for all their targets on this device
+	shared //nolint:unused // companion.Of reaches it
 }
 
-type shared = companion.Set
+// shared is what the packages above keep for all their targets on this device.
+type shared = companion.Set //nolint:unused // companion.Of reaches it
 
 // New returns hooks for a, with nothing attached.
 // What attaches takes all pools but those that are [alloc.ByInvitation].

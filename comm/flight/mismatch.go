@@ -114,7 +114,7 @@ func (in instance) mismatch() *finding {
 	for _, s := range sides {
 		f.detail("%s: %s", g.ranks(s.ranks()...), g.describe(s.call))
 	}
-	f.Details = abridged(f.Details, shown)
+	f.Details = abridged(f.Details)
 	if len(in.ranks(waiting)) == 0 {
 		f.detail("It is not waiting on any rank, but its results cannot be trusted.")
 		f.weak = !f.Skipped

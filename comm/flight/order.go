@@ -157,7 +157,7 @@ func deadlock(links []link) *finding {
 			suspects = append(suspects, l.later.group.inJob(l.ranks)...)
 		}
 	}
-	where := strings.Join(abridged(slices.Sorted(maps.Keys(groups)), shown), " and ")
+	where := strings.Join(abridged(slices.Sorted(maps.Keys(groups))), " and ")
 	var f *finding
 	switch in := least.later; {
 	case len(firsts) == 1 && firsts[Send]:
@@ -176,7 +176,7 @@ func deadlock(links []link) *finding {
 			f.detail("%s issued %v before %v", who, l.earlier, l.later)
 		}
 	}
-	f.Details = abridged(f.Details, shown)
+	f.Details = abridged(f.Details)
 	if f.Kind == Order && least.absent {
 		f.detail("A skipped call looks the same.")
 	}

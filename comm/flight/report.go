@@ -84,7 +84,7 @@ func (r Report) String() string {
 	}
 	var b strings.Builder
 	list := func(items []string) {
-		for _, item := range abridged(items, shown) {
+		for _, item := range abridged(items) {
 			b.WriteString(item + "\n")
 		}
 	}

@@ -10,11 +10,11 @@ import (
 	"github.com/segalloc/segalloc/internal/words"
 )
 
-func abridged(items []string, most int) []string {
-	if len(items) <= most {
+func abridged(items []string) []string {
+	if len(items) <= shown {
 		return items
 	}
-	return append(items[:most:most], fmt.Sprintf("(%d more)", len(items)-most))
+	return append(items[:shown:shown], fmt.Sprintf("(%d more)", len(items)-shown))
 }
 
 // exactly tells apart sizes that would round to the same.
