@@ -1,7 +1,7 @@
 package alloc
 
 import (
-	"math"
+	"slices"
 
 	"github.com/segalloc/segalloc/device"
 )
@@ -49,25 +49,48 @@ func (h *heap) cramped(r request) bool {
 
 // awaitBacklog waits for all of h's but the newest free, so that double buffering still overlaps.
 func (m *miss) awaitBacklog(h *heap) {
-	var due []*uses
+	var newest uint64 // its ticket
 	h.mu.Lock()
 	if h.backlog() > 0 {
-		due = h.awaitable()
+		for _, n := range slices.Backward(h.pending) {
+			if !n.uses.inGraph() {
+				newest = n.uses.ticket
+				break
+			}
+		}
 	}
 	h.mu.Unlock()
-	if len(due) < 2 {
+	if newest == 0 {
 		return
 	}
-	due = due[:len(due)-1]
+	due := h.awaitableBetween(0, newest)
+	if due == nil {
+		return
+	}
 	if t := &h.stream.timeline; h == m.heap {
 		t.advanceHere(t.now()) // so that what is idle by now can go later without draining the stream
 	}
 	m.wait(func(now *obstacles) {
-		for ; len(due) > 0; due = due[1:] {
-			if due[0].note(now); now.waiting {
+		for ; due != nil; due = h.awaitableBetween(due.ticket, newest) {
+			if due.note(now); now.waiting {
 				return
 			}
 		}
 	})
-	h.reap(math.MaxUint64, new(obstacles))
+	h.reapFinished()
+}
+
+// awaitableBetween returns the uses of the oldest pending free between two tickets that ends by itself, or nil. It takes mu.
+func (h *heap) awaitableBetween(after, before uint64) *uses {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, n := range h.pendingAfter(after) {
+		if n.uses.ticket >= before {
+			break
+		}
+		if !n.uses.inGraph() {
+			return n.uses
+		}
+	}
+	return nil
 }

@@ -78,7 +78,7 @@ func (m *miss) borrow() bool {
 	}
 	for _, h := range m.allHeaps(func(p *Pool) bool { return p.lent }) {
 		if h.stream == m.heap.stream {
-			h.reap(math.MaxUint64, new(obstacles))
+			h.reapFinished()
 			if found, _ := m.searchIn(h, (*heap).bestFit); found {
 				return true
 			}
@@ -147,12 +147,12 @@ func (m *miss) grow(size device.Size) (done bool, err error) {
 
 // donors chooses the pools whose idle segments could help: at its own limit, only the pool itself.
 func (m *miss) donors() poolFilter {
-	p := m.heap.pool
+	p, least := m.heap.pool, m.least
 	m.mu.Lock()
 	own, _ := p.room()
 	m.mu.Unlock()
 	return func(other *Pool) bool {
-		return other == p && !p.lockstep || m.least <= own && other.yields()
+		return other == p && !p.lockstep || least <= own && other.yields()
 	}
 }
 

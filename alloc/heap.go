@@ -42,6 +42,7 @@ type heap struct {
 	awaited  device.Size // in those of them that are large and end by themselves
 	deferred uint64      // frees that have ever been pending
 	reaping  sync.Mutex
+	holdups  holdups
 	random   rand.PCG // treap priorities, which shape the trees and not their order
 
 	free [shelves]freeSet

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 
 	"github.com/segalloc/segalloc/device"
 )
@@ -75,7 +74,7 @@ func (m *miss) measure(size device.Size) {
 func (m *miss) serve() error {
 	h, p := m.heap, m.heap.pool
 	if !p.lockstep {
-		h.reap(math.MaxUint64, new(obstacles))
+		h.reapFinished()
 	}
 	if m.torch.PinnedMaxCached != 0 && m.parent != nil {
 		h.releaseUncached()

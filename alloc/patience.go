@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"context"
+	"slices"
 	"time"
 )
 
@@ -22,10 +23,31 @@ type backoff struct {
 
 // releasePatiently is release for when failing costs only memory.
 func (a *Allocator) releasePatiently(candidates []candidate) (released bool) {
-	if len(candidates) > 0 {
+	if candidates = a.withoutSeeds(candidates); len(candidates) > 0 {
 		a.patiently(func(ctx context.Context, left *obstacles) { released = a.release(ctx, candidates, answered{}, left) })
 	}
 	return released
+}
+
+// withoutSeeds returns the candidates other than those of a watcher that is busy taking in the
+// segments that were there before it. That can take long, and must not hold allocations up.
+func (a *Allocator) withoutSeeds(candidates []candidate) []candidate {
+	a.mu.Lock()
+	watches := a.watches
+	a.mu.Unlock()
+	var busy []*Watch
+	for _, w := range watches {
+		if len(candidates) > 0 && w.unseeded.Load() > 0 && !w.readyNow() {
+			busy = append(busy, w)
+		}
+	}
+	if busy == nil {
+		return candidates
+	}
+	return slices.DeleteFunc(slices.Clone(candidates), func(c candidate) bool {
+		holder, _ := a.heldBy(c.segment, busy)
+		return holder != nil
+	})
 }
 
 // patienceLeft returns how long a wait that only saves memory may take now. It needs a.mu.

@@ -29,7 +29,7 @@ func (a *Allocator) segmentsByAge() []*segment {
 // and waits until those are unmapped. It reports whether it retired any, and
 // notes in left what it was still waiting for when ctx ended.
 func (a *Allocator) release(ctx context.Context, candidates []candidate, alive answered, left *obstacles) (retired bool) {
-	var leaving []*segment
+	leaving := make([]*segment, 0, len(candidates))
 	waitOut(ctx, left, func(now *obstacles) {
 		var ready []candidate
 		ready, candidates = pastTheirStreams(candidates, now)

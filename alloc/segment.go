@@ -126,7 +126,7 @@ func (a *Allocator) announceAndUnlock(segments ...*segment) {
 		seg.phase, seg.pausing, seg.unmapErr = inService, false, nil
 		events = a.events.announce(events, seg.event(trace.SegmentAlloc))
 		for _, w := range watches {
-			w.offer(seg)
+			w.offer(seg, false)
 		}
 	}
 	a.mu.Unlock()

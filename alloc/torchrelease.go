@@ -75,6 +75,9 @@ func (h *heap) releaseUncached() {
 	h.mu.Lock()
 	idle = slices.DeleteFunc(idle, func(c candidate) bool { return !c.idle() || !h.uncached(c.first) || c.Size == reserve })
 	h.mu.Unlock()
+	if len(idle) == 0 {
+		return
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), 0)
 	defer cancel()
 	h.alloc.release(ctx, idle, answered{}, new(obstacles))

@@ -20,7 +20,8 @@ type Watcher interface {
 	// It runs under the allocator's lock, and must only take note.
 	Recall(*Lease)
 	// Ready reports, by the end of ctx, whether a recall would be served soon.
-	// While it would not, the segments that the watcher holds stay in the cache.
+	// While it would not, the segments that the watcher holds stay in the cache. If it
+	// has yet to claim some that were there before it, no wait to save memory is for it.
 	Ready(ctx context.Context) bool
 }
 
@@ -41,7 +42,8 @@ type Watch struct {
 	watcher Watcher
 	reach   Reach
 
-	named atomic.Pointer[[]*Pool] // replaced under Allocator.mu
+	named    atomic.Pointer[[]*Pool] // replaced under Allocator.mu
+	unseeded atomic.Int64            // offers by Watch and Add that are still open
 
 	// Guarded by Allocator.mu.
 	stopped bool
@@ -69,7 +71,7 @@ func (a *Allocator) Watch(name string, w Watcher, reach Reach, pools ...*Pool) (
 	a.watches = append(slices.Clip(a.watches), watch)
 	// Oldest first, as a watcher that had been there all along saw them.
 	for _, seg := range a.segmentsByAge() {
-		watch.offer(seg)
+		watch.offer(seg, true)
 	}
 	return watch, nil
 }
@@ -97,7 +99,7 @@ func (w *Watch) Add(p *Pool) error {
 		w.named.Store(new(append(slices.Clip(*w.named.Load()), p)))
 	}
 	for _, seg := range unseen {
-		w.offer(seg)
+		w.offer(seg, true)
 	}
 	return nil
 }
@@ -130,15 +132,25 @@ func (w *Watch) Stop() {
 	}
 }
 
+// readyNow asks the watcher without waiting. It must be called with no lock held.
+func (w *Watch) readyNow() bool {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return w.watcher.Ready(ctx)
+}
+
 // offer tells of seg, if it is in service and in the watcher's reach. It needs a.mu.
-func (w *Watch) offer(seg *segment) {
+func (w *Watch) offer(seg *segment, seed bool) {
 	if seg.phase != inService || !w.takes(seg.pool) {
 		return
 	}
 	if w.alloc.captures > 0 {
 		seg.keep(w, false)
 	}
-	l := &Lease{seg: seg, watch: w}
+	if seed {
+		w.unseeded.Add(1)
+	}
+	l := &Lease{seg: seg, watch: w, seed: seed}
 	seg.leases = append(seg.leases, l)
 	w.watcher.Offer(l)
 }
@@ -155,6 +167,7 @@ type Lease struct {
 	seg   *segment
 	watch *Watch
 	state atomic.Uint32
+	seed  bool // the segment was there before the watcher asked for it
 }
 
 func (l *Lease) unmade() bool { return l == nil || l.seg == nil }
@@ -169,14 +182,21 @@ func (l *Lease) Segment() Segment {
 
 // Claim keeps the segment mapped until Release. It reports false if the segment
 // has left the cache since the offer: a watcher that is behind holds nothing up.
-func (l *Lease) Claim() bool {
-	return !l.unmade() && l.state.CompareAndSwap(leaseOffered, leaseClaimed)
+func (l *Lease) Claim() bool { return !l.unmade() && l.answer(leaseClaimed) }
+
+// answer moves a lease that is still on offer to the given state, and reports whether it was.
+func (l *Lease) answer(state uint32) bool {
+	open := l.state.CompareAndSwap(leaseOffered, state)
+	if open && l.seed {
+		l.watch.unseeded.Add(-1)
+	}
+	return open
 }
 
 // Ended reports whether the offer has lapsed or the lease has been released.
 func (l *Lease) Ended() bool { return l.unmade() || l.state.Load() == leaseEnded }
 
-func (l *Lease) withdraw() bool { return l.state.CompareAndSwap(leaseOffered, leaseEnded) }
+func (l *Lease) withdraw() bool { return l.answer(leaseEnded) }
 
 // Release ends the lease. The last one on a recalled segment unmaps it, on the
 // caller's goroutine. It must not be called from Offer or Recall.
@@ -186,6 +206,7 @@ func (l *Lease) Release() {
 	}
 	a := l.watch.alloc
 	a.mu.Lock()
+	l.withdraw()
 	l.state.Store(leaseEnded)
 	l.seg.leases = slices.DeleteFunc(l.seg.leases, func(other *Lease) bool { return other == l })
 	a.unmapAndUnlock(l.seg)

@@ -21,7 +21,7 @@ const (
 	ownSegment   = 10 * MiB // a size that has a segment to itself
 )
 
-// The grace is longer than the test may run, so any wait for the target fails it.
+// The grace and the patience are longer than the test may run, so any wait for the target fails it.
 func TestABlockedSeedStopsNoAllocation(t *testing.T) {
 	for name, seed := range map[string]func(*world) *fake{
 		"Attach": func(w *world) *fake { return w.attach("a") },
@@ -32,7 +32,7 @@ func TestABlockedSeedStopsNoAllocation(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t)
+			w := newWorld(t, alloc.WithPatience(time.Hour))
 			w.hooks.SetGrace(time.Hour)
 			blocks := make([]alloc.Block, manySegments)
 			for i := range blocks {
@@ -49,16 +49,18 @@ func TestABlockedSeedStopsNoAllocation(t *testing.T) {
 			w.block(ownSegment) // a miss
 			w.free(blocks[manySegments-10:]...)
 			require.NoError(t, w.alloc.EmptyCache())
-			w.block(ownSegment)
+			w.free(blocks[1:200]...)
+			w.free(blocks[middle+1])
+			w.block(4 * device.GiB) // a reclaim, which gets only the segment that is not registered
 			stats := w.alloc.Stats()
 			assert.EqualValues(t, manySegments+2, stats.DeviceAllocs)
-			assert.EqualValues(t, 10, stats.DeviceFrees)
+			assert.EqualValues(t, 11, stats.DeviceFrees)
 			assert.EqualValues(t, middle-1, w.hooks.Stats().Registrations)
 
 			resume()
 			f := <-seeded
 			require.NoError(t, f.Sync(patient(t)))
-			assert.Equal(t, hooks.Stats{Registrations: manySegments + 2 - 10}, w.hooks.Stats()) // the fake refuses one twice
+			assert.Equal(t, hooks.Stats{Registrations: manySegments + 2 - 11}, w.hooks.Stats()) // the fake refuses one twice
 			for _, seg := range w.hooks.Snapshot().Segments {
 				require.Len(t, seg.Registered, 1, "segment %d", seg.ID)
 			}
