@@ -107,10 +107,10 @@ func newCrowded(b *testing.B) *crowded {
 	return c
 }
 
-func (c *crowded) attach(count int, delay time.Duration) (last *hooks.Attachment) {
+func (c *crowded) attach(count int) (last *hooks.Attachment) {
 	for range count {
 		var err error
-		last, err = c.Attach("target", registrar{delay})
+		last, err = c.Attach("target", registrar{})
 		require.NoError(c.b, err)
 		require.NoError(c.b, last.Sync(c.b.Context()))
 	}
@@ -152,11 +152,11 @@ func BenchmarkBystander(b *testing.B) {
 			prepare func(*crowded) func()
 		}{
 			{"attach", func(c *crowded) func() {
-				c.attach(attached-1, 0)
-				return func() { c.attach(1, 0) }
+				c.attach(attached-1)
+				return func() { c.attach(1) }
 			}},
 			{"attach-slowly", func(c *crowded) func() {
-				c.attach(attached-1, 0)
+				c.attach(attached-1)
 				return func() {
 					at, err := c.Attach("slow", registrar{time.Millisecond})
 					require.NoError(c.b, err)
@@ -164,11 +164,11 @@ func BenchmarkBystander(b *testing.B) {
 				}
 			}},
 			{"abort", func(c *crowded) func() {
-				at := c.attach(attached, 0)
+				at := c.attach(attached)
 				return func() { require.NoError(c.b, at.Abort(c.b.Context())) }
 			}},
 			{"empty", func(c *crowded) func() {
-				c.attach(attached, 0)
+				c.attach(attached)
 				for _, block := range c.blocks {
 					require.NoError(c.b, c.Allocator().Free(block))
 				}
