@@ -194,3 +194,19 @@ func FuzzRead(f *testing.F) {
 		}
 	})
 }
+
+func TestLatencies(t *testing.T) {
+	w := &replay.Workload{Streams: 1, Slots: 2, Count: 3, Ops: []replay.Op{
+		{Kind: replay.Alloc, Size: device.MiB}, {Kind: replay.Free}, {Kind: replay.Alloc, Slot: 1, Size: 30 * device.MiB},
+	}}
+	p, m := newPlayer(t, w)
+	times, err := p.Latencies()
+	require.NoError(t, err)
+	assert.Len(t, times, 3)
+	assert.EqualValues(t, 2, m.Stats().Allocation.All.Freed, "what is left is freed")
+
+	p, _ = newPlayer(t, w, alloc.WithLimit(20*device.MiB))
+	_, err = p.Latencies()
+	assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
+	assert.ErrorContains(t, err, "operation 3 of 3")
+}

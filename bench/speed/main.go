@@ -40,6 +40,7 @@ func run(args []string, stdout, stderr io.Writer) int {
 	flags.DurationVar(&s.benchtime, "benchtime", 30*time.Millisecond, "about how long one sample is")
 	flags.IntVar(&s.live, "live", 1_000_000, "blocks that stay live round the churn")
 	flags.IntVar(&s.segments, "segments", 10_000, "segments to seed a communicator with")
+	flags.IntVar(&s.events, "history", 100_000, "events that a history keeps")
 	flags.BoolVar(&s.verbose, "v", false, "list the statistics that differ from PyTorch's under the torch policy")
 	flags.Func("run", "time only the benchmarks whose names match `regexp`, as in 'Pair.*=segalloc$'", func(pattern string) (err error) {
 		s.chosen, err = regexp.Compile(pattern)
@@ -48,8 +49,8 @@ func run(args []string, stdout, stderr io.Writer) int {
 	if err := flags.Parse(args); err != nil {
 		return usageStatus(err)
 	}
-	if s.count < 1 || s.benchtime <= 0 || *timeout <= 0 || s.live < 1 || s.segments < 1 {
-		return fail(stderr, 2, errors.New("-count, -benchtime, -timeout, -live and -segments must be positive"))
+	if min(s.count, s.live, s.segments, s.events) < 1 || min(s.benchtime, *timeout) <= 0 {
+		return fail(stderr, 2, errors.New("-count, -benchtime, -timeout, -live, -segments and -history must be positive"))
 	}
 	for _, path := range flags.Args() {
 		if _, err := os.Stat(path); err != nil { // now, and not after all the other cases

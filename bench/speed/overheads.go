@@ -14,9 +14,6 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// historyLength is the size of ring that the docs suggest. It is larger than a core's cache.
-const historyLength = 100_000
-
 // variant is segalloc with a setting that key names. prepare, unless it is nil, is called once it is open.
 func variant(key string, backend segalloc.Backend, prepare func(*ours) error, options ...alloc.Option) entrant[*ours] {
 	return entrant[*ours]{key + "/" + label(lean), func() (*ours, error) {
@@ -31,35 +28,41 @@ func variant(key string, backend segalloc.Backend, prepare func(*ours) error, op
 }
 
 // recorders returns segalloc with each way of recording events, and with none.
-func recorders(backend segalloc.Backend) []entrant[*ours] {
+func (s *session) recorders(backend segalloc.Backend) []entrant[*ours] {
 	subscribe := func(o *ours) error {
 		o.Subscribe(func(trace.Event) {})
 		return nil
 	}
 	return []entrant[*ours]{
 		variant("record=nothing", backend, nil),
-		variant("record=history", backend, nil, alloc.WithHistory(historyLength)),
+		variant("record=history", backend, nil, alloc.WithHistory(s.events)),
 		variant("record=subscriber", backend, subscribe),
-		variant("record=stacks", backend, nil, alloc.WithHistory(historyLength), alloc.WithStacks()),
+		variant("record=stacks", backend, nil, alloc.WithHistory(s.events), alloc.WithStacks()),
 	}
 }
 
 func (s *session) recordingCases() {
 	for _, n := range []int{1, crowd} {
 		name := fmt.Sprint("Recording/work=pair/goroutines=", n)
-		with(s, name, recorders(s.backend), func(f field[*ours]) {
+		with(s, name, s.recorders(s.backend), func(f field[*ours]) {
 			f.each(name, func(r *runner[*ours]) error { // a ring grows until it is full
-				_, err := r.it.pairs(onAStreamEach(n), historyLength/(2*n))
+				_, err := r.it.pairs(onAStreamEach(n), s.events/(2*n)+1)
 				return err
 			})
 			f.time(name, func(o *ours, repeats int) (reading, error) { return o.pairs(onAStreamEach(n), repeats) })
 		})
 	}
 
-	// A warm replay makes no driver call, and on a GPU, four allocators would take long to get there.
-	name := "Recording/work=replay/trace=" + traceName(replay.BundledName) + "/backend=sim"
-	with(s, name, recorders(segalloc.Sim), func(f field[*ours]) {
-		w, err := replay.Bundled()
+	if len(s.traces) > 0 {
+		s.recordedReplay(s.traces[len(s.traces)-1])
+	}
+}
+
+// recordedReplay is always on sim. A warm replay makes no driver call, and on a GPU, four allocators would take long to get there.
+func (s *session) recordedReplay(path string) {
+	name := "Recording/work=replay/trace=" + traceName(path) + "/backend=sim"
+	with(s, name, s.recorders(segalloc.Sim), func(f field[*ours]) {
+		w, err := replay.ReadFile(path, replay.BusiestDevice)
 		if !s.note(name, err) {
 			return
 		}

@@ -19,20 +19,22 @@ const wholeSegment = 12 * device.MiB
 // seedingCases attaches a communicator to an allocator with many segments, while another goroutine
 // allocates. It is always on sim: a GPU would take seconds to map them, and may not have the room.
 func (s *session) seedingCases() {
-	fill := func(o *ours) error {
-		for range s.segments {
-			if _, err := o.Alloc(wholeSegment, nil); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
+	fill := func(o *ours) error { return o.mapSegments(s.segments) }
 	for _, work := range []string{"hit", "miss"} {
 		name := fmt.Sprintf("Seeding/segments=%d/work=%s", s.segments, work)
 		with(s, name, []entrant[*ours]{variant("backend=sim", segalloc.Sim, fill)}, func(f field[*ours]) {
 			f.turns(name, s.count, func(r *runner[*ours]) (sample, error) { return r.it.seed(s.segments, work == "miss") })
 		})
 	}
+}
+
+func (o *ours) mapSegments(n int) error {
+	for range n {
+		if _, err := o.Alloc(wholeSegment, nil); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // seed times one attachment to so many segments. Meanwhile another goroutine makes

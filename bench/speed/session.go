@@ -22,6 +22,7 @@ type session struct {
 	traces    []string
 	live      int // blocks that stay round the churn
 	segments  int // to seed a communicator with
+	events    int // that a history keeps
 	verbose   bool
 	out, log  io.Writer
 

@@ -14,9 +14,9 @@ const (
 	chartWidth = 900
 	margin     = 20
 	plotLeft   = 230
-	plotRight  = 790
+	plotRight  = 770
 	rowHeight  = 22
-	firstRow   = 108
+	firstRow   = 126
 )
 
 // The chart has a ground of its own, so it can be read on a page of either theme whichever the browser prefers.
@@ -60,10 +60,10 @@ func (r *Results) Chart() ([]byte, error) {
 		title      string
 		benchmarks []string
 	}{
-		{"Warm replay, an operation", r.benchmarks(warm)},
+		{"Warm replay", r.benchmarks(warm)},
 		{"Cached pair", r.benchmarks(pairs...)},
-		{"Passes 2 to 10, an operation", r.benchmarks(settling)},
-		{"First pass, an operation", r.benchmarks(first)},
+		{"Passes 2 to 10", r.benchmarks(settling)},
+		{"First pass", r.benchmarks(first)},
 	}
 	all := r.benchmarks(append([]string{warm, settling, first}, pairs...)...)
 	c := &chart{Results: r, low: math.Inf(1), high: math.Inf(-1)}
@@ -93,13 +93,14 @@ func (r *Results) Chart() ([]byte, error) {
 }
 
 func (c *chart) heading(allocators []string) {
-	c.text(margin, 28, "strong", "Time on a logarithmic scale: further left is faster")
-	c.text(margin, 48, "faint", c.hardware())
+	c.text(margin, 28, "strong", "Time for an operation of a replay, or for a pair; left is faster. Speed-ups are on pytorch.")
+	c.text(margin, 48, "faint", c.setting(deviceKeys))
+	c.text(margin, 65, "faint", c.setting(hostKeys))
 	x := float64(margin + 6)
 	for i, m := range markers {
 		if slices.Contains(allocators, m.allocator) {
-			c.mark(i, x, 72)
-			c.text(x+13, 76, "", m.allocator)
+			c.mark(i, x, 90)
+			c.text(x+13, 94, "", m.allocator)
 			x += 44 + 7.5*float64(len(m.allocator))
 		}
 	}
@@ -109,7 +110,7 @@ func (c *chart) heading(allocators []string) {
 func (c *chart) group(title string, benchmarks []string, y float64) float64 {
 	c.text(margin, y, "strong", title)
 	if _, n := c.meanSpeedUp(benchmarks); n > 0 {
-		c.text(chartWidth-margin, y, "faint end", "on pytorch")
+		c.text(chartWidth-margin, y, "faint end", "speed-up")
 	}
 	for power := c.low; power <= c.high; power++ {
 		x := c.x(math.Pow(10, power))

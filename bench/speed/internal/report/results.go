@@ -13,8 +13,12 @@ import (
 	"github.com/segalloc/segalloc/internal/words"
 )
 
-// configKeys are the configuration lines that a report shows.
-var configKeys = []string{"device", "backend", "driver", "cuda", "cpu", "cpus", "pytorch", "go"}
+// The configuration lines that a report shows.
+var (
+	deviceKeys = []string{"device", "backend", "driver", "cuda"}
+	hostKeys   = []string{"cpu", "cpus", "pytorch", "go"}
+	configKeys = slices.Concat(deviceKeys, hostKeys)
+)
 
 // Results is the samples of a run, or of several on one machine.
 type Results struct {
@@ -155,11 +159,11 @@ func sibling(benchmark, name, value string) string {
 	return strings.Replace(benchmark, "/"+name+"="+key(benchmark, name), "/"+name+"="+value, 1)
 }
 
-// hardware describes the machine and the versions in a line.
-func (r *Results) hardware() string {
+// setting describes the hardware and the versions under some keys, in a line.
+func (r *Results) setting(keys []string) string {
 	formats := map[string]string{"backend": "back end %s", "driver": "driver %s", "cuda": "CUDA %s", "cpus": "%s CPUs", "pytorch": "PyTorch %s"}
 	var parts []string
-	for _, key := range configKeys {
+	for _, key := range keys {
 		if value := r.config[key]; value != "" && formats[key] != "" {
 			parts = append(parts, fmt.Sprintf(formats[key], value))
 		} else if value != "" {

@@ -18,7 +18,7 @@ var pairs = []string{"Pair/", "RoundStreams/", "OneStream/", "CrossStream"}
 
 // Markdown returns a table for each kind of case that has results, and one of the targets.
 func (r *Results) Markdown() string {
-	return strings.TrimPrefix(r.hardware()+". Every figure is a median.\n", ". ") +
+	return strings.TrimPrefix(r.setting(configKeys)+". Every figure is a median.\n", ". ") +
 		r.targetsTable() +
 		r.sideBySide("Warm replay", "Nanoseconds an allocation or free, after the last pass that mapped a segment.", warm) +
 		r.sideBySide("Settling", "The same in passes 2 to 10, driver calls included.", settling) +
