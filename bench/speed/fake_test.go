@@ -51,7 +51,9 @@ func fakePeer(name, fault string) {
 		case "versions":
 			fmt.Println(`{"versions":{"pytorch":"0.1"}}`)
 		case "load":
-			for count = 0; count < args[2] && in.Scan(); count++ {
+			count = args[2]
+			for range count {
+				in.Scan()
 			}
 			fmt.Println("{}")
 		case "passes":
