@@ -12,6 +12,8 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/companion"
+	"github.com/segalloc/segalloc/internal/tap"
 )
 
 // Comm is one rank of a group: a communicator, with a stream and a watchdog of its own.
@@ -58,6 +60,11 @@ type Comm struct {
 func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, options ...Option) (*Comm, error) {
 	if engine == nil {
 		return nil, fmt.Errorf("comm: %w: nil engine", alloc.ErrInvalid)
+	}
+	if h.Allocator() != nil {
+		if wrap := companion.Of[tap.Point[Engine]](h).Wrap; wrap != nil {
+			engine = wrap(name, engine)
+		}
 	}
 	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, born: time.Now(), made: make(chan struct{}), failed: make(chan struct{})}
 	err := errNoContext

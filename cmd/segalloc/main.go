@@ -9,6 +9,7 @@
 //	dump     fetches a snapshot from a running program
 //	replay   replays a recorded GPU workload on the allocator
 //	doctor   checks a machine's driver and NCCL
+//	stress   tries to break the allocator and its communicators
 //	hang     finds the cause of a hang in the ranks' dumps
 //	launch   runs the ranks of a job on this machine
 //	version  says which build this is

@@ -85,7 +85,7 @@ func rootCommand() *cobra.Command {
 	}
 	group("Read a memory snapshot, PyTorch's or segalloc's:", explainCommand(), viewCommand(), statsCommand(), topCommand(), diffCommand())
 	group("Make a snapshot:", dumpCommand(), replayCommand(), convertCommand())
-	group("Run and check a job:", launchCommand(), doctorCommand(), hangCommand(), probeCommand())
+	group("Run and check a job:", launchCommand(), doctorCommand(), stressCommand(), hangCommand(), probeCommand())
 	root.AddCommand(versionCommand())
 	root.Flags().Bool("version", false, "the same as the version command") // for the help; Run sees to it
 	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)

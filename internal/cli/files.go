@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/signal"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -17,9 +15,6 @@ import (
 
 // standard is the path that means standard input, or standard output.
 const standard = "-"
-
-// errInterrupted means that a signal ended a write, which left nothing behind.
-var errInterrupted = errors.New("interrupted")
 
 // inputName is what messages call the file at path.
 func inputName(path string) string {
@@ -84,16 +79,8 @@ func writeOutput(cmd *cobra.Command, path string, write func(io.Writer) error) (
 		err := write(out)
 		return out.bytes, err
 	}
-	// These signals would otherwise end the process with its temporary file in place.
-	signals := []os.Signal{syscall.SIGTERM}
-	for _, s := range []os.Signal{os.Interrupt, syscall.SIGHUP} {
-		if !signal.Ignored(s) { // as they are in the background, and under nohup
-			signals = append(signals, s)
-		}
-	}
-	ctx, release := signal.NotifyContext(cmd.Context(), signals...)
+	ctx, release := interruptible(cmd.Context()) // a signal would otherwise leave the temporary file in place
 	defer release()
-	context.AfterFunc(ctx, release) // so that a second one does end it
 	defer newProgress(cmd, "writing "+path).stop()
 
 	out := &meter{ctx: ctx}

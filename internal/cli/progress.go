@@ -48,6 +48,8 @@ func isTerminal(w io.Writer) bool {
 // progress is a line on standard error that says how far some work has come. Any goroutine may use it.
 type progress struct {
 	done, total atomic.Int64
+	what        atomic.Pointer[string] // in place of what it began with
+	shown       bool
 	// stop erases the line. It must be called before anything else is printed, and may be called again.
 	stop func()
 }
@@ -62,7 +64,7 @@ func newProgress(cmd *cobra.Command, what string) *progress {
 }
 
 func showProgress(out io.Writer, width int, what string) *progress {
-	p, quit, began := &progress{}, make(chan struct{}), time.Now()
+	p, quit, began := &progress{shown: true}, make(chan struct{}), time.Now()
 	var drawing sync.WaitGroup
 	drawing.Go(func() {
 		erase := ""
@@ -89,8 +91,14 @@ func (p *progress) update(done, total int64) {
 	p.total.Store(total)
 }
 
+// describe changes what the line calls the work.
+func (p *progress) describe(what string) { p.what.Store(&what) }
+
 // line is narrower than the terminal, since one that wraps cannot be erased.
 func (p *progress) line(what string, taken time.Duration, width int) string {
+	if now := p.what.Load(); now != nil {
+		what = *now
+	}
 	state := fmt.Sprintf(" %.1fs", taken.Seconds())
 	if total := p.total.Load(); total > 0 {
 		state = fmt.Sprintf(" %3d%%", int(100*min(float64(p.done.Load())/float64(total), 1))) + state

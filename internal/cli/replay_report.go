@@ -10,6 +10,8 @@ import (
 	"github.com/segalloc/segalloc/internal/words"
 )
 
+const noGPUNote = "there is no GPU, so host memory was used (segalloc doctor says why)"
+
 type replayReport struct {
 	File            string        `json:"file"`
 	Backend         string        `json:"backend"`
@@ -37,7 +39,7 @@ func newReplayReport(file string, w *replay.Workload, m *segalloc.Memory) *repla
 		r.Notes = append(r.Notes, setting.String())
 	}
 	if m.Fallback != nil {
-		r.Notes = append(r.Notes, "there is no GPU, so host memory was used (segalloc doctor says why)")
+		r.Notes = append(r.Notes, noGPUNote)
 	}
 	return r
 }

@@ -1,0 +1,96 @@
+package stress
+
+import "github.com/segalloc/segalloc/bench/stress/internal/witness"
+
+// activity is something that a run does, and counts.
+type activity uint8
+
+const (
+	allocate activity = iota
+	free
+	verify
+	reuse
+	crossStream
+	crossGoroutine
+	pin
+	spoil
+	upload
+	uploadPinned
+	borrow
+	scope
+	staleFree
+	racingFrees
+	renewStream
+	renewPool
+	capture
+	outOfMemory
+
+	emptyCache
+	pauseKeeping
+	pauseDiscarding
+	takeSnapshot
+	audit
+
+	attachTarget
+	useTarget
+	closeTarget
+	attachOrder
+	stuckTarget
+	stuckAtLimit
+
+	attachGroup
+	collective
+	closeIdle
+	closeBusy
+	abortIdle
+	abortBusy
+	abortHung
+
+	// From here on they are faults, in the order of [witness.Fault].
+	driverFailure
+	driverStall
+	registerFailure
+	deregisterFailure
+	targetStall
+
+	activities
+)
+
+// The names are in reports, and so are frozen.
+var activityNames = [activities]string{
+	allocate: "allocate", free: "free", verify: "verify", reuse: "reuse_in_flight", crossStream: "cross_stream_free",
+	crossGoroutine: "cross_goroutine_free", pin: "pin", spoil: "spoil", upload: "upload", uploadPinned: "upload_pinned",
+	borrow: "borrow", scope: "scope", staleFree: "stale_free", racingFrees: "racing_frees", renewStream: "close_stream",
+	renewPool: "close_pool", capture: "capture", outOfMemory: "out_of_memory",
+	emptyCache: "empty_cache", pauseKeeping: "pause_keeping", pauseDiscarding: "pause_discarding", takeSnapshot: "snapshot", audit: "audit",
+	attachTarget: "target_attach", useTarget: "target_use", closeTarget: "target_close", attachOrder: "target_order",
+	stuckTarget: "target_stuck", stuckAtLimit: "target_stuck_at_limit",
+	attachGroup: "group_attach", collective: "collective", closeIdle: "group_close", closeBusy: "group_close_in_flight",
+	abortIdle: "group_abort", abortBusy: "group_abort_in_flight", abortHung: "group_abort_hung",
+	driverFailure: "fault_driver_failure", driverStall: "fault_driver_stall", registerFailure: "fault_register_failure",
+	deregisterFailure: "fault_deregister_failure", targetStall: "fault_target_stall",
+}
+
+func (a activity) String() string { return activityNames[a] }
+
+func (t *tally) countFault(f witness.Fault) { t.count(driverFailure+activity(f), nil) }
+
+// require lists the activities that the run can do, and so must.
+func (t *tally) require(faults bool, ranks int) {
+	for a := range activities {
+		can := faults || a < driverFailure
+		switch a {
+		case uploadPinned:
+			can = t.can.pins
+		case pauseKeeping:
+			can = t.can.pages && t.can.pins
+		case pauseDiscarding:
+			can = t.can.pages
+		case capture:
+			can = t.can.captures
+		case abortHung:
+			can = ranks > 1
+		}
+		t.counts[a].required = can
+	}
+}

@@ -1,0 +1,109 @@
+package witness
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/extent"
+)
+
+// Device is a device under watch. It is a [device.Pinner] and a [device.Binder]
+// whatever is inside, and refuses what that cannot do.
+type Device struct {
+	*Witness
+	inner    device.Device
+	outer    device.Device
+	name     string
+	limit    device.Size
+	standard *Stream
+
+	mu         sync.Mutex
+	mappings   extent.Map[*Mapping]
+	backed     device.Size // device memory that is mapped and not evicted
+	objects    map[*object]bool
+	registrars map[*Registrar]bool // that have not ended
+	streams    int                 // there have been
+}
+
+// Watch returns a witness of dev, on which no more than limit may be mapped. Findings call it by name.
+func (w *Witness) Watch(name string, dev device.Device, limit device.Size) *Device {
+	d := &Device{
+		Witness: w, inner: dev, name: name, limit: limit,
+		mappings: extent.New[*Mapping](), objects: map[*object]bool{}, registrars: map[*Registrar]bool{},
+	}
+	d.outer, d.standard = d, &Stream{dev: d, inner: dev.DefaultStream(), ahead: clock{}}
+	if inner, ok := dev.(device.Pager); ok {
+		d.outer = pager{d, inner}
+	}
+	return d
+}
+
+// Outer returns what to give the allocator. It is a [device.Pager] only if the
+// device inside is, since the allocator unmaps in another way on those.
+func (d *Device) Outer() device.Device { return d.outer }
+
+// Info implements [device.Device].
+func (d *Device) Info() device.Info { return d.inner.Info() }
+
+// Available implements [device.Device].
+func (d *Device) Available() (device.Size, error) {
+	if err := d.Faults.strike(callAvailable); err != nil {
+		return 0, err
+	}
+	return d.inner.Available()
+}
+
+// Close does nothing: the device inside is its owner's to close.
+func (d *Device) Close() error { return nil }
+
+// Do is that of a GPU, which NCCL needs.
+func (d *Device) Do(f func() error) error {
+	if gpu, ok := d.inner.(interface{ Do(func() error) error }); ok {
+		return gpu.Do(f)
+	}
+	return fmt.Errorf("%v is not a GPU: %w", d.Info(), errors.ErrUnsupported)
+}
+
+// Bind implements [device.Binder].
+func (d *Device) Bind(f func(device.Orderer) error) error {
+	return device.Bind(d.inner, func(o device.Orderer) error { return f(orderer{o}) })
+}
+
+// object is a stream, an event or a graph.
+type object struct {
+	what    string
+	excused bool // a call to close it was made to fail, and its owner may have had nobody to tell
+}
+
+func (d *Device) opened(what string) *object {
+	o := &object{what: what}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.objects[o] = true
+	return o
+}
+
+func (d *Device) close(o *object, c call, f func() error) error {
+	err := d.pass(c, f)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if o.excused = errors.Is(err, ErrInjected); err == nil {
+		delete(d.objects, o)
+	}
+	return err
+}
+
+// Unclosed returns how many streams, events and graphs are open, by kind.
+func (d *Device) Unclosed() map[string]int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	counts := map[string]int{}
+	for o := range d.objects {
+		if !o.excused {
+			counts[o.what]++
+		}
+	}
+	return counts
+}

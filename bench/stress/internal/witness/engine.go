@@ -1,0 +1,119 @@
+package witness
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// Engine is a rank of a communicator under watch. The engine inside gets the device's own streams.
+type Engine struct {
+	comm.Engine
+	Registrar *Registrar
+	Launches  atomic.Int64 // that have reached the engine inside
+
+	revoking    context.Context
+	revoke      context.CancelFunc
+	irrevocable atomic.Bool // so what is registered under unfinished work is left to its abort
+}
+
+// NewEngine returns a witness of e.
+func (d *Device) NewEngine(name string, e comm.Engine) *Engine {
+	w := &Engine{Engine: e, Registrar: d.NewRegistrar(name, e)}
+	w.revoking, w.revoke = context.WithCancel(context.Background())
+	return w
+}
+
+// Register implements [comm.Engine].
+func (e *Engine) Register(seg alloc.Segment) (hooks.Handle, error) { return e.Registrar.Register(seg) }
+
+// Deregister implements [comm.Engine].
+func (e *Engine) Deregister(h hooks.Handle) error { return e.Registrar.Deregister(h) }
+
+// Launch implements [comm.Engine]. It takes every buffer to be of a pool that the communicator registers.
+func (e *Engine) Launch(ctx context.Context, l comm.Launch) error {
+	r, s := e.Registrar, l.Stream.(*Stream)
+	defer r.leave()
+	if !r.enter("Launch") {
+		return errStopped
+	}
+	if r.Failed() {
+		r.dev.found(Violation, "rule 5: %q runs a collective after a registration has failed", r.name)
+		return errStopped
+	}
+	var spans []span
+	for _, t := range l.Tasks {
+		spans = append(spans, span{t.Send.Ptr, t.Send.Size, false}, span{t.Recv.Ptr, t.Recv.Size, true})
+	}
+	for _, sp := range spans {
+		if sp.size > 0 && !r.Holds(sp.start, sp.size) {
+			r.dev.found(Violation, "rule 1: %q runs a collective on %v at %v, which it has not registered", r.name, sp.size, sp.start)
+			return errStopped
+		}
+	}
+	l.Stream = s.inner
+	return r.dev.meet(e.revoking, func() error {
+		if err := s.note(r, spans...); err != nil {
+			return err
+		}
+		e.Launches.Add(1)
+		return e.Engine.Launch(ctx, l)
+	})
+}
+
+// Revoke implements [comm.Engine].
+func (e *Engine) Revoke() error {
+	r := e.Registrar
+	if !r.alive("Revoke") {
+		return errStopped
+	}
+	e.revoke()
+	r.dev.Faults.stall(TargetStall, 4)
+	err := e.Engine.Revoke()
+	e.irrevocable.Store(errors.Is(err, errors.ErrUnsupported))
+	r.dev.mu.Lock()
+	defer r.dev.mu.Unlock()
+	r.revoked = err == nil
+	return err
+}
+
+// last makes the last call.
+func (e *Engine) last(what string, f func() error) error {
+	r := e.Registrar
+	defer r.leave()
+	if !r.enter(what) {
+		return errStopped
+	}
+	err := f()
+	r.dev.mu.Lock()
+	defer r.dev.mu.Unlock()
+	r.end(!e.irrevocable.Load())
+	return err
+}
+
+// Abort implements [comm.Engine].
+func (e *Engine) Abort() error { return e.last("Abort", e.Engine.Abort) }
+
+// Close implements [comm.Engine].
+func (e *Engine) Close() error { return e.last("Close", e.Engine.Close) }
+
+// Alert implements [comm.Alerter].
+func (e *Engine) Alert(notice comm.PeerError) {
+	if alerter, ok := e.Engine.(comm.Alerter); ok {
+		alerter.Alert(notice)
+	}
+}
+
+// Abandon implements [comm.Abandoner].
+func (e *Engine) Abandon() (leaked bool, err error) {
+	abandoner, ok := e.Engine.(comm.Abandoner)
+	if !ok {
+		return false, e.Abort()
+	}
+	err = e.last("Abandon", func() error { leaked, err = abandoner.Abandon(); return err })
+	return leaked, err
+}

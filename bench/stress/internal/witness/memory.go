@@ -1,0 +1,199 @@
+package witness
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/device"
+)
+
+// Mapping is one result of Map or MapHost. Unlike its addresses, it is never used again.
+type Mapping struct {
+	start         device.Ptr
+	size          device.Size
+	host, evicted bool
+	leaked        bool     // it has been reported
+	accesses      []access // that may not have finished
+	holders       map[*Registrar]bool
+}
+
+func (m *Mapping) String() string {
+	if m.host {
+		return fmt.Sprintf("the pinned host segment at %v (%v)", m.start, m.size)
+	}
+	return fmt.Sprintf("the segment at %v (%v)", m.start, m.size)
+}
+
+// MappingOf returns the one mapping that holds the n bytes at p, or nil.
+func (d *Device) MappingOf(p device.Ptr, n device.Size) *Mapping {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	e, _ := d.mappings.Covering(p, n)
+	return e.Value
+}
+
+// Backed returns the device memory that is mapped and not evicted.
+func (d *Device) Backed() device.Size {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.backed
+}
+
+// ReportMapped reports as leaked each mapping that is left, once. When says at what point that is.
+func (d *Device) ReportMapped(when string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for e := range d.mappings.All() {
+		if m := e.Value; !m.leaked {
+			m.leaked = true
+			d.found(LeakedSegment, "%v is still mapped %s", m, when)
+		}
+	}
+}
+
+// Map implements [device.Device].
+func (d *Device) Map(size device.Size) (device.Ptr, error) {
+	return d.mapWith(d.inner.Map, size, false)
+}
+
+// Unmap implements [device.Device].
+func (d *Device) Unmap(p device.Ptr) error { return d.takeAway(d.inner.Unmap, p, false) }
+
+func (d *Device) pinner() (device.Pinner, error) {
+	if pinner, ok := d.inner.(device.Pinner); ok {
+		return pinner, nil
+	}
+	return nil, fmt.Errorf("pinned host memory on %v: %w", d.Info(), errors.ErrUnsupported)
+}
+
+// MapHost implements [device.Pinner].
+func (d *Device) MapHost(size device.Size) (device.Ptr, error) {
+	pinner, err := d.pinner()
+	if err != nil {
+		return 0, err
+	}
+	return d.mapWith(pinner.MapHost, size, true)
+}
+
+// UnmapHost implements [device.Pinner].
+func (d *Device) UnmapHost(p device.Ptr) error {
+	pinner, err := d.pinner()
+	if err != nil {
+		return err
+	}
+	return d.takeAway(pinner.UnmapHost, p, false)
+}
+
+// HostBytes implements [device.Pinner]. It takes the caller to be about to write them.
+func (d *Device) HostBytes(p device.Ptr, n device.Size) ([]byte, error) {
+	pinner, err := d.pinner()
+	if err != nil {
+		return nil, err
+	}
+	d.mu.Lock()
+	_, err = d.admit(access{span: span{p, n, true}})
+	d.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	return pinner.HostBytes(p, n)
+}
+
+func (d *Device) mapWith(f func(device.Size) (device.Ptr, error), size device.Size, host bool) (p device.Ptr, err error) {
+	if err := d.pass(callMap, func() error { p, err = f(size); return err }); err != nil {
+		return 0, err
+	}
+	m := &Mapping{start: p, size: size, host: host, holders: map[*Registrar]bool{}}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, e := range d.mappings.Overlapping(p, size) {
+		d.found(Violation, "the device has mapped %v over %v", m, e.Value)
+	}
+	d.mappings.Put(p, size, m)
+	d.book(m, size)
+	return p, nil
+}
+
+// book needs d.mu.
+func (d *Device) book(m *Mapping, change device.Size) {
+	if m.host {
+		return
+	}
+	if d.backed += change; change > 0 && d.backed > d.limit {
+		d.found(Violation, "with %v, %v is mapped, and the limit is %v", m, d.backed, d.limit)
+	}
+}
+
+// takeAway unmaps or evicts. The books change first, since the device may hand the addresses out again at once.
+func (d *Device) takeAway(f func(device.Ptr) error, p device.Ptr, keepAddresses bool) error {
+	if err := d.Faults.strike(callUnmap); err != nil {
+		return err
+	}
+	d.mu.Lock()
+	e, ok := d.mappings.Get(p)
+	if !ok {
+		d.mu.Unlock()
+		d.found(Violation, "%v is unmapped, and no mapping starts there", p)
+		return nil
+	}
+	m := e.Value
+	safe, wasEvicted := d.mayGo(m), m.evicted
+	d.setEvicted(m, true)
+	if !keepAddresses {
+		d.mappings.Delete(p)
+	}
+	d.mu.Unlock()
+	if !safe {
+		return nil
+	}
+	err := d.gated(func() error { return f(p) })
+	if err != nil {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.mappings.Put(p, m.size, m)
+		d.setEvicted(m, wasEvicted)
+	}
+	return err
+}
+
+// mayGo needs d.mu.
+func (d *Device) mayGo(m *Mapping) bool {
+	for r := range m.holders {
+		d.found(Violation, "rule 2: %v is unmapped while %q has it registered", m, r.name)
+	}
+	running := m.running()
+	if len(running) > 0 {
+		d.found(Violation, "%v is unmapped before %v is known to have finished", m, running[0])
+	}
+	return len(running)+len(m.holders) == 0
+}
+
+// setEvicted needs d.mu.
+func (d *Device) setEvicted(m *Mapping, evicted bool) {
+	switch was := m.evicted; {
+	case evicted && !was:
+		d.book(m, -m.size)
+	case was && !evicted:
+		d.book(m, m.size)
+	}
+	m.evicted = evicted
+}
+
+type pager struct {
+	*Device
+	pages device.Pager
+}
+
+func (d pager) Evict(p device.Ptr) error { return d.takeAway(d.pages.Evict, p, true) }
+
+func (d pager) Restore(p device.Ptr) error {
+	if err := d.pass(callRestore, func() error { return d.pages.Restore(p) }); err != nil {
+		return err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if e, ok := d.mappings.Get(p); ok {
+		d.setEvicted(e.Value, false)
+	}
+	return nil
+}

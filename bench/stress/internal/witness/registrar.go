@@ -1,0 +1,193 @@
+package witness
+
+import (
+	"slices"
+	"sync/atomic"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// Registrar is a target under watch.
+type Registrar struct {
+	dev   *Device
+	name  string
+	inner hooks.Target
+	calls atomic.Int32 // in progress
+
+	// Guarded by Device.mu.
+	held           map[hooks.Handle]*registration // by the witness's handles, since a target's need not differ
+	handles        hooks.Handle
+	doom           int  // calls until the one that is made to fail; 0 for never
+	failed         bool // a registration has
+	revoked, ended bool
+}
+
+type registration struct {
+	mapping *Mapping
+	handle  hooks.Handle // the target's
+}
+
+// NewRegistrar returns a witness of t. Of those made while the faults are on, some have one call fail.
+// None has two: a deregistration that fails for good is left to NCCL's abort, which can crash.
+func (d *Device) NewRegistrar(name string, t hooks.Target) *Registrar {
+	r := &Registrar{dev: d, name: name, inner: t, held: map[hooks.Handle]*registration{}}
+	if d.Faults.oneIn(5) {
+		r.doom = 1 + d.Faults.intN(4<<d.Faults.intN(7))
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.registrars[r] = true
+	return r
+}
+
+// enter begins one of the calls that must be made one at a time. It reports whether to pass it on.
+func (r *Registrar) enter(what string) bool {
+	if r.calls.Add(1) > 1 {
+		r.dev.found(Violation, "%s is called on %q while another call is in progress", what, r.name)
+		return false
+	}
+	return r.alive(what)
+}
+
+func (r *Registrar) leave() { r.calls.Add(-1) }
+
+func (r *Registrar) alive(what string) bool {
+	r.dev.mu.Lock()
+	defer r.dev.mu.Unlock()
+	if r.ended {
+		r.dev.found(Violation, "rule 4: %s is called on %q after it has ended", what, r.name)
+	}
+	return !r.ended
+}
+
+// strike stalls or fails a call.
+func (r *Registrar) strike(kind Fault) error {
+	d := r.dev
+	d.Faults.stall(TargetStall, 100)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if r.doom--; r.doom != 0 || !d.Faults.On.Load() {
+		return nil
+	}
+	d.Faults.count(kind)
+	return ErrRefused
+}
+
+// Register implements [hooks.Target].
+func (r *Registrar) Register(seg alloc.Segment) (_ hooks.Handle, err error) {
+	d := r.dev
+	defer r.leave()
+	if !r.enter("Register") {
+		return 0, errStopped
+	}
+	reg := &registration{mapping: r.claim(seg)}
+	if reg.mapping == nil {
+		return 0, errStopped
+	}
+	if err = r.strike(RegisterFailure); err == nil {
+		reg.handle, err = r.inner.Register(seg)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err != nil {
+		r.failed = true
+		delete(reg.mapping.holders, r)
+		return 0, err
+	}
+	r.handles++
+	r.held[r.handles] = reg
+	return r.handles, nil
+}
+
+// claim makes r a holder of the mapping that seg is, and returns that; or nil if it must not be.
+func (r *Registrar) claim(seg alloc.Segment) *Mapping {
+	d := r.dev
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch e, ok := d.mappings.Get(seg.Addr); {
+	case !ok || e.Size != seg.Size || e.Value.host || e.Value.evicted:
+		d.found(Violation, "rule 1: %q is given %v, which is not one mapping of its device's memory", r.name, seg)
+	case e.Value.holders[r]:
+		d.found(Violation, "rule 1: %q is given %v twice", r.name, seg)
+	default:
+		e.Value.holders[r] = true
+		return e.Value
+	}
+	return nil
+}
+
+// Deregister implements [hooks.Target].
+func (r *Registrar) Deregister(h hooks.Handle) error {
+	d := r.dev
+	defer r.leave()
+	if !r.enter("Deregister") {
+		return errStopped
+	}
+	d.mu.Lock()
+	reg := r.held[h]
+	inUse := reg != nil && !r.revoked && slices.ContainsFunc(reg.mapping.running(), func(a access) bool { return a.by == r })
+	d.mu.Unlock()
+	if reg == nil {
+		d.found(Violation, "%q is asked to deregister what it does not hold", r.name)
+		return errStopped
+	}
+	if inUse {
+		d.found(Violation, "%v is deregistered from %q under a collective that has neither finished nor been revoked", reg.mapping, r.name)
+	}
+	err := r.strike(DeregisterFailure)
+	if err == nil {
+		err = r.inner.Deregister(reg.handle)
+	}
+	if err == nil {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(r.held, h)
+		delete(reg.mapping.holders, r)
+	}
+	return err
+}
+
+// Holds reports whether the n bytes at p are inside a registration, of the memory that is there now.
+func (r *Registrar) Holds(p device.Ptr, n device.Size) bool {
+	r.dev.mu.Lock()
+	defer r.dev.mu.Unlock()
+	e, ok := r.dev.mappings.Covering(p, n)
+	return ok && e.Value.holders[r]
+}
+
+// Failed reports whether a registration has failed.
+func (r *Registrar) Failed() bool {
+	r.dev.mu.Lock()
+	defer r.dev.mu.Unlock()
+	return r.failed
+}
+
+// End says that the target is not to be called again. What it still holds has leaked.
+func (r *Registrar) End() {
+	r.dev.mu.Lock()
+	defer r.dev.mu.Unlock()
+	r.end(true)
+}
+
+// end needs Device.mu.
+func (r *Registrar) end(leaks bool) {
+	for _, reg := range r.held {
+		if delete(reg.mapping.holders, r); leaks {
+			r.dev.found(LeakedRegistration, "rule 4: %q has ended with %v registered", r.name, reg.mapping)
+		}
+	}
+	clear(r.held)
+	r.ended = true
+	delete(r.dev.registrars, r)
+}
+
+// EndRegistrars ends those that are left.
+func (d *Device) EndRegistrars() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for r := range d.registrars {
+		r.end(true)
+	}
+}

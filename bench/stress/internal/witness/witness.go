@@ -1,0 +1,58 @@
+// Package witness stands between an allocator and its device, and between the hooks
+// and their targets. It keeps its own books from the calls that pass, reports each
+// call that breaks a rule, and makes calls fail or stall.
+//
+// A call that would crash the process, such as an unmap under running work, is
+// reported and not passed on.
+//
+// Device.mu guards all that is known of one device. It is never held round a call to the device or to a target.
+package witness
+
+import (
+	"fmt"
+	"sync"
+	"sync/atomic"
+)
+
+// Kind is a kind of finding.
+type Kind uint8
+
+// The kinds.
+const (
+	Violation Kind = iota
+	Corruption
+	LeakedSegment
+	LeakedRegistration
+)
+
+// Witness is what the devices of one run share.
+type Witness struct {
+	Faults *Faults
+	report func(Kind, string)
+
+	gate    sync.RWMutex // see Together
+	meeting atomic.Pointer[meeting]
+}
+
+// New returns a witness that tells report what it finds, on any goroutine and perhaps under a lock.
+func New(faults *Faults, report func(Kind, string)) *Witness {
+	return &Witness{Faults: faults, report: report}
+}
+
+func (d *Device) found(kind Kind, format string, args ...any) {
+	d.report(kind, d.name+": "+fmt.Sprintf(format, args...))
+}
+
+// pass makes a driver call, unless it is made to fail.
+func (w *Witness) pass(c call, f func() error) error {
+	if err := w.Faults.strike(c); err != nil {
+		return err
+	}
+	return w.gated(f)
+}
+
+func (w *Witness) gated(f func() error) error {
+	w.gate.RLock()
+	defer w.gate.RUnlock()
+	return f()
+}

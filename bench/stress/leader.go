@@ -1,0 +1,250 @@
+package stress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/companion"
+	"github.com/segalloc/segalloc/internal/poll"
+	"github.com/segalloc/segalloc/internal/tap"
+)
+
+const (
+	leaderRest = 4 * time.Millisecond
+	hangFor    = 20 * time.Millisecond
+	// A group runs up to so many collectives. One on a GPU takes seconds to make and to end, so it runs more.
+	longestLife, longestOnGPU = 24, 400
+)
+
+var endings = []activity{abortHung, closeBusy, abortBusy, closeIdle, abortIdle}
+
+// leader drives all the ranks of one group after another.
+type leader struct {
+	*actor
+	round *round
+	sides []*side
+	group comm.Ranks
+}
+
+// side is the leader's part in one rank.
+type side struct {
+	hand
+	stream stream
+	engine *witness.Engine // the latest
+}
+
+func (g *round) lead(ctx context.Context, a *actor) {
+	l := &leader{actor: a, round: g}
+	for _, k := range g.ranks {
+		s := &side{hand: hand{actor: a, rank: k}}
+		var err error
+		if s.stream, err = s.newStream(); err != nil {
+			return
+		}
+		defer s.closeStream(s.stream)
+		companion.Of[tap.Point[comm.Engine]](k.hooks).Wrap = func(name string, e comm.Engine) comm.Engine {
+			s.engine = k.dev.NewEngine(k.newName(name+" in group"), e)
+			return s.engine
+		}
+		l.sides = append(l.sides, s)
+	}
+	for first := true; first || ctx.Err() == nil; first = false {
+		if !l.do(attachGroup, l.attach) {
+			continue
+		}
+		ending, life := l.ending(), longestLife
+		if isGPU(l.Devices[0]) {
+			life = longestOnGPU
+		}
+		if l.wants(ending) { // first things first
+			life /= 8
+		}
+		l.runCollectives(ctx, 1+l.random.IntN(life))
+		l.do(ending, func() error { return l.end(ending) })
+	}
+}
+
+// ending returns the one that has been done least.
+func (l *leader) ending() activity {
+	least := closeIdle
+	for _, e := range endings {
+		if l.counts[e].required && l.done(e) < l.done(least) {
+			least = e
+		}
+	}
+	return least
+}
+
+// excused reports whether a group may fail with err. Between ranks, only the text of a cause is passed on.
+func excused(err error) bool {
+	return strings.Contains(err.Error(), witness.ErrInjected.Error()) || strings.Contains(err.Error(), "is "+alloc.ErrPaused.Error())
+}
+
+// judge returns an error that is expected if the group's failure has a cause in the run.
+func (l *leader) judge(err error) error {
+	if err == nil || expected(err) && !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	for _, c := range l.group {
+		err = errors.Join(err, c.Err())
+	}
+	if excused(err) {
+		return errors.Join(errNotNow, err)
+	}
+	return errors.New(err.Error()) // whatever it wraps is no excuse
+}
+
+// bounded ends well before the step would count as a hang, so that the error says more.
+func (l *leader) bounded() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.Background(), l.Timeout*3/4)
+}
+
+// becalm keeps captures out, on a GPU, until its result is called.
+func (l *leader) becalm() (release func()) {
+	if !isGPU(l.Devices[0]) {
+		return func() {}
+	}
+	l.round.calm.Lock()
+	return l.round.calm.Unlock
+}
+
+func (l *leader) attach() (err error) {
+	defer l.becalm()()
+	var all []*hooks.Hooks
+	var checks []func(*witness.Registrar, string)
+	for _, s := range l.sides {
+		s.engine = nil
+		all, checks = append(all, s.rank.hooks.WithAllPools()), append(checks, s.rank.noteLive())
+	}
+	options := []comm.Option{comm.WithDumpDir(l.dumps), comm.WithTimeout(l.Timeout / 2)}
+	if l.oneIn(4) {
+		options = append(options, comm.Inline())
+	}
+	ctx, cancel := l.bounded()
+	defer cancel()
+	if l.group, err = l.NewGroup(ctx, all, options...); err != nil {
+		l.group = nil
+		return l.judge(err)
+	}
+	for i, s := range l.sides {
+		if len(l.group) != len(l.sides) || s.engine == nil || l.group[i].Allocator() != s.rank.mem || l.group[i].Rank() != i {
+			return fmt.Errorf("NewGroup has not attached rank %d to the hooks that it was given for it", i)
+		}
+	}
+	for i, s := range l.sides {
+		// A group that has failed since may have let go of anything.
+		checks[i](s.engine.Registrar, "rule 3: once attached, "+l.group[i].Name())
+	}
+	return nil
+}
+
+// runCollectives stops early if the group fails, or after the first if ctx has ended.
+func (l *leader) runCollectives(ctx context.Context, n int) {
+	for ; n > 0 && l.failure() == nil; n-- {
+		time.Sleep(l.upTo(leaderRest))
+		l.do(collective, func() error { return l.judge(l.collective(l.anyShape(), nil)) })
+		if ctx.Err() != nil {
+			return
+		}
+	}
+}
+
+func (l *leader) failure() (err error) {
+	for _, c := range l.group {
+		err = errors.Join(err, c.Err())
+	}
+	return err
+}
+
+// end ends the group in the given way. If it cannot get the group into that state, it ends it all the same.
+func (l *leader) end(how activity) (err error) {
+	defer l.becalm()()
+	ctx, cancel := l.bounded()
+	defer cancel()
+	var ended error
+	finish := sync.OnceFunc(func() {
+		switch {
+		case how == closeIdle || how == closeBusy:
+			ended = l.group.Close(ctx)
+		case l.oneIn(2):
+			ended = l.group.Abort(ctx)
+		default: // the others must follow by themselves
+			ended = pick(l.actor, l.group).Abort(ctx)
+		}
+	})
+	switch err = l.failure(); {
+	case err != nil:
+	case how == closeBusy:
+		err = l.collective(l.anyShape(), finish)
+	case how == abortBusy:
+		if err = l.collective(l.anyShape(), finish); errors.Is(err, errCutShort) {
+			err = nil
+		}
+	case how == abortHung:
+		err = l.hang(finish)
+	}
+	finish()
+	// A peer that has no link may not hear of an abort.
+	if how != closeIdle && how != closeBusy {
+		ended = errors.Join(ended, l.group.Abort(ctx))
+	}
+	for _, c := range l.group {
+		<-c.Done()
+	}
+	l.tolerate(l.judge(ended))
+	return l.judge(err)
+}
+
+// hang has one rank launch alone, sees that allocation goes on, and aborts.
+func (l *leader) hang(abort func()) error {
+	// An engine may connect to its peers in the first collective of a shape.
+	sh := l.anyShape()
+	sh.kind = comm.AllGather
+	if err := l.collective(sh, nil); err != nil {
+		return err
+	}
+	s := l.sides[0]
+	p, err := s.prepare(sh, len(l.sides))
+	if err != nil {
+		return err
+	}
+	var work *comm.Work
+	launches, returned := s.engine.Launches.Load(), make(chan struct{})
+	go func() {
+		defer close(returned)
+		if work, err = l.group[0].Batch(context.Background(), s.stream.Stream, p.op); err == nil {
+			err = work.Wait(context.Background())
+		}
+	}()
+	_ = poll.Until(context.Background(), func() (bool, error) { return s.engine.Launches.Load() > launches || poll.IsClosed(returned), nil })
+	time.Sleep(hangFor)
+	before := s.rank.allocated.Load()
+	stopped := poll.For(time.Second, func() (bool, error) { return s.rank.allocated.Load() > before, nil })
+	early := poll.IsClosed(returned)
+	abort()
+	<-returned
+	for _, b := range p.blocks {
+		if work != nil && err != nil {
+			s.rank.freeHeld(l.actor, b) // a peer may still write to it
+		} else {
+			s.free(b)
+		}
+	}
+	switch {
+	case err == nil:
+		return errors.New("an all-gather has succeeded on one rank alone")
+	case early || !errors.Is(err, comm.ErrAborted):
+		return err
+	case stopped != nil:
+		return fmt.Errorf("%w: nothing was allocated during the hang", errNotNow)
+	}
+	return nil
+}

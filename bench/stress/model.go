@@ -1,0 +1,122 @@
+package stress
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/extent"
+)
+
+const alignment = 512
+
+// block is one that an actor has allocated.
+type block struct {
+	alloc.Block
+	pool    pool
+	mapping *witness.Mapping
+	freed   atomic.Bool // set before the call to Free
+
+	// The rest belongs to whoever has the block.
+	stream *alloc.Stream // all work on it is ordered before this stream's next
+	tag    byte          // what every byte holds
+}
+
+// model knows the memory that must not be handed out: live blocks, and those that were
+// freed under a pin or a graph. One that failed work has used stays for as long as its mapping.
+type model struct {
+	mu    sync.Mutex
+	taken extent.Map[*block]
+}
+
+func (m *model) init() { m.taken = extent.New[*block]() }
+
+// add returns a block that b overlaps, if there is one.
+func (m *model) add(b *block) (clash *block) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, e := range m.taken.Overlapping(b.Ptr(), b.Size()) {
+		if other := e.Value; other.mapping == b.mapping || !other.freed.Load() {
+			clash = other
+		}
+		m.taken.Delete(e.Start)
+	}
+	m.taken.Put(b.Ptr(), b.Size(), b)
+	return clash
+}
+
+// remove must come before the call that lets b be reused.
+func (m *model) remove(b *block) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if e, _ := m.taken.Get(b.Ptr()); e.Value == b {
+		m.taken.Delete(b.Ptr())
+	}
+}
+
+func (m *model) live() (list []*block) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for e := range m.taken.All() {
+		if !e.Value.freed.Load() {
+			list = append(list, e.Value)
+		}
+	}
+	return list
+}
+
+// alloc allocates a block, and enters it in the model.
+func (k *rank) alloc(p pool, size device.Size, s *alloc.Stream) (*block, error) {
+	b, err := p.Alloc(size, s)
+	return k.enter(p, size, s, b, err)
+}
+
+// enter checks the result of an allocation.
+func (k *rank) enter(p pool, size device.Size, s *alloc.Stream, got alloc.Block, err error) (*block, error) {
+	k.count(allocate, err)
+	if _, ok := errors.AsType[*alloc.OOMError](err); ok {
+		k.count(outOfMemory, nil)
+	}
+	if errors.Is(err, witness.ErrRefused) {
+		k.violation("%s: rule 5: a target's failure has failed an allocation: %v", k.name, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	k.allocated.Add(1)
+	b := &block{Block: got, pool: p, mapping: k.dev.MappingOf(got.Ptr(), size), stream: s}
+	var wrong string
+	switch clash := k.model.add(b); {
+	case got.Size() != size || got.Ptr()%alignment != 0:
+		wrong = fmt.Sprintf("is not %d aligned bytes", size)
+	case b.mapping == nil:
+		wrong = "is not inside one segment"
+	case clash != nil && clash.freed.Load():
+		wrong = fmt.Sprintf("overlaps %v, which a pin, a graph or failed work still holds", clash)
+	case clash != nil:
+		wrong = fmt.Sprintf("overlaps the live %v", clash)
+	default:
+		return b, nil
+	}
+	k.violation("%s: %v of pool %q %s", k.name, b, p.Name(), wrong)
+	return b, nil
+}
+
+// free frees a block, which nothing may prevent.
+func (k *rank) free(a *actor, b *block) {
+	k.model.remove(b)
+	k.freeHeld(a, b)
+}
+
+// freeHeld frees a block that must not be reused yet, and so stays in the model.
+func (k *rank) freeHeld(a *actor, b *block) {
+	b.freed.Store(true)
+	err := k.mem.Free(b.Block)
+	if k.count(free, err); err != nil {
+		a.unexpected(err)
+	}
+}

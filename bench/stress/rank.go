@@ -1,0 +1,128 @@
+package stress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// The allocator's waits are short, so that they run out.
+const (
+	allocTimeout  = 200 * time.Millisecond
+	allocPatience = 10 * time.Millisecond
+	historyLength = 256
+)
+
+// pool is one of a rank's.
+type pool struct {
+	*alloc.Pool
+	pausable bool // the janitor may pause it, so only calls that check for that may touch its blocks
+	private  bool // targets do not register it
+}
+
+// rank is one device in one round.
+type rank struct {
+	*round
+	index int
+	name  string
+	dev   *witness.Device
+	mem   *alloc.Allocator
+	hooks *hooks.Hooks
+	model model
+
+	standard, lent, pinned pool
+	pools                  []pool      // of device memory, for anyone's use
+	parcels                chan parcel // on their way from one worker to another
+	ballast                device.Ptr  // see hand.lag
+
+	names     atomic.Int64 // given out
+	allocated atomic.Int64 // blocks so far
+	pauses    atomic.Int64 // odd while one of the pools is not in service
+	squeezed  atomic.Bool  // a resume needs the workers' memory
+}
+
+func (g *round) open(a *actor, index int) (_ *rank, err error) {
+	k := &rank{round: g, index: index, name: fmt.Sprint("rank ", index), parcels: make(chan parcel, 8)}
+	k.dev = g.witness.Watch(k.name, g.Devices[index], g.limit)
+	k.model.init()
+	options := []alloc.Option{
+		alloc.WithDefaults(), alloc.WithPolicy(policies[(g.number+index)%len(policies)]),
+		alloc.WithLimit(g.limit), alloc.WithTimeout(allocTimeout), alloc.WithPatience(allocPatience),
+	}
+	if a.oneIn(4) {
+		options = append(options, alloc.WithStacks())
+	}
+	if k.mem, err = alloc.New(k.dev.Outer(), options...); err != nil {
+		return nil, err
+	}
+	k.hooks = hooks.New(k.mem)
+	k.checkOrder(a)
+
+	newPool := func(name string, options ...alloc.PoolOption) *alloc.Pool {
+		p, poolErr := k.mem.NewPool(name, options...)
+		err = errors.Join(err, poolErr)
+		return p
+	}
+	// Two of these give nothing back unasked, so they have limits of their own.
+	k.standard = pool{Pool: k.mem.DefaultPool(), pausable: true}
+	k.lent = pool{Pool: newPool("lent", alloc.Lent(), alloc.PoolPolicy(alloc.Lean)), pausable: true}
+	k.pinned = pool{Pool: k.mem.HostPool(), private: true}
+	k.pools = []pool{
+		k.standard, k.lent,
+		{Pool: newPool("lean", alloc.PoolPolicy(alloc.Lean)), pausable: true},
+		{Pool: newPool("lockstep", alloc.Lockstep(), alloc.PoolLimit(g.limit/6)), pausable: true},
+		{Pool: newPool("tight", alloc.PoolPolicy(alloc.Tight))},
+		{Pool: newPool("torch", alloc.PoolPolicy(alloc.Torch), alloc.PoolLimit(g.limit/4))},
+		{Pool: newPool("whole", alloc.NoSplit(), alloc.ByInvitation(), alloc.PoolPolicy(alloc.Tight)), private: true},
+	}
+	if err == nil && isGPU(g.Devices[index]) {
+		k.ballast, err = g.Devices[index].Map(ballastSize.RoundUp(k.dev.Info().Granularity))
+	}
+	return k, err
+}
+
+func (k *rank) newName(kind string) string { return fmt.Sprint(kind, " ", k.names.Add(1)) }
+
+// newPool makes a pool that only its maker uses.
+func (k *rank) newPool(options ...alloc.PoolOption) (*alloc.Pool, error) {
+	return k.mem.NewPool(k.newName("pool"), options...)
+}
+
+// close checks the books, gives everything back, and counts what is left. No other actor is running.
+func (k *rank) close(a *actor) {
+	a.begin("closing the hooks")
+	ctx, cancel := context.WithTimeout(context.Background(), k.Timeout)
+	defer cancel()
+	if err := k.hooks.Close(ctx); err != nil && !excused(err) {
+		a.unexpected(err)
+	}
+	k.dev.EndRegistrars()
+	for len(k.parcels) > 0 {
+		a.persist((<-k.parcels).ready.Close)
+	}
+	a.do(audit, k.audit)
+
+	a.begin("giving everything back")
+	for _, b := range k.model.live() {
+		k.free(a, b)
+	}
+	for _, p := range k.mem.Pools() {
+		a.persist(p.Close)
+	}
+	a.persist(k.mem.EmptyCache)
+	k.dev.ReportMapped("after every block was freed and the cache emptied")
+	a.persist(k.mem.Close)
+	for what, n := range k.dev.Unclosed() {
+		k.violation("%s: the allocator has closed, and %d of its %ss have not", k.name, n, what)
+	}
+	if k.ballast != 0 && !k.gaveUp() { // every stream has been waited for
+		a.tolerate(k.Devices[k.index].Unmap(k.ballast))
+	}
+}

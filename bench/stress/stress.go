@@ -1,0 +1,161 @@
+// Package stress tries to break an allocator, its hooks and its communicators. It is
+// the harness behind `segalloc stress`, and takes any device, communicator or target.
+//
+// A run is a series of rounds. Each opens an allocator on every device, under a tight
+// limit, and sets these going at once:
+//
+//	workers     allocate, fill, verify and free, across streams and pools
+//	janitors    empty the cache, pause pools and take snapshots; one a device
+//	registrars  attach targets, use them, get them stuck and close them; one a device
+//	a leader    makes groups of all the devices, runs collectives, and closes or aborts them
+//
+// It then checks the books, frees everything, and counts what is left.
+//
+// Three things look for faults. The bytes that were written are read back, later and
+// asynchronously. A model knows which blocks must not be handed out. And a witness round
+// each device and target checks every call against the hooks' rules and the order of the
+// streams. None goes by the allocator's own books.
+package stress
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/local"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+// What the zero fields of a [Config] stand for.
+const (
+	DefaultDuration   = 10 * time.Second
+	DefaultGoroutines = 8
+	DefaultTimeout    = time.Minute
+)
+
+const (
+	longestRound  = 10 * time.Second
+	maxGoroutines = 4096
+)
+
+// Config describes a run. Only Devices must be set.
+type Config struct {
+	// Devices has one open device for each rank. For ranks that share a GPU, open it once
+	// for each. A run leaves them open; after a hang or a leak, they are still in use.
+	Devices []device.Device
+	// Duration is the least that the run takes. It goes on until every activity has succeeded.
+	Duration time.Duration
+	// Goroutines is the number of workers, which are dealt out to the devices.
+	Goroutines int
+	// Seed decides what each goroutine chooses to do, but not how they interleave.
+	Seed uint64
+	// Faults makes some calls to the devices, the communicators and the targets fail or stall.
+	Faults bool
+	// Timeout is how long one step may take before it counts as a hang, and how long
+	// the run goes on past its duration for an activity that has yet to succeed.
+	Timeout time.Duration
+
+	// NewGroup makes a group with a rank on each of the hooks, through [comm.Attach], and passes
+	// the options on. The default is [local.New]; NCCL's is the CreateAll of its Library.
+	//
+	// The allocators' devices are wrappers, but an engine's Launch gets the device's own
+	// stream. Groups take all pools, and ranks place blocks differently, so NVLS must be off.
+	NewGroup func(context.Context, []*hooks.Hooks, ...comm.Option) (comm.Ranks, error)
+	// NewTarget makes something that registers memory of Devices[rank], such as an RDMA card. Several
+	// are attached at once. One that is an [io.Closer] is closed afterwards. The default registers nothing.
+	NewTarget func(rank int) (hooks.Target, error)
+
+	// Progress, if not nil, is called ten times a second with the report so far, on Run's goroutine.
+	Progress func(*Report)
+}
+
+func (c *Config) check() error {
+	switch {
+	case len(c.Devices) == 0 || slices.Contains(c.Devices, nil):
+		return fmt.Errorf("%w: no devices, or a nil one", alloc.ErrInvalid)
+	case c.Duration < 0 || c.Timeout < 0:
+		return fmt.Errorf("%w: a duration of %v, and a timeout of %v", alloc.ErrInvalid, c.Duration, c.Timeout)
+	case c.Goroutines < 0 || c.Goroutines > maxGoroutines:
+		return fmt.Errorf("%w: %d goroutines; the most is %d", alloc.ErrInvalid, c.Goroutines, maxGoroutines)
+	}
+	c.Duration, c.Timeout = cmp.Or(c.Duration, DefaultDuration), cmp.Or(c.Timeout, DefaultTimeout)
+	c.Goroutines = cmp.Or(c.Goroutines, DefaultGoroutines)
+	if c.NewGroup == nil {
+		c.NewGroup = local.New
+	}
+	if c.NewTarget == nil {
+		c.NewTarget = func(int) (hooks.Target, error) { return idleTarget{}, nil }
+	}
+	return nil
+}
+
+// run is one call of Run.
+type run struct {
+	Config
+	*tally
+	witness *witness.Witness
+	crew    crew
+	began   time.Time
+	halted  context.Context // ends at the first finding, or with the caller's
+	limit   device.Size     // of each allocator
+	dumps   string          // where aborted groups write
+	shared  bool            // some ranks have the same GPU
+}
+
+// Run runs the harness until its time is up, it has found a fault, or ctx ends. It then
+// winds down and counts the leaks. After a hang it returns at once, and leaves goroutines behind.
+//
+// The error is for a run that could not start. What a run finds is in the report: see [Report.Err].
+func Run(ctx context.Context, c Config) (*Report, error) {
+	if ctx == nil {
+		return nil, fmt.Errorf("stress: %w: nil context", alloc.ErrInvalid)
+	}
+	if err := c.check(); err != nil {
+		return nil, fmt.Errorf("stress: %w", err)
+	}
+	halted, halt := context.WithCancel(ctx)
+	defer halt()
+	r := &run{Config: c, tally: &tally{halt: halt}, halted: halted}
+	r.witness = witness.New(witness.NewFaults(c.Seed, r.countFault), r.found)
+	if err := r.survey(); err != nil {
+		return nil, fmt.Errorf("stress: %w", err)
+	}
+	var err error
+	if r.dumps, err = os.MkdirTemp("", "segalloc-stress"); err != nil {
+		return nil, fmt.Errorf("stress: %w", err)
+	}
+	defer os.RemoveAll(r.dumps) //nolint:errcheck // the report matters more
+
+	r.began = time.Now()
+	r.supervise(r.start("the run", 0, r.rounds))
+	report := r.report()
+	report.Interrupted = ctx.Err() != nil
+	return report, nil
+}
+
+// rounds has at least three, unless the run is halted, so that each device meets each policy.
+func (r *run) rounds(a *actor) {
+	length := min(r.Duration/time.Duration(len(policies)), longestRound)
+	for n := 0; r.halted.Err() == nil; n++ {
+		elapsed := time.Since(r.began)
+		if n >= len(policies) && elapsed >= r.Duration {
+			missing := r.missing()
+			if len(missing) > 0 && elapsed >= r.Duration+r.Timeout {
+				r.violation("these never succeeded, so they are untested: %s", r.explain(missing))
+			}
+			if len(missing) == 0 {
+				return
+			}
+		}
+		if r.halted.Err() == nil {
+			r.play(a, n, length)
+		}
+	}
+}

@@ -1,0 +1,252 @@
+package stress
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
+)
+
+const (
+	maxTargets    = 3
+	registrarRest = 10 * time.Millisecond
+	// hooksGrace is how long an allocation waits for one target before it goes on to the next.
+	hooksGrace = 100 * time.Millisecond
+)
+
+// idleTarget leaves all to the witness.
+type idleTarget struct{}
+
+func (idleTarget) Register(alloc.Segment) (hooks.Handle, error) { return 0, nil }
+func (idleTarget) Deregister(hooks.Handle) error                { return nil }
+
+// target is one that is attached.
+type target struct {
+	*hooks.Attachment
+	witness *witness.Registrar
+	own     hooks.Target
+}
+
+// heralded calls a function before each registration.
+type heralded struct {
+	hooks.Target
+	before func()
+}
+
+func (t heralded) Register(seg alloc.Segment) (hooks.Handle, error) {
+	t.before()
+	return t.Target.Register(seg)
+}
+
+// registrar attaches, uses and closes plain targets.
+type registrar struct {
+	hand
+	targets []*target
+}
+
+func (k *rank) register(ctx context.Context, a *actor) {
+	r := &registrar{hand: hand{actor: a, rank: k}}
+	moves := []move{{attachTarget, 40, r.renew}, {useTarget, 200, r.use}, {stuckTarget, 3, r.stick}, {stuckAtLimit, 2, r.stickAtLimit}}
+	for ctx.Err() == nil {
+		r.choose(moves)
+		time.Sleep(r.upTo(registrarRest))
+	}
+	for _, t := range r.targets {
+		r.close(t)
+	}
+}
+
+func (r *registrar) attach(h *hooks.Hooks, beforeRegister func()) (t *target, err error) {
+	k, t := r.rank, new(target)
+	if t.own, err = r.NewTarget(k.index); err != nil {
+		return nil, err
+	}
+	if t.own == nil {
+		return nil, errors.New("NewTarget has returned nil")
+	}
+	name := k.newName("target")
+	t.witness = k.dev.NewRegistrar(name, heralded{t.own, beforeRegister})
+	t.Attachment, err = h.Attach(name, t.witness)
+	return t, err
+}
+
+func (r *registrar) close(t *target) {
+	end := pick(r.actor, []func(context.Context) error{t.Close, t.Abort})
+	err := end(context.Background())
+	<-t.Done()
+	t.witness.End()
+	r.count(closeTarget, err)
+	r.tolerate(err)
+	if closer, ok := t.own.(io.Closer); ok {
+		r.tolerate(closer.Close())
+	}
+}
+
+// renew attaches a target, in place of the oldest.
+func (r *registrar) renew() error {
+	if len(r.targets) == maxTargets {
+		r.close(r.targets[0])
+		r.targets = r.targets[1:]
+	}
+	t, err := r.attach(r.rank.hooks, func() {})
+	if err != nil {
+		return err
+	}
+	r.targets = append(r.targets, t)
+	return r.check(t, "rule 3: once attached,")
+}
+
+func (r *registrar) use() error {
+	if len(r.targets) == 0 {
+		return r.renew()
+	}
+	i := r.random.IntN(len(r.targets))
+	err := r.check(r.targets[i], "rule 1: under its lock,")
+	if err != nil { // it has failed for good, and may hold memory until it is closed
+		r.close(r.targets[i])
+		r.targets = slices.Delete(r.targets, i, i+1)
+	}
+	return err
+}
+
+// check takes a target's lock, as an application does to use it.
+func (r *registrar) check(t *target, rule string) error {
+	failed, covered := t.witness.Failed(), r.rank.noteLive()
+	guard, err := t.Lock(context.Background())
+	if err != nil {
+		return err
+	}
+	defer guard.Unlock()
+	if failed {
+		r.violation("%s: rule 5: %q can be used after a registration has failed", r.rank.name, t.Name())
+	}
+	covered(t.witness, rule+" "+t.Name())
+	return nil
+}
+
+// noteLive returns a check that a target holds the blocks that are live now, and still are then.
+func (k *rank) noteLive() func(r *witness.Registrar, who string) {
+	pauses, live := k.pauses.Load(), k.model.live()
+	return func(r *witness.Registrar, who string) {
+		for _, b := range live {
+			if b.pool.private || r.Holds(b.Ptr(), b.Size()) || b.freed.Load() || r.Failed() ||
+				b.pool.pausable && (pauses%2 == 1 || k.pauses.Load() != pauses) {
+				continue
+			}
+			k.violation("%s: %s has not registered %v, which holds the live %v", k.name, who, b.mapping, b)
+			return
+		}
+	}
+}
+
+// ownPool returns a pool that has a segment for each block, and the hooks for a target that takes no other.
+func (r *registrar) ownPool(options ...alloc.PoolOption) (pool, *hooks.Hooks, error) {
+	p, err := r.rank.newPool(append(options, alloc.NoSplit(), alloc.ByInvitation(), alloc.PoolPolicy(alloc.Tight))...)
+	return pool{Pool: p, private: true}, r.rank.hooks.WithPools(p), err
+}
+
+// stick has a target block in a registration. If that stops the allocation or another target, it is a hang.
+func (r *registrar) stick() error {
+	p, only, err := r.ownPool()
+	if err != nil {
+		return err
+	}
+	defer r.closePool(p.Pool)
+	release := make(chan struct{})
+	stuck, err := r.attach(pick(r.actor, []*hooks.Hooks{only, r.rank.hooks.WithAllPools(p.Pool)}), func() { <-release })
+	if err != nil {
+		return err
+	}
+	defer r.close(stuck)
+	defer close(release)
+	other, err := r.attach(only, func() {})
+	if err != nil {
+		return err
+	}
+	defer r.close(other)
+	b, err := r.rank.alloc(p, 1, nil)
+	if err != nil {
+		return err
+	}
+	defer r.free(b)
+	if err = other.Sync(context.Background()); err == nil && !other.witness.Holds(b.Ptr(), b.Size()) {
+		r.violation("%s: rule 7: %q has not registered %v while %q is stuck", r.rank.name, other.Name(), b.mapping, stuck.Name())
+	}
+	return err
+}
+
+// stickAtLimit asks for memory that only a stuck target could give back. It succeeds if the error names the target.
+func (r *registrar) stickAtLimit() error {
+	k := r.rank
+	size := (2 * device.MiB).RoundUp(k.dev.Info().Granularity)
+	p, only, err := r.ownPool(alloc.PoolLimit(2 * size))
+	if err != nil {
+		return err
+	}
+	defer r.closePool(p.Pool)
+	t, err := r.attach(only, func() {})
+	if err != nil {
+		return err
+	}
+	defer r.close(t)
+	b, err := k.alloc(p, size, nil)
+	if err != nil {
+		return err
+	}
+	guard, err := t.Lock(context.Background())
+	defer guard.Unlock()
+	if r.free(b); err != nil || !t.witness.Holds(b.Ptr(), size) {
+		return errors.Join(errNotNow, err)
+	}
+	if b, err = k.alloc(p, 2*size, nil); err == nil {
+		r.free(b)
+		r.violation("%s: rule 2: pool %q has passed its limit, since a segment that %q holds is not counted", k.name, p.Name(), t.Name())
+	}
+	if busy, ok := errors.AsType[*alloc.BusyError](err); ok && slices.Contains(busy.Holders, t.Name()) {
+		return nil
+	}
+	return err
+}
+
+// checkOrder checks that a new segment reaches targets in the order in which they attached. That shows
+// only while nothing else maps memory, and only if none is slow enough to be left behind.
+func (k *rank) checkOrder(a *actor) {
+	r := &registrar{hand: hand{actor: a, rank: k}}
+	a.do(attachOrder, func() error {
+		p, only, err := r.ownPool()
+		if err != nil {
+			return err
+		}
+		defer r.closePool(p.Pool)
+		var mu sync.Mutex
+		var order []int
+		for i := range maxTargets {
+			t, err := r.attach(only, func() { mu.Lock(); defer mu.Unlock(); order = append(order, i) })
+			if err != nil {
+				return err
+			}
+			defer r.close(t)
+		}
+		began := time.Now()
+		b, err := k.alloc(p, 1, nil)
+		if err != nil {
+			return err
+		}
+		if r.free(b); time.Since(began) >= hooksGrace {
+			return errNotNow
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		if len(order) != maxTargets || !slices.IsSorted(order) {
+			k.violation("%s: rule 6: of %d targets, a new segment has reached these by the time it is handed out: %v", k.name, maxTargets, order)
+		}
+		return nil
+	})
+}
