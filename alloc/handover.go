@@ -7,7 +7,7 @@ func (m *miss) takeOver(idle []candidate) (found bool, err error) {
 	var best []candidate
 	h.mu.Lock()
 	for _, c := range idle {
-		if c.pool == h.pool && c.heap != h && h.suits(m.request, c) && (best == nil || c.Size < best[0].Size) {
+		if c.pool == h.pool && c.heap != h && h.suits(m.request, c) && (best == nil || c.tighterThan(best[0])) {
 			best = []candidate{c}
 		}
 	}
@@ -43,4 +43,9 @@ func (m *miss) takeOver(idle []candidate) (found bool, err error) {
 	}
 	m.mu.Unlock()
 	return found, nil
+}
+
+// tighterThan prefers the newer among equals.
+func (c candidate) tighterThan(other candidate) bool {
+	return c.Size < other.Size || c.Size == other.Size && c.ID > other.ID
 }

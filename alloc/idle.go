@@ -159,7 +159,7 @@ func (h *heap) sampleIdle(list []candidate, n int) []candidate {
 			x.spares.add(seg)
 			x.stirred.remove(seg)
 		case idle:
-			list = append(list, h.candidate(seg))
+			list = append(slices.Grow(list, i+1), h.candidate(seg))
 		case seg.spoilage == 0:
 			x.stirred.remove(seg)
 		}

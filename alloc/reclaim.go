@@ -112,8 +112,8 @@ func (m *miss) wait(look func(*obstacles)) (ended bool) {
 	return ended
 }
 
-// releasable returns the idle segments that may go to keep the peak low: largest first, then
-// newest. It may leave out small ones that would come after those that make up so many bytes.
+// releasable returns the idle segments that may go to keep the peak low, in no particular
+// order. It may leave out small ones whose turn would come only after so many bytes have gone.
 func (a *Allocator) releasable(bytes device.Size) []candidate {
 	heaps := a.allHeaps((*Pool).thrifty)
 	for _, h := range heaps {
@@ -137,8 +137,13 @@ func (a *Allocator) releasableIn(heaps []*heap, bytes device.Size) (idle []candi
 			return forGood
 		})
 	}
-	slices.SortFunc(idle, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(y.ID, x.ID)) })
 	return idle
+}
+
+// inOrderOfRelease sorts candidates: largest first, then newest.
+func inOrderOfRelease(list []candidate) []candidate {
+	slices.SortFunc(list, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(y.ID, x.ID)) })
+	return list
 }
 
 // outwait waits for the streams to be done with the candidates, and reports whether they are.
@@ -173,7 +178,7 @@ func (m *miss) reclaim(idle []candidate, excess device.Size) bool {
 		t = m.grant(m.stalled || m.parent != nil || slices.ContainsFunc(ready, func(c candidate) bool { return c.shared }))
 	}
 	var victims, spared []candidate
-	for _, c := range ready {
+	for _, c := range inOrderOfRelease(ready) {
 		if t.looping || t.worthKeeping(c) {
 			spared = append(spared, c)
 		} else {
@@ -221,6 +226,6 @@ func (a *Allocator) makeRoom(size device.Size) {
 	excess := a.reserved.All.Current + a.promised + size - a.highWater
 	a.mu.Unlock()
 	if excess > 0 {
-		a.releasePatiently(a.releasable(unlimited))
+		a.releasePatiently(inOrderOfRelease(a.releasable(unlimited)))
 	}
 }

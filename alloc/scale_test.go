@@ -124,6 +124,10 @@ func BenchmarkGrowth(b *testing.B) {
 		{"nothing", 1, func(*crowd, int) {}},
 		{"streams", 64, func(*crowd, int) {}},
 		{"idle", 1, func(c *crowd, segments int) { c.leaveIdle(segments / 2) }},
+		{"idle-large", 1, func(c *crowd, _ int) {
+			c.fill(1, always(512*device.GiB)) // so that Lean does not find 500 worth a reclaim
+			c.freeAll(c.fill(500, always(10*MiB)))
+		}},
 		{"pending", 1, func(c *crowd, segments int) { c.leavePending(segments / 10) }},
 	} {
 		for _, segments := range []int{10_000, 50_000} {

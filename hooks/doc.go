@@ -26,8 +26,8 @@
 //	          the lock like anyone else
 //
 // An allocation that maps a segment has the worker register it, and waits a
-// bounded time for that, unless the application holds the lock. It never calls a
-// target itself, so a target cannot hang it.
+// bounded time for that, unless the application holds the lock or the target is
+// still being seeded. It never calls a target itself, so a target cannot hang it.
 //
 // # Locks
 //

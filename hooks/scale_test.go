@@ -152,11 +152,11 @@ func BenchmarkBystander(b *testing.B) {
 			prepare func(*crowded) func()
 		}{
 			{"attach", func(c *crowded) func() {
-				c.attach(attached-1)
+				c.attach(attached - 1)
 				return func() { c.attach(1) }
 			}},
 			{"attach-slowly", func(c *crowded) func() {
-				c.attach(attached-1)
+				c.attach(attached - 1)
 				return func() {
 					at, err := c.Attach("slow", registrar{time.Millisecond})
 					require.NoError(c.b, err)
