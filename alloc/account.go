@@ -17,9 +17,10 @@ type account struct {
 	mapped   BySize[int64]
 	reserved BySize[device.Size]
 
-	peaks   [tallies]counts
-	added   [kinds]counts // by heaps that are gone
-	atReset [kinds]counts // the gauges when the sums last started from zero
+	peaks   [tallies]counts // read under every lock
+	whole   ledger          // of all its heaps, during a term of joint booking
+	added   [kinds]counts   // by heaps that are gone
+	atReset [kinds]counts   // the gauges when the sums last started from zero
 }
 
 // accounts returns the two that count p's segments.
@@ -39,7 +40,7 @@ func (c *account) drop(h *heap) {
 	c.heaps = slices.DeleteFunc(c.heaps, func(other *heap) bool { return other == h })
 	for k := range kinds {
 		for g := range gauges {
-			c.added[k][g] += h.ledger.added[k][g]
+			c.added[k][g] += h.ledger.added(k, g)
 		}
 	}
 }

@@ -54,6 +54,7 @@ type Allocator struct {
 	lastGraph int
 	unmaps    uint64 // segments ever unmapped; unlike the statistic, never reset
 	thrift
+	joint   joint
 	backoff backoff
 }
 
@@ -180,9 +181,20 @@ func (h *heap) allocate(size device.Size, l *label) (Block, error) {
 	h.mu.Lock()
 	// PyTorch looks at its pending frees before every search, so Torch must too.
 	if h.direct && (len(h.pending) == 0 || h.policy != Torch && !h.cramped(r)) {
-		if n := h.place(r); n != nil {
-			b := h.carve(n, r, h.smallestSplit[r.kind], l.plainNote())
-			h.unlock()
+		var n *node
+		if r.kind == small { // place, by hand: it is too large to be inlined
+			n = h.free[smallShelf].bestFit(r.rounded)
+		} else {
+			n = h.placeLarge(r.rounded)
+		}
+		if n != nil {
+			h.carve(n, r, h.smallestSplit[r.kind%kinds], l.plainNote())
+			b := n.block()
+			if h.behind() {
+				h.unlockAndCatchUp()
+			} else {
+				h.mu.Unlock()
+			}
 			return b, nil
 		}
 	}
@@ -211,22 +223,39 @@ func (a *Allocator) Free(b Block) error {
 	if n == nil {
 		return a.checkOpen()
 	}
-	h, err := a.lockBlock(b)
-	if err != nil {
+	h := n.heap
+	if !a.owns(h) {
+		return errForeignBlock(b)
+	}
+	h.mu.Lock()
+	// A heap that is direct is open.
+	if !h.direct || n.gen != b.gen || n.requested != b.size || n.uses != nil {
+		return h.checkAndFree(b)
+	}
+	h.withdraw(n)
+	if h.alloc.events.on() {
+		h.post(n, trace.FreeRequested, trace.FreeCompleted)
+	}
+	h.putBack(n)
+	if h.behind() {
+		h.unlockAndCatchUp()
+	} else {
+		h.mu.Unlock()
+	}
+	return nil
+}
+
+// checkAndFree needs h.mu, and releases it.
+func (h *heap) checkAndFree(b Block) error {
+	if err := h.checkOrUnlock(b); err != nil {
 		return err
 	}
-	if b.size != n.requested {
+	if n := b.node; b.size != n.requested {
 		whole := n.block()
 		h.mu.Unlock()
 		return fmt.Errorf("alloc: %w: %v is a slice; free %v", ErrInvalid, b, whole)
 	}
-	if n.uses != nil || !h.direct {
-		return h.freeSlowAndUnlock(n)
-	}
-	h.revoke(n)
-	h.complete(n)
-	h.unlock()
-	return nil
+	return h.freeSlowAndUnlock(b.node)
 }
 
 // freeSlowAndUnlock frees any live block. It needs h.mu, and releases it.

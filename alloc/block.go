@@ -54,14 +54,13 @@ type node struct {
 	uses      *uses // nil unless work off the node's own stream touches it
 	note      *note // nil unless it has a label or a stack
 
-	left, right, parent *node // in a freeSet
-	birth               birth // of a large block, under Lean
-	priority            uint32
-	class               uint16
-	site                uint16
-	state               snapshot.State
-	kind                kind
-	borrowed            bool // by the default pool
+	left, right *node // in a freeSet
+	birth       birth // of a large block, under Lean
+	priority    uint16
+	site        uint16
+	state       snapshot.State
+	kind        kind
+	borrowed    bool // by the default pool
 }
 
 func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }
@@ -69,22 +68,32 @@ func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }
 // whole reports whether n is all of its segment.
 func (n *node) whole() bool { return n.prev == nil && n.next == nil }
 
+// owns reports whether h is one of a's heaps, or of its pinned host memory. a may be nil.
+func (a *Allocator) owns(h *heap) bool { return h.alloc == a || a != nil && h.alloc.parent == a }
+
+func errForeignBlock(b Block) error { return fmt.Errorf("alloc: %v %w", b, ErrForeign) }
+
 // lockBlock locks the heap of a block that is live and not empty, and returns it.
 func (a *Allocator) lockBlock(b Block) (*heap, error) {
 	h := b.node.heap
-	if h.alloc != a && (a == nil || h.alloc.parent != a) {
-		return nil, fmt.Errorf("alloc: %v %w", b, ErrForeign)
+	if !a.owns(h) {
+		return nil, errForeignBlock(b)
 	}
 	h.mu.Lock()
+	return h, h.checkOrUnlock(b)
+}
+
+// checkOrUnlock needs mu, and releases it unless b is live.
+func (h *heap) checkOrUnlock(b Block) error {
 	if h.alloc.closed.Load() {
 		h.mu.Unlock()
-		return nil, errAllocatorClosed
+		return errAllocatorClosed
 	}
 	if b.node.gen != b.gen {
 		h.mu.Unlock()
-		return nil, fmt.Errorf("alloc: %v is %w", b, ErrFreed)
+		return fmt.Errorf("alloc: %v is %w", b, ErrFreed)
 	}
-	return h, nil
+	return nil
 }
 
 // withBlock calls f under the lock of a live block. It skips an empty one.

@@ -3,10 +3,12 @@ package alloc
 import (
 	"cmp"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/segalloc/segalloc/internal/latch"
+	"github.com/segalloc/segalloc/internal/ring"
+	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -27,15 +29,16 @@ func bit(a trace.Action) actionSet { return 1 << a }
 type recorder struct {
 	device   int
 	audience atomic.Pointer[audience] // nil if nobody listens
-	seq      atomic.Uint64
 
-	mu    sync.Mutex // serialises changes of audience, and keeps the history in the order of seq
-	clock clock
+	mu      latch.Latch // serialises changes of audience, and guards the history and what follows
+	seq     uint64
+	clock   clock
+	scratch trace.Event // where an event is made if there is no history
 }
 
 // audience is replaced, never changed.
 type audience struct {
-	history     *trace.Ring
+	history     *ring.Ring[trace.Event]
 	capacity    int // the history's
 	subscribers []*subscription
 	wanted      actionSet // by any subscriber
@@ -63,6 +66,50 @@ func (c *clock) unixMicro() int64 {
 
 func (r *recorder) on() bool { return r.audience.Load() != nil }
 
+// stamp numbers e. It needs mu.
+func (r *recorder) stamp(e *trace.Event, unixMicro int64) {
+	r.seq++
+	e.Seq, e.Device, e.UnixMicro = r.seq, r.device, unixMicro
+}
+
+// post records what has happened to a block, in the order of the actions from first to last.
+// It needs the heap's lock. A free's two events share the recorder's lock and the time.
+func (h *heap) post(n *node, first, last trace.Action) {
+	r := &h.alloc.events
+	to := r.listeners()
+	if to.history == nil && to.wanted&(bit(first)|bit(last)) == 0 {
+		return
+	}
+	r.mu.Lock()
+	now := r.clock.unixMicro()
+	for action := first; action <= last; action++ {
+		wanted := to.wanted&bit(action) != 0
+		var e *trace.Event
+		switch {
+		case to.history != nil:
+			e = to.history.Add()
+		case wanted:
+			e = &r.scratch
+		default:
+			continue
+		}
+		// Field by field, since a literal would be built elsewhere and copied.
+		e.Action, e.Stream, e.Addr, e.Size, e.DeviceFree = action, h.stream.id, n.ptr, n.requested, 0
+		e.Pool, e.Recorded, e.Label, e.Stack = h.pool.name, h.pool.recorded, n.note.labelName(), n.note.stackOf(action)
+		if r.stamp(e, now); wanted {
+			h.outbox = append(h.outbox, *e)
+		}
+	}
+	r.mu.Unlock()
+}
+
+// emit is post for one event.
+func (h *heap) emit(action trace.Action, n *node) {
+	if h.alloc.events.on() {
+		h.post(n, action, action)
+	}
+}
+
 // record stamps e and adds it to the history. If a subscriber wants it, it is appended to outbox.
 func (r *recorder) record(outbox []trace.Event, e *trace.Event) []trace.Event {
 	r.keep(e)
@@ -71,14 +118,23 @@ func (r *recorder) record(outbox []trace.Event, e *trace.Event) []trace.Event {
 
 // keep is record for the history alone.
 func (r *recorder) keep(e *trace.Event) {
-	to := r.audience.Load()
-	if to == nil || to.history == nil {
-		return
+	if history := r.listeners().history; history != nil {
+		r.mu.Lock()
+		r.stamp(e, r.clock.unixMicro())
+		*history.Add() = *e
+		r.mu.Unlock()
 	}
+}
+
+// kept returns the history, and whether there is one.
+func (r *recorder) kept() (t snapshot.Trace, ok bool) {
 	r.mu.Lock()
-	e.Seq, e.Device, e.UnixMicro = r.seq.Add(1), r.device, r.clock.unixMicro()
-	to.history.Add(*e)
-	r.mu.Unlock()
+	defer r.mu.Unlock()
+	if history := r.listeners().history; history != nil {
+		t.Events, t.Dropped = history.Values()
+		t.Device, ok = r.device, true
+	}
+	return t, ok
 }
 
 // announce is record for the subscribers alone.
@@ -86,22 +142,24 @@ func (r *recorder) announce(outbox []trace.Event, e *trace.Event) []trace.Event 
 	if to := r.audience.Load(); to == nil || to.wanted&bit(e.Action) == 0 {
 		return outbox
 	}
-	r.stamp(e)
+	r.number(e)
 	return append(outbox, *e)
 }
 
-// stamp numbers an event that the history has not.
-func (r *recorder) stamp(e *trace.Event) {
+// number stamps an event that the history has not.
+func (r *recorder) number(e *trace.Event) {
 	if e.Seq == 0 {
-		e.Seq, e.Device, e.UnixMicro = r.seq.Add(1), r.device, time.Now().UnixMicro()
+		r.mu.Lock()
+		r.stamp(e, r.clock.unixMicro())
+		r.mu.Unlock()
 	}
 }
 
 func (r *recorder) publish(events ...trace.Event) {
-	for _, e := range events {
+	for i := range events {
 		for _, s := range r.listeners().subscribers {
-			if s.actions&bit(e.Action) != 0 {
-				s.deliver(e)
+			if s.actions&bit(events[i].Action) != 0 {
+				s.deliver(events[i])
 			}
 		}
 	}
@@ -168,7 +226,7 @@ func (a *Allocator) RecordHistory(n int) {
 	a.host.RecordHistory(n)
 	a.events.change(func(to *audience) {
 		if to.history, to.capacity = nil, max(n, 0); n > 0 {
-			to.history = trace.NewRing(n)
+			to.history = ring.New[trace.Event](n)
 		}
 	})
 }

@@ -42,7 +42,7 @@ func (m *miss) fail(e *OOMError) error {
 	var exact *snapshot.Snapshot
 	a.lockAll()
 	outbox := a.events.record(nil, event)
-	if a.events.stamp(event); root.config.observer != nil {
+	if a.events.number(event); root.config.observer != nil {
 		exact = a.snapshotWith(event)
 	}
 	a.unlockAll()

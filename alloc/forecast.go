@@ -74,7 +74,7 @@ func (f *forecast) allocated(n *node) {
 	n.site, n.birth = f.site(), birth{uint32(f.clock + 1), unitsOf(f.live)}
 	s := &l.sites[n.site%(1<<siteBits)]
 	s.largest = max(s.largest, unitsOf(n.size))
-	for f.peak>>(rungBits+l.scale) >= rungs {
+	for f.peak>>((rungBits+l.scale)%64) >= rungs {
 		for i := range rungs / 2 {
 			l.left[i] = l.left[2*i]
 		}
@@ -91,7 +91,7 @@ func (f *forecast) freed(n *node) {
 	if l == nil {
 		return
 	}
-	shift := rungBits + l.scale
+	shift := (rungBits + l.scale) % 64
 	top := before >> shift
 	for i := f.live>>shift + 1; i <= top; i++ {
 		l.left[i] = f.clock

@@ -1,20 +1,30 @@
 package alloc
 
 import (
+	"math"
 	"math/bits"
 
 	"github.com/segalloc/segalloc/device"
 )
 
-// Size classes: one for each size up to 64 alignment units, then 32 for each
-// doubling. The last class takes everything from about 256 GiB up.
+// Size classes: 32 for each doubling, from the alignment on. The last takes everything from about 2 TiB up.
 const (
 	classBits  = 5
-	classWords = 13
+	classWords = 16
 	classCount = 64 * classWords
 )
 
+// class is a range of sizes. Indexing by class%classCount spares a bounds check.
+type class uint
+
+// classOf reads the exponent and the first bits of the mantissa. size is at least the alignment.
+func classOf(size device.Size) class {
+	const mantissaBits, bias = 52, 1023
+	return min(class(math.Float64bits(float64(size))>>(mantissaBits-classBits))-(bias+alignmentBits)<<classBits, classCount-1)
+}
+
 // freeSet holds free nodes in best-fit order: by size, then newer segment, then address.
+// None of the three may change while a node is in it.
 //
 // A two-level bitmap finds the next class that is not empty, and each class is a
 // treap. Most hold one node or none, so most operations are a few stores, and
@@ -23,12 +33,6 @@ type freeSet struct {
 	summary uint64 // bit i: words[i] is not zero
 	words   [classWords]uint64
 	roots   [classCount]*node
-}
-
-func classOf(size device.Size) uint {
-	units := uint64(size) >> alignmentBits
-	shift := uint(max(bits.Len64(units)-classBits-1, 0))
-	return min(shift<<classBits+uint(units>>shift), classCount-1)
 }
 
 func (n *node) before(m *node) bool {
@@ -43,9 +47,9 @@ func (n *node) before(m *node) bool {
 
 // bestFit returns the first node of at least size bytes, or nil.
 func (s *freeSet) bestFit(size device.Size) *node {
-	class := classOf(size)
+	c := classOf(size) % classCount
 	var best *node
-	for n := s.roots[class]; n != nil; {
+	for n := s.roots[c]; n != nil; {
 		if n.size >= size {
 			best, n = n, n.left
 		} else {
@@ -56,98 +60,85 @@ func (s *freeSet) bestFit(size device.Size) *node {
 		return best
 	}
 
-	word := class / 64
-	above := s.words[word] & (^uint64(1) << (class % 64))
+	word := c / 64
+	above := s.words[word] & (^uint64(1) << (c % 64))
 	if above == 0 {
 		later := s.summary & (^uint64(1) << word)
 		if later == 0 {
 			return nil
 		}
-		word = uint(bits.TrailingZeros64(later))
+		word = class(bits.TrailingZeros64(later)) % classWords
 		above = s.words[word]
 	}
-	best = s.roots[word*64+uint(bits.TrailingZeros64(above))]
+	best = s.roots[(word*64+class(bits.TrailingZeros64(above)))%classCount]
 	for best.left != nil {
 		best = best.left
 	}
 	return best
 }
 
+// insert expects n to have no children, as remove leaves it.
 func (s *freeSet) insert(n *node) {
-	class := classOf(n.size)
-	n.class = uint16(class)
-	link := &s.roots[class]
-	if *link == nil {
+	c := classOf(n.size) % classCount
+	link := &s.roots[c]
+	t := *link
+	if t == nil {
 		*link = n
-		s.words[class/64] |= 1 << (class % 64)
-		s.summary |= 1 << (class / 64)
+		s.words[c/64] |= 1 << (c % 64)
+		s.summary |= 1 << (c / 64)
 		return
 	}
-	var parent *node
-	for *link != nil {
-		if parent = *link; n.before(parent) {
-			link = &parent.left
+	for ; t != nil && t.priority >= n.priority; t = *link {
+		link = t.towards(n)
+	}
+	*link = n
+	if t == nil {
+		return
+	}
+	// What hung there is split into n's two subtrees.
+	less, more := &n.left, &n.right
+	for t != nil {
+		if t.before(n) {
+			*less, less, t = t, &t.right, t.right
 		} else {
-			link = &parent.right
+			*more, more, t = t, &t.left, t.left
 		}
 	}
-	*link, n.parent = n, parent
-	for n.parent != nil && n.priority > n.parent.priority {
-		s.lift(n)
-	}
+	*less, *more = nil, nil
 }
 
-// remove takes n out and clears its tree links, as insert expects them.
 func (s *freeSet) remove(n *node) {
-	for n.left != nil && n.right != nil {
-		if n.left.priority > n.right.priority {
-			s.lift(n.left)
+	c := classOf(n.size) % classCount
+	link := &s.roots[c]
+	less, more := n.left, n.right
+	if *link == n && less == more { // both nil
+		*link = nil
+		word := s.words[c/64] &^ (1 << (c % 64))
+		s.words[c/64] = word
+		s.summary &^= (^word & (word - 1)) >> 63 << (c / 64) // if word is zero, without a branch
+		return
+	}
+	for *link != n {
+		link = (*link).towards(n)
+	}
+	// Its two subtrees are zipped together in its place.
+	for less != nil && more != nil {
+		if less.priority >= more.priority {
+			*link, link, less = less, &less.right, less.right
 		} else {
-			s.lift(n.right)
+			*link, link, more = more, &more.left, more.left
 		}
 	}
-	child := n.left
-	if child == nil {
-		child = n.right
+	if less == nil {
+		less = more
 	}
-	*s.linkTo(n) = child
-	if child != nil {
-		child.parent, n.left, n.right = n.parent, nil, nil
-	} else if n.parent == nil {
-		word := n.class / 64
-		if s.words[word] &^= 1 << (n.class % 64); s.words[word] == 0 {
-			s.summary &^= 1 << word
-		}
-	}
-	n.parent = nil
+	*link, n.left, n.right = less, nil, nil
 }
 
-// linkTo returns the pointer through which the tree reaches n.
-func (s *freeSet) linkTo(n *node) **node {
-	switch p := n.parent; {
-	case p == nil:
-		return &s.roots[n.class]
-	case p.left == n:
-		return &p.left
-	default:
-		return &p.right
+// towards returns the link of n's under which m belongs.
+func (n *node) towards(m *node) **node {
+	if m.before(n) {
+		return &n.left
 	}
-}
-
-// lift rotates n above its parent.
-func (s *freeSet) lift(n *node) {
-	p := n.parent
-	*s.linkTo(p) = n
-	var moved *node
-	if p.left == n {
-		moved, n.right = n.right, p
-		p.left = moved
-	} else {
-		moved, n.left = n.left, p
-		p.right = moved
-	}
-	if moved != nil {
-		moved.parent = p
-	}
-	n.parent, p.parent = p.parent, n
+	return &n.right
 }

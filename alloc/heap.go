@@ -5,14 +5,15 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"unsafe"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/internal/latch"
 	"github.com/segalloc/segalloc/trace"
 )
 
-// nodesPerSlab is how many nodes a heap asks Go for at a time.
-const nodesPerSlab = 128
+// nodesPerSlab is how many nodes a heap asks Go for at a time: with Go's header, they fill 16 KiB.
+const nodesPerSlab = (16<<10 - 8) / unsafe.Sizeof(node{})
 
 // heap holds the segments and blocks of one stream in one pool. Its methods need
 // mu unless they say otherwise.
@@ -28,8 +29,9 @@ type heap struct {
 
 	incoming int // segments being mapped for it; guarded by Allocator.mu
 
-	mu     sync.Mutex
+	mu     latch.Latch
 	direct bool          // requests need none of the slow path's checks and extras
+	joined bool          // a term of joint booking is on
 	outbox []trace.Event // for unlock to deliver
 	spare  *node         // unused nodes, linked by next
 	ledger ledger
@@ -55,6 +57,7 @@ func (h *heap) enrol(s *Stream, p *Pool) {
 	for k := range kinds {
 		h.smallestSplit[k] = p.smallestSplit(k)
 	}
+	h.joined = p.alloc.joint.on
 	h.refresh()
 	for _, c := range p.accounts() {
 		c.heaps = append(c.heaps, h)
@@ -109,40 +112,30 @@ func (h *heap) nodes(yield func(*node) bool) {
 // unlock releases mu, then does what had to wait for that. It must not be used
 // under Allocator.mu.
 func (h *heap) unlock() {
-	if h.ledger.overdrawn >= 0 && len(h.outbox) == 0 {
+	if h.behind() {
+		h.unlockAndCatchUp()
+	} else {
 		h.mu.Unlock()
-		return
 	}
-	h.unlockAndCatchUp()
 }
 
+func (h *heap) behind() bool { return h.ledger.overdrawn || len(h.outbox) > 0 }
+
 func (h *heap) unlockAndCatchUp() {
+	if len(h.outbox) == 0 {
+		h.mu.Unlock()
+		h.alloc.settle()
+		return
+	}
 	var buffer [2]trace.Event
 	events := append(buffer[:0], h.outbox...)
 	h.outbox = h.outbox[:0]
-	overdrawn := h.ledger.overdrawn < 0
+	overdrawn := h.ledger.overdrawn
 	h.mu.Unlock()
 	if overdrawn {
 		h.alloc.settle()
 	}
 	h.alloc.events.publish(events...)
-}
-
-func (h *heap) emit(action trace.Action, n *node) {
-	if h.alloc.events.on() {
-		h.post(action, n)
-	}
-}
-
-func (h *heap) post(action trace.Action, n *node) {
-	e := trace.Event{
-		Action: action, Stream: h.stream.id, Addr: n.ptr, Size: n.requested, Pool: h.pool.name, Recorded: h.pool.recorded,
-		Label: n.note.labelName(), Stack: n.note.freedAt(),
-	}
-	if action == trace.Alloc {
-		e.Stack = n.note.allocatedAt()
-	}
-	h.outbox = h.alloc.events.record(h.outbox, &e)
 }
 
 func (h *heap) newNode() *node {
@@ -157,7 +150,7 @@ func (h *heap) newNode() *node {
 func (h *heap) addSlab() {
 	slab := make([]node, nodesPerSlab)
 	for i := range slices.Backward(slab) {
-		slab[i].heap, slab[i].priority = h, uint32(h.random.Uint64())
+		slab[i].heap, slab[i].priority = h, uint16(h.random.Uint64())
 		h.recycle(&slab[i])
 	}
 }
@@ -190,101 +183,4 @@ func (h *heap) disown(seg *segment) {
 	moved := h.segments[last]
 	h.segments[seg.index], moved.index = moved, seg.index
 	h.segments = slices.Delete(h.segments, last, last+1)
-}
-
-// carve hands out the front of the free node n.
-func (h *heap) carve(n *node, r request, smallestSplit device.Size, note *note) Block {
-	k, requested, rounded := n.kind, r.size, r.rounded
-	set := h.setOf(n)
-	set.remove(n)
-	if k == large && h.careful {
-		h.shelve(n, rounded)
-		set = &h.free[n.seg.shelf%shelves]
-	}
-	var fragments, fragmentBytes int64
-	if !n.whole() {
-		fragments, fragmentBytes = -1, -int64(n.size)
-	} else {
-		h.idle.stir(n.seg)
-	}
-	if surplus := n.size - rounded; surplus >= smallestSplit {
-		rest := h.newNode()
-		rest.ptr, rest.size, rest.seg, rest.kind = n.ptr.Add(rounded), surplus, n.seg, k
-		rest.prev, rest.next = n, n.next
-		if n.next != nil {
-			n.next.prev = rest
-		}
-		n.next, n.size = rest, rounded
-		set.insert(rest)
-		fragments, fragmentBytes = fragments+1, fragmentBytes+int64(surplus)
-	}
-	n.state, n.requested, n.borrowed = snapshot.Allocated, requested, false
-	if note != nil {
-		n.setNote(note)
-	}
-	if k == large && h.careful {
-		h.allocated(n)
-	}
-	h.tick(1)
-	h.ledger.allocate(k, int64(n.size), int64(requested))
-	h.ledger.fragment(k, fragments, fragmentBytes)
-	h.emit(trace.Alloc, n)
-	return n.block()
-}
-
-// revoke takes a block from its owner. It stays active until complete.
-func (h *heap) revoke(n *node) {
-	n.gen++
-	if n.note != nil {
-		n.note.label.remove(n.requested)
-	}
-	if h.tick(0); n.kind == large && h.careful {
-		h.freed(n)
-	}
-	h.ledger.requestFree(n.kind, int64(n.size))
-	h.emit(trace.FreeRequested, n)
-}
-
-// complete returns a revoked block to the cache, merged with its free neighbours.
-func (h *heap) complete(n *node) {
-	h.emit(trace.FreeCompleted, n)
-	k := n.kind
-	set := &h.free[smallShelf]
-	if k == large {
-		set = &h.free[n.seg.shelf%shelves]
-	}
-	h.ledger.completeFree(k, int64(n.size), int64(n.requested))
-	if n.state = snapshot.Inactive; n.note != nil {
-		n.note = nil
-	}
-
-	fragments, fragmentBytes := int64(1), int64(n.size)
-	if prev := n.prev; prev != nil && prev.state == snapshot.Inactive {
-		set.remove(prev)
-		h.absorbNext(prev)
-		n = prev
-		fragments--
-	}
-	if next := n.next; next != nil && next.state == snapshot.Inactive {
-		set.remove(next)
-		h.absorbNext(n)
-		fragments--
-	}
-	if n.whole() {
-		fragments, fragmentBytes = fragments-1, fragmentBytes-int64(n.size)
-		n.seg.idleSince, n.seg.idleAt = h.stream.timeline.now(), h.pool.searches.Load()
-		h.idle.stir(n.seg)
-		set = h.setOf(n)
-	}
-	set.insert(n)
-	h.ledger.fragment(k, fragments, fragmentBytes)
-}
-
-func (h *heap) absorbNext(n *node) {
-	gone := n.next
-	n.size += gone.size
-	if n.next = gone.next; n.next != nil {
-		n.next.prev = n
-	}
-	h.recycle(gone)
 }

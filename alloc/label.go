@@ -47,6 +47,14 @@ func (n *note) freedAt() *trace.Stack {
 	return n.freed
 }
 
+// stackOf returns the stack for one of a block's events.
+func (n *note) stackOf(action trace.Action) *trace.Stack {
+	if action == trace.Alloc {
+		return n.allocatedAt()
+	}
+	return n.freedAt()
+}
+
 // ownFunctions starts the names of the calls that stacks leave out.
 var ownFunctions = reflect.TypeFor[note]().PkgPath() + "."
 

@@ -1,18 +1,23 @@
 package alloc
 
+import "github.com/segalloc/segalloc/device"
+
 // gauge is one of the statistics that change on a cache hit.
 type gauge int
 
 const (
-	allocations gauge = iota
-	allocatedBytes
-	activeBlocks
+	activeBlocks gauge = iota
 	activeBytes
 	requestedBytes
 	fragmentBlocks // PyTorch's inactive_split: free blocks in segments that are in use
 	fragmentBytes
+	allocations    // the twin of activeBlocks: they differ only by pending frees
+	allocatedBytes // the twin of activeBytes
 	gauges
 )
+
+// base returns the gauge that stands for g on a hit: itself, or the first of two twins.
+func (g gauge) base() gauge { return g % allocations }
 
 // Each gauge is kept for each size pool, and for both together.
 const (
@@ -22,116 +27,126 @@ const (
 
 type counts [gauges]int64
 
-// ledger is one heap's part of the statistics.
-//
-// Peaks are over all streams, yet a hit must touch nothing shared. So each heap
-// owns a share of every peak, and the shares add up to no more than the peak,
-// both within each pool and over all of them.
-// While every heap stays within its share, no peak can have been passed. A heap
-// that overdraws has the allocator settle: add all heaps up, raise the peaks
-// that were passed, and deal out the shares again.
-type ledger struct {
-	overdrawn int64 // negative if any room may be
-	room      [tallies]counts
-	added     [kinds]counts   // all increases, summed
-	share     [tallies]counts // the gauge's value is share - room
+// eachGauge yields every gauge of every tally.
+func eachGauge(yield func(kind, gauge) bool) {
+	for k := range tallies {
+		for g := range gauges {
+			if !yield(k, g) {
+				return
+			}
+		}
+	}
 }
 
-func (l *ledger) value(k kind, g gauge) int64 { return l.share[k][g] - l.room[k][g] }
+// ledger keeps gauges as the room that is left below a share of their peaks, so that
+// one subtraction both counts and shows whether a peak may have been passed.
+// A hit touches nothing but hot.
+type ledger struct {
+	hot [tallies]struct {
+		room  [allocations]int64 // the lesser of two twins'
+		added [allocations]int64 // all increases, summed; not kept for bothKinds
+	}
+	overdrawn bool            // a room may be negative
+	beyond    [tallies]counts // a twin's room, less the lesser one
+	share     [tallies]counts
+}
 
-// raise returns a negative number if the heap is now over a share.
+func (l *ledger) room(k kind, g gauge) int64  { return l.hot[k].room[g.base()] + l.beyond[k][g] }
+func (l *ledger) value(k kind, g gauge) int64 { return l.share[k][g] - l.room(k, g) }
+func (l *ledger) added(k kind, g gauge) int64 { return l.hot[k].added[g.base()] }
+
+// raise returns a negative number if a share is now passed. k%kinds spares a bounds check.
 func (l *ledger) raise(k kind, g gauge, by int64) int64 {
-	l.added[k][g] += by
-	l.room[k][g] -= by
-	l.room[bothKinds][g] -= by
-	return l.room[k][g] | l.room[bothKinds][g]
+	own, both := &l.hot[k%kinds], &l.hot[bothKinds]
+	own.added[g] += by
+	x, y := own.room[g]-by, both.room[g]-by
+	own.room[g], both.room[g] = x, y
+	return x | y
 }
 
 func (l *ledger) lower(k kind, g gauge, by int64) {
-	l.room[k][g] += by
-	l.room[bothKinds][g] += by
+	l.hot[k%kinds].room[g] += by
+	l.hot[bothKinds].room[g] += by
 }
 
-func (l *ledger) allocate(k kind, size, requested int64) {
-	l.overdrawn |= l.raise(k, allocations, 1) | l.raise(k, allocatedBytes, size) |
-		l.raise(k, activeBlocks, 1) | l.raise(k, activeBytes, size) |
-		l.raise(k, requestedBytes, requested)
+// fragments is one operation's net change in them.
+type fragments struct {
+	blocks int64
+	bytes  device.Size
 }
 
-func (l *ledger) requestFree(k kind, size int64) {
-	l.lower(k, allocations, 1)
-	l.lower(k, allocatedBytes, size)
+func (l *ledger) allocate(k kind, size, requested device.Size, f fragments) {
+	short := l.raise(k, activeBlocks, 1) | l.raise(k, activeBytes, int64(size)) | l.raise(k, requestedBytes, int64(requested))
+	if f.bytes > 0 { // an idle segment was split
+		short |= l.raise(k, fragmentBlocks, 1) | l.raise(k, fragmentBytes, int64(f.bytes))
+	} else {
+		l.lower(k, fragmentBlocks, -f.blocks)
+		l.lower(k, fragmentBytes, -int64(f.bytes))
+	}
+	if short < 0 {
+		l.overdrawn = true
+	}
 }
 
-func (l *ledger) completeFree(k kind, size, requested int64) {
+func (l *ledger) free(k kind, size, requested device.Size, f fragments) {
 	l.lower(k, activeBlocks, 1)
-	l.lower(k, activeBytes, size)
-	l.lower(k, requestedBytes, requested)
+	l.lower(k, activeBytes, int64(size))
+	l.lower(k, requestedBytes, int64(requested))
+	if f.bytes <= 0 { // the segment is idle
+		l.lower(k, fragmentBlocks, -f.blocks)
+		l.lower(k, fragmentBytes, -int64(f.bytes))
+		return
+	}
+	l.hot[k%kinds].added[fragmentBlocks] += f.blocks >> 63 & 1 // what the next line takes off, if it is -1
+	if l.raise(k, fragmentBlocks, f.blocks)|l.raise(k, fragmentBytes, int64(f.bytes)) < 0 {
+		l.overdrawn = true
+	}
 }
 
-// fragment books one operation's net change in fragments, of either sign.
-func (l *ledger) fragment(k kind, blocks, bytes int64) {
-	l.added[k][fragmentBlocks] += max(blocks, 0)
-	l.added[k][fragmentBytes] += max(bytes, 0)
-	l.lower(k, fragmentBlocks, -blocks)
-	l.lower(k, fragmentBytes, -bytes)
-	own, both := &l.room[k], &l.room[bothKinds]
-	l.overdrawn |= own[fragmentBlocks] | own[fragmentBytes] | both[fragmentBlocks] | both[fragmentBytes]
+// pend books blocks that are active and no longer allocated. Before free, it is called with the opposite signs.
+func (l *ledger) pend(k kind, blocks int64, size device.Size) {
+	for _, k := range [...]kind{k, bothKinds} {
+		l.widen(k, allocations, blocks)
+		l.widen(k, allocatedBytes, int64(size))
+	}
+}
+
+// widen adds to one gauge's room, and not to its twin's.
+func (l *ledger) widen(k kind, g gauge, by int64) {
+	base := g.base()
+	if twin := base + allocations; twin < gauges {
+		beyond := &l.beyond[k]
+		beyond[g] += by
+		by = min(beyond[base], beyond[twin])
+		beyond[base] -= by
+		beyond[twin] -= by
+	}
+	l.hot[k].room[base] += by
 }
 
 // setRoom changes a share and leaves the gauge's value as it is.
 func (l *ledger) setRoom(k kind, g gauge, room int64) {
-	l.share[k][g] += room - l.room[k][g]
-	l.room[k][g] = room
+	by := room - l.room(k, g)
+	l.share[k][g] += by
+	l.widen(k, g, by)
 }
 
-// settle brings the peaks up to date. It takes every lock.
-func (a *Allocator) settle() {
-	a.lockAll()
-	defer a.unlockAll()
-	a.settleLocked()
-}
-
-// settleLocked needs every lock.
-func (a *Allocator) settleLocked() {
-	for _, h := range a.heaps {
-		l := &h.ledger
-		if l.overdrawn >= 0 {
-			continue
-		}
-		l.overdrawn = 0
-		for k := range tallies {
-			for g := range gauges {
-				if l.room[k][g] < 0 {
-					a.deal(k, g, h)
+// overdrafts yields the gauges whose room is negative, which the caller must mend.
+func (l *ledger) overdrafts(yield func(kind, gauge) bool) {
+	l.overdrawn = false
+	for k := range tallies {
+		for base, room := range l.hot[k].room {
+			for g := gauge(base); room < 0 && g < gauges; g += allocations {
+				if l.room(k, g) < 0 && !yield(k, g) {
+					return
 				}
 			}
 		}
 	}
 }
 
-// deal raises the peaks that have been passed, and shares out the room below
-// them: half evenly, and the rest to the heap that ran short. It needs every lock.
-func (a *Allocator) deal(k kind, g gauge, short *heap) {
-	left := a.headroom(k, g)
-	total := a.peaks[k][g] - left
-	fair := left / int64(2*len(a.heaps))
-	var leftInPool int64
-	for _, p := range a.pools {
-		heaps := int64(len(p.heaps))
-		var room int64
-		if len(p.heaps) == len(a.heaps) { // the usual case, and the sum is known
-			room = p.raisePeak(k, g, total)
-		} else {
-			room = p.headroom(k, g)
-		}
-		each := min(fair, room/max(2*heaps, 1))
-		for _, h := range p.heaps {
-			h.ledger.setRoom(k, g, each)
-		}
-		if left -= each * heaps; p == short.pool {
-			leftInPool = room - each*heaps
-		}
+func (l *ledger) forgetAdded() {
+	for k := range kinds {
+		clear(l.hot[k].added[:])
 	}
-	short.ledger.setRoom(k, g, short.ledger.room[k][g]+min(left, leftInPool))
 }

@@ -136,8 +136,8 @@ func (m *miss) take(n *node) {
 	if m.torch.oversize(m.rounded) {
 		split = unlimited
 	}
-	m.block = h.carve(n, m.request, split, m.note)
-	n.borrowed = h != m.heap
+	h.carve(n, m.request, split, m.note)
+	m.block, n.borrowed = n.block(), h != m.heap
 	if m.capture != nil {
 		m.capture.hold(n)
 	}

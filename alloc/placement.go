@@ -146,7 +146,8 @@ func (h *heap) segmentFor(size device.Size) device.Size {
 }
 
 // shelve files seg by the large block that is about to be carved from n, which is in no set.
-func (h *heap) shelve(n *node, size device.Size) {
+// It returns the set for what is left of n.
+func (h *heap) shelve(n *node, size device.Size) *freeSet {
 	to, seg := lasting, n.seg
 	if h.passes(size) {
 		to = passing
@@ -162,4 +163,5 @@ func (h *heap) shelve(n *node, size device.Size) {
 			}
 		}
 	}
+	return &h.free[seg.shelf%shelves]
 }

@@ -52,9 +52,8 @@ func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 		snap.Segments = append(snap.Segments, seg.describe())
 	}
 	slices.SortFunc(snap.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
-	if ring := a.events.listeners().history; ring != nil {
-		events, dropped := ring.Events()
-		snap.Traces = []snapshot.Trace{{Device: a.info.Ordinal, Events: events, Dropped: dropped}}
+	if history, ok := a.events.kept(); ok {
+		snap.Traces = []snapshot.Trace{history}
 	}
 	return snap
 }

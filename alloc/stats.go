@@ -139,7 +139,7 @@ func gather[T ~int64](c *account, g gauge) (p BySize[T]) {
 	for k := range kinds {
 		added := c.added[k][g]
 		for _, h := range c.heaps {
-			added += h.ledger.added[k][g]
+			added += h.ledger.added(k, g)
 		}
 		s := p.in(k)
 		s.Current, s.Peak, s.Allocated = T(c.total(k, g)), T(c.peaks[k][g]), T(added)
@@ -177,11 +177,7 @@ func (a *Allocator) ResetPeakStats() {
 			mapped.Peak, reserved.Peak = mapped.Current, reserved.Current
 		}
 	})
-	for k := range tallies {
-		for g := range gauges {
-			a.deal(k, g, &a.standard.heap)
-		}
-	}
+	a.separate()
 }
 
 // ResetAccumulatedStats sets every Allocated and Freed sum, and every counter, to zero, in every pool.
@@ -195,7 +191,7 @@ func (a *Allocator) ResetAccumulatedStats() {
 	a.lockAll()
 	defer a.unlockAll()
 	for _, h := range a.heaps {
-		h.ledger.added = [kinds]counts{}
+		h.ledger.forgetAdded()
 	}
 	a.eachAccount(func(c *account) {
 		c.counters, c.added = Counters{}, [kinds]counts{}

@@ -1,22 +1,20 @@
 package trace
 
 import (
-	"slices"
 	"sync"
+
+	"github.com/segalloc/segalloc/internal/ring"
 )
 
 // Ring keeps the latest events and counts those it drops.
 // It is safe for concurrent use, and its Add is a [Subscriber]. A nil Ring keeps nothing.
 type Ring struct {
-	mu       sync.Mutex
-	capacity int
-	events   []Event // grows up to capacity
-	oldest   int
-	dropped  uint64
+	mu     sync.Mutex
+	events ring.Ring[Event]
 }
 
 // NewRing returns a ring for up to capacity events. It takes memory as it fills.
-func NewRing(capacity int) *Ring { return &Ring{capacity: capacity} }
+func NewRing(capacity int) *Ring { return &Ring{events: *ring.New[Event](capacity)} }
 
 // Add records e, in place of the oldest event if the ring is full.
 func (r *Ring) Add(e Event) {
@@ -25,17 +23,7 @@ func (r *Ring) Add(e Event) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.events) < r.capacity {
-		r.events = append(r.events, e)
-		return
-	}
-	r.dropped++
-	if len(r.events) > 0 {
-		r.events[r.oldest] = e
-		if r.oldest++; r.oldest == len(r.events) {
-			r.oldest = 0
-		}
-	}
+	*r.events.Add() = e
 }
 
 // Events returns a copy of the events kept, oldest first, and how many came before them.
@@ -45,5 +33,5 @@ func (r *Ring) Events() (events []Event, dropped uint64) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return slices.Concat(r.events[r.oldest:], r.events[:r.oldest]), r.dropped
+	return r.events.Values()
 }

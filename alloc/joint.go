@@ -1,0 +1,123 @@
+package alloc
+
+import (
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/latch"
+)
+
+// joint is the other way to keep peaks. Streams that take turns at a peak pass one share
+// round, and each turn locks every heap. Then it is cheaper to book each operation a second
+// time, under one lock, in ledgers that have the whole of each peak: the accounts' own.
+//
+// That lasts for a term, and then shares are tried again. Each time that they fail the term
+// doubles, so goroutines that are truly parallel are soon rid of the common lock.
+type joint struct {
+	// Written under every lock.
+	on      bool
+	term    int    // the last one, or 0 if shares have held since
+	settles int    // in this trial
+	since   uint64 // the heaps' clocks at its start
+
+	mu   latch.Latch // taken under a heap's lock; while on, it guards left, and the accounts' ledgers and peaks
+	left int         // operations in this term
+}
+
+const (
+	trialSettles = 64
+	leastTerm    = 1 << 9
+	mostTerm     = 1 << 17
+	// bookingsPerHeap is how many second bookings cost as much as one heap adds to a settling.
+	bookingsPerHeap = 3
+)
+
+// operations needs every lock.
+func (a *Allocator) operations() (sum uint64) {
+	for _, h := range a.heaps {
+		sum += h.clock
+	}
+	return sum
+}
+
+// noteSettled starts a term if the trial has failed. It needs every lock.
+func (a *Allocator) noteSettled() {
+	j := &a.joint
+	if j.settles++; j.settles < trialSettles {
+		return
+	}
+	now := a.operations()
+	if now-j.since < uint64(trialSettles*bookingsPerHeap*len(a.heaps)) {
+		a.join(min(max(2*j.term, leastTerm), mostTerm))
+	} else {
+		j.term = 0
+	}
+	j.settles, j.since = 0, now
+}
+
+// join needs every lock, and heaps that are settled.
+func (a *Allocator) join(term int) {
+	a.eachAccount(func(c *account) {
+		for k, g := range eachGauge {
+			c.whole.setRoom(k, g, c.headroom(k, g))
+		}
+	})
+	a.joint.on, a.joint.term, a.joint.left = true, term, term
+	for _, h := range a.heaps {
+		h.joined = true
+	}
+}
+
+// separate ends the term, if there is one, and deals all shares anew. It needs every lock.
+func (a *Allocator) separate() {
+	a.joint.on, a.joint.settles, a.joint.since = false, 0, a.operations()
+	for _, h := range a.heaps {
+		h.joined, h.ledger.overdrawn = false, false
+	}
+	for k, g := range eachGauge {
+		a.dealEvenly(k, g)
+	}
+}
+
+// The second bookings. They need the heap's lock.
+
+func (h *heap) allocateJointly(k kind, size, requested device.Size, f fragments) {
+	h.alloc.joint.mu.Lock()
+	h.alloc.whole.allocate(k, size, requested, f)
+	h.pool.whole.allocate(k, size, requested, f)
+	h.endBooking()
+}
+
+func (h *heap) freeJointly(k kind, size, requested device.Size, f fragments) {
+	h.alloc.joint.mu.Lock()
+	h.alloc.whole.free(k, size, requested, f)
+	h.pool.whole.free(k, size, requested, f)
+	h.endBooking()
+}
+
+func (h *heap) pendJointly(k kind, blocks int64, size device.Size) {
+	h.alloc.joint.mu.Lock()
+	h.alloc.whole.pend(k, blocks, size)
+	h.pool.whole.pend(k, blocks, size)
+	h.endBooking()
+}
+
+// endBooking releases joint.mu. A heap's own rooms mean nothing during a term, so
+// it counts as overdrawn only to have the term ended.
+func (h *heap) endBooking() {
+	for _, c := range h.pool.accounts() {
+		if c.whole.overdrawn {
+			c.raisePeaks()
+		}
+	}
+	j := &h.alloc.joint
+	j.left--
+	h.ledger.overdrawn = j.left <= 0
+	j.mu.Unlock()
+}
+
+// raisePeaks needs joint.mu.
+func (c *account) raisePeaks() {
+	for k, g := range c.whole.overdrafts {
+		c.peaks[k][g] -= c.whole.room(k, g)
+		c.whole.setRoom(k, g, 0)
+	}
+}

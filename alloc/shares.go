@@ -1,0 +1,78 @@
+package alloc
+
+// Peaks are over all streams, yet a hit must touch nothing shared. So each heap
+// owns a share of every peak, and the shares add up to no more than the peak,
+// both within each pool and over all of them.
+// While every heap stays within its share, no peak can have been passed. A heap
+// that overdraws has the allocator settle: add all heaps up, raise the peaks
+// that were passed, and deal it more. Where that happens all the time, see [joint].
+//
+// All that follows needs every lock, but for settle, which takes them.
+
+// settle brings the peaks up to date.
+func (a *Allocator) settle() {
+	a.lockAll()
+	defer a.unlockAll()
+	if a.settleLocked() {
+		a.noteSettled()
+	}
+}
+
+// settleLocked reports whether any heap was overdrawn.
+func (a *Allocator) settleLocked() (dealt bool) {
+	if a.joint.on {
+		if a.joint.left <= 0 {
+			a.separate()
+		}
+		return false
+	}
+	for _, h := range a.heaps {
+		if h.ledger.overdrawn {
+			dealt = true
+			for k, g := range h.ledger.overdrafts {
+				a.deal(k, g, h)
+			}
+		}
+	}
+	return dealt
+}
+
+// deal raises the peaks that have been passed, and gives room to a heap that has run short.
+// The others keep theirs, if what nobody owns is enough.
+func (a *Allocator) deal(k kind, g gauge, short *heap) {
+	need := -short.ledger.room(k, g)
+	unowned := min(a.unowned(k, g, short), short.pool.unowned(k, g, short))
+	if unowned < 0 {
+		a.dealEvenly(k, g)
+		unowned = min(a.unowned(k, g, short), short.pool.unowned(k, g, short))
+	}
+	// Where room is scarce it gets no more than it has used, so that heaps
+	// with a block each all come to rest. Otherwise it gets half.
+	if unowned/int64(len(a.heaps)) < need {
+		unowned = 0
+	}
+	short.ledger.setRoom(k, g, unowned/2)
+}
+
+// unowned raises a peak if it has been passed. It returns the room below it, less that of all heaps but one.
+func (c *account) unowned(k kind, g gauge, but *heap) int64 {
+	var total, owned int64
+	for _, h := range c.heaps {
+		room := h.ledger.room(k, g)
+		if total += h.ledger.share[k][g] - room; h != but {
+			owned += max(room, 0)
+		}
+	}
+	return c.raisePeak(k, g, total) - owned
+}
+
+// dealEvenly takes all the room back, and shares out half of it.
+func (a *Allocator) dealEvenly(k kind, g gauge) {
+	fair := a.headroom(k, g) / int64(2*len(a.heaps))
+	for _, p := range a.pools {
+		each := min(fair, p.headroom(k, g)/int64(max(2*len(p.heaps), 1)))
+		for _, h := range p.heaps {
+			h.ledger.setRoom(k, g, each)
+		}
+	}
+}
