@@ -54,10 +54,11 @@ type node struct {
 	uses      *uses // nil unless work off the node's own stream touches it
 	note      *note // nil unless it has a label or a stack
 
-	left, right *node // in a freeSet
-	birth       birth // of a large block, under Lean
-	priority    uint16
-	site        uint16
+	left, right *node  // in a freeSet
+	birth       birth  // of a large block, under Lean
+	site        uint16 // likewise
+	class       class  // in a freeSet
+	planted     bool   // in a treap there
 	state       snapshot.State
 	kind        kind
 	borrowed    bool // by the default pool
@@ -66,7 +67,7 @@ type node struct {
 func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }
 
 // whole reports whether n is all of its segment.
-func (n *node) whole() bool { return n.prev == nil && n.next == nil }
+func (n *node) whole() bool { return n.prev == n.next } // both nil
 
 // owns reports whether h is one of a's heaps, or of its pinned host memory. a may be nil.
 func (a *Allocator) owns(h *heap) bool { return h.alloc == a || a != nil && h.alloc.parent == a }

@@ -89,7 +89,7 @@ func (s *freeSet) check(listed map[*node]bool) (err error) {
 			return
 		}
 		walk(n.left, n, c)
-		if parent != nil && n.priority > parent.priority || classOf(n.size) != c || last != nil && !last.before(n) {
+		if n.left != nil && !n.planted || parent != nil && (n.planted != parent.planted || n.planted && n.priority() > parent.priority()) || n.class != c || classOf(n.size) != c || last != nil && !last.before(n) {
 			err = fmt.Errorf("%v is out of place in the free set", n.ptr)
 		}
 		listed[n], last = true, n

@@ -93,7 +93,8 @@ func (f *forecast) freed(n *node) {
 	}
 	shift := (rungBits + l.scale) % 64
 	top := before >> shift
-	for i := f.live>>shift + 1; i <= top; i++ {
+	l.left[uint64(top)%rungs] = f.clock // read only once live is below it, so no test is needed
+	for i := f.live>>shift + 1; i < top; i++ {
 		l.left[i] = f.clock
 	}
 	s := &l.sites[n.site%(1<<siteBits)]

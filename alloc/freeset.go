@@ -1,13 +1,13 @@
 package alloc
 
 import (
-	"math"
 	"math/bits"
 
 	"github.com/segalloc/segalloc/device"
 )
 
-// Size classes: 32 for each doubling, from the alignment on. The last takes everything from about 2 TiB up.
+// Size classes: one for each size up to 64 alignment units, then 32 for each
+// doubling. The last class takes everything from about 32 TiB up.
 const (
 	classBits  = 5
 	classWords = 16
@@ -15,25 +15,27 @@ const (
 )
 
 // class is a range of sizes. Indexing by class%classCount spares a bounds check.
-type class uint
+type class uint16
 
-// classOf reads the exponent and the first bits of the mantissa. size is at least the alignment.
 func classOf(size device.Size) class {
-	const mantissaBits, bias = 52, 1023
-	return min(class(math.Float64bits(float64(size))>>(mantissaBits-classBits))-(bias+alignmentBits)<<classBits, classCount-1)
+	units := uint64(size) >> alignmentBits
+	shift := uint64(bits.Len64(units|1<<classBits)-classBits-1) % 64
+	return class(min(shift<<classBits+units>>shift, classCount-1))
 }
 
 // freeSet holds free nodes in best-fit order: by size, then newer segment, then address.
 // None of the three may change while a node is in it.
 //
-// A two-level bitmap finds the next class that is not empty, and each class is a
-// treap. Most hold one node or none, so most operations are a few stores, and
-// ten thousand equal holes still cost only a logarithm.
+// A two-level bitmap finds the next class that is not empty. A class is a sorted list,
+// linked by right, and most hold one node or none. Once a walk along it has been too
+// long, it is a treap until it empties, so ten thousand equal holes cost only a logarithm.
 type freeSet struct {
 	summary uint64 // bit i: words[i] is not zero
 	words   [classWords]uint64
 	roots   [classCount]*node
 }
+
+const longestWalk = 48
 
 func (n *node) before(m *node) bool {
 	if n.size != m.size {
@@ -47,17 +49,14 @@ func (n *node) before(m *node) bool {
 
 // bestFit returns the first node of at least size bytes, or nil.
 func (s *freeSet) bestFit(size device.Size) *node {
-	c := classOf(size) % classCount
-	var best *node
-	for n := s.roots[c]; n != nil; {
-		if n.size >= size {
-			best, n = n, n.left
-		} else {
-			n = n.right
+	c := uint(classOf(size)) % classCount
+	if n := s.roots[c]; n != nil {
+		if n.size >= size && n.left == nil {
+			return n
 		}
-	}
-	if best != nil {
-		return best
+		if n = fitAmong(&s.roots[c], size); n != nil {
+			return n
+		}
 	}
 
 	word := c / 64
@@ -67,78 +66,81 @@ func (s *freeSet) bestFit(size device.Size) *node {
 		if later == 0 {
 			return nil
 		}
-		word = class(bits.TrailingZeros64(later)) % classWords
+		word = uint(bits.TrailingZeros64(later)) % classWords
 		above = s.words[word]
 	}
-	best = s.roots[(word*64+class(bits.TrailingZeros64(above)))%classCount]
+	best := s.roots[(word*64+uint(bits.TrailingZeros64(above)))%classCount]
 	for best.left != nil {
 		best = best.left
 	}
 	return best
 }
 
-// insert expects n to have no children, as remove leaves it.
-func (s *freeSet) insert(n *node) {
-	c := classOf(n.size) % classCount
-	link := &s.roots[c]
-	t := *link
-	if t == nil {
-		*link = n
-		s.words[c/64] |= 1 << (c % 64)
-		s.summary |= 1 << (c / 64)
-		return
-	}
-	for ; t != nil && t.priority >= n.priority; t = *link {
-		link = t.towards(n)
-	}
-	*link = n
-	if t == nil {
-		return
-	}
-	// What hung there is split into n's two subtrees.
-	less, more := &n.left, &n.right
-	for t != nil {
-		if t.before(n) {
-			*less, less, t = t, &t.right, t.right
+// fitAmong is bestFit within a class. A list is a search tree too.
+func fitAmong(root **node, size device.Size) (best *node) {
+	steps := 0
+	for n := *root; n != nil; steps++ {
+		if n.size >= size {
+			best, n = n, n.left
 		} else {
-			*more, more, t = t, &t.left, t.left
+			n = n.right
 		}
 	}
-	*less, *more = nil, nil
+	if steps > longestWalk {
+		plant(root)
+	}
+	return best
+}
+
+// insert expects n.left to be nil, and n.planted false, as remove leaves them.
+func (s *freeSet) insert(n *node) {
+	n.class = classOf(n.size)
+	c := uint(n.class) % classCount
+	s.words[c/64] |= 1 << (c % 64)
+	s.summary |= 1 << (c / 64)
+	link := &s.roots[c]
+	next := *link
+	for steps := 0; next != nil; steps++ {
+		if next.planted || steps == longestWalk {
+			plant(&s.roots[c])
+			graft(&s.roots[c], n)
+			return
+		}
+		if n.before(next) {
+			break
+		}
+		link = &next.right
+		next = *link
+	}
+	*link, n.right = n, next
 }
 
 func (s *freeSet) remove(n *node) {
-	c := classOf(n.size) % classCount
-	link := &s.roots[c]
-	less, more := n.left, n.right
-	if *link == n && less == more { // both nil
-		*link = nil
-		word := s.words[c/64] &^ (1 << (c % 64))
-		s.words[c/64] = word
-		s.summary &^= (^word & (word - 1)) >> 63 << (c / 64) // if word is zero, without a branch
-		return
+	c := uint(n.class) % classCount
+	root := &s.roots[c]
+	if *root == n && !n.planted {
+		*root = n.right
+	} else {
+		removeAmong(root, n)
 	}
-	for *link != n {
-		link = (*link).towards(n)
+	// Whether the class and its word are now empty is hard to predict, so there is no branch.
+	var empty uint64
+	if *root == nil {
+		empty = 1
 	}
-	// Its two subtrees are zipped together in its place.
-	for less != nil && more != nil {
-		if less.priority >= more.priority {
-			*link, link, less = less, &less.right, less.right
-		} else {
-			*link, link, more = more, &more.left, more.left
-		}
-	}
-	if less == nil {
-		less = more
-	}
-	*link, n.left, n.right = less, nil, nil
+	word := s.words[c/64] &^ (empty << (c % 64))
+	s.words[c/64] = word
+	s.summary &^= (^word & (word - 1)) >> 63 << (c / 64)
 }
 
-// towards returns the link of n's under which m belongs.
-func (n *node) towards(m *node) **node {
-	if m.before(n) {
-		return &n.left
+func removeAmong(root **node, n *node) {
+	link := root
+	for steps := 0; !n.planted && steps < longestWalk; steps++ {
+		if link = &(*link).right; *link == n {
+			*link = n.right
+			return
+		}
 	}
-	return &n.right
+	plant(root)
+	prune(root, n)
 }

@@ -2,7 +2,6 @@ package alloc
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"unsafe"
@@ -45,7 +44,6 @@ type heap struct {
 	deferred uint64      // frees that have ever been pending
 	reaping  sync.Mutex
 	holdups  holdups
-	random   rand.PCG // treap priorities, which shape the trees and not their order
 
 	free [shelves]freeSet
 }
@@ -150,7 +148,7 @@ func (h *heap) newNode() *node {
 func (h *heap) addSlab() {
 	slab := make([]node, nodesPerSlab)
 	for i := range slices.Backward(slab) {
-		slab[i].heap, slab[i].priority = h, uint16(h.random.Uint64())
+		slab[i].heap = h
 		h.recycle(&slab[i])
 	}
 }
