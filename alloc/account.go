@@ -18,6 +18,7 @@ type account struct {
 	reserved BySize[device.Size]
 
 	peaks   [tallies]counts // read under every lock
+	gone    [tallies]counts // the shares of heaps that have gone during a lead
 	whole   ledger          // of all its heaps, during a term of joint booking
 	added   [kinds]counts   // by heaps that are gone
 	atReset [kinds]counts   // the gauges when the sums last started from zero
@@ -41,6 +42,11 @@ func (c *account) drop(h *heap) {
 	for k := range kinds {
 		for g := range gauges {
 			c.added[k][g] += h.ledger.added(k, g)
+		}
+	}
+	if h.alloc.lead.leader != nil {
+		for k, g := range eachGauge {
+			c.gone[k][g] += h.ledger.share[k][g]
 		}
 	}
 }

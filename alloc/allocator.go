@@ -54,6 +54,7 @@ type Allocator struct {
 	lastGraph int
 	unmaps    uint64 // segments ever unmapped; unlike the statistic, never reset
 	thrift
+	lead    lead
 	joint   joint
 	backoff backoff
 }

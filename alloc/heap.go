@@ -30,6 +30,7 @@ type heap struct {
 
 	mu     latch.Latch
 	direct bool          // requests need none of the slow path's checks and extras
+	leads  bool          // see lead
 	joined bool          // a term of joint booking is on
 	outbox []trace.Event // for unlock to deliver
 	spare  *node         // unused nodes, linked by next
@@ -120,20 +121,26 @@ func (h *heap) unlock() {
 func (h *heap) behind() bool { return h.ledger.overdrawn || len(h.outbox) > 0 }
 
 func (h *heap) unlockAndCatchUp() {
+	if h.leads && h.ledger.overdrawn {
+		h.climb()
+	}
 	if len(h.outbox) == 0 {
-		h.mu.Unlock()
-		h.alloc.settle()
+		h.unlockAndSettle()
 		return
 	}
 	var buffer [2]trace.Event
 	events := append(buffer[:0], h.outbox...)
 	h.outbox = h.outbox[:0]
+	h.unlockAndSettle()
+	h.alloc.events.publish(events...)
+}
+
+func (h *heap) unlockAndSettle() {
 	overdrawn := h.ledger.overdrawn
 	h.mu.Unlock()
 	if overdrawn {
 		h.alloc.settle()
 	}
-	h.alloc.events.publish(events...)
 }
 
 func (h *heap) newNode() *node {

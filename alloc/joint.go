@@ -38,11 +38,11 @@ func (a *Allocator) operations() (sum uint64) {
 	return sum
 }
 
-// noteSettled starts a term if the trial has failed. It needs every lock.
-func (a *Allocator) noteSettled() {
+// noteSettled starts a term if the trial has failed, and reports whether it did. It needs every lock.
+func (a *Allocator) noteSettled() bool {
 	j := &a.joint
 	if j.settles++; j.settles < trialSettles {
-		return
+		return false
 	}
 	now := a.operations()
 	if now-j.since < uint64(trialSettles*bookingsPerHeap*len(a.heaps)) {
@@ -51,6 +51,7 @@ func (a *Allocator) noteSettled() {
 		j.term = 0
 	}
 	j.settles, j.since = 0, now
+	return j.on
 }
 
 // join needs every lock, and heaps that are settled.

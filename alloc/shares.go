@@ -5,7 +5,7 @@ package alloc
 // both within each pool and over all of them.
 // While every heap stays within its share, no peak can have been passed. A heap
 // that overdraws has the allocator settle: add all heaps up, raise the peaks
-// that were passed, and deal it more. Where that happens all the time, see [joint].
+// that were passed, and deal it more. Where that would happen all the time, see [lead] and [joint].
 //
 // All that follows needs every lock, but for settle, which takes them.
 
@@ -13,28 +13,30 @@ package alloc
 func (a *Allocator) settle() {
 	a.lockAll()
 	defer a.unlockAll()
-	if a.settleLocked() {
-		a.noteSettled()
+	a.endLead()
+	peaks := a.peaks
+	if short := a.settleLocked(); short != nil && !a.noteSettled() && a.peaks != peaks {
+		a.noteClimb(short)
 	}
 }
 
-// settleLocked reports whether any heap was overdrawn.
-func (a *Allocator) settleLocked() (dealt bool) {
-	if a.joint.on {
+// settleLocked returns a heap that was short of room, or nil.
+func (a *Allocator) settleLocked() (short *heap) {
+	if a.endLead(); a.joint.on {
 		if a.joint.left <= 0 {
 			a.separate()
 		}
-		return false
+		return nil
 	}
 	for _, h := range a.heaps {
 		if h.ledger.overdrawn {
-			dealt = true
 			for k, g := range h.ledger.overdrafts {
 				a.deal(k, g, h)
+				short = h
 			}
 		}
 	}
-	return dealt
+	return short
 }
 
 // deal raises the peaks that have been passed, and gives room to a heap that has run short.

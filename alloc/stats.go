@@ -169,6 +169,7 @@ func (a *Allocator) ResetPeakStats() {
 	}
 	a.lockAll()
 	defer a.unlockAll()
+	a.endLead()
 	a.labels.resetPeaks()
 	a.eachAccount(func(c *account) {
 		c.peaks = [tallies]counts{}

@@ -1,0 +1,60 @@
+package alloc
+
+// lead spares a heap that raises peaks, while no other is at work, a settling for each step up.
+//
+// The other heaps are left with no room, so that their shares are their values, and
+// are marked as overdrawn, so that whatever they do next ends the lead. Until then the
+// leader raises its own shares as it needs, and each peak is at least the sum of all shares.
+//
+// It is written under every lock, but for gone, which Allocator.mu guards in each account.
+type lead struct {
+	leader *heap
+	// The last heap to raise a peak, and the other heaps' clocks then.
+	climber *heap
+	others  uint64
+}
+
+// noteClimb is told of a heap that has raised a peak. The second time running, it leads.
+// It needs every lock, and heaps that are settled.
+func (a *Allocator) noteClimb(h *heap) {
+	others := a.operations() - h.clock
+	if a.lead != (lead{climber: h, others: others}) {
+		a.lead = lead{climber: h, others: others}
+		return
+	}
+	a.lead, h.leads = lead{leader: h}, true
+	for _, other := range a.heaps {
+		if other != h {
+			for k, g := range eachGauge {
+				other.ledger.setRoom(k, g, 0)
+			}
+			other.ledger.overdrawn = true
+		}
+	}
+}
+
+// climb is the leader's settling. It needs its lock alone.
+func (h *heap) climb() {
+	for k, g := range h.ledger.overdrafts {
+		h.ledger.setRoom(k, g, 0)
+	}
+}
+
+// endLead brings the peaks up to date with the leader's shares, if there is one. It needs every lock.
+func (a *Allocator) endLead() {
+	if a.lead.leader == nil {
+		return
+	}
+	a.lead.leader.leads = false
+	a.lead = lead{}
+	a.eachAccount(func(c *account) {
+		for k, g := range eachGauge {
+			shares := c.gone[k][g]
+			for _, h := range c.heaps {
+				shares += h.ledger.share[k][g]
+			}
+			c.raisePeak(k, g, shares)
+		}
+		c.gone = [tallies]counts{}
+	})
+}
