@@ -107,3 +107,19 @@ func (s *freeSet) check(listed map[*node]bool) (err error) {
 
 // TuningOf returns the tuning in force.
 func TuningOf(a *Allocator) TorchSettings { return a.tuning.Load().torch }
+
+// PeakKeeping names the way in which peaks are kept now, and leaves it so.
+func PeakKeeping(a *Allocator) string {
+	a.lockAll()
+	defer a.unlockAll()
+	switch {
+	case a.joint.on:
+		return "joint"
+	case a.lead.leader != nil:
+		return "lead"
+	}
+	return "shares"
+}
+
+// ReapNow completes the pending frees that can be.
+func ReapNow(a *Allocator) { a.reapAll(everyPool, new(obstacles)) }

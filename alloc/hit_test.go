@@ -2,9 +2,11 @@ package alloc_test
 
 import (
 	"fmt"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
@@ -49,6 +51,23 @@ func TestFreesThatAGraphHoldsAreNoBacklog(t *testing.T) {
 	inputs := []alloc.Block{r.allocOn(40*MiB, s), r.allocOn(40*MiB, s)}
 	r.mustCapture(s, nil, func(*alloc.Graph) { r.free(inputs...) })
 	assert.Zero(t, testing.AllocsPerRun(10, func() { pair(t, r.Allocator, 20*MiB, s) }))
+}
+
+func TestBookkeepingIsAtMost128BytesABlock(t *testing.T) {
+	inUse := func() int64 {
+		var m runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&m)
+		return int64(m.HeapAlloc)
+	}
+	const blocks = 100_000
+	r := newRig(t)
+	before := inUse()
+	for range blocks {
+		_, err := r.Alloc(4*KiB, nil)
+		require.NoError(t, err)
+	}
+	assert.LessOrEqual(t, inUse()-before, int64(128*blocks))
 }
 
 func BenchmarkPair(b *testing.B) {

@@ -67,14 +67,12 @@ func (a *Allocator) join(term int) {
 	}
 }
 
-// separate ends the term, if there is one, and deals all shares anew. It needs every lock.
+// separate ends the term, if there is one, and leaves each heap with no room. It needs every lock.
 func (a *Allocator) separate() {
 	a.joint.on, a.joint.settles, a.joint.since = false, 0, a.operations()
 	for _, h := range a.heaps {
 		h.joined, h.ledger.overdrawn = false, false
-	}
-	for k, g := range eachGauge {
-		a.dealEvenly(k, g)
+		h.ledger.giveUpRoom()
 	}
 }
 

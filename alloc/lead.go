@@ -25,9 +25,7 @@ func (a *Allocator) noteClimb(h *heap) {
 	a.lead, h.leads = lead{leader: h}, true
 	for _, other := range a.heaps {
 		if other != h {
-			for k, g := range eachGauge {
-				other.ledger.setRoom(k, g, 0)
-			}
+			other.ledger.giveUpRoom()
 			other.ledger.overdrawn = true
 		}
 	}

@@ -131,6 +131,13 @@ func (l *ledger) setRoom(k kind, g gauge, room int64) {
 	l.widen(k, g, by)
 }
 
+// giveUpRoom makes each share the gauge's value.
+func (l *ledger) giveUpRoom() {
+	for k, g := range eachGauge {
+		l.setRoom(k, g, 0)
+	}
+}
+
 // overdrafts yields the gauges whose room is negative, which the caller must mend.
 func (l *ledger) overdrafts(yield func(kind, gauge) bool) {
 	l.overdrawn = false

@@ -51,7 +51,7 @@ func (m *miss) grant(costly bool) thrift {
 	for _, h := range a.heaps {
 		// Near a limit, a loop keeps reclaiming.
 		if l := h.loop; l != nil && (h == m.heap || !l.lapsed(h.clock)) {
-			if extra := l.extra(a.mostLive); extra <= stake {
+			if extra := l.extra(a.mostLive, len(a.heaps)); extra <= stake {
 				forLoops = max(forLoops, extra)
 			}
 		}

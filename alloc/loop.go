@@ -56,13 +56,14 @@ func (l *loop) note(now uint64, live, size device.Size) {
 }
 
 // extra is 1% of the peak from the third lap. It rises by half a lap while it is
-// slight, and then by an eighth, until the loop settles.
-func (l *loop) extra(peak device.Size) device.Size {
+// slight, and then by an eighth, until the loop settles. At most, each of so many
+// heaps that take turns can keep segments for the whole peak.
+func (l *loop) extra(peak device.Size, heaps int) device.Size {
 	if l.laps < 3 {
 		return 0
 	}
 	extra := max(peak/100, segmentUnit)
-	for lap := 3; lap < l.laps && extra < 4*peak; lap++ {
+	for lap := 3; lap < l.laps && (extra < 4*peak || extra/device.Size(heaps) < peak+leanSpan); lap++ {
 		if extra < max(peak/50, slightLeeway) {
 			extra += extra / 2
 		} else {

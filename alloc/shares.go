@@ -45,15 +45,13 @@ func (a *Allocator) deal(k kind, g gauge, short *heap) {
 	need := -short.ledger.room(k, g)
 	unowned := min(a.unowned(k, g, short), short.pool.unowned(k, g, short))
 	if unowned < 0 {
-		a.dealEvenly(k, g)
+		a.dealEvenly(k, g, need)
 		unowned = min(a.unowned(k, g, short), short.pool.unowned(k, g, short))
 	}
-	// Where room is scarce it gets no more than it has used, so that heaps
-	// with a block each all come to rest. Otherwise it gets half.
-	if unowned/int64(len(a.heaps)) < need {
-		unowned = 0
-	}
-	short.ledger.setRoom(k, g, unowned/2)
+	// It gets half of what would be left if every heap came for as much. So where room
+	// is scarce each has just what it uses, and heaps with a block each come to rest.
+	heaps := int64(len(a.heaps))
+	short.ledger.setRoom(k, g, max(unowned/heaps-need, 0)*heaps/2)
 }
 
 // unowned raises a peak if it has been passed. It returns the room below it, less that of all heaps but one.
@@ -68,11 +66,14 @@ func (c *account) unowned(k kind, g gauge, but *heap) int64 {
 	return c.raisePeak(k, g, total) - owned
 }
 
-// dealEvenly takes all the room back, and shares out half of it.
-func (a *Allocator) dealEvenly(k kind, g gauge) {
+// dealEvenly takes all the room back, and shares out half of it, unless a part would be less than least.
+func (a *Allocator) dealEvenly(k kind, g gauge, least int64) {
 	fair := a.headroom(k, g) / int64(2*len(a.heaps))
 	for _, p := range a.pools {
 		each := min(fair, p.headroom(k, g)/int64(max(2*len(p.heaps), 1)))
+		if each < least {
+			each = 0
+		}
 		for _, h := range p.heaps {
 			h.ledger.setRoom(k, g, each)
 		}

@@ -172,7 +172,9 @@ func (a *Allocator) ResetPeakStats() {
 	a.endLead()
 	a.labels.resetPeaks()
 	a.eachAccount(func(c *account) {
-		c.peaks = [tallies]counts{}
+		for k, g := range eachGauge {
+			c.peaks[k][g] = c.total(k, g)
+		}
 		for k := range tallies {
 			mapped, reserved := c.mapped.in(k), c.reserved.in(k)
 			mapped.Peak, reserved.Peak = mapped.Current, reserved.Current
