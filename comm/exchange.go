@@ -15,7 +15,8 @@ import (
 // scratch is a group's own device memory: a byte for barriers, then room for exchanges.
 // It is not the allocator's, so a barrier works while a pool is paused or at its limit.
 type scratch struct {
-	turn turn.Lock // whoever holds it may use the room
+	turn     turn.Lock // whoever holds it may use the room
+	failures int       // of Comm.release; guarded by turn
 
 	mu     sync.Mutex
 	mapped Buffer
@@ -47,9 +48,11 @@ func (s *scratch) release(dev device.Device) error {
 	if s.mapped.Size == 0 {
 		return nil
 	}
-	p := s.mapped.Ptr
-	s.mapped = Buffer{}
-	return dev.Unmap(p)
+	err := dev.Unmap(s.mapped.Ptr)
+	if err == nil {
+		s.mapped = Buffer{}
+	}
+	return err
 }
 
 // withRoom calls f with the room for exchanges. If f fails, so does the group, whose ranks are out of step.

@@ -98,6 +98,9 @@ func (c *Comm) end() {
 	_ = poll.For(lastLook, func() (bool, error) { return c.release(), nil })
 }
 
+// releaseTries bounds the attempts of a release that the driver fails. Nobody else could make another.
+const releaseTries = 3
+
 // release gives back the stream, the events and the scratch memory, if the device is done with them.
 func (c *Comm) release() bool {
 	if c.gaveBack.Load() {
@@ -113,6 +116,11 @@ func (c *Comm) release() bool {
 	}
 	if err == nil {
 		err = c.scratch.release(c.alloc.Device())
+	}
+	if unlessGone(err) != nil {
+		if c.scratch.failures++; c.scratch.failures < releaseTries {
+			return false
+		}
 	}
 	c.gaveBack.Store(true)
 	c.returnEvents(c.launcher.gate)
