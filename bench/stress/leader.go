@@ -11,6 +11,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/bench/stress/internal/witness"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/companion"
 	"github.com/segalloc/segalloc/internal/poll"
@@ -18,10 +19,11 @@ import (
 )
 
 const (
-	leaderRest = 4 * time.Millisecond
-	hangFor    = 20 * time.Millisecond
+	leaderRest   = 4 * time.Millisecond
+	longestProbe = 2 * time.Second
+	hangFor      = 20 * time.Millisecond
 	// A group runs up to so many collectives. One on a GPU takes seconds to make and to end, so it runs more.
-	longestLife, longestOnGPU = 24, 400
+	longestLife, longestOnGPU = 24, 200
 )
 
 var endings = []activity{abortHung, closeBusy, abortBusy, closeIdle, abortIdle}
@@ -119,10 +121,10 @@ func (l *leader) becalm() (release func()) {
 func (l *leader) attach() (err error) {
 	defer l.becalm()()
 	var all []*hooks.Hooks
-	var checks []func(*witness.Registrar, string)
+	var missed []func(*witness.Registrar) *block
 	for _, s := range l.sides {
 		s.engine = nil
-		all, checks = append(all, s.rank.hooks.WithAllPools()), append(checks, s.rank.noteLive())
+		all, missed = append(all, s.rank.hooks.WithAllPools()), append(missed, s.rank.noteLive())
 	}
 	options := []comm.Option{comm.WithDumpDir(l.dumps), comm.WithTimeout(l.Timeout / 2)}
 	if l.oneIn(4) {
@@ -132,6 +134,9 @@ func (l *leader) attach() (err error) {
 	defer cancel()
 	if l.group, err = l.NewGroup(ctx, all, options...); err != nil {
 		l.group = nil
+		for _, s := range l.sides { // their aborts may outlast the allocator's timeout
+			err = errors.Join(err, poll.Until(ctx, func() (bool, error) { return s.engine == nil || s.engine.Registrar.Ended(), nil }))
+		}
 		return l.judge(err)
 	}
 	for i, s := range l.sides {
@@ -141,7 +146,9 @@ func (l *leader) attach() (err error) {
 	}
 	for i, s := range l.sides {
 		// A group that has failed since may have let go of anything.
-		checks[i](s.engine.Registrar, "rule 3: once attached, "+l.group[i].Name())
+		if b := missed[i](s.engine.Registrar); b != nil && l.group[i].Err() == nil {
+			s.rank.unregistered(seedRule, l.group[i].Name(), b)
+		}
 	}
 	return nil
 }
@@ -226,11 +233,11 @@ func (l *leader) hang(abort func()) error {
 	}()
 	_ = poll.Until(context.Background(), func() (bool, error) { return s.engine.Launches.Load() > launches || poll.IsClosed(returned), nil })
 	time.Sleep(hangFor)
-	before := s.rank.allocated.Load()
-	stopped := poll.For(time.Second, func() (bool, error) { return s.rank.allocated.Load() > before, nil })
+	probed, stopped := s.probe()
 	early := poll.IsClosed(returned)
 	abort()
 	<-returned
+	<-probed
 	for _, b := range p.blocks {
 		if work != nil && err != nil {
 			s.rank.freeHeld(l.actor, b) // a peer may still write to it
@@ -244,7 +251,26 @@ func (l *leader) hang(abort func()) error {
 	case early || !errors.Is(err, comm.ErrAborted):
 		return err
 	case stopped != nil:
-		return fmt.Errorf("%w: nothing was allocated during the hang", errNotNow)
+		return fmt.Errorf("%w: allocating during the hang: %w", errNotNow, stopped)
 	}
 	return nil
+}
+
+// probe allocates on a goroutine of its own, so that the leader is free to end a hang that has stopped it.
+func (s *side) probe() (ended <-chan struct{}, err error) {
+	done, result := make(chan struct{}), make(chan error, 1)
+	go func() {
+		defer close(done)
+		b, err := s.rank.alloc(s.rank.standard, device.MiB, nil)
+		if s.tolerate(err) {
+			s.free(b)
+		}
+		result <- err
+	}()
+	select {
+	case err = <-result:
+	case <-time.After(longestProbe):
+		err = errors.New("it has not returned")
+	}
+	return done, err
 }

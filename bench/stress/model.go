@@ -87,7 +87,6 @@ func (k *rank) enter(p pool, size device.Size, s *alloc.Stream, got alloc.Block,
 	if err != nil {
 		return nil, err
 	}
-	k.allocated.Add(1)
 	b := &block{Block: got, pool: p, mapping: k.dev.MappingOf(got.Ptr(), size), stream: s}
 	var wrong string
 	switch clash := k.model.add(b); {

@@ -42,10 +42,9 @@ type rank struct {
 	parcels                chan parcel // on their way from one worker to another
 	ballast                device.Ptr  // see hand.lag
 
-	names     atomic.Int64 // given out
-	allocated atomic.Int64 // blocks so far
-	pauses    atomic.Int64 // odd while one of the pools is not in service
-	squeezed  atomic.Bool  // a resume needs the workers' memory
+	names    atomic.Int64 // given out
+	pauses   atomic.Int64 // odd while one of the pools is not in service
+	squeezed atomic.Bool  // a resume needs the workers' memory
 }
 
 func (g *round) open(a *actor, index int) (_ *rank, err error) {

@@ -51,7 +51,7 @@ func (r *run) play(a *actor, number int, length time.Duration) {
 			g.start(k.name+"'s registrar", func(a *actor) { k.register(meddling, a) }))
 	}
 	var workers []*actor
-	for i := range max(r.Goroutines, 1) {
+	for i := range r.Goroutines {
 		k := g.ranks[i%len(g.ranks)]
 		workers = append(workers, g.start(fmt.Sprintf("%s's worker %d", k.name, i), func(a *actor) { k.work(working, a, i == k.index) }))
 	}

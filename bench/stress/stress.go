@@ -41,8 +41,8 @@ const (
 )
 
 const (
-	longestRound  = 10 * time.Second
-	maxGoroutines = 4096
+	shortestRound, longestRound = 50 * time.Millisecond, 10 * time.Second
+	maxGoroutines               = 4096
 )
 
 // Config describes a run. Only Devices must be set.
@@ -59,7 +59,7 @@ type Config struct {
 	// Faults makes some calls to the devices, the communicators and the targets fail or stall.
 	Faults bool
 	// Timeout is how long one step may take before it counts as a hang, and how long
-	// the run goes on past its duration for an activity that has yet to succeed.
+	// a run that is past its duration waits for the next activity to have its first success.
 	Timeout time.Duration
 
 	// NewGroup makes a group with a rank on each of the hooks, through [comm.Attach], and passes
@@ -142,20 +142,21 @@ func Run(ctx context.Context, c Config) (*Report, error) {
 
 // rounds has at least three, unless the run is halted, so that each device meets each policy.
 func (r *run) rounds(a *actor) {
-	length := min(r.Duration/time.Duration(len(policies)), longestRound)
+	length := min(max(r.Duration/time.Duration(len(policies)), shortestRound), longestRound)
+	var waitingFor int
+	var since time.Time
 	for n := 0; r.halted.Err() == nil; n++ {
-		elapsed := time.Since(r.began)
-		if n >= len(policies) && elapsed >= r.Duration {
-			missing := r.missing()
-			if len(missing) > 0 && elapsed >= r.Duration+r.Timeout {
+		if n >= len(policies) && time.Since(r.began) >= r.Duration {
+			switch missing := r.missing(); {
+			case len(missing) == 0:
+				return
+			case len(missing) != waitingFor:
+				waitingFor, since = len(missing), time.Now()
+			case time.Since(since) >= r.Timeout:
 				r.violation("these never succeeded, so they are untested: %s", r.explain(missing))
-			}
-			if len(missing) == 0 {
 				return
 			}
 		}
-		if r.halted.Err() == nil {
-			r.play(a, n, length)
-		}
+		r.play(a, n, length)
 	}
 }

@@ -19,6 +19,8 @@ const (
 	registrarRest = 10 * time.Millisecond
 	// hooksGrace is how long an allocation waits for one target before it goes on to the next.
 	hooksGrace = 100 * time.Millisecond
+
+	seedRule = "rule 3: once attached"
 )
 
 // idleTarget leaves all to the witness.
@@ -100,7 +102,7 @@ func (r *registrar) renew() error {
 		return err
 	}
 	r.targets = append(r.targets, t)
-	return r.check(t, "rule 3: once attached,")
+	return r.check(t, seedRule)
 }
 
 func (r *registrar) use() error {
@@ -108,7 +110,7 @@ func (r *registrar) use() error {
 		return r.renew()
 	}
 	i := r.random.IntN(len(r.targets))
-	err := r.check(r.targets[i], "rule 1: under its lock,")
+	err := r.check(r.targets[i], "rule 1: under its lock")
 	if err != nil { // it has failed for good, and may hold memory until it is closed
 		r.close(r.targets[i])
 		r.targets = slices.Delete(r.targets, i, i+1)
@@ -118,7 +120,7 @@ func (r *registrar) use() error {
 
 // check takes a target's lock, as an application does to use it.
 func (r *registrar) check(t *target, rule string) error {
-	failed, covered := t.witness.Failed(), r.rank.noteLive()
+	failed, missed := t.witness.Failed(), r.rank.noteLive()
 	guard, err := t.Lock(context.Background())
 	if err != nil {
 		return err
@@ -127,23 +129,28 @@ func (r *registrar) check(t *target, rule string) error {
 	if failed {
 		r.violation("%s: rule 5: %q can be used after a registration has failed", r.rank.name, t.Name())
 	}
-	covered(t.witness, rule+" "+t.Name())
+	if b := missed(t.witness); b != nil {
+		r.rank.unregistered(rule, t.Name(), b)
+	}
 	return nil
 }
 
-// noteLive returns a check that a target holds the blocks that are live now, and still are then.
-func (k *rank) noteLive() func(r *witness.Registrar, who string) {
+// noteLive returns a function that finds a block that is live now, still is then, and is not registered.
+func (k *rank) noteLive() (missed func(*witness.Registrar) *block) {
 	pauses, live := k.pauses.Load(), k.model.live()
-	return func(r *witness.Registrar, who string) {
+	return func(r *witness.Registrar) *block {
 		for _, b := range live {
-			if b.pool.private || r.Holds(b.Ptr(), b.Size()) || b.freed.Load() || r.Failed() ||
-				b.pool.pausable && (pauses%2 == 1 || k.pauses.Load() != pauses) {
-				continue
+			// In this order, since a block may be freed or paused at any moment.
+			if !b.pool.private && !r.Holds(b.Ptr(), b.Size()) && !b.freed.Load() && (!b.pool.pausable || pauses%2 == 0 && k.pauses.Load() == pauses) {
+				return b
 			}
-			k.violation("%s: %s has not registered %v, which holds the live %v", k.name, who, b.mapping, b)
-			return
 		}
+		return nil
 	}
+}
+
+func (k *rank) unregistered(rule, target string, b *block) {
+	k.violation("%s: %s, %q has not registered %v, which holds the live %v", k.name, rule, target, b.mapping, b)
 }
 
 // ownPool returns a pool that has a segment for each block, and the hooks for a target that takes no other.

@@ -30,13 +30,14 @@ func TestCompletion(t *testing.T) {
 			"ver":               "version",
 			"--ver":             "--version",
 			"replay --backend ": "auto cuda host sim",
+			"stress --backend ": "auto cuda host sim",
 			"replay --policy=":  "lean tight torch",
 			"convert a --to ":   "pickle json pprof perfetto",
 			"top --at ":         "now peak failure",
 			"top --by ":         "site stack label size",
 			"diff --by ":        "site stack label size",
 			"replay --passes ":  "", "explain --limit ": "", "launch -n ": "",
-			"stats a ": "", "diff a b ": "", "convert a b ": "", "dump ": "", "doctor ": "", "version ": "",
+			"stats a ": "", "diff a b ": "", "convert a b ": "", "dump ": "", "doctor ": "", "version ": "", "stress ": "",
 		},
 		cobra.ShellCompDirectiveFilterFileExt: {
 			"explain ": inputs, "view ": inputs, "stats --json ": inputs, "top ": inputs, "replay ": inputs,
@@ -44,7 +45,7 @@ func TestCompletion(t *testing.T) {
 			"replay -o ": snapshots, "dump --out ": snapshots, "view -o ": "html", "hang a b ": "json",
 		},
 		cobra.ShellCompDirectiveDefault: {
-			"convert a ": "", "convert -o ": "", "doctor --nccl ": "", "replay --nccl ": "", "launch -n 2 -- ": "", "launch -n 2 train ": "",
+			"convert a ": "", "convert -o ": "", "doctor --nccl ": "", "replay --nccl ": "", "stress --nccl ": "", "launch -n 2 -- ": "", "launch -n 2 train ": "",
 		},
 		cobra.ShellCompDirectiveNoFileComp | cobra.ShellCompDirectiveNoSpace: {
 			"replay --conf max_":                   "max_non_split_rounding_mb: max_split_size_mb:",

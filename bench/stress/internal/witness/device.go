@@ -35,7 +35,7 @@ func (w *Witness) Watch(name string, dev device.Device, limit device.Size) *Devi
 	}
 	d.outer, d.standard = d, &Stream{dev: d, inner: dev.DefaultStream(), ahead: clock{}}
 	if inner, ok := dev.(device.Pager); ok {
-		d.outer = pager{d, inner}
+		d.outer = &pager{d, inner}
 	}
 	return d
 }
@@ -68,7 +68,7 @@ func (d *Device) Do(f func() error) error {
 
 // Bind implements [device.Binder].
 func (d *Device) Bind(f func(device.Orderer) error) error {
-	return device.Bind(d.inner, func(o device.Orderer) error { return f(orderer{o}) })
+	return device.Bind(d.inner, func(o device.Orderer) error { return f(orderer{o, callBound}) })
 }
 
 // object is a stream, an event or a graph.

@@ -31,7 +31,7 @@ func (e *event) position() position {
 	return e.at
 }
 
-func (e *event) Record(s device.Stream) error { return orderer{plain{}}.Record(e, s) }
+func (e *event) Record(s device.Stream) error { return unbound.Record(e, s) }
 
 func (e *event) Done() (bool, error) {
 	if err := e.dev.Faults.strike(callQuery); err != nil {
@@ -48,12 +48,17 @@ func (e *event) Done() (bool, error) {
 func (e *event) Close() error { return e.dev.close(e.object, callEvent, e.inner.Close) }
 
 // orderer watches the two calls that a device may offer in a second, bound form.
-type orderer struct{ inner device.Orderer }
+type orderer struct {
+	inner device.Orderer
+	call  call
+}
+
+var unbound = orderer{plain{}, callOrder}
 
 func (o orderer) Record(what device.Event, on device.Stream) error {
 	e, s := what.(*event), on.(*Stream)
 	at := s.position("has an event recorded")
-	if err := e.dev.pass(callOrder, func() error { return o.inner.Record(e.inner, s.inner) }); err != nil {
+	if err := e.dev.pass(o.call, func() error { return o.inner.Record(e.inner, s.inner) }); err != nil {
 		return err
 	}
 	e.dev.mu.Lock()
@@ -65,7 +70,7 @@ func (o orderer) Record(what device.Event, on device.Stream) error {
 func (o orderer) Wait(on device.Stream, what device.Event) error {
 	e, s := what.(*event), on.(*Stream)
 	at := e.position()
-	if err := e.dev.pass(callOrder, func() error { return o.inner.Wait(s.inner, e.inner) }); err != nil {
+	if err := e.dev.pass(o.call, func() error { return o.inner.Wait(s.inner, e.inner) }); err != nil {
 		return err
 	}
 	e.dev.mu.Lock()

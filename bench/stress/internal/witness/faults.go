@@ -46,6 +46,7 @@ var (
 	callStream    = call{"making or closing a stream", 30, false}
 	callEvent     = call{"making or closing an event", 1000, false}
 	callOrder     = call{"record or wait", 1000, false}
+	callBound     = call{"record or wait for a collective", 5000, false}
 	callQuery     = call{"query", 5000, false}
 	callSync      = call{"synchronize", 100, false}
 	callCopy      = call{"copy", 1000, false}

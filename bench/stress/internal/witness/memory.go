@@ -184,9 +184,9 @@ type pager struct {
 	pages device.Pager
 }
 
-func (d pager) Evict(p device.Ptr) error { return d.takeAway(d.pages.Evict, p, true) }
+func (d *pager) Evict(p device.Ptr) error { return d.takeAway(d.pages.Evict, p, true) }
 
-func (d pager) Restore(p device.Ptr) error {
+func (d *pager) Restore(p device.Ptr) error {
 	if err := d.pass(callRestore, func() error { return d.pages.Restore(p) }); err != nil {
 		return err
 	}

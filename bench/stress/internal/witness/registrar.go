@@ -164,6 +164,13 @@ func (r *Registrar) Failed() bool {
 	return r.failed
 }
 
+// Ended reports whether the target has had its last call.
+func (r *Registrar) Ended() bool {
+	r.dev.mu.Lock()
+	defer r.dev.mu.Unlock()
+	return r.ended
+}
+
 // End says that the target is not to be called again. What it still holds has leaked.
 func (r *Registrar) End() {
 	r.dev.mu.Lock()

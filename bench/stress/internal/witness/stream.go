@@ -96,7 +96,7 @@ func (s *Stream) Fill(dst device.Ptr, value byte, n device.Size) error {
 }
 
 // Wait implements [device.Stream].
-func (s *Stream) Wait(e device.Event) error { return orderer{plain{}}.Wait(s, e) }
+func (s *Stream) Wait(e device.Event) error { return unbound.Wait(s, e) }
 
 // Synchronize implements [device.Stream].
 func (s *Stream) Synchronize(ctx context.Context) error {

@@ -1,0 +1,218 @@
+package stress_test
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/bench/stress"
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/local"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/host"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/companion"
+	"github.com/segalloc/segalloc/internal/tap"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// Each test here misleads the real allocator or hooks into a fault. A run ends at
+// its first finding, so only one that misses the fault takes this long.
+const untilFound = time.Minute
+
+type newGroup = func(context.Context, []*hooks.Hooks, ...comm.Option) (comm.Ranks, error)
+
+func requireFinding(t *testing.T, r *stress.Report, kind stress.Kind, text string) {
+	t.Helper()
+	require.Error(t, r.Err())
+	require.True(t, slices.ContainsFunc(r.Findings, func(f stress.Finding) bool {
+		return f.Kind == kind && strings.Contains(f.Message, text)
+	}), "no %s with %q in\n%v", kind, text, r)
+}
+
+// before returns local groups, and calls f with rank 0's hooks before each is made.
+func before(f func(*hooks.Hooks)) newGroup {
+	return func(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
+		f(ranks[0])
+		return local.New(ctx, ranks, options...)
+	}
+}
+
+// between returns local groups in which f stands between rank 0's hooks and the witness.
+func between(f func(comm.Engine, *hooks.Hooks) comm.Engine) newGroup {
+	return func(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
+		point := companion.Of[tap.Point[comm.Engine]](ranks[0])
+		watch := point.Wrap
+		defer func() { point.Wrap = watch }()
+		point.Wrap = func(name string, e comm.Engine) comm.Engine { return f(watch(name, e), ranks[0]) }
+		return local.New(ctx, ranks, options...)
+	}
+}
+
+// hasty is a device that tells the allocator that work is done as soon as it asks. That fools the
+// witness too, so only the bytes can tell. It unmaps nothing, so that no stream crashes first.
+type hasty struct{ *host.Device }
+
+type hastyEvent struct{ device.Event }
+
+func (d hasty) NewEvent() (device.Event, error) {
+	e, err := d.Device.NewEvent()
+	if bytes.Contains(debug.Stack(), []byte("segalloc/alloc.")) {
+		e = hastyEvent{e}
+	}
+	return e, err
+}
+
+func (hastyEvent) Done() (bool, error)   { return true, nil }
+func (hasty) Unmap(device.Ptr) error     { return nil }
+func (hasty) UnmapHost(device.Ptr) error { return nil }
+func (hasty) Evict(device.Ptr) error     { return nil }
+
+func TestPlantedEarlyReuseShowsInTheBytes(t *testing.T) {
+	r := run(t, stress.Config{Devices: []device.Device{hasty{openHost(t)}}, Duration: untilFound})
+	requireFinding(t, r, stress.Corruption, "byte ")
+	assert.Positive(t, r.Corruptions)
+}
+
+// With no RecordStream, the allocator hands a block out again while another stream still writes it.
+func TestPlantedEarlyReuseShowsWithoutBytes(t *testing.T) {
+	r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: before(func(h *hooks.Hooks) {
+		mem := h.Allocator()
+		pool, err := mem.NewPool(rand.Text(), alloc.PoolPolicy(alloc.Torch))
+		assert.NoError(t, err)
+		other, err := mem.NewStream()
+		assert.NoError(t, err)
+		for _, s := range []*alloc.Stream{other, mem.DefaultStream()} {
+			if b, err := pool.Alloc(64, nil); err == nil {
+				assert.NoError(t, s.Raw().Fill(b.Ptr(), 1, b.Size()))
+				assert.NoError(t, mem.Free(b))
+			}
+		}
+	})})
+	requireFinding(t, r, stress.Violation, "memory is reused early: a write of 64 B")
+}
+
+// forgetful tells the hooks that it has deregistered what it has not.
+type forgetful struct {
+	comm.Engine
+	forgets func() bool
+}
+
+func (e forgetful) Deregister(h hooks.Handle) error {
+	if e.forgets() {
+		return nil
+	}
+	return e.Engine.Deregister(h)
+}
+
+func TestPlantedMissedDeregistration(t *testing.T) {
+	for name, c := range map[string]struct {
+		caller string
+		kind   stress.Kind
+		text   string
+	}{
+		"before an unmap": {"serveRecall", stress.Violation, `is unmapped while "local rank 0 of 2`},
+		"at the end":      {"tearDown", stress.LeakedRegistration, "rule 4"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: between(func(e comm.Engine, _ *hooks.Hooks) comm.Engine {
+				return forgetful{e, func() bool { return bytes.Contains(debug.Stack(), []byte(c.caller)) }}
+			})})
+			requireFinding(t, r, c.kind, c.text)
+			assert.Positive(t, r.Violations+r.LeakedRegistrations)
+		})
+	}
+}
+
+// unseeded is given only the segments that are mapped after it was made.
+type unseeded struct {
+	comm.Engine
+	newest snapshot.SegmentID
+}
+
+const skipped = ^hooks.Handle(0)
+
+func (e unseeded) Register(seg alloc.Segment) (hooks.Handle, error) {
+	if seg.ID <= e.newest {
+		return skipped, nil
+	}
+	return e.Engine.Register(seg)
+}
+
+func (e unseeded) Deregister(h hooks.Handle) error {
+	if h == skipped {
+		return nil
+	}
+	return e.Engine.Deregister(h)
+}
+
+func TestPlantedMissedSeed(t *testing.T) {
+	r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: between(func(e comm.Engine, h *hooks.Hooks) comm.Engine {
+		missing := unseeded{Engine: e}
+		for _, seg := range h.Snapshot().Segments {
+			missing.newest = max(missing.newest, seg.ID)
+		}
+		return missing
+	})})
+	// It shows on attaching, or in a collective if no block lived through that.
+	requireFinding(t, r, stress.Violation, "has not registered")
+}
+
+func TestPlantedLeakedSegment(t *testing.T) {
+	var once sync.Once
+	r := run(t, stress.Config{Devices: twoSims(t), Duration: brief, NewGroup: before(func(h *hooks.Hooks) {
+		once.Do(func() {
+			_, err := h.Allocator().Device().(device.Pinner).MapHost(2 * device.MiB)
+			assert.NoError(t, err)
+		})
+	})})
+	requireFinding(t, r, stress.LeakedSegment, "is still mapped")
+	assert.EqualValues(t, 1, r.LeakedSegments)
+	assert.Zero(t, r.Violations)
+}
+
+// stuck never returns from a deregistration.
+type stuck struct {
+	card
+	until <-chan struct{}
+}
+
+func (s stuck) Deregister(hooks.Handle) error {
+	<-s.until
+	return nil
+}
+
+func TestPlantedHang(t *testing.T) {
+	r := run(t, stress.Config{
+		Devices: twoSims(t), Duration: untilFound, Timeout: 500 * time.Millisecond,
+		NewTarget: func(int) (hooks.Target, error) { return stuck{card{}, t.Context().Done()}, nil },
+	})
+	requireFinding(t, r, stress.Violation, "hang: no progress for 500ms: the run, in target_order")
+	assert.Contains(t, r.Stacks, "stuck.Deregister")
+}
+
+func TestPlantedPanic(t *testing.T) {
+	r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: before(func(*hooks.Hooks) { panic("planted") })})
+	requireFinding(t, r, stress.Violation, "the leader has panicked: planted")
+	assert.Contains(t, r.Stacks, "TestPlantedPanic")
+}
+
+// mute moves nothing.
+type mute struct{ comm.Engine }
+
+func (mute) Launch(context.Context, comm.Launch) error { return nil }
+
+func TestPlantedWrongCollective(t *testing.T) {
+	r := run(t, stress.Config{Devices: []device.Device{openHost(t)}, Duration: untilFound, NewGroup: between(func(e comm.Engine, _ *hooks.Hooks) comm.Engine { return mute{e} })})
+	requireFinding(t, r, stress.Corruption, "the leader: byte 0")
+}
