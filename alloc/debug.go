@@ -25,6 +25,7 @@ const (
 
 	readChunk   = 4 * device.MiB
 	mostReports = 100
+	drainTries  = 5
 )
 
 // debugger is debug mode. A freed block is pending until the work on it has ended;
@@ -93,7 +94,20 @@ func (d *debugger) io(f func(context.Context, device.Stream) error) (err error) 
 	}
 	ctx, cancel := d.alloc.bounded(context.Background())
 	defer cancel()
-	return errors.Join(f(ctx, d.stream), d.stream.Synchronize(ctx))
+	return errors.Join(f(ctx, d.stream), d.drain())
+}
+
+// drain waits for the debugger's stream. Its callers go on to let the memory be
+// reused or unmapped, so a wait that fails is made again. It needs mu.
+func (d *debugger) drain() (err error) {
+	ctx, cancel := d.alloc.bounded(context.Background())
+	defer cancel()
+	for range drainTries {
+		if err = d.stream.Synchronize(ctx); err == nil {
+			break
+		}
+	}
+	return err
 }
 
 // fill needs mu.

@@ -120,6 +120,7 @@ func (p *Pool) prepare(ctx context.Context, contents Contents) error {
 	p.setPause(&pause{contents: contents, hostCopy: hostCopy{alloc: a}})
 	err := p.quiesce(ctx)
 	if err == nil && contents == KeepContents {
+		a.debug.flush() // it may be writing a guard, and begins no other in a paused pool
 		err = p.pause.save(ctx, p.liveRanges())
 	}
 	if err != nil {
