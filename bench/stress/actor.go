@@ -21,6 +21,8 @@ import (
 const (
 	tick      = 100 * time.Millisecond
 	maxStacks = 4 << 20
+	// lastTries is how long a call is repeated once a fault has been found, after which it may fail for good.
+	lastTries = 500 * time.Millisecond
 )
 
 // actor is one of a run's goroutines.
@@ -127,6 +129,9 @@ var errNotNow = errors.New("the moment was not right")
 
 // expected reports whether a sound allocator can return err in a run.
 func expected(err error) bool {
+	if errors.Is(err, alloc.ErrCorrupt) || errors.Is(err, alloc.ErrLeak) { // debug mode joins these with others
+		return false
+	}
 	for _, target := range []error{errNotNow, witness.ErrInjected, alloc.ErrOutOfMemory, alloc.ErrBusy, alloc.ErrPaused, context.DeadlineExceeded} {
 		if errors.Is(err, target) {
 			return true
@@ -144,7 +149,11 @@ func (a *actor) tolerate(err error) bool {
 }
 
 func (a *actor) unexpected(err error) {
-	a.violation("%s, in %s: unexpected error: %v", a.name, a.step.Load().what, err)
+	kind := witness.Violation
+	if errors.Is(err, alloc.ErrCorrupt) {
+		kind = witness.Corruption
+	}
+	a.found(kind, fmt.Sprintf("%s, in %s: unexpected error: %v", a.name, a.step.Load().what, err))
 }
 
 // do makes one attempt at an activity, as a step.
@@ -157,17 +166,11 @@ func (a *actor) do(what activity, f func() error) bool {
 
 // persist repeats a call that is said to be repeatable until it works. If it never does, that is a hang.
 func (a *actor) persist(f func() error) {
-	for err := f(); !a.tolerate(err) && expected(err) && !a.gaveUp(); err = f() {
+	began := time.Now()
+	for err := f(); !a.tolerate(err) && expected(err) && (!a.hasFindings() || time.Since(began) < lastTries); err = f() {
 		a.step.Load().last.Store(new(err))
 		time.Sleep(time.Millisecond)
 	}
-}
-
-// gaveUp reports whether a fault has been found, after which anything may fail for good.
-func (t *tally) gaveUp() bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return len(t.findings) > 0
 }
 
 func (a *actor) oneIn(n int) bool { return a.random.IntN(n) == 0 }
@@ -176,7 +179,7 @@ func (a *actor) upTo(d time.Duration) time.Duration { return time.Duration(a.ran
 
 func pick[T any](a *actor, from []T) T { return from[a.random.IntN(len(from))] }
 
-// move is an activity, and how many times in a thousand or so an actor chooses it.
+// move is an activity, and its share of an actor's choices.
 type move struct {
 	activity
 	weight int

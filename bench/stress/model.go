@@ -114,8 +114,16 @@ func (k *rank) free(a *actor, b *block) {
 // freeHeld frees a block that must not be reused yet, and so stays in the model.
 func (k *rank) freeHeld(a *actor, b *block) {
 	b.freed.Store(true)
-	err := k.mem.Free(b.Block)
+	err := k.unlessCheck(k.mem.Free(b.Block))
 	if k.count(free, err); err != nil {
 		a.unexpected(err)
 	}
+}
+
+// unlessCheck drops the error of a free that has worked, although debug mode could not check the block.
+func (k *rank) unlessCheck(err error) error {
+	if err != nil && k.tuning == debugging && expected(err) {
+		return nil
+	}
+	return err
 }

@@ -133,7 +133,7 @@ func (w *worker) scope() (err error) {
 		k.model.remove(b)
 		b.freed.Store(true)
 	}
-	if err := sc.Free(); err != nil {
+	if err := k.unlessCheck(sc.Free()); err != nil {
 		w.unexpected(err)
 	}
 	for _, b := range blocks {
@@ -192,7 +192,7 @@ func (w *worker) raceFrees() error {
 	b.freed.Store(true)
 	var first, second error
 	_ = fanout.All([]*error{&first, &second}, func(result *error) error {
-		*result = w.rank.mem.Free(b.Block)
+		*result = w.rank.unlessCheck(w.rank.mem.Free(b.Block))
 		return nil
 	})
 	if (first == nil) == (second == nil) || !errors.Is(errors.Join(first, second), alloc.ErrFreed) {

@@ -20,6 +20,17 @@ const (
 	historyLength = 256
 )
 
+const debugging = "debug:True"
+
+// tunings are settings that lead the allocator down other paths.
+var tunings = []string{
+	"stacks:True",
+	debugging,
+	"leeway:0.04",
+	"max_split_size_mb:21,garbage_collection_threshold:0.5",
+	"roundup_power2_divisions:4,pinned_max_cached_size_mb:1",
+}
+
 // pool is one of a rank's.
 type pool struct {
 	*alloc.Pool
@@ -30,12 +41,13 @@ type pool struct {
 // rank is one device in one round.
 type rank struct {
 	*round
-	index int
-	name  string
-	dev   *witness.Device
-	mem   *alloc.Allocator
-	hooks *hooks.Hooks
-	model model
+	index  int
+	name   string
+	tuning string
+	dev    *witness.Device
+	mem    *alloc.Allocator
+	hooks  *hooks.Hooks
+	model  model
 
 	standard, lent, pinned pool
 	pools                  []pool      // of device memory, for anyone's use
@@ -55,8 +67,10 @@ func (g *round) open(a *actor, index int) (_ *rank, err error) {
 		alloc.WithDefaults(), alloc.WithPolicy(policies[(g.number+index)%len(policies)]),
 		alloc.WithLimit(g.limit), alloc.WithTimeout(allocTimeout), alloc.WithPatience(allocPatience),
 	}
-	if a.oneIn(4) {
-		options = append(options, alloc.WithStacks())
+	// Debug mode waits for the streams at each free, which would leave a GPU's idle.
+	if tuning := pick(a, tunings); a.oneIn(2) && (tuning != debugging || !isGPU(g.Devices[index])) {
+		k.tuning = tuning
+		options = append(options, alloc.WithConf(k.tuning))
 	}
 	if k.mem, err = alloc.New(k.dev.Outer(), options...); err != nil {
 		return nil, err
@@ -121,7 +135,7 @@ func (k *rank) close(a *actor) {
 	for what, n := range k.dev.Unclosed() {
 		k.violation("%s: the allocator has closed, and %d of its %ss have not", k.name, n, what)
 	}
-	if k.ballast != 0 && !k.gaveUp() { // every stream has been waited for
+	if k.ballast != 0 && !k.hasFindings() { // every stream has been waited for
 		a.tolerate(k.Devices[k.index].Unmap(k.ballast))
 	}
 }

@@ -42,7 +42,7 @@ const (
 
 const (
 	shortestRound, longestRound = 50 * time.Millisecond, 10 * time.Second
-	maxGoroutines               = 4096
+	maxGoroutines               = 1024
 )
 
 // Config describes a run. Only Devices must be set.
@@ -52,7 +52,7 @@ type Config struct {
 	Devices []device.Device
 	// Duration is the least that the run takes. It goes on until every activity has succeeded.
 	Duration time.Duration
-	// Goroutines is the number of workers, which are dealt out to the devices.
+	// Goroutines is the number of workers, which are dealt out to the devices. The most is 1,024.
 	Goroutines int
 	// Seed decides what each goroutine chooses to do, but not how they interleave.
 	Seed uint64

@@ -151,7 +151,7 @@ func TestTheContextEndsARun(t *testing.T) {
 func TestAnActivityThatNeverSucceedsIsAViolation(t *testing.T) {
 	t.Parallel()
 	report := run(t, stress.Config{
-		Devices: twoSims(t), Goroutines: 2, Duration: brief, Timeout: 2 * time.Second,
+		Devices: twoSims(t), Goroutines: 2, Duration: brief, Timeout: 3 * time.Second,
 		NewGroup: func(context.Context, []*hooks.Hooks, ...comm.Option) (comm.Ranks, error) {
 			time.Sleep(10 * time.Millisecond)
 			return nil, alloc.ErrBusy

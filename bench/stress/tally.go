@@ -85,6 +85,12 @@ func (t *tally) found(kind witness.Kind, text string) {
 	}
 }
 
+func (t *tally) hasFindings() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.findings) > 0
+}
+
 func (t *tally) violation(format string, args ...any) {
 	t.found(witness.Violation, fmt.Sprintf(format, args...))
 }
