@@ -9,6 +9,8 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
+const bufferTries = 6
+
 // shape is a collective. Each rank's input is all one byte, its tag.
 type shape struct {
 	kind  comm.Kind
@@ -50,11 +52,7 @@ func (s *side) prepare(sh shape, ranks int) (p part, err error) {
 		s.lag(s.stream.Stream)
 	}
 	for _, size := range sizes {
-		from := s.anyPool()
-		if from.private {
-			from = s.rank.standard
-		}
-		b, err := s.filled(from, size, s.stream.Stream)
+		b, err := s.buffer(size)
 		if err != nil {
 			s.release(&p, 0)
 			return part{}, err
@@ -66,6 +64,20 @@ func (s *side) prepare(sh shape, ranks int) (p part, err error) {
 		p.op.Send = p.blocks[1].Block
 	}
 	return p, nil
+}
+
+// buffer tries several pools, since one may be full or paused.
+func (s *side) buffer(size device.Size) (b *block, err error) {
+	for range bufferTries {
+		from := pick(s.actor, s.rank.pools)
+		if from.private || s.oneIn(2) {
+			from = s.rank.standard
+		}
+		if b, err = s.filled(from, size, s.stream.Stream); err == nil || !expected(err) {
+			break
+		}
+	}
+	return b, err
 }
 
 // release frees all but so many of the buffers.

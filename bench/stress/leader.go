@@ -1,9 +1,11 @@
 package stress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -74,15 +76,11 @@ func (g *round) lead(ctx context.Context, a *actor) {
 	}
 }
 
-// ending returns the one that has been done least.
+// ending returns one of those that have been done least.
 func (l *leader) ending() activity {
-	least := closeIdle
-	for _, e := range endings {
-		if l.counts[e].required && l.done(e) < l.done(least) {
-			least = e
-		}
-	}
-	return least
+	choices := slices.DeleteFunc(slices.Clone(endings), func(e activity) bool { return !l.counts[e].required })
+	l.random.Shuffle(len(choices), func(i, j int) { choices[i], choices[j] = choices[j], choices[i] })
+	return slices.MinFunc(choices, func(x, y activity) int { return cmp.Compare(l.done(x), l.done(y)) })
 }
 
 // excused reports whether a group may fail with err. Between ranks, only the text of a cause is passed on.
