@@ -10,50 +10,64 @@ import (
 
 // carve hands out the front of the free node n.
 func (h *heap) carve(n *node, r request, smallestSplit device.Size, note *note) {
-	whole := n.whole()
-	set := &h.free[smallShelf]
-	if n.kind == small {
-		set.remove(n)
-	} else if h.setOf(n).remove(n); h.careful {
-		set = h.shelve(n, r.rounded)
-	} else {
-		set = &h.free[lasting]
-	}
 	var f fragments
-	if whole {
+	if n.kind == large {
+		f = h.cutLarge(n, r.rounded, smallestSplit, h.passes(r.rounded))
+	} else {
+		h.free[smallShelf].remove(n)
+		f = h.cut(n, r.rounded, smallestSplit, &h.free[smallShelf])
+	}
+	h.handOut(n, r.size, f, note)
+}
+
+// cutLarge takes n off its shelf, and cuts it.
+func (h *heap) cutLarge(n *node, size, smallestSplit device.Size, passes bool) fragments {
+	h.setOf(n).remove(n)
+	if !h.careful {
+		return h.cut(n, size, smallestSplit, &h.free[lasting])
+	}
+	f := h.cut(n, size, smallestSplit, h.shelve(n, passes))
+	h.allocated(n)
+	return f
+}
+
+// cut trims n, which is in no set, to size, and puts the rest in set.
+func (h *heap) cut(n *node, size, smallestSplit device.Size, set *freeSet) (f fragments) {
+	if n.whole() {
 		h.idle.stir(n.seg)
 	} else {
 		f = fragments{-1, -n.size}
 	}
-	if surplus := n.size - r.rounded; surplus >= smallestSplit {
-		rest := h.newNode()
-		rest.ptr, rest.size, rest.kind, n.size = n.ptr.Add(r.rounded), surplus, n.kind, r.rounded
-		next := n.next
-		rest.seg, rest.prev, rest.next, n.next = n.seg, n, next, rest
-		if next != nil {
-			next.prev = rest
-		}
-		f.blocks, f.bytes = f.blocks+1, f.bytes+surplus
-		set.insert(rest)
+	surplus := n.size - size
+	if surplus < smallestSplit {
+		return f
 	}
-	n.state, n.requested, n.borrowed = snapshot.Allocated, r.size, false
-	h.ledger.allocate(n.kind, n.size, n.requested, f)
-	if h.joined {
-		h.allocateJointly(n.kind, n.size, n.requested, f)
+	rest, next := h.newNode(), n.next
+	rest.ptr, rest.size, rest.kind, n.size = n.ptr.Add(size), surplus, n.kind, size
+	rest.seg, rest.prev, rest.next, n.next = n.seg, n, next, rest
+	if next != nil {
+		next.prev = rest
+	}
+	set.insert(rest)
+	return fragments{f.blocks + 1, f.bytes + surplus}
+}
+
+// handOut makes a block of a node that has been cut.
+func (h *heap) handOut(n *node, requested device.Size, f fragments, note *note) {
+	n.state, n.requested, n.borrowed = snapshot.Allocated, requested, false
+	h.tick(1)
+	if h.ledger.allocate(n.kind, n.size, requested, f); h.joined {
+		h.allocateJointly(n.kind, n.size, requested, f)
 	}
 	if note != nil {
 		n.setNote(note)
 	}
-	if n.kind == large && h.careful {
-		h.allocated(n)
-	}
-	h.tick(1)
 	if h.alloc.events.on() {
 		h.post(n, trace.Alloc, trace.Alloc)
 	}
 }
 
-// A free is withdraw and then putBack. One that may have to wait between them is revoke and then complete.
+// A free is withdraw and then merge. One that may have to wait between them is revoke and then complete.
 
 // withdraw takes a block from its owner.
 func (h *heap) withdraw(n *node) {
@@ -83,7 +97,11 @@ func (h *heap) revoke(n *node) {
 func (h *heap) complete(n *node) {
 	h.emit(trace.FreeCompleted, n)
 	h.pend(n.kind, -1, -n.size)
-	h.putBack(n)
+	k, size, requested := n.kind, n.size, n.requested
+	f := h.merge(n, h.stream.timeline.now())
+	if h.ledger.free(k, size, requested, f); h.joined {
+		h.freeJointly(k, size, requested, f)
+	}
 }
 
 func (h *heap) pend(k kind, blocks int64, size device.Size) {
@@ -92,18 +110,17 @@ func (h *heap) pend(k kind, blocks int64, size device.Size) {
 	}
 }
 
-// putBack returns a block to the cache, merged with its free neighbours.
-func (h *heap) putBack(n *node) {
+// merge returns a block that was freed in the given epoch to the cache, joined with its free neighbours.
+func (h *heap) merge(n *node, freed epoch) fragments {
 	set := &h.free[smallShelf]
 	if n.kind == large {
 		set = &h.free[n.seg.shelf%shelves]
 	}
-	size, requested := n.size, n.requested
 	if n.state = snapshot.Inactive; n.note != nil {
 		n.note = nil
 	}
 
-	f := fragments{1, size}
+	f := fragments{1, n.size}
 	if prev := n.prev; prev != nil && prev.state == snapshot.Inactive {
 		set.remove(prev)
 		h.absorbNext(prev)
@@ -117,15 +134,12 @@ func (h *heap) putBack(n *node) {
 	}
 	if n.whole() {
 		f.blocks, f.bytes = f.blocks-1, f.bytes-n.size
-		n.seg.idleSince, n.seg.idleAt = h.stream.timeline.now(), h.pool.searches.Load()
+		n.seg.idleSince, n.seg.idleAt = freed, h.pool.searches.Load()
 		h.idle.stir(n.seg)
 		set = h.setOf(n)
 	}
 	set.insert(n)
-	h.ledger.free(n.kind, size, requested, f)
-	if h.joined {
-		h.freeJointly(n.kind, size, requested, f)
-	}
+	return f
 }
 
 func (h *heap) absorbNext(n *node) {

@@ -1,14 +1,11 @@
 package alloc
 
 import (
-	"cmp"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/segalloc/segalloc/internal/latch"
-	"github.com/segalloc/segalloc/internal/ring"
-	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -30,16 +27,21 @@ type recorder struct {
 	device   int
 	audience atomic.Pointer[audience] // nil if nobody listens
 
-	mu      latch.Latch // serialises changes of audience, and guards the history and what follows
-	seq     uint64
-	clock   clock
-	scratch trace.Event // where an event is made if there is no history
+	clock clock
+
+	// All streams write these, so they are kept off the cache lines that every hit reads.
+	_   [cacheLine]byte
+	seq atomic.Uint64
+	_   [cacheLine]byte
+	mu  latch.Latch // serialises changes of audience, and guards the history
 }
+
+const cacheLine = 128 // on some processors, and a pair of them on others
 
 // audience is replaced, never changed.
 type audience struct {
-	history     *ring.Ring[trace.Event]
-	capacity    int // the history's
+	history     *history // changed under every lock
+	capacity    int      // the history's
 	subscribers []*subscription
 	wanted      actionSet // by any subscriber
 }
@@ -51,56 +53,53 @@ type subscription struct {
 
 // clock tells the time of day from the monotonic clock alone, which halves the cost. It is set again each second.
 type clock struct {
-	set      time.Time
-	unixNano int64
+	start  time.Time
+	offset atomic.Int64 // from the time since start to Unix nanoseconds
+	due    atomic.Int64 // the time since start at which it is next set
 }
 
 func (c *clock) unixMicro() int64 {
-	since := time.Since(c.set)
-	if since < 0 || since > time.Second {
-		c.set = time.Now()
-		c.unixNano, since = c.set.UnixNano(), 0
+	since := int64(time.Since(c.start))
+	if since >= c.due.Load() {
+		now := time.Now()
+		since = int64(now.Sub(c.start))
+		c.offset.Store(now.UnixNano() - since)
+		c.due.Store(since + int64(time.Second))
 	}
-	return (c.unixNano + int64(since)) / int64(time.Microsecond)
+	return (since + c.offset.Load()) / int64(time.Microsecond)
 }
 
 func (r *recorder) on() bool { return r.audience.Load() != nil }
 
-// stamp numbers e. It needs mu.
-func (r *recorder) stamp(e *trace.Event, unixMicro int64) {
-	r.seq++
-	e.Seq, e.Device, e.UnixMicro = r.seq, r.device, unixMicro
-}
-
-// post records what has happened to a block, in the order of the actions from first to last.
-// It needs the heap's lock. A free's two events share the recorder's lock and the time.
+// post records what has happened to a block: one action, or two that follow each other. It needs the heap's lock.
 func (h *heap) post(n *node, first, last trace.Action) {
 	r := &h.alloc.events
 	to := r.listeners()
-	if to.history == nil && to.wanted&(bit(first)|bit(last)) == 0 {
+	wanted := to.wanted & (bit(first) | bit(last))
+	var e *entry
+	switch {
+	case to.history != nil:
+		if h.page == nil || len(h.page.entries) == entriesPerPage {
+			h.turnPage(to.history)
+		}
+		p := h.page
+		p.entries = p.entries[:len(p.entries)+1]
+		e = &p.entries[len(p.entries)-1]
+	case wanted == 0:
 		return
+	default:
+		h.outbox = append(h.outbox, entry{})
+		e = &h.outbox[len(h.outbox)-1]
 	}
-	r.mu.Lock()
-	now := r.clock.unixMicro()
-	for action := first; action <= last; action++ {
-		wanted := to.wanted&bit(action) != 0
-		var e *trace.Event
-		switch {
-		case to.history != nil:
-			e = to.history.Add()
-		case wanted:
-			e = &r.scratch
-		default:
-			continue
-		}
-		// Field by field, since a literal would be built elsewhere and copied.
-		e.Action, e.Stream, e.Addr, e.Size, e.DeviceFree = action, h.stream.id, n.ptr, n.requested, 0
-		e.Pool, e.Recorded, e.Label, e.Stack = h.pool.name, h.pool.recorded, n.note.labelName(), n.note.stackOf(action)
-		if r.stamp(e, now); wanted {
-			h.outbox = append(h.outbox, *e)
-		}
+	more := uint64(last - first)
+	e.seq, e.unixMicro = r.seq.Add(1+more)-more, r.clock.unixMicro()
+	e.addr, e.size, e.first, e.last = n.ptr, n.requested, first, last
+	if e.label, e.stack = nil, nil; n.note != nil {
+		e.label, e.stack = n.note.label, n.note.stackOf(first)
 	}
-	r.mu.Unlock()
+	if to.history != nil && wanted != 0 {
+		h.outbox = append(h.outbox, *e)
+	}
 }
 
 // emit is post for one event.
@@ -110,6 +109,21 @@ func (h *heap) emit(action trace.Action, n *node) {
 	}
 }
 
+// deliver publishes what was in h's outbox. It must be called with no lock held.
+func (h *heap) deliver(entries []entry) {
+	o := h.origin()
+	var event trace.Event
+	for i := range entries {
+		e := &entries[i]
+		for action := e.first; action <= e.last; action++ {
+			o.expand(&event, e, action)
+			h.alloc.events.tell(&event)
+		}
+	}
+}
+
+// The methods that follow are for the events that are not of blocks.
+
 // record stamps e and adds it to the history. If a subscriber wants it, it is appended to outbox.
 func (r *recorder) record(outbox []trace.Event, e *trace.Event) []trace.Event {
 	r.keep(e)
@@ -118,28 +132,20 @@ func (r *recorder) record(outbox []trace.Event, e *trace.Event) []trace.Event {
 
 // keep is record for the history alone.
 func (r *recorder) keep(e *trace.Event) {
-	if history := r.listeners().history; history != nil {
-		r.mu.Lock()
-		r.stamp(e, r.clock.unixMicro())
-		*history.Add() = *e
-		r.mu.Unlock()
+	if !r.on() {
+		return
 	}
-}
-
-// kept returns the history, and whether there is one.
-func (r *recorder) kept() (t snapshot.Trace, ok bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if history := r.listeners().history; history != nil {
-		t.Events, t.Dropped = history.Values()
-		t.Device, ok = r.device, true
+	if y := r.listeners().history; y != nil {
+		r.stamp(e)
+		*y.others.Add() = *e
 	}
-	return t, ok
 }
 
 // announce is record for the subscribers alone.
 func (r *recorder) announce(outbox []trace.Event, e *trace.Event) []trace.Event {
-	if to := r.audience.Load(); to == nil || to.wanted&bit(e.Action) == 0 {
+	if r.listeners().wanted&bit(e.Action) == 0 {
 		return outbox
 	}
 	r.number(e)
@@ -148,26 +154,45 @@ func (r *recorder) announce(outbox []trace.Event, e *trace.Event) []trace.Event 
 
 // number stamps an event that the history has not.
 func (r *recorder) number(e *trace.Event) {
-	if e.Seq == 0 {
-		r.mu.Lock()
-		r.stamp(e, r.clock.unixMicro())
-		r.mu.Unlock()
+	if e.Seq != 0 {
+		return
 	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.stamp(e)
+	if y := r.listeners().history; y != nil {
+		y.gaps = append(y.gaps, e.Seq)
+		y.forget(e.Seq)
+	}
+}
+
+// stamp needs mu.
+func (r *recorder) stamp(e *trace.Event) {
+	e.Seq, e.Device, e.UnixMicro = r.seq.Add(1), r.device, r.clock.unixMicro()
 }
 
 func (r *recorder) publish(events ...trace.Event) {
 	for i := range events {
-		for _, s := range r.listeners().subscribers {
-			if s.actions&bit(events[i].Action) != 0 {
-				s.deliver(events[i])
-			}
+		r.tell(&events[i])
+	}
+}
+
+func (r *recorder) tell(e *trace.Event) {
+	for _, s := range r.listeners().subscribers {
+		if s.actions&bit(e.Action) != 0 {
+			s.deliver(*e)
 		}
 	}
 }
 
 var nobody audience
 
-func (r *recorder) listeners() *audience { return cmp.Or(r.audience.Load(), &nobody) }
+func (r *recorder) listeners() *audience {
+	if to := r.audience.Load(); to != nil {
+		return to
+	}
+	return &nobody
+}
 
 func (r *recorder) change(edit func(*audience)) {
 	r.mu.Lock()
@@ -212,21 +237,4 @@ func (a *Allocator) Subscribe(f trace.Subscriber, actions ...trace.Action) (canc
 			to.subscribers = slices.DeleteFunc(to.subscribers, func(other *subscription) bool { return other == s })
 		})
 	}
-}
-
-// RecordHistory keeps the latest n events for snapshots, and as many of pinned host
-// memory, and discards those kept so far. If n is not positive, none are kept.
-// [WithHistory] does the same from the start.
-//
-// The history has a SegmentFree when the memory is gone, which is later than subscribers are told.
-func (a *Allocator) RecordHistory(n int) {
-	if a.unmade() {
-		return
-	}
-	a.host.RecordHistory(n)
-	a.events.change(func(to *audience) {
-		if to.history, to.capacity = nil, max(n, 0); n > 0 {
-			to.history = ring.New[trace.Event](n)
-		}
-	})
 }

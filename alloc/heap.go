@@ -7,8 +7,6 @@ import (
 	"unsafe"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/latch"
-	"github.com/segalloc/segalloc/trace"
 )
 
 // nodesPerSlab is how many nodes a heap asks Go for at a time: with Go's header, they fill 16 KiB.
@@ -28,12 +26,13 @@ type heap struct {
 
 	incoming int // segments being mapped for it; guarded by Allocator.mu
 
-	mu     latch.Latch
-	direct bool          // requests need none of the slow path's checks and extras
-	leads  bool          // see lead
-	joined bool          // a term of joint booking is on
-	outbox []trace.Event // for unlock to deliver
-	spare  *node         // unused nodes, linked by next
+	mu     heapLock
+	direct bool    // requests need none of the slow path's checks and extras
+	leads  bool    // see lead
+	joined bool    // a term of joint booking is on
+	outbox []entry // for unlock to deliver
+	page   *page   // of the history, if h has added to it
+	spare  *node   // unused nodes, linked by next
 	ledger ledger
 	forecast
 	loop *loop // nil before its first reclaim
@@ -128,11 +127,11 @@ func (h *heap) unlockAndCatchUp() {
 		h.unlockAndSettle()
 		return
 	}
-	var buffer [2]trace.Event
-	events := append(buffer[:0], h.outbox...)
+	var buffer [2]entry
+	entries := append(buffer[:0], h.outbox...)
 	h.outbox = h.outbox[:0]
 	h.unlockAndSettle()
-	h.alloc.events.publish(events...)
+	h.deliver(entries)
 }
 
 func (h *heap) unlockAndSettle() {

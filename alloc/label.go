@@ -27,10 +27,10 @@ type note struct {
 }
 
 func (n *note) labelName() string {
-	if n == nil || n.label == nil {
+	if n == nil {
 		return ""
 	}
-	return n.label.name
+	return n.label.String()
 }
 
 func (n *note) allocatedAt() *trace.Stack {
@@ -63,6 +63,13 @@ type label struct {
 	name                string
 	plain               note
 	blocks, bytes, peak atomic.Int64 // blocks is negative once the table has dropped it
+}
+
+func (l *label) String() string {
+	if l == nil {
+		return ""
+	}
+	return l.name
 }
 
 func (l *label) plainNote() *note {

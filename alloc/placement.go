@@ -52,11 +52,11 @@ func (h *heap) place(r request) *node {
 	if r.kind == small {
 		return h.free[smallShelf].bestFit(r.rounded)
 	}
-	return h.placeLarge(r.rounded)
+	return h.placeLarge(r.rounded, h.passes(r.rounded))
 }
 
-func (h *heap) placeLarge(size device.Size) *node {
-	if h.passes(size) {
+func (h *heap) placeLarge(size device.Size, passes bool) *node {
+	if passes {
 		if n := smaller(h.free[passing].bestFit(size), h.free[vacant].bestFit(size)); n != nil {
 			return n
 		}
@@ -147,9 +147,9 @@ func (h *heap) segmentFor(size device.Size) device.Size {
 
 // shelve files seg by the large block that is about to be carved from n, which is in no set.
 // It returns the set for what is left of n.
-func (h *heap) shelve(n *node, size device.Size) *freeSet {
+func (h *heap) shelve(n *node, passes bool) *freeSet {
 	to, seg := lasting, n.seg
-	if h.passes(size) {
+	if passes {
 		to = passing
 	}
 	if n.whole() {

@@ -310,6 +310,7 @@ func (p *Pool) named(doing string, err error) error {
 func (a *Allocator) forgetEmpty() {
 	for _, h := range slices.Clone(a.heaps) {
 		if h != &a.standard.heap && (h.stream.finished || h.pool.closed && h.pool.graphs == 0) && h.incoming == 0 && h.empty() {
+			h.leavePage()
 			a.drop(h)
 			h.pool.drop(h)
 			h.stream.dropHeap(h)

@@ -52,7 +52,7 @@ func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 		snap.Segments = append(snap.Segments, seg.describe())
 	}
 	slices.SortFunc(snap.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
-	if history, ok := a.events.kept(); ok {
+	if history, ok := a.history(); ok {
 		snap.Traces = []snapshot.Trace{history}
 	}
 	return snap

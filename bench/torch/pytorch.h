@@ -8,6 +8,11 @@
 
 #include "gpu.h"
 
+// libc10_cuda exports this without a header, for libtorch_cuda, which is not linked here.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*)(DeviceIndex));
+}
+
 namespace torch_alloc = c10::cuda::CUDACachingAllocator;
 
 class PyTorch {
@@ -16,6 +21,7 @@ class PyTorch {
 
   // PyTorch takes its settings from the environment. This makes sure that they are the ones meant.
   explicit PyTorch(bool expandable) {
+    c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex device) { return device == 0; });
     torch_alloc::init(1);
     const Block block = allocate(1, nullptr);
     if (torch_alloc::snapshot().segments.at(0).is_expandable != expandable) {
