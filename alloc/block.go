@@ -43,25 +43,25 @@ func (b Block) String() string { return fmt.Sprintf("block %v (%v)", b.ptr, b.si
 // node is a part of a segment, free or not. Nodes are recycled within their
 // heap, whose lock guards every field but heap.
 type node struct {
-	ptr        device.Ptr
-	size       device.Size
-	prev, next *node // neighbours in the segment
-	seg        *segment
-	heap       *heap
+	// What is read of a neighbour, or in a search, comes first and together.
+	size        device.Size
+	left, right *node // in a freeSet
+	class       class // likewise
+	planted     bool  // in a treap there
+	state       snapshot.State
+	kind        kind
+	borrowed    bool   // by the default pool
+	site        uint16 // of a large block, under Lean
+	prev, next  *node  // neighbours in the segment
+	seg         *segment
+	ptr         device.Ptr
 
+	heap      *heap
 	gen       uint64 // rises at each free, which disowns the Blocks given out before
 	requested device.Size
 	uses      *uses // nil unless work off the node's own stream touches it
 	note      *note // nil unless it has a label or a stack
-
-	left, right *node  // in a freeSet
-	birth       birth  // of a large block, under Lean
-	site        uint16 // likewise
-	class       class  // in a freeSet
-	planted     bool   // in a treap there
-	state       snapshot.State
-	kind        kind
-	borrowed    bool // by the default pool
+	birth     birth // of a large block, under Lean
 }
 
 func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }

@@ -10,46 +10,40 @@ import (
 
 // carve hands out the front of the free node n.
 func (h *heap) carve(n *node, r request, smallestSplit device.Size, note *note) {
-	var f fragments
-	if n.kind == large {
-		f = h.cutLarge(n, r.rounded, smallestSplit, h.passes(r.rounded))
-	} else {
-		h.free[smallShelf].remove(n)
-		f = h.cut(n, r.rounded, smallestSplit, &h.free[smallShelf])
-	}
-	h.handOut(n, r.size, f, note)
+	h.handOut(n, r.size, h.cut(n, r.rounded, smallestSplit, n.kind == large && h.passes(r.rounded)), note)
 }
 
-// cutLarge takes n off its shelf, and cuts it.
-func (h *heap) cutLarge(n *node, size, smallestSplit device.Size, passes bool) fragments {
-	h.setOf(n).remove(n)
-	if !h.careful {
-		return h.cut(n, size, smallestSplit, &h.free[lasting])
+// cut takes n out of its set and trims it to size. If it is large, passes is its forecast.
+func (h *heap) cut(n *node, size, smallestSplit device.Size, passes bool) (f fragments) {
+	set := h.setOf(n)
+	if !set.removeAlone(n) {
+		set.remove(n)
 	}
-	f := h.cut(n, size, smallestSplit, h.shelve(n, passes))
-	h.allocated(n)
-	return f
-}
-
-// cut trims n, which is in no set, to size, and puts the rest in set.
-func (h *heap) cut(n *node, size, smallestSplit device.Size, set *freeSet) (f fragments) {
 	if n.whole() {
 		h.idle.stir(n.seg)
 	} else {
 		f = fragments{-1, -n.size}
 	}
-	surplus := n.size - size
-	if surplus < smallestSplit {
-		return f
+	forecast := n.kind == large && h.careful
+	if forecast {
+		set = h.shelve(n, passes)
 	}
-	rest, next := h.newNode(), n.next
-	rest.ptr, rest.size, rest.kind, n.size = n.ptr.Add(size), surplus, n.kind, size
-	rest.seg, rest.prev, rest.next, n.next = n.seg, n, next, rest
-	if next != nil {
-		next.prev = rest
+	if surplus := n.size - size; surplus >= smallestSplit {
+		f = fragments{f.blocks + 1, f.bytes + surplus}
+		rest, next := h.newNode(), n.next
+		rest.ptr, rest.size, rest.class, rest.kind, n.size = n.ptr.Add(size), surplus, classOf(surplus), n.kind, size
+		rest.seg, rest.prev, rest.next, n.next = n.seg, n, next, rest
+		if next != nil {
+			next.prev = rest
+		}
+		if !set.insertAlone(rest) {
+			set.insert(rest)
+		}
 	}
-	set.insert(rest)
-	return fragments{f.blocks + 1, f.bytes + surplus}
+	if forecast {
+		h.allocated(n)
+	}
+	return f
 }
 
 // handOut makes a block of a node that has been cut.
@@ -72,12 +66,7 @@ func (h *heap) handOut(n *node, requested device.Size, f fragments, note *note) 
 // withdraw takes a block from its owner.
 func (h *heap) withdraw(n *node) {
 	n.gen++
-	if h.tick(0); n.kind == large || n.note != nil {
-		h.withdrawUnusual(n)
-	}
-}
-
-func (h *heap) withdrawUnusual(n *node) {
+	h.tick(0)
 	if n.note != nil {
 		n.note.label.remove(n.requested)
 	}
@@ -122,13 +111,17 @@ func (h *heap) merge(n *node, freed epoch) fragments {
 
 	f := fragments{1, n.size}
 	if prev := n.prev; prev != nil && prev.state == snapshot.Inactive {
-		set.remove(prev)
+		if !set.removeAlone(prev) {
+			set.remove(prev)
+		}
 		h.absorbNext(prev)
 		n = prev
 		f.blocks--
 	}
 	if next := n.next; next != nil && next.state == snapshot.Inactive {
-		set.remove(next)
+		if !set.removeAlone(next) {
+			set.remove(next)
+		}
 		h.absorbNext(n)
 		f.blocks--
 	}
@@ -138,7 +131,9 @@ func (h *heap) merge(n *node, freed epoch) fragments {
 		h.idle.stir(n.seg)
 		set = h.setOf(n)
 	}
-	set.insert(n)
+	if n.class = classOf(n.size); !set.insertAlone(n) {
+		set.insert(n)
+	}
 	return f
 }
 

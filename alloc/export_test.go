@@ -97,7 +97,7 @@ func (s *freeSet) check(listed map[*node]bool) (err error) {
 	}
 	for c, root := range &s.roots {
 		word := s.words[c/64]
-		if (root != nil) != (word>>(c%64)&1 == 1) || (word != 0) != (s.summary>>(c/64)&1 == 1) {
+		if (root != nil) != (word>>(c%64)&1 == 1) || word != 0 && s.summary>>(c/64)&1 == 0 {
 			return fmt.Errorf("the bitmap is wrong at class %d", c)
 		}
 		walk(root, nil, class(c))

@@ -30,7 +30,7 @@ func classOf(size device.Size) class {
 // linked by right, and most hold one node or none. Once a walk along it has been too
 // long, it is a treap until it empties, so ten thousand equal holes cost only a logarithm.
 type freeSet struct {
-	summary uint64 // bit i: words[i] is not zero
+	summary uint64 // bit i is set if words[i] is not zero; a search clears it once it is
 	words   [classWords]uint64
 	roots   [classCount]*node
 }
@@ -61,13 +61,15 @@ func (s *freeSet) bestFit(size device.Size) *node {
 
 	word := c / 64
 	above := s.words[word] & (^uint64(1) << (c % 64))
-	if above == 0 {
+	for above == 0 {
 		later := s.summary & (^uint64(1) << word)
 		if later == 0 {
 			return nil
 		}
 		word = uint(bits.TrailingZeros64(later)) % classWords
-		above = s.words[word]
+		if above = s.words[word]; above == 0 {
+			s.summary &^= 1 << word
+		}
 	}
 	best := s.roots[(word*64+uint(bits.TrailingZeros64(above)))%classCount]
 	for best.left != nil {
@@ -92,55 +94,64 @@ func fitAmong(root **node, size device.Size) (best *node) {
 	return best
 }
 
-// insert expects n.left to be nil, and n.planted false, as remove leaves them.
+// A call costs a hit as much as the usual insertion or removal, that of a node alone in its
+// class. So insertAlone and removeAlone are small enough to be inlined, and hits try them first.
+
+// insert expects n to have no links, as remove leaves it.
 func (s *freeSet) insert(n *node) {
-	n.class = classOf(n.size)
-	c := uint(n.class) % classCount
-	s.words[c/64] |= 1 << (c % 64)
-	s.summary |= 1 << (c / 64)
-	link := &s.roots[c]
-	next := *link
-	for steps := 0; next != nil; steps++ {
-		if next.planted || steps == longestWalk {
-			plant(&s.roots[c])
-			graft(&s.roots[c], n)
+	if n.class = classOf(n.size); s.insertAlone(n) {
+		return
+	}
+	root := &s.roots[n.class%classCount]
+	link, next := root, *root
+	for steps := 0; !next.planted && steps < longestWalk; steps++ {
+		if n.before(next) {
+			*link, n.right = n, next
 			return
 		}
-		if n.before(next) {
-			break
+		if link, next = &next.right, next.right; next == nil {
+			*link = n
+			return
 		}
-		link = &next.right
-		next = *link
 	}
-	*link, n.right = n, next
+	plant(root)
+	graft(root, n)
+}
+
+// insertAlone inserts n, whose class is set, and reports true, if that class is empty.
+func (s *freeSet) insertAlone(n *node) bool {
+	c := uint(n.class) % classCount
+	if s.roots[c] != nil {
+		return false
+	}
+	s.roots[c] = n
+	s.words[c/64] |= 1 << (c % 64)
+	s.summary |= 1 << (c / 64)
+	return true
 }
 
 func (s *freeSet) remove(n *node) {
-	c := uint(n.class) % classCount
-	root := &s.roots[c]
-	if *root == n && !n.planted {
-		*root = n.right
-	} else {
-		removeAmong(root, n)
+	if s.removeAlone(n) {
+		return
 	}
-	// Whether the class and its word are now empty is hard to predict, so there is no branch.
-	var empty uint64
-	if *root == nil {
-		empty = 1
-	}
-	word := s.words[c/64] &^ (empty << (c % 64))
-	s.words[c/64] = word
-	s.summary &^= (^word & (word - 1)) >> 63 << (c / 64)
-}
-
-func removeAmong(root **node, n *node) {
-	link := root
-	for steps := 0; !n.planted && steps < longestWalk; steps++ {
-		if link = &(*link).right; *link == n {
-			*link = n.right
+	root := &s.roots[n.class%classCount]
+	for link, steps := root, 0; !n.planted && steps < longestWalk; link, steps = &(*link).right, steps+1 {
+		if *link == n {
+			*link, n.right = n.right, nil
 			return
 		}
 	}
 	plant(root)
 	prune(root, n)
+}
+
+// removeAlone removes n, and reports true, if it is all of its class.
+func (s *freeSet) removeAlone(n *node) bool {
+	c := uint(n.class) % classCount
+	if s.roots[c] != n || n.left != n.right {
+		return false
+	}
+	s.roots[c], n.planted = nil, false
+	s.words[c/64] &^= 1 << (c % 64)
+	return true
 }

@@ -44,17 +44,16 @@ func (h *heap) allocate(size device.Size, l *label) (Block, error) {
 	// PyTorch looks at its pending frees before every search, so Torch must too.
 	case !h.direct || len(h.pending) > 0 && (h.policy == Torch || h.cramped(r)):
 	case r.kind == large:
-		passes := h.passes(r.rounded)
-		if n = h.placeLarge(r.rounded, passes); n != nil {
-			f = h.cutLarge(n, r.rounded, h.smallestSplit[large], passes)
+		var passes bool
+		if n, passes = h.placeLarge(r.rounded); n != nil {
+			f = h.cut(n, r.rounded, h.smallestSplit[large], passes)
 		}
 	case h.mu.parked && h.mu.rounded == r.rounded:
 		n, f, h.mu.parked = h.mu.last, h.mu.fragments, false
 	default:
 		h.mu.forget()
 		if n = h.free[smallShelf].bestFit(r.rounded); n != nil {
-			h.free[smallShelf].remove(n)
-			f = h.cut(n, r.rounded, h.smallestSplit[small], &h.free[smallShelf])
+			f = h.cut(n, r.rounded, h.smallestSplit[small], false)
 			h.mu.last, h.mu.rounded, h.mu.fragments = n, r.rounded, f
 		}
 	}

@@ -42,9 +42,11 @@ func (h *heap) setOf(n *node) *freeSet {
 }
 
 // passes reports whether a large block allocated now is expected to go before it matters.
-func (h *heap) passes(size device.Size) bool {
-	rise := h.known(h.site()).rise.size()
-	return rise != 0 && (rise <= h.peak*3/128 || h.extra != 0 && h.live+size+rise < h.peak-h.peak/8)
+func (h *heap) passes(size device.Size) bool { return h.slight(h.known(h.site()).rise.size(), size) }
+
+// slight reports whether live bytes are known to rise by so little during a block's life that it does not matter.
+func (h *heap) slight(rise, size device.Size) bool {
+	return rise != 0 && (rise <= h.peak*3>>7 || h.extra != 0 && h.live+size+rise < h.peak-h.peak>>3)
 }
 
 // place returns the free block that the policy picks, or nil.
@@ -52,20 +54,21 @@ func (h *heap) place(r request) *node {
 	if r.kind == small {
 		return h.free[smallShelf].bestFit(r.rounded)
 	}
-	return h.placeLarge(r.rounded, h.passes(r.rounded))
+	n, _ := h.placeLarge(r.rounded)
+	return n
 }
 
-func (h *heap) placeLarge(size device.Size, passes bool) *node {
-	if passes {
+func (h *heap) placeLarge(size device.Size) (_ *node, passes bool) {
+	if h.slight(h.known(h.site()).rise.size(), size) {
 		if n := smaller(h.free[passing].bestFit(size), h.free[vacant].bestFit(size)); n != nil {
-			return n
+			return n, true
 		}
-		return h.free[lasting].bestFit(size)
+		return h.free[lasting].bestFit(size), true
 	}
 	if n := h.free[lasting].bestFit(size); n != nil || !h.careful {
-		return n
+		return n, false
 	}
-	return smaller(h.pinnable(passing, size), h.pinnable(vacant, size))
+	return smaller(h.pinnable(passing, size), h.pinnable(vacant, size)), false
 }
 
 // bestFit returns the smallest free block that is large enough, whatever it pins, or nil.
@@ -154,14 +157,19 @@ func (h *heap) shelve(n *node, passes bool) *freeSet {
 	}
 	if n.whole() {
 		seg.shelf = to
-	} else if to == lasting && seg.shelf == passing { // at most once until it is idle again
-		seg.shelf = lasting
-		for other := seg.first; other != nil; other = other.next {
-			if other != n && other.state == snapshot.Inactive {
-				h.free[passing].remove(other)
-				h.free[lasting].insert(other)
-			}
-		}
+	} else if to < seg.shelf {
+		h.reshelve(n)
 	}
 	return &h.free[seg.shelf%shelves]
+}
+
+// reshelve moves n's segment from passing to lasting: at most once until it is idle again.
+func (h *heap) reshelve(n *node) {
+	n.seg.shelf = lasting
+	for other := n.seg.first; other != nil; other = other.next {
+		if other != n && other.state == snapshot.Inactive {
+			h.free[passing].remove(other)
+			h.free[lasting].insert(other)
+		}
+	}
 }

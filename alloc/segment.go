@@ -38,23 +38,24 @@ const (
 
 type segment struct {
 	Segment
+
+	slot int // its place on a roster, from 1; guarded as that is
+
+	// Guarded by heap.mu. What hits use comes first.
+	shelf     shelf  // of its free blocks, while it is large and busy
+	roomy     bool   // mapped for many blocks, of any size
+	shared    bool   // a collective has used it
+	spoiled   bool   // idle, and kept out of the free set because of its spoilage
+	idleSince epoch  // when it last became one free block
+	idleAt    uint64 // pool.searches then
+	first     *node  // nil while the segment is not in the heap
+	index     int    // in heap.segments
+	spoilage  int    // blocks that failed work may still write to
+
 	pool  *Pool
 	kind  kind
 	stack *trace.Stack // of the request that it was made for
 	heap  *heap        // changed only while the segment is idle, under every lock
-
-	slot int // its place on a roster, from 1; guarded as that is
-
-	// Guarded by heap.mu.
-	first     *node  // nil while the segment is not in the heap
-	index     int    // in heap.segments
-	idleSince epoch  // when it last became one free block
-	shelf     shelf  // of its free blocks, while it is large and busy
-	roomy     bool   // mapped for many blocks, of any size
-	shared    bool   // a collective has used it
-	idleAt    uint64 // pool.searches then
-	spoilage  int    // blocks that failed work may still write to
-	spoiled   bool   // idle, and kept out of the free set because of them
 
 	// Guarded by Allocator.mu.
 	phase    phase

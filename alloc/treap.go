@@ -62,5 +62,5 @@ func prune(link **node, n *node) {
 	if less == nil {
 		less = more
 	}
-	*link, n.left, n.planted = less, nil, false
+	*link, n.left, n.right, n.planted = less, nil, nil, false
 }
