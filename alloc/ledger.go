@@ -3,7 +3,7 @@ package alloc
 import "github.com/segalloc/segalloc/device"
 
 // gauge is one of the statistics that change on a cache hit.
-type gauge int
+type gauge uint
 
 const (
 	activeBlocks gauge = iota
@@ -17,7 +17,12 @@ const (
 )
 
 // base returns the gauge that stands for g on a hit: itself, or the first of two twins.
-func (g gauge) base() gauge { return g % allocations }
+func (g gauge) base() gauge {
+	if g >= allocations {
+		return g - allocations
+	}
+	return g
+}
 
 // Each gauge is kept for each size pool, and for both together.
 const (

@@ -43,27 +43,32 @@ func (a *Allocator) settleLocked() (short *heap) {
 // The others keep theirs, if what nobody owns is enough.
 func (a *Allocator) deal(k kind, g gauge, short *heap) {
 	need := -short.ledger.room(k, g)
-	unowned := min(a.unowned(k, g, short), short.pool.unowned(k, g, short))
+	unowned := a.unowned(k, g, short)
 	if unowned < 0 {
 		a.dealEvenly(k, g, need)
-		unowned = min(a.unowned(k, g, short), short.pool.unowned(k, g, short))
+		unowned = a.unowned(k, g, short)
 	}
 	// It gets half of what would be left if every heap came for as much. So where room
 	// is scarce each has just what it uses, and heaps with a block each come to rest.
 	heaps := int64(len(a.heaps))
-	short.ledger.setRoom(k, g, max(unowned/heaps-need, 0)*heaps/2)
+	short.ledger.setRoom(k, g, max(unowned-need*heaps, 0)/2)
 }
 
-// unowned raises a peak if it has been passed. It returns the room below it, less that of all heaps but one.
-func (c *account) unowned(k kind, g gauge, but *heap) int64 {
-	var total, owned int64
-	for _, h := range c.heaps {
+// unowned raises the two peaks that a heap counts in, if they have been passed.
+// It returns the room below them that no other heap has.
+func (a *Allocator) unowned(k kind, g gauge, of *heap) int64 {
+	var total, owned, totalInPool, ownedInPool int64
+	for _, h := range a.heaps {
 		room := h.ledger.room(k, g)
-		if total += h.ledger.share[k][g] - room; h != but {
-			owned += max(room, 0)
+		value := h.ledger.share[k][g] - room
+		if h == of {
+			room = 0
+		}
+		if total, owned = total+value, owned+max(room, 0); h.pool == of.pool {
+			totalInPool, ownedInPool = totalInPool+value, ownedInPool+max(room, 0)
 		}
 	}
-	return c.raisePeak(k, g, total) - owned
+	return min(a.raisePeak(k, g, total)-owned, of.pool.raisePeak(k, g, totalInPool)-ownedInPool)
 }
 
 // dealEvenly takes all the room back, and shares out half of it, unless a part would be less than least.
