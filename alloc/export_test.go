@@ -123,3 +123,11 @@ func PeakKeeping(a *Allocator) string {
 
 // ReapNow completes the pending frees that can be.
 func ReapNow(a *Allocator) { a.reapAll(everyPool, new(obstacles)) }
+
+// Parked returns 1 if the default stream has a parked block, and leaves it so.
+func Parked(a *Allocator) int {
+	if a.standard.heap.mu.parked {
+		return 1
+	}
+	return 0
+}

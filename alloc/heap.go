@@ -121,7 +121,7 @@ func (h *heap) behind() bool { return h.ledger.overdrawn || len(h.outbox) > 0 }
 
 func (h *heap) unlockAndCatchUp() {
 	if h.leads && h.ledger.overdrawn {
-		h.climb()
+		h.ledger.cover(&h.ledger.share)
 	}
 	if len(h.outbox) == 0 {
 		h.unlockAndSettle()

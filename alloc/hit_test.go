@@ -2,7 +2,6 @@ package alloc_test
 
 import (
 	"fmt"
-	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -54,20 +53,14 @@ func TestFreesThatAGraphHoldsAreNoBacklog(t *testing.T) {
 }
 
 func TestBookkeepingIsAtMost128BytesABlock(t *testing.T) {
-	inUse := func() int64 {
-		var m runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&m)
-		return int64(m.HeapAlloc)
-	}
 	const blocks = 100_000
 	r := newRig(t)
-	before := inUse()
+	before := heapInUse()
 	for range blocks {
 		_, err := r.Alloc(4*KiB, nil)
 		require.NoError(t, err)
 	}
-	assert.LessOrEqual(t, inUse()-before, int64(128*blocks))
+	assert.LessOrEqual(t, heapInUse()-before, int64(128*blocks))
 }
 
 func BenchmarkPair(b *testing.B) {

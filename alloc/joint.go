@@ -104,19 +104,11 @@ func (h *heap) pendJointly(k kind, blocks int64, size device.Size) {
 func (h *heap) endBooking() {
 	for _, c := range h.pool.accounts() {
 		if c.whole.overdrawn {
-			c.raisePeaks()
+			c.whole.cover(&c.peaks)
 		}
 	}
 	j := &h.alloc.joint
 	j.left--
 	h.ledger.overdrawn = j.left <= 0
 	j.mu.Unlock()
-}
-
-// raisePeaks needs joint.mu.
-func (c *account) raisePeaks() {
-	for k, g := range c.whole.overdrafts {
-		c.peaks[k][g] -= c.whole.room(k, g)
-		c.whole.setRoom(k, g, 0)
-	}
 }

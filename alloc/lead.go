@@ -6,7 +6,7 @@ package alloc
 // are marked as overdrawn, so that whatever they do next ends the lead. Until then the
 // leader raises its own shares as it needs, and each peak is at least the sum of all shares.
 //
-// It is written under every lock, but for gone, which Allocator.mu guards in each account.
+// It is written under every lock.
 type lead struct {
 	leader *heap
 	// The last heap to raise a peak, and the other heaps' clocks then.
@@ -28,13 +28,6 @@ func (a *Allocator) noteClimb(h *heap) {
 			other.ledger.giveUpRoom()
 			other.ledger.overdrawn = true
 		}
-	}
-}
-
-// climb is the leader's settling. It needs its lock alone.
-func (h *heap) climb() {
-	for k, g := range h.ledger.overdrafts {
-		h.ledger.setRoom(k, g, 0)
 	}
 }
 

@@ -143,16 +143,25 @@ func (l *ledger) giveUpRoom() {
 	}
 }
 
-// overdrafts yields the gauges whose room is negative, which the caller must mend.
-func (l *ledger) overdrafts(yield func(kind, gauge) bool) {
+// cover brings each room that is negative up to zero, and adds what that took to from.
+// It has no branch that depends on the values: which gauges are short is hard to predict.
+func (l *ledger) cover(from *[tallies]counts) {
 	l.overdrawn = false
 	for k := range tallies {
-		for base, room := range l.hot[k].room {
-			for g := gauge(base); room < 0 && g < gauges; g += allocations {
-				if l.room(k, g) < 0 && !yield(k, g) {
-					return
-				}
+		hot, beyond, from := &l.hot[k].room, &l.beyond[k], &from[k]
+		for g := activeBlocks; g <= activeBytes; g++ {
+			short := max(-hot[g], 0)
+			hot[g] += short
+			for twin := g; twin < gauges; twin += allocations {
+				spared := min(beyond[twin], short)
+				beyond[twin] -= spared
+				from[twin] += short - spared
 			}
+		}
+		for g := requestedBytes; g < allocations; g++ {
+			short := max(-hot[g], 0)
+			hot[g] += short
+			from[g] += short
 		}
 	}
 }

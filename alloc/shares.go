@@ -29,8 +29,12 @@ func (a *Allocator) settleLocked() (short *heap) {
 		return nil
 	}
 	for _, h := range a.heaps {
-		if h.ledger.overdrawn {
-			for k, g := range h.ledger.overdrafts {
+		if !h.ledger.overdrawn {
+			continue
+		}
+		h.ledger.overdrawn = false
+		for k, g := range eachGauge {
+			if h.ledger.room(k, g) < 0 {
 				a.deal(k, g, h)
 				short = h
 			}
