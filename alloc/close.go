@@ -78,7 +78,7 @@ func (a *Allocator) dismantle(ctx context.Context, left *obstacles) {
 		left.fail(p.named("closing", p.inTurn(ctx, func() error { return p.forgetPause(ctx) })))
 	}
 	a.release(ctx, a.idleSegments(everyPool), answered{}, left)
-	a.awaitUnmapped(ctx, left)
+	a.awaitUnmapped(ctx, everyPool, left)
 	waitOut(ctx, left, a.noteVacated)
 	left.fail(a.debug.close())
 }

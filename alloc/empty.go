@@ -20,10 +20,11 @@ func (a *Allocator) EmptyCache() error {
 		return err
 	}
 	a.DefaultPool().count(func(c *Counters) { c.SyncAllStreams++ })
-	return errors.Join(a.emptyCache((*Pool).yields), a.host.emptyCache(everyPool))
+	return errors.Join(a.emptyCache((*Pool).yields, everyPool), a.host.emptyCache(everyPool, everyPool))
 }
 
-func (a *Allocator) emptyCache(chosen poolFilter) error {
+// emptyCache releases the idle segments of the chosen pools, and waits for those that are leaving the awaited ones.
+func (a *Allocator) emptyCache(chosen, awaited poolFilter) error {
 	if err := a.checkOpen(); err != nil {
 		return err
 	}
@@ -50,7 +51,7 @@ func (a *Allocator) emptyCache(chosen poolFilter) error {
 		}
 	})
 	a.release(ctx, a.idleSegments(chosen), alive, &left)
-	a.awaitUnmapped(ctx, &left)
+	a.awaitUnmapped(ctx, awaited, &left)
 	left.fail(a.freeVacated())
 	if err := left.err(); err != nil {
 		return fmt.Errorf("alloc: emptying the cache: %w", err)

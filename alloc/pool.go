@@ -246,7 +246,7 @@ func (p *Pool) EmptyCache() error {
 			return p.named("emptying", err)
 		}
 	}
-	return p.alloc.emptyCache(p.is)
+	return p.alloc.emptyCache(p.is, p.is)
 }
 
 // Close stops the pool from taking requests, and releases its idle segments. Its
@@ -267,7 +267,7 @@ func (p *Pool) Close() error {
 		return p.forgetPause(ctx)
 	})
 	if err == nil {
-		err = a.emptyCache(p.is)
+		err = a.emptyCache(p.is, p.is)
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()

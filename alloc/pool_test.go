@@ -11,6 +11,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/sim"
 )
 
 func (r *rig) namedPool(name string, options ...alloc.PoolOption) *alloc.Pool {
@@ -256,4 +257,27 @@ func TestPoolPeaksAgainstAModel(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestAPoolIsNotHeldUpByAnothersSegment(t *testing.T) {
+	dev, err := sim.Open(sim.Config{})
+	require.NoError(t, err)
+	a, err := alloc.New(dev)
+	require.NoError(t, err)
+	p, err := a.NewPool("p")
+	require.NoError(t, err)
+	b, err := a.Alloc(1, nil)
+	require.NoError(t, err)
+	require.NoError(t, a.Free(b))
+	dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpUnmap {
+			return assert.AnError
+		}
+		return nil
+	})
+	require.ErrorIs(t, a.EmptyCache(), assert.AnError)
+	assert.NoError(t, p.EmptyCache())
+	assert.NoError(t, p.Close())
+	dev.Intercept(nil)
+	assert.NoError(t, a.Close())
 }

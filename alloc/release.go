@@ -215,9 +215,9 @@ func (a *Allocator) followUp(retired []*segment, left *obstacles) {
 	}
 }
 
-// awaitUnmapped waits for the segments that have been retired so far.
-func (a *Allocator) awaitUnmapped(ctx context.Context, left *obstacles) {
-	retired := a.allReleasing()
+// awaitUnmapped waits for the segments of the chosen pools that have been retired so far.
+func (a *Allocator) awaitUnmapped(ctx context.Context, chosen poolFilter, left *obstacles) {
+	retired := slices.DeleteFunc(a.allReleasing(), func(seg *segment) bool { return !chosen(seg.pool) })
 	var waiting []*segment
 	waitOut(ctx, left, func(now *obstacles) {
 		waitOut(ctx, new(obstacles), func(now *obstacles) { waiting = a.stillLeaving(waiting, now) })

@@ -118,7 +118,7 @@ func (p *Pool) backAll() error {
 	if !errors.Is(err, ErrOutOfMemory) {
 		return err
 	}
-	cause := a.emptyCache((*Pool).yields)
+	cause := a.emptyCache((*Pool).yields, everyPool)
 	if err = p.back(); !errors.Is(err, ErrOutOfMemory) {
 		return err
 	}
