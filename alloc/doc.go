@@ -21,7 +21,8 @@
 //
 // A cache hit takes the heap's lock, and makes no driver call and no heap
 // allocation. A heap that passes its share of a peak locks all heaps to settle the
-// statistics. Pending frees are polled first under [Torch], and where they are many.
+// statistics, unless it is the only one at work. Streams that keep passing a share between
+// them book their peaks under one lock for a while instead. Pending frees are polled first under [Torch], and where they are many.
 // Captures, stacks, debug mode and PyTorch's tuning always take the slow path.
 // A miss takes these steps until one succeeds:
 //
@@ -49,7 +50,7 @@
 //	heap.mu        one heap's blocks; several only under Allocator.mu
 //
 // "Every lock" means Allocator.mu and each heap.mu. What is written under every
-// lock can be read under any one. Graph.mu, labelTable.mu and recorder.mu come last.
+// lock can be read under any one. Graph.mu, labelTable.mu, joint.mu and recorder.mu come last.
 // A stack is captured with none of them held.
 //
 // A timeline's locks are held round event calls, and with neither Allocator.mu nor heap.mu.
