@@ -22,7 +22,8 @@
 // A cache hit takes the heap's lock, and makes no driver call and no heap
 // allocation. A heap that passes its share of a peak locks all heaps to settle the
 // statistics, unless it is the only one at work. Streams that keep passing a share between
-// them book their peaks under one lock for a while instead. Pending frees are polled first under [Torch], and where they are many.
+// them book their peaks under one lock for a while instead.
+// Pending frees are polled first under [Torch], and where they are many.
 // Captures, stacks, debug mode and PyTorch's tuning always take the slow path.
 // A miss takes these steps until one succeeds:
 //

@@ -60,7 +60,7 @@ func TestAWaiterThatHasClaimedItIsNext(t *testing.T) {
 
 func TestAReleaseRingsForTheClaimant(t *testing.T) {
 	l := Latch{bell: make(chan struct{}, 1)}
-	l.Lock()
+	assert.True(t, l.TryLock())
 	l.Unlock()
 	assert.Empty(t, l.bell)
 	l.Lock()
