@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"regexp"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -86,6 +87,16 @@ func TestPairsAreWhereTheJobSays(t *testing.T) {
 		}
 		assert.Zero(t, o.Stats().AllocatedBytes.All.Current)
 	}
+}
+
+func TestTwoBlocksAreFreedInTheOrderOfAllocation(t *testing.T) {
+	o := open(t)
+	var order []device.Size
+	o.Subscribe(func(e trace.Event) { order = append(order, e.Size) }, trace.Alloc, trace.FreeRequested)
+	got, err := o.pairs(pairJob{goroutines: 1, streams: 1, size: smallSize, two: true}, 3)
+	require.NoError(t, err)
+	assert.Equal(t, 6, got.Ops)
+	assert.Equal(t, slices.Repeat([]device.Size{smallSize, 2 * smallSize}, 2*(1+3)), order)
 }
 
 func TestACrossStreamFreeWaitsForTheOtherStream(t *testing.T) {

@@ -16,7 +16,7 @@ type contender interface {
 	// latencies replays it once, and times each operation.
 	latencies() (reading, error)
 	statistics() (map[string]int64, error)
-	// pairs has each goroutine allocate and free n times.
+	// pairs has each goroutine allocate and free n times, and counts a pair for each block.
 	pairs(job pairJob, n int) (reading, error)
 	// firstBlock empties the cache, and times one allocation.
 	firstBlock(device.Size) (reading, error)
@@ -30,6 +30,7 @@ type pairJob struct {
 	streams    int // a lone goroutine goes round them all; of several, each keeps to one
 	size       device.Size
 	cross      bool // one more stream is recorded for each block
+	two        bool // two blocks at a time, on the first stream: see runTwos
 }
 
 // reading is what a contender has measured. Each call fills in its own part.

@@ -65,7 +65,8 @@ func fakePeer(name, fault string) {
 		case "statistics":
 			fmt.Println(`{"statistics":{"allocation.all.allocated":2,"allocation.all.peak":77}}`)
 		case "pairs":
-			fmt.Printf(`{"ops":%d,"ns":%d}`+"\n", args[0]*args[1], args[0]*args[1]*cost)
+			ops := args[0] * args[1] * (1 + args[5])
+			fmt.Printf(`{"ops":%d,"ns":%d}`+"\n", ops, ops*(cost+args[5])) // 1 ns more shows that two blocks were asked for
 		case "first":
 			fmt.Printf(`{"ops":1,"ns":%d}`+"\n", args[0])
 		case "reset":

@@ -114,16 +114,25 @@ func (o *ours) pairs(job pairJob, n int) (reading, error) {
 		if job.goroutines > 1 {
 			own = own[i%job.streams:][:1]
 		}
+		run := func(n int) error {
+			if job.two {
+				return runTwos(o.Allocator, job.size, own[0], n)
+			}
+			return runPairs(o.Allocator, job.size, own, user, n)
+		}
 		wg.Go(func() {
-			err := runPairs(o.Allocator, job.size, own, user, len(own))
+			err := run(len(own))
 			meet(&arrived, job.goroutines)
 			starts[i] = time.Now()
-			errs[i] = errors.Join(err, runPairs(o.Allocator, job.size, own, user, n))
+			errs[i] = errors.Join(err, run(n))
 			ends[i] = time.Now()
 		})
 	}
 	wg.Wait()
 	elapsed := slices.MaxFunc(ends, time.Time.Compare).Sub(slices.MinFunc(starts, time.Time.Compare))
+	if job.two {
+		n *= 2
+	}
 	return reading{Ops: n * job.goroutines, Elapsed: elapsed}, errors.Join(errs...)
 }
 
@@ -154,6 +163,28 @@ func runPairs(a *alloc.Allocator, size device.Size, streams []*alloc.Stream, use
 		}
 		if next++; next == len(streams) {
 			next = 0
+		}
+	}
+	return nil
+}
+
+// runTwos allocates a block and one of twice its size, and frees them in that order, n times.
+// No free comes straight after its own allocation, which is the case that segalloc has a short cut for.
+func runTwos(a *alloc.Allocator, size device.Size, s *alloc.Stream, n int) error {
+	for range n {
+		first, err := a.Alloc(size, s)
+		if err != nil {
+			return err
+		}
+		second, err := a.Alloc(2*size, s)
+		if err != nil {
+			return err
+		}
+		if err := a.Free(first); err != nil {
+			return err
+		}
+		if err := a.Free(second); err != nil {
+			return err
 		}
 	}
 	return nil

@@ -35,6 +35,7 @@ func (s *session) pairCases() {
 		pair(onAStreamEach(n))
 	}
 	pair(pairJob{goroutines: 1, streams: 1, size: largeSize})
+	race(s, "TwoBlocks", all, pairJob{goroutines: 1, streams: 1, size: smallSize, two: true}.run)
 	race(s, fmt.Sprint("RoundStreams/streams=", crowd), all, pairJob{goroutines: 1, streams: crowd, size: smallSize}.run)
 	race(s, fmt.Sprint("OneStream/goroutines=", crowd), all, pairJob{goroutines: crowd, streams: 1, size: smallSize}.run)
 	race(s, "CrossStream", all, pairJob{goroutines: 1, streams: 1, size: smallSize, cross: true}.run)

@@ -151,11 +151,8 @@ func (p *peer) statistics() (map[string]int64, error) {
 }
 
 func (p *peer) pairs(job pairJob, n int) (reading, error) {
-	cross := 0
-	if job.cross {
-		cross = 1
-	}
-	return p.measure(fmt.Sprintf("pairs %d %d %d %d %d", n, job.goroutines, job.streams, int64(job.size), cross))
+	bit := map[bool]int{true: 1}
+	return p.measure(fmt.Sprintf("pairs %d %d %d %d %d %d", n, job.goroutines, job.streams, int64(job.size), bit[job.cross], bit[job.two]))
 }
 
 func (p *peer) firstBlock(size device.Size) (reading, error) {

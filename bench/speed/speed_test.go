@@ -86,6 +86,7 @@ func TestAWholeRunAndItsReport(t *testing.T) {
 	for name, want := range map[string]string{
 		"Pair/size=4KiB/goroutines=16/allocator=pytorch":            "1000 ns/op",
 		"Pair/size=64MiB/goroutines=1/allocator=pytorch-expandable": "2000 ns/op",
+		"TwoBlocks/allocator=pytorch":                               "1001 ns/op",
 		"FirstBlock/size=4KiB/allocator=cuMemAlloc":                 "4096 ns/op",
 		"Replay/phase=first/trace=tiny_one/allocator=pytorch":       "1000 ns/op\t25 efficiency-%",
 		"Replay/phase=warm/trace=tiny_one/allocator=pytorch":        "1000 ns/op\t25 efficiency-%\t12 passes-to-settle\t0 passes-that-grew",
@@ -104,6 +105,7 @@ func TestAWholeRunAndItsReport(t *testing.T) {
 	require.Zero(t, status, log)
 	assert.FileExists(t, chart)
 	sections := strings.Split(tables, "\n### ")
+	assert.Regexp(t, `\n\| 4 and 8 KiB, freed in that order \| [\d.,]+ \| 1,001 \|`, tables)
 	assert.Len(t, sections, 1+12, "every table finds its benchmarks")
 	assert.Len(t, regexp.MustCompile(`(yes|no\*\*) \|\n`).FindAllString(sections[1], -1), 20, "and so does every target")
 }

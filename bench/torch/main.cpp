@@ -7,7 +7,8 @@
 //   passes N                             replays the workload N times
 //   latencies                            replays it once, and times each operation
 //   statistics                           PyTorch's
-//   pairs N THREADS STREAMS SIZE CROSS   see Pairs
+//   pairs N THREADS STREAMS SIZE CROSS TWO
+//                                        see Pairs
 //   first SIZE                           empties the cache, and times one allocation
 //   reset                                empties the cache, and clears the statistics
 #include <iostream>
@@ -50,7 +51,7 @@ void serve(Allocator allocator) {
       out << "\"statistics\":{" << allocator.statistics() << '}';
     } else if (request == "pairs") {
       const auto n = next<int64_t>();
-      time_pairs(allocator, Pairs{next<size_t>(), next<size_t>(), next<size_t>(), next<bool>()}, n, out);
+      time_pairs(allocator, Pairs{next<size_t>(), next<size_t>(), next<size_t>(), next<bool>(), next<bool>()}, n, out);
     } else if (request == "first") {
       time_first_block(allocator, next<size_t>(), out);
     } else if (request == "reset") {

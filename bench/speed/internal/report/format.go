@@ -71,6 +71,8 @@ func describe(benchmark string) string {
 	switch kind, _, _ := strings.Cut(benchmark, "/"); {
 	case kind == "Pair":
 		return size + ", " + words.Count(goroutines, "goroutine")
+	case kind == "TwoBlocks":
+		return "4 and 8 KiB, freed in that order"
 	case kind == "RoundStreams":
 		return "1 goroutine round " + key(benchmark, "streams") + " streams"
 	case kind == "OneStream":
