@@ -17,7 +17,7 @@ type account struct {
 	mapped   BySize[int64]
 	reserved BySize[device.Size]
 
-	peaks   [tallies]counts // read under every lock
+	peaks   [tallies]counts // see also joint.mu
 	gone    [tallies]counts // the shares of heaps that have gone during a lead
 	whole   ledger          // of all its heaps, during a term of joint booking
 	added   [kinds]counts   // by heaps that are gone
@@ -36,7 +36,7 @@ func (p *Pool) count(change func(*Counters)) {
 	}
 }
 
-// drop takes out a heap that is empty for good.
+// drop takes out a heap that is empty for good. It needs Allocator.mu.
 func (c *account) drop(h *heap) {
 	c.heaps = slices.DeleteFunc(c.heaps, func(other *heap) bool { return other == h })
 	for k := range kinds {
@@ -47,6 +47,7 @@ func (c *account) drop(h *heap) {
 	if h.alloc.lead.leader != nil {
 		for k, g := range eachGauge {
 			c.gone[k][g] += h.ledger.share[k][g]
+			c.raisePeak(k, g, c.gone[k][g]) // now, since a closed pool may be forgotten before the lead ends
 		}
 	}
 }

@@ -78,24 +78,19 @@ func (h *heap) withdraw(n *node) {
 // revoke takes a block from its owner. It stays active until complete.
 func (h *heap) revoke(n *node) {
 	h.withdraw(n)
-	h.pend(n.kind, 1, n.size)
+	if h.ledger.pend(n.kind, 1, n.size); h.joined {
+		h.pendJointly(n.kind, n.size)
+	}
 	h.emit(trace.FreeRequested, n)
 }
 
 // complete returns a revoked block to the cache.
 func (h *heap) complete(n *node) {
 	h.emit(trace.FreeCompleted, n)
-	h.pend(n.kind, -1, -n.size)
 	k, size, requested := n.kind, n.size, n.requested
 	f := h.merge(n, h.stream.timeline.now())
-	if h.ledger.free(k, size, requested, f); h.joined {
-		h.freeJointly(k, size, requested, f)
-	}
-}
-
-func (h *heap) pend(k kind, blocks int64, size device.Size) {
-	if h.ledger.pend(k, blocks, size); h.joined {
-		h.pendJointly(k, blocks, size)
+	if h.ledger.complete(k, size, requested, f); h.joined {
+		h.completeJointly(k, size, requested, f)
 	}
 }
 

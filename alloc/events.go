@@ -88,6 +88,11 @@ func (h *heap) post(n *node, first, last trace.Action) {
 	case wanted == 0:
 		return
 	default:
+		if wanted == bit(first) { // an event that nobody gets takes no number
+			last = first
+		} else if wanted == bit(last) {
+			first = last
+		}
 		h.outbox = append(h.outbox, entry{})
 		e = &h.outbox[len(h.outbox)-1]
 	}

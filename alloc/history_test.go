@@ -130,3 +130,16 @@ func TestAFullHistoryStopsGrowing(t *testing.T) {
 	work()
 	assert.Less(t, heapInUse()-before, int64(256*KiB), "the events alone would be 3 MiB")
 }
+
+func TestEventsThatNobodyWantsTakeNoNumber(t *testing.T) {
+	for _, action := range []trace.Action{trace.Alloc, trace.FreeRequested, trace.FreeCompleted} {
+		r := newRig(t)
+		var numbers []uint64
+		cancel := r.Subscribe(func(e trace.Event) { numbers = append(numbers, e.Seq) }, action)
+		for range 3 {
+			pair(t, r.Allocator, KiB, nil)
+		}
+		cancel()
+		assert.Equal(t, []uint64{1, 2, 3}, numbers, action)
+	}
+}

@@ -92,10 +92,17 @@ func (h *heap) freeJointly(k kind, size, requested device.Size, f fragments) {
 	h.endBooking()
 }
 
-func (h *heap) pendJointly(k kind, blocks int64, size device.Size) {
+func (h *heap) pendJointly(k kind, size device.Size) {
 	h.alloc.joint.mu.Lock()
-	h.alloc.whole.pend(k, blocks, size)
-	h.pool.whole.pend(k, blocks, size)
+	h.alloc.whole.pend(k, 1, size)
+	h.pool.whole.pend(k, 1, size)
+	h.endBooking()
+}
+
+func (h *heap) completeJointly(k kind, size, requested device.Size, f fragments) {
+	h.alloc.joint.mu.Lock()
+	h.alloc.whole.complete(k, size, requested, f)
+	h.pool.whole.complete(k, size, requested, f)
 	h.endBooking()
 }
 

@@ -108,7 +108,13 @@ func (l *ledger) free(k kind, size, requested device.Size, f fragments) {
 	}
 }
 
-// pend books blocks that are active and no longer allocated. Before free, it is called with the opposite signs.
+// complete is free for a block that is pending.
+func (l *ledger) complete(k kind, size, requested device.Size, f fragments) {
+	l.pend(k, -1, -size)
+	l.free(k, size, requested, f)
+}
+
+// pend books blocks that are active and no longer allocated.
 func (l *ledger) pend(k kind, blocks int64, size device.Size) {
 	for _, k := range [...]kind{k, bothKinds} {
 		l.widen(k, allocations, blocks)

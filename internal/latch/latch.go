@@ -28,11 +28,7 @@ type Latch struct {
 	claimed atomic.Bool   // the first waiter is to be next
 	queue   sync.Mutex    // held by the first waiter; the others sleep in it
 	bell    chan struct{} // made before claimed is first set
-}
-
-// TryLock takes the lock if it is free and nobody has claimed it.
-func (l *Latch) TryLock() bool {
-	return !l.claimed.Load() && atomic.CompareAndSwapUint32(&l.held, 0, 1)
+	alarm   *time.Timer   // made with bell, and kept so that a wait makes no garbage
 }
 
 // Lock waits for the lock.
@@ -69,19 +65,21 @@ func (l *Latch) wait() {
 		}
 	}
 	if l.bell == nil {
-		l.bell = make(chan struct{}, 1)
+		l.bell, l.alarm = make(chan struct{}, 1), time.NewTimer(backstop)
 	}
 	l.claimed.Store(true)
 	defer l.claimed.Store(false)
+	defer l.alarm.Stop()
 	for {
 		for range claimedLook {
 			if l.takeAfter(leastPause) {
 				return
 			}
 		}
+		l.alarm.Reset(backstop)
 		select {
 		case <-l.bell:
-		case <-time.After(backstop):
+		case <-l.alarm.C:
 		}
 	}
 }

@@ -17,9 +17,7 @@ func TestItExcludes(t *testing.T) {
 	for range goroutines {
 		all.Go(func() {
 			for turn := range turns {
-				if turn%3 != 0 || !l.TryLock() {
-					l.Lock()
-				}
+				l.Lock()
 				for i := range counts {
 					counts[i]++
 				}
@@ -41,7 +39,6 @@ func TestAWaiterThatHasClaimedItIsNext(t *testing.T) {
 	var served atomic.Bool
 	var waiter sync.WaitGroup
 	l.Lock()
-	assert.False(t, l.TryLock())
 	waiter.Go(func() {
 		l.Lock()
 		served.Store(true)
@@ -55,18 +52,41 @@ func TestAWaiterThatHasClaimedItIsNext(t *testing.T) {
 	assert.True(t, served.Load())
 	l.Unlock()
 	waiter.Wait()
-	assert.True(t, l.TryLock())
+	assert.False(t, l.claimed.Load())
 }
 
 func TestAReleaseRingsForTheClaimant(t *testing.T) {
 	l := Latch{bell: make(chan struct{}, 1)}
-	assert.True(t, l.TryLock())
+	l.Lock()
 	l.Unlock()
 	assert.Empty(t, l.bell)
 	l.Lock()
 	l.claimed.Store(true)
 	l.Unlock()
 	assert.Len(t, l.bell, 1)
+}
+
+func TestSleepingMakesNoGarbage(t *testing.T) {
+	var l Latch
+	held, done := make(chan struct{}), make(chan struct{})
+	defer close(held)
+	go func() {
+		for range held {
+			l.Lock()
+			l.Unlock() //nolint:staticcheck // the wait is what is tested
+			done <- struct{}{}
+		}
+	}()
+	// AllocsPerRun leaves one processor, so the waiter sleeps before the holder runs again.
+	assert.Zero(t, testing.AllocsPerRun(20, func() {
+		l.Lock()
+		held <- struct{}{}
+		for !l.claimed.Load() {
+			runtime.Gosched()
+		}
+		l.Unlock()
+		<-done
+	}))
 }
 
 func BenchmarkLatch(b *testing.B) {
