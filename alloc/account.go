@@ -44,6 +44,9 @@ func (c *account) drop(h *heap) {
 			c.added[k][g] += h.ledger.added(k, g)
 		}
 	}
+	h.mu.Lock()
+	h.joined = false // the end of the term will not reach it, and a caller may yet unlock it
+	h.mu.Unlock()
 	if h.alloc.lead.leader != nil {
 		for k, g := range eachGauge {
 			c.gone[k][g] += h.ledger.share[k][g]

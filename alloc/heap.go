@@ -107,8 +107,8 @@ func (h *heap) nodes(yield func(*node) bool) {
 	}
 }
 
-// unlock releases mu, then does what had to wait for that. It must not be used
-// under Allocator.mu.
+// unlock releases mu, then does what had to wait for that. It must follow any change
+// to the ledger, and must not be used under Allocator.mu.
 func (h *heap) unlock() {
 	if h.behind() {
 		h.unlockAndCatchUp()
@@ -120,8 +120,12 @@ func (h *heap) unlock() {
 func (h *heap) behind() bool { return h.ledger.overdrawn || len(h.outbox) > 0 }
 
 func (h *heap) unlockAndCatchUp() {
-	if h.leads && h.ledger.overdrawn {
+	switch {
+	case !h.ledger.overdrawn:
+	case h.leads:
 		h.ledger.cover(&h.ledger.share)
+	case h.joined:
+		h.coverJointly()
 	}
 	if len(h.outbox) == 0 {
 		h.unlockAndSettle()

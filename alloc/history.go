@@ -138,7 +138,10 @@ func (a *Allocator) history() (_ snapshot.Trace, on bool) {
 		return snapshot.Trace{}, false
 	}
 	y.forget(newest)
-	events := make([]trace.Event, newest+1-y.oldest)
+	var events []trace.Event // by number, with zeros for the gaps
+	if newest >= y.oldest {
+		events = make([]trace.Event, newest+1-y.oldest)
+	}
 	read := func(p *page) {
 		for i := range p.entries {
 			e := &p.entries[i]

@@ -143,3 +143,14 @@ func TestEventsThatNobodyWantsTakeNoNumber(t *testing.T) {
 		assert.Equal(t, []uint64{1, 2, 3}, numbers, action)
 	}
 }
+
+func TestANewHistoryHasNothingOfTheLast(t *testing.T) {
+	r := newRig(t, alloc.WithHistory(1000))
+	s := r.stream()
+	pair(t, r.Allocator, KiB, s)
+	r.RecordHistory(1000)
+	assert.Zero(t, r.Snapshot().Traces[0].Events)
+	r.RecordHistory(0)
+	require.NoError(t, s.Close())
+	assert.Empty(t, r.Snapshot().Traces)
+}

@@ -107,15 +107,24 @@ func (h *heap) completeJointly(k kind, size, requested device.Size, f fragments)
 }
 
 // endBooking releases joint.mu. A heap's own rooms mean nothing during a term, so
-// it counts as overdrawn only to have the term ended.
+// it counts as overdrawn only to have a peak raised or the term ended.
 func (h *heap) endBooking() {
+	a := h.alloc
+	a.joint.left--
+	h.ledger.overdrawn = a.whole.overdrawn || h.pool.whole.overdrawn || a.joint.left <= 0
+	a.joint.mu.Unlock()
+}
+
+// coverJointly raises the peaks that have been passed. As in the other two ways, that happens
+// when the heap is unlocked, so a value between two bookings of one call does not count.
+func (h *heap) coverJointly() {
+	j := &h.alloc.joint
+	j.mu.Lock()
 	for _, c := range h.pool.accounts() {
 		if c.whole.overdrawn {
 			c.whole.cover(&c.peaks)
 		}
 	}
-	j := &h.alloc.joint
-	j.left--
 	h.ledger.overdrawn = j.left <= 0
 	j.mu.Unlock()
 }

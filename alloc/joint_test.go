@@ -115,3 +115,29 @@ func TestAFreeThatCompletesIsNotAllocatedAgainMeanwhile(t *testing.T) {
 	}
 	assert.EqualValues(t, 1, r.Stats().Allocation.All.Peak)
 }
+
+// Frees that complete together split the segment more and more, and then leave it whole.
+func TestPeaksAreTakenAtTheEndOfACall(t *testing.T) {
+	run := func(joint bool) int64 {
+		r := newRig(t, torch)
+		p, pin := r.namedPool("a"), alloc.NewPin("a test", nil)
+		blocks := make([]alloc.Block, 8)
+		for i := range blocks {
+			var err error
+			blocks[i], err = p.Alloc(KiB, nil)
+			require.NoError(t, err)
+			require.NoError(t, r.Pin(blocks[i], pin))
+		}
+		for _, i := range []int{0, 2, 4, 6, 1, 3, 5, 7} {
+			r.free(blocks[i])
+		}
+		if joint {
+			r.takeTurns([]*alloc.Stream{r.stream(), r.stream()})
+		}
+		pin.Release()
+		alloc.ReapNow(r.Allocator)
+		return p.Stats().InactiveSplit.All.Peak
+	}
+	assert.EqualValues(t, 1, run(false))
+	assert.EqualValues(t, 1, run(true))
+}
