@@ -69,7 +69,7 @@ func (r *Results) Chart() ([]byte, error) {
 	c := &chart{Results: r, low: math.Inf(1), high: math.Inf(-1)}
 	for _, b := range all {
 		for _, m := range markers {
-			if ns := r.median(b, m.allocator, nsPerOp); ns > 0 {
+			if ns := r.timeOf(b, m.allocator); ns > 0 {
 				c.low, c.high = min(c.low, math.Floor(math.Log10(ns))), max(c.high, math.Floor(math.Log10(ns))+1)
 			}
 		}
@@ -109,7 +109,7 @@ func (c *chart) heading(allocators []string) {
 // group draws a title, an axis and rows from y on, and returns where the next group begins.
 func (c *chart) group(title string, benchmarks []string, y float64) float64 {
 	c.text(margin, y, "strong", title)
-	if _, n := c.meanSpeedUp(benchmarks); n > 0 {
+	if len(c.speedUps(benchmarks)) > 0 {
 		c.text(chartWidth-margin, y, "faint end", "speed-up")
 	}
 	for power := c.low; power <= c.high; power++ {
@@ -122,7 +122,7 @@ func (c *chart) group(title string, benchmarks []string, y float64) float64 {
 		c.text(margin, y, "", describe(b))
 		c.line(plotLeft, y-4, plotRight, y-4)
 		for i, m := range slices.Backward(markers) {
-			if ns := c.median(b, m.allocator, nsPerOp); ns > 0 {
+			if ns := c.timeOf(b, m.allocator); ns > 0 {
 				c.mark(i, c.x(ns), y-4)
 			}
 		}

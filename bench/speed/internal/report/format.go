@@ -1,6 +1,7 @@
 package report
 
 import (
+	"fmt"
 	"math"
 	"strconv"
 	"strings"
@@ -33,8 +34,8 @@ func signed(x float64) string {
 
 // ratio is number with more places for a speed-up below 1.
 func ratio(x float64) string {
-	if x < 1 {
-		return strconv.FormatFloat(x, 'g', 2, 64)
+	if x < 0.995 {
+		return fmt.Sprintf("%#.2g", x)
 	}
 	return number(x)
 }

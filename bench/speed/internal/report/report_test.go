@@ -46,7 +46,7 @@ func parsed(t *testing.T, text string) *Results {
 
 func TestTables(t *testing.T) {
 	text := parsed(t, run).Markdown()
-	assert.Contains(t, text, "A <GPU>, 16 CPUs. Every figure is a median.\n")
+	assert.Contains(t, text, "A <GPU>, 16 CPUs. Figures are medians, unless a table says otherwise.\n")
 	assert.Contains(t, text, `
 | warm replay, mean of 2 traces | 7.0× | 6× or more; aim 10× | yes |
 | cached pair | 7.9× | 8× or more; aim 20× | **no** |
@@ -67,10 +67,17 @@ func TestTables(t *testing.T) {
 | b | 100 | 1,000 | 10.0 |
 | c | 10.0 |  |  |
 | mean |  |  | 7.0 |
+| geometric mean |  |  | 6.3 |
 `)
 	assert.NotContains(t, text, "Latency")
 	assert.Equal(t, text, parsed(t, "\ufeff"+strings.ReplaceAll(run, "\n", "\r\n")).Markdown())
 	assert.Equal(t, text, parsed(t, run+run).Markdown(), "two runs on one machine")
+}
+
+func TestSettlingCountsItsCostlyPasses(t *testing.T) {
+	const name = "BenchmarkReplay/phase=settling/trace=a/allocator="
+	text := name + "segalloc 1 1000 ns/op\n" + strings.Repeat(name+"segalloc 1 100 ns/op\n", 2) + name + "pytorch 1 200 ns/op"
+	assert.Contains(t, parsed(t, text).Markdown(), "| a | 400 | 200 | 0.50 |")
 }
 
 func TestWithoutPeersThereIsNoSpeedUp(t *testing.T) {
@@ -120,5 +127,7 @@ func TestNumbers(t *testing.T) {
 	for x, want := range map[float64]string{0: "0.0", 99.94: "99.9", 99.96: "100", -123456: "-123,456", 1234567: "1,234,567", math.NaN(): ""} {
 		assert.Equal(t, want, number(x))
 	}
-	assert.Equal(t, "0.025", ratio(0.025))
+	for x, want := range map[float64]string{0.025: "0.025", 0.5: "0.50", 0.999: "1.0", math.NaN(): ""} {
+		assert.Equal(t, want, ratio(x))
+	}
 }

@@ -107,22 +107,47 @@ func (r *Results) median(benchmark, allocator, unit string) float64 {
 	return (values[len(values)/2] + values[(len(values)-1)/2]) / 2
 }
 
-// time is segalloc's median time.
-func (r *Results) time(benchmark string) float64 { return r.median(benchmark, ours, nsPerOp) }
+// timeOf is an allocator's median time. While it settles, the samples are
+// passes that differ in kind, and a median would drop the costly ones: there it is the mean.
+func (r *Results) timeOf(benchmark, allocator string) float64 {
+	if !strings.HasPrefix(benchmark, settling) {
+		return r.median(benchmark, allocator, nsPerOp)
+	}
+	return mean(r.samples[series{benchmark + allocatorKey + allocator, nsPerOp}])
+}
+
+// mean returns NaN if there are no values.
+func mean(values []float64) (sum float64) {
+	for _, v := range values {
+		sum += v
+	}
+	return sum / float64(len(values))
+}
+
+func geometricMean(values []float64) float64 {
+	var logs []float64
+	for _, v := range values {
+		logs = append(logs, math.Log(v))
+	}
+	return math.Exp(mean(logs))
+}
+
+// time is segalloc's.
+func (r *Results) time(benchmark string) float64 { return r.timeOf(benchmark, ours) }
 
 // speedUp is how many times as fast as PyTorch segalloc is.
 func (r *Results) speedUp(benchmark string) float64 {
-	return r.median(benchmark, pytorch, nsPerOp) / r.time(benchmark)
+	return r.timeOf(benchmark, pytorch) / r.time(benchmark)
 }
 
-// meanSpeedUp returns the mean over the benchmarks that have a speed-up, and their number.
-func (r *Results) meanSpeedUp(benchmarks []string) (mean float64, n int) {
+// speedUps returns those of the benchmarks that have one.
+func (r *Results) speedUps(benchmarks []string) (all []float64) {
 	for _, b := range benchmarks {
 		if x := r.speedUp(b); !math.IsNaN(x) {
-			mean, n = mean+x, n+1
+			all = append(all, x)
 		}
 	}
-	return mean / float64(n), n
+	return all
 }
 
 // benchmarks returns the names, less their allocator, that begin with each prefix.

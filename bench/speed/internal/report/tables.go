@@ -18,11 +18,11 @@ var pairs = []string{"Pair/", "TwoBlocks", "RoundStreams/", "OneStream/", "Cross
 
 // Markdown returns a table for each kind of case that has results, and one of the targets.
 func (r *Results) Markdown() string {
-	return strings.TrimPrefix(r.setting(configKeys)+". Every figure is a median.\n", ". ") +
+	return strings.TrimPrefix(r.setting(configKeys)+". Figures are medians, unless a table says otherwise.\n", ". ") +
 		r.targetsTable() +
 		r.sideBySide("Warm replay", "Nanoseconds an allocation or free, after the last pass that mapped a segment.", warm) +
-		r.sideBySide("Settling", "The same in passes 2 to 10, driver calls included.", settling) +
-		r.sideBySide("First pass", "The same from an empty cache.", first) +
+		r.sideBySide("Settling", "The same as a mean over passes 2 to 10, driver calls included.", settling) +
+		r.sideBySide("First pass", "The same in one pass from an empty cache.", first) +
 		r.memoryTable() + r.latencyTable() +
 		r.sideBySide("Cached pairs", "Nanoseconds of wall time for an allocation and its free, over all goroutines.", pairs...) +
 		r.sideBySide("First block", "Nanoseconds for one allocation from an empty cache.", "FirstBlock/") +
@@ -36,12 +36,15 @@ func (r *Results) sideBySide(title, note string, prefixes ...string) string {
 	for _, b := range benchmarks {
 		row := []string{describe(b)}
 		for _, a := range allocators {
-			row = append(row, number(r.median(b, a, nsPerOp)))
+			row = append(row, number(r.timeOf(b, a)))
 		}
 		rows = append(rows, append(row, ratio(r.speedUp(b))))
 	}
-	if mean, n := r.meanSpeedUp(benchmarks); n > 1 && key(benchmarks[0], "trace") != "" {
-		rows = append(rows, slices.Concat([]string{"mean"}, make([]string, len(allocators)), []string{ratio(mean)}))
+	if all := r.speedUps(benchmarks); len(all) > 1 && key(benchmarks[0], "trace") != "" {
+		blank := make([]string, len(allocators))
+		rows = append(rows,
+			slices.Concat([]string{"mean"}, blank, []string{ratio(mean(all))}),
+			slices.Concat([]string{"geometric mean"}, blank, []string{ratio(geometricMean(all))}))
 	}
 	return table(title, note, slices.Concat([]string{""}, allocators, []string{"speed-up on pytorch"}), rows)
 }
@@ -113,7 +116,7 @@ func (r *Results) recordingTable() string {
 			describe(b), number(r.recorded(b, "nothing")), signed(r.addedBy(b, "history")), signed(r.addedBy(b, "subscriber")), signed(r.addedBy(b, "stacks")),
 		})
 	}
-	return table("Recording", "Nanoseconds an allocation or free, which is half a pair, and what recording adds.",
+	return table("Recording", "Nanoseconds an allocation or free, which is half a pair, and what recording adds. It is wall time over all goroutines: each of 16 waits 16 times as long.",
 		[]string{"", "not recorded", "history", "a subscriber", "history with stacks"}, rows)
 }
 

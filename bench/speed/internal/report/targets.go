@@ -40,8 +40,8 @@ func (v *verdicts) atMost(what string, measured, most float64, unit string) {
 
 func (r *Results) targetsTable() string {
 	var v verdicts
-	mean, n := r.meanSpeedUp(r.benchmarks(warm))
-	v.speedUp("warm replay, mean of "+words.Count(n, "trace"), mean, 6, 10)
+	replays := r.speedUps(r.benchmarks(warm))
+	v.speedUp("warm replay, mean of "+words.Count(len(replays), "trace"), mean(replays), 6, 10)
 	v.speedUp("cached pair", r.speedUp("Pair/size=4KiB/goroutines=1"), 8, 20)
 	v.speedUp("16 goroutines on a stream each", r.speedUp("Pair/size=4KiB/goroutines=16"), 200, 1000)
 	for _, b := range r.benchmarks("RoundStreams/", "OneStream/") {
