@@ -12,7 +12,7 @@ import (
 // flagInHelp matches the short name, the long one and the kind of value.
 var flagInHelp = regexp.MustCompile(`(?m)^  (?:(-\w), |    )(--[\w-]+)( \S+)?  `)
 
-// commands lists the commands that a shell is offered, and the flags in their help.
+// commands lists the commands that a shell is offered, the flags in their help, and the fields of their JSON.
 func commands(ctx context.Context) (lines []string, err error) {
 	offers, err := output(ctx, "__completeNoDesc", "")
 	if err != nil {
@@ -38,6 +38,13 @@ func commands(ctx context.Context) (lines []string, err error) {
 				line += " VALUE"
 			}
 			lines = append(lines, line)
+			if long == "--json" {
+				report, ok := cli.Reports[name]
+				if !ok {
+					return nil, fmt.Errorf("segalloc %s has --json, and is not in cli.Reports", name)
+				}
+				lines = append(lines, jsonFields(line+" prints ", report)...)
+			}
 			if short != "" {
 				lines = append(lines, "segalloc "+name+" "+short+" is "+long)
 			}

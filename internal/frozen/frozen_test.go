@@ -6,9 +6,11 @@ import (
 	"go/token"
 	"go/types"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -35,6 +37,20 @@ func TestTheAPIIsAsListed(t *testing.T) {
 	for _, line := range now {
 		assert.NotContains(t, line, "/internal/", "users cannot name this type")
 	}
+}
+
+func TestJSONFields(t *testing.T) {
+	type inner struct {
+		When  time.Time      `json:"when"`
+		Sizes map[string]int `json:"sizes,omitempty"`
+	}
+	type outer struct {
+		*inner
+		List []struct{ OK bool } `json:"list"`
+		Left int                 `json:"-"`
+		_    int
+	}
+	assert.Equal(t, []string{".when string", ".sizes.* number", ".list[].OK bool"}, jsonFields("", reflect.TypeFor[*outer]()))
 }
 
 func linesOf(t *testing.T, source string) []string {

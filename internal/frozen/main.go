@@ -1,5 +1,6 @@
 // Command frozen lists what users may rely on: the module's exported declarations,
-// and the command's flags, one a line. Its test holds the code to the list in api.txt.
+// and the command's flags and JSON fields, one a line.
+// Its test holds the code to the list in api.txt.
 //
 //	go run ./internal/frozen > internal/frozen/api.txt
 package main
