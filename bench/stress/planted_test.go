@@ -4,6 +4,9 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"errors"
+	"os"
+	"regexp"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -215,4 +218,24 @@ func (mute) Launch(context.Context, comm.Launch) error { return nil }
 func TestPlantedWrongCollective(t *testing.T) {
 	r := run(t, stress.Config{Devices: []device.Device{openHost(t)}, Duration: untilFound, NewGroup: between(func(e comm.Engine, _ *hooks.Hooks) comm.Engine { return mute{e} })})
 	requireFinding(t, r, stress.Corruption, "the leader: byte 0")
+}
+
+// severed fails every collective.
+type severed struct{ comm.Engine }
+
+func (severed) Launch(context.Context, comm.Launch) error { return errors.New("the link is down") }
+
+func TestDumpsAreKeptOnlyIfAFindingNamesOne(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("TMPDIR", dir)
+	one := []device.Device{openSim(t)}
+	require.Error(t, run(t, stress.Config{Devices: one, NewTarget: func(int) (hooks.Target, error) { return nil, nil }}).Err())
+	left, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	assert.Empty(t, left)
+
+	r := run(t, stress.Config{Devices: one, Duration: untilFound, NewGroup: between(func(e comm.Engine, _ *hooks.Hooks) comm.Engine { return severed{e} })})
+	requireFinding(t, r, stress.Violation, "the link is down")
+	path := regexp.MustCompile(regexp.QuoteMeta(dir) + `\S+\.json`).FindString(r.String())
+	assert.FileExists(t, path, "%v", r)
 }

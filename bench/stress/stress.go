@@ -22,7 +22,9 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
@@ -78,7 +80,7 @@ type Config struct {
 
 func (c *Config) check() error {
 	switch {
-	case len(c.Devices) == 0 || slices.Contains(c.Devices, nil):
+	case len(c.Devices) == 0 || slices.ContainsFunc(c.Devices, isNil):
 		return fmt.Errorf("%w: no devices, or a nil one", alloc.ErrInvalid)
 	case c.Duration < 0 || c.Timeout < 0:
 		return fmt.Errorf("%w: a duration of %v, and a timeout of %v", alloc.ErrInvalid, c.Duration, c.Timeout)
@@ -96,6 +98,11 @@ func (c *Config) check() error {
 	return nil
 }
 
+func isNil(dev device.Device) bool {
+	v := reflect.ValueOf(dev)
+	return dev == nil || v.Kind() == reflect.Pointer && v.IsNil()
+}
+
 // run is one call of Run.
 type run struct {
 	Config
@@ -111,6 +118,8 @@ type run struct {
 
 // Run runs the harness until its time is up, it has found a fault, or ctx ends. It then
 // winds down and counts the leaks. After a hang it returns at once, and leaves goroutines behind.
+//
+// If a finding names a communicator's dump, the temporary directory that holds it is kept.
 //
 // The error is for a run that could not start. What a run finds is in the report: see [Report.Err].
 func Run(ctx context.Context, c Config) (*Report, error) {
@@ -131,12 +140,14 @@ func Run(ctx context.Context, c Config) (*Report, error) {
 	if r.dumps, err = os.MkdirTemp("", "segalloc-stress"); err != nil {
 		return nil, fmt.Errorf("stress: %w", err)
 	}
-	defer os.RemoveAll(r.dumps) //nolint:errcheck // the report matters more
 
 	r.began = time.Now()
 	r.supervise(r.start("the run", 0, r.rounds))
 	report := r.report()
 	report.Interrupted = ctx.Err() != nil
+	if !slices.ContainsFunc(report.Findings, func(f Finding) bool { return strings.Contains(f.Message, r.dumps) }) {
+		_ = os.RemoveAll(r.dumps) // the report matters more
+	}
 	return report, nil
 }
 

@@ -3,6 +3,9 @@ package stress_test
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -61,10 +64,18 @@ func sound(t *testing.T, c stress.Config) map[string]int64 {
 	return done
 }
 
+const frozenActivities = `
+allocate free verify reuse_in_flight cross_stream_free cross_goroutine_free pin spoil upload upload_pinned borrow scope
+stale_free racing_frees close_stream close_pool capture out_of_memory empty_cache pause_keeping pause_discarding snapshot
+audit target_attach target_use target_close target_order target_stuck target_stuck_at_limit group_attach collective
+group_close group_close_in_flight group_abort group_abort_in_flight group_abort_hung fault_driver_failure fault_driver_stall
+fault_register_failure fault_deregister_failure fault_target_stall`
+
 func TestHostWithFaults(t *testing.T) {
 	t.Parallel()
 	devices := []device.Device{openHost(t), openHost(t)}
-	assert.Len(t, sound(t, stress.Config{Devices: devices, Faults: true}), 41)
+	done := sound(t, stress.Config{Devices: devices, Faults: true})
+	assert.ElementsMatch(t, strings.Fields(frozenActivities), slices.Collect(maps.Keys(done)))
 	for _, dev := range devices {
 		left, err := dev.Available()
 		require.NoError(t, err)
@@ -131,6 +142,15 @@ func TestAUsersDeviceAndTarget(t *testing.T) {
 	assert.Zero(t, open.Load())
 }
 
+type busyCard struct{ card }
+
+func (busyCard) Close() error { return alloc.ErrBusy }
+
+func TestATargetThatCannotCloseIsAViolation(t *testing.T) {
+	report := run(t, stress.Config{Devices: twoSims(t), Duration: brief, NewTarget: func(int) (hooks.Target, error) { return busyCard{card{}}, nil }})
+	requireFinding(t, report, stress.Violation, `closing "target`)
+}
+
 func TestTheContextEndsARun(t *testing.T) {
 	t.Parallel()
 	ctx, cancel := context.WithCancel(t.Context())
@@ -164,7 +184,8 @@ func TestAnActivityThatNeverSucceedsIsAViolation(t *testing.T) {
 func TestBadInput(t *testing.T) {
 	one := []device.Device{openSim(t)}
 	for _, c := range []stress.Config{
-		{}, {Devices: []device.Device{nil}}, {Devices: one, Duration: -1}, {Devices: one, Timeout: -1},
+		{}, {Devices: []device.Device{nil}}, {Devices: []device.Device{(*host.Device)(nil)}},
+		{Devices: one, Duration: -1}, {Devices: one, Timeout: -1},
 		{Devices: one, Goroutines: -1}, {Devices: one, Goroutines: 1 << 30},
 	} {
 		_, err := stress.Run(t.Context(), c)

@@ -75,7 +75,9 @@ func (r *registrar) attach(h *hooks.Hooks, beforeRegister func()) (t *target, er
 	}
 	name := k.newName("target")
 	t.witness = k.dev.NewRegistrar(name, heralded{t.own, beforeRegister})
-	t.Attachment, err = h.Attach(name, t.witness)
+	if t.Attachment, err = h.Attach(name, t.witness); err != nil {
+		r.closeOwn(t, name)
+	}
 	return t, err
 }
 
@@ -86,8 +88,15 @@ func (r *registrar) close(t *target) {
 	t.witness.End()
 	r.count(closeTarget, err)
 	r.tolerate(err)
+	r.closeOwn(t, t.Name())
+}
+
+// closeOwn excuses no error, since the run injects none here.
+func (r *registrar) closeOwn(t *target, name string) {
 	if closer, ok := t.own.(io.Closer); ok {
-		r.tolerate(closer.Close())
+		if err := closer.Close(); err != nil {
+			r.violation("%s: closing %q: %v", r.rank.name, name, err)
+		}
 	}
 }
 
