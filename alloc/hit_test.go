@@ -1,7 +1,12 @@
 package alloc_test
 
 import (
+	"errors"
 	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -107,5 +112,61 @@ func BenchmarkPairRoundStreams(b *testing.B) {
 				pair(b, r.Allocator, 4*KiB, streams[i%count])
 			}
 		})
+	}
+}
+
+func TestHitsBesideAllThatLocksEveryHeap(t *testing.T) {
+	const workers, rounds, deepest = 3, 400, 6
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		r := newRigOf(t, device.GiB, policy, alloc.WithHistory(300))
+		var all sync.WaitGroup
+		var finished atomic.Int32
+		for worker := range uint64(workers) {
+			streams := []*alloc.Stream{nil, r.stream(), r.stream()}
+			all.Go(func() {
+				defer finished.Add(1)
+				random := rand.New(rand.NewPCG(worker, 3))
+				for i := range rounds {
+					r.climb(r.DefaultPool(), streams[random.IntN(len(streams))], deepest)
+					if i%40 == 0 {
+						p, s := r.namedPool(fmt.Sprint(worker, "/", i)), r.stream()
+						r.climb(p, s, deepest)
+						assert.NoError(t, errors.Join(s.Close(), p.Close()))
+						assert.EqualValues(t, deepest, p.Stats().Allocation.All.Peak)
+					}
+				}
+			})
+		}
+		chores := []func(){
+			r.ResetAccumulatedStats,
+			func() { r.RecordHistory(0) },
+			func() { r.RecordHistory(300) },
+			func() { defer r.Subscribe(func(trace.Event) {})(); runtime.Gosched() },
+			func() { assert.NoError(t, r.Configure("max_split_size_mb:64")) },
+			func() { assert.NoError(t, r.Configure("")) },
+			func() { assert.ErrorIs(t, errOf(r.Alloc(2*device.GiB, nil)), alloc.ErrOutOfMemory) },
+			func() { assert.NoError(t, audit(r.Allocator)) },
+			func() { assert.LessOrEqual(t, r.Stats().Allocation.All.Peak, int64(workers*deepest)) },
+			func() { assertBlocksTakeTurns(t, r.Snapshot().Traces[0].Events) },
+		}
+		for i := 0; finished.Load() < workers; i++ {
+			chores[i%len(chores)]()
+			runtime.Gosched()
+		}
+		all.Wait()
+	})
+}
+
+// assertBlocksTakeTurns checks that each address is allocated, freed and completed, in that order.
+func assertBlocksTakeTurns(t *testing.T, events []trace.Event) {
+	next := map[device.Ptr]trace.Action{}
+	for _, e := range events {
+		if e.Action > trace.FreeCompleted {
+			continue
+		}
+		if want, known := next[e.Addr]; known {
+			assert.Equal(t, want, e.Action)
+		}
+		next[e.Addr] = e.Action%trace.FreeCompleted + 1
 	}
 }

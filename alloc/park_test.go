@@ -86,3 +86,41 @@ func TestAParkedBlockLosesItsLabel(t *testing.T) {
 	pair(t, r.Allocator, KiB, nil)
 	assert.Equal(t, alloc.LabelStats{PeakBytes: KiB}, r.Labels()["step"])
 }
+
+func TestAParkedBlockWaitsForTheWorkBeforeItsFreeAlone(t *testing.T) {
+	for _, finished := range []bool{false, true} {
+		r := newRig(t, shortWaits)
+		catchUp := func() {
+			done, err := r.DefaultStream().Mark().Done()
+			require.NoError(t, err)
+			require.True(t, done)
+		}
+		pair(t, r.Allocator, KiB, nil)
+		catchUp()
+		if pair(t, r.Allocator, KiB, nil); finished {
+			catchUp()
+		}
+		r.hold(r.DefaultStream())
+		require.Equal(t, 1, alloc.Parked(r.Allocator))
+		if err := r.EmptyCache(); finished {
+			assert.NoError(t, err)
+			assert.Zero(t, r.reserved())
+		} else {
+			assert.ErrorIs(t, err, alloc.ErrBusy)
+			assert.Equal(t, 2*MiB, r.reserved())
+		}
+	}
+}
+
+func TestASlowFreeMergesTheParkedBlockFirst(t *testing.T) {
+	r, pin := newRig(t), alloc.NewPin("a test", nil)
+	first := r.alloc(KiB)
+	require.NoError(t, r.Pin(first, pin))
+	pin.Release()
+	for range 2 { // the first raises a peak, which locks the heap
+		pair(t, r.Allocator, KiB, nil)
+	}
+	require.Equal(t, 1, alloc.Parked(r.Allocator))
+	require.NoError(t, r.Free(first))
+	assert.Equal(t, first.Ptr(), r.alloc(KiB).Ptr())
+}
