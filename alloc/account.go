@@ -17,7 +17,7 @@ type account struct {
 	mapped   BySize[int64]
 	reserved BySize[device.Size]
 
-	peaks   [tallies]counts // see also joint.mu
+	peaks   [tallies]counts // read under every lock
 	gone    [tallies]counts // the shares of heaps that have gone during a lead
 	whole   ledger          // of all its heaps, during a term of joint booking
 	added   [kinds]counts   // by heaps that are gone

@@ -16,9 +16,9 @@ const allActions = ^actionSet(0)
 
 func bit(a trace.Action) actionSet { return 1 << a }
 
-// recorder handles an event in two steps. record runs under the lock that guards
+// recorder handles an event in two steps. It is recorded under the lock that guards
 // the change, so sequence numbers and the history agree with the allocator's
-// state; publish runs after it is released, so subscribers can take their time.
+// state. It is published after that is released, so subscribers can take their time.
 //
 // Segment events are the exception. Subscribers are told while a segment is mapped and
 // unused, whereas the history must add up to the reserved bytes: it has a segment from

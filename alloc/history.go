@@ -57,7 +57,7 @@ type history struct {
 	capacity int
 	oldest   uint64   // the lowest number that is still to be kept
 	dropped  uint64   // events before it
-	gaps     []uint64 // numbers from it on that went to subscribers alone, ascending
+	gaps     []uint64 // numbers from it on whose events are not for the history, ascending
 
 	front, back *page                   // of the queue of those that heaps have handed in
 	spare       *page                   // to be filled again, linked by next

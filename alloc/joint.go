@@ -9,8 +9,9 @@ import (
 // round, and each turn locks every heap. Then it is cheaper to book each operation a second
 // time, under one lock, in ledgers that have the whole of each peak: the accounts' own.
 //
-// That lasts for a term, and then shares are tried again. Each time that they fail the term
-// doubles, so goroutines that are truly parallel are soon rid of the common lock.
+// That lasts for a term, and then shares get a trial, which they fail if heaps settle too often.
+// The first term is short, so goroutines that are truly parallel are soon rid of the common
+// lock. Each trial that fails doubles it.
 type joint struct {
 	// Written under every lock.
 	on      bool
@@ -18,7 +19,7 @@ type joint struct {
 	settles int    // in this trial
 	since   uint64 // the heaps' clocks at its start
 
-	mu   latch.Latch // taken under a heap's lock; while on, it guards left, and the accounts' ledgers and peaks
+	mu   latch.Latch // taken under a heap's lock; while on, it guards left, and each account's whole and peaks
 	left int         // operations in this term
 }
 
@@ -67,7 +68,7 @@ func (a *Allocator) join(term int) {
 	}
 }
 
-// separate ends the term, if there is one, and leaves each heap with no room. It needs every lock.
+// separate ends the term, if there is one, starts a trial of shares, and leaves each heap with no room. It needs every lock.
 func (a *Allocator) separate() {
 	a.joint.on, a.joint.settles, a.joint.since = false, 0, a.operations()
 	for _, h := range a.heaps {

@@ -67,6 +67,17 @@ func TestAHeapThatIsNewInATermBooksJointly(t *testing.T) {
 	assert.EqualValues(t, 5, r.Stats().Allocation.All.Peak)
 }
 
+func TestTermsGrowWhileStreamsGoOnTakingTurns(t *testing.T) {
+	r := newRig(t, torch)
+	streams := []*alloc.Stream{r.stream(), r.stream()}
+	ways := map[string]int{}
+	for i := range 20_000 {
+		pair(t, r.Allocator, KiB, streams[i%len(streams)])
+		ways[alloc.PeakKeeping(r.Allocator)]++
+	}
+	assert.InDelta(t, 500, ways["shares"], 300)
+}
+
 // pendMany frees n blocks, one at a time, under a pin that it returns.
 func (r *rig) pendMany(n int, size device.Size, s *alloc.Stream) *alloc.Pin {
 	pin := alloc.NewPin("a test", nil)

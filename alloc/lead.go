@@ -14,7 +14,8 @@ type lead struct {
 	others  uint64
 }
 
-// noteClimb is told of a heap that has raised a peak. The second time running, it leads.
+// noteClimb is told of a heap that has raised a peak. If it raised the last one too, and
+// no other heap has been used since, it leads.
 // It needs every lock, and heaps that are settled.
 func (a *Allocator) noteClimb(h *heap) {
 	others := a.operations() - h.clock

@@ -102,7 +102,7 @@ func (l *ledger) free(k kind, size, requested device.Size, f fragments) {
 		l.lower(k, fragmentBytes, -int64(f.bytes))
 		return
 	}
-	l.hot[k%kinds].added[fragmentBlocks] += f.blocks >> 63 & 1 // what the next line takes off, if it is -1
+	l.hot[k%kinds].added[fragmentBlocks] += f.blocks >> 63 & 1 // raise would count -1 as an increase; this cancels that
 	if l.raise(k, fragmentBlocks, f.blocks)|l.raise(k, fragmentBytes, int64(f.bytes)) < 0 {
 		l.overdrawn = true
 	}
@@ -149,7 +149,8 @@ func (l *ledger) giveUpRoom() {
 	}
 }
 
-// cover brings each room that is negative up to zero, and adds what that took to from.
+// cover brings each room that is negative up to zero, and adds what that took to the
+// counts that the rooms are measured from: a leader's shares, or an account's peaks.
 // It has no branch that depends on the values: which gauges are short is hard to predict.
 func (l *ledger) cover(from *[tallies]counts) {
 	l.overdrawn = false

@@ -27,7 +27,8 @@ func (l *heapLock) Lock() {
 	l.forget()
 }
 
-// forget must precede any other change to the small blocks. It needs the latch.
+// forget merges the parked block, if any, and keeps last from being parked. It must
+// precede any other change to the small blocks, and needs the latch.
 func (l *heapLock) forget() {
 	if l.parked {
 		l.unpark()

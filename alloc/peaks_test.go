@@ -54,6 +54,7 @@ func (p *program) freeOne() {
 		pin := alloc.NewPin("a test", nil)
 		require.NoError(p.t, p.Pin(p.live[i], pin))
 		p.pins = append(p.pins, pin)
+		p.t.Cleanup(pin.Release) // or a test that has failed would wait for it
 	}
 	p.do(p.Free(p.live[i]))
 	p.live = slices.Delete(p.live, i, i+1)
