@@ -37,6 +37,9 @@ type Allocator struct {
 	closing   sync.Mutex  // serialises Close
 	abandoned atomic.Bool // a lease has been, at some time
 
+	// Those who want every lock hold mu for long, so they queue here, and the others wait for one of them at most.
+	lobby sync.Mutex
+
 	mu        sync.Mutex
 	account                        // of all pools together
 	pools     []*Pool              // those that are open or still have segments, oldest first
@@ -168,7 +171,9 @@ func (a *Allocator) bounded(ctx context.Context) (context.Context, context.Cance
 }
 
 func (a *Allocator) lockAll() {
+	a.lobby.Lock()
 	a.mu.Lock()
+	a.lobby.Unlock()
 	for _, h := range a.heaps {
 		h.mu.Lock()
 	}

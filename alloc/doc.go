@@ -47,6 +47,7 @@
 //	Pool.turn      one pause, resume or close at a time
 //	debugger.mu    debug mode's checks
 //	heap.reaping   one goroutine at a time polls a heap's pending frees
+//	lobby          held only while waiting for Allocator.mu, by those who want every lock
 //	Allocator.mu   segments, pools, streams, watchers, and the totals
 //	heap.mu        one heap's blocks; several only under Allocator.mu
 //

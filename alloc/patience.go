@@ -2,7 +2,6 @@ package alloc
 
 import (
 	"context"
-	"slices"
 	"time"
 )
 
@@ -44,10 +43,7 @@ func (a *Allocator) withoutSeeds(candidates []candidate) []candidate {
 	if busy == nil {
 		return candidates
 	}
-	return slices.DeleteFunc(slices.Clone(candidates), func(c candidate) bool {
-		holder, _ := a.heldBy(c.segment, busy)
-		return holder != nil
-	})
+	return a.unheld(candidates, busy)
 }
 
 // patienceLeft returns how long a wait that only saves memory may take now. It needs a.mu.

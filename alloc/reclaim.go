@@ -132,10 +132,7 @@ func (a *Allocator) releasableIn(heaps []*heap, bytes device.Size) (idle []candi
 		idle = h.sampleIdle(idle, n)
 	}
 	if abandoned {
-		idle = slices.DeleteFunc(idle, func(c candidate) bool {
-			_, forGood := a.heldBy(c.segment, nil)
-			return forGood
-		})
+		idle = a.unheld(idle, nil)
 	}
 	return idle
 }

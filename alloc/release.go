@@ -34,8 +34,8 @@ func (a *Allocator) release(ctx context.Context, candidates []candidate, alive a
 		var ready []candidate
 		ready, candidates = pastTheirStreams(candidates, now)
 		slow := a.slowWatchers(ctx, ready, alive)
-		for _, c := range ready {
-			switch blocker, forGood := a.heldBy(c.segment, slow); {
+		for c := range inBatches(&a.mu, ready) {
+			switch blocker, forGood := c.heldBy(slow); {
 			case forGood:
 				now.fail(abandoned(c.segment, blocker))
 			case blocker != nil:
@@ -48,30 +48,24 @@ func (a *Allocator) release(ctx context.Context, candidates []candidate, alive a
 		leaving = a.stillLeaving(leaving, now)
 		left.fail(now.failure) // at once: a candidate that failed is not looked at again
 	})
-	a.noteAll(leaving, left)
+	for seg := range inBatches(&a.mu, leaving) {
+		seg.noteProgress(left)
+	}
 	return retired
 }
 
 // stillLeaving drops retired segments from the front until it comes to one that is worth waiting
 // for, and notes what that waits for. So a wait for thousands looks at each about once.
 func (a *Allocator) stillLeaving(retired []*segment, left *obstacles) []*segment {
-	for ; len(retired) > 0; retired = retired[1:] {
+	for seg := range inBatches(&a.mu, retired) {
 		var own obstacles
-		a.noteAll(retired[:1], &own)
+		seg.noteProgress(&own)
 		if left.add(&own); own.waiting {
 			break
 		}
+		retired = retired[1:]
 	}
 	return retired
-}
-
-// noteAll notes what the retired segments are waiting for.
-func (a *Allocator) noteAll(retired []*segment, left *obstacles) {
-	for _, seg := range retired {
-		a.mu.Lock()
-		seg.noteProgress(left)
-		a.mu.Unlock()
-	}
 }
 
 // pastTheirStreams splits candidates into those that their stream is done with
@@ -125,8 +119,7 @@ type answered map[*Watch]bool
 // soon. To retire it would only make it useless: neither cached nor free.
 func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate, alive answered) []*Watch {
 	var holders []*Watch
-	for _, c := range candidates {
-		a.mu.Lock()
+	for c := range inBatches(&a.mu, candidates) {
 		next := 0 // leases are mostly in the same order on every segment
 		for _, l := range c.leases {
 			if next < len(holders) && holders[next] == l.watch {
@@ -135,7 +128,6 @@ func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate, al
 				holders = append(holders, l.watch)
 			}
 		}
-		a.mu.Unlock()
 	}
 	return slices.DeleteFunc(holders, func(w *Watch) bool {
 		ctx, cancel := context.WithTimeout(ctx, round)
@@ -145,23 +137,28 @@ func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate, al
 	})
 }
 
-// heldBy returns a watcher that has abandoned seg, or else one of slow that holds it.
-func (a *Allocator) heldBy(seg *segment, slow []*Watch) (w *Watch, forGood bool) {
-	if len(slow) == 0 && !a.abandoned.Load() {
-		return nil, false
-	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	for _, l := range seg.leases {
+// heldBy returns a watcher that has abandoned s, or else one of slow that holds it. It needs a.mu.
+func (s *segment) heldBy(slow []*Watch) (w *Watch, forGood bool) {
+	for _, l := range s.leases {
 		if l.state.Load() == leaseClaimed && slices.Contains(slow, l.watch) {
 			w = l.watch
 		}
 	}
 	// Asked last, so that a lease that is abandoned meanwhile is seen by one look or the other.
-	if by := seg.abandonedBy(); by != nil {
+	if by := s.abandonedBy(); by != nil {
 		return by, true
 	}
 	return w, false
+}
+
+// unheld returns the candidates that no watcher has abandoned, and that none of slow holds.
+func (a *Allocator) unheld(candidates []candidate, slow []*Watch) (rest []candidate) {
+	for c := range inBatches(&a.mu, candidates) {
+		if holder, _ := c.heldBy(slow); holder == nil {
+			rest = append(rest, c)
+		}
+	}
+	return rest
 }
 
 // abandonedBy returns a watcher that will never let go of s, or nil. It needs a.mu.
@@ -206,12 +203,12 @@ func (a *Allocator) allReleasing() []*segment {
 // followUp tries again to unmap those of the retired segments for which that
 // has failed, and notes what the rest are waiting for.
 func (a *Allocator) followUp(retired []*segment, left *obstacles) {
-	for _, seg := range retired {
-		a.mu.Lock()
-		a.unmapAndUnlock(seg)
-		a.mu.Lock()
+	for seg := range inBatches(&a.mu, retired) {
+		if seg.unmappable() {
+			a.unmapAndUnlock(seg)
+			a.mu.Lock()
+		}
 		seg.noteProgress(left)
-		a.mu.Unlock()
 	}
 }
 

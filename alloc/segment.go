@@ -147,9 +147,8 @@ func (a *Allocator) logSegment(message string, seg *segment) {
 }
 
 // retire takes a segment out of the cache if it is still idle and its stream is
-// done with it, and starts it on its way to being unmapped. It takes its own locks.
+// done with it, and starts it on its way to being unmapped. It needs a.mu, and then releases it for a while.
 func (a *Allocator) retire(seg *segment) bool {
-	a.mu.Lock()
 	h := seg.heap
 	h.mu.Lock()
 	ok := seg.idle() && !seg.pool.anchored() && !seg.pausing && h.stream.timeline.passed(seg.idleSince)
@@ -159,13 +158,13 @@ func (a *Allocator) retire(seg *segment) bool {
 	last := len(h.segments) == 0
 	h.mu.Unlock()
 	if !ok {
-		a.mu.Unlock()
 		return false
 	}
 	if last && (h.stream.finished || h.pool.closed) {
 		a.forgetEmpty()
 	}
 	a.withdrawAndUnlock(seg)
+	a.mu.Lock()
 	return true
 }
 
@@ -192,11 +191,13 @@ func (a *Allocator) withdrawAndUnlock(seg *segment) {
 	a.unmapAndUnlock(seg)
 }
 
-// unmapAndUnlock takes seg's memory away if it has been withdrawn and nobody
-// holds it. It needs a.mu, and releases it.
+// unmappable reports whether s has been withdrawn and nobody holds it. It needs a.mu.
+func (s *segment) unmappable() bool { return s.phase == recalling && len(s.leases) == 0 }
+
+// unmapAndUnlock takes seg's memory away if it is unmappable. It needs a.mu, and releases it.
 func (a *Allocator) unmapAndUnlock(seg *segment) {
 	defer a.mu.Unlock()
-	if seg.phase != recalling || len(seg.leases) > 0 {
+	if !seg.unmappable() {
 		return
 	}
 	seg.phase = unmapping

@@ -94,13 +94,16 @@ func (w *Watch) Add(p *Pool) error {
 	if w.stopped {
 		return fmt.Errorf("alloc: the watch of %q is %w", w.name, ErrClosed)
 	}
-	unseen := slices.DeleteFunc(a.segmentsByAge(), func(seg *segment) bool { return w.takes(seg.pool) })
-	if !w.takes(p) {
-		w.named.Store(new(append(slices.Clip(*w.named.Load()), p)))
+	if w.takes(p) {
+		return nil
 	}
-	for _, seg := range unseen {
-		w.offer(seg, true)
+	named := append(slices.Clip(*w.named.Load()), p)
+	for _, seg := range a.segmentsByAge() {
+		if !w.takes(seg.pool) && w.takesWith(named, seg.pool) {
+			w.offerAnyPool(seg, true)
+		}
 	}
+	w.named.Store(&named) // last, since Covers takes no lock
 	return nil
 }
 
@@ -109,9 +112,11 @@ func (w *Watch) Covers(b Block) bool {
 	return !w.unmade() && b.node != nil && b.node.heap.alloc == w.alloc && w.takes(b.node.heap.pool)
 }
 
-func (w *Watch) takes(p *Pool) bool {
+func (w *Watch) takes(p *Pool) bool { return w.takesWith(*w.named.Load(), p) }
+
+func (w *Watch) takesWith(named []*Pool, p *Pool) bool {
 	return !p.invited && (w.reach == AllPools || w.reach == LockstepPools && p.lockstep) ||
-		slices.Contains(*w.named.Load(), p) || p.lent && w.takes(w.alloc.DefaultPool())
+		slices.Contains(named, p) || p.lent && w.takesWith(named, w.alloc.DefaultPool())
 }
 
 // Stop ends the offers. Claimed leases stay, and can still be recalled.
@@ -125,10 +130,8 @@ func (w *Watch) Stop() {
 	a.watches = slices.DeleteFunc(slices.Clone(a.watches), func(other *Watch) bool { return other == w })
 	segments := a.allSegments()
 	a.mu.Unlock()
-	for _, seg := range segments {
-		a.mu.Lock()
+	for seg := range inBatches(&a.mu, segments) {
 		seg.leases = slices.DeleteFunc(seg.leases, func(l *Lease) bool { return l.watch == w && l.withdraw() })
-		a.mu.Unlock()
 	}
 }
 
@@ -139,9 +142,16 @@ func (w *Watch) readyNow() bool {
 	return w.watcher.Ready(ctx)
 }
 
-// offer tells of seg, if it is in service and in the watcher's reach. It needs a.mu.
+// offer tells of seg, if it is in the watcher's reach. It needs a.mu.
 func (w *Watch) offer(seg *segment, seed bool) {
-	if seg.phase != inService || !w.takes(seg.pool) {
+	if w.takes(seg.pool) {
+		w.offerAnyPool(seg, seed)
+	}
+}
+
+// offerAnyPool tells of seg, if it is in service. It needs a.mu.
+func (w *Watch) offerAnyPool(seg *segment, seed bool) {
+	if seg.phase != inService {
 		return
 	}
 	if w.alloc.captures > 0 {

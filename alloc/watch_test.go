@@ -54,3 +54,24 @@ func TestLeanPassesOverAnAbandonedSegment(t *testing.T) {
 	}
 	assert.Equal(t, 140*MiB, r.Stats().ReservedBytes.All.Peak)
 }
+
+// onOffer is a watcher that claims nothing.
+type onOffer struct {
+	watcher
+	f func()
+}
+
+func (w *onOffer) Offer(*alloc.Lease) { w.f() }
+
+// A communicator that finds a block covered registers what it has been offered, and launches.
+func TestAnAddedPoolIsCoveredOnlyOnceItsSegmentsAreOffered(t *testing.T) {
+	r := newRig(t)
+	b, w := r.alloc(20*MiB), new(onOffer)
+	watch, err := r.Watch("watcher", w, alloc.NoPools)
+	require.NoError(t, err)
+	var covered []bool
+	w.f = func() { covered = append(covered, watch.Covers(b)) }
+	require.NoError(t, watch.Add(r.DefaultPool()))
+	assert.Equal(t, []bool{false}, covered)
+	assert.True(t, watch.Covers(b))
+}
