@@ -9,15 +9,19 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // capture says that g records work of c's, on a stream in its capture, that touches the blocks.
-func (c *Comm) capture(g *alloc.Graph, s *alloc.Stream, blocks []alloc.Block) error {
+func (c *Comm) capture(hold hooks.Guard, g *alloc.Graph, s *alloc.Stream, blocks []alloc.Block) error {
 	for _, b := range blocks {
 		if err := errors.Join(c.alloc.RecordStream(b, s), c.attachment.Captured(b)); err != nil {
 			return err
 		}
+	}
+	if err := hold.Sync(); err != nil { // their pool may have resumed since the lock was taken
+		return err
 	}
 	open := c.openGraphs()
 	if !slices.Contains(open, g) {

@@ -97,3 +97,20 @@ func TestAnEngineThatCannotBeCapturedStaysUsable(t *testing.T) {
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
 	assert.NoError(t, r.comm.Err())
 }
+
+func TestACaptureRegistersAPoolThatResumesDuringIt(t *testing.T) {
+	s := newStage(t)
+	a, b, on, dev := s.group(), s.block(8), s.stream(), s.Device().(*sim.Device)
+	require.NoError(t, s.DefaultPool().Pause(t.Context(), alloc.DiscardContents))
+	registered := -1
+	a.puppet.once("launch", func() error { registered = len(a.Segments()); return nil })
+	_, err := s.Capture(on, nil, func(*alloc.Graph) error {
+		dev.Intercept(func(sim.Call) error { // as the barrier maps its scratch memory, under the lock
+			dev.Intercept(nil)
+			return s.DefaultPool().Resume(t.Context())
+		})
+		return second(a.Batch(t.Context(), on, comm.Op{Kind: comm.Barrier}, reduction(b)))
+	})
+	require.NoError(t, err)
+	assert.Equal(t, 1, registered)
+}

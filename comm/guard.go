@@ -65,7 +65,7 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 		if r := (recording{s, graph}); !slices.Contains(g.work.recordedOn, r) {
 			g.work.recordedOn = append(g.work.recordedOn, r)
 		}
-		return c.named(c.capture(graph, s, blocks))
+		return c.named(c.capture(g.hold, graph, s, blocks))
 	}
 	if !slices.Contains(g.streams, s) {
 		if err := g.work.addEnd(); err != nil {

@@ -46,7 +46,7 @@ func (c *Comm) issue(ctx context.Context, ops []checked, at position) (*Work, er
 	var w *Work
 	if err == nil {
 		if err = c.lower(ops); err == nil && graph != nil {
-			w, err = c.record(ctx, ops, at, graph)
+			w, err = c.record(ctx, hold, ops, at, graph)
 		} else if err == nil {
 			w, err = c.launch(ctx, hold, ops, at, ordered)
 		}
@@ -201,12 +201,12 @@ func (c *Comm) runLowered(ctx context.Context, s device.Stream, captured bool) e
 }
 
 // record adds the lowered batch to a graph, on the caller's stream.
-func (c *Comm) record(ctx context.Context, ops []checked, at position, graph *alloc.Graph) (*Work, error) {
+func (c *Comm) record(ctx context.Context, hold hooks.Guard, ops []checked, at position, graph *alloc.Graph) (*Work, error) {
 	blocks := make([]alloc.Block, 0, 2*len(ops))
 	for i := range ops {
 		blocks = append(blocks, ops[i].Send, ops[i].Recv)
 	}
-	if err := c.capture(graph, at.after, blocks); err != nil {
+	if err := c.capture(hold, graph, at.after, blocks); err != nil {
 		return nil, err
 	}
 	w := newWork(c)

@@ -23,6 +23,7 @@ const (
 
 // The grace and the patience are longer than the test may run, so any wait for the target fails it.
 func TestABlockedSeedStopsNoAllocation(t *testing.T) {
+	const manySegments = 1000
 	for name, seed := range map[string]func(*world) *fake{
 		"Attach": func(w *world) *fake { return w.attach("a") },
 		"AddPool": func(w *world) *fake {
