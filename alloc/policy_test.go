@@ -102,7 +102,10 @@ func TestLeanSettlesInALoopOfFixedShapes(t *testing.T) {
 				require.NoError(t, err)
 				live = append(live, b)
 			}
-			r.free(live...)
+			for _, b := range live {
+				require.NoError(t, r.Free(b))
+			}
+			require.NoError(t, audit(r.Allocator))
 		}
 		for range 30 {
 			iteration()
