@@ -97,3 +97,17 @@ func TestEachKindOfLongWalkMakesATreap(t *testing.T) {
 		assert.Less(t, depth(*root), 50, name)
 	}
 }
+
+func TestATreapThatEmptiesLeavesNoMarkOnItsNodes(t *testing.T) {
+	var s freeSet
+	seg, nodes := new(segment), make([]node, 2*longestWalk)
+	for i := range nodes {
+		nodes[i].seg, nodes[i].size, nodes[i].ptr = seg, alignment, device.Ptr(i*int(alignment))
+		s.insert(&nodes[i])
+	}
+	require.True(t, nodes[0].planted)
+	for i := range nodes {
+		s.remove(&nodes[i])
+		require.False(t, nodes[i].planted)
+	}
+}

@@ -154,3 +154,18 @@ func TestANewHistoryHasNothingOfTheLast(t *testing.T) {
 	require.NoError(t, s.Close())
 	assert.Empty(t, r.Snapshot().Traces)
 }
+
+func TestAHistoryCanBeginWithTheSecondHalfOfAFree(t *testing.T) {
+	r := newRig(t)
+	r.alloc(KiB)
+	for pairs := 60; pairs < 70; pairs++ { // round the end of a page
+		r.RecordHistory(2)
+		for range pairs {
+			pair(t, r.Allocator, KiB, nil)
+		}
+		r.alloc(KiB)
+		events := r.Snapshot().Traces[0].Events
+		require.Len(t, events, 2)
+		assert.Equal(t, trace.FreeCompleted, events[0].Action, "after %d pairs", pairs)
+	}
+}

@@ -79,10 +79,12 @@ func TestAParkedBlockIsFree(t *testing.T) {
 func TestAParkedBlockLosesItsLabel(t *testing.T) {
 	r := newRig(t)
 	r.alloc(KiB)
+	pair(t, r.Allocator, KiB, nil) // so that the next raises no peak, which would lock the heap
 	s := r.NewScope("step")
 	b, err := s.Alloc(KiB, nil)
 	require.NoError(t, err)
 	require.NoError(t, r.Free(b))
+	require.Equal(t, 1, alloc.Parked(r.Allocator))
 	pair(t, r.Allocator, KiB, nil)
 	assert.Equal(t, alloc.LabelStats{PeakBytes: KiB}, r.Labels()["step"])
 }
