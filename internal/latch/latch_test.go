@@ -58,7 +58,7 @@ func TestAWaiterThatHasClaimedItIsNext(t *testing.T) {
 func TestAReleaseRingsForTheClaimant(t *testing.T) {
 	l := Latch{bell: make(chan struct{}, 1)}
 	l.Lock()
-	l.Unlock()
+	l.Unlock() //nolint:staticcheck // the release is what is tested
 	assert.Empty(t, l.bell)
 	l.Lock()
 	l.claimed.Store(true)
