@@ -23,6 +23,7 @@ const (
 type pause struct {
 	contents Contents
 	segments []*segment // oldest first
+	failed   bool       // before it took any memory, and its copies may still be running
 	hostCopy
 }
 
@@ -81,9 +82,9 @@ func (p *Pool) transition(ctx context.Context, doing string, f func() error) err
 // It refuses a pool that has lent live blocks, that has a peer buffer, or that a
 // graph's collective has used while that communicator exists.
 //
-// If it fails, the pool goes on as before, unless memory had begun to go: then
-// [Pool.Paused] is true, and either Pause or Resume can follow. A ctx without a
-// deadline gets the allocator's timeout for each wait.
+// If it fails, the pool goes on as before, unless memory had begun to go or may still
+// be being copied: then [Pool.Paused] is true, and either Pause or Resume can follow.
+// A ctx without a deadline gets the allocator's timeout for each wait.
 func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 	return p.transition(ctx, "pausing", func() error {
 		a := p.alloc
@@ -93,7 +94,7 @@ func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 			return fmt.Errorf("%w: unknown contents %d", ErrInvalid, contents)
 		case !pages:
 			return errors.ErrUnsupported
-		case !p.Paused():
+		case !p.Paused() || p.pause.failed:
 			if err := p.prepare(ctx, contents); err != nil {
 				return err
 			}
@@ -111,7 +112,11 @@ func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 // prepare does the part of a pause that can be undone.
 func (p *Pool) prepare(ctx context.Context, contents Contents) error {
 	a := p.alloc
-	if err := p.forgetPause(ctx); err != nil {
+	undo := p.forgetPause
+	if p.Paused() { // by one that has failed
+		undo = p.callOff
+	}
+	if err := undo(ctx); err != nil {
 		return err
 	}
 	if err := a.change(p.markPaused); err != nil {
@@ -124,8 +129,7 @@ func (p *Pool) prepare(ctx context.Context, contents Contents) error {
 		err = p.pause.save(ctx, p.liveRanges())
 	}
 	if err != nil {
-		p.unpause()
-		return errors.Join(err, p.forgetPause(context.Background()))
+		return errors.Join(err, p.callOff(context.Background()))
 	}
 	a.debug.exclusively(func() {
 		a.lockAll()
@@ -137,6 +141,17 @@ func (p *Pool) prepare(ctx context.Context, contents Contents) error {
 		}
 	})
 	return nil
+}
+
+// callOff undoes a pause that has taken no memory. The pool stays paused for
+// as long as its copies may be running, since an unmap under them would fault.
+func (p *Pool) callOff(ctx context.Context) error {
+	if err := p.pause.settle(ctx); p.pause.copying {
+		p.pause.failed = true
+		return err
+	}
+	p.unpause()
+	return p.forgetPause(ctx)
 }
 
 // segments returns the pool's, oldest first. It needs a.mu.

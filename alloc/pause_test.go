@@ -299,6 +299,27 @@ func TestAFaultAtAnyCallOfPauseOrResumeLosesNothing(t *testing.T) {
 	}
 }
 
+func TestAFailedPauseKeepsMemoryMappedUnderItsCopies(t *testing.T) {
+	r := newRig(t, torch)
+	p := r.mustPool("p")
+	b := r.mustAllocIn(p, whole, nil)
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpSynchronize {
+			return errInjected
+		}
+		return nil
+	})
+	require.ErrorIs(t, p.Pause(t.Context(), alloc.KeepContents), errInjected)
+	r.dev.Intercept(nil)
+	r.free(b)
+	require.NoError(t, p.EmptyCache())
+	assert.True(t, r.isMapped(b), "the copy is not known to have finished")
+	assert.True(t, p.Paused())
+
+	require.NoError(t, errors.Join(p.Resume(t.Context()), p.EmptyCache(), audit(r.Allocator)))
+	assert.Zero(t, r.dev.Usage().Bytes+r.dev.Usage().HostBytes)
+}
+
 func TestPauseBoundsEachWaitAndNotTheirSum(t *testing.T) {
 	dev := &deadlineDevice{Device: newRig(t).dev}
 	a, err := alloc.New(dev)
