@@ -3,6 +3,7 @@ package dylib
 
 import (
 	"fmt"
+	"runtime"
 
 	"github.com/ebitengine/purego"
 )
@@ -16,6 +17,8 @@ type Library struct {
 
 // Open loads a library by path, or by name from the loader's search path.
 func Open(name string) (*Library, error) {
+	runtime.LockOSThread() // the loader keeps the reason for a failure for each thread
+	defer runtime.UnlockOSThread()
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
 		return nil, err
