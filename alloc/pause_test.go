@@ -299,16 +299,18 @@ func TestAFaultAtAnyCallOfPauseOrResumeLosesNothing(t *testing.T) {
 	}
 }
 
+func failSynchronize(c sim.Call) error {
+	if c.Op == sim.OpSynchronize {
+		return errInjected
+	}
+	return nil
+}
+
 func TestAFailedPauseKeepsMemoryMappedUnderItsCopies(t *testing.T) {
 	r := newRig(t, torch)
 	p := r.mustPool("p")
 	b := r.mustAllocIn(p, whole, nil)
-	r.dev.Intercept(func(c sim.Call) error {
-		if c.Op == sim.OpSynchronize {
-			return errInjected
-		}
-		return nil
-	})
+	r.dev.Intercept(failSynchronize)
 	require.ErrorIs(t, p.Pause(t.Context(), alloc.KeepContents), errInjected)
 	r.dev.Intercept(nil)
 	r.free(b)
@@ -317,6 +319,22 @@ func TestAFailedPauseKeepsMemoryMappedUnderItsCopies(t *testing.T) {
 	assert.True(t, p.Paused())
 
 	require.NoError(t, errors.Join(p.Resume(t.Context()), p.EmptyCache(), audit(r.Allocator)))
+	assert.Zero(t, r.dev.Usage().Bytes+r.dev.Usage().HostBytes)
+}
+
+func TestAResumeDropsNoSegmentUnderAFailedOnesCopies(t *testing.T) {
+	r := newRig(t, torch)
+	p := r.mustPool("p")
+	b := r.mustAllocIn(p, whole, nil)
+	require.NoError(t, p.Pause(t.Context(), alloc.KeepContents))
+	r.dev.Intercept(failSynchronize)
+	require.ErrorIs(t, p.Resume(t.Context()), errInjected)
+	r.free(b)
+	require.ErrorIs(t, p.Resume(t.Context()), errInjected)
+	assert.True(t, r.isMapped(b), "the copy is not known to have finished")
+
+	r.dev.Intercept(nil)
+	require.NoError(t, errors.Join(p.Resume(t.Context()), audit(r.Allocator)))
 	assert.Zero(t, r.dev.Usage().Bytes+r.dev.Usage().HostBytes)
 }
 

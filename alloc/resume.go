@@ -35,6 +35,10 @@ func (p *Pool) Resume(ctx context.Context) error {
 
 func (p *Pool) resume(ctx context.Context) error {
 	a := p.alloc
+	// One that has failed may have left copies running, into segments that are about to be dropped.
+	if err := p.pause.settle(ctx); p.pause.copying {
+		return err
+	}
 	if err := p.stopEvicting(ctx); err != nil {
 		return err
 	}
