@@ -11,6 +11,7 @@ import (
 // Its lists do not change once the block is freed, and can then be read without a lock.
 type uses struct {
 	streams []streamUse
+	first   [1]streamUse // room for the usual one
 	pins    []*Pin
 	graphs  []*Pin // they last as long as the program likes, so nothing waits for them
 	shares  []*Pin // those of graphs that come from Share
@@ -76,6 +77,9 @@ func (a *Allocator) RecordStream(b Block, s *Stream) error {
 		u.streams = slices.DeleteFunc(u.streams, func(use streamUse) bool {
 			return use.stream == s || use.stream.timeline.over()
 		})
+		if u.streams == nil {
+			u.streams = u.first[:0]
+		}
 		u.streams = append(u.streams, streamUse{stream: s})
 		return nil
 	})

@@ -1,6 +1,7 @@
 package alloc_test
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -271,4 +272,29 @@ func TestAMarkNeverWaitsForLaterWork(t *testing.T) {
 	done, err := last.Done()
 	assert.True(t, done)
 	assert.NoError(t, err)
+}
+
+func TestFreesRetireTheirEventsInBatchesAndNoneEarly(t *testing.T) {
+	for finished := 60; finished < 70; finished++ {
+		r := newRig(t)
+		user := r.stream()
+		r.alloc(KiB)
+		calls := map[sim.Op]int{}
+		r.dev.Intercept(func(c sim.Call) error { calls[c.Op]++; return nil })
+		frees := func(n int) {
+			for range n {
+				b, err := r.Alloc(KiB, nil)
+				require.NoError(t, errors.Join(err, r.RecordStream(b, user), r.Free(b)))
+			}
+		}
+		frees(finished)
+		assert.Equal(t, finished, calls[sim.OpRecord])
+		assert.LessOrEqual(t, calls[sim.OpQuery], finished/8)
+		assert.LessOrEqual(t, calls[sim.OpNewEvent], 16)
+
+		r.hold(user)
+		frees(30)
+		alloc.ReapNow(r.Allocator)
+		assert.EqualValues(t, 1+30, r.Stats().Active.All.Current)
+	}
 }

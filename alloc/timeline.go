@@ -22,6 +22,8 @@ type epoch uint64
 const (
 	// maxMarks keeps frees from filling that queue: epochs beyond it share a later event.
 	maxMarks = 128
+	// marksPerBatch is how many events a free retires at a time. A query costs as much as the rest of it.
+	marksPerBatch = 8
 	// recordWait is how long a goroutine with no work on a stream waits for a record on it.
 	recordWait = 100 * time.Millisecond
 )
@@ -106,12 +108,35 @@ func (t *timeline) mute(ctx context.Context) error {
 
 func (t *timeline) unmute() { t.muted.Add(-1) }
 
-// advanceHere is advance for a caller that uses the stream itself, and so need
-// not be shielded from it. It leaves errors for advance to meet again.
+// advanceHere has an event cover e, for a caller that uses the stream itself, and so
+// need not be shielded from it. It leaves errors for advance to meet again.
 func (t *timeline) advanceHere(e epoch) {
-	if t.wantsEvent(e) && t.recording.TryLock() {
-		_ = t.poll(t.recordAndUnlock(e))
+	if !t.wantsEvent(e) || !t.recording.TryLock() {
+		return
 	}
+	if err := t.recordAndUnlock(e); err != nil || t.thin() {
+		_ = t.poll(err)
+	}
+}
+
+// thin retires a batch of events with one query, once two batches are in flight. It
+// reports whether that query failed, which is for poll to deal with.
+func (t *timeline) thin() (failed bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.marks) < 2*marksPerBatch {
+		return false
+	}
+	last := t.marks[marksPerBatch-1]
+	if done, err := last.event.Done(); !done {
+		return err != nil
+	}
+	t.done.Store(max(t.done.Load(), uint64(last.ends)+1))
+	for _, m := range t.marks[:marksPerBatch] {
+		t.spare = append(t.spare, m.event)
+	}
+	t.marks = slices.Delete(t.marks, 0, marksPerBatch)
+	return false
 }
 
 func (t *timeline) wantsEvent(e epoch) bool {
