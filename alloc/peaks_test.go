@@ -235,3 +235,11 @@ func TestLeanSettlesWhereStreamsTakeTurns(t *testing.T) {
 		})
 	}
 }
+
+func TestAFreeThatJoinsTwoFragmentsCountsAsOneLess(t *testing.T) {
+	r := newRig(t)
+	left, middle, right := r.alloc(KiB), r.alloc(KiB), r.alloc(KiB)
+	r.alloc(KiB)
+	r.free(left, right, middle)
+	assert.Equal(t, alloc.Stat[int64]{Current: 2, Peak: 3, Allocated: 3, Freed: 1}, r.Stats().InactiveSplit.All)
+}
