@@ -96,12 +96,13 @@ func (h *heap) post(n *node, first, last trace.Action) {
 		h.outbox = append(h.outbox, entry{})
 		e = &h.outbox[len(h.outbox)-1]
 	}
-	more := uint64(last - first)
-	e.seq, e.unixMicro = r.seq.Add(1+more)-more, r.clock.unixMicro()
 	e.addr, e.size, e.first, e.last = n.ptr, n.requested, first, last
 	if e.label, e.stack = nil, nil; n.note != nil {
 		e.label, e.stack = n.note.label, n.note.stackOf(first)
 	}
+	more := uint64(last - first)
+	e.unixMicro = r.clock.unixMicro()
+	e.seq = r.seq.Add(1+more) - more
 	if to.history != nil && wanted != 0 {
 		h.outbox = append(h.outbox, *e)
 	}
@@ -115,15 +116,12 @@ func (h *heap) emit(action trace.Action, n *node) {
 }
 
 // deliver publishes what was in h's outbox. It must be called with no lock held.
-func (h *heap) deliver(entries []entry) {
-	o := h.origin()
+func (h *heap) deliver(e *entry) {
 	var event trace.Event
-	for i := range entries {
-		e := &entries[i]
-		for action := e.first; action <= e.last; action++ {
-			o.expand(&event, e, action)
-			h.alloc.events.tell(&event)
-		}
+	h.origin.expand(&event, e, e.first)
+	if h.alloc.events.tell(&event); e.last != e.first {
+		event.Seq, event.Action = event.Seq+1, e.last
+		h.alloc.events.tell(&event)
 	}
 }
 

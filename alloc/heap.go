@@ -19,6 +19,7 @@ type heap struct {
 	stream *Stream
 	pool   *Pool
 	policy Policy
+	origin origin
 
 	careful       bool               // the pool's
 	unit          device.Size        // of segment sizes
@@ -51,6 +52,7 @@ type heap struct {
 // enrol sets up a heap that nobody else knows yet. It needs a.mu.
 func (h *heap) enrol(s *Stream, p *Pool) {
 	h.alloc, h.stream, h.pool, h.policy = p.alloc, s, p, p.policy
+	h.origin = origin{p.alloc.info.Ordinal, s.id, p.name, p.recorded}
 	h.careful, h.unit = p.careful(), segmentUnit.RoundUp(p.alloc.info.Granularity)
 	for k := range kinds {
 		h.smallestSplit[k] = p.smallestSplit(k)
@@ -127,15 +129,27 @@ func (h *heap) unlockAndCatchUp() {
 	case h.joined:
 		h.coverJointly()
 	}
-	if len(h.outbox) == 0 {
+	switch len(h.outbox) {
+	case 0:
 		h.unlockAndSettle()
-		return
+	case 1: // as after a hit
+		e := h.outbox[0]
+		h.outbox = h.outbox[:0]
+		h.unlockAndSettle()
+		h.deliver(&e)
+	default:
+		h.unlockAndDeliverAll()
 	}
+}
+
+func (h *heap) unlockAndDeliverAll() {
 	var buffer [2]entry
 	entries := append(buffer[:0], h.outbox...)
 	h.outbox = h.outbox[:0]
 	h.unlockAndSettle()
-	h.deliver(entries)
+	for i := range entries {
+		h.deliver(&entries[i])
+	}
 }
 
 func (h *heap) unlockAndSettle() {

@@ -30,10 +30,6 @@ type origin struct {
 	recorded *trace.Recorded
 }
 
-func (h *heap) origin() origin {
-	return origin{h.alloc.info.Ordinal, h.stream.id, h.pool.name, h.pool.recorded}
-}
-
 // expand writes one of e's events, field by field: a literal would be built elsewhere and copied.
 func (o *origin) expand(to *trace.Event, e *entry, action trace.Action) {
 	to.Seq, to.Action, to.UnixMicro = e.seq+uint64(action-e.first), action, e.unixMicro
@@ -110,7 +106,7 @@ func (h *heap) turnPage(y *history) {
 	if p == nil {
 		p = &page{entries: make([]entry, entriesPerPage)}
 	}
-	p.origin, p.entries = h.origin(), p.entries[:0]
+	p.origin, p.entries = h.origin, p.entries[:0]
 	h.page = p
 }
 
