@@ -11,6 +11,7 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/callers"
+	"github.com/segalloc/segalloc/internal/clock"
 	"github.com/segalloc/segalloc/internal/extent"
 	"github.com/segalloc/segalloc/internal/hostmem"
 	"github.com/segalloc/segalloc/snapshot"
@@ -84,7 +85,7 @@ func New(dev device.Device, options ...Option) (*Allocator, error) {
 
 func newAllocator(dev device.Device, c config, parent *Allocator) *Allocator {
 	a := &Allocator{config: c, dev: dev, info: dev.Info(), parent: parent, segments: extent.New[*segment](), labels: &labelTable{byName: map[string]*label{}}}
-	a.limit, a.events.device, a.events.clock.start = c.limit, a.info.Ordinal, time.Now()
+	a.limit, a.events.device, a.events.clock = c.limit, a.info.Ordinal, clock.NewWall()
 	a.tuning.Store(&c.tuning)
 	if c.stacks {
 		a.stacks = callers.NewTable(ownFunctions)

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/segalloc/segalloc/internal/clock"
 	"github.com/segalloc/segalloc/internal/latch"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -27,7 +28,7 @@ type recorder struct {
 	device   int
 	audience atomic.Pointer[audience] // nil if nobody listens
 
-	clock clock
+	clock *clock.Wall
 
 	// All streams write these, so they are kept off the cache lines that every hit reads.
 	_   [cacheLine]byte
@@ -49,24 +50,6 @@ type audience struct {
 type subscription struct {
 	actions actionSet
 	deliver trace.Subscriber
-}
-
-// clock tells the time of day from the monotonic clock alone, which halves the cost. It is set again each second.
-type clock struct {
-	start  time.Time
-	offset atomic.Int64 // from the time since start to Unix nanoseconds
-	due    atomic.Int64 // the time since start at which it is next set
-}
-
-func (c *clock) unixMicro() int64 {
-	since := int64(time.Since(c.start))
-	if since >= c.due.Load() {
-		now := time.Now()
-		since = int64(now.Sub(c.start))
-		c.offset.Store(now.UnixNano() - since)
-		c.due.Store(since + int64(time.Second))
-	}
-	return (since + c.offset.Load()) / int64(time.Microsecond)
 }
 
 func (r *recorder) on() bool { return r.audience.Load() != nil }
@@ -101,7 +84,7 @@ func (h *heap) post(n *node, first, last trace.Action) {
 		e.label, e.stack = n.note.label, n.note.stackOf(first)
 	}
 	more := uint64(last - first)
-	e.unixMicro = r.clock.unixMicro()
+	e.unixNano = h.time.UnixNano(r.clock)
 	e.seq = r.seq.Add(1+more) - more
 	if to.history != nil && wanted != 0 {
 		h.outbox = append(h.outbox, *e)
@@ -171,7 +154,7 @@ func (r *recorder) number(e *trace.Event) {
 
 // stamp needs mu.
 func (r *recorder) stamp(e *trace.Event) {
-	e.Seq, e.Device, e.UnixMicro = r.seq.Add(1), r.device, r.clock.unixMicro()
+	e.Seq, e.Device, e.UnixMicro = r.seq.Add(1), r.device, r.clock.UnixNano()/int64(time.Microsecond)
 }
 
 func (r *recorder) publish(events ...trace.Event) {

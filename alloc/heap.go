@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/clock"
 )
 
 // nodesPerSlab is how many nodes a heap asks Go for at a time: with Go's header, they fill 16 KiB.
@@ -28,12 +29,13 @@ type heap struct {
 	incoming int // segments being mapped for it; guarded by Allocator.mu
 
 	mu     heapLock
-	direct bool    // requests need none of the slow path's checks and extras
-	leads  bool    // see lead
-	joined bool    // a term of joint booking is on
-	outbox []entry // for unlock to deliver
-	page   *page   // of the history, if h has added to it
-	spare  *node   // unused nodes, linked by next
+	direct bool        // requests need none of the slow path's checks and extras
+	leads  bool        // see lead
+	joined bool        // a term of joint booking is on
+	outbox []entry     // for unlock to deliver
+	page   *page       // of the history, if h has added to it
+	time   clock.Quick // for its events
+	spare  *node       // unused nodes, linked by next
 	ledger ledger
 	forecast
 	loop *loop // nil before its first reclaim

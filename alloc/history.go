@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"slices"
+	"time"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/ring"
@@ -12,7 +13,7 @@ import (
 // entry is an event of a block, or two that follow each other, less what its heap knows.
 type entry struct {
 	seq         uint64 // of the first
-	unixMicro   int64
+	unixNano    int64
 	addr        device.Ptr
 	size        device.Size
 	label       *label
@@ -32,7 +33,7 @@ type origin struct {
 
 // expand writes one of e's events, field by field: a literal would be built elsewhere and copied.
 func (o *origin) expand(to *trace.Event, e *entry, action trace.Action) {
-	to.Seq, to.Action, to.UnixMicro = e.seq+uint64(action-e.first), action, e.unixMicro
+	to.Seq, to.Action, to.UnixMicro = e.seq+uint64(action-e.first), action, e.unixNano/int64(time.Microsecond)
 	to.Device, to.Stream, to.Pool, to.Recorded = o.device, o.stream, o.pool, o.recorded
 	to.Addr, to.Size, to.Label, to.Stack = e.addr, e.size, e.label.String(), e.stack
 }
@@ -165,7 +166,18 @@ func (a *Allocator) history() (_ snapshot.Trace, on bool) {
 	if len(y.gaps) > 0 {
 		events = slices.DeleteFunc(events, func(e trace.Event) bool { return e.Seq == 0 })
 	}
+	alignTimes(events)
 	return snapshot.Trace{Device: a.info.Ordinal, Events: events, Dropped: y.dropped}, true
+}
+
+// alignTimes puts no event before the one that it follows, unless the clock was set back.
+// Each heap tells the time by itself, and does not take the number in the same instant.
+func alignTimes(events []trace.Event) {
+	for i := 1; i < len(events); i++ {
+		if fall := events[i-1].UnixMicro - events[i].UnixMicro; fall > 0 && fall < int64(time.Second/time.Microsecond) {
+			events[i].UnixMicro += fall
+		}
+	}
 }
 
 // RecordHistory keeps the latest n events for snapshots, and as many of pinned host

@@ -51,17 +51,23 @@ func TestAHistoryIsTheLatestEventsInOrder(t *testing.T) {
 	run := func(capacity int) (kept [][]trace.Event, dropped []uint64) {
 		r := newRig(t, torch, alloc.WithHistory(capacity))
 		var told []trace.Event
-		r.Subscribe(func(e trace.Event) { told = append(told, e) })
+		r.Subscribe(func(e trace.Event) {
+			e.UnixMicro = 0 // a history may have moved it
+			told = append(told, e)
+		})
 		busyStreams(r, func() {
 			witnessed := slices.DeleteFunc(slices.Clone(told), ofSegment)
 			history := r.Snapshot().Traces[0]
+			for i := range history.Events {
+				history.Events[i].UnixMicro = 0
+			}
 			got := slices.DeleteFunc(slices.Clone(history.Events), ofSegment)
 			require.True(t, slices.Equal(witnessed[len(witnessed)-len(got):], got))
 			if history.Dropped == 0 {
 				require.Len(t, got, len(witnessed))
 			}
 			for i := range history.Events {
-				history.Events[i].UnixMicro, history.Events[i].Seq = 0, 0
+				history.Events[i].Seq = 0
 			}
 			kept, dropped = append(kept, history.Events), append(dropped, history.Dropped)
 		})
@@ -96,6 +102,7 @@ func TestAHistoryOfParallelStreamsHasNoHoles(t *testing.T) {
 				events := r.Snapshot().Traces[0].Events
 				for j, e := range events {
 					assert.Equal(t, events[0].Seq+uint64(j), e.Seq)
+					assert.LessOrEqual(t, events[max(j-1, 0)].UnixMicro, e.UnixMicro)
 					assert.WithinRange(t, time.UnixMicro(e.UnixMicro), start.Add(-time.Second), time.Now().Add(time.Second))
 				}
 			}

@@ -59,9 +59,10 @@ type Event struct {
 	Size device.Size
 	// DeviceFree is the memory that the device had left, for OOM.
 	DeviceFree device.Size
-	UnixMicro  int64
-	Pool       string // empty for Snapshot, and in a recording of PyTorch's
-	Label      string // the block's, if it has one; PyTorch's user_metadata
+	// UnixMicro is right to about a microsecond. Seq, and not this, has the order of events.
+	UnixMicro int64
+	Pool      string // empty for Snapshot, and in a recording of PyTorch's
+	Label     string // the block's, if it has one; PyTorch's user_metadata
 	// Stack is where the program was, if stacks are recorded.
 	Stack *Stack
 	// Recorded may be nil. An allocator sets it only to give the ID of a pool other than the default.
