@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
 	"sync"
 
@@ -23,7 +24,27 @@ type mapping struct {
 	physical physicalID
 
 	created, reserved, mapped, usable bool
-	borrowed                          bool // physical is another mapping's to release
+	borrowed                          bool     // physical was made for another mapping
+	aliases                           *aliases // nil unless physical has been mapped more than once
+}
+
+// aliases is the mappings of one physical allocation in this process. They are taken down one at a
+// time, and the last releases it. CUDA allows a release at any time, but without this care
+// driver 580 aborts the process now and then, in cuMemUnmap of shared host memory.
+type aliases struct {
+	mu    sync.Mutex
+	count int
+}
+
+// alias makes other a mapping of m's physical allocation. It needs m.mu.
+func (m *mapping) alias(other *mapping) {
+	if m.aliases == nil {
+		m.aliases = &aliases{count: 1}
+	}
+	m.aliases.mu.Lock()
+	defer m.aliases.mu.Unlock()
+	m.aliases.count++
+	other.physical, other.aliases, other.borrowed = m.physical, m.aliases, true
 }
 
 // tryFabric asks for fabric handles too, if they can really be had: GPUs claim
@@ -80,19 +101,25 @@ func (d *Device) build(m *mapping) error {
 
 // strip gives back the memory of m and keeps its addresses.
 func (d *Device) strip(m *mapping) error {
-	a := d.api
+	a, shared := d.api, cmp.Or(m.aliases, &aliases{count: 1})
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
 	if m.mapped {
 		if err := a.check("cuMemUnmap", a.unmapMemory(m.ptr, m.size)); err != nil {
 			return err
 		}
 		m.mapped, m.usable = false, false
 	}
-	if m.created && !m.borrowed {
+	if !m.created {
+		return nil
+	}
+	if shared.count == 1 {
 		if err := a.check("cuMemRelease", a.release(m.physical)); err != nil {
 			return err
 		}
-		m.created = false
 	}
+	shared.count--
+	m.created, m.aliases = false, nil
 	return nil
 }
 

@@ -124,9 +124,8 @@ func (d *Device) adopt(h device.Handle, m *mapping) (made *mapping, err error) {
 	var r result
 	switch owner, _ := h.Owner.(*Device); {
 	case h.Route == device.Direct && owner != nil:
-		// A mapping keeps its memory alive, so the owner's handle is needed only to make it.
 		err = owner.withPhysical(h, h.Ptr, func(original *mapping) (err error) {
-			m.physical, m.borrowed = original.physical, true
+			original.alias(m)
 			made, err = d.complete(m)
 			return err
 		})

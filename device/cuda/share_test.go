@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/internal/mappings"
 )
 
 var (
@@ -155,4 +156,31 @@ func TestADriverWithoutCountersSharesNoHostMemory(t *testing.T) {
 	_, err := d.MapShared(unit)
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
 	assert.ErrorIs(t, s.Signal(8, 1), errors.ErrUnsupported)
+}
+
+func TestTheLastMappingOfSharedMemoryReleasesIt(t *testing.T) {
+	for _, order := range [][3]int{{0, 1, 2}, {1, 0, 2}, {1, 2, 0}} {
+		f := openSharingFake(t, false)
+		h := f.handle(t, device.Direct)
+		devices, at := []*Device{f.owner, f.importer, f.importer}, []device.Ptr{h.Ptr}
+		for range 2 {
+			p, err := f.importer.Import(h)
+			require.NoError(t, err)
+			at = append(at, p)
+		}
+		e, err := f.owner.at(h.Ptr, mappings.OnDevice)
+		require.NoError(t, err)
+		shared, unmap := e.Value.aliases, f.unmapMemory
+		f.unmapMemory = func(p device.Ptr, size device.Size) result {
+			assert.False(t, shared.mu.TryLock(), "they are unmapped one at a time")
+			return unmap(p, size)
+		}
+		for _, i := range order {
+			assert.Equal(t, 1, f.held["physical"], "%v", order)
+			for fault := 1; f.failing(fault, func() error { return devices[i].Unmap(at[i]) }) != nil; fault++ {
+				require.Less(t, fault, 10)
+			}
+		}
+		assert.Zero(t, f.held["physical"], "%v", order)
+	}
 }
