@@ -13,7 +13,7 @@ import (
 )
 
 // launcher is the launch under way. The attachment's lock guards it. It is part
-// of the Comm so that a launch makes no garbage but its Work.
+// of the Comm so that this package allocates nothing for a launch but its Work.
 type launcher struct {
 	lowered
 	ctx     context.Context

@@ -3,7 +3,6 @@ package nccl
 import (
 	"fmt"
 	"math"
-	"runtime"
 	"structs"
 	"unsafe"
 
@@ -138,7 +137,6 @@ func (a *api) bindFrequent(l *dylib.Library) {
 		return result(reduce.Call(uintptr(send), uintptr(recv), count, uintptr(dataType), uintptr(reduction), uintptr(root), uintptr(c), uintptr(s)))
 	}
 	a.asyncError = func(c Handle, state *result) result {
-		defer runtime.KeepAlive(state) // which is on the heap, having come through a function value
 		return result(asyncError.Call(uintptr(c), uintptr(unsafe.Pointer(state))))
 	}
 }

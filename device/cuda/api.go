@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"runtime"
 	"structs"
 	"unsafe"
 
@@ -226,21 +225,17 @@ func bind(l *dylib.Library) (*api, error) {
 }
 
 // bindFrequent binds, without reflection, the calls that every collective makes.
-// A pointer that is passed through a function value is on the heap, as [dylib.Func.Call] needs.
 func (a *api) bindFrequent(l *dylib.Library) {
 	push, pop, exchange := l.Find("cuCtxPushCurrent_v2"), l.Find("cuCtxPopCurrent_v2"), l.Find("cuThreadExchangeStreamCaptureMode")
 	get, record, query, wait := l.Find("cuCtxGetCurrent"), l.Find("cuEventRecord"), l.Find("cuEventQuery"), l.Find("cuStreamWaitEvent")
 	a.pushContext = func(c contextID) result { return result(push.Call(uintptr(c))) }
 	a.popContext = func(c *contextID) result {
-		defer runtime.KeepAlive(c)
 		return result(pop.Call(uintptr(unsafe.Pointer(c))))
 	}
 	a.getContext = func(c *contextID) result {
-		defer runtime.KeepAlive(c)
 		return result(get.Call(uintptr(unsafe.Pointer(c))))
 	}
 	a.exchangeMode = func(m *captureMode) result {
-		defer runtime.KeepAlive(m)
 		return result(exchange.Call(uintptr(unsafe.Pointer(m))))
 	}
 	a.eventRecord = func(e eventID, s device.StreamID) result {

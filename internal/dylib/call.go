@@ -1,18 +1,17 @@
 package dylib
 
-// Func is the address of a C function that takes up to eight integers or pointers, and returns an int.
+import "github.com/ebitengine/purego"
+
+// Func is the address of a C function that takes integers or pointers, and returns an int.
 type Func uintptr
 
-// frame is a call, as the assembly reads it.
-type frame struct {
-	fn   Func
-	args [8]uintptr
-}
-
-// Call calls f. It is several times cheaper than what Bind makes. The function must not call back into Go.
-// A Go pointer among the arguments must be to the heap, and the caller must keep it alive.
+// Call calls f. It is cheaper than what Bind makes, since it uses no reflection.
+//
+// To pass a Go pointer, write uintptr(unsafe.Pointer(p)) in the call expression itself, as for
+// [purego.SyscallN]. Only then does the compiler keep *p alive and in place until the call returns.
+//
+//go:uintptrescapes
 func (f Func) Call(args ...uintptr) int32 {
-	c := frame{fn: f}
-	copy(c.args[:], args)
-	return c.call()
+	result, _, _ := purego.SyscallN(uintptr(f), args...)
+	return int32(result)
 }

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"sync"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -16,7 +17,7 @@ const source = `
 int digits(long a, long b, long c, long d, long e, long f, long g, long h) {
 	return -(a + 10*(b + 10*(c + 10*(d + 10*(e + 10*(f + 10*(g + 10*h)))))));
 }
-int misalignment(void) { return (unsigned long)__builtin_frame_address(0) % 16; }
+int store(int *p, int value) { *p = value; return 0; }
 `
 
 func build(t testing.TB) *Library {
@@ -35,8 +36,7 @@ func build(t testing.TB) *Library {
 func TestCall(t *testing.T) {
 	l := build(t)
 	digits := l.Find("digits")
-	assert.EqualValues(t, -21, digits.Call(1, 2))
-	assert.Zero(t, l.Find("misalignment").Call())
+	assert.EqualValues(t, -21, digits.Call(1, 2, 0, 0, 0, 0, 0, 0))
 	require.NoError(t, l.Err())
 	l.Find("absent")
 	assert.ErrorContains(t, l.Err(), "absent")
@@ -54,6 +54,22 @@ func TestCall(t *testing.T) {
 	}
 	runtime.GC()
 	wg.Wait()
+}
+
+func TestCallMovesWhatItPointsAtToTheHeap(t *testing.T) {
+	store := build(t).Find("store")
+	var stored int32
+	plain := testing.AllocsPerRun(1000, func() {
+		store.Call(uintptr(unsafe.Pointer(&stored)), 7)
+	})
+	assert.EqualValues(t, 7, stored)
+
+	// A stack can move during the call, so a local variable must cost one more allocation.
+	withLocal := testing.AllocsPerRun(1000, func() {
+		var local int32
+		store.Call(uintptr(unsafe.Pointer(&local)), 7)
+	})
+	assert.Greater(t, withLocal, plain)
 }
 
 func BenchmarkCall(b *testing.B) {
