@@ -56,7 +56,7 @@ const (
 	activities
 )
 
-// The names are in reports, and so are frozen.
+// Programs read these names in reports, so to rename one breaks them.
 var activityNames = [activities]string{
 	allocate: "allocate", free: "free", verify: "verify", reuse: "reuse_in_flight", crossStream: "cross_stream_free",
 	crossGoroutine: "cross_goroutine_free", pin: "pin", spoil: "spoil", upload: "upload", uploadPinned: "upload_pinned",

@@ -64,7 +64,7 @@ func sound(t *testing.T, c stress.Config) map[string]int64 {
 	return done
 }
 
-const frozenActivities = `
+const reportedActivities = `
 allocate free verify reuse_in_flight cross_stream_free cross_goroutine_free pin spoil upload upload_pinned borrow scope
 stale_free racing_frees close_stream close_pool capture out_of_memory empty_cache pause_keeping pause_discarding snapshot
 audit target_attach target_use target_close target_order target_stuck target_stuck_at_limit group_attach collective
@@ -75,7 +75,7 @@ func TestHostWithFaults(t *testing.T) {
 	t.Parallel()
 	devices := []device.Device{openHost(t), openHost(t)}
 	done := sound(t, stress.Config{Devices: devices, Faults: true})
-	assert.ElementsMatch(t, strings.Fields(frozenActivities), slices.Collect(maps.Keys(done)))
+	assert.ElementsMatch(t, strings.Fields(reportedActivities), slices.Collect(maps.Keys(done)))
 	for _, dev := range devices {
 		left, err := dev.Available()
 		require.NoError(t, err)

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"reflect"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -127,9 +126,6 @@ func emit(cmd *cobra.Command, r report, asJSON bool) error {
 	if !asJSON {
 		_, err := io.WriteString(cmd.OutOrStdout(), words.PrintableLines(r.String()))
 		return err
-	}
-	if reflect.TypeOf(r) != Reports[cmd.Name()] { // or its fields would not be held to their names
-		return fmt.Errorf("the report of %s is a %T, which is not the one in Reports", cmd.Name(), r)
 	}
 	var text bytes.Buffer
 	out := json.NewEncoder(&text)
