@@ -169,7 +169,6 @@ func runPairs(a *alloc.Allocator, size device.Size, streams []*alloc.Stream, use
 }
 
 // runTwos allocates a block and one of twice its size, and frees them in that order, n times.
-// No free comes straight after its own allocation, which is the case that segalloc has a short cut for.
 func runTwos(a *alloc.Allocator, size device.Size, s *alloc.Stream, n int) error {
 	for range n {
 		first, err := a.Alloc(size, s)

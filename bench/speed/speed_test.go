@@ -106,8 +106,7 @@ func TestAWholeRunAndItsReport(t *testing.T) {
 	assert.FileExists(t, chart)
 	sections := strings.Split(tables, "\n### ")
 	assert.Regexp(t, `\n\| 4 and 8 KiB, freed in that order \| [\d.,]+ \| 1,001 \|`, tables)
-	assert.Len(t, sections, 1+12, "every table finds its benchmarks")
-	assert.Len(t, regexp.MustCompile(`(yes|no\*\*) \|\n`).FindAllString(sections[1], -1), 20, "and so does every target")
+	assert.Len(t, sections, 1+11, "every table finds its benchmarks")
 }
 
 func TestAPeerThatFailsLosesOnlyItsOwnCase(t *testing.T) {

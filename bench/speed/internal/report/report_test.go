@@ -47,19 +47,16 @@ func parsed(t *testing.T, text string) *Results {
 func TestTables(t *testing.T) {
 	text := parsed(t, run).Markdown()
 	assert.Contains(t, text, "A <GPU>, 16 CPUs. Figures are medians, unless a table says otherwise.\n")
-	assert.Contains(t, text, `
-| warm replay, mean of 2 traces | 7.0× | 6× or more; aim 10× | yes |
-| cached pair | 7.9× | 8× or more; aim 20× | **no** |
-| added to an operation by a history: pair, 1 goroutine | 90.0 ns | 100 ns or less | yes |
-| added to an operation by a history: warm replay of a, on sim | 180 ns | 100 ns or less | **no** |
-| added to a hit by communicators: 8 | -2.0% | nothing, within 5% | yes |
-| added to a hit by communicators: 64 | +10.0% | nothing, within 5% | **no** |
-| churn against alone: scattered, among 1,000,000 | 3.1× | 3× or less | **no** |
-| bookkeeping a block: scattered, among 1,000,000 | 128 bytes | 128 bytes or less | yes |
-| seeding 10,000 segments on sim, beside a hit at a time | 7 done; the slowest took 10.0% of the seeding | some, and under 50% | yes |
-| seeding 10,000 segments on sim, beside a miss at a time | 7 done; the slowest took 90.0% of the seeding | some, and under 50% | **no** |
-
-`)
+	for _, row := range []string{
+		"| 4 KiB, 1 goroutine | 100 | 790 | 7.9 |",
+		"| pair, 1 goroutine | 50.0 | +90.0 |",
+		"| warm replay of a, on sim | 100 | +180 |",
+		"| 64 | 110 |",
+		"| scattered, among 1,000,000 | 310 | 3.1 | 128 |",
+		"| 10,000 segments on sim, beside a miss at a time | 1.0 | 7 | 0.9 |",
+	} {
+		assert.Contains(t, text, "\n"+row+"\n")
+	}
 	assert.Contains(t, text, `
 |  | segalloc | pytorch | speed-up on pytorch |
 | --- | --: | --: | --: |
@@ -83,7 +80,7 @@ func TestSettlingCountsItsCostlyPasses(t *testing.T) {
 func TestWithoutPeersThereIsNoSpeedUp(t *testing.T) {
 	text := parsed(t, "BenchmarkCrossStream/allocator=segalloc 1 5 ns/op").Markdown()
 	assert.Contains(t, text, "|  | segalloc |\n| --- | --: |\n| used on a second stream | 5.0 |\n")
-	assert.NotContains(t, text, "Targets")
+	assert.NotContains(t, text, "speed-up")
 }
 
 func TestBadResults(t *testing.T) {

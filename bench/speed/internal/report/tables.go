@@ -16,10 +16,9 @@ const (
 
 var pairs = []string{"Pair/", "TwoBlocks", "RoundStreams/", "OneStream/", "CrossStream"}
 
-// Markdown returns a table for each kind of case that has results, and one of the targets.
+// Markdown returns a table for each kind of case that has results.
 func (r *Results) Markdown() string {
 	return strings.TrimPrefix(r.setting(configKeys)+". Figures are medians, unless a table says otherwise.\n", ". ") +
-		r.targetsTable() +
 		r.sideBySide("Warm replay", "Nanoseconds an allocation or free, after the last pass that mapped a segment.", warm) +
 		r.sideBySide("Settling", "The same as a mean over passes 2 to 10, driver calls included.", settling) +
 		r.sideBySide("First pass", "The same in one pass from an empty cache.", first) +
