@@ -17,8 +17,6 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-var errNoBridge = fmt.Errorf("segcu: %w: no bridge; see New", alloc.ErrInvalid)
-
 // gpu is what the back ends in device/cuda and in cudevice have in common.
 type gpu interface {
 	Do(func() error) error
@@ -33,6 +31,10 @@ type Bridge struct {
 
 // New returns a bridge for an allocator on a GPU.
 func New(a *alloc.Allocator) (*Bridge, error) {
+	if a == nil {
+		return nil, fmt.Errorf("segcu: %w: nil allocator", alloc.ErrInvalid)
+	}
+	// Resolve fails if the allocator is closed.
 	if _, err := a.Resolve(nil); err != nil {
 		return nil, err
 	}
@@ -43,14 +45,9 @@ func New(a *alloc.Allocator) (*Bridge, error) {
 	return &Bridge{alloc: a, gpu: g}, nil
 }
 
-func (b *Bridge) unmade() bool { return b == nil || b.gpu == nil }
-
 // Do calls f on one thread with the allocator's context current, and then restores
 // the thread's own. Inside f, use cu's plain functions, and not a [cu.Ctx].
 func (b *Bridge) Do(f func() error) error {
-	if b.unmade() {
-		return errNoBridge
-	}
 	if f == nil {
 		return fmt.Errorf("segcu: %w: nil function", alloc.ErrInvalid)
 	}
@@ -61,9 +58,6 @@ func (b *Bridge) Do(f func() error) error {
 // stream. The block may be freed as soon as that work is enqueued: it is not reused
 // before the work ends. Never give the address to [cu.MemFree].
 func (b *Bridge) Ptr(block alloc.Block, s *alloc.Stream) (cu.DevicePtr, error) {
-	if b.unmade() {
-		return 0, errNoBridge
-	}
 	if err := b.alloc.RecordStream(block, s); err != nil {
 		return 0, err
 	}
@@ -72,9 +66,6 @@ func (b *Bridge) Ptr(block alloc.Block, s *alloc.Stream) (cu.DevicePtr, error) {
 
 // Stream returns s as cu's, where nil is the default stream. It is good until s is closed. Do not destroy it.
 func (b *Bridge) Stream(s *alloc.Stream) (cu.Stream, error) {
-	if b.unmade() {
-		return cu.NoStream, errNoBridge
-	}
 	s, err := b.alloc.Resolve(s)
 	if err != nil {
 		return cu.NoStream, err
@@ -85,9 +76,6 @@ func (b *Bridge) Stream(s *alloc.Stream) (cu.Stream, error) {
 // WrapStream returns the allocator's stream for one that cu made in the primary
 // context; for the same stream, the same one. Close it before you destroy the original.
 func (b *Bridge) WrapStream(s cu.Stream) (*alloc.Stream, error) {
-	if b.unmade() {
-		return nil, errNoBridge
-	}
 	raw, err := b.gpu.WrapStream(handle.ID(s))
 	if err != nil {
 		return nil, err

@@ -143,17 +143,9 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 	host, err := segalloc.Open(segalloc.Host, 0)
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, host.Close()) }()
-	for _, a := range []*alloc.Allocator{nil, {}, host.Allocator} {
+	for _, a := range []*alloc.Allocator{nil, host.Allocator} {
 		_, err := segcu.New(a)
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
-	}
-	for _, b := range []*segcu.Bridge{nil, {}} {
-		_, ptrErr := b.Ptr(alloc.Block{}, nil)
-		_, streamErr := b.Stream(nil)
-		_, wrapErr := b.WrapStream(cu.NoStream)
-		for _, err := range []error{ptrErr, streamErr, wrapErr, b.Do(func() error { return nil })} {
-			assert.ErrorIs(t, err, alloc.ErrInvalid)
-		}
 	}
 	onBothBackEnds(t, func(t *testing.T, _ *alloc.Allocator, b *segcu.Bridge) {
 		assert.ErrorIs(t, b.Do(nil), alloc.ErrInvalid)

@@ -12,10 +12,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-var (
-	errNoEngine = fmt.Errorf("gorgonia: %w: the engine was not made by New", alloc.ErrInvalid)
-	errClosed   = fmt.Errorf("gorgonia: the engine is %w", alloc.ErrClosed)
-)
+var errClosed = fmt.Errorf("gorgonia: the engine is %w", alloc.ErrClosed)
 
 // standard supplies the arithmetic.
 type standard = G.StandardEngine
@@ -60,6 +57,10 @@ type addressable interface {
 // New returns an engine whose tensors are blocks of mem. Gorgonia computes on the CPU, so mem must be
 // on the host back end, or the pool must be mem.HostPool(). If not, the error matches [errors.ErrUnsupported].
 func New(mem *alloc.Allocator, options ...Option) (*Engine, error) {
+	if mem == nil {
+		return nil, fmt.Errorf("gorgonia: %w: nil allocator", alloc.ErrInvalid)
+	}
+	// Resolve fails if the allocator is closed.
 	if _, err := mem.Resolve(nil); err != nil {
 		return nil, fmt.Errorf("gorgonia: %w", err)
 	}
@@ -68,6 +69,9 @@ func New(mem *alloc.Allocator, options ...Option) (*Engine, error) {
 		if option != nil {
 			option(&s)
 		}
+	}
+	if s.pool == nil {
+		return nil, fmt.Errorf("gorgonia: %w: nil pool", alloc.ErrInvalid)
 	}
 	e := &Engine{mem: mem, view: mem.Bytes, regions: newRegions()}
 	if s.pool != mem.HostPool() {
@@ -95,9 +99,6 @@ func New(mem *alloc.Allocator, options ...Option) (*Engine, error) {
 
 // locked calls f with the lock held, if the engine is open.
 func (e *Engine) locked(f func() error) error {
-	if e == nil || e.mem == nil {
-		return errNoEngine
-	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.closed {

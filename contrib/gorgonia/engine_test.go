@@ -30,17 +30,15 @@ func TestNewRefuses(t *testing.T) {
 	assert.ErrorIs(t, second(gorgonia.New(mem.Allocator)), alloc.ErrClosed)
 }
 
-func TestEnginesThatAreNotOpen(t *testing.T) {
-	closed := newEngine(t, open(t, segalloc.Host))
-	require.NoError(t, closed.Close())
+func TestAClosedEngineRefusesEveryCall(t *testing.T) {
+	e := newEngine(t, open(t, segalloc.Host))
+	require.NoError(t, e.Close())
 	m, v := classifier(t, 2, 2), vector(tensor.StdEng{}, 2)
-	for e, want := range map[*gorgonia.Engine]error{nil: alloc.ErrInvalid, {}: alloc.ErrInvalid, closed: alloc.ErrClosed} {
-		for i, err := range []error{
-			second(e.Alloc(8)), second(e.NewTensor(tensor.Int, 1)), second(e.Block(v)), second(e.NewMachine(m.graph)), second(e.NewSolver(adam())),
-			e.Free(v, 0), e.Keep(v), e.Adopt(m.weights...), e.Step(func() error { return nil }), e.AverageGradients(t.Context(), nil, nil),
-		} {
-			assert.ErrorIs(t, err, want, "call %d", i)
-		}
+	for i, err := range []error{
+		second(e.Alloc(8)), second(e.NewTensor(tensor.Int, 1)), second(e.Block(v)), second(e.NewMachine(m.graph)), second(e.NewSolver(adam())),
+		e.Free(v, 0), e.Keep(v), e.Adopt(m.weights...), e.Step(func() error { return nil }), e.AverageGradients(t.Context(), nil, nil),
+	} {
+		assert.ErrorIs(t, err, alloc.ErrClosed, "call %d", i)
 	}
 }
 
@@ -59,7 +57,6 @@ func TestBadArguments(t *testing.T) {
 		second(e.NewMachine(nil)), second(e.NewMachine(G.NewGraph())), second(e.NewSolver(nil)), e.Step(nil),
 		tr.vm.RunAll(), tr.solver.Step(weights), inStep(weights), inStep([]G.ValueGrad{nil}),
 		e.Step(func() error { return e.AverageGradients(t.Context(), nil, weights) }),
-		new(gorgonia.Machine).RunAll(), new(gorgonia.Machine).Close(), new(gorgonia.Solver).Step(nil), new(gorgonia.Solver).Close(),
 	} {
 		assert.ErrorIs(t, err, alloc.ErrInvalid, "call %d", i)
 	}

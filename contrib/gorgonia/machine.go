@@ -11,8 +11,6 @@ import (
 	"github.com/segalloc/segalloc/contrib/gorgonia/internal/tape"
 )
 
-var errNoMachine = fmt.Errorf("gorgonia: %w: the machine was not made by NewMachine", alloc.ErrInvalid)
-
 // Machine is Gorgonia's tape machine, with its results in an engine's blocks.
 //
 // When a step ends it is reset, and the nodes that it computed lose their tensors; scalars, such as a loss, stay.
@@ -77,9 +75,6 @@ func (m *Machine) lend() (undo func()) {
 // RunAll runs the graph. It must be called inside a step. If memory runs out, the error matches [alloc.ErrOutOfMemory].
 func (m *Machine) RunAll() error {
 	const what = "Machine.RunAll"
-	if m == nil || m.tape == nil {
-		return errNoMachine
-	}
 	e := m.engine
 	if err := e.checkHolds(m, "machine"); err != nil {
 		return err
@@ -113,17 +108,12 @@ func (m *Machine) RunAll() error {
 
 // Reset lets RunAll run again within a step. It frees nothing.
 func (m *Machine) Reset() {
-	if m != nil && m.tape != nil {
-		m.tape.Reset()
-		m.seeded = false
-	}
+	m.tape.Reset()
+	m.seeded = false
 }
 
 // Close ends the machine. The tensors that its graph still refers to move to Go's heap, unless they are lasting.
 func (m *Machine) Close() error {
-	if m == nil || m.tape == nil {
-		return errNoMachine
-	}
 	return errors.Join(m.engine.release(m), m.tape.Close())
 }
 

@@ -8,8 +8,6 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 )
 
-var errNoSolver = fmt.Errorf("gorgonia: %w: the solver was not made by NewSolver", alloc.ErrInvalid)
-
 // Solver is one of Gorgonia's solvers, or one of yours, whose state outlives each step.
 type Solver struct {
 	engine *Engine
@@ -36,9 +34,6 @@ func (e *Engine) NewSolver(s G.Solver) (*Solver, error) {
 // Step updates the weights. It must be called inside [Engine.Step], and does not begin if that has run
 // out of memory. If memory runs out once it has begun, it makes the whole update and returns nil, and Engine.Step fails.
 func (s *Solver) Step(model []G.ValueGrad) error {
-	if s == nil || s.inner == nil {
-		return errNoSolver
-	}
 	if err := s.engine.checkHolds(s, "solver"); err != nil {
 		return err
 	}
@@ -54,9 +49,6 @@ func (s *Solver) Step(model []G.ValueGrad) error {
 
 // Close moves the solver's state to Go's heap, and frees its blocks.
 func (s *Solver) Close() error {
-	if s == nil || s.inner == nil {
-		return errNoSolver
-	}
 	return s.engine.release(s)
 }
 

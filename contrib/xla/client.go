@@ -27,10 +27,7 @@ const (
 	platformCPU  = "cpu"
 )
 
-var (
-	errNoClient     = invalid("no client; see NewClient")
-	errClientClosed = fmt.Errorf("xla: client is %w", alloc.ErrClosed)
-)
+var errClientClosed = fmt.Errorf("xla: client is %w", alloc.ErrClosed)
 
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("xla: %w: %s", alloc.ErrInvalid, fmt.Sprintf(format, args...))
@@ -51,6 +48,10 @@ type Client struct {
 }
 
 func platformOf(a *alloc.Allocator) (device.Info, string, error) {
+	if a == nil {
+		return device.Info{}, "", invalid("nil allocator")
+	}
+	// Resolve fails if the allocator is closed.
 	if _, err := a.Resolve(nil); err != nil {
 		return device.Info{}, "", err
 	}
@@ -131,8 +132,6 @@ func WrapClient(a *alloc.Allocator, client *pjrt.Client) (*Client, error) {
 	return &Client{alloc: a, pjrt: client, device: devices[i], views: map[*pjrt.Buffer]*View{}}, nil
 }
 
-func (c *Client) unmade() bool { return c == nil || c.pjrt == nil }
-
 // checkOpen needs c.mu.
 func (c *Client) checkOpen() error {
 	if c.closed || !c.pjrt.IsValid() {
@@ -142,21 +141,13 @@ func (c *Client) checkOpen() error {
 }
 
 // PJRT returns go-xla's client, to compile programs and to make buffers of XLA's own.
-func (c *Client) PJRT() *pjrt.Client {
-	if c == nil {
-		return nil
-	}
-	return c.pjrt
-}
+func (c *Client) PJRT() *pjrt.Client { return c.pjrt }
 
 // Close closes every view, and destroys the PJRT client if [NewClient] made it. Destroy
 // your executables and XLA's own buffers before it, and close the allocator after it.
 //
 // While an execution is under way it changes nothing, and the error matches [alloc.ErrBusy].
 func (c *Client) Close() error {
-	if c.unmade() {
-		return nil
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.running > 0 {

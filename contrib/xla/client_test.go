@@ -88,7 +88,7 @@ func TestMismatchedClientsAreRefused(t *testing.T) {
 		client *pjrt.Client
 		want   string
 	}{
-		{nil, cpu, "no allocator"},
+		{nil, cpu, "nil allocator"},
 		{onHost, nil, "nil or destroyed"},
 		{onHost, gpus, "needs a PJRT client for cpu"},
 		{poseAsGPU(t, 0).Allocator, cpu, "needs a PJRT client for cuda"},
@@ -122,21 +122,6 @@ func TestABrokenPluginOnTheSearchPathIsAnError(t *testing.T) {
 	child.Env = append(os.Environ(), "XLA_TEST_CHILD=1", pjrt.PJRTPluginPathsEnv+"="+dir, "GORACE=atexit_sleep_ms=0")
 	out, err := child.CombinedOutput()
 	assert.NoError(t, err, "%s", out)
-}
-
-func TestNilAndZeroValuesAreSafe(t *testing.T) {
-	for _, c := range []*xla.Client{nil, {}} {
-		_, err := c.View(t.Context(), alloc.Block{}, vector, nil)
-		assert.ErrorIs(t, err, alloc.ErrInvalid)
-		_, err = c.Execute(t.Context(), nil)
-		assert.ErrorIs(t, err, alloc.ErrInvalid)
-		assert.Nil(t, c.PJRT())
-		assert.NoError(t, c.Close())
-	}
-	for _, v := range []*xla.View{nil, {}} {
-		assert.Nil(t, v.Buffer())
-		assert.NoError(t, v.Close())
-	}
 }
 
 // Only a view's own client waits for its stream, and keeps it open during an execution.

@@ -24,12 +24,7 @@ const fenceProgram = `module @fence {
 // It first waits for the work enqueued so far on the views' streams; ctx bounds that wait only.
 // It returns when XLA has finished, so work that is enqueued afterwards may write to the blocks.
 func (c *Client) Execute(ctx context.Context, program *pjrt.LoadedExecutable, inputs ...*pjrt.Buffer) (outputs []*pjrt.Buffer, err error) {
-	switch {
-	case c.unmade():
-		return nil, errNoClient
-	case ctx == nil:
-		return nil, invalid("nil context")
-	case program == nil || program.NumOutputs == 0: // go-xla panics on either
+	if program == nil || program.NumOutputs == 0 { // go-xla panics on either
 		return nil, invalid("nil program, or one with no outputs")
 	}
 	views, err := c.begin(inputs)

@@ -38,9 +38,6 @@ type View struct {
 // s is the stream that writes to the block, where nil is the default stream. XLA runs on
 // streams of its own, so View waits for the work on s, and so does each [Client.Execute].
 func (c *Client) View(ctx context.Context, b alloc.Block, shape shapes.Shape, s *alloc.Stream) (made *View, err error) {
-	if c.unmade() {
-		return nil, errNoClient
-	}
 	if s, err = c.alloc.Resolve(s); err != nil {
 		return nil, err
 	}
@@ -80,12 +77,7 @@ func (c *Client) View(ctx context.Context, b alloc.Block, shape shapes.Shape, s 
 // Buffer returns the PJRT buffer, to pass to [Client.Execute]. Do not destroy, donate or bitcast it.
 //
 // go-xla's own calls take it too, but they do not wait for the view's stream, and the view must stay open until they have finished with it.
-func (v *View) Buffer() *pjrt.Buffer {
-	if v == nil {
-		return nil
-	}
-	return v.buffer
-}
+func (v *View) Buffer() *pjrt.Buffer { return v.buffer }
 
 // Close destroys the buffer and lets go of the block, which it does not free. It does not wait
 // for executions: the last to return does both. A second Close does nothing.
@@ -93,9 +85,6 @@ func (v *View) Buffer() *pjrt.Buffer {
 // If the buffer was destroyed behind the view, it may have been donated, and an output may
 // live in the block. Close then returns an error, and the block is held until [Client.Close].
 func (v *View) Close() error {
-	if v == nil || v.client == nil {
-		return nil
-	}
 	v.client.mu.Lock()
 	defer v.client.mu.Unlock()
 	if v.closed {

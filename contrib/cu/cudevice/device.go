@@ -105,7 +105,7 @@ func (d *Device) Do(f func() error) error {
 // visit is Do, and closes the device first if asked. A call that is stuck in the driver holds no lock.
 func (d *Device) visit(closing bool, f func() error) (err error) {
 	d.mu.Lock()
-	if d.closed || d.standard == nil {
+	if d.closed {
 		d.mu.Unlock()
 		return errDeviceClosed
 	}

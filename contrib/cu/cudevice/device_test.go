@@ -175,8 +175,6 @@ func TestBadRangesAndOrdinalsAreRefused(t *testing.T) {
 	assert.ErrorIs(t, err, device.ErrInvalid)
 	assert.ErrorIs(t, d.Do(nil), device.ErrInvalid)
 	assert.ErrorIs(t, d.Bind(nil), device.ErrInvalid)
-	_, err = new(cudevice.Device).Map(unit)
-	assert.ErrorIs(t, err, device.ErrClosed)
 }
 
 func TestACrashIsAFaultAndUnmapCanBeTriedAgain(t *testing.T) {

@@ -96,6 +96,9 @@ func (r *rank) compute(factor uint64) (err error) {
 
 // close destroys cu's stream only once the allocator has let go of it.
 func (r *rank) close() (err error) {
+	if r.mem == nil { // The device did not open.
+		return nil
+	}
 	if r.stream != nil {
 		if err = errors.Join(r.mem.Free(r.data), r.stream.Close()); err == nil {
 			err = r.bridge.Do(func() error { return errors.Join(r.cuStream.Destroy(), r.module.Unload()) })

@@ -17,14 +17,18 @@ func (s *Session) graph(id ID) (*alloc.Graph, error) {
 // BeginCapture announces a capture that any stream may join. If share is not nil, it takes that graph's pool.
 func (s *Session) BeginCapture(id device.StreamID, share *ID) (ID, error) {
 	stream, err := s.stream(id)
-	var shared *alloc.Graph
-	if err == nil && share != nil {
-		shared, err = s.graph(*share)
-	}
 	if err != nil {
 		return 0, err
 	}
-	g, err := s.Memory.AnnounceCapture(stream, shared.Pool())
+	var pool *alloc.Pool
+	if share != nil {
+		shared, err := s.graph(*share)
+		if err != nil {
+			return 0, err
+		}
+		pool = shared.Pool()
+	}
+	g, err := s.Memory.AnnounceCapture(stream, pool)
 	if err != nil {
 		return 0, err
 	}
