@@ -66,7 +66,7 @@ func (b *builder) allOrigins(ops []Op) []origin {
 // labels that the recording has for them. The allocator must have done nothing but passes of w,
 // and its history must be whole; if events were dropped, snap is left as it is.
 func (w *Workload) Attribute(snap *snapshot.Snapshot) {
-	if w == nil || snap == nil || len(w.origins) != len(w.Ops) || len(snap.Traces) != 1 || snap.Traces[0].Dropped > 0 {
+	if snap == nil || len(w.origins) != len(w.Ops) || len(snap.Traces) != 1 || snap.Traces[0].Dropped > 0 {
 		return
 	}
 	var calls []int // the operations that have events

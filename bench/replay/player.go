@@ -52,19 +52,9 @@ func NewPlayer(w *Workload, a *alloc.Allocator) (*Player, error) {
 	return p, nil
 }
 
-func (p *Player) check() error {
-	if p == nil || p.alloc == nil {
-		return fmt.Errorf("replay: %w: the Player was not made by NewPlayer", alloc.ErrInvalid)
-	}
-	return nil
-}
-
 // Pass runs the workload, then frees what is left; the cache stays warm.
 // It resets the allocator's peak statistics first.
 func (p *Player) Pass() (Pass, error) {
-	if err := p.check(); err != nil {
-		return Pass{}, err
-	}
 	p.alloc.ResetPeakStats()
 	before := p.alloc.Stats()
 	start := time.Now()
@@ -82,9 +72,6 @@ func (p *Player) Pass() (Pass, error) {
 // Latencies is a [Player.Pass] that returns the time that each of the workload's Ops took,
 // with one reading of the clock. It does not call OnProgress.
 func (p *Player) Latencies() ([]time.Duration, error) {
-	if err := p.check(); err != nil {
-		return nil, err
-	}
 	p.alloc.ResetPeakStats()
 	times := make([]time.Duration, len(p.workload.Ops))
 	clear(times) // so that no operation pays for a page fault here
@@ -168,9 +155,6 @@ func (p *Player) namePinning(err error, failed int) {
 
 // Close closes the player's streams.
 func (p *Player) Close() error {
-	if err := p.check(); err != nil {
-		return err
-	}
 	var errs []error
 	for _, s := range p.streams {
 		errs = append(errs, s.Close())

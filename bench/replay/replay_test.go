@@ -210,13 +210,3 @@ func TestLatencies(t *testing.T) {
 	assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
 	assert.ErrorContains(t, err, "operation 3 of 3")
 }
-
-func TestANilOrZeroPlayerIsAnError(t *testing.T) {
-	for _, p := range []*replay.Player{nil, {}} {
-		_, err := p.Pass()
-		require.ErrorIs(t, err, alloc.ErrInvalid)
-		_, err = p.Latencies()
-		require.ErrorIs(t, err, alloc.ErrInvalid)
-		require.ErrorIs(t, p.Close(), alloc.ErrInvalid)
-	}
-}

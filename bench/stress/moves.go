@@ -222,7 +222,9 @@ func (w *worker) capture() error {
 	var graph *alloc.Graph // also one that has failed, and that a fault has kept from closing
 	defer func() {
 		k.model.remove(in)
-		w.persist(graph.Close)
+		if graph != nil {
+			w.persist(graph.Close)
+		}
 	}()
 	if _, err = k.mem.Capture(s, nil, func(g *alloc.Graph) error {
 		graph = g

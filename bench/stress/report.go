@@ -5,7 +5,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/words"
 )
@@ -75,10 +74,7 @@ func (r *Report) totals() string {
 
 // Err returns nil if the run found nothing. Otherwise it has the counts and the first finding.
 func (r *Report) Err() error {
-	switch {
-	case r == nil:
-		return fmt.Errorf("stress: %w: no report", alloc.ErrInvalid)
-	case len(r.Findings) == 0:
+	if len(r.Findings) == 0 {
 		return nil
 	}
 	return fmt.Errorf("stress: seed %d: %s; first %v", r.Seed, r.totals(), r.Findings[0])
@@ -86,9 +82,6 @@ func (r *Report) Err() error {
 
 // String returns a table of the activities, then the stacks and the findings, then the totals.
 func (r *Report) String() string {
-	if r == nil {
-		return "no report\n"
-	}
 	var b strings.Builder
 	fmt.Fprintf(&b, "%-26s %10s %8s\n", "activity", "done", "failed")
 	for _, a := range r.Activities {

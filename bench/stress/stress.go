@@ -123,9 +123,6 @@ type run struct {
 //
 // The error is for a run that could not start. What a run finds is in the report: see [Report.Err].
 func Run(ctx context.Context, c Config) (*Report, error) {
-	if ctx == nil {
-		return nil, fmt.Errorf("stress: %w: nil context", alloc.ErrInvalid)
-	}
 	if err := c.check(); err != nil {
 		return nil, fmt.Errorf("stress: %w", err)
 	}

@@ -191,10 +191,6 @@ func TestBadInput(t *testing.T) {
 		_, err := stress.Run(t.Context(), c)
 		assert.ErrorIs(t, err, alloc.ErrInvalid, "%+v", c)
 	}
-	var none context.Context
-	_, err := stress.Run(none, stress.Config{Devices: one})
-	assert.ErrorIs(t, err, alloc.ErrInvalid)
-	assert.ErrorIs(t, (*stress.Report)(nil).Err(), alloc.ErrInvalid)
 
 	small, err := sim.Open(sim.Config{Capacity: 8 * device.MiB})
 	require.NoError(t, err)

@@ -156,9 +156,6 @@ func (s *diffSide) notes(by Grouping) (notes []string) {
 
 // String returns a table of the totals, and one of the groups that changed.
 func (d *Difference) String() string {
-	if d == nil {
-		return ""
-	}
 	rows := [][]string{{"", "before", "after", "change"}}
 	sizes := func(name string, was, is device.Size) {
 		rows = append(rows, []string{name, was.String(), is.String(), signedSize(is - was)})

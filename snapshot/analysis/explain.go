@@ -52,8 +52,8 @@ func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*E
 	if err := checkDevice(snap, o.Device); err != nil {
 		return nil, err
 	}
-	if ctx == nil || min(o.Limit, o.Request) < 0 || max(o.Limit, o.Request) > mostBytes {
-		return nil, fmt.Errorf("%w: no context, or a limit or request that no device has", device.ErrInvalid)
+	if min(o.Limit, o.Request) < 0 || max(o.Limit, o.Request) > mostBytes {
+		return nil, fmt.Errorf("%w: a limit or request that no device has", device.ErrInvalid)
 	}
 	ordinal := timeline.Choose(snap, o.Device)
 	q := &inquiry{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}

@@ -372,7 +372,6 @@ func TestExplainRefusesBadInput(t *testing.T) {
 		want    error
 	}{
 		{t.Context(), nil, analysis.ExplainOptions{}, device.ErrInvalid},
-		{nil, snap, analysis.ExplainOptions{}, device.ErrInvalid},
 		{t.Context(), snap, analysis.ExplainOptions{Limit: -1}, device.ErrInvalid},
 		{t.Context(), snap, analysis.ExplainOptions{Request: 1 << 62}, device.ErrInvalid},
 		{t.Context(), snap, analysis.ExplainOptions{Device: new(1)}, analysis.ErrLacks},

@@ -34,7 +34,7 @@ type Explanation struct {
 
 // Sound reports whether nothing is wrong: no request failed or would under the limit, and there is no finding.
 func (e *Explanation) Sound() bool {
-	return e != nil && e.Failure == nil && len(e.Findings) == 0 && !e.wouldFail()
+	return e.Failure == nil && len(e.Findings) == 0 && !e.wouldFail()
 }
 
 // wouldFail reports whether the recorded settings run out under a limit that was given. Under

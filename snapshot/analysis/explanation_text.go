@@ -16,9 +16,6 @@ func prose(b *strings.Builder, lead, text string) {
 
 // String returns the explanation for people.
 func (e *Explanation) String() string {
-	if e == nil {
-		return ""
-	}
 	var b strings.Builder
 	prose(&b, "", e.Summary)
 	b.WriteByte('\n')

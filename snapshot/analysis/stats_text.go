@@ -17,9 +17,6 @@ const summaryRows = 12
 
 // String returns a table and a few lines for each device.
 func (s *Summary) String() string {
-	if s == nil {
-		return ""
-	}
 	var b strings.Builder
 	origin := words.Printable(cmp.Or(map[string]string{"pytorch": "PyTorch", "rmm": "RMM"}[s.Source], s.Source))
 	state := fmt.Sprintf("%v allocated of %v reserved, in %s", s.Allocated, s.Reserved, words.Count(s.Segments, "segment"))

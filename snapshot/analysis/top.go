@@ -139,9 +139,6 @@ func (w When) moment(snap *snapshot.Snapshot, t *timeline.Timeline) (timeline.Mo
 
 // String returns a line on the moment, and a table of the holders.
 func (r *Ranking) String() string {
-	if r == nil {
-		return ""
-	}
 	when := "now"
 	if r.At != AtNow {
 		when = fmt.Sprintf("at the %s (after %s)", words.Printable(string(r.At)), words.Count(r.Moment, "event"))

@@ -52,7 +52,7 @@ const (
 func (p *packer) addDevice(t *timeline.Timeline, why *analysis.Explanation) *deviceData {
 	d := &deviceData{
 		Ordinal: t.Device, Now: t.Now(), Peak: t.Peak, Failures: t.Failures, Notes: t.Notes,
-		Explanation: why, Sound: why.Sound(),
+		Explanation: why,
 	}
 	p.Devices = append(p.Devices, d)
 	for _, known := range p.snap.Devices {
@@ -82,6 +82,7 @@ func (p *packer) addDevice(t *timeline.Timeline, why *analysis.Explanation) *dev
 	p.addSpans(d, spans)
 	p.addEvents(d, t.Events)
 	if why != nil {
+		d.Sound = why.Sound()
 		d.Limit, d.Culprits = why.Limit, culprits(why, blocks)
 	}
 	return d

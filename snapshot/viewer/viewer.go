@@ -38,8 +38,8 @@ type Options struct {
 // take replays. If snap lacks something, or cannot be explained, the page says so and shows the rest.
 // Nothing is written until the page is complete.
 func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options) error {
-	if ctx == nil || w == nil || snap == nil {
-		return fmt.Errorf("%w: a page needs a context, a writer and a snapshot", device.ErrInvalid)
+	if w == nil || snap == nil {
+		return fmt.Errorf("%w: a page needs a writer and a snapshot", device.ErrInvalid)
 	}
 	if min(o.Limit, o.Request) < 0 {
 		return fmt.Errorf("%w: the limit or the request is negative", device.ErrInvalid)
