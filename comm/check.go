@@ -30,9 +30,6 @@ func invalid(format string, args ...any) error {
 
 // prepare checks ops into room, which is as long. It sends nothing and changes nothing.
 func (c *Comm) prepare(ctx context.Context, s *alloc.Stream, room []checked, ops []Op) (position, error) {
-	if err := c.checkCall(ctx); err != nil {
-		return position{}, err
-	}
 	s, err := c.alloc.Resolve(s)
 	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
 		return position{}, c.named(err)

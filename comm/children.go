@@ -21,9 +21,6 @@ const NoColor = -1
 // A child is seeded like any other group, and lives and ends apart from its parent.
 // Its ranks have the parent's timeout to make it, and at least a minute.
 func (c *Comm) Split(ctx context.Context, color, key int, options ...Option) (*Comm, error) {
-	if err := c.checkCall(ctx); err != nil {
-		return nil, err
-	}
 	if color < NoColor {
 		return nil, c.named(invalid("a colour of %d", color))
 	}
@@ -54,9 +51,6 @@ func (c *Comm) Split(ctx context.Context, color, key int, options ...Option) (*C
 //
 // A group with a [Link] can shrink after it has failed. One without must still work.
 func (c *Comm) Shrink(ctx context.Context, exclude []int, options ...Option) (*Comm, error) {
-	if err := c.checkCall(ctx); err != nil {
-		return nil, err
-	}
 	gone := make([]bool, c.size)
 	for _, rank := range exclude {
 		if rank < 0 || rank >= c.size || rank == c.rank {
@@ -73,9 +67,6 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, options ...Option) (*C
 // The ranks may have got to different points: an operation can finish on some and fail on others.
 // One that comes too late gets an error, and the same one if it calls again.
 func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
-	if err := c.checkCall(ctx); err != nil {
-		return nil, err
-	}
 	if c.link == nil {
 		return nil, c.named(invalid("regrouping needs a link; see WithLink"))
 	}

@@ -61,28 +61,28 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, opt
 	if engine == nil {
 		return nil, fmt.Errorf("comm: %w: nil engine", alloc.ErrInvalid)
 	}
-	if h.Allocator() != nil {
-		if wrap := companion.Of[tap.Point[Engine]](h).Wrap; wrap != nil {
-			engine = wrap(name, engine)
-		}
+	if h == nil || h.Allocator() == nil {
+		err := fmt.Errorf("comm: %w: nil hooks or allocator", alloc.ErrInvalid)
+		return nil, errors.Join(err, abortIfOwned(engine))
+	}
+	if wrap := companion.Of[tap.Point[Engine]](h).Wrap; wrap != nil {
+		engine = wrap(name, engine)
 	}
 	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, born: time.Now(), made: make(chan struct{}), failed: make(chan struct{})}
-	err := errNoContext
-	if ctx != nil {
-		err = c.init(options)
-	}
+	err := c.init(options)
 	if err == nil {
 		c.attachment, err = heedNVLS(h, c.name).Attach(c.name, target{engine, c})
 	}
 	if err != nil {
-		if engine.Owned() {
-			err = errors.Join(err, engine.Abort())
-		}
+		err = errors.Join(err, abortIfOwned(engine))
 		if c.launcher.gate != nil {
 			c.lane.part(c)
 			err = errors.Join(err, c.launcher.gate.Close())
 		}
-		return nil, errors.Join(err, c.stream.Close())
+		if c.stream != nil {
+			err = errors.Join(err, c.stream.Close())
+		}
+		return nil, err
 	}
 	c.armed.Store(engine.Owned())
 	c.follow()
@@ -92,6 +92,14 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, opt
 		return nil, &AttachError{cmp.Or(c.attachment.Close(context.WithoutCancel(ctx)), err), c.Done()}
 	}
 	return c, nil
+}
+
+// abortIfOwned ends an engine that could not be attached, unless it is the application's.
+func abortIfOwned(engine Engine) error {
+	if !engine.Owned() {
+		return nil
+	}
+	return engine.Abort()
 }
 
 // seed registers the segments, and only then lets the watchdog abort an adopted
@@ -138,27 +146,6 @@ func (c *Comm) init(options []Option) (err error) {
 	return c.named(c.lane.join(c))
 }
 
-// attached returns the attachment, whose methods accept the nil that a nil or zero Comm has.
-func (c *Comm) attached() *hooks.Attachment {
-	if c == nil {
-		return nil
-	}
-	return c.attachment
-}
-
-func (c *Comm) unmade() bool { return c.attached() == nil }
-
-// checkCall returns an error unless c came from Attach and ctx is not nil.
-func (c *Comm) checkCall(ctx context.Context) error {
-	switch {
-	case c.unmade():
-		return errNoComm
-	case ctx == nil:
-		return errNoContext
-	}
-	return nil
-}
-
 func (c *Comm) named(err error) error {
 	if err == nil {
 		return nil
@@ -166,43 +153,35 @@ func (c *Comm) named(err error) error {
 	return fmt.Errorf("%s: %w", c.name, err)
 }
 
-// facts returns c, or a zero Comm in place of nil.
-func (c *Comm) facts() *Comm {
-	if c == nil {
-		return new(Comm)
-	}
-	return c
-}
-
 // Name returns what errors and snapshots call this rank.
-func (c *Comm) Name() string { return c.facts().name }
+func (c *Comm) Name() string { return c.name }
 
 // ID returns a text that all ranks of the group share, and no other group has.
 // For an adopted communicator it is made of the name from [WithName], and a count.
-func (c *Comm) ID() string { return c.facts().id }
+func (c *Comm) ID() string { return c.id }
 
 // Rank returns this rank's index, from 0.
-func (c *Comm) Rank() int { return c.facts().rank }
+func (c *Comm) Rank() int { return c.rank }
 
 // Size returns the number of ranks.
-func (c *Comm) Size() int { return c.facts().size }
+func (c *Comm) Size() int { return c.size }
 
 // Members returns each rank's number in the job. Split and Shrink change ranks, and keep these.
-func (c *Comm) Members() []int { return slices.Clone(c.facts().members) }
+func (c *Comm) Members() []int { return slices.Clone(c.members) }
 
 // Timeout returns how long the group's oldest operation may take.
-func (c *Comm) Timeout() time.Duration { return c.facts().timeout }
+func (c *Comm) Timeout() time.Duration { return c.timeout }
 
 // Allocator returns the allocator whose blocks the group takes.
-func (c *Comm) Allocator() *alloc.Allocator { return c.facts().alloc }
+func (c *Comm) Allocator() *alloc.Allocator { return c.alloc }
 
 // Segments returns the segments that are registered now, oldest first.
-func (c *Comm) Segments() []alloc.Segment { return c.attached().Segments() }
+func (c *Comm) Segments() []alloc.Segment { return c.attachment.Segments() }
 
 // AddPool has the communicator register p's segments, now and from now on, and
 // so its later children. Every rank should add the same pools.
 func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
-	if err := c.attached().AddPool(ctx, p); err != nil {
+	if err := c.attachment.AddPool(ctx, p); err != nil {
 		return err
 	}
 	c.mu.Lock()
@@ -215,9 +194,6 @@ func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
 
 // Err returns nil while the group can be used, and after that, why not.
 func (c *Comm) Err() error {
-	if c.unmade() {
-		return errNoComm
-	}
 	c.notice()
 	err := c.attachment.Err()
 	return cmp.Or(c.explain(nil), err)
@@ -238,9 +214,6 @@ func (c *Comm) Err() error {
 //
 // A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) Close(ctx context.Context) error {
-	if c.unmade() {
-		return errNoComm
-	}
 	c.notice()
 	return c.blameGraphs(c.attachment.Close(ctx))
 }
@@ -249,10 +222,10 @@ func (c *Comm) Close(ctx context.Context) error {
 // communicator, deregisters every segment and destroys it, adopted or not.
 // It needs no help from the peers, whose groups fail too. If the watchdog has
 // begun an abort, it waits for that one. Graphs and deadlines are as for Close.
-func (c *Comm) Abort(ctx context.Context) error { return c.blameGraphs(c.attached().Abort(ctx)) }
+func (c *Comm) Abort(ctx context.Context) error { return c.blameGraphs(c.attachment.Abort(ctx)) }
 
 // Done is closed when a Close or an abort has finished, even one that timed out first.
-func (c *Comm) Done() <-chan struct{} { return c.attached().Done() }
+func (c *Comm) Done() <-chan struct{} { return c.attachment.Done() }
 
 // Gone says that the application has destroyed an adopted communicator. See [hooks.Attachment.Gone].
-func (c *Comm) Gone() error { return c.attached().Gone() }
+func (c *Comm) Gone() error { return c.attachment.Gone() }

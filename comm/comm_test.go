@@ -307,31 +307,13 @@ func TestPauseWaitsForACollective(t *testing.T) {
 	r.reduce(b)
 }
 
-func TestNilAndZeroValues(t *testing.T) {
-	r, ctx := newRig(t), t.Context()
-	var none context.Context
-	var errs []error
-	for _, c := range []*comm.Comm{nil, {}} {
-		<-c.Done()
-		assert.True(t, c.Name() == "" && c.Rank()+c.Size() == 0 && c.Segments() == nil)
-		errs = append(errs, c.Err(), c.Gone(), c.AddPool(ctx, nil), c.Close(ctx), c.Abort(ctx), second(c.Lock(ctx)),
-			second(c.AllGather(ctx, alloc.Block{}, alloc.Block{}, nil)))
+func TestNilArgumentsAreErrors(t *testing.T) {
+	ctx := t.Context()
+	for _, h := range []*hooks.Hooks{nil, hooks.New(nil)} {
+		assert.ErrorIs(t, second(comm.Attach(ctx, h, "c", quietEngine())), alloc.ErrInvalid)
 	}
-	for _, g := range []*comm.Guard{nil, {}} {
-		errs = append(errs, g.Use(nil), second(g.Unlock()))
-	}
-	for _, w := range []*comm.Work{nil, {}} {
-		errs = append(errs, w.Wait(ctx))
-	}
-	for _, h := range []*hooks.Hooks{nil, {}, hooks.New(new(alloc.Allocator))} {
-		errs = append(errs, second(comm.Attach(ctx, h, "c", quietEngine())))
-	}
-	errs = append(errs, second(comm.Attach(none, r.Hooks, "c", quietEngine())), second(r.comm.Lock(none)), r.comm.Close(none), r.comm.Abort(none),
-		second(r.comm.AllGather(none, alloc.Block{}, alloc.Block{}, nil)), r.reduce(r.block()).Wait(none))
-	for i, err := range errs {
-		assert.ErrorIs(t, err, alloc.ErrInvalid, i)
-	}
-	assert.NoError(t, r.comm.Err())
+	assert.ErrorIs(t, second(comm.Together(ctx, comm.Call{})), alloc.ErrInvalid)
+	assert.ErrorIs(t, second(comm.Run(ctx, nil)), alloc.ErrInvalid)
 }
 
 func TestUseRegistersAPoolThatResumesDuringIt(t *testing.T) {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
 )
 
@@ -14,9 +13,6 @@ var (
 	ErrAborted = hooks.ErrAborted
 	// ErrTimeout is what a [*TimeoutError] matches.
 	ErrTimeout = errors.New("timed out")
-
-	errNoComm    = fmt.Errorf("comm: %w: no communicator; see Attach", alloc.ErrInvalid)
-	errNoContext = fmt.Errorf("comm: %w: nil context", alloc.ErrInvalid)
 )
 
 // AbortError is how the work of an aborted group fails. It matches [ErrAborted].

@@ -97,9 +97,6 @@ func (c *Comm) through(ctx context.Context, in []byte, to device.Ptr, out []byte
 // for the small things that hosts must agree on. The lengths may differ.
 // If ctx ends once it has begun, the group fails.
 func (c *Comm) Exchange(ctx context.Context, data []byte) ([][]byte, error) {
-	if err := c.checkCall(ctx); err != nil {
-		return nil, err
-	}
 	all := make([][]byte, c.size)
 	err := c.withRoom(ctx, func(room Buffer) error {
 		headers, err := c.gatherBytes(ctx, room, binary.LittleEndian.AppendUint64(nil, exchangeTag<<lengthBits|uint64(len(data))))

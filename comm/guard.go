@@ -28,9 +28,6 @@ type Guard struct {
 // under it, so memory that this communicator holds is not released until Unlock.
 // The hold and its work count towards the timeout. They are not part of the device's order of issue.
 func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
-	if err := c.checkCall(ctx); err != nil {
-		return nil, err
-	}
 	c.waiting.Add(1)
 	defer c.waiting.Add(-1)
 	hold, err := c.lock(ctx)
@@ -50,7 +47,7 @@ func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
 // If s is being captured, their memory is kept for as long as the graph lives, and
 // the Work is done at once: the collective runs when the graph is launched.
 func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
-	if g == nil || g.work == nil {
+	if g.work == nil {
 		return errNotHeld
 	}
 	c := g.comm
@@ -85,7 +82,7 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 // the communicator was aborted meanwhile it fails, whatever the library's calls
 // returned. After the first call, it only returns an error.
 func (g *Guard) Unlock() (*Work, error) {
-	if g == nil || g.work == nil {
+	if g.work == nil {
 		return nil, errNotHeld
 	}
 	c, w := g.comm, g.work

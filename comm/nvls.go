@@ -20,7 +20,7 @@ func MayUseNVLS(info device.Info) bool {
 // heedNVLS returns the hooks that a communicator is to attach through.
 func heedNVLS(h *hooks.Hooks, name string) *hooks.Hooks {
 	a := h.Allocator()
-	if a.DefaultPool() == nil || !MayUseNVLS(a.Device().Info()) {
+	if !MayUseNVLS(a.Device().Info()) {
 		return h
 	}
 	h, restricted := h.InLockstep()

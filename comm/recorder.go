@@ -151,9 +151,6 @@ func (r *recorder) add(e entry) {
 
 // Sequence returns the counts so far.
 func (c *Comm) Sequence() Sequence {
-	if c.unmade() {
-		return Sequence{}
-	}
 	c.lane.mu.Lock()
 	defer c.lane.mu.Unlock()
 	return c.counts.Sequence
@@ -162,9 +159,6 @@ func (c *Comm) Sequence() Sequence {
 // Dump returns the recent operations of all groups on the device, for
 // [flight.Analyze] or `segalloc hang`. It works during a hang, and after the end.
 func (c *Comm) Dump() *flight.Dump {
-	if c.unmade() {
-		return &flight.Dump{Version: flight.Version}
-	}
 	c.look()
 	return c.lane.dump(c)
 }

@@ -26,6 +26,9 @@ type request struct {
 }
 
 func (call Call) prepare(ctx context.Context) (r request, err error) {
+	if call.Comm == nil {
+		return r, fmt.Errorf("comm: %w", invalid("a call has no communicator"))
+	}
 	r.ops = make([]checked, len(call.Ops))
 	r.position, err = call.Comm.prepare(ctx, call.After, r.ops, call.Ops)
 	return r, err
@@ -87,11 +90,14 @@ func Run(ctx context.Context, plan *overlap.Plan, calls ...Call) ([]*Work, error
 }
 
 func preparePlan(ctx context.Context, plan *overlap.Plan, calls []Call) ([]request, error) {
-	if plan == nil || plan.Len() != len(calls) {
+	if plan == nil {
+		return nil, fmt.Errorf("comm: %w", invalid("nil plan"))
+	}
+	if plan.Len() != len(calls) {
 		return nil, fmt.Errorf("comm: %w", invalid("%d calls for a plan of %d collectives", len(calls), plan.Len()))
 	}
 	requests := make([]request, len(calls))
-	first := slices.IndexFunc(calls, func(call Call) bool { return !call.Comm.unmade() })
+	first := slices.IndexFunc(calls, func(call Call) bool { return call.Comm != nil })
 	for _, indices := range plan.Steps() {
 		step := new(planStep)
 		var spans []span
@@ -123,7 +129,10 @@ func checkPart(groups []overlap.Group, c, first *Comm) error {
 	if i := slices.IndexFunc(groups, func(g overlap.Group) bool { return slices.Contains(g, member) }); i >= 0 {
 		planned = slices.Sorted(slices.Values(groups[i]))
 	}
-	given := slices.Sorted(slices.Values(c.Members()))
+	var given []int
+	if c != nil {
+		given = slices.Sorted(slices.Values(c.members))
+	}
 	switch {
 	case c != nil && (c.lane != first.lane || c.members[c.rank] != member):
 		return invalid("%s and %s are not the same member on the same device", c.name, first.name)
@@ -139,8 +148,8 @@ type Ranks []*Comm
 // Each calls f for every rank, side by side, as calls that block on their peers need.
 // When one fails, the context of the others ends. It returns the first failure.
 func (r Ranks) Each(ctx context.Context, f func(context.Context, *Comm) error) error {
-	if ctx == nil || f == nil {
-		return fmt.Errorf("comm: %w", invalid("nil context or function"))
+	if f == nil {
+		return fmt.Errorf("comm: %w", invalid("nil function"))
 	}
 	return fanout.First(ctx, len(r), func(ctx context.Context, i int) error { return f(ctx, r[i]) })
 }
@@ -153,7 +162,7 @@ func (r Ranks) Abort(ctx context.Context) error { return r.end(ctx, (*Comm).Abor
 
 func (r Ranks) end(ctx context.Context, how func(*Comm, context.Context) error) error {
 	return fanout.All(r, func(c *Comm) error {
-		if c == nil {
+		if c == nil { // A rank that could not be made has nothing to end.
 			return nil
 		}
 		return how(c, ctx)

@@ -39,7 +39,7 @@ type failure struct {
 // operations, tells the peers and aborts it. It does not wait. The first cause stays.
 // An adopted communicator without [WithTimeout] is only put out of use.
 func (c *Comm) Fail(cause error) {
-	if !c.unmade() && !poll.IsClosed(c.Done()) {
+	if !poll.IsClosed(c.Done()) {
 		c.fail(cause)
 	}
 }

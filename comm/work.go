@@ -3,7 +3,6 @@ package comm
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,8 +19,6 @@ const (
 	finished
 	spoiled
 )
-
-var errNoWork = fmt.Errorf("comm: %w: no work", alloc.ErrInvalid)
 
 // Work is operations that have been enqueued. Until it ends, its blocks must not be
 // changed, nor its results read: call [Work.Before] for a stream, or [Work.Wait] for
@@ -76,8 +73,7 @@ func (w *pinned) CheckPin() { _, _ = (*Work)(w).poll() }
 
 func (w *Work) issued() time.Time { return w.comm.born.Add(w.age) }
 
-func (w *Work) unmade() bool { return w == nil || w.comm == nil }
-func (w *Work) over() bool   { return w.stage.Load() >= finished }
+func (w *Work) over() bool { return w.stage.Load() >= finished }
 
 func (w *Work) addEnd() error {
 	e, err := w.comm.takeEvent()
@@ -178,9 +174,6 @@ func (w *Work) finish() {
 // Done reports, without waiting for the device, whether the work has finished well.
 // An error means that it has failed, or that it cannot finish.
 func (w *Work) Done() (bool, error) {
-	if w.unmade() {
-		return false, errNoWork
-	}
 	c := w.comm
 	over, err := w.poll()
 	if !over {
@@ -198,9 +191,6 @@ func (w *Work) Done() (bool, error) {
 // Wait blocks until the work has finished or failed, or ctx ends. The end of ctx
 // does not stop the work: the group's timeout does, or [Comm.Abort].
 func (w *Work) Wait(ctx context.Context) error {
-	if ctx == nil {
-		return errNoContext
-	}
 	return poll.Until(ctx, w.Done)
 }
 
@@ -211,9 +201,6 @@ func (w *Work) Wait(ctx context.Context) error {
 //
 // While the capture that recorded the work goes on, s must be in it; see [alloc.Graph.Include].
 func (w *Work) Before(s *alloc.Stream) error {
-	if w.unmade() {
-		return errNoWork
-	}
 	c := w.comm
 	s, err := c.alloc.Resolve(s)
 	if err != nil {
@@ -259,17 +246,12 @@ func (w *Work) holdBack(o device.Orderer, s *alloc.Stream) (err error) {
 }
 
 // Sequence returns the group's counts, up to and including this work.
-func (w *Work) Sequence() Sequence {
-	if w.unmade() {
-		return Sequence{}
-	}
-	return w.sequence
-}
+func (w *Work) Sequence() Sequence { return w.sequence }
 
 // Duration returns the time that the work took on the device, with any wait for
 // its peers. It reports false unless the group is [WithTiming], and Done or Wait has seen it finish.
 func (w *Work) Duration() (time.Duration, bool) {
-	if w.unmade() || w.stage.Load() != finished || w.duration < 0 {
+	if w.stage.Load() != finished || w.duration < 0 {
 		return 0, false
 	}
 	return w.duration, true

@@ -71,8 +71,10 @@ type fixture struct {
 // on returns the fixture of a child, which it closes at the end of the test.
 func (f fixture) on(child *comm.Comm, err error) fixture {
 	require.NoError(f, err)
-	f.c, f.rank, f.size = child, child.Rank(), child.Size()
+	f.c = child
 	if child != nil {
+		f.rank = child.Rank()
+		f.size = child.Size()
 		f.Cleanup(func() {
 			if child.Err() == nil {
 				assert.NoError(f, child.Close(context.WithoutCancel(f.ctx)))

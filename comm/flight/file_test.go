@@ -134,9 +134,8 @@ func TestWriteFile(t *testing.T) {
 }
 
 func TestNilArguments(t *testing.T) {
-	var none *flight.Dump
 	_, err := flight.Read(nil)
-	for _, err := range []error{err, none.Write(io.Discard), none.WriteFile(t.TempDir() + "/x"), new(flight.Dump).Write(nil), new(flight.Dump).WriteFile("")} {
+	for _, err := range []error{err, new(flight.Dump).Write(nil), new(flight.Dump).WriteFile("")} {
 		assert.ErrorIs(t, err, device.ErrInvalid)
 	}
 }

@@ -11,8 +11,8 @@ import (
 
 // Write writes the dump as one line of JSON. A Version of 0 is written as [Version].
 func (d *Dump) Write(w io.Writer) error {
-	if d == nil || w == nil {
-		return fmt.Errorf("flight: %w: no dump, or no writer", device.ErrInvalid)
+	if w == nil {
+		return fmt.Errorf("flight: %w: no writer", device.ErrInvalid)
 	}
 	stamped := *d
 	if stamped.Version == 0 {
@@ -29,8 +29,8 @@ func (d *Dump) Write(w io.Writer) error {
 // WriteFile writes a file that only its owner can read, and makes its directory if
 // need be. The file appears whole or not at all, and replaces any that is there.
 func (d *Dump) WriteFile(path string) error {
-	if d == nil || path == "" {
-		return fmt.Errorf("flight: %w: no dump, or no path", device.ErrInvalid)
+	if path == "" {
+		return fmt.Errorf("flight: %w: no path", device.ErrInvalid)
 	}
 	if err := atomicfile.Replace(path, d.Write); err != nil {
 		return fmt.Errorf("flight: writing %s: %w", path, err)

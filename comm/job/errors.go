@@ -36,9 +36,6 @@ type MissingError struct {
 }
 
 func (e *MissingError) Error() string {
-	if e == nil {
-		return "job: ranks are missing"
-	}
 	var parts []string
 	add := func(ranks []int, what string) {
 		if len(ranks) > 0 {
@@ -58,9 +55,4 @@ func (e *MissingError) Error() string {
 	return text
 }
 
-func (e *MissingError) Unwrap() error {
-	if e == nil {
-		return nil
-	}
-	return e.cause
-}
+func (e *MissingError) Unwrap() error { return e.cause }

@@ -80,7 +80,7 @@ func (j *Job) fire(f *follower, why comm.PeerError) {
 // ends. With bad arguments it does nothing.
 func (j *Job) Announce(ctx context.Context, group string, members []int, notice comm.PeerError) {
 	members, err := j.sorted(members)
-	if err != nil || ctx == nil || j.open.Err() != nil {
+	if err != nil || j.open.Err() != nil {
 		return
 	}
 	ctx, cancel := j.whileOpen(ctx)

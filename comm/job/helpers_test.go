@@ -48,8 +48,9 @@ func soon[T any](f func() (T, error)) func() (T, error) {
 func joinSoon(ctx context.Context, t *testing.T, env Env) func() (*Job, error) {
 	joined := soon(func() (*Job, error) { return Join(ctx, env) })
 	t.Cleanup(func() {
-		j, _ := joined()
-		assert.NoError(t, j.Close())
+		if j, err := joined(); err == nil {
+			assert.NoError(t, j.Close())
+		}
 	})
 	return joined
 }

@@ -56,26 +56,18 @@ func newJob(env Env) *Job {
 }
 
 // Env returns what the job was joined with.
-func (j *Job) Env() Env {
-	if j == nil {
-		return Env{}
-	}
-	return j.env
-}
+func (j *Job) Env() Env { return j.env }
 
 // Rank returns this process's rank.
-func (j *Job) Rank() int { return j.Env().Rank }
+func (j *Job) Rank() int { return j.env.Rank }
 
 // Size returns how many ranks the job began with.
-func (j *Job) Size() int { return j.Env().Size }
+func (j *Job) Size() int { return j.env.Size }
 
 // Close leaves the job. A process that exits without it has died, as the others see it.
 // Calls in progress end, a Meet with [ErrClosed]. Close waits for callbacks
 // of Follow that are running, so they must not call it. Closing again does nothing.
 func (j *Job) Close() error {
-	if j == nil || j.open == nil {
-		return nil
-	}
 	j.closing.Do(func() {
 		j.mu.Lock()
 		j.shut()
@@ -100,11 +92,8 @@ func (j *Job) everyone() []int {
 	return ranks
 }
 
-// sorted checks the receiver and a list of members, and returns a sorted copy.
+// sorted checks a list of members, and returns a sorted copy.
 func (j *Job) sorted(members []int) ([]int, error) {
-	if j == nil || j.open == nil {
-		return nil, invalid("the Job did not come from Join")
-	}
 	members = slices.Sorted(slices.Values(members))
 	for i, r := range members {
 		if r < 0 || r >= j.env.Size {

@@ -57,9 +57,6 @@ func (h hello) proof(secret Secret, side string, c challenge) []byte {
 // When the first rank gives up, all who came get a [MissingError]. One that does not
 // belong to the job gets [ErrRefused], and the job goes on.
 func Join(ctx context.Context, env Env) (*Job, error) {
-	if ctx == nil {
-		return nil, invalid("nil context")
-	}
 	if err := env.check(); err != nil {
 		return nil, err
 	}

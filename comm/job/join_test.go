@@ -253,28 +253,19 @@ func TestAloneAndMisuse(t *testing.T) {
 	require.NoError(t, err)
 	allGet(t, []int{0}, meetSoon(t.Context(), []*Job{alone}, 0))
 
-	var none context.Context
 	ctx, me := t.Context(), []int{0}
-	refuses := func(j *Job, ctx context.Context, members []int, patience time.Duration, size int) {
+	refuses := func(members []int, patience time.Duration, size int) {
 		t.Helper()
-		_, err := j.Meet(ctx, "key", members, patience, make([]byte, size))
+		_, err := alone.Meet(ctx, "key", members, patience, make([]byte, size))
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
-		j.Announce(ctx, "group", members, comm.PeerError{})
-		j.Follow("group", members, nil)()
+		alone.Announce(ctx, "group", members, comm.PeerError{})
+		alone.Follow("group", members, nil)()
 	}
-	refuses(alone, none, me, 0, 0)
-	refuses(alone, ctx, me, -1, 0)
-	refuses(alone, ctx, me, 0, MaxData+1)
+	refuses(me, -1, 0)
+	refuses(me, 0, MaxData+1)
 	for _, members := range [][]int{nil, {0, 0}, {0, 1}, {-1, 0}} {
-		refuses(alone, ctx, members, 0, 0)
+		refuses(members, 0, 0)
 	}
-	for _, j := range []*Job{nil, {}} {
-		refuses(j, ctx, me, 0, 0)
-		assert.Zero(t, j.Size())
-		assert.NoError(t, j.Close())
-	}
-	_, err = Join(none, Env{Size: 1})
-	assert.ErrorIs(t, err, alloc.ErrInvalid)
 	_, err = Join(ctx, Env{})
 	assert.ErrorIs(t, err, alloc.ErrInvalid)
 	assert.NoError(t, alone.Close())

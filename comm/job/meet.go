@@ -36,8 +36,6 @@ func (j *Job) Meet(ctx context.Context, key string, members []int, patience time
 	switch {
 	case err != nil:
 		return nil, err
-	case ctx == nil:
-		return nil, invalid("nil context")
 	case patience < 0:
 		return nil, invalid("a patience of %v", patience)
 	case len(data) > MaxData:

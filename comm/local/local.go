@@ -35,7 +35,7 @@ var (
 
 // New makes a group with one rank on each of the given hooks, which must be of different allocators.
 func New(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
-	if err := inprocess.Check(ctx, ranks); err != nil {
+	if err := inprocess.Check(ranks); err != nil {
 		return nil, fmt.Errorf("local: %w", err)
 	}
 	f := &family{forming: map[string]*group{}}

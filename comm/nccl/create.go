@@ -15,8 +15,6 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 )
 
-var errNoContext = fmt.Errorf("nccl: %w: nil context", alloc.ErrInvalid)
-
 // gpu is what NCCL needs of a device: a way to make its context current.
 type gpu interface {
 	device.Device
@@ -25,8 +23,8 @@ type gpu interface {
 }
 
 func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
-	if l.unmade() || h.Allocator().DefaultPool() == nil {
-		return nil, fmt.Errorf("nccl: %w: nil library or hooks", alloc.ErrInvalid)
+	if h == nil || h.Allocator() == nil {
+		return nil, fmt.Errorf("nccl: %w: nil hooks or allocator", alloc.ErrInvalid)
 	}
 	dev := h.Allocator().Device()
 	g, ok := dev.(gpu)
@@ -46,9 +44,6 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 // Across machines, give it [comm.WithLink], or use [Library.Join]. Without a link, work
 // can seem to succeed after a rank on another machine has aborted.
 func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank, size int, options ...comm.Option) (*comm.Comm, error) {
-	if ctx == nil {
-		return nil, errNoContext
-	}
 	if rank < 0 || rank >= size || size > math.MaxInt32 {
 		return nil, fmt.Errorf("nccl: %w: no rank %d among %d", alloc.ErrInvalid, rank, size)
 	}
@@ -93,7 +88,7 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 
 // CreateAll makes a group whose ranks are all in this process, one on each of the given hooks.
 func (l *Library) CreateAll(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
-	if err := inprocess.Check(ctx, ranks); err != nil {
+	if err := inprocess.Check(ranks); err != nil {
 		return nil, fmt.Errorf("nccl: %w", err)
 	}
 	for _, h := range ranks {
@@ -116,9 +111,6 @@ func (l *Library) CreateAll(ctx context.Context, ranks []*hooks.Hooks, options .
 // If several of its ranks are in this process, abort them all, side by side.
 // After a [*comm.AttachError], wait for its Done before you destroy the handle.
 func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle, options ...comm.Option) (*comm.Comm, error) {
-	if ctx == nil {
-		return nil, errNoContext
-	}
 	if handle == 0 {
 		return nil, fmt.Errorf("nccl: %w: null communicator", alloc.ErrInvalid)
 	}

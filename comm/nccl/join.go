@@ -17,8 +17,8 @@ import (
 // The ranks meet through the link first, so the error names any that are missing.
 // A ctx without a deadline gets [comm.DefaultTimeout].
 func (l *Library) Join(ctx context.Context, h *hooks.Hooks, link comm.Link, options ...comm.Option) (*comm.Comm, error) {
-	if ctx == nil || link == nil {
-		return nil, fmt.Errorf("nccl: %w: nil context or link", alloc.ErrInvalid)
+	if link == nil {
+		return nil, fmt.Errorf("nccl: %w: nil link", alloc.ErrInvalid)
 	}
 	if _, err := l.newEngine(h); err != nil {
 		return nil, err

@@ -61,8 +61,11 @@ func startJob(t *testing.T, size int) []*process {
 	all := newProcesses(t, size)
 	each(t, all, func(rank int, p *process) (err error) {
 		p.job, err = job.Join(t.Context(), job.Env{Rank: rank, Size: size, Master: fmt.Sprint("127.0.0.1:", port), ID: "test"})
+		if err != nil {
+			return err
+		}
 		t.Cleanup(func() { assert.NoError(t, p.job.Close()) })
-		return err
+		return nil
 	})
 	return all
 }

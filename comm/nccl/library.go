@@ -14,7 +14,6 @@ import (
 	"os"
 	"sync"
 
-	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/dylib"
 )
 
@@ -96,35 +95,20 @@ func newLibrary(a *api, path string, version Version) *Library {
 	return &Library{api: a, path: path, version: version, live: map[Handle]*engine{}, siblings: map[UniqueID]*siblings{}}
 }
 
-func (l *Library) unmade() bool { return l == nil || l.api == nil }
-
 // Path returns the path or name that was loaded.
-func (l *Library) Path() string {
-	if l.unmade() {
-		return ""
-	}
-	return l.path
-}
+func (l *Library) Path() string { return l.path }
 
 // Version returns the library's version.
-func (l *Library) Version() Version {
-	if l.unmade() {
-		return 0
-	}
-	return l.version
-}
+func (l *Library) Version() Version { return l.version }
 
 // CanRevoke reports whether the library has ncclCommRevoke. Without it,
 // communicators are non-blocking, which makes each call slower, and an abort
 // leaves registrations under unfinished work to NCCL, which can crash a peer.
-func (l *Library) CanRevoke() bool { return !l.unmade() && l.api.revoke != nil }
+func (l *Library) CanRevoke() bool { return l.api.revoke != nil }
 
 // NewUniqueID starts listening for the ranks of a new communicator, on the
 // network interface that NCCL_SOCKET_IFNAME selects.
 func (l *Library) NewUniqueID() (UniqueID, error) {
-	if l.unmade() {
-		return UniqueID{}, fmt.Errorf("nccl: %w: no library; see Load", alloc.ErrInvalid)
-	}
 	var id rawID
 	err := l.api.check("ncclGetUniqueId", l.api.uniqueID(&id))
 	return id.bytes, err

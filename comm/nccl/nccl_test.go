@@ -237,17 +237,3 @@ func TestConfigLayout(t *testing.T) {
 	assert.Equal(t, []uintptr{8, 12, 16, 32, 40, 48},
 		[]uintptr{unsafe.Offsetof(c.magic), unsafe.Offsetof(c.version), unsafe.Offsetof(c.blocking), unsafe.Offsetof(c.netName), unsafe.Offsetof(c.splitShare), unsafe.Sizeof(c)})
 }
-
-func TestNilAndZeroLibrary(t *testing.T) {
-	h := newHooks(t)
-	var none context.Context
-	for _, l := range []*Library{nil, {}} {
-		assert.True(t, l.Path() == "" && l.Version() == 0 && !l.CanRevoke())
-		_, err := l.NewUniqueID()
-		assert.ErrorIs(t, err, alloc.ErrInvalid)
-		_, err = l.CreateAll(t.Context(), []*hooks.Hooks{h})
-		assert.ErrorIs(t, err, alloc.ErrInvalid)
-	}
-	_, err := newFake(t, RevokeVersion).CreateAll(none, []*hooks.Hooks{h})
-	assert.ErrorIs(t, err, alloc.ErrInvalid)
-}

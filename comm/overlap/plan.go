@@ -21,7 +21,7 @@ type Collective struct {
 // side, and a rank starts a step when its part of the one before has ended.
 //
 // A Plan never changes, and ranks that give the same list get the same one.
-// The zero Plan and a nil one are empty.
+// The zero Plan is empty.
 type Plan struct {
 	groups [][]Group // by collective
 	steps  [][]int
@@ -107,20 +107,10 @@ func (s *step) admit(groups []Group, after []int) bool {
 }
 
 // Len returns the number of collectives.
-func (p *Plan) Len() int {
-	if p == nil {
-		return 0
-	}
-	return len(p.groups)
-}
+func (p *Plan) Len() int { return len(p.groups) }
 
 // Steps returns the indices of each step's collectives. Read in order, they count from 0.
-func (p *Plan) Steps() [][]int {
-	if p == nil {
-		return nil
-	}
-	return cloneAll(p.steps)
-}
+func (p *Plan) Steps() [][]int { return cloneAll(p.steps) }
 
 // Groups returns those of collective i, each with its ranks in rising order.
 // It returns nil if there is no such collective.

@@ -86,13 +86,12 @@ func TestAPlanSharesNoMemory(t *testing.T) {
 	assert.Nil(t, p.Groups(1))
 }
 
-func TestNilAndZeroPlansAreEmpty(t *testing.T) {
-	for _, p := range []*overlap.Plan{nil, {}} {
-		assert.Zero(t, p.Len())
-		assert.Empty(t, p.Steps())
-		assert.Empty(t, p.Groups(0))
-		assert.Equal(t, "no steps", p.String())
-	}
+func TestTheZeroPlanIsEmpty(t *testing.T) {
+	var p overlap.Plan
+	assert.Zero(t, p.Len())
+	assert.Empty(t, p.Steps())
+	assert.Empty(t, p.Groups(0))
+	assert.Equal(t, "no steps", p.String())
 }
 
 func randomList(r *rand.Rand) (l list) {

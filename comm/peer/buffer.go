@@ -70,14 +70,12 @@ func newBuffer(g group, block alloc.Block) *Buffer {
 	return b
 }
 
-func (b *Buffer) unmade() bool { return b == nil || b.layout == nil }
-
-func (b *Buffer) has(rank int) bool { return !b.unmade() && rank >= 0 && rank < len(b.peers) }
+func (b *Buffer) has(rank int) bool { return rank >= 0 && rank < len(b.peers) }
 
 // Domain returns, in rising order, the ranks whose blocks are mapped here, this one
 // included. They all get the same list.
 func (b *Buffer) Domain() (ranks []int) {
-	for rank := 0; b.has(rank); rank++ {
+	for rank := range b.peers {
 		if rank == b.rank || b.Route(rank) != 0 {
 			ranks = append(ranks, rank)
 		}
@@ -100,10 +98,7 @@ func (b *Buffer) Copies(rank int) bool { return b.has(rank) && b.layout.copies(b
 // size. The address is good until Close, even after a failure. To order work on it
 // against the owner's is the caller's job.
 func (b *Buffer) Memory(rank int) (device.Ptr, device.Size, error) {
-	switch {
-	case b.unmade():
-		return 0, 0, errNoBuffer
-	case rank != b.rank && b.Route(rank) == 0:
+	if rank != b.rank && b.Route(rank) == 0 {
 		return 0, 0, fmt.Errorf("%s: %w", b.name, invalid("rank %d is not in the domain", rank))
 	}
 	b.mu.Lock()
@@ -121,19 +116,10 @@ func (b *Buffer) Memory(rank int) (device.Ptr, device.Size, error) {
 // DetectStuck switches the stuck-copy detector, for the permutes that follow. With it,
 // a timeout is a [*StuckError], and each copy costs the sender one more signal.
 // A receiver can tell how far a copy got only if its sender has it on too.
-func (b *Buffer) DetectStuck(on bool) {
-	if b != nil {
-		b.detect.Store(on)
-	}
-}
+func (b *Buffer) DetectStuck(on bool) { b.detect.Store(on) }
 
 // Err returns nil while the buffer can be used, and after that, why not.
-func (b *Buffer) Err() error {
-	if b.unmade() {
-		return errNoBuffer
-	}
-	return b.poll()
-}
+func (b *Buffer) Err() error { return b.poll() }
 
 // event returns one that no unfinished work has. It needs the turn.
 func (b *Buffer) event() (device.Event, error) {

@@ -20,12 +20,6 @@ import (
 // If ctx ends first, the buffer fails. It is still given back as soon as its stream
 // is idle, and Close can be called again to wait for that.
 func (b *Buffer) Close(ctx context.Context) error {
-	switch {
-	case b.unmade():
-		return errNoBuffer
-	case ctx == nil:
-		return errNoContext
-	}
 	b.beginClose()
 	select {
 	case <-b.alive.Done():
@@ -87,7 +81,10 @@ func (b *Buffer) release() error {
 	own := remote{board: b.board}
 	b.board = nil
 	b.mu.Unlock()
-	errs = append(errs, b.drop(&own), b.stream.Close())
+	errs = append(errs, b.drop(&own))
+	if b.stream != nil { // Map can fail before it makes the stream.
+		errs = append(errs, b.stream.Close())
+	}
 	for _, conn := range b.callers {
 		errs = append(errs, conn.Close())
 	}

@@ -7,12 +7,7 @@ import (
 	"github.com/segalloc/segalloc/comm"
 )
 
-var (
-	errNoBuffer  = fmt.Errorf("peer: %w: no buffer; see Map", alloc.ErrInvalid)
-	errNoWork    = fmt.Errorf("peer: %w: no work", alloc.ErrInvalid)
-	errNoContext = fmt.Errorf("peer: %w: nil context", alloc.ErrInvalid)
-	errClosed    = fmt.Errorf("peer: buffer is %w", alloc.ErrClosed)
-)
+var errClosed = fmt.Errorf("peer: buffer is %w", alloc.ErrClosed)
 
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", alloc.ErrInvalid, fmt.Sprintf(format, args...))

@@ -55,16 +55,13 @@ var thisProcess = sync.OnceValue(rand.Text)
 // What fails on one rank is a [*MapError] on the others, and c can still be used.
 // If ctx ends after the ranks have begun to talk, c fails.
 func Map(ctx context.Context, c *comm.Comm, block alloc.Block, options ...Option) (*Buffer, error) {
-	if c.Size() == 0 {
+	if c == nil {
 		return nil, fmt.Errorf("peer: %w", invalid("no communicator"))
 	}
 	return mapOver(ctx, c, block, options)
 }
 
 func mapOver(ctx context.Context, g group, block alloc.Block, options []Option) (*Buffer, error) {
-	if ctx == nil {
-		return nil, errNoContext
-	}
 	if err := cmp.Or(context.Cause(ctx), g.Err()); err != nil {
 		return nil, fmt.Errorf("peer: mapping %v: %w", block, err)
 	}

@@ -3,8 +3,6 @@ package peer_test
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
 	"testing"
 	"time"
 
@@ -216,34 +214,13 @@ func TestDevicesThatShareNothingUseTheCommunicator(t *testing.T) {
 	w.checkPermute(pair(0, 0))
 }
 
-func TestNilAndZeroValuesAreErrors(t *testing.T) {
-	var noContext context.Context
-	ctx, w := t.Context(), newWorld(t, "a1").mapped()
-	var errs []error
-	add := func(_ any, err error) { errs = append(errs, err) }
-	for _, b := range []*peer.Buffer{nil, {}} {
-		b.DetectStuck(true)
-		assert.Empty(t, b.Domain())
-		assert.False(t, b.Copies(0))
-		_, _, err := b.Memory(0)
-		add(b.Permute(ctx, alloc.Block{}, alloc.Block{}, nil, nil))
-		errs = append(errs, err, b.Err(), b.Close(ctx))
-	}
-	for _, work := range []*peer.Work{nil, {}} {
-		add(work.Done())
-		errs = append(errs, work.Wait(ctx), work.Before(nil))
-	}
-	r := w[0]
-	add(peer.Map(ctx, nil, r.recv))
-	add(peer.Map(ctx, new(comm.Comm), r.recv))
-	add(peer.Map(noContext, r.comm, r.recv))
-	add(r.buffer.Permute(noContext, r.send, r.recv, nil, nil))
+func TestBadArgumentsAreErrors(t *testing.T) {
+	r := newWorld(t, "a1").mapped()[0]
+	_, err := peer.Map(t.Context(), nil, r.recv)
+	assert.ErrorIs(t, err, alloc.ErrInvalid)
 	for _, rank := range []int{-1, 1} {
 		_, _, err := r.buffer.Memory(rank)
-		errs = append(errs, err)
-	}
-	for i, err := range slices.Concat(errs, []error{r.buffer.Close(noContext), w.permute()[0].Wait(noContext)}) {
-		assert.ErrorIs(t, err, alloc.ErrInvalid, fmt.Sprint("call ", i))
+		assert.ErrorIs(t, err, alloc.ErrInvalid, "rank %d", rank)
 	}
 }
 

@@ -31,12 +31,6 @@ import (
 // Bad arguments are an error that changes nothing. Any later error, such as the end of
 // ctx during that wait, fails the buffer and its communicator.
 func (b *Buffer) Permute(ctx context.Context, send, recv alloc.Block, pairs []comm.Pair, s *alloc.Stream) (*Work, error) {
-	switch {
-	case b.unmade():
-		return nil, errNoBuffer
-	case ctx == nil:
-		return nil, errNoContext
-	}
 	sends := slices.ContainsFunc(pairs, func(p comm.Pair) bool { return p.From == b.rank })
 	if !sends {
 		send = alloc.Block{}

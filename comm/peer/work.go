@@ -32,14 +32,9 @@ type Work struct {
 	err      error        // read after over
 }
 
-func (w *Work) unmade() bool { return w == nil || w.buffer == nil }
-
 // Done reports, without waiting, whether this rank's part has finished well: send has
 // been read and recv written. An error means that it has failed, or cannot finish.
 func (w *Work) Done() (bool, error) {
-	if w.unmade() {
-		return false, errNoWork
-	}
 	if !w.over.Load() {
 		_, err := w.end.Done() // counters do not show a stream that has crashed
 		w.buffer.fail(err)
@@ -56,18 +51,12 @@ func (w *Work) Done() (bool, error) {
 // Wait blocks until the permute has finished or failed, or ctx ends. The end of
 // ctx does not stop the permute: aborting the communicator does.
 func (w *Work) Wait(ctx context.Context) error {
-	if ctx == nil {
-		return errNoContext
-	}
 	return poll.Until(ctx, w.Done)
 }
 
 // Before has later work on s wait for the permute, where nil is the default stream.
 // It does not block. If the permute fails, s goes on, with undefined bytes in recv.
 func (w *Work) Before(s *alloc.Stream) error {
-	if w.unmade() {
-		return errNoWork
-	}
 	b := w.buffer
 	s, err := b.alloc.Resolve(s)
 	if err == nil && s.Capturing() != nil {

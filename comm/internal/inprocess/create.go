@@ -14,15 +14,16 @@ import (
 
 // Check returns an error unless each of the hooks can be a rank of one group.
 // Two ranks on one allocator would wait for each other in its order of issue.
-func Check(ctx context.Context, ranks []*hooks.Hooks) error {
-	if ctx == nil || len(ranks) == 0 {
-		return fmt.Errorf("%w: nil context or no ranks", alloc.ErrInvalid)
+func Check(ranks []*hooks.Hooks) error {
+	if len(ranks) == 0 {
+		return fmt.Errorf("%w: no ranks", alloc.ErrInvalid)
 	}
 	for rank, h := range ranks {
-		switch first := slices.IndexFunc(ranks, func(other *hooks.Hooks) bool { return other.Allocator() == h.Allocator() }); {
-		case h.Allocator().DefaultPool() == nil:
+		if h == nil || h.Allocator() == nil {
 			return fmt.Errorf("%w: rank %d has no hooks", alloc.ErrInvalid, rank)
-		case first != rank:
+		}
+		first := slices.IndexFunc(ranks, func(other *hooks.Hooks) bool { return other.Allocator() == h.Allocator() })
+		if first != rank {
 			return fmt.Errorf("%w: ranks %d and %d have the same allocator; open the device once for each", alloc.ErrInvalid, first, rank)
 		}
 	}
