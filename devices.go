@@ -42,9 +42,7 @@ func OpenAll(backend Backend, n int, options ...alloc.Option) (Devices, error) {
 func (d Devices) Hooks() []*hooks.Hooks {
 	all := make([]*hooks.Hooks, len(d))
 	for i, m := range d {
-		if m != nil {
-			all[i] = m.Hooks
-		}
+		all[i] = m.Hooks
 	}
 	return all
 }

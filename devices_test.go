@@ -3,6 +3,7 @@ package segalloc_test
 import (
 	"cmp"
 	"errors"
+	"path/filepath"
 	"slices"
 	"testing"
 
@@ -71,9 +72,10 @@ func TestOpenAllArguments(t *testing.T) {
 	assert.ErrorIs(t, err, alloc.ErrInvalid)
 }
 
-func TestDevicesThatAreNotOpen(t *testing.T) {
-	for _, d := range []segalloc.Devices{nil, {nil}, {{}}} {
-		assert.Empty(t, d.Snapshot().Segments)
-		assert.NoError(t, d.Close())
-	}
+func TestNoDevices(t *testing.T) {
+	var none segalloc.Devices
+	assert.Empty(t, none.Snapshot().Segments)
+	assert.NotNil(t, none.Logger())
+	assert.ErrorIs(t, none.Dump(filepath.Join(t.TempDir(), "x")), alloc.ErrInvalid)
+	assert.NoError(t, none.Close())
 }

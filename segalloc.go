@@ -83,9 +83,6 @@ func Open(backend Backend, ordinal int, options ...alloc.Option) (*Memory, error
 // then the device. If memory is still in use when the allocator's timeout ends,
 // the device stays open, and Close can be called again.
 func (m *Memory) Close() error {
-	if m == nil || m.Device() == nil {
-		return nil
-	}
 	hooksErr := m.Hooks.Close(context.Background())
 	err := m.Allocator.Close()
 	// Debug mode reports once all is released. On a device that has crashed, another try would fare no better.

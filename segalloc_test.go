@@ -33,10 +33,6 @@ func TestOnlyAutoFallsBack(t *testing.T) {
 }
 
 func TestOpenRefusesBadArguments(t *testing.T) {
-	for _, m := range []*segalloc.Memory{nil, {}} {
-		assert.Empty(t, m.Snapshot().Segments)
-		assert.NoError(t, m.Close())
-	}
 	_, err := segalloc.Open("tpu", 0)
 	assert.ErrorIs(t, err, alloc.ErrInvalid)
 	_, err = segalloc.Open(segalloc.Host, -1)

@@ -7,21 +7,13 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
 )
 
-func (m *Memory) hooks() *hooks.Hooks {
-	if m == nil {
-		return nil
-	}
-	return m.Hooks
-}
-
 // Snapshot returns the allocator's snapshot, with the communicators that hold each segment.
-func (m *Memory) Snapshot() *snapshot.Snapshot { return m.hooks().Snapshot() }
+func (m *Memory) Snapshot() *snapshot.Snapshot { return m.Hooks.Snapshot() }
 
 // Dump writes a snapshot to a file, which appears whole or not at all. It is a pickle in PyTorch's
 // schema, or JSON if path ends in .json; a further .gz has it gzipped. For other ways, see package snapshot/dump.
@@ -29,7 +21,7 @@ func (m *Memory) Dump(path string) error { return Devices{m}.Dump(path) }
 
 // ObserveOOM is [alloc.Allocator.ObserveOOM], with the communicators that hold each segment in its snapshots.
 func (m *Memory) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
-	return m.hooks().ObserveOOM(f)
+	return m.Hooks.ObserveOOM(f)
 }
 
 // Snapshot returns one snapshot of all the devices. Each is seen at one moment, one after another.
@@ -75,11 +67,10 @@ func (d Devices) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snap
 	}
 }
 
-// Logger returns the first device's.
+// Logger returns the first device's logger, or one that discards if there is no device.
 func (d Devices) Logger() *slog.Logger {
-	var first *Memory
-	if len(d) > 0 {
-		first = d[0]
+	if len(d) == 0 {
+		return slog.New(slog.DiscardHandler)
 	}
-	return first.hooks().Logger()
+	return d[0].Logger()
 }

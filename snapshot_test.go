@@ -51,7 +51,6 @@ func TestDumpKeepsAllOfASnapshot(t *testing.T) {
 		assert.Equal(t, want.Devices[1:], got.Devices)
 	}
 	assert.Error(t, devices.Dump(t.TempDir()))
-	assert.ErrorIs(t, (*segalloc.Memory)(nil).Dump(filepath.Join(t.TempDir(), "x")), alloc.ErrInvalid)
 	assert.NoError(t, devices.Close())
 }
 

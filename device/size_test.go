@@ -33,3 +33,9 @@ func TestSizeString(t *testing.T) {
 		assert.Equal(t, want, size.String())
 	}
 }
+
+func TestRoundUp(t *testing.T) {
+	for unit, want := range map[device.Size]device.Size{512: 1024, 1000: 1000, 1: 1000, 0: 1000, -512: 1000} {
+		assert.Equal(t, want, device.Size(1000).RoundUp(unit))
+	}
+}

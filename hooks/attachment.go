@@ -16,11 +16,6 @@ import (
 // ErrAborted means that the target has been aborted.
 var ErrAborted = errors.New("aborted")
 
-var (
-	errNoAttachment = fmt.Errorf("hooks: %w: no attachment; see Hooks.Attach", alloc.ErrInvalid)
-	errNoContext    = fmt.Errorf("hooks: %w: nil context", alloc.ErrInvalid)
-)
-
 // Attachment is one target's connection to the allocator.
 type Attachment struct {
 	hooks  *Hooks
@@ -58,32 +53,11 @@ func newAttachment(h *Hooks, name string, t Target) *Attachment {
 	}
 }
 
-func (at *Attachment) unmade() bool { return at == nil || at.hooks == nil }
-
-// check returns an error unless at came from Attach and ctx is not nil.
-func (at *Attachment) check(ctx context.Context) error {
-	switch {
-	case at.unmade():
-		return errNoAttachment
-	case ctx == nil:
-		return errNoContext
-	}
-	return nil
-}
-
 // Name returns the name that errors and snapshots use; see [Hooks.Attach].
-func (at *Attachment) Name() string {
-	if at.unmade() {
-		return ""
-	}
-	return at.name
-}
+func (at *Attachment) Name() string { return at.name }
 
 // Segments returns the segments that are registered now, oldest first.
 func (at *Attachment) Segments() []alloc.Segment {
-	if at.unmade() {
-		return nil
-	}
 	var segments []alloc.Segment
 	for _, l := range at.leases() {
 		segments = append(segments, l.Segment())
@@ -102,9 +76,6 @@ func (at *Attachment) leases() []*alloc.Lease {
 // Err returns nil while the target can be used. After that it says why not: a
 // [*CallError] or what was given to Fail, [ErrAborted], [alloc.ErrClosed], or several.
 func (at *Attachment) Err() error {
-	if at.unmade() {
-		return errNoAttachment
-	}
 	at.mu.Lock()
 	defer at.mu.Unlock()
 	var err error
@@ -120,12 +91,7 @@ func (at *Attachment) Err() error {
 }
 
 // Failure is the part of Err that is not the target's being closed or aborted.
-func (at *Attachment) Failure() error {
-	if at.unmade() {
-		return errNoAttachment
-	}
-	return at.named(at.failed())
-}
+func (at *Attachment) Failure() error { return at.named(at.failed()) }
 
 func (at *Attachment) named(err error) error {
 	if err == nil {
@@ -140,7 +106,7 @@ func (at *Attachment) named(err error) error {
 func (at *Attachment) Fail(err error) { at.fail(err, true) }
 
 func (at *Attachment) fail(err error, freeze bool) {
-	if err == nil || at.unmade() {
+	if err == nil {
 		return
 	}
 	at.mu.Lock()
@@ -171,9 +137,6 @@ type Guard struct {
 // it. Hold it round your own calls to the target, and no longer: segments cannot
 // be deregistered, and so not released, meanwhile. It is not reentrant.
 func (at *Attachment) Lock(ctx context.Context) (Guard, error) {
-	if err := at.check(ctx); err != nil {
-		return Guard{}, err
-	}
 	if !at.acquire(ctx) {
 		return Guard{}, cmp.Or(at.Err(), at.named(context.Cause(ctx)))
 	}
@@ -221,7 +184,8 @@ func (g Guard) Sync() error {
 	return g.at.Err()
 }
 
-// Unlock lets the lock go. A second call does nothing.
+// Unlock lets the lock go. A second call does nothing, and neither does a call
+// on the zero Guard that Lock returns beside an error.
 func (g Guard) Unlock() {
 	at := g.at
 	if at == nil {

@@ -101,16 +101,8 @@ func New(a *alloc.Allocator) *Hooks {
 	return &Hooks{registry: &registry{alloc: a, grace: defaultGrace}}
 }
 
-// unmade reports whether h is nil or zero, or was made of no allocator.
-func (h *Hooks) unmade() bool { return h.Allocator().DefaultPool() == nil }
-
 // Allocator returns the allocator whose segments are registered.
-func (h *Hooks) Allocator() *alloc.Allocator {
-	if h == nil || h.registry == nil {
-		return nil
-	}
-	return h.alloc
-}
+func (h *Hooks) Allocator() *alloc.Allocator { return h.alloc }
 
 // Attach starts keeping t registered. Errors and snapshots call it by name; if another
 // attached target has that name, a number is added, as in "dp (2)".
@@ -118,7 +110,7 @@ func (h *Hooks) Allocator() *alloc.Allocator {
 // The segments there are now are registered before it returns, unless t is slow
 // about it; [Attachment.Sync] makes sure, and reports a failure.
 func (h *Hooks) Attach(name string, t Target) (*Attachment, error) {
-	if h.unmade() || t == nil {
+	if h.alloc == nil || t == nil {
 		return nil, fmt.Errorf("hooks: %w: nil allocator or target", alloc.ErrInvalid)
 	}
 	at := newAttachment(h, name, t)
@@ -165,7 +157,7 @@ func (h *Hooks) all() []*Attachment {
 // Observe has f called after each call to a target, until cancel is called.
 // It runs under that target's lock; calls for different targets can overlap.
 func (h *Hooks) Observe(f func(Event)) (cancel func()) {
-	if f == nil || h.unmade() {
+	if f == nil {
 		return func() {}
 	}
 	h.mu.Lock()
@@ -205,21 +197,12 @@ func (h *Hooks) report(e Event) error {
 
 // Stats returns the counts so far.
 func (h *Hooks) Stats() Stats {
-	if h.unmade() {
-		return Stats{}
-	}
 	return Stats{h.registrations.Load(), h.deregistrations.Load()}
 }
 
 // Close closes every attachment, side by side, since one may wait for another.
 // Nothing can attach afterwards.
 func (h *Hooks) Close(ctx context.Context) error {
-	if h.unmade() {
-		return nil
-	}
-	if ctx == nil {
-		return errNoContext
-	}
 	h.mu.Lock()
 	h.closed = true
 	h.mu.Unlock()

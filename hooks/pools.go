@@ -34,7 +34,7 @@ func (h *Hooks) WithAllPools(invited ...*alloc.Pool) *Hooks {
 // InLockstep is for a target whose ranks must pair the same segments. It returns
 // hooks that give it lockstep pools only, unless h is from WithAllPools, and reports which.
 func (h *Hooks) InLockstep() (_ *Hooks, restricted bool) {
-	if h.unmade() || h.askedAll {
+	if h.askedAll {
 		return h, false
 	}
 	s := h.selection
@@ -42,12 +42,7 @@ func (h *Hooks) InLockstep() (_ *Hooks, restricted bool) {
 	return h.with(s), true
 }
 
-func (h *Hooks) with(s selection) *Hooks {
-	if h.unmade() {
-		return h
-	}
-	return &Hooks{h.registry, s}
-}
+func (h *Hooks) with(s selection) *Hooks { return &Hooks{h.registry, s} }
 
 // admit returns why a target cannot take p.
 func (h *Hooks) admit(p *alloc.Pool) error {
@@ -62,9 +57,6 @@ func (h *Hooks) admit(p *alloc.Pool) error {
 
 // AddPool has the target take p from now on, and returns once its segments are registered. It takes the lock.
 func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
-	if err := at.check(ctx); err != nil {
-		return err
-	}
 	err := cmp.Or(at.Err(), at.hooks.admit(p))
 	if err == nil {
 		at.beginSeed()
@@ -78,24 +70,16 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 }
 
 // Covers reports whether b is in a pool that the target takes.
-func (at *Attachment) Covers(b alloc.Block) bool { return at != nil && at.watch.Covers(b) }
+func (at *Attachment) Covers(b alloc.Block) bool { return at.watch.Covers(b) }
 
 // Captured says that a graph has captured the target's work on b. See [alloc.Watch.Captured].
-func (at *Attachment) Captured(b alloc.Block) error {
-	if at.unmade() {
-		return errNoAttachment
-	}
-	return at.watch.Captured(b)
-}
+func (at *Attachment) Captured(b alloc.Block) error { return at.watch.Captured(b) }
 
 // Gone says that the application has destroyed a communicator that Close only
 // detached. Until then, the memory that its captures have seen cannot be paused, and
 // those addresses are not used again. It is an error before [Attachment.Done] is closed.
 func (at *Attachment) Gone() error {
-	switch {
-	case at.unmade():
-		return errNoAttachment
-	case !poll.IsClosed(at.done):
+	if !poll.IsClosed(at.done) {
 		return at.named(fmt.Errorf("%w: it is still attached", alloc.ErrInvalid))
 	}
 	at.watch.Gone()

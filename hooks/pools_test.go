@@ -1,7 +1,6 @@
 package hooks_test
 
 import (
-	"context"
 	"errors"
 	"testing"
 
@@ -85,7 +84,7 @@ func TestAddPool(t *testing.T) {
 	assert.Equal(t, map[string]int{"lockstep": 1}, strict.pools())
 
 	assert.ErrorContains(t, strict.AddPool(ctx, plain), "not in lockstep")
-	for _, p := range []*alloc.Pool{nil, {}, w.alloc.HostPool(), other.pool("p")} {
+	for _, p := range []*alloc.Pool{nil, w.alloc.HostPool(), other.pool("p")} {
 		assert.ErrorIs(t, free.AddPool(ctx, p), alloc.ErrInvalid)
 		_, err := w.hooks.WithPools(p).Attach("f", target{new(fake)})
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
@@ -94,30 +93,7 @@ func TestAddPool(t *testing.T) {
 	assert.ErrorIs(t, free.AddPool(ctx, lockstep), alloc.ErrClosed)
 }
 
-func TestNilAndZeroValues(t *testing.T) {
-	ctx := t.Context()
-	var none context.Context
-	for _, h := range []*hooks.Hooks{nil, {}, hooks.New(nil), hooks.New(new(alloc.Allocator))} {
-		view, _ := h.WithAllPools().WithPools().InLockstep()
-		_, err := view.Attach("f", target{new(fake)})
-		assert.ErrorIs(t, err, alloc.ErrInvalid)
-		h.Observe(nil)
-		assert.Zero(t, h.Stats())
-		assert.Empty(t, h.Snapshot().Segments)
-		assert.NoError(t, h.Close(ctx))
-	}
-	for _, at := range []*hooks.Attachment{nil, {}} {
-		at.Fail(errInjected)
-		<-at.Done()
-		assert.True(t, at.Name() == "" && at.Segments() == nil && !at.Covers(alloc.Block{}))
-		for _, err := range []error{at.Err(), at.Failure(), at.Gone(), at.Sync(ctx), at.AddPool(ctx, nil), at.Captured(alloc.Block{}), at.Close(ctx), at.Abort(ctx)} {
-			assert.ErrorIs(t, err, alloc.ErrInvalid)
-		}
-	}
-	w := newWorld(t)
-	f := w.attach("f")
-	for _, err := range []error{f.Sync(none), f.AddPool(none, w.pool("p")), f.Close(none), f.Abort(none), w.hooks.Close(none)} {
-		assert.ErrorIs(t, err, alloc.ErrInvalid)
-	}
-	assert.NoError(t, f.Err())
+func TestHooksOfANilAllocatorRefuseATarget(t *testing.T) {
+	_, err := hooks.New(nil).Attach("f", target{new(fake)})
+	assert.ErrorIs(t, err, alloc.ErrInvalid)
 }

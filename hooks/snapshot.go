@@ -10,9 +10,6 @@ import (
 // Snapshot returns the allocator's snapshot, with the targets that hold each segment.
 // It does not wait for a target that is stuck.
 func (h *Hooks) Snapshot() *snapshot.Snapshot {
-	if h.unmade() {
-		return new(snapshot.Snapshot)
-	}
 	return h.withHolders(h.alloc.Snapshot())
 }
 
@@ -21,13 +18,13 @@ func (h *Hooks) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snaps
 	if f == nil {
 		return func() {}
 	}
-	return h.Allocator().ObserveOOM(func(e *alloc.OOMError, take func() *snapshot.Snapshot) {
+	return h.alloc.ObserveOOM(func(e *alloc.OOMError, take func() *snapshot.Snapshot) {
 		f(e, func() *snapshot.Snapshot { return h.withHolders(take()) })
 	})
 }
 
 // Logger returns the allocator's.
-func (h *Hooks) Logger() *slog.Logger { return h.Allocator().Logger() }
+func (h *Hooks) Logger() *slog.Logger { return h.alloc.Logger() }
 
 func (h *Hooks) withHolders(snap *snapshot.Snapshot) *snapshot.Snapshot {
 	holders := map[snapshot.SegmentID][]string{}

@@ -36,9 +36,6 @@ type teardown struct {
 // it is being destroyed. A ctx without a deadline gets the allocator's timeout.
 // After an expiry the teardown goes on in the background; see [Attachment.Done].
 func (at *Attachment) Close(ctx context.Context) error {
-	if err := at.check(ctx); err != nil {
-		return err
-	}
 	at.abortIfFailed()
 	at.begin(closing)
 	err := at.await(ctx)
@@ -68,22 +65,12 @@ func (at *Attachment) abortIfFailed() {
 // A communicator that cannot be revoked has nothing deregistered under unfinished
 // work. For any other target, Abort is Close. Deadlines are as for Close.
 func (at *Attachment) Abort(ctx context.Context) error {
-	if err := at.check(ctx); err != nil {
-		return err
-	}
 	at.begin(aborting)
 	return at.named(at.await(ctx))
 }
 
 // Done is closed when a Close or Abort has finished: the target is never called again.
-func (at *Attachment) Done() <-chan struct{} {
-	if at.unmade() {
-		done := make(chan struct{})
-		close(done)
-		return done
-	}
-	return at.done
-}
+func (at *Attachment) Done() <-chan struct{} { return at.done }
 
 func (at *Attachment) begin(to stage) {
 	at.mu.Lock()

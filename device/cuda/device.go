@@ -114,12 +114,7 @@ func (d *Device) describe() error {
 }
 
 // Info implements [device.Device].
-func (d *Device) Info() device.Info {
-	if d == nil {
-		return device.Info{}
-	}
-	return d.info
-}
+func (d *Device) Info() device.Info { return d.info }
 
 var errNoFunction = fmt.Errorf("cuda: %w: nil function", device.ErrInvalid)
 
@@ -193,9 +188,6 @@ func (d *Device) Available() (device.Size, error) {
 
 // Close implements [device.Device].
 func (d *Device) Close() error {
-	if d == nil || d.standard == nil { // not from Open, or from one that failed
-		return nil
-	}
 	if d.closed.Swap(true) {
 		return nil
 	}

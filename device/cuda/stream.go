@@ -130,9 +130,6 @@ func (s *stream) Wait(e device.Event) error {
 
 // Synchronize polls an event, since cuStreamSynchronize cannot be cancelled.
 func (s *stream) Synchronize(ctx context.Context) error {
-	if ctx == nil {
-		return fmt.Errorf("%v: %w: nil context", s.dev.info, device.ErrInvalid)
-	}
 	e, err := s.dev.NewEvent()
 	if err != nil {
 		return err

@@ -58,12 +58,7 @@ func Open(c Config) (*Device, error) {
 }
 
 // Info implements [device.Device].
-func (d *Device) Info() device.Info {
-	if d == nil {
-		return device.Info{}
-	}
-	return d.info
-}
+func (d *Device) Info() device.Info { return d.info }
 
 func (d *Device) checkOpen() error {
 	if d.closed.Load() {
@@ -93,9 +88,6 @@ func (d *Device) NewEvent() (device.Event, error) {
 
 // Close implements [device.Device].
 func (d *Device) Close() error {
-	if d == nil || d.standard == nil { // not from Open, or from one that failed
-		return nil
-	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.closed.Store(true)

@@ -206,9 +206,6 @@ func (s *Stream) Wait(e device.Event) error {
 
 // Synchronize implements [device.Stream].
 func (s *Stream) Synchronize(ctx context.Context) error {
-	if ctx == nil {
-		return fmt.Errorf("%v: %w: nil context", s.dev.info, device.ErrInvalid)
-	}
 	var t *task
 	err := s.do(func() error {
 		t = s.tail()

@@ -64,12 +64,7 @@ func Open(c Config) (*Device, error) {
 }
 
 // Info implements [device.Device].
-func (d *Device) Info() device.Info {
-	if d == nil {
-		return device.Info{}
-	}
-	return d.info
-}
+func (d *Device) Info() device.Info { return d.info }
 
 // Usage returns what is mapped or open now, the default stream aside.
 func (d *Device) Usage() Usage {
@@ -108,9 +103,6 @@ func (d *Device) NewEvent() (e device.Event, err error) {
 
 // Close implements [device.Device].
 func (d *Device) Close() error {
-	if d == nil || d.standard == nil { // not from Open, or from one that failed
-		return nil
-	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.closed, d.maps = true, mappings.New[[]byte](d.info)
