@@ -1,146 +1,149 @@
 package alloc
 
 import (
-	"slices"
+	"errors"
+	"fmt"
 
+	"github.com/segalloc/segalloc/alloc/internal/lockrank"
+	"github.com/segalloc/segalloc/alloc/internal/ordered"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/alloc/internal/stats"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/trace"
 )
 
-// account adds up a set of heaps: those of one pool, or of all. Allocator.mu guards it.
+// account is the memory of one pool, or of all pools, and the limit on it. The allocator's lock guards it.
 type account struct {
-	heaps    []*heap
-	limit    device.Size // 0 if there is none
-	promised device.Size // bytes being mapped, and not yet counted as reserved
+	heaps    ordered.Set[*heap]
+	limit    device.Size // It is 0 if there is no limit.
+	promised device.Size // These bytes are being mapped, and do not count as reserved yet.
+	mapping  int         // This many segments are being mapped or announced, and are in no heap yet.
 
-	counters Counters
-	mapped   BySize[int64]
-	reserved BySize[device.Size]
-
-	peaks   [tallies]counts // read under every lock
-	gone    [tallies]counts // the shares of heaps that have gone during a lead
-	whole   ledger          // of all its heaps, during a term of joint booking
-	added   [kinds]counts   // by heaps that are gone
-	atReset [kinds]counts   // the gauges when the sums last started from zero
+	counters      Counters
+	segmentCount  stats.Readings
+	reservedBytes stats.Readings
+	totals        *stats.Totals // It has the statistics that hits change.
 }
 
-// accounts returns the two that count p's segments.
+// accounts returns the two that count the pool's memory.
 func (p *Pool) accounts() [2]*account { return [2]*account{&p.account, &p.alloc.account} }
 
-// count changes the counters of p and of its allocator. It takes a.mu.
+// count changes the counters of the pool and of its allocator.
 func (p *Pool) count(change func(*Counters)) {
-	p.alloc.mu.Lock()
-	defer p.alloc.mu.Unlock()
+	p.alloc.lock()
+	defer p.alloc.unlock()
 	for _, c := range p.accounts() {
 		change(&c.counters)
 	}
 }
 
-// drop takes out a heap that is empty for good. It needs Allocator.mu.
-func (c *account) drop(h *heap) {
-	c.heaps = slices.DeleteFunc(c.heaps, func(other *heap) bool { return other == h })
-	for k := range kinds {
-		for g := range gauges {
-			c.added[k][g] += h.ledger.added(k, g)
-		}
-	}
-	h.mu.Lock()
-	h.joined = false // the end of the term will not reach it, and a caller may yet unlock it
-	h.mu.Unlock()
-	if h.alloc.lead.leader != nil {
-		for k, g := range eachGauge {
-			c.gone[k][g] += h.ledger.share[k][g]
-			c.raisePeak(k, g, c.gone[k][g]) // now, since a closed pool may be forgotten before the lead ends
-		}
-	}
+func (c *account) reserved() device.Size {
+	return device.Size(c.reservedBytes[stats.BothPools].Current)
 }
 
-// total needs every lock.
-func (c *account) total(k kind, g gauge) (sum int64) {
-	for _, h := range c.heaps {
-		sum += h.ledger.value(k, g)
-	}
-	return sum
-}
-
-// bytes is total for both kinds.
-func (c *account) bytes(g gauge) device.Size { return device.Size(c.total(bothKinds, g)) }
-
-// headroom raises a peak if it has been passed, and returns the room below it. It needs every lock.
-func (c *account) headroom(k kind, g gauge) int64 { return c.raisePeak(k, g, c.total(k, g)) }
-
-func (c *account) raisePeak(k kind, g gauge, total int64) int64 {
-	peak := &c.peaks[k][g]
-	*peak = max(*peak, total)
-	return *peak - total
-}
-
-// unlimited is the ceiling where there is none.
-const unlimited = 4 * maxRequest
-
-// ceiling returns the most that may be reserved under c.
+// ceiling returns the limit, or [sizes.Unlimited].
 func (c *account) ceiling() device.Size {
 	if c.limit == 0 {
-		return unlimited
+		return sizes.Unlimited
 	}
-	return min(c.limit, unlimited)
+	return min(c.limit, sizes.Unlimited)
 }
 
-// ceiling also heeds the memory fraction. It needs a.mu.
+// ceiling returns the lower of the allocator's limit and its memory fraction, or [sizes.Unlimited].
 func (a *Allocator) ceiling() device.Size {
-	if fraction := a.tuning.Load().fraction; fraction < 1 {
-		// At least a byte, since a limit of 0 would be reported as none.
-		return min(a.account.ceiling(), max(device.Size(fraction*float64(a.info.Capacity)), 1))
+	a.mu.AssertHeld()
+	fraction := a.tuning.Load().Fraction
+	if fraction == 1 {
+		return a.account.ceiling()
 	}
-	return a.account.ceiling()
+	// The result is at least one byte, because a limit of 0 would be reported as none.
+	return min(a.account.ceiling(), max(device.Size(fraction*float64(a.info.Capacity)), 1))
 }
 
-// room returns what is left under the pool's limit and under the allocator's. It needs a.mu.
+// room returns what is left under the pool's own limit, and under the allocator's.
 func (p *Pool) room() (own, shared device.Size) {
-	return p.ceiling() - p.reserved.All.Current, p.alloc.ceiling() - p.alloc.reserved.All.Current
+	return p.ceiling() - p.reserved(), p.alloc.ceiling() - p.alloc.reserved()
 }
 
-// promise sets size bytes aside under the limits. It needs a.mu.
+// errPromised means that there is room under the limits, and that other goroutines are mapping segments in it.
+var errPromised = errors.New("the room under the limit is promised to others")
+
+// promise sets bytes aside under the limits, so that the driver can be called without the lock.
 func (p *Pool) promise(size device.Size) error {
-	switch own, shared := p.room(); {
+	own, shared := p.room()
+	switch {
 	case size > min(own, shared):
 		return ErrOutOfMemory
 	case size > min(own-p.promised, shared-p.alloc.promised):
-		return errCrowded
+		return errPromised
 	}
 	p.addPromised(size)
 	return nil
 }
 
-// addPromised needs a.mu.
 func (p *Pool) addPromised(size device.Size) {
 	for _, c := range p.accounts() {
 		c.promised += size
 	}
 }
 
-// setBacked books that s has got its memory, or has lost it, in the statistics and the history. It needs a.mu.
-func (s *segment) setBacked(backed bool) {
-	if s.backed == backed {
+// SetLimit changes the cap on reserved bytes; zero removes it. Memory that is
+// already reserved stays: the cap is checked when a segment is to be mapped.
+func (a *Allocator) SetLimit(limit device.Size) error { return a.setLimit(&a.account, limit) }
+
+// SetLimit is [Allocator.SetLimit] for the pool's own cap.
+func (p *Pool) SetLimit(limit device.Size) error { return p.alloc.setLimit(&p.account, limit) }
+
+func (a *Allocator) setLimit(of *account, limit device.Size) error {
+	if limit < 0 {
+		return fmt.Errorf("alloc: %w: limit %d is negative", ErrInvalid, limit)
+	}
+	return a.reconfigure(func() error {
+		of.limit = limit
+		return a.checkOpen()
+	})
+}
+
+// outsideMemory is what contexts, libraries and other processes have taken of the device.
+type outsideMemory struct {
+	bytes    device.Size // This is the figure at the last look.
+	reclaims int
+}
+
+// reclaimsPerLook is how many reclaims one look at the device's free memory serves. The driver's
+// call takes about as long as mapping a segment, and other processes change their memory rarely.
+const reclaimsPerLook = 16
+
+// measureOutside asks the device how much memory others have taken.
+func (a *Allocator) measureOutside() {
+	lockrank.AssertNoneHeld()
+	if a.isHost() { // Nobody can tell how much memory the host would pin.
 		return
 	}
-	s.backed = backed
-	for _, c := range s.pool.accounts() {
-		sign := int64(1)
-		if backed {
-			c.counters.DeviceAllocs++
-		} else {
-			c.counters.DeviceFrees++
-			sign = -1
-		}
-		c.mapped.change(s.kind, sign)
-		c.reserved.change(s.kind, device.Size(sign)*s.Size)
+	if available, err := a.dev.Available(); err == nil {
+		a.lock()
+		defer a.unlock()
+		a.outside.bytes = max(a.info.Capacity-available-a.reserved()-a.promised, 0)
 	}
-	a := s.pool.alloc
-	if a.highWater = max(a.highWater, a.reserved.All.Current); !backed {
-		a.unmaps++
-		a.events.keep(s.event(trace.SegmentFree))
-	} else {
-		a.events.keep(s.event(trace.SegmentAlloc))
+}
+
+// attainable returns the most that could be reserved.
+func (a *Allocator) attainable() device.Size {
+	return min(a.ceiling(), a.info.Capacity-a.outside.bytes)
+}
+
+// usage returns what the pool's policy needs to know of the device's memory.
+func (p *Pool) usage() policy.Usage {
+	a := p.alloc
+	u := policy.Usage{
+		Reserved:    a.reserved() + a.promised - a.segments.releasingBytes,
+		Peak:        a.budget.Peak(a.peaks.Highest(a.totals)),
+		Limit:       a.ceiling(),
+		Attainable:  a.attainable(),
+		DefaultPool: a.defaultPool.serial,
+		Searches:    a.defaultPool.searches.Load(),
+		Capturing:   a.captures > 0,
 	}
+	u.Headroom = max(min(u.Attainable-u.Peak, p.ceiling()-a.peaks.Highest(p.totals)), 0)
+	return u
 }

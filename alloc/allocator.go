@@ -4,63 +4,72 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"slices"
+	"reflect"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/segalloc/segalloc/alloc/internal/callers"
+	"github.com/segalloc/segalloc/alloc/internal/history"
+	"github.com/segalloc/segalloc/alloc/internal/hostmem"
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/lockrank"
+	"github.com/segalloc/segalloc/alloc/internal/ordered"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/alloc/internal/stats"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/callers"
-	"github.com/segalloc/segalloc/internal/clock"
-	"github.com/segalloc/segalloc/internal/extent"
-	"github.com/segalloc/segalloc/internal/hostmem"
-	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/settings"
 	"github.com/segalloc/segalloc/trace"
 )
 
 // Allocator caches one device's memory. It is safe for concurrent use.
 type Allocator struct {
-	// Read on every hit, and rarely written.
-	config   config
-	tuning   atomic.Pointer[tuning] // written under every lock
-	dev      device.Device
-	info     device.Info
-	standard *Stream
-	closed   atomic.Bool    // set under every lock
-	stacks   *callers.Table // nil unless they are recorded
-	events   recorder
+	forHooks
 
-	host   *Allocator // of pinned host memory; nil in that one
-	parent *Allocator // the other way
-	debug  *debugger  // nil unless in debug mode
-	labels *labelTable
+	// These fields never change after New.
+	config        config
+	dev           device.Device
+	info          device.Info
+	defaultPool   *Pool
+	defaultStream *Stream
+	events        *history.Recorder
+	callbacks     *reentry.Detector // The two allocators of a device share it.
+	stacks        *callers.Table    // It is nil unless stacks are recorded.
+	debug         *debugger         // It is nil unless debug mode is on.
 
-	closing   sync.Mutex  // serialises Close
-	abandoned atomic.Bool // a lease has been, at some time
+	// Pinned host memory is cached by a second Allocator, whose device is that memory. Both fields are the same in the two.
+	root, host *Allocator
 
-	// Those who want every lock hold mu for long, so they queue here, and the others wait for one of them at most.
-	lobby sync.Mutex
+	tuning atomic.Pointer[settings.Tuning] // It is replaced under every lock.
+	closed atomic.Bool                     // It is set under every lock.
 
-	mu        sync.Mutex
-	account                        // of all pools together
-	pools     []*Pool              // those that are open or still have segments, oldest first
-	streams   []*Stream            // those that have not finished closing, oldest first
-	graphs    []*Graph             // those that are not closed
-	captures  int                  // in progress
-	segments  extent.Map[*segment] // those in heaps
-	releasing roster               // out of the cache, and not yet unmapped
-	unmapping []*segment           // those of them that are in the driver's call
-	vacated   roster               // without memory, and keeping their addresses from being used again
-	watches   []*Watch             // replaced, never changed, so a copy of the slice can be read unlocked
-	observers []*oomObserver       // likewise
-	lastID    snapshot.SegmentID
-	lastPool  uint64
-	lastGraph int
-	unmaps    uint64 // segments ever unmapped; unlike the statistic, never reset
-	thrift
-	lead    lead
-	joint   joint
-	backoff backoff
+	// Each of these has a lock of its own, which is taken last.
+	peaks   stats.Peaks[*heap]
+	labels  label.Table
+	changed changedHeaps
+
+	closing sync.Mutex // It lets one Close run at a time.
+
+	// The lock guards all the fields after it.
+	mu        lockrank.Mutex
+	account                               // It adds up all pools.
+	pools     []*Pool                     // These are open or still have segments. The oldest comes first.
+	streams   ordered.Set[*Stream]        // These have not finished closing.
+	byRawID   map[device.StreamID]*Stream // These have not begun to close.
+	graphs    []*Graph                    // These are not closed.
+	captures  int                         // This many captures are under way.
+	watches   []*watch                    // The slice is replaced and never changed, so a copy can be read without the lock.
+	observers []*oomObserver              // The same holds for this slice.
+	segments  segmentTable
+	idle      idleIndex
+	budget    policy.Budget
+	backoff   wait.Backoff
+	outside   outsideMemory
+	serials   struct{ segment, heap, stream, pool, namedPool, graph uint64 } // Each is the last number that was given out.
 }
 
 // New returns an allocator of dev's memory. Closing it leaves dev open.
@@ -73,90 +82,63 @@ func New(dev device.Device, options ...Option) (*Allocator, error) {
 	if err != nil {
 		return nil, err
 	}
-	if info := dev.Info(); info.Granularity <= 0 || info.Granularity%alignment != 0 {
-		return nil, fmt.Errorf("alloc: %w: the granularity of %v, %d, is not a multiple of %d", ErrInvalid, info, info.Granularity, alignment)
+	if info := dev.Info(); info.Granularity <= 0 || info.Granularity%sizes.Alignment != 0 {
+		return nil, fmt.Errorf("alloc: %w: the granularity of %v, %d, is not a multiple of %d", ErrInvalid, info, info.Granularity, sizes.Alignment)
 	}
-	a := newAllocator(dev, c, nil)
-	a.host = newAllocator(hostmem.Of(dev), c.forHost(), a)
-	a.RecordHistory(c.history)
+	a, host, callbacks := new(Allocator), new(Allocator), new(reentry.Detector)
+	for _, each := range []*Allocator{a, host} {
+		each.root, each.host, each.callbacks = a, host, callbacks
+	}
+	a.init(dev, c, DefaultPoolName)
+	host.init(hostmem.Of(dev), c.forHost(), HostPoolName)
+	a.RecordHistory(c.History)
 	a.warnOfIneffective()
 	return a, nil
 }
 
-func newAllocator(dev device.Device, c config, parent *Allocator) *Allocator {
-	a := &Allocator{config: c, dev: dev, info: dev.Info(), parent: parent, segments: extent.New[*segment](), labels: &labelTable{byName: map[string]*label{}}}
-	a.limit, a.events.device, a.events.clock = c.limit, a.info.Ordinal, clock.NewWall()
-	a.tuning.Store(&c.tuning)
-	if c.stacks {
+// ownFunctions starts the names of the calls that recorded stacks leave out.
+var ownFunctions = reflect.TypeFor[Block]().PkgPath() + "."
+
+func (a *Allocator) init(dev device.Device, c config, poolName string) {
+	a.forHooks = friend.Offer(hooksAPI{a})
+	a.config, a.dev, a.info = c, dev, dev.Info()
+	a.events = history.NewRecorder(a.info.Ordinal)
+	a.tuning.Store(&c.Tuning)
+	a.account = account{limit: c.Limit, totals: &a.peaks.Device}
+	a.byRawID = map[device.StreamID]*Stream{}
+	a.segments = newSegmentTable()
+	a.budget.Leeway = c.Leeway
+	if c.Stacks {
 		a.stacks = callers.NewTable(ownFunctions)
 	}
-	if c.debug {
-		a.debug = &debugger{alloc: a}
+	if c.Debug {
+		a.debug = newDebugger(a)
 	}
-	name := DefaultPoolName
-	if parent != nil {
-		name = HostPoolName
-	}
-	a.addPool(name, trace.PoolID{}, poolConfig{policy: c.policy})
-	a.standard = a.addStream(dev.DefaultStream(), false)
-	return a
+	a.lock()
+	defer a.unlock()
+	a.defaultPool = a.addPool(poolName, trace.PoolID{}, poolOptions{policy: a.Policy()})
+	a.defaultStream = a.addStream(dev.DefaultStream(), false)
 }
+
+// isHost reports whether a is the allocator of pinned host memory.
+func (a *Allocator) isHost() bool { return a == a.host }
+
+// both returns the device's allocator, and that of its pinned host memory.
+func (a *Allocator) both() [2]*Allocator { return [2]*Allocator{a.root, a.host} }
 
 // Device returns the device whose memory a hands out.
-func (a *Allocator) Device() device.Device {
-	if a.unmade() {
-		return nil
-	}
-	return a.dev
-}
+func (a *Allocator) Device() device.Device { return a.dev }
 
 // Policy returns the default pool's placement policy.
-func (a *Allocator) Policy() Policy {
-	if a.unmade() {
-		return Lean
-	}
-	return a.config.policy
-}
+func (a *Allocator) Policy() Policy { return Policy(a.config.Policy) }
 
 // Timeout returns the bound set by [WithTimeout].
-func (a *Allocator) Timeout() time.Duration {
-	if a.unmade() {
-		return DefaultTimeout
-	}
-	return a.config.timeout
-}
+func (a *Allocator) Timeout() time.Duration { return a.config.Timeout }
 
 // Logger returns the logger set by [WithLogger], or one that discards.
-func (a *Allocator) Logger() *slog.Logger {
-	if a.unmade() {
-		return slog.New(slog.DiscardHandler)
-	}
-	return a.config.log
-}
-
-// SetLimit changes the cap on reserved bytes; zero removes it. Memory that is
-// already reserved stays: the cap is checked when a segment is to be mapped.
-func (a *Allocator) SetLimit(limit device.Size) error {
-	if a.unmade() {
-		return errNoAllocator
-	}
-	return a.setLimit(&a.account, limit)
-}
-
-func (a *Allocator) setLimit(of *account, limit device.Size) error {
-	if limit < 0 {
-		return fmt.Errorf("alloc: %w: limit %d is negative", ErrInvalid, limit)
-	}
-	return a.change(func() error {
-		of.limit = limit
-		return a.checkOpen()
-	})
-}
+func (a *Allocator) Logger() *slog.Logger { return a.config.log }
 
 func (a *Allocator) checkOpen() error {
-	if a.unmade() {
-		return errNoAllocator
-	}
 	if a.closed.Load() {
 		return errAllocatorClosed
 	}
@@ -165,42 +147,34 @@ func (a *Allocator) checkOpen() error {
 
 // bounded gives the allocator's timeout to a context that has no deadline.
 func (a *Allocator) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
-	if _, ok := ctx.Deadline(); ok {
-		return context.WithCancel(ctx)
-	}
-	return context.WithTimeout(ctx, a.config.timeout)
+	return wait.Bounded(ctx, a.config.Timeout)
 }
 
+func (a *Allocator) lock()   { a.mu.Lock(lockrank.Allocator) }
+func (a *Allocator) unlock() { a.mu.Unlock() }
+
+// lockAll takes every lock. Its cost grows with the number of heaps, so neither a hit nor a miss that succeeds calls it.
 func (a *Allocator) lockAll() {
-	a.lobby.Lock()
-	a.mu.Lock()
-	a.lobby.Unlock()
-	for _, h := range a.heaps {
-		h.mu.Lock()
+	a.lock()
+	for h := range a.heaps.All() {
+		h.lock()
 	}
 }
 
 func (a *Allocator) unlockAll() {
-	for _, h := range a.heaps {
-		h.mu.Unlock()
+	for h := range a.heaps.All() {
+		h.unlock()
 	}
-	a.mu.Unlock()
+	a.unlock()
 }
 
-// change runs f under every lock, and then has each heap take in what has changed.
-func (a *Allocator) change(f func() error) error {
+// reconfigure runs f under every lock. Then it has each heap work out again whether it can serve hits.
+func (a *Allocator) reconfigure(f func() error) error {
 	a.lockAll()
 	defer a.unlockAll()
 	err := f()
-	for _, h := range a.heaps {
+	for h := range a.heaps.All() {
 		h.refresh()
 	}
 	return err
-}
-
-// allHeaps returns those of the chosen pools. It takes a.mu.
-func (a *Allocator) allHeaps(chosen poolFilter) []*heap {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.DeleteFunc(slices.Clone(a.heaps), func(h *heap) bool { return !chosen(h.pool) })
 }

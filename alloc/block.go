@@ -2,9 +2,16 @@ package alloc
 
 import (
 	"fmt"
+	"slices"
+	"sync/atomic"
 
+	"github.com/segalloc/segalloc/alloc/internal/arena"
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // Block is allocated memory. It is a small value: copy and compare it freely.
@@ -13,11 +20,18 @@ import (
 // The zero Block is empty. It is what a request for zero bytes returns, and
 // every call accepts it.
 type Block struct {
-	node *node
-	gen  uint64
-	ptr  device.Ptr
-	size device.Size
+	block      *block
+	generation uint64 // This is the block's generation when it was handed out, plus sliceMark in a slice.
+	ptr        device.Ptr
+	size       device.Size
 }
+
+// A generation is always even, which leaves its lowest bit to mark a slice. A fifth
+// field would do too, but the compiler keeps only four in registers.
+const (
+	sliceMark      = 1
+	generationStep = 2
+)
 
 // Ptr returns the block's address. What Alloc returns is aligned to 512 bytes.
 func (b Block) Ptr() device.Ptr { return b.ptr }
@@ -26,7 +40,7 @@ func (b Block) Ptr() device.Ptr { return b.ptr }
 func (b Block) Size() device.Size { return b.size }
 
 // Slice returns n bytes of b, from offset on. It stands for b in every call but
-// Free, and lives as long as b.
+// Free, and lives as long as b. A slice never equals b, even if it covers all of b.
 func (b Block) Slice(offset, n device.Size) (Block, error) {
 	if offset < 0 || n < 0 || n > b.size-offset {
 		return Block{}, fmt.Errorf("alloc: %w: %d bytes at offset %d are outside %v", ErrInvalid, n, offset, b)
@@ -34,96 +48,103 @@ func (b Block) Slice(offset, n device.Size) (Block, error) {
 	if n == 0 {
 		return Block{}, nil
 	}
-	return Block{b.node, b.gen, b.ptr.Add(offset), n}, nil
+	return Block{b.block, b.generation | sliceMark, b.ptr.Add(offset), n}, nil
 }
 
 // String formats b as in "block 0x7f0000000000 (2 MiB)".
 func (b Block) String() string { return fmt.Sprintf("block %v (%v)", b.ptr, b.size) }
 
-// node is a part of a segment, free or not. Nodes are recycled within their
-// heap, whose lock guards every field but heap.
-type node struct {
-	// What is read of a neighbour, or in a search, comes first and together.
-	size        device.Size
-	left, right *node // in a freeSet
-	class       class // likewise
-	planted     bool  // in a treap there
-	state       snapshot.State
-	kind        kind
-	borrowed    bool   // by the default pool
-	site        uint16 // of a large block, under Lean
-	prev, next  *node  // neighbours in the segment
-	seg         *segment
-	ptr         device.Ptr
+// block is a part of a segment, free or not. A [Block] is the program's handle on one.
+type block = arena.Block[blockData, *segment]
 
-	heap      *heap
-	gen       uint64 // rises at each free, which disowns the Blocks given out before
-	requested device.Size
-	uses      *uses // nil unless work off the node's own stream touches it
-	note      *note // nil unless it has a label or a stack
-	birth     birth // of a large block, under Lean
+// blockData is what the allocator knows of a block besides its place. The lock of the block's heap guards it.
+type blockData struct {
+	heap       atomic.Pointer[heap] // It changes under the locks of both heaps, so it is read again after locking.
+	generation uint64               // It rises at each free, which invalidates the handles that were given out.
+	requested  device.Size
+	uses       *fence.Uses // It is nil unless something besides the block's own stream touches the block.
+	meta       *label.Meta
+	birth      policy.Birth
+	pending    bool // The block has been freed, and its free has not completed.
+	borrowed   bool // The default pool has borrowed the block from a lent pool.
 }
 
-func (n *node) block() Block { return Block{n, n.gen, n.ptr, n.requested} }
+func handleOf(b *block) Block { return Block{b, b.Data.generation, b.Addr(), b.Data.requested} }
 
-// whole reports whether n is all of its segment.
-func (n *node) whole() bool { return n.prev == n.next } // both nil
+func segmentOf(b *block) *segment { return b.Segment().Data }
 
-// owns reports whether h is one of a's heaps, or of its pinned host memory. a may be nil.
-func (a *Allocator) owns(h *heap) bool { return h.alloc == a || a != nil && h.alloc.parent == a }
-
-func errForeignBlock(b Block) error { return fmt.Errorf("alloc: %v %w", b, ErrForeign) }
-
-// lockBlock locks the heap of a block that is live and not empty, and returns it.
-func (a *Allocator) lockBlock(b Block) (*heap, error) {
-	h := b.node.heap
-	if !a.owns(h) {
-		return nil, errForeignBlock(b)
+func stateOf(b *block) snapshot.State {
+	switch {
+	case b.Free():
+		return snapshot.Inactive
+	case b.Data.pending:
+		return snapshot.PendingFree
 	}
-	h.mu.Lock()
-	return h, h.checkOrUnlock(b)
+	return snapshot.Allocated
 }
 
-// checkOrUnlock needs mu, and releases it unless b is live.
-func (h *heap) checkOrUnlock(b Block) error {
-	if h.alloc.closed.Load() {
-		h.mu.Unlock()
+func isLive(b *block) bool { return stateOf(b) == snapshot.Allocated }
+
+// lockHeap locks the heap of a block that is not empty, and returns that heap.
+func (b Block) lockHeap() *heap {
+	for {
+		h := b.block.Data.heap.Load()
+		h.lock()
+		if b.block.Data.heap.Load() == h {
+			return h
+		}
+		h.unlock()
+	}
+}
+
+// pool returns the pool of a block that is not empty. It needs no lock, because a block never changes pools.
+func (b Block) pool() *Pool { return b.block.Data.heap.Load().pool }
+
+// isStale reports whether the block has been freed. The caller holds the lock of its heap.
+func (b Block) isStale() bool { return b.block.Data.generation != b.generation&^sliceMark }
+
+// checkLive returns an error unless b, which is in the locked heap h, is a live block of a's.
+func (a *Allocator) checkLive(h *heap, b Block) error {
+	h.mu.AssertHeld()
+	switch {
+	case h.alloc.root != a.root:
+		return fmt.Errorf("alloc: %v %w", b, ErrForeign)
+	case h.alloc.closed.Load():
 		return errAllocatorClosed
-	}
-	if b.node.gen != b.gen {
-		h.mu.Unlock()
+	case b.isStale():
 		return fmt.Errorf("alloc: %v is %w", b, ErrFreed)
 	}
 	return nil
 }
 
-// withBlock calls f under the lock of a live block. It skips an empty one.
-func (a *Allocator) withBlock(b Block, f func(*node) error) error {
-	if b.node == nil {
+// withBlock calls f under the lock of a live block's heap. It skips an empty block.
+func (a *Allocator) withBlock(b Block, f func(*heap, *block) error) error {
+	if b.block == nil {
 		return a.checkOpen()
 	}
-	h, err := a.lockBlock(b)
-	if err != nil {
+	h := b.lockHeap()
+	defer h.unlock()
+	if err := a.checkLive(h, b); err != nil {
 		return err
 	}
-	defer h.mu.Unlock()
-	return f(b.node)
+	return f(h, b.block)
 }
 
 // withUsableBlock is withBlock for work on the block's memory, which a paused pool lacks.
-func (a *Allocator) withUsableBlock(b Block, f func(*node) error) error {
-	return a.withBlock(b, func(n *node) error {
-		if p := n.heap.pool; p.paused {
-			return p.errPaused()
+func (a *Allocator) withUsableBlock(b Block, f func(*heap, *block)) error {
+	return a.withBlock(b, func(h *heap, b *block) error {
+		if h.pool.paused {
+			return h.pool.errPaused()
 		}
-		return f(n)
+		f(h, b)
+		return nil
 	})
 }
 
 // SegmentOf returns the segment that a live block is in. For an empty block it is zero.
 func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
-	err = a.withBlock(b, func(n *node) error {
-		seg = n.seg.Segment
+	err = a.withBlock(b, func(_ *heap, b *block) error {
+		seg = segmentOf(b).Segment
 		return nil
 	})
 	return seg, err
@@ -132,26 +153,71 @@ func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
 // Lookup finds the segment that holds p, and the live block that does, which
 // is empty if there is none. It reports false if p is in no segment.
 func (a *Allocator) Lookup(p device.Ptr) (Segment, Block, bool) {
-	if a.unmade() {
-		return Segment{}, Block{}, false
+	if seg, b, ok := a.lookUp(p); ok {
+		return seg, b, true
 	}
-	a.mu.Lock()
-	e, ok := a.segments.Covering(p, 1)
+	return a.host.lookUp(p)
+}
+
+func (a *Allocator) lookUp(p device.Ptr) (Segment, Block, bool) {
+	a.lock()
+	found, ok := a.segments.byAddress.Covering(p, 1)
 	if !ok {
-		a.mu.Unlock()
-		if a.host != nil {
-			return a.host.Lookup(p)
-		}
+		a.unlock()
 		return Segment{}, Block{}, false
 	}
-	seg, h := e.Value, e.Value.heap
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	a.mu.Unlock()
-	for n := seg.first; n != nil && n.ptr <= p; n = n.next {
-		if n.state == snapshot.Allocated && p < n.ptr.Add(n.requested) {
-			return seg.Segment, n.block(), true
+	seg, h := found.Value, found.Value.heap
+	h.lock()
+	defer h.unlock()
+	a.unlock() // The walk can be long, and the heap's lock keeps the segment where it is.
+	for b := range seg.blocks.Blocks() {
+		if b.Addr() > p {
+			break
+		}
+		if isLive(b) && p < b.Addr().Add(b.Data.requested) {
+			return seg.Segment, handleOf(b), true
 		}
 	}
 	return seg.Segment, Block{}, true
+}
+
+// BlockInfo describes a block in a report.
+type BlockInfo struct {
+	Ptr     device.Ptr
+	Size    device.Size // as requested
+	Segment Segment
+	Label   string
+	Frames  []trace.Frame // where it was allocated, if stacks are recorded
+}
+
+// String formats b with its label and the place of its allocation, where those are known.
+func (b BlockInfo) String() string {
+	text := Block{ptr: b.Ptr, size: b.Size}.String()
+	if b.Label != "" {
+		text += fmt.Sprintf(" %q", b.Label)
+	}
+	if len(b.Frames) > 0 {
+		text += " from " + b.Frames[0].String()
+	}
+	return text
+}
+
+// infoOf is called under the lock of the block's heap.
+func infoOf(b *block) BlockInfo {
+	meta := b.Data.meta
+	return BlockInfo{b.Addr(), b.Data.requested, segmentOf(b).Segment, meta.Name(), slices.Clone(meta.Stack().Frames())}
+}
+
+// SetLabel names a live block in statistics, snapshots, events and errors, in
+// place of any earlier label. The empty name removes it.
+func (a *Allocator) SetLabel(b Block, name string) error {
+	return a.withBlock(b, func(h *heap, b *block) error {
+		labels, d := &h.alloc.labels, &b.Data
+		d.meta.Detach(d.requested)
+		d.meta = d.meta.Relabel(labels.Intern(name))
+		if d.meta != nil {
+			d.meta = labels.Attach(d.meta, d.requested)
+		}
+		return nil
+	})
 }

@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/fence"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/trace"
 )
 
 // Capture records as a graph what record enqueues on s, which cannot be the
-// default stream. It is [Allocator.AnnounceCapture] round the device's own capture.
+// default stream. It is [Allocator.AnnounceCapture] around the device's own capture.
 // If anything fails, the capture has ended and there is no graph.
 func (a *Allocator) Capture(s *Stream, pool *Pool, record func(*Graph) error) (made *Graph, err error) {
 	if s, err = a.Resolve(s); err != nil {
@@ -28,28 +30,16 @@ func (a *Allocator) Capture(s *Stream, pool *Pool, record func(*Graph) error) (m
 	if err != nil {
 		return nil, err
 	}
-	began, wanted := false, true
-	defer func() { // also when record panics
-		if began {
-			exec, endErr := capturer.EndCapture()
-			wanted, err = g.setExec(exec), errors.Join(err, endErr)
-		}
-		g.endCapture()
-		if err == nil {
-			err = g.obstacle()
-		}
-		if err == nil && !wanted {
-			err = ErrClosed
-		}
-		if err != nil || made == nil {
-			made, err = nil, errors.Join(fmt.Errorf("alloc: capturing %v: %w", g, err), g.Close())
+	defer func() { // The graph is closed when record panics, too.
+		if made == nil {
+			err = errors.Join(fmt.Errorf("alloc: capturing %v: %w", g, err), g.Close())
 		}
 	}()
-	if err = capturer.BeginCapture(); err == nil {
-		began = true
-		err = record(g)
+	defer g.endCapture()
+	if err := g.exec.Capture(capturer, func() error { return record(g) }); err != nil {
+		return nil, err
 	}
-	return g, err
+	return g, nil
 }
 
 // AnnounceCapture says that the caller is about to begin a capture on s through
@@ -69,14 +59,15 @@ func (a *Allocator) AnnounceCapture(s *Stream, pool *Pool) (*Graph, error) {
 	return a.beginCapture(s, pool, false)
 }
 
-func (a *Allocator) beginCapture(s *Stream, pool *Pool, own bool) (*Graph, error) {
+func (a *Allocator) beginCapture(s *Stream, pool *Pool, owned bool) (*Graph, error) {
 	if pool != nil {
 		if err := a.checkPool(pool); err != nil {
 			return nil, err
 		}
 	}
-	g := &Graph{alloc: a, pool: pool, own: own, capturing: true}
-	if err := a.change(g.enrol); err != nil {
+	g := &Graph{alloc: a, pool: pool, owned: owned, capturing: true}
+	g.graphForComm = friend.Offer(graphAPI{&g.exec, g})
+	if err := a.reconfigure(g.claimPool); err != nil {
 		return nil, err
 	}
 	if err := g.Include(s); err != nil {
@@ -87,8 +78,8 @@ func (a *Allocator) beginCapture(s *Stream, pool *Pool, own bool) (*Graph, error
 	return g, nil
 }
 
-// enrol needs every lock.
-func (g *Graph) enrol() error {
+// claimPool names the graph, and makes its pool if it was given none. It is called under every lock.
+func (g *Graph) claimPool() error {
 	a, p := g.alloc, g.pool
 	switch {
 	case a.closed.Load():
@@ -98,20 +89,23 @@ func (g *Graph) enrol() error {
 		return fmt.Errorf("alloc: pool %q is %w", p.name, ErrClosed)
 	case p.paused:
 		return p.errPaused()
-	case p.isDefault() || p.lent:
+	case p == a.defaultPool || p.options.lent:
 		return fmt.Errorf("alloc: %w: pool %q serves ordinary requests, so it cannot hold a graph", ErrInvalid, p.name)
 	}
-	for g.name == "" || p == nil && a.hasPool(g.name) {
-		a.lastGraph++
-		g.name = fmt.Sprint("graph ", a.lastGraph)
+	for g.name == "" || p == nil && a.hasPool(g.name) { // A new pool takes the graph's name, which the program may have used.
+		a.serials.graph++
+		g.name = fmt.Sprint("graph ", a.serials.graph)
 	}
 	if p == nil {
-		g.pool = a.addPool(g.name, trace.PoolID{uint64(a.lastGraph), 0}, poolConfig{policy: a.config.policy})
-		g.pool.transient = true
+		p = a.addPool(g.name, trace.PoolID{a.serials.graph, 0}, poolOptions{policy: a.Policy(), forGraphs: true})
+		g.pool = p
 	}
-	g.pin = NewPin(g.name, nil)
-	g.pool.graphs++
-	g.pool.captures++
+	g.blocks.Holder, g.blocks.Kind = g.name, fence.Graph
+	p.graphs++
+	p.captures++
+	if p.graphs == 1 {
+		p.relistSegments()
+	}
 	a.captures++
 	a.graphs = append(a.graphs, g)
 	return nil
@@ -120,105 +114,91 @@ func (g *Graph) enrol() error {
 // Include says that s is about to join the capture, by waiting for an event that
 // was recorded in it. It stays in the capture until that ends.
 func (g *Graph) Include(s *Stream) error {
-	if g.unmade() {
-		return errNoGraph
-	}
 	a := g.alloc
 	s, err := a.Resolve(s)
 	if err != nil || s.capture.Load() == g {
 		return err
 	}
-	if s == a.standard {
+	if s == a.defaultStream {
 		return fmt.Errorf("alloc: %w: the default stream cannot be captured; make a stream", ErrInvalid)
 	}
-	// A stream made elsewhere may synchronise with the default stream, whose use would then break the capture.
-	quiet := []*Stream{s}
+	// A stream made elsewhere may synchronise with the default stream, and an event on that would then break the capture.
+	streams := []*Stream{s}
 	if !s.owned {
-		quiet = append(quiet, a.standard)
+		streams = append(streams, a.defaultStream)
 	}
-	return g.quieten(quiet, func() error { return g.take(s) })
+	return g.mute(streams, func() error {
+		if _, err := a.Resolve(s); err != nil {
+			return err
+		}
+		if err := s.checkNotCapturing(); err != nil {
+			return err
+		}
+		s.capture.Store(g)
+		return nil
+	})
 }
 
 // ExpectAny says that any stream may join the capture without notice, as under a
 // framework that does not tell. Until it ends, no event is recorded on any stream,
 // and [Graph.Include] need only come before a stream's first block or RecordStream.
 func (g *Graph) ExpectAny() error {
-	if g.unmade() {
-		return errNoGraph
-	}
 	a := g.alloc
-	a.mu.Lock()
+	a.lock()
 	g.expectsAny = true
-	known := slices.Clone(a.streams)
-	a.mu.Unlock()
-	return g.quieten(known, func() error { return nil })
+	streams := slices.Collect(a.streams.All())
+	a.unlock()
+	return g.mute(streams, func() error { return nil })
 }
 
-// muteNewcomer keeps events off a new stream, which may have joined a capture already. It needs a.mu.
-func (a *Allocator) muteNewcomer(s *Stream) {
+// muteNewStream keeps events off a stream that may have joined a capture before the allocator knew of it.
+func (a *Allocator) muteNewStream(s *Stream) {
+	a.mu.AssertHeld()
 	for _, g := range a.graphs {
 		if g.capturing && g.expectsAny {
-			s.timeline.muted.Add(1)
+			s.timeline.MuteUnused()
 			g.muted = append(g.muted, s)
 		}
 	}
 }
 
-// quieten mutes the streams until the capture ends, provided that then, which runs under every lock, succeeds.
-func (g *Graph) quieten(quiet []*Stream, then func() error) (err error) {
+// mute keeps events off the streams until the capture ends, and then runs commit under every lock. If anything fails, no stream stays muted.
+func (g *Graph) mute(streams []*Stream, commit func() error) error {
 	a := g.alloc
 	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
-	var muted []*Stream
-	for _, q := range quiet {
-		if err = q.timeline.mute(ctx); err != nil {
-			break
+	for i, s := range streams {
+		if err := errorOf(s.timeline.Mute(ctx)); err != nil {
+			unmute(streams[:i])
+			return fmt.Errorf("alloc: %w", err)
 		}
-		muted = append(muted, q)
 	}
-	if err == nil {
-		err = a.change(func() error {
-			if !g.capturing {
-				return fmt.Errorf("alloc: %w: the capture of %v has ended", ErrInvalid, g)
-			}
-			if err := then(); err != nil {
-				return err
-			}
-			g.muted = append(g.muted, muted...)
-			return nil
-		})
-	}
+	err := a.reconfigure(func() error {
+		if !g.capturing {
+			return fmt.Errorf("alloc: %w: the capture of %v has ended", ErrInvalid, g)
+		}
+		if err := commit(); err != nil {
+			return err
+		}
+		g.muted = append(g.muted, streams...)
+		return nil
+	})
 	if err != nil {
-		unmute(muted)
+		unmute(streams)
 	}
 	return err
 }
 
-// take needs every lock.
-func (g *Graph) take(s *Stream) error {
-	if _, err := g.alloc.Resolve(s); err != nil {
-		return err
-	}
-	if err := s.checkNotCapturing(); err != nil {
-		return err
-	}
-	s.capture.Store(g)
-	return nil
-}
-
 func unmute(streams []*Stream) {
 	for _, s := range streams {
-		s.timeline.unmute()
+		s.timeline.Unmute()
 	}
 }
 
 // EndCapture says that a capture announced with [Allocator.AnnounceCapture] has
 // ended, well or not. A second call does nothing.
 func (g *Graph) EndCapture() error {
-	if g.unmade() {
-		return errNoGraph
-	}
-	if g.own {
+	if g.owned {
 		return fmt.Errorf("alloc: %w: the capture of %v ends when its function returns", ErrInvalid, g)
 	}
 	g.endCapture()
@@ -226,50 +206,27 @@ func (g *Graph) EndCapture() error {
 }
 
 func (g *Graph) endCapture() {
-	_ = g.alloc.change(func() error {
-		if g.capturing {
-			for _, s := range g.muted {
-				s.capture.CompareAndSwap(g, nil)
-			}
-			unmute(g.muted)
-			g.capturing, g.muted = false, nil
-			g.pool.captures--
-			g.alloc.captures--
+	_ = g.alloc.reconfigure(func() error {
+		if !g.capturing {
+			return nil
 		}
+		for _, s := range g.muted {
+			s.capture.CompareAndSwap(g, nil)
+		}
+		unmute(g.muted)
+		g.capturing, g.muted = false, nil
+		g.pool.captures--
+		g.alloc.captures--
 		return nil
 	})
 }
 
 // Capturing returns the graph that s is being captured into, or nil.
-func (s *Stream) Capturing() *Graph {
-	if s == nil {
-		return nil
-	}
-	return s.capture.Load()
-}
+func (s *Stream) Capturing() *Graph { return s.capture.Load() }
 
 func (s *Stream) checkNotCapturing() error {
 	if g := s.Capturing(); g != nil {
 		return fmt.Errorf("alloc: stream %#x is %w into %v", s.id, ErrCapturing, g)
 	}
 	return nil
-}
-
-// hold keeps a block from outside the graph's pool from being reused while the
-// graph lives, and reports whether it is one. It needs the block's heap's lock.
-func (g *Graph) hold(n *node) bool {
-	p := n.heap.pool
-	if p == g.pool {
-		return false
-	}
-	if u := n.ensureUses(); !slices.Contains(u.graphs, g.pin) {
-		u.spoiled = u.spoiled || slices.ContainsFunc(u.graphs, (*Pin).failed)
-		u.graphs = append(slices.DeleteFunc(u.graphs, func(pin *Pin) bool { return pin.state.Load() == pinReleased }), g.pin)
-	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if p.alloc == g.alloc && !slices.Contains(g.touched, p) {
-		g.touched = append(g.touched, p)
-	}
-	return true
 }

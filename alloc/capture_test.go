@@ -12,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -100,7 +101,7 @@ func TestNothingDisturbsACapture(t *testing.T) {
 			assert.NoError(t, weights.Pause(t.Context(), alloc.KeepContents))
 			assert.NoError(t, weights.Resume(t.Context()))
 			assert.NoError(t, other.Close())
-			done, err := s.Mark().Done()
+			done, err := friend.Of(s).Mark().Done()
 			assert.False(t, done)
 			assert.NoError(t, err)
 			for _, err := range []error{
@@ -231,9 +232,8 @@ func TestAnnouncedCapture(t *testing.T) {
 	exec, err := capturer.EndCapture()
 	require.NoError(t, errors.Join(err, g.EndCapture(), g.EndCapture(), r.EmptyCache()))
 
-	assert.False(t, g.Owned())
+	assert.False(t, friend.Of(g).Owned())
 	assert.ErrorIs(t, g.Launch(s), alloc.ErrInvalid)
-	assert.ErrorIs(t, g.Destroy(), errors.ErrUnsupported)
 	require.NoError(t, errors.Join(exec.Launch(elsewhere.Raw()), exec.Close()))
 	release := r.hold(elsewhere)
 	assert.ErrorIs(t, g.Close(), alloc.ErrBusy, "it may have been launched on any stream")
@@ -269,13 +269,13 @@ func TestAFailedCaptureLeavesNothing(t *testing.T) {
 		"cannot end":   {failing: sim.OpEndCapture, want: errInjected},
 		"error":        {want: errInjected, record: func(*rig, *alloc.Stream, *alloc.Graph) error { return errInjected }},
 		"panic":        {record: func(*rig, *alloc.Stream, *alloc.Graph) error { panic("in the capture") }},
-		"destroyed":    {want: alloc.ErrClosed, record: func(_ *rig, _ *alloc.Stream, g *alloc.Graph) error { return g.Destroy() }},
+		"destroyed":    {want: alloc.ErrClosed, record: func(_ *rig, _ *alloc.Stream, g *alloc.Graph) error { return friend.Of(g).Destroy() }},
 		"broken": {want: alloc.ErrInvalid, record: func(r *rig, s *alloc.Stream, _ *alloc.Graph) error {
 			assert.Error(r.t, s.Raw().Synchronize(r.t.Context()))
 			return nil
 		}},
 		"requirement": {want: errInjected, record: func(_ *rig, _ *alloc.Stream, g *alloc.Graph) error {
-			g.Require(func() error { return errInjected })
+			friend.Of(g).Require(func() error { return errInjected })
 			return nil
 		}},
 	} {
@@ -322,7 +322,7 @@ func TestCaptureRefusals(t *testing.T) {
 		"closed stream":           {announce(closedStream, nil), alloc.ErrClosed},
 		"default pool":            {announce(s, r.DefaultPool()), alloc.ErrInvalid},
 		"host pool":               {announce(s, r.HostPool()), alloc.ErrInvalid},
-		"zero pool":               {announce(s, new(alloc.Pool)), alloc.ErrInvalid},
+		"zero pool":               {announce(s, new(alloc.Pool)), alloc.ErrForeign},
 		"foreign pool":            {announce(s, other.mustPool("p")), alloc.ErrForeign},
 		"closed pool":             {announce(s, closed), alloc.ErrClosed},
 		"paused pool":             {announce(s, paused), alloc.ErrPaused},

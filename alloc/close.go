@@ -6,10 +6,11 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 )
 
-// Close waits for all streams and pins, closes every graph, frees every block, and gives
+// Close waits for all streams and holds, closes every graph, frees every block, and gives
 // every segment back. From then on all calls but Stats and Snapshot return [ErrClosed].
 //
 // Memory that is still in use when the timeout ends stays mapped, and the error
@@ -18,111 +19,138 @@ import (
 // In debug mode, the Close that has given everything back returns a [*LeakError]
 // if blocks were still live, and what [Allocator.Check] would have.
 func (a *Allocator) Close() error {
-	if a.unmade() {
-		return nil
+	if err := a.checkNotInSegmentEvent(); err != nil {
+		return err
+	}
+	if a.closed.Load() && a.callbacks.Inside(reentry.Subscriber) { // The event may be one of a Close, which this call would wait for.
+		return errAllocatorClosed
 	}
 	a.closing.Lock()
 	defer a.closing.Unlock()
-	for _, b := range []*Allocator{a, a.host} {
-		_ = b.change(func() error {
-			b.closed.Store(true)
+	for _, each := range a.both() {
+		_ = each.reconfigure(func() error {
+			each.closed.Store(true)
 			return nil
 		})
 	}
 	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
-	var left obstacles
-	a.dismantle(ctx, &left)
-	// Until the streams have finished, work that was not recorded may touch host memory.
-	if !slices.ContainsFunc(a.allStreams(), func(s *Stream) bool { return !s.timeline.over() }) {
-		a.host.dismantle(ctx, &left)
+	blockers := a.dismantle(ctx)
+	// Until the streams have finished, work that was never recorded may touch host memory.
+	if !slices.ContainsFunc(a.allStreams(), func(s *Stream) bool { return !s.timeline.Ended() }) {
+		blockers.Add(a.host.dismantle(ctx))
 	}
-	if err := left.err(); err != nil {
+	if err := errorOf(blockers); err != nil {
 		return fmt.Errorf("alloc: closing: %w", err)
 	}
 	return errors.Join(a.debug.takeReports(), a.host.debug.takeReports())
 }
 
-func (a *Allocator) dismantle(ctx context.Context, left *obstacles) {
-	if err := a.awaitEnqueues(ctx, everyPool); err != nil {
-		left.fail(err) // there is no telling what such a call will touch
-		return
+// dismantle gives back all that it can of a closed allocator's memory, and returns what stood in the way of the rest.
+func (a *Allocator) dismantle(ctx context.Context) (blockers wait.Blockers) {
+	if err := a.awaitCallsUnderWay(ctx, everyPool); err != nil {
+		return wait.Blockers{Failure: err} // There is no telling what such a call will touch.
 	}
-	waitOut(ctx, left, func(now *obstacles) {
-		for _, g := range a.allGraphs() {
-			if err := g.close(ctx); errors.Is(err, ErrCapturing) || errors.Is(err, ErrBusy) {
-				now.holder(g.name)
-			} else {
-				now.fail(err)
+	blockers.Add(wait.Until(ctx, func(found *wait.Blockers) { a.closeGraphs(ctx, found) }))
+	a.debug.reportLeaks()
+	a.freeAllBlocks()
+	blockers.Add(wait.Until(ctx, func(found *wait.Blockers) {
+		a.debug.flush()
+		a.blockOnExports(found)
+		a.reapPools(ctx, everyPool, found)
+	}))
+	if len(blockers.Holders) == 0 { // The owner of a hold may be about to enqueue work.
+		for _, s := range a.allStreams() {
+			blockers.Fail(s.finish(ctx))
+		}
+	}
+	a.dropAbandonedLeases()
+	for _, p := range a.Pools() {
+		blockers.Fail(p.named("closing", p.inTurn(ctx, func() error { return p.endPause(ctx) })))
+	}
+	blockers.Add(a.newReleaser().release(ctx, a.idleSegments(everyPool)))
+	blockers.Add(a.awaitUnmaps(ctx, everyPool))
+	blockers.Add(wait.Until(ctx, a.freeAllAddresses))
+	if a.debug != nil {
+		blockers.Fail(a.debug.checker.Close())
+	}
+	return blockers
+}
+
+func (a *Allocator) closeGraphs(ctx context.Context, found *wait.Blockers) {
+	a.lock()
+	graphs := slices.Clone(a.graphs)
+	a.unlock()
+	for _, g := range graphs {
+		if err := g.close(ctx); errors.Is(err, ErrCapturing) || errors.Is(err, ErrBusy) {
+			found.AddHolder(g.name)
+		} else {
+			found.Fail(err)
+		}
+	}
+}
+
+// freeAllBlocks frees every live block.
+func (a *Allocator) freeAllBlocks() {
+	a.lock()
+	heaps := slices.Collect(a.heaps.All())
+	a.unlock()
+	for _, h := range heaps {
+		var checked []*checkedBlock
+		var after effects
+		h.lock()
+		for _, b := range h.liveBlocks() {
+			_, c := h.free(b, nil)
+			if c != nil {
+				checked = append(checked, c)
 			}
 		}
-	})
-	if a.debug != nil {
-		a.debug.noteLeaks()
+		h.takeEffects(&after)
+		h.unlock()
+		a.debug.add(checked...)
+		after.run()
 	}
-	for _, h := range a.allHeaps(everyPool) {
-		h.revokeAll()
-	}
-	waitOut(ctx, left, func(now *obstacles) {
-		a.debug.flush()
-		a.noteShares(now)
-		a.reapAll(everyPool, now)
-	})
-	if len(left.Holders) == 0 { // whoever holds a pin may be about to enqueue work
-		for _, s := range a.allStreams() {
-			left.fail(s.finish(ctx))
+}
+
+func (h *heap) liveBlocks() (list []*block) {
+	h.mu.AssertHeld()
+	for seg := range h.segments.All() {
+		for b := range seg.blocks.Blocks() {
+			if isLive(b) {
+				list = append(list, b)
+			}
 		}
 	}
-	a.dropAbandoned()
-	for _, p := range a.Pools() {
-		left.fail(p.named("closing", p.inTurn(ctx, func() error { return p.forgetPause(ctx) })))
-	}
-	a.release(ctx, a.idleSegments(everyPool), answered{}, left)
-	a.awaitUnmapped(ctx, everyPool, left)
-	waitOut(ctx, left, a.noteVacated)
-	left.fail(a.debug.close())
+	return list
 }
 
-// allGraphs returns a copy of a.graphs. It takes a.mu.
-func (a *Allocator) allGraphs() []*Graph {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.Clone(a.graphs)
-}
-
-// noteGrowth notes whether any segment is being mapped for the chosen pools. It takes a.mu.
-func (a *Allocator) noteGrowth(chosen poolFilter, left *obstacles) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	left.waiting = left.waiting || slices.ContainsFunc(a.heaps, func(h *heap) bool { return h.incoming > 0 && chosen(h.pool) })
-}
-
-// revokeAll frees every live block. It takes its own locks.
-func (h *heap) revokeAll() {
-	h.mu.Lock()
-	var suspects []*suspect
-	for _, n := range slices.DeleteFunc(slices.Collect(h.nodes), func(n *node) bool { return n.state != snapshot.Allocated }) {
-		h.revoke(n)
-		if s := h.detain(n); s != nil {
-			suspects = append(suspects, s)
+// blockOnExports records in found the export holds on freed blocks. Only Close waits for those.
+func (a *Allocator) blockOnExports(found *wait.Blockers) {
+	for _, h := range a.heapsWithPending(everyPool) {
+		h.lock()
+		for _, holder := range h.pending.Exports() {
+			found.AddHolder(holder)
 		}
-		if n.uses == nil {
-			h.complete(n)
-		} else {
-			h.deferFree(n)
-		}
-	}
-	h.unlock()
-	if d := h.alloc.debug; d != nil {
-		d.exclusively(func() { d.settling = append(d.settling, suspects...) })
+		h.unlock()
 	}
 }
 
-// dropAbandoned ends the leases that nobody will release. It takes a.mu.
-func (a *Allocator) dropAbandoned() {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	for _, seg := range append(a.segmentsByAge(), a.releasing...) {
-		seg.leases = slices.DeleteFunc(seg.leases, func(l *Lease) bool { return l.state.CompareAndSwap(leaseAbandoned, leaseEnded) })
+func (a *Allocator) dropAbandonedLeases() {
+	a.lock()
+	defer a.unlock()
+	for seg := range a.segments.byID.All() {
+		seg.state.DropAbandonedLeases()
 	}
+	for seg := range a.segments.releasing.All() {
+		seg.state.DropAbandonedLeases()
+	}
+}
+
+// freeAllAddresses is freeAddresses, and records in found whether another goroutine is still giving some back.
+func (a *Allocator) freeAllAddresses(found *wait.Blockers) {
+	err := a.freeAddresses()
+	a.lock()
+	defer a.unlock()
+	found.Fail(err)
+	found.Waiting = err == nil && a.segments.addressOnly.Len() > 0
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/settings"
 )
 
 // PyTorch's keys. What the first nine do is tested in torch_test.go.
@@ -111,7 +112,7 @@ var badSettings = map[string]string{
 func TestBadSettingsAreNamed(t *testing.T) {
 	r := tunedRig(t, "roundup_power2_divisions:4")
 	for text, want := range badSettings {
-		for _, err := range []error{alloc.CheckConf(text), errOf(alloc.New(r.dev, alloc.WithConf(text), alloc.WithConf(""))), r.Configure(text)} {
+		for _, err := range []error{settings.Check(text), errOf(alloc.New(r.dev, alloc.WithConf(text), alloc.WithConf(""))), r.Configure(text)} {
 			require.ErrorIs(t, err, alloc.ErrInvalid, text)
 			assert.ErrorContains(t, err, want)
 			assert.NotContains(t, err.Error(), "\n", "one mistake makes one message")
@@ -157,7 +158,7 @@ func TestOptionsOverrideTheEnvironment(t *testing.T) {
 
 func TestConfigure(t *testing.T) {
 	r := tunedRig(t, "large_segment_size_mb:32,max_split_size_mb:32,limit:1GiB")
-	for _, text := range []string{"policy:lean", "timeout_ms:1", "patience_ms:1", "leeway:0.1", "stacks:True", "debug:True"} {
+	for _, text := range []string{"policy:lean", "timeout_ms:1", "patience_ms:1", "leeway:0.2", "stacks:True", "debug:True"} {
 		assert.ErrorContains(t, r.Configure(text), "fixed", text)
 	}
 	require.NoError(t, r.Configure("policy:torch"))
@@ -183,7 +184,7 @@ func FuzzSettings(f *testing.F) {
 		f.Add(key+":99999999999999999999", int64(2*MiB))
 	}
 	f.Fuzz(func(t *testing.T, text string, size int64) {
-		if err := alloc.CheckConf(text); err != nil {
+		if err := settings.Check(text); err != nil {
 			require.ErrorIs(t, err, alloc.ErrInvalid)
 			return
 		}

@@ -8,14 +8,12 @@ import (
 )
 
 // enqueue checks that the blocks are live, records that s uses them, and calls f.
+// Pause and Close wait for it, because the blocks' memory must stay until f has reached the device.
 func (s *Stream) enqueue(f func() error, blocks ...Block) error {
-	if s == nil || s.raw == nil {
-		return errNoStream
-	}
 	s.enqueueing.Add(1)
 	defer s.enqueueing.Add(-1)
 	for _, b := range blocks {
-		if err := s.heap.alloc.RecordStream(b, s); err != nil {
+		if err := s.alloc.RecordStream(b, s); err != nil {
 			return err
 		}
 	}
@@ -38,7 +36,7 @@ func (s *Stream) enqueueWithGo(b Block, n int, f func() error) error {
 	}, b)
 }
 
-func (b Block) onHost() bool { return b.node != nil && b.node.heap.alloc.parent != nil }
+func (b Block) onHost() bool { return b.block != nil && b.pool().alloc.isHost() }
 
 func errOnHost(b Block) error {
 	return fmt.Errorf("alloc: %w: %v is host memory; see Allocator.Bytes", ErrInvalid, b)
@@ -57,9 +55,6 @@ func (s *Stream) Upload(dst Block, src []byte) error {
 
 // Download waits for the work enqueued so far, then fills dst from the start of src.
 func (s *Stream) Download(ctx context.Context, dst []byte, src Block) error {
-	if ctx == nil {
-		return errNoContext
-	}
 	return s.enqueueWithGo(src, len(dst), func() error { return s.raw.Download(ctx, dst, src.ptr) })
 }
 
@@ -89,13 +84,7 @@ func (s *Stream) Fill(dst Block, value byte) error {
 
 // Synchronize waits for the work enqueued so far. During a capture it is an error.
 func (s *Stream) Synchronize(ctx context.Context) error {
-	if s == nil || s.raw == nil {
-		return errNoStream
-	}
-	if ctx == nil {
-		return errNoContext
-	}
-	if _, err := s.heap.alloc.Resolve(s); err != nil {
+	if _, err := s.alloc.Resolve(s); err != nil {
 		return err
 	}
 	if err := s.checkNotCapturing(); err != nil {

@@ -1,177 +1,172 @@
 package alloc
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/memcheck"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/trace"
 )
 
-const (
-	leastGuard device.Size = 512
-	mostGuard              = 4 * device.KiB
-	guardByte              = 0xa5
-	poisonByte             = 0xff // a NaN in every floating-point type
+// mostReports bounds the findings that are kept between two calls to Check. One faulty kernel can cause millions.
+const mostReports = 100
 
-	// The quarantine always keeps the last block, whatever its size.
-	quarantineBlocks = 1024
-	quarantineBytes  = 256 * device.MiB
+const debugHolder = "debug mode"
 
-	readChunk   = 4 * device.MiB
-	mostReports = 100
-	drainTries  = 5
-)
-
-// debugger is debug mode. A freed block is pending until the work on it has ended;
-// then its guard is read and it is poisoned; then it sits in quarantine; then the
-// poison is read, and it returns to the cache. So no work is under way on memory in
-// the cache, and the debugger can use one stream of its own for everything. The
-// exception is what was freed while its pool had graphs or was pausing.
+// debugger connects the heaps with a [memcheck.Checker]. It is nil unless debug mode is on, and its methods then do nothing.
 //
-// Its methods accept nil, and take their own locks unless they say otherwise.
+// It checks no block of a pool that must keep its segments. A graph's blocks overlap and are used after
+// they have been freed, and a paused pool has no memory. Such blocks go straight to the cache when they are freed.
 type debugger struct {
-	alloc     *Allocator
-	unchecked sync.Map // of *heap to the epoch of its last free that went straight to the cache
+	alloc *Allocator
 
-	mu          sync.Mutex // taken before any other lock, and held round driver calls
-	stream      device.Stream
-	settling    []*suspect // oldest first
-	quarantine  []*suspect
-	quarantined device.Size
-	reports     []error     // not yet returned
-	leaks       []BlockInfo // likewise
+	// The checker's lock is taken before the allocator's, and guards the fields after it too.
+	checker *memcheck.Checker[*checkedBlock]
+	reports []error     // These have not been returned yet.
+	leaks   []BlockInfo // These have not been returned yet.
 }
 
-// suspect is a block to check.
-type suspect struct {
+func newDebugger(a *Allocator) *debugger {
+	return &debugger{alloc: a, checker: memcheck.New[*checkedBlock](a.dev, a.config.Timeout)}
+}
+
+// checkedBlock is what the debugger knows of a block.
+type checkedBlock struct {
 	BlockInfo
-	block   Block
-	note    *note
-	pool    *Pool
-	pauses  uint64 // the pool's count when it was last known to have its bytes
-	uses    *uses  // nil while it is live
-	freedAt *trace.Stack
-	verdict error // of the guard
+	handle Block
+	meta   *label.Meta
+	pool   *Pool
+	pauses uint64 // This is the pool's count at the time. If that changes, the block's bytes have been lost.
+
+	room    device.Size                    // In a new block, this many bytes follow what was asked for.
+	after   fence.Point                    // In a new block, unchecked work may touch the memory until this point has passed.
+	freed   *memcheck.Freed[*checkedBlock] // It is nil while the block is live.
+	alone   bool                           // The block was freed with no use but its own stream's.
+	overrun error
 }
 
-// suspect needs the heap's lock.
-func (n *node) suspect() *suspect {
-	return &suspect{BlockInfo: n.info(), block: n.block(), note: n.note, pool: n.heap.pool, pauses: n.heap.pool.pauses}
+// describe is called under the lock of the block's heap.
+func describe(h *heap, b *block) *checkedBlock {
+	return &checkedBlock{BlockInfo: infoOf(b), handle: handleOf(b), meta: b.Data.meta, pool: h.pool, pauses: h.pool.pauses}
 }
 
-// checks reports whether blocks in p get guards and poison. A graph's memory cannot:
-// its blocks overlap, and are used after they are freed. It needs any lock.
-func (d *debugger) checks(p *Pool) bool { return d != nil && d.alloc.info.HoldsData && !p.anchored() }
+// memory is called under the checker's lock.
+func (c *checkedBlock) memory() memcheck.Block[*checkedBlock] {
+	return memcheck.Block[*checkedBlock]{Addr: c.Ptr, Size: c.Size, Guard: c.meta.Guard, Info: c}
+}
 
-// detain keeps a revoked block pending for the debugger, which must then be given the result, unless it is nil.
-func (h *heap) detain(n *node) *suspect {
-	if d := h.alloc.debug; !d.checks(h.pool) {
-		if d != nil && d.alloc.info.HoldsData {
-			d.unchecked.Store(h, h.stream.timeline.now())
-		}
+func (d *debugger) checksMemory() bool { return d != nil && d.alloc.info.HoldsData }
+
+// describeNew returns what writeGuard needs of a block that has just been allocated, or nil if it gets no guard.
+func (d *debugger) describeNew(h *heap, b *block) *checkedBlock {
+	if !d.checksMemory() || h.pool.mustKeepSegments() {
 		return nil
 	}
-	s := n.suspect()
-	s.uses, s.freedAt = n.ensureUses(), n.note.freedAt()
-	s.uses.inquiry = NewPin("debug mode", nil)
-	s.uses.streams = append(s.uses.streams, streamUse{stream: h.stream})
-	return s
+	c := describe(h, b)
+	c.room, c.after = b.Size()-b.Data.requested, h.uncheckedUntil
+	return c
 }
 
-// io runs f on the debugger's stream, and waits for it. It needs mu.
-func (d *debugger) io(f func(context.Context, device.Stream) error) (err error) {
-	if d.stream == nil {
-		if d.stream, err = d.alloc.dev.NewStream(); err != nil {
-			d.stream = nil
-			return err
-		}
-	}
-	ctx, cancel := d.alloc.bounded(context.Background())
-	defer cancel()
-	return errors.Join(f(ctx, d.stream), d.drain())
-}
-
-// drain waits for the debugger's stream. Its callers go on to let the memory be
-// reused or unmapped, so a wait that fails is made again. It needs mu.
-func (d *debugger) drain() (err error) {
-	ctx, cancel := d.alloc.bounded(context.Background())
-	defer cancel()
-	for range drainTries {
-		if err = d.stream.Synchronize(ctx); err == nil {
-			break
-		}
-	}
-	return err
-}
-
-// fill needs mu.
-func (d *debugger) fill(p device.Ptr, value byte, n device.Size) error {
-	return d.io(func(_ context.Context, s device.Stream) error { return s.Fill(p, value, n) })
-}
-
-// live lists the live blocks of the chosen pools. It needs mu, which keeps them from being reused.
-func (d *debugger) live(chosen poolFilter) (list []*suspect) {
-	a := d.alloc
-	a.lockAll()
-	defer a.unlockAll()
-	for _, seg := range a.segmentsByAge() {
-		for n := seg.first; n != nil && chosen(seg.pool); n = n.next {
-			if n.state == snapshot.Allocated {
-				list = append(list, n.suspect())
-			}
-		}
-	}
-	return list
-}
-
-// inspect returns a report if the n bytes at offset in s are not all want. It needs mu.
-func (d *debugger) inspect(s *suspect, what Corruption, offset, n device.Size, want byte) error {
-	if n == 0 {
+// writeGuard fills the guard of a new block. The block goes without one if earlier work, a pause or Close could undo that.
+func (d *debugger) writeGuard(c *checkedBlock) (err error) {
+	if c == nil {
 		return nil
 	}
-	report := &CorruptionError{What: what}
-	buffer := make([]byte, min(n, readChunk))
-	err := d.io(func(ctx context.Context, stream device.Stream) error {
-		for end := offset + n; offset < end; offset += readChunk {
-			chunk := buffer[:min(end-offset, readChunk)]
-			if err := stream.Download(ctx, chunk, s.Ptr.Add(offset)); err != nil {
-				return err
-			}
-			wrong := len(chunk) - bytes.Count(chunk, []byte{want})
-			if wrong > 0 && report.Bytes == 0 {
-				report.Offset = offset + device.Size(slices.IndexFunc(chunk, func(b byte) bool { return b != want }))
-			}
-			report.Bytes += device.Size(wrong)
+	if !c.after.Passed() {
+		d.waitFor(c.after.Poll)
+	}
+	d.checker.Lock()
+	defer d.checker.Unlock()
+	if !c.after.Passed() || !d.isUndisturbed(c) {
+		return nil
+	}
+	guarded := c.memory()
+	guarded.Guard = min(c.room, memcheck.MostGuard)
+	if err := d.checker.WriteGuard(guarded); err != nil {
+		return fmt.Errorf("alloc: writing guard bytes: %w", err)
+	}
+	if d.isUndisturbed(c) { // A pause that has begun may have saved the contents already.
+		c.meta.Guard = guarded.Guard
+	}
+	return nil
+}
+
+// waitFor makes a wait of up to the patience, which only makes the checks more thorough.
+func (d *debugger) waitFor(look func(*wait.Blockers)) {
+	d.alloc.waitOptionally(d.alloc.patience(1), func(ctx context.Context) wait.Blockers { return wait.Until(ctx, look) })
+}
+
+// isUndisturbed reports whether a block is still live, and no pause has come near it.
+func (d *debugger) isUndisturbed(c *checkedBlock) (ok bool) {
+	_ = d.alloc.withUsableBlock(c.handle, func(*heap, *block) { ok = c.pool.pauses == c.pauses }) // After an error, ok is false.
+	return ok
+}
+
+// intercept puts a block that is being freed under a hold, so that it can be checked before it is reused. Unless
+// the result is nil, the caller passes it to add once it has released the lock of the block's heap.
+func (d *debugger) intercept(h *heap, b *block) *checkedBlock {
+	if !d.checksMemory() {
+		return nil
+	}
+	checks := !h.pool.mustKeepSegments()
+	if !checks {
+		h.uncheckedUntil = h.stream.timeline.Now()
+		if !d.checker.Writing() { // A late fill may be for this block's guard, and the block must then wait for it.
+			return nil
 		}
-		return nil
-	})
-	if err != nil {
-		return fmt.Errorf("alloc: checking %v: %w", s.BlockInfo, err)
 	}
-	if report.Bytes == 0 {
-		return nil
+	c, uses := describe(h, b), h.usesOf(b)
+	uses.AddStream(h.stream.timeline)
+	uses.Freed()
+	c.alone = uses.OnlyStream(h.stream.timeline)
+	c.freed = &memcheck.Freed[*checkedBlock]{
+		Block: func() (memcheck.Block[*checkedBlock], bool) { return c.memory(), checks && c.pauses == c.pool.pauses },
+		Work:  uses.Clone(),
+		Hold:  &fence.Hold{Holder: debugHolder, Kind: fence.Check},
 	}
-	report.Block, report.FreedAt = s.BlockInfo, slices.Clone(s.freedAt.Frames())
-	return report
+	uses.AddHold(c.freed.Hold)
+	return c
 }
 
-// report keeps an error for Check. It needs mu.
-func (d *debugger) report(err error) {
-	if err != nil && len(d.reports) < mostReports {
-		d.reports = append(d.reports, err)
+// add hands the checker the blocks that intercept has returned.
+func (d *debugger) add(blocks ...*checkedBlock) {
+	for _, c := range blocks {
+		if c != nil {
+			d.checker.Add(c.freed)
+		}
 	}
 }
 
-// unlock releases mu, and logs the reports made since there were so many.
-func (d *debugger) unlock(since int) {
-	fresh := slices.Clone(d.reports[since:])
-	d.mu.Unlock()
+// checkFreed returns the overrun of a block that has been added, if it can be found now. If only
+// the block's own stream has used it, it waits a while for that, so that Free itself can report the fault.
+func (d *debugger) checkFreed(c *checkedBlock) (overrun error) {
+	if c == nil {
+		return nil
+	}
+	if c.alone {
+		d.waitFor(c.freed.Work.Poll)
+	}
+	d.run(memcheck.QuarantineBlocks, func() { overrun = c.overrun })
+	return overrun
+}
+
+// run moves the freed blocks on, leaves at most keep in quarantine, and calls f while
+// the checker touches no memory. It logs the new findings after it has released its lock.
+func (d *debugger) run(keep int, f func()) {
+	var fresh []error
+	func() {
+		d.checker.Lock()
+		defer d.checker.Unlock()
+		known := len(d.reports)
+		d.checker.Advance(keep, d.report)
+		f()
+		fresh = slices.Clone(d.reports[known:])
+	}()
 	for _, err := range fresh {
 		d.log(err)
 	}
@@ -179,63 +174,111 @@ func (d *debugger) unlock(since int) {
 
 func (d *debugger) log(err error) { d.alloc.config.log.Error("memory check failed", "error", err) }
 
-// advance moves the suspects on, and leaves at most keep in quarantine. It needs mu.
-func (d *debugger) advance(keep int) {
-	d.forgetUnchecked()
-	d.settling = slices.DeleteFunc(d.settling, func(s *suspect) bool {
-		if s.uses.note(new(obstacles)); !s.uses.workEnded() {
-			return false
-		}
-		if s.pauses != s.pool.pauses || s.uses.failed() { // the bytes are gone, or a peer may write them
-			s.uses.inquiry.Release()
-			return true
-		}
-		s.verdict = d.inspect(s, Overrun, s.Size, s.note.guard, guardByte)
-		d.report(s.verdict)
-		if err := d.fill(s.Ptr, poisonByte, s.Size+s.note.guard); err != nil {
-			d.report(fmt.Errorf("alloc: poisoning %v: %w", s.BlockInfo, err))
-			s.uses.inquiry.Release()
-			return true
-		}
-		d.quarantine, d.quarantined = append(d.quarantine, s), d.quarantined+s.Size
-		return true
-	})
-	for len(d.quarantine) > keep || len(d.quarantine) > 1 && d.quarantined > quarantineBytes {
-		s := d.quarantine[0]
-		d.quarantine[0], d.quarantine, d.quarantined = nil, d.quarantine[1:], d.quarantined-s.Size
-		d.report(d.inspect(s, WriteAfterFree, 0, s.Size+s.note.guard, poisonByte))
-		s.uses.inquiry.Release()
-	}
-}
-
-// admit takes in a block that has just been freed. If only its own stream has used
-// it, it waits a while for that, so that the free itself can report an overrun.
-func (d *debugger) admit(s *suspect) error {
-	if u := s.uses; len(u.streams) == 1 && len(u.pins)+len(u.graphs) == 0 {
-		d.alloc.patiently(func(ctx context.Context, left *obstacles) { waitOut(ctx, left, u.note) })
-	}
-	d.mu.Lock()
-	since := len(d.reports)
-	d.settling = append(d.settling, s)
-	d.advance(quarantineBlocks)
-	verdict := s.verdict
-	d.unlock(since)
-	return verdict
-}
-
-// flush empties the quarantine.
-func (d *debugger) flush() { d.exclusively(func() {}) }
-
-// exclusively empties the quarantine, and runs f while the debugger touches no memory.
+// exclusively empties the quarantine, and calls f while the debugger touches no memory. It calls f outside debug mode too.
 func (d *debugger) exclusively(f func()) {
 	if d == nil {
 		f()
 		return
 	}
-	d.mu.Lock()
-	defer d.unlock(len(d.reports))
-	d.advance(0)
-	f()
+	d.run(0, f)
+}
+
+// flush empties the quarantine, so that its blocks can be reused.
+func (d *debugger) flush() { d.exclusively(func() {}) }
+
+// blockOnWrites records in found whether one of the checker's fills may still be running.
+func (d *debugger) blockOnWrites(found *wait.Blockers) {
+	if d != nil && !d.checker.Idle() {
+		found.AddHolder(debugHolder)
+	}
+}
+
+// report keeps a finding for Check. It is called under the checker's lock.
+func (d *debugger) report(f *memcheck.Finding[*checkedBlock]) {
+	c := f.Block.Info
+	corruption := &CorruptionError{What: Overrun, Block: c.BlockInfo, Offset: f.Offset, Bytes: f.Bytes}
+	if c.freed != nil {
+		corruption.FreedAt = slices.Clone(c.meta.FreedAt.Frames())
+	}
+	var err error = corruption
+	switch {
+	case f.Err != nil:
+		err = fmt.Errorf("alloc: checking %v: %w", c.BlockInfo, f.Err)
+	case f.AfterFree:
+		corruption.What = WriteAfterFree
+	default:
+		c.overrun = corruption
+	}
+	if len(d.reports) < mostReports {
+		d.reports = append(d.reports, err)
+	}
+}
+
+// liveBlocks lists the live blocks of the chosen pools. The caller holds the checker's lock, which keeps them from being reused.
+func (d *debugger) liveBlocks(chosen poolFilter) (list []*checkedBlock) {
+	a := d.alloc
+	a.lockAll()
+	defer a.unlockAll()
+	for seg := range a.segments.byID.All() {
+		for b := range seg.blocks.Blocks() {
+			if isLive(b) && chosen(seg.pool) {
+				list = append(list, describe(seg.heap, b))
+			}
+		}
+	}
+	return list
+}
+
+// rewriteGuards fills the guards of a pool that has lost its contents.
+func (d *debugger) rewriteGuards(p *Pool) error {
+	if d == nil {
+		return nil
+	}
+	d.checker.Lock()
+	defer d.checker.Unlock()
+	for _, c := range d.liveBlocks(p.is) {
+		if err := d.checker.WriteGuard(c.memory()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkLiveBlocks reads the guards of the live blocks. It fills again those that were hit, so that each overrun is reported once.
+func (d *debugger) checkLiveBlocks() {
+	d.exclusively(func() {
+		for _, c := range d.liveBlocks(func(p *Pool) bool { return !p.paused }) {
+			finding := d.checker.CheckGuard(c.memory())
+			if finding == nil {
+				continue
+			}
+			d.report(finding)
+			if err := d.checker.WriteGuard(c.memory()); err != nil {
+				d.report(&memcheck.Finding[*checkedBlock]{Block: c.memory(), Err: err})
+			}
+		}
+	})
+}
+
+// reportLeaks reports the blocks that are live. Those of pinned host memory join the device's, in one error.
+func (d *debugger) reportLeaks() {
+	if d == nil {
+		return
+	}
+	var leaks []BlockInfo
+	d.exclusively(func() {
+		for _, c := range d.liveBlocks(everyPool) {
+			leaks = append(leaks, c.BlockInfo)
+		}
+	})
+	if len(leaks) == 0 {
+		return
+	}
+	root := d.alloc.root.debug
+	root.checker.Lock()
+	root.leaks = append(root.leaks, leaks...)
+	root.checker.Unlock()
+	d.log(&LeakError{leaks})
 }
 
 // takeReports returns what has been found since the last call.
@@ -243,8 +286,8 @@ func (d *debugger) takeReports() error {
 	if d == nil {
 		return nil
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	d.checker.Lock()
+	defer d.checker.Unlock()
 	reports := d.reports
 	if len(d.leaks) > 0 {
 		reports = append(reports, &LeakError{d.leaks})
@@ -253,57 +296,21 @@ func (d *debugger) takeReports() error {
 	return errors.Join(reports...)
 }
 
-// noteLeaks reports the blocks that are live. Those of pinned host memory join the device's, in one error.
-func (d *debugger) noteLeaks() {
-	var leaks []BlockInfo
-	d.exclusively(func() {
-		for _, s := range d.live(everyPool) {
-			leaks = append(leaks, s.BlockInfo)
-		}
-	})
-	if len(leaks) == 0 {
-		return
-	}
-	root := d.alloc.root().debug
-	root.mu.Lock()
-	root.leaks = append(root.leaks, leaks...)
-	root.mu.Unlock()
-	d.log(&LeakError{leaks})
-}
-
-func (d *debugger) close() error {
-	if d == nil {
-		return nil
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.stream == nil {
-		return nil
-	}
-	err := unlessFault(d.stream.Close())
-	if err == nil {
-		d.stream = nil
-	}
-	return err
-}
-
 // Check waits for the work on all streams, and reads every guard and all the
 // poison. It returns a [*CorruptionError] for each fault, up to 100,
 // that has been found since the last Check, also one that Free has returned.
 // Outside debug mode it is an error.
 func (a *Allocator) Check() error {
-	if a.unmade() || a.debug == nil {
+	if a.debug == nil {
 		return fmt.Errorf("alloc: %w: Check needs debug mode", ErrInvalid)
 	}
 	if err := a.checkOpen(); err != nil {
 		return err
 	}
-	ctx, cancel := a.bounded(context.Background())
-	defer cancel()
-	err := awaitUses(ctx, usesUpToNow(a.allStreams()...))
-	for _, d := range []*debugger{a.debug, a.host.debug} {
-		d.checkLive()
-		err = errors.Join(err, d.takeReports())
+	err := a.await(context.Background(), workOn(a.allStreams()...).poll)
+	for _, each := range a.both() {
+		each.debug.checkLiveBlocks()
+		err = errors.Join(err, each.debug.takeReports())
 	}
 	return err
 }

@@ -1,62 +1,98 @@
 // Package alloc is a caching allocator for one device.
 //
-// # Structure
+// To map device memory takes a fraction of a millisecond, and to unmap it one must wait for the
+// device. So the allocator maps large segments, keeps them, and carves blocks out of them. A block never
+// crosses a segment, so a communicator that has registered a segment has registered every block in it.
 //
-// The allocator maps segments, each one physical allocation, and carves blocks
-// out of them. A block never crosses a segment, so whoever has registered a
-// segment has registered every block in it.
+// To use the package, start at [New], [Allocator.Alloc] and [Allocator.Free]. The rest of this comment is about its inside.
 //
-//	Allocator   all segments, in a B-tree by address; the limit; the watchers
-//	  Pool        a limit, a policy and statistics
-//	  Stream      a timeline: how far the device has got on it
-//	    heap        the segments of one stream in one pool, and their free blocks
-//	  host        a second Allocator, of pinned host memory
+// # Glossary
 //
-// A freed block is reused on its own stream at once, since the stream runs in
-// order. Everything else waits for the device: a block that other streams used
-// ([Allocator.RecordStream]), that is pinned ([Allocator.Pin]) or that a [Graph]
-// holds stays pending until that work ends, and a segment is unmapped, or handed to
-// another stream, only after an event has shown its stream to be past its last free.
-// The allocator never makes one stream wait for another.
+//   - A segment is one physical allocation. It is idle while no block in it is in use. Reserved bytes are those in segments.
+//   - A block is a part of a segment. It is live from Alloc to Free, then perhaps pending, and then free.
+//   - A size pool is small (blocks up to 1 MiB) or large. The two never share a segment.
+//   - A stream is a queue of work that the device runs in order, some time after the host has enqueued it.
+//   - A [Pool] is a set of segments with a name, a policy, a limit and statistics.
+//   - A heap has the segments of one stream in one pool. An orphan is a heap whose stream has closed.
+//   - The cache is all free blocks. A hit is a request that its heap serves from the cache, and a miss is any other.
+//   - To release a segment is to give it back to the driver. To take one over is to move it to another heap, still mapped.
+//     To reclaim is to do either, in order to stay within the budget.
+//   - A block pins its segment: while the block is in use, the segment cannot be released.
+//   - The peak is the most bytes that were ever live at once.
+//   - The budget is how much may be reserved before a miss reclaims. The allowance is the memory that the budget
+//     grants beyond the peak, so that a loop can stop calling the driver. The leeway is the bound on the allowance.
+//   - A timeline tracks how far the device has got on a stream. A point on it is the work enqueued up to some moment.
+//   - A [Hold] is a use of blocks that no stream shows, such as a collective.
+//   - A watcher, such as a communicator, is offered a lease on each segment. A claimed lease keeps the segment mapped.
+//   - A subscriber is a function of the program's that is told of events.
 //
-// A cache hit takes the heap's lock, and makes no driver call and no heap
-// allocation. A heap that passes its share of a peak locks all heaps to settle the
-// statistics, unless it is the only one at work. Streams that keep passing a share between
-// them book their peaks under one lock for a while instead.
-// Pending frees are polled first under [Torch], and where they are many.
-// Captures, stacks, debug mode and PyTorch's tuning always take the slow path.
-// A miss takes these steps until one succeeds:
+// # The life of a block
 //
-//  1. Complete the pending frees that have finished, and search again.
-//  2. Map a new segment. If that would set a new high, [Lean] and [Tight] first wait
-//     for pending frees, take over another stream's idle segment, or release idle ones.
-//  3. In the default pool, borrow from a pool that is [Lent].
-//  4. Release the idle segments of every stream and pool, wait for pending frees,
-//     search again and map again, for as long as something in flight could help.
-//  5. Ask the function given to [WithOOMHandler], and go back to 4 if it says so.
+//	      Alloc         Free, if others have used it           their work ends
+//	free -------> live ------------------------------> pending ---------------> free
+//	                '---------------------------------------------------------> free
+//	                    Free, if only its own stream has
 //
-// Placement never depends on addresses: ties go to the newer segment, then the
-// lower offset. Timing decides only when a pending free completes, whether a wait to
-// release a segment runs out, and whether Lean finds releases costly and allows itself
-// more memory. A [Lockstep] pool is free of all three.
+// A stream runs in order, so it can have a block again at once, even while earlier work on the block is
+// still queued. Any other use must be waited for: that of another stream ([Allocator.RecordStream]), a hold,
+// or a [Graph]. The allocator never makes one stream wait for another. It polls, and completes the frees that have finished.
+//
+// A hit (fastpath.go) takes the heap's lock, and makes no driver call and no garbage.
+// A miss (slowpath.go, reclaim.go and retry.go) takes these steps until one serves the request:
+//
+//  1. Complete the pending frees that have finished, and search the heap and the pool's orphans.
+//  2. Ask the policy for a plan, reclaim what the plan names, and map a segment.
+//  3. In the default pool, borrow a block from a pool that is [Lent].
+//  4. Release every idle segment that could help, wait for pending frees, map again, and take any free
+//     block, whatever it pins. Repeat that for as long as something in flight could help.
+//  5. Call the function given to [WithOOMHandler], and go back to step 4 if it says so.
+//
+// # The life of a segment
+//
+//  1. A miss maps it. Subscribers get SEGMENT_ALLOC, and watchers are offered leases. Then it joins a heap (segment.go).
+//  2. Whenever it becomes idle, the heap notes the point on its stream, and the next miss lists it (idle.go).
+//  3. Once that point has passed, another heap can take it over, or it can be retired, which takes it out of its heap for good (release.go).
+//  4. It is withdrawn: subscribers get SEGMENT_FREE, and the leases are recalled.
+//  5. When the last lease has ended, it is unmapped.
+//
+// To pause a pool withdraws its segments too, but they keep their heaps, blocks and addresses (pause.go).
+//
+// # The parts
+//
+// This package is the coordinator. It alone takes the allocator's and the heaps' locks. The
+// packages in alloc/internal each do one job, do not import this one, and are tested alone:
+//
+//	arena       splits and joins one heap's blocks, and finds a free one
+//	policy      decides where a block goes, what to map and what to reclaim, from data alone
+//	fence       timelines, points and holds, and the queue of pending frees
+//	lifecycle   the phase of a segment, and its leases
+//	stats       counts, with exact peaks over all streams
+//	history     numbers events, keeps them, and delivers them to subscribers
+//	oom         finds the reason for a failure, and decides whether a handler is making progress
+//	wait        polls until nothing blocks, and remembers what did
+//
+// The others serve one feature each, or are small data structures. A new policy is a new file in
+// package policy, whose comment says how to add one. This package sees only its traits and its plans.
+//
+// Placement never depends on addresses. Timing decides only when a pending free completes, and
+// whether a busy stream lets go of an idle segment in time. A [Lockstep] pool is free of both.
+//
+// Pinned host memory is cached by a second Allocator, whose device is that memory (host.go).
 //
 // # Locks
 //
-// In the order in which they are taken:
+// They are taken in this order:
 //
-//	Pool.turn      one pause, resume or close at a time
-//	debugger.mu    debug mode's checks
-//	heap.reaping   one goroutine at a time polls a heap's pending frees
-//	lobby          held only while waiting for Allocator.mu, by those who want every lock
-//	Allocator.mu   segments, pools, streams, watchers, and the totals
-//	heap.mu        one heap's blocks; several only under Allocator.mu
+//	Allocator.closing   one Close at a time
+//	Pool.turn           one pause, resume or close of a pool at a time
+//	debugger.mu         debug mode's checks
+//	Allocator.mu        segments, pools, streams, watchers and limits
+//	heap.mu             one heap's blocks; a goroutine holds several only under Allocator.mu
 //
-// "Every lock" means Allocator.mu and each heap.mu. What is written under every
-// lock can be read under any one. Graph.mu, labelTable.mu, joint.mu and recorder.mu come last.
-// A stack is captured with none of them held.
+// "Every lock" means Allocator.mu and each heap.mu, so what is written under every lock can be read under any
+// one. The locks inside the inner packages come last, except for a timeline's, which are held around driver calls.
 //
-// A timeline's locks are held round event calls, and with neither Allocator.mu nor heap.mu.
-// Those two are never held round a driver call, a wait, a subscriber, a log line or the
-// out-of-memory handler. The only foreign code that runs under them is a
-// [Watcher] taking note of a lease.
+// Allocator.mu and heap.mu are never held around a driver call, a wait, a log line or a callback of the
+// program's. A function returns with the locks that it was called with. Under the race detector, package lockrank checks
+// the order of those two locks, that they are held where they are needed, and that they are not held where they must not be.
 package alloc

@@ -4,26 +4,48 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 )
 
 // EmptyCache gives idle segments back, those of pinned host memory too. It waits for
-// the frees that are pending, and for streams and watchers to be done with those
+// the frees that are pending, and for streams and communicators to be done with those
 // segments. If the timeout ends first, it has released what it could, and returns a [*BusyError].
 //
 // It leaves alone the pools that are paused, have graphs or are in lockstep, named
 // pools under [Torch], and what has been freed on a stream since its capture began.
 func (a *Allocator) EmptyCache() error {
-	if a.unmade() {
-		return errNoAllocator
-	}
-	if err := a.checkOpen(); err != nil {
+	if err := a.defaultPool.beginEmptying(); err != nil {
 		return err
 	}
-	a.DefaultPool().count(func(c *Counters) { c.SyncAllStreams++ })
-	return errors.Join(a.emptyCache((*Pool).yields, everyPool), a.host.emptyCache(everyPool, everyPool))
+	return errors.Join(a.emptyCache((*Pool).releasesUnderPressure, everyPool), a.host.emptyCache(everyPool, everyPool))
 }
 
-// emptyCache releases the idle segments of the chosen pools, and waits for those that are leaving the awaited ones.
+// EmptyCache is [Allocator.EmptyCache] for this pool alone. It also works on a lockstep pool, and
+// on a named pool under [Torch]. It releases nothing while the pool is paused or has graphs.
+func (p *Pool) EmptyCache() error {
+	if err := p.beginEmptying(); err != nil {
+		return err
+	}
+	if p.options.lockstep {
+		if err := p.awaitMutedStreams(); err != nil {
+			return p.named("emptying", err)
+		}
+	}
+	return p.alloc.emptyCache(p.is, p.is)
+}
+
+func (p *Pool) beginEmptying() error {
+	if err := errors.Join(p.alloc.checkOpen(), p.alloc.checkNotInSegmentEvent()); err != nil {
+		return err
+	}
+	p.count(func(c *Counters) { c.SyncAllStreams++ })
+	return nil
+}
+
+// emptyCache releases the idle segments of the chosen pools. Then it waits for
+// all segments that are being released from the awaited pools, whoever retired them.
 func (a *Allocator) emptyCache(chosen, awaited poolFilter) error {
 	if err := a.checkOpen(); err != nil {
 		return err
@@ -31,60 +53,47 @@ func (a *Allocator) emptyCache(chosen, awaited poolFilter) error {
 	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
 
-	// Frees made from here on are not waited for, or a busy program could keep this going.
-	heaps := a.allHeaps(chosen)
-	upTo := make([]uint64, len(heaps))
+	// Frees that are made from here on are not waited for, or a busy program could keep this call going.
+	heaps := a.heapsWithPending(chosen)
+	upTo := make([]fence.Ticket, len(heaps))
 	for i, h := range heaps {
-		h.mu.Lock()
-		upTo[i] = h.deferred
-		h.mu.Unlock()
+		h.lock()
+		upTo[i] = h.pending.LastTicket()
+		h.unlock()
 	}
-	var left obstacles
-	alive := answered{}
-	waitOut(ctx, &left, func(now *obstacles) {
+	r := a.newReleaser()
+	blockers := wait.Until(ctx, func(found *wait.Blockers) {
 		a.debug.flush()
 		for i, h := range heaps {
-			h.reap(upTo[i], now)
+			h.reap(ctx, upTo[i], found)
 		}
-		if now.waiting {
-			a.releaseBriefly(chosen, alive, new(obstacles)) // one hung stream must not hold up the rest
+		if found.Waiting { // One hung stream must not keep the other streams' segments from going.
+			r.releaseBriefly(a.idleSegments(chosen))
 		}
 	})
-	a.release(ctx, a.idleSegments(chosen), alive, &left)
-	a.awaitUnmapped(ctx, awaited, &left)
-	left.fail(a.freeVacated())
-	if err := left.err(); err != nil {
+	blockers.Add(r.release(ctx, a.idleSegments(chosen)))
+	blockers.Add(a.awaitUnmaps(ctx, awaited))
+	blockers.Fail(a.freeAddresses())
+	if err := errorOf(blockers); err != nil {
 		return fmt.Errorf("alloc: emptying the cache: %w", err)
 	}
 	return nil
 }
 
-// outwaitCaptures waits for what emptyCache would skip because a capture silences its
-// stream. In a lockstep pool, to skip it would put the ranks out of step unnoticed.
-func (p *Pool) outwaitCaptures() error {
+// awaitMutedStreams waits for what emptyCache would skip because a capture has muted
+// its stream. To skip it in a lockstep pool would put the ranks out of step unnoticed.
+func (p *Pool) awaitMutedStreams() error {
 	a := p.alloc
-	return a.awaitBounded(context.Background(), func(now *obstacles) {
-		a.debug.flush()
-		for _, h := range a.allHeaps(func(other *Pool) bool { return other == p && !p.anchored() }) {
-			h.mu.Lock()
-			due := h.awaitable()
-			h.mu.Unlock()
-			for _, u := range due {
-				u.note(now)
-			}
-			if len(due) > 0 && !now.waiting {
-				h.reap(due[len(due)-1].ticket, now)
-			}
-			for _, c := range h.idleSegments(nil) {
-				streamUse{h.stream, c.since}.note(now)
-			}
+	ctx, cancel := a.bounded(context.Background())
+	defer cancel()
+	for _, h := range a.heapsWithPending(func(other *Pool) bool { return other == p && !p.mustKeepSegments() }) {
+		if err := h.completeUpTo(ctx, fence.AllTickets); err != nil {
+			return err
+		}
+	}
+	return a.await(ctx, func(found *wait.Blockers) {
+		for _, c := range a.idleSegments(p.is) {
+			c.since.Poll(found)
 		}
 	})
-}
-
-// releaseBriefly spends one round on releasing the idle segments of the chosen pools.
-func (a *Allocator) releaseBriefly(chosen poolFilter, alive answered, left *obstacles) bool {
-	ctx, cancel := context.WithTimeout(context.Background(), round)
-	defer cancel()
-	return a.release(ctx, a.idleSegments(chosen), alive, left)
 }

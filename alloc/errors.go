@@ -12,7 +12,7 @@ import (
 var (
 	// ErrOutOfMemory is matched by every [*OOMError].
 	ErrOutOfMemory = device.ErrOutOfMemory
-	// ErrInvalid means a bad size, range or option.
+	// ErrInvalid means a bad size, range or option, or a call that a subscriber must not make.
 	ErrInvalid = device.ErrInvalid
 	// ErrClosed means that the allocator, stream, pool or graph has been closed.
 	ErrClosed = device.ErrClosed
@@ -32,25 +32,12 @@ var (
 	ErrLeak = errors.New("blocks were never freed")
 )
 
-var (
-	errAllocatorClosed = fmt.Errorf("alloc: allocator is %w", ErrClosed)
-	errNoAllocator     = fmt.Errorf("alloc: %w: no allocator; see New", ErrInvalid)
-	errNoScope         = fmt.Errorf("alloc: %w: no scope; see Allocator.NewScope", ErrInvalid)
-	errNoStream        = fmt.Errorf("alloc: %w: no stream; see Allocator.DefaultStream", ErrInvalid)
-	errNoPool          = fmt.Errorf("alloc: %w: no pool; see Allocator.NewPool", ErrInvalid)
-	errNoGraph         = fmt.Errorf("alloc: %w: no graph; see Allocator.Capture", ErrInvalid)
-)
-
-// unmade reports whether a is nil or zero, rather than what [New] returned.
-func (a *Allocator) unmade() bool { return a == nil || a.standard == nil }
-
-// unmade reports whether p is nil or zero.
-func (p *Pool) unmade() bool { return p == nil || p.alloc == nil }
+var errAllocatorClosed = fmt.Errorf("alloc: allocator is %w", ErrClosed)
 
 // BusyError names what a bounded wait was still waiting for when it ended.
 type BusyError struct {
 	Streams []device.StreamID // have work that has not finished
-	Holders []string          // watchers and pins, such as communicators, that have not let go
+	Holders []string          // communicators and holds that have not let go
 }
 
 func (e *BusyError) Error() string {

@@ -26,7 +26,7 @@ func TestMisuseChangesNothing(t *testing.T) {
 	closed := r.stream()
 	require.NoError(t, closed.Close())
 	r.free(r.alloc(30 * MiB))
-	s, pin := r.DefaultStream(), alloc.NewPin("pin", nil)
+	s, hold := r.DefaultStream(), alloc.NewHold("hold", nil)
 	stats, snap, otherSnap := r.Stats(), r.Snapshot(), other.Snapshot()
 
 	for name, c := range map[string]struct{ got, want error }{
@@ -38,7 +38,7 @@ func TestMisuseChangesNothing(t *testing.T) {
 		"largest size":            {errOf(r.Alloc(math.MaxInt64, nil)), alloc.ErrOutOfMemory},
 		"stale free":              {r.Free(stale), alloc.ErrFreed},
 		"stale record":            {r.RecordStream(stale, nil), alloc.ErrFreed},
-		"stale pin":               {r.Pin(stale, pin), alloc.ErrFreed},
+		"stale hold":              {r.Hold(stale, hold), alloc.ErrFreed},
 		"stale fill":              {s.Fill(stale, 0), alloc.ErrFreed},
 		"free of a slice":         {r.Free(front), alloc.ErrInvalid},
 		"slice past the end":      {errOf(live.Slice(1, KiB)), alloc.ErrInvalid},
@@ -47,9 +47,6 @@ func TestMisuseChangesNothing(t *testing.T) {
 		"upload past the end":     {s.Upload(front, make([]byte, 513)), alloc.ErrInvalid},
 		"copy into a short block": {s.Copy(front, live), alloc.ErrInvalid},
 		"overlapping copy":        {s.Copy(live, front), alloc.ErrInvalid},
-		"copy on a nil stream":    {(*alloc.Stream)(nil).Fill(live, 0), alloc.ErrInvalid},
-		"mark on a nil stream":    {errOf((*alloc.Stream)(nil).Mark().Done()), alloc.ErrInvalid},
-		"close of a nil stream":   {(*alloc.Stream)(nil).Close(), nil},
 		"foreign block":           {r.Free(foreign), alloc.ErrForeign},
 		"foreign stream":          {errOf(r.Alloc(1, other.DefaultStream())), alloc.ErrForeign},
 		"stream made by hand":     {errOf(r.Alloc(1, new(alloc.Stream))), alloc.ErrForeign},
@@ -58,8 +55,7 @@ func TestMisuseChangesNothing(t *testing.T) {
 		"closed stream":           {errOf(r.Alloc(1, closed)), alloc.ErrClosed},
 		"record on closed":        {r.RecordStream(live, closed), alloc.ErrClosed},
 		"negative limit":          {r.SetLimit(-1), alloc.ErrInvalid},
-		"nil pin":                 {r.Pin(live, nil), alloc.ErrInvalid},
-		"nil watcher":             {errOf(r.Watch("w", nil, alloc.AllPools)), alloc.ErrInvalid},
+		"nil hold":                {r.Hold(live, nil), alloc.ErrInvalid},
 	} {
 		assert.ErrorIs(t, c.got, c.want, name)
 	}

@@ -3,9 +3,15 @@ package alloc
 import (
 	"errors"
 	"fmt"
+	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/arena"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/snapshot"
 )
+
+// Watch is what the module's own packages get from friend.Of(a).Watch.
+type Watch = watch
 
 // Inspect returns the statistics and a snapshot of one moment, and whatever is wrong with the structures then.
 // The statistics are those of each pool by name, and under "" of all.
@@ -17,117 +23,56 @@ func (a *Allocator) Inspect() (map[string]Stats, *snapshot.Snapshot, error) {
 		stats[p.name] = a.statsOf(&p.account, p.is)
 	}
 	var errs []error
-	for _, h := range a.heaps {
-		errs = append(errs, h.check(), h.checkIdle())
+	for h := range a.heaps.All() {
+		errs = append(errs, h.validate())
 	}
-	a.eachAccount(func(c *account) {
-		for k := range tallies {
-			for g := range gauges {
-				var shares int64
-				for _, h := range c.heaps {
-					shares += h.ledger.share[k][g]
-				}
-				if peak := c.peaks[k][g]; shares > peak && !a.joint.on {
-					errs = append(errs, fmt.Errorf("gauge %d: shares of %d exceed the peak of %d", g, shares, peak))
-				}
-			}
-		}
-	})
 	return stats, a.snapshotLocked(), errors.Join(errs...)
 }
 
-// StreamCount returns the number of streams that the allocator still tracks.
-func (a *Allocator) StreamCount() int {
-	streams := map[*Stream]bool{}
-	for _, h := range a.allHeaps(everyPool) {
-		streams[h.stream] = true
-	}
-	return len(streams)
-}
-
-func (h *heap) check() error {
-	listed := map[*node]bool{}
-	for i := range h.free {
-		own := map[*node]bool{}
-		if err := h.free[i].check(own); err != nil {
-			return err
+func (h *heap) validate() error {
+	var segments []*arena.Segment[blockData, *segment]
+	pending := 0
+	for seg := range h.segments.All() {
+		segments = append(segments, &seg.blocks)
+		listable := seg.isIdle() && !h.pool.mustKeepSegments()
+		switch {
+		case seg.heap != h:
+			return fmt.Errorf("%v is in another heap than it says", seg.Segment)
+		case seg.changed && !h.changes.queued:
+			return fmt.Errorf("%v has changed, and no miss would find that out", seg.Segment)
+		case !seg.changed && (listable != (seg.listing.cache != nil) || listable && seg.listing.since != seg.idleSince):
+			return fmt.Errorf("%v is not listed as it is", seg.Segment)
 		}
-		for n := range own {
-			if listed[n] = true; h.setOf(n) != &h.free[i] {
-				return fmt.Errorf("%v is on shelf %d", n.ptr, i)
+		pending -= seg.taintedBlocks
+		for b := range seg.blocks.Blocks() {
+			if !b.Free() && b.Data.heap.Load() != h {
+				return fmt.Errorf("the block at %v is in another heap than it says", b.Addr())
+			}
+			if stateOf(b) == snapshot.PendingFree {
+				pending++
 			}
 		}
 	}
-	for i, seg := range h.segments {
-		if seg.index != i || seg.first.prev != nil {
-			return fmt.Errorf("%v is misfiled", seg.Segment)
-		}
-		for n := seg.first; n != nil; n = n.next {
-			free := n.state == snapshot.Inactive
-			switch {
-			case n.seg != seg || n.kind != seg.kind || n.next != nil && n.next.prev != n:
-				return fmt.Errorf("%v is mislinked", n.ptr)
-			case free && n.next != nil && n.next.state == snapshot.Inactive:
-				return fmt.Errorf("%v is not merged with its free neighbour", n.ptr)
-			case listed[n] != (free && !seg.spoiled):
-				return fmt.Errorf("%v is %v, and in the free set: %v", n.ptr, n.state, listed[n])
-			}
-			delete(listed, n)
-		}
+	switch {
+	case pending != h.pending.Len():
+		return fmt.Errorf("%d blocks are pending, and the queue has %d", pending, h.pending.Len())
+	case pending > 0 && !h.changes.queued && h.alloc.idle.withPending.Get(h.serial) == nil:
+		return errors.New("no miss would find the heap's pending frees")
+	case h.orphan != (h.pool.orphans.Get(h.serial) != nil) || h.orphan == slices.Contains(h.stream.allHeaps(), h):
+		return fmt.Errorf("the heap is an orphan: %v, and is not listed so", h.orphan)
 	}
-	if len(listed) > 0 {
-		return fmt.Errorf("%d free nodes are in no segment", len(listed))
-	}
-	return nil
+	return h.arena.Validate(segments)
 }
 
-func (s *freeSet) check(listed map[*node]bool) (err error) {
-	var last *node
-	var walk func(n, parent *node, c class)
-	walk = func(n, parent *node, c class) {
-		if n == nil {
-			return
-		}
-		walk(n.left, n, c)
-		if n.left != nil && !n.planted || parent != nil && (n.planted != parent.planted || n.planted && n.priority() > parent.priority()) || n.class != c || classOf(n.size) != c || last != nil && !last.before(n) {
-			err = fmt.Errorf("%v is out of place in the free set", n.ptr)
-		}
-		listed[n], last = true, n
-		walk(n.right, n, c)
-	}
-	for c, root := range &s.roots {
-		word := s.words[c/64]
-		if (root != nil) != (word>>(c%64)&1 == 1) || word != 0 && s.summary>>(c/64)&1 == 0 {
-			return fmt.Errorf("the bitmap is wrong at class %d", c)
-		}
-		walk(root, nil, class(c))
-	}
-	return err
+// HeapCount returns the number of heaps that the allocator still has.
+func (a *Allocator) HeapCount() int {
+	a.lock()
+	defer a.unlock()
+	return a.heaps.Len()
 }
 
 // TuningOf returns the tuning in force.
-func TuningOf(a *Allocator) TorchSettings { return a.tuning.Load().torch }
-
-// PeakKeeping names the way in which peaks are kept now, and leaves it so.
-func PeakKeeping(a *Allocator) string {
-	a.lockAll()
-	defer a.unlockAll()
-	switch {
-	case a.joint.on:
-		return "joint"
-	case a.lead.leader != nil:
-		return "lead"
-	}
-	return "shares"
-}
+func TuningOf(a *Allocator) TorchSettings { return TorchSettings(a.tuning.Load().Torch) }
 
 // ReapNow completes the pending frees that can be.
-func ReapNow(a *Allocator) { a.reapAll(everyPool, new(obstacles)) }
-
-// Parked returns 1 if the default stream has a parked block, and leaves it so.
-func Parked(a *Allocator) int {
-	if a.standard.heap.mu.parked {
-		return 1
-	}
-	return 0
-}
+func ReapNow(a *Allocator) { a.reapPools(wait.Once, everyPool, new(wait.Blockers)) }

@@ -1,73 +1,214 @@
 package alloc
 
 import (
+	"cmp"
+	"errors"
+	"fmt"
 	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/oom"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/alloc/internal/stats"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
+
+// explain describes a request of the given size that needed a new segment of the given size. Two failures can be compared by the second result.
+func (p *Pool) explain(size, segmentSize device.Size, cause error) (*OOMError, oom.Failure) {
+	a := p.alloc
+	segmentSize = min(segmentSize, sizes.MaxRequest)
+	e := &OOMError{Device: a.info, Pool: p.name, Requested: size, Cause: cause}
+	available, availableErr := a.dev.Available()
+	if availableErr == nil {
+		e.DeviceFree = available
+	} else {
+		e.Cause = errors.Join(cause, fmt.Errorf("asking for the device's free memory: %w", availableErr))
+	}
+
+	a.lockAll()
+	ownRoom, sharedRoom := p.room()
+	e.PoolLimit = segmentSize > ownRoom
+	blame := p.survey(e)
+	if !a.isHost() && availableErr == nil {
+		e.Outside = max(a.info.Capacity-available-a.reserved(), 0)
+	}
+	frees := a.readGauges(&a.account)[stats.AllocatedBlocks][stats.BothPools].Decreases
+	a.unlockAll()
+
+	short := segmentSize - sharedRoom
+	switch {
+	case e.PoolLimit:
+		short = segmentSize - ownRoom
+	case short <= 0: // No limit was in the way, so the device has run out.
+		short = max(segmentSize-e.DeviceFree, 1)
+		known := a.listProcesses(e)
+		blame.AddOutside(e.Outside, a.info.Capacity, e.Processes, known)
+	}
+	// Bytes that could have held the block itself need not add up to a segment.
+	e.Reason = Reason(blame.Reason(min(short, size)))
+	return e, oom.Failure{Allocated: e.Allocated, Limit: e.Limit, Frees: frees}
+}
+
+// survey fills in the figures of the memory under the limit that counts. The caller holds every lock.
+func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
+	a := p.alloc
+	e.Reserved, e.Limit = p.reserved(), p.limit
+	if !e.PoolLimit {
+		e.Reserved, e.Limit = a.reserved(), a.limitInForce()
+	}
+	// Step 4 has released every idle segment that it could, so one that is left was held up.
+	idleIsHeldUp := !p.mustKeepSegments() && !p.options.lockstep && (e.Cause != nil || a.captures > 0)
+	var own []pinnedSegment
+	for seg := range a.segments.byID.All() {
+		if !seg.backed || e.PoolLimit && seg.pool != p {
+			continue
+		}
+		s := oom.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: seg.isIdle() && idleIsHeldUp}
+		for b := range seg.blocks.Blocks() {
+			if isLive(b) {
+				s.Allocated += b.Size()
+			} else if !b.Free() {
+				s.Pending += b.Size()
+			}
+		}
+		blame.Add(s)
+		if seg.pool == p {
+			own = append(own, pinnedSegment{seg, s.Size - s.Allocated - s.Pending})
+		}
+	}
+	for seg := range a.segments.releasing.All() {
+		if seg.backed && (!e.PoolLimit || seg.pool == p) {
+			blame.Add(oom.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: true})
+		}
+	}
+	e.Allocated, e.Pending = blame.Allocated, blame.Pending
+	e.Cached = e.Reserved - e.Allocated - e.Pending
+	e.Pinning = pinningBlocks(own)
+	for _, other := range a.pools {
+		if other != p && other.reserved() > 0 {
+			e.Pools = append(e.Pools, PoolUse{other.name, other.reserved(), a.peaks.Allocated(other.totals)})
+		}
+	}
+	slices.SortStableFunc(e.Pools, func(x, y PoolUse) int { return cmp.Compare(y.Reserved, x.Reserved) })
+	return blame
+}
+
+type pinnedSegment struct {
+	*segment
+	free device.Size
+}
+
+const (
+	// mostPinning bounds OOMError.Pinning.
+	mostPinning = 32
+	// pinningRatio says which blocks are worth naming: those whose segment is at least a quarter free on their account.
+	pinningRatio = 3
+)
+
+// pinningBlocks returns live blocks that are small beside the free bytes of their segments, from the segments with the most of those.
+func pinningBlocks(segments []pinnedSegment) (list []BlockInfo) {
+	slices.SortStableFunc(segments, func(x, y pinnedSegment) int { return cmp.Compare(y.free, x.free) })
+	for _, s := range segments {
+		named := 0
+		for b := range s.blocks.Blocks() {
+			if named == mostNamed || len(list) == mostPinning {
+				break
+			}
+			if isLive(b) && b.Size()/pinningRatio <= s.free {
+				list = append(list, infoOf(b))
+				named++
+			}
+		}
+	}
+	return list
+}
+
+// listProcesses fills in e.Processes, and reports whether they are known.
+func (a *Allocator) listProcesses(e *OOMError) bool {
+	if a.config.processes == nil {
+		return false
+	}
+	others, err := a.config.processes(a.info)
+	if err != nil {
+		return false
+	}
+	e.Processes = slices.SortedStableFunc(slices.Values(others), func(x, y device.Process) int { return cmp.Compare(y.Used, x.Used) })
+	return true
+}
 
 type oomObserver func(*OOMError, func() *snapshot.Snapshot)
 
 // ObserveOOM has f called when an allocation has failed, until cancel is called.
 // It runs on the goroutine that failed, with no lock held, before subscribers are told.
+// It is not called for an allocation that an observer or the out-of-memory handler makes.
 //
 // Snapshots cost time, so f gets a function that takes one. Its trace ends with the failure,
 // but for what other goroutines have done since; without a history, it is that one event.
 // Package snapshot/dump writes such snapshots to files.
 func (a *Allocator) ObserveOOM(f func(e *OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
-	if f == nil || a.unmade() {
+	if f == nil {
 		return func() {}
 	}
 	o := new(oomObserver(f))
-	a.mu.Lock()
-	defer a.mu.Unlock()
+	a.lock()
+	defer a.unlock()
 	a.observers = append(slices.Clip(a.observers), o)
 	return func() {
-		a.mu.Lock()
-		defer a.mu.Unlock()
+		a.lock()
+		defer a.unlock()
 		a.observers = slices.DeleteFunc(slices.Clone(a.observers), func(other *oomObserver) bool { return other == o })
 	}
 }
 
 // fail counts, records and reports a failure. It is recorded before anything
 // can wait, so that the history has it beside the state that caused it.
-func (m *miss) fail(e *OOMError) error {
-	a, h, root := m.Allocator, m.heap, m.root()
-	h.pool.count(func(c *Counters) { c.OOMs++ })
+func (r *request) fail(e *OOMError) error {
+	a, p := r.alloc, r.pool
+	p.count(func(c *Counters) { c.OOMs++ })
 	event := &trace.Event{
-		Action: trace.OOM, Stream: h.stream.id, Size: m.rounded, DeviceFree: e.DeviceFree, Pool: h.pool.name, Recorded: h.pool.recorded,
-		Label: m.label, Stack: m.note.allocatedAt(),
+		Action: trace.OOM, Stream: r.stream.id, Size: r.rounded.Size, DeviceFree: e.DeviceFree,
+		Pool: p.name, Recorded: p.recorded, Label: r.meta.Name(), Stack: r.meta.Stack(),
 	}
-	var exact *snapshot.Snapshot
+	nested := a.callbacks.Inside(reentry.OutOfMemory)
+	var atFailure *snapshot.Snapshot
 	a.lockAll()
-	outbox := a.events.record(nil, event)
-	if a.events.number(event); root.config.observer != nil {
-		exact = a.snapshotWith(event)
+	a.events.Keep(event)
+	a.events.Stamp(event)
+	if a.config.oomObserver != nil && !nested {
+		atFailure = a.snapshotWith(event)
 	}
 	a.unlockAll()
 	a.config.log.Error("out of memory", "pool", e.Pool, "requested_bytes", int64(e.Requested), "reason", e.Reason.String(), "error", new(*e))
 
-	take := func() *snapshot.Snapshot {
-		a.lockAll()
-		snap := a.snapshotWith(event)
-		a.unlockAll()
-		return a.completed(snap)
+	if !nested {
+		a.callbacks.Run(reentry.OutOfMemory, func() { a.tellObservers(e, event) })
 	}
-	root.mu.Lock()
-	observers := root.observers
-	root.mu.Unlock()
-	for _, observe := range observers {
-		(*observe)(e, take)
-	}
-	a.events.publish(outbox...)
-	if exact != nil { // last, since it may well end the program
-		root.config.observer(e, a.completed(exact))
+	a.publishEvents(event)
+	if atFailure != nil { // This observer comes last, since it may well end the program.
+		a.callbacks.Run(reentry.OutOfMemory, func() { a.config.oomObserver(e, a.withOtherMemory(atFailure)) })
 	}
 	return e
 }
 
-// snapshotWith returns a snapshot whose trace has a failure: last, if the history has lost it or is off. It needs every lock.
+func (a *Allocator) tellObservers(e *OOMError, event *trace.Event) {
+	take := func() *snapshot.Snapshot {
+		a.lockAll()
+		snap := a.snapshotWith(event)
+		a.unlockAll()
+		return a.withOtherMemory(snap)
+	}
+	a.root.lock()
+	observers := a.root.observers
+	a.root.unlock()
+	for _, observe := range observers {
+		(*observe)(e, take)
+	}
+}
+
+// snapshotWith returns a snapshot whose trace has a failure. The failure
+// is appended if the history is off or has lost it. The caller holds every lock.
 func (a *Allocator) snapshotWith(failure *trace.Event) *snapshot.Snapshot {
 	snap := a.snapshotLocked()
 	if snap.Traces == nil {

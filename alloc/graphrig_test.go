@@ -16,6 +16,8 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -131,13 +133,13 @@ func waitUntil(t testing.TB, condition func() bool) {
 // idleWatcher takes no lease. Its watch stands for a communicator that remembers addresses.
 type idleWatcher struct{}
 
-func (idleWatcher) Offer(*alloc.Lease)         {}
+func (idleWatcher) Offer(*lease.Lease)         {}
 func (idleWatcher) Flush()                     {}
-func (idleWatcher) Recall(*alloc.Lease)        {}
+func (idleWatcher) Recall(*lease.Lease)        {}
 func (idleWatcher) Ready(context.Context) bool { return true }
 
 func (r *rig) mustWatch() *alloc.Watch {
-	w, err := r.Watch("comm", idleWatcher{}, alloc.AllPools)
+	w, err := friend.Of(r.Allocator).Watch("comm", idleWatcher{}, lease.AllPools)
 	require.NoError(r.t, err)
 	return w
 }

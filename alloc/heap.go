@@ -1,210 +1,256 @@
 package alloc
 
 import (
-	"fmt"
-	"slices"
-	"sync"
-	"unsafe"
-
-	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/clock"
+	"github.com/segalloc/segalloc/alloc/internal/arena"
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/history"
+	"github.com/segalloc/segalloc/alloc/internal/lockrank"
+	"github.com/segalloc/segalloc/alloc/internal/ordered"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/alloc/internal/stats"
+	"github.com/segalloc/segalloc/internal/settings"
+	"github.com/segalloc/segalloc/snapshot"
 )
 
-// nodesPerSlab is how many nodes a heap asks Go for at a time: with Go's header, they fill 16 KiB.
-const nodesPerSlab = (16<<10 - 8) / unsafe.Sizeof(node{})
-
-// heap holds the segments and blocks of one stream in one pool. Its methods need
-// mu unless they say otherwise.
+// heap holds the segments of one stream in one pool. When the stream closes, the
+// heap is an orphan until a new stream adopts it or its last segment has gone.
 type heap struct {
 	alloc  *Allocator
-	stream *Stream
 	pool   *Pool
-	policy Policy
-	origin origin
+	serial uint64
 
-	careful       bool               // the pool's
-	unit          device.Size        // of segment sizes
-	smallestSplit [kinds]device.Size // the least surplus that is cut off a block rather than left in it
+	// These fields are written under the allocator's lock and the heap's, so either one is enough to read them.
+	stream   *Stream
+	orphan   bool
+	segments ordered.Set[*segment]
+	incoming int // This many segments are being mapped for the heap. The allocator's lock alone guards it.
 
-	incoming int // segments being mapped for it; guarded by Allocator.mu
-
-	mu     heapLock
-	direct bool        // requests need none of the slow path's checks and extras
-	leads  bool        // see lead
-	joined bool        // a term of joint booking is on
-	outbox []entry     // for unlock to deliver
-	page   *page       // of the history, if h has added to it
-	time   clock.Quick // for its events
-	spare  *node       // unused nodes, linked by next
-	ledger ledger
-	forecast
-	loop *loop // nil before its first reclaim
-
-	segments []*segment
-	idle     idleIndex
-	pending  []*node     // freed, and waiting for their uses to end; oldest first
-	awaited  device.Size // in those of them that are large and end by themselves
-	deferred uint64      // frees that have ever been pending
-	reaping  sync.Mutex
-	holdups  holdups
-
-	free [shelves]freeSet
+	// The lock guards all the fields after it.
+	mu lockrank.Mutex
+	// direct is the heap's stream while its requests need none of the slow path's checks and extras, and otherwise nil.
+	direct    *Stream
+	arena     arena.Arena[blockData, *segment]
+	placer    policy.Placer
+	shard     stats.Shard
+	log       history.Log
+	pending   fence.Queue[*block]
+	spareUses []*fence.Uses // These are recycled, so that a free across streams makes no garbage.
+	changes   heapChanges
+	small     policy.SmallSegments
+	// uncheckedUntil is the last free that debug mode has let go straight to the cache.
+	uncheckedUntil fence.Point
 }
 
-// enrol sets up a heap that nobody else knows yet. It needs a.mu.
-func (h *heap) enrol(s *Stream, p *Pool) {
-	h.alloc, h.stream, h.pool, h.policy = p.alloc, s, p, p.policy
-	h.origin = origin{p.alloc.info.Ordinal, s.id, p.name, p.recorded}
-	h.careful, h.unit = p.careful(), segmentUnit.RoundUp(p.alloc.info.Granularity)
-	for k := range kinds {
-		h.smallestSplit[k] = p.smallestSplit(k)
+func (h *heap) lock()   { h.mu.Lock(lockrank.Heap) }
+func (h *heap) unlock() { h.mu.Unlock() }
+
+// effects is the work that a change to a heap leaves for after the heap has been unlocked.
+// Whoever changes a heap's statistics calls takeEffects before unlocking it, and run afterwards.
+type effects struct {
+	heap      *heap
+	rebalance bool
+	outbox    history.Outbox
+}
+
+// hasEffects lets a hit skip takeEffects and run, as it nearly always can.
+func (h *heap) hasEffects() bool { return h.shard.MustReport() || h.log.HasOutbox() }
+
+func (h *heap) takeEffects(into *effects) {
+	h.mu.AssertHeld()
+	into.heap = h
+	if h.shard.MustReport() {
+		into.rebalance = h.alloc.peaks.Report(&h.shard, h.pool.totals, h)
 	}
-	h.joined = p.alloc.joint.on
-	h.refresh()
-	for _, c := range p.accounts() {
-		c.heaps = append(c.heaps, h)
+	h.log.TakeOutbox(&into.outbox)
+}
+
+// run brings the peaks up to date, and then calls the subscribers, which may panic.
+func (e *effects) run() {
+	a := e.heap.alloc
+	if e.rebalance {
+		a.lock()
+		a.rebalancePeaks(e.heap.pool, func() {})
+		a.unlock()
+	}
+	if !e.outbox.Empty() {
+		lockrank.AssertNoneHeld()
+		a.callbacks.Run(reentry.Subscriber, e.outbox.Publish)
 	}
 }
 
-// refresh needs every lock.
+// update runs change under the heap's lock, and then runs its effects.
+func (h *heap) update(change func()) {
+	var after effects
+	h.lock()
+	change()
+	h.takeEffects(&after)
+	h.unlock()
+	after.run()
+}
+
+// updateSegments is update under the allocator's lock too, which a change to the heap's set of segments needs.
+func (h *heap) updateSegments(change func()) {
+	var after effects
+	h.alloc.lock()
+	h.lock()
+	change()
+	h.takeEffects(&after)
+	h.unlock()
+	h.alloc.unlock()
+	after.run()
+}
+
+// rebalancePeaks locks the heaps that may have slack, brings the peaks of the device and of the pool up to
+// date, and calls read while the totals are exact. Heaps that have not been used lately are not among those.
+func (a *Allocator) rebalancePeaks(p *Pool, read func()) {
+	a.mu.AssertHeld()
+	var buffer [16]*heap
+	heaps := a.peaks.Enrolled(buffer[:0])
+	for _, h := range heaps {
+		h.lock()
+	}
+	a.peaks.Rebalance(p.totals)
+	read()
+	for _, h := range heaps {
+		h.unlock()
+	}
+}
+
+// refresh takes in a change to the allocator, the pool or the stream. The caller holds the allocator's lock and the heap's.
 func (h *heap) refresh() {
-	a := h.alloc
-	h.direct = h.checkOpen() == nil && h.stream.capture.Load() == nil && !a.config.stacks &&
-		(h.policy != Torch || a.parent == nil && a.tuning.Load().torch == TorchSettings{})
-}
-
-// checkOpen returns why h takes no requests now. It needs mu or Allocator.mu.
-func (h *heap) checkOpen() error {
-	p := h.pool
-	g := h.stream.capture.Load()
-	captured := g != nil && g.pool == p
-	switch {
-	case h.alloc.closed.Load():
-		return errAllocatorClosed
-	case h.stream.retired.Load():
-		return fmt.Errorf("alloc: stream %#x is %w", h.stream.id, ErrClosed)
-	case p.closed && !captured:
-		return fmt.Errorf("alloc: pool %q is %w", p.name, ErrClosed)
-	case p.paused:
-		return p.errPaused()
-	case p.graphs > 0 && !captured:
-		return fmt.Errorf("alloc: %w: pool %q serves only captures while it has graphs, whose launches write to its free memory", ErrInvalid, p.name)
-	}
-	return nil
-}
-
-// empty takes mu.
-func (h *heap) empty() bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return len(h.segments) == 0
-}
-
-// nodes yields every node of every segment.
-func (h *heap) nodes(yield func(*node) bool) {
-	for _, seg := range h.segments {
-		for n := seg.first; n != nil; n = n.next {
-			if !yield(n) {
-				return
-			}
-		}
+	a, p, s := h.alloc, h.pool, h.stream
+	a.mu.AssertHeld()
+	h.mu.AssertHeld()
+	h.placer.SetTerms(a.budget.Terms(p.usage()))
+	tuned := p.traits.Tunable && (a.isHost() || a.tuning.Load().Torch != settings.Torch{})
+	h.direct = nil
+	if p.checkServes(s) == nil && s.capture.Load() == nil && !a.config.Stacks && !tuned {
+		h.direct = s
 	}
 }
 
-// unlock releases mu, then does what had to wait for that. It must follow any change
-// to the ledger, and must not be used under Allocator.mu.
-func (h *heap) unlock() {
-	if h.behind() {
-		h.unlockAndCatchUp()
+// heapFor returns the stream's heap in the pool. The first request there gets the pool's oldest orphan, with
+// its cache and all that its placer has learnt, so a program with a stream for each request stays warm.
+func (p *Pool) heapFor(s *Stream) (*heap, error) {
+	if h := s.heapIn(p); h != nil {
+		return h, nil
+	}
+	a := p.alloc
+	a.lock()
+	defer a.unlock()
+	if h := s.heapIn(p); h != nil {
+		return h, nil
+	}
+	if err := p.checkServes(s); err != nil {
+		return nil, err
+	}
+	var h *heap
+	if oldest := p.orphans.Some(0, 1); len(oldest) > 0 {
+		h = oldest[0]
+		p.orphans.Delete(h.serial)
 	} else {
-		h.mu.Unlock()
+		h = p.addHeap()
+	}
+	h.lock()
+	defer h.unlock()
+	h.stream, h.orphan = s, false
+	h.refresh()
+	s.addHeap(h)
+	return h, nil
+}
+
+func (p *Pool) addHeap() *heap {
+	a := p.alloc
+	a.serials.heap++
+	h := &heap{alloc: a, pool: p, serial: a.serials.heap, placer: p.traits.Placer, log: a.events.NewLog(p.name, p.recorded)}
+	h.arena.UseFirstFit = p.traits.FirstFit
+	for _, c := range p.accounts() {
+		c.heaps.Put(h.serial, h)
+	}
+	return h
+}
+
+// makeOrphan is for a heap whose stream has finished all its work, so that any other stream may use its free blocks.
+func (h *heap) makeOrphan() {
+	h.alloc.mu.AssertHeld()
+	h.lock()
+	defer h.unlock()
+	h.orphan = true
+	h.pool.orphans.Put(h.serial, h)
+	if seg := h.segments.Get(h.small.Kept()); seg != nil {
+		h.noteChanged(seg)
+	}
+	h.small.Forget()
+	h.dropIfDone()
+}
+
+// dropIfDone forgets an orphan, or a closed pool's heap, that has no segment. The caller holds the allocator's lock and the heap's.
+func (h *heap) dropIfDone() {
+	a, p := h.alloc, h.pool
+	if h.segments.Len()+h.incoming > 0 || !h.orphan && !p.finished() || a.heaps.Get(h.serial) == nil {
+		return
+	}
+	h.log.Close()
+	a.peaks.Remove(&h.shard, p.totals)
+	for _, c := range p.accounts() {
+		c.heaps.Delete(h.serial)
+	}
+	p.orphans.Delete(h.serial)
+	a.idle.withPending.Delete(h.serial)
+	h.stream.removeHeap(h)
+	// A stale handle, or a block that has moved to another heap, can keep this structure alive.
+	h.arena, h.placer = arena.Arena[blockData, *segment]{}, policy.Placer{}
+	p.dropIfDone()
+}
+
+// attach makes a segment the heap's, apart from its blocks. The caller holds the allocator's lock and the heap's.
+func (h *heap) attach(seg *segment) {
+	seg.heap = h
+	h.segments.Put(uint64(seg.ID), seg)
+	if seg.sizePool == sizes.Small {
+		h.small.Add(uint64(seg.ID))
+	}
+	h.noteChanged(seg)
+}
+
+// detach undoes attach.
+func (h *heap) detach(seg *segment) {
+	a := h.alloc
+	a.listChanges(h) // The heap's list of changes must not lead to a segment that is no longer its own.
+	a.idle.unlist(seg)
+	h.segments.Delete(uint64(seg.ID))
+	if seg.sizePool == sizes.Small {
+		h.small.Remove(uint64(seg.ID))
 	}
 }
 
-func (h *heap) behind() bool { return h.ledger.overdrawn || len(h.outbox) > 0 }
-
-func (h *heap) unlockAndCatchUp() {
-	switch {
-	case !h.ledger.overdrawn:
-	case h.leads:
-		h.ledger.cover(&h.ledger.share)
-	case h.joined:
-		h.coverJointly()
+// takeOver moves a segment, with its live blocks and its pending frees, from another of the pool's heaps. That heap's
+// stream must have finished with the segment. The caller holds the allocator's lock and the locks of both heaps.
+func (h *heap) takeOver(seg *segment) {
+	from := seg.heap
+	from.mu.AssertHeld()
+	h.mu.AssertHeld()
+	var counts stats.Counts
+	anyPending := false
+	for b := range seg.blocks.Blocks() {
+		b.Data.heap.Store(h)
+		b.Data.birth = policy.Birth{} // It would mean nothing to this heap's placer.
+		anyPending = anyPending || stateOf(b) == snapshot.PendingFree
+		counts.Add(stateOf(b), b.Size(), b.Data.requested)
 	}
-	switch len(h.outbox) {
-	case 0:
-		h.unlockAndSettle()
-	case 1: // as after a hit
-		e := h.outbox[0]
-		h.outbox = h.outbox[:0]
-		h.unlockAndSettle()
-		h.deliver(&e)
-	default:
-		h.unlockAndDeliverAll()
+	if seg.blocks.InUse() > 0 { // The one block of an idle segment is no fragment.
+		from.shard.MoveTo(&h.shard, seg.sizePool, counts)
 	}
-}
-
-func (h *heap) unlockAndDeliverAll() {
-	var buffer [2]entry
-	entries := append(buffer[:0], h.outbox...)
-	h.outbox = h.outbox[:0]
-	h.unlockAndSettle()
-	for i := range entries {
-		h.deliver(&entries[i])
+	if anyPending {
+		from.pending.MoveTo(&h.pending, func(b *block) bool { return segmentOf(b) == seg })
 	}
-}
-
-func (h *heap) unlockAndSettle() {
-	overdrawn := h.ledger.overdrawn
-	h.mu.Unlock()
-	if overdrawn {
-		h.alloc.settle()
+	from.detach(seg)
+	from.arena.MoveTo(&h.arena, &seg.blocks)
+	h.attach(seg)
+	from.dropIfDone()
+	for _, c := range h.pool.accounts() {
+		c.counters.Handovers++
 	}
-}
-
-func (h *heap) newNode() *node {
-	if h.spare == nil {
-		h.addSlab()
-	}
-	n := h.spare
-	h.spare = n.next
-	return n
-}
-
-func (h *heap) addSlab() {
-	slab := make([]node, nodesPerSlab)
-	for i := range slices.Backward(slab) {
-		slab[i].heap = h
-		h.recycle(&slab[i])
-	}
-}
-
-func (h *heap) recycle(n *node) { n.next, h.spare = h.spare, n }
-
-// adopt takes in a new segment, and returns its one free node.
-func (h *heap) adopt(seg *segment) *node {
-	n := h.newNode()
-	n.ptr, n.size, n.seg, n.kind, n.prev, n.next = seg.Addr, seg.Size, seg, seg.kind, nil, nil
-	seg.first, seg.index, seg.idleSince = n, len(h.segments), 0
-	h.segments = append(h.segments, seg)
-	h.idle.track(seg, len(h.segments))
-	if seg.shelf = lasting; seg.kind == large && h.lessons == nil && h.pool.learns() {
-		h.lessons = new(lessons)
-	}
-	h.setOf(n).insert(n)
-	return n
-}
-
-// disown gives up an idle segment.
-func (h *heap) disown(seg *segment) {
-	if !seg.spoiled {
-		h.setOf(seg.first).remove(seg.first)
-	}
-	h.recycle(seg.first)
-	seg.first = nil
-	h.idle.untrack(seg)
-	last := len(h.segments) - 1
-	moved := h.segments[last]
-	h.segments[seg.index], moved.index = moved, seg.index
-	h.segments = slices.Delete(h.segments, last, last+1)
 }

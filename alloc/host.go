@@ -2,7 +2,10 @@ package alloc
 
 import (
 	"fmt"
+	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
 )
 
@@ -14,49 +17,61 @@ import (
 // [Allocator.Bytes] gives the CPU's view. The CPU is on no stream, so a freed block
 // is reused only when every stream that was recorded for it has finished with it.
 // Copy records its stream, and so does Alloc if it is given one.
-func (a *Allocator) HostPool() *Pool {
-	if a.unmade() {
-		return nil
-	}
-	return a.host.DefaultPool()
-}
+func (a *Allocator) HostPool() *Pool { return a.host.defaultPool }
 
 // Bytes returns the memory of a live block of [Allocator.HostPool]. The slice is
 // valid until the block is freed. Do not touch it while a copy is under way.
 func (a *Allocator) Bytes(b Block) ([]byte, error) {
-	if a.unmade() {
-		return nil, errNoAllocator
-	}
-	err := a.withBlock(b, func(n *node) error {
-		if n.heap.alloc != a.host {
+	err := a.withBlock(b, func(h *heap, _ *block) error {
+		if !h.alloc.isHost() {
 			return fmt.Errorf("alloc: %w: %v is device memory; copy it", ErrInvalid, b)
 		}
 		return nil
 	})
-	if err != nil || b.node == nil {
+	if err != nil || b.block == nil {
 		return nil, err
 	}
 	return a.dev.(device.Pinner).HostBytes(b.ptr, b.size)
 }
 
-func (a *Allocator) allocHost(size device.Size, s *Stream, l *label) (Block, error) {
+// allocateOnHost allocates pinned host memory. All of it is on the one stream
+// that stands for the CPU, so the device's stream s is only recorded as a use.
+func (a *Allocator) allocateOnHost(size device.Size, s *Stream, l *label.Label) (Block, error) {
 	if _, err := a.Resolve(s); err != nil {
 		return Block{}, err
 	}
-	b, err := a.host.standard.heap.allocate(size, l)
-	if err == nil && s != nil {
-		if err = a.RecordStream(b, s); err != nil {
-			_ = a.Free(b) // the stream or the allocator has just closed
-			return Block{}, err
-		}
+	b, err := a.HostPool().allocate(size, nil, l)
+	if err != nil || s == nil {
+		return b, err
 	}
-	return b, err
+	if err := a.RecordStream(b, s); err != nil {
+		_ = a.Free(b) // The stream or the allocator has just closed, which is the error that counts.
+		return Block{}, err
+	}
+	return b, nil
 }
 
-// root returns the allocator that the program knows.
-func (a *Allocator) root() *Allocator {
-	if a.parent != nil {
-		return a.parent
+// isUncached reports whether a block is pinned host memory that PyTorch's pinned_max_cached_size_mb keeps out of the cache.
+func (h *heap) isUncached(b *block) bool {
+	if !h.alloc.isHost() || !h.pool.traits.Tunable {
+		return false
 	}
-	return a
+	most := h.alloc.tuning.Load().Torch.PinnedMaxCached
+	return most != 0 && b.Data.requested > most
+}
+
+// releaseUncached releases the idle segments whose first block was uncached, other than the
+// reserve. A segment's size would not tell which those are, because smaller blocks share large segments.
+func (h *heap) releaseUncached() {
+	a := h.alloc
+	reserve := a.tuning.Load().Torch.PinnedReserve.RoundUp(a.info.Granularity)
+	idle := a.idleSegments(everyPool)
+	h.lock()
+	idle = slices.DeleteFunc(idle, func(c candidate) bool {
+		return !c.isIdle() || !h.isUncached(c.blocks.First()) || c.Size == reserve
+	})
+	h.unlock()
+	if len(idle) > 0 {
+		a.newReleaser().release(wait.Once, idle)
+	}
 }

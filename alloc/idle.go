@@ -1,208 +1,215 @@
 package alloc
 
 import (
-	"cmp"
-	"math"
-	"slices"
+	"sync"
 
-	"github.com/google/btree"
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/ordered"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
 )
 
-// A miss asks for the idle segments, and must not look at all the others to find
-// them. So a heap notes the segments that have become idle or busy since it was last
-// asked. Idle small segments can be many and stay for long, since a reclaim takes
-// only as many as it needs. Those it files in trees.
+// A miss needs to know the idle segments of all heaps, and must not visit every heap to find them. Yet
+// a hit, which makes segments idle and busy, must not take the allocator's lock. So a heap only notes
+// which of its segments have changed, and the first change puts the heap on a list. A miss then brings
+// the index up to date from that list, at a cost that depends on the changes and not on the number of heaps.
 
-// idleIndex is guarded by the heap's lock.
+// idleIndex has the idle segments of all heaps, as they were at the last call to syncIdle. It leaves
+// out those of pools that must keep their segments. The allocator's lock guards it.
 type idleIndex struct {
-	stirred roster // with the spares, it has every segment that is idle or has spoilage
-	spares  *spares
+	surplus  policy.Cache // These may be released to keep the peak low.
+	retained policy.Cache // These are released only on demand.
+	closed   policy.Cache // These are in closed pools, and are released as soon as their streams allow.
+
+	withPending ordered.Set[*heap] // These heaps had pending frees.
+	nextToReap  uint64             // The next miss that reaps other heaps starts at this serial number.
 }
 
-// mostUnfiled is how many idle segments a heap lists one by one before it files its small ones.
-const mostUnfiled = 64
+// listing is a segment's entry in the index.
+type listing struct {
+	cache *policy.Cache // It is nil if the segment is not listed.
+	idle  policy.Idle
+	since fence.Point
+}
 
-// stir notes that seg has become idle, has stopped being so, or has got spoilage.
-func (x *idleIndex) stir(seg *segment) {
-	if seg.slot == 0 {
-		x.stirred.add(seg)
+// heapChanges is what the index does not know of a heap yet. The heap's lock guards it.
+type heapChanges struct {
+	segments *segment // These are linked by nextChanged.
+	queued   bool     // The heap is in changedHeaps, or a call to syncIdle is about to visit it.
+	next     *heap    // It links changedHeaps.
+}
+
+// changedHeaps is a stack of the heaps that have changes. Its lock is taken last.
+type changedHeaps struct {
+	mu  sync.Mutex
+	top *heap
+}
+
+// noteChanged notes that a segment has become idle or has stopped being so, or that it belongs in another part of the index.
+func (h *heap) noteChanged(seg *segment) {
+	if !seg.changed {
+		h.addChanged(seg)
 	}
 }
 
-// track takes in one of so many segments. It makes room for all, so that a hit allocates nothing.
-func (x *idleIndex) track(seg *segment, of int) {
-	x.stirred = slices.Grow(x.stirred, of-len(x.stirred))
-	x.stir(seg)
+// addChanged is rare on a hit. It is kept out of line so that noteChanged is small enough to be inlined.
+//
+//go:noinline
+func (h *heap) addChanged(seg *segment) {
+	seg.changed = true
+	seg.nextChanged = h.changes.segments
+	h.changes.segments = seg
+	h.noteHeapChanged()
 }
 
-func (x *idleIndex) untrack(seg *segment) {
-	x.stirred.remove(seg)
-	x.spares.remove(seg)
+// noteHeapChanged has the next syncIdle visit the heap.
+func (h *heap) noteHeapChanged() {
+	h.mu.AssertHeld()
+	if h.changes.queued {
+		return
+	}
+	h.changes.queued = true
+	stack := &h.alloc.changed
+	stack.mu.Lock()
+	defer stack.mu.Unlock()
+	h.changes.next = stack.top
+	stack.top = h
 }
 
-// spare is an idle small segment of the least size, as it was when it was filed.
-type spare struct {
-	seg    *segment
-	since  epoch
-	shared bool
-}
-
-// spares has the same in two orders. A nil one is empty.
-type spares struct {
-	byAge *btree.BTreeG[spare]
-	byUse *btree.BTreeG[spare] // the shared ones last, and then by since
-}
-
-func newSpares() *spares {
-	const degree = 16
-	return &spares{
-		btree.NewG(degree, func(x, y spare) bool { return x.seg.ID < y.seg.ID }),
-		btree.NewG(degree, func(x, y spare) bool {
-			if x.shared != y.shared {
-				return y.shared
-			}
-			return x.since < y.since || x.since == y.since && x.seg.ID < y.seg.ID
-		}),
+// syncIdle brings the index up to date. The caller holds the allocator's lock, and no heap's.
+func (a *Allocator) syncIdle() {
+	a.mu.AssertHeld()
+	a.changed.mu.Lock()
+	next := a.changed.top
+	a.changed.top = nil
+	a.changed.mu.Unlock()
+	for next != nil {
+		h := next
+		h.lock()
+		next = h.changes.next
+		h.changes.next, h.changes.queued = nil, false
+		a.listChanges(h)
+		if h.pending.Len() > 0 {
+			a.idle.withPending.Put(h.serial, h)
+		}
+		h.unlock()
 	}
 }
 
-func (s *spares) add(seg *segment) {
-	item := spare{seg, seg.idleSince, seg.shared}
-	s.byAge.ReplaceOrInsert(item)
-	s.byUse.ReplaceOrInsert(item)
-}
-
-func (s *spares) remove(seg *segment) {
-	if s != nil {
-		if item, ok := s.byAge.Delete(spare{seg: seg}); ok {
-			s.byUse.Delete(item)
+// listChanges brings the index up to date with one heap's segments. The caller holds the allocator's lock and the heap's.
+func (a *Allocator) listChanges(h *heap) {
+	a.mu.AssertHeld()
+	h.mu.AssertHeld()
+	for h.changes.segments != nil {
+		seg := h.changes.segments
+		h.changes.segments = seg.nextChanged
+		seg.nextChanged, seg.changed = nil, false
+		a.idle.unlist(seg)
+		if seg.isIdle() && !h.pool.mustKeepSegments() {
+			a.idle.list(seg)
 		}
 	}
 }
 
-// sample returns the n newest, and how many it leaves out. It adds the last to have gone
-// idle, of the shared ones and of the others, so that those left out would tell nothing new.
-func (s *spares) sample(n int) (list []*segment, leftOut int) {
-	if s == nil {
-		return nil, 0
+func (x *idleIndex) list(seg *segment) {
+	h, p := seg.heap, seg.pool
+	kept := p.traits.KeepsSmallSegment && uint64(seg.ID) == h.small.Kept()
+	cache := &x.retained
+	switch {
+	case p.closed:
+		cache = &x.closed
+	case p.traits.ReleasesToLowerPeak && !kept:
+		cache = &x.surplus
 	}
-	s.byAge.Descend(func(item spare) bool {
-		list = append(list, item.seg)
-		return len(list) < n
-	})
-	if len(list) == s.byAge.Len() {
-		return list, 0
+	idle := policy.Idle{
+		ID: uint64(seg.ID), Size: seg.Size, SizePool: seg.sizePool, Heap: h.serial, Pool: p.serial,
+		Withheld: seg.blocks.Withheld(), Searches: seg.idleSearches,
 	}
-	for _, shared := range []bool{true, false} {
-		s.byUse.DescendLessOrEqual(spare{list[0], math.MaxUint64, shared}, func(item spare) bool {
-			if !slices.Contains(list, item.seg) {
-				list = append(list, item.seg)
-			}
-			return false
-		})
-	}
-	return list, s.byAge.Len() - len(list)
+	seg.listing = listing{cache, idle, seg.idleSince}
+	cache.Add(idle)
 }
 
-// candidate is a segment that was idle when it was listed. It stays in the cache,
-// and may be taken again, until retire.
+func (x *idleIndex) unlist(seg *segment) {
+	if seg.listing.cache != nil {
+		seg.listing.cache.Remove(seg.listing.idle)
+		seg.listing = listing{}
+	}
+}
+
+// relistSegments is for a pool that has been closed, or that has begun or ceased to keep its segments. The caller holds every lock.
+func (p *Pool) relistSegments() {
+	for h := range p.heaps.All() {
+		for seg := range h.segments.All() {
+			h.noteChanged(seg)
+		}
+	}
+}
+
+// candidate is a segment that was idle when it was listed. Until it is retired it stays in its heap, and a hit may take it.
 type candidate struct {
 	*segment
-	heap          *heap // the segment's at that time
-	since         epoch
-	age           uint64 // searches of its pool since then
-	others        int32  // small segments that were left out of the list, and that it stands for
-	roomy, shared bool   // as the segment's were
+	since fence.Point // The segment's stream has finished with it once this point has passed.
 }
 
-func (c candidate) timeline() *timeline { return &c.heap.stream.timeline }
-
-// leftOut returns how many more segments the candidates stand for.
-func leftOut(candidates []candidate) (sum int) {
-	for _, c := range candidates {
-		sum += int(c.others)
-	}
-	return sum
+func (a *Allocator) candidate(idle policy.Idle) candidate {
+	a.mu.AssertHeld()
+	seg := a.segments.byID.Get(idle.ID)
+	return candidate{seg, seg.listing.since}
 }
 
-// candidate needs mu.
-func (h *heap) candidate(seg *segment) candidate {
-	return candidate{seg, h, seg.idleSince, h.pool.searches.Load() - seg.idleAt, 0, seg.roomy, seg.shared}
-}
-
-// allSpares is the size of a sample that leaves nothing out.
-const allSpares = math.MaxInt
-
-// idleSegments appends h's to list, unless they must stay. It takes its own locks.
-func (h *heap) idleSegments(list []candidate) []candidate { return h.sampleIdle(list, allSpares) }
-
-// sampleIdle is idleSegments, but it may leave out small segments other than the n newest.
-func (h *heap) sampleIdle(list []candidate, n int) []candidate {
-	h.mu.Lock()
-	defer h.unlock()
-	if h.pool.anchored() {
-		return list
-	}
-	x := &h.idle
-	file := n != allSpares && len(x.stirred) > mostUnfiled
-	for i := len(x.stirred) - 1; i >= 0; i-- { // a removal moves the last one
-		seg := x.stirred[i]
-		if seg.spoilage > 0 {
-			h.condemn(seg)
-		}
-		x.spares.remove(seg)
-		switch idle := seg.idle(); {
-		case idle && file && seg.kind == small && seg.Size == segmentUnit:
-			if x.spares == nil {
-				x.spares = newSpares()
-			}
-			x.spares.add(seg)
-			x.stirred.remove(seg)
-		case idle:
-			list = append(slices.Grow(list, i+1), h.candidate(seg))
-		case seg.spoilage == 0:
-			x.stirred.remove(seg)
-		}
-	}
-	sample, leftOut := x.spares.sample(n)
-	for _, seg := range sample {
-		list = append(list, h.candidate(seg))
-	}
-	if leftOut > 0 {
-		list[len(list)-1].others = int32(leftOut)
-	}
-	return list
-}
-
-// mayHaveIdle needs mu.
-func (h *heap) mayHaveIdle() bool {
-	return len(h.idle.stirred) > 0 || h.idle.spares != nil && h.idle.spares.byAge.Len() > 0
-}
-
-// listIdle lists the idle segments of the chosen pools, in no particular order. It takes its own locks.
-func (a *Allocator) listIdle(chosen poolFilter) (list []candidate) {
-	for _, h := range a.allHeaps(chosen) {
-		list = h.idleSegments(list)
-	}
-	return list
-}
-
-// idleSegments is listIdle, largest first, then oldest.
+// idleSegments returns the idle segments of the chosen pools.
 func (a *Allocator) idleSegments(chosen poolFilter) []candidate {
-	return largestFirst(a.listIdle(chosen))
+	return a.idleSegmentsIn(chosen, &a.idle.closed, &a.idle.surplus, &a.idle.retained)
 }
 
-// idleSegments is [Allocator.idleSegments] for s alone, in the pools that yield.
-func (s *Stream) idleSegments() (list []candidate) {
-	for _, h := range s.heap.alloc.allHeaps((*Pool).yields) {
-		if h.stream == s {
-			list = h.idleSegments(list)
+func (a *Allocator) idleSegmentsIn(chosen poolFilter, caches ...*policy.Cache) (list []candidate) {
+	a.lock()
+	defer a.unlock()
+	a.syncIdle()
+	for _, cache := range caches {
+		for idle := range cache.LargestFirst() {
+			if c := a.candidate(idle); chosen(c.pool) {
+				list = append(list, c)
+			}
 		}
 	}
-	return largestFirst(list)
+	return list
 }
 
-func largestFirst(list []candidate) []candidate {
-	slices.SortFunc(list, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(x.ID, y.ID)) })
+// heapsWithPending returns the heaps of the chosen pools that have pending frees.
+func (a *Allocator) heapsWithPending(chosen poolFilter) []*heap {
+	a.lock()
+	defer a.unlock()
+	a.syncIdle()
+	return a.stillPending(a.idle.withPending.Some(0, a.idle.withPending.Len()), chosen)
+}
+
+// heapsPerMiss bounds the other heaps that a miss looks at until memory has run out, so
+// that its cost does not grow with their number. Few programs have more streams at work.
+const heapsPerMiss = 8
+
+// someHeapsWithPending is heapsWithPending for a few heaps. Successive calls take the heaps in turn.
+func (a *Allocator) someHeapsWithPending(chosen poolFilter) []*heap {
+	a.lock()
+	defer a.unlock()
+	a.syncIdle()
+	heaps := a.idle.withPending.Some(a.idle.nextToReap, heapsPerMiss)
+	if len(heaps) > 0 {
+		a.idle.nextToReap = heaps[len(heaps)-1].serial + 1
+	}
+	return a.stillPending(heaps, chosen)
+}
+
+// stillPending returns those of the heaps that are chosen and have pending frees. It takes the heaps that have none out of the index.
+func (a *Allocator) stillPending(heaps []*heap, chosen poolFilter) (list []*heap) {
+	for _, h := range heaps {
+		h.lock()
+		count := h.pending.Len()
+		h.unlock()
+		if count == 0 {
+			a.idle.withPending.Delete(h.serial)
+		} else if chosen(h.pool) {
+			list = append(list, h)
+		}
+	}
 	return list
 }

@@ -42,20 +42,20 @@ func lockstepRank(t *testing.T, policy alloc.Option, seed uint64, lag int) (log 
 			live, log = append(live, b), append(log, fmt.Sprint(ordinals[seg.Addr], " of ", seg.Size, " + ", b.Ptr()-seg.Addr))
 		case choice < 97 && len(live) > 0:
 			i, looks := calls.IntN(len(live)), timing.IntN(lag+1)
-			var pin *alloc.Pin
-			pin = alloc.NewPin("collective", func() {
+			var hold *alloc.Hold
+			hold = alloc.NewHold("collective", func() {
 				if looks--; looks <= 0 {
-					pin.Release()
+					hold.Release()
 				}
 			})
 			switch calls.IntN(3) {
 			case 0:
-				require.NoError(t, r.Pin(live[i], pin))
+				require.NoError(t, r.Hold(live[i], hold))
 			case 1:
 				require.NoError(t, r.RecordStream(live[i], streams[calls.IntN(2)]))
 			}
 			if looks == 0 {
-				pin.Release()
+				hold.Release()
 			}
 			require.NoError(t, r.Free(live[i]))
 			live = slices.Delete(live, i, i+1)

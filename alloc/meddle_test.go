@@ -16,6 +16,8 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/lease"
 )
 
 // meddler makes random calls on pools and graphs that other goroutines use too.
@@ -58,6 +60,13 @@ func (m *meddler) record(*alloc.Graph) error {
 	return errors.Join(err, m.s.Fill(b, 1), m.Free(b), m.giveBack())
 }
 
+func (m *meddler) graphPool() *alloc.Pool {
+	if g := m.graph.Load(); g != nil {
+		return g.Pool()
+	}
+	return nil
+}
+
 func (m *meddler) step() error {
 	ctx, p := context.Background(), m.pools[m.random.IntN(len(m.pools))]
 	switch m.random.IntN(16) {
@@ -68,25 +77,27 @@ func (m *meddler) step() error {
 	case 3:
 		return errors.Join(p.EmptyCache(), m.EmptyCache())
 	case 4:
-		g, err := m.Capture(m.s, []*alloc.Pool{nil, m.pools[1], m.graph.Load().Pool()}[m.random.IntN(3)], m.record)
+		g, err := m.Capture(m.s, []*alloc.Pool{nil, m.pools[1], m.graphPool()}[m.random.IntN(3)], m.record)
 		if err != nil {
 			return err
 		}
-		return m.graph.Swap(g).Close()
+		if old := m.graph.Swap(g); old != nil {
+			return old.Close()
+		}
 	case 5, 6:
 		if g := m.graph.Load(); g != nil {
 			return g.Launch(m.s)
 		}
 	case 7:
-		if q := m.graph.Load().Pool(); q != nil {
+		if q := m.graphPool(); q != nil {
 			return errors.Join(q.Pause(ctx, alloc.KeepContents), q.Resume(ctx))
 		}
 	case 8:
-		w, err := m.Watch("comm", idleWatcher{}, alloc.AllPools)
+		w, err := friend.Of(m.Allocator).Watch("comm", idleWatcher{}, lease.AllPools)
 		if err == nil {
 			w = m.watch.Swap(w)
 			w.Stop()
-			w.Gone()
+			w.MarkDestroyed()
 		}
 		return err
 	case 9, 10, 11:

@@ -53,17 +53,6 @@ func TestSegmentEventsComeWhileTheMemoryIsMappedAndUnused(t *testing.T) {
 	assert.Equal(t, 2, events)
 }
 
-func TestASubscriberMayAllocateDuringBlockEvents(t *testing.T) {
-	r := newRig(t)
-	r.Subscribe(func(e trace.Event) {
-		if e.Size == KiB {
-			r.free(r.alloc(1))
-		}
-	})
-	r.free(r.alloc(KiB))
-	assert.EqualValues(t, 4, r.Stats().Allocation.All.Allocated)
-}
-
 func TestHistory(t *testing.T) {
 	r := newRig(t)
 	assert.Empty(t, r.Snapshot().Traces)

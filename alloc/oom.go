@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/segalloc/segalloc/alloc/internal/oom"
 	"github.com/segalloc/segalloc/device"
 )
 
@@ -13,11 +14,11 @@ type Reason uint8
 // The reasons. Where several of the last four apply, it is the one that accounts for the most
 // memory. The live blocks of other pools count only if nothing else explains the failure.
 const (
-	Full           Reason = iota // live blocks leave no room, however they were placed
-	Fragmented                   // the pool has the bytes cached, in pieces or on other streams
-	PendingFrees                 // the pool has them in frees that wait for other streams, collectives or graphs
-	OtherPools                   // other pools hold them
-	OtherProcesses               // other processes have taken them
+	Full           = Reason(oom.Full)           // live blocks leave no room, however they were placed
+	Fragmented     = Reason(oom.Fragmented)     // the pool has the bytes cached, in pieces or on other streams
+	PendingFrees   = Reason(oom.PendingFrees)   // the pool has them in frees that wait for other streams, collectives or graphs
+	OtherPools     = Reason(oom.OtherPools)     // other pools hold them
+	OtherProcesses = Reason(oom.OtherProcesses) // other processes have taken them
 )
 
 // String returns words such as "really full".

@@ -2,57 +2,64 @@ package alloc
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"time"
 
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/settings"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
-// Defaults of [WithTimeout] and [WithPatience].
+// Policy decides where blocks go, and when segments are given back.
+type Policy uint8
+
 const (
-	DefaultTimeout  = 30 * time.Second
-	DefaultPatience = time.Second
+	// Lean reserves little more than the program's peak. It keeps long-lived blocks out of large segments, and
+	// gives idle segments back before it grows. It spends a bounded allowance on doing that less often; see [WithLeeway].
+	Lean = Policy(settings.Lean)
+	// Torch places blocks exactly as PyTorch's allocator does by default. It keeps
+	// every segment until memory runs out or the cache is emptied.
+	Torch = Policy(settings.TorchPolicy)
+	// Tight reserves the least, and pays for it with driver calls.
+	Tight = Policy(settings.Tight)
 )
 
-// fixed is the settings that stay as they were at New.
-type fixed struct {
-	policy            Policy
-	timeout, patience time.Duration
-	leeway            float64
-	debug, stacks     bool
+// String returns "lean", "tight" or "torch".
+func (p Policy) String() string { return settings.Policy(p).String() }
+
+// ParsePolicy returns the policy with the given name.
+func ParsePolicy(name string) (Policy, error) {
+	p, err := settings.ParsePolicy(name)
+	if err != nil {
+		return 0, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	return Policy(p), nil
 }
 
-// tuning is the settings that Configure can replace.
-type tuning struct {
-	torch    TorchSettings
-	fraction float64
-	text     string        // the last settings string
-	settings string        // what snapshots say; see restate
-	moot     []Ineffective // keys that mean nothing under any policy
-}
+// The defaults of [WithTimeout], [WithPatience] and [WithLeeway]: 30 seconds, one second, and 0.1.
+const (
+	DefaultTimeout  = settings.DefaultTimeout
+	DefaultPatience = settings.DefaultPatience
+	DefaultLeeway   = settings.DefaultLeeway
+)
 
+// config is what the options set. The allocator keeps the current tuning, limit and history elsewhere, since those can change.
 type config struct {
-	fixed
-	tuning
-	limit     device.Size
-	history   int // events to keep at first
-	log       *slog.Logger
-	onOOM     func(*OOMError) bool
-	observer  func(*OOMError, *snapshot.Snapshot)
-	processes func(device.Info) ([]device.Process, error)
-	err       error // of the first settings string that was wrong
-}
-
-func defaultConfig() config {
-	return config{fixed: fixed{timeout: DefaultTimeout, patience: DefaultPatience}, tuning: tuning{fraction: 1}}
+	settings.Settings
+	log         *slog.Logger
+	oomHandler  func(*OOMError) bool
+	oomObserver func(*OOMError, *snapshot.Snapshot)
+	processes   func(device.Info) ([]device.Process, error)
+	err         error // This is the error of the first settings string that was wrong.
 }
 
 func newConfig(options []Option) (config, error) {
-	c := defaultConfig()
-	if err := c.parse(os.Getenv(ConfVariable)); err != nil {
+	c := config{Settings: settings.Default()}
+	if err := c.Apply(os.Getenv(ConfVariable)); err != nil {
 		c.err = fmt.Errorf("%s: %w", ConfVariable, err)
 	}
 	for _, option := range options {
@@ -60,100 +67,67 @@ func newConfig(options []Option) (config, error) {
 			option(&c)
 		}
 	}
-	if c.stacks = c.stacks || c.debug; c.log == nil {
+	c.Stacks = c.Stacks || c.Debug
+	if c.log == nil {
 		c.log = slog.New(slog.DiscardHandler)
 	}
-	c.restate()
-	return c, invalidSetting(cmp.Or(c.err, c.validate()))
-}
-
-// restate keeps the last string for snapshots, unless options or earlier strings have left a tuning that it does not give.
-func (t *tuning) restate() {
-	alone := defaultConfig()
-	if t.settings = t.text; alone.parse(t.text) != nil || alone.torch != t.torch {
-		t.settings = t.torch.text()
-	}
-}
-
-func invalidSetting(err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("alloc: %w: %w", ErrInvalid, err)
-}
-
-func (c *config) validate() error {
-	switch {
-	case !c.policy.valid():
-		return fmt.Errorf("unknown policy %d", c.policy)
-	case c.limit < 0:
-		return fmt.Errorf("limit %d is negative", c.limit)
-	case c.history < 0:
-		return fmt.Errorf("history %d is negative", c.history)
-	case c.timeout <= 0 || c.patience < 0:
-		return fmt.Errorf("timeout %v must be positive and patience %v not negative", c.timeout, c.patience)
-	case !(c.fraction >= 0 && c.fraction <= 1):
-		return fmt.Errorf("memory fraction %v is not from 0 to 1", c.fraction)
-	case !(c.leeway >= 0 && c.leeway <= 1):
-		return fmt.Errorf("leeway %v is not from 0 to 1", c.leeway)
-	}
-	return c.torch.validate()
+	return c, settings.Invalid(cmp.Or(c.err, c.Validate()))
 }
 
 // forHost returns the settings of the allocator of pinned host memory.
 func (c config) forHost() config {
-	c.limit, c.processes, c.tuning = 0, nil, c.tuning.forHost()
+	c.Limit = 0
+	c.processes = nil
+	c.Tuning = c.ForHost()
 	return c
-}
-
-func (t tuning) forHost() tuning {
-	s := t.torch
-	return tuning{fraction: 1, torch: TorchSettings{PinnedMaxRound: s.PinnedMaxRound, PinnedMaxCached: s.PinnedMaxCached, PinnedReserve: s.PinnedReserve}}
 }
 
 // Option is a setting for [New].
 type Option func(*config)
 
 // WithDefaults undoes the settings before it. As the first option, it makes an allocator ignore [ConfVariable].
-func WithDefaults() Option { return func(c *config) { *c = defaultConfig() } }
+func WithDefaults() Option { return func(c *config) { *c = config{Settings: settings.Default()} } }
 
 // WithPolicy chooses the placement policy. The default is [Lean].
-func WithPolicy(p Policy) Option { return func(c *config) { c.policy = p } }
+func WithPolicy(p Policy) Option { return func(c *config) { c.Policy = settings.Policy(p) } }
 
 // WithLimit caps the bytes reserved from the device. Zero, the default, is no cap.
-func WithLimit(limit device.Size) Option { return func(c *config) { c.limit = limit } }
+func WithLimit(limit device.Size) Option { return func(c *config) { c.Limit = limit } }
 
-// WithMemoryFraction caps them at a part of the device's capacity, from 0 to 1. The lower cap counts.
-func WithMemoryFraction(f float64) Option { return func(c *config) { c.fraction = f } }
+// WithMemoryFraction caps the reserved bytes at a part of the device's capacity, from 0 to 1. The lower cap counts.
+func WithMemoryFraction(f float64) Option { return func(c *config) { c.Fraction = f } }
 
 // WithTorchSettings tunes the pools whose policy is [Torch].
-func WithTorchSettings(s TorchSettings) Option { return func(c *config) { c.torch = s } }
+func WithTorchSettings(s TorchSettings) Option {
+	return func(c *config) { c.Torch = settings.Torch(s) }
+}
 
 // WithTimeout bounds each wait that a call cannot succeed without: for streams
-// and watchers when memory has run out, in EmptyCache, Pause and Close.
-func WithTimeout(d time.Duration) Option { return func(c *config) { c.timeout = d } }
+// and communicators when memory has run out, and in EmptyCache, Pause and Close.
+func WithTimeout(d time.Duration) Option { return func(c *config) { c.Timeout = d } }
 
-// WithPatience bounds a wait that only saves memory. When one runs out, the
-// allocator grows instead, and for a while does not wait at all. It should exceed
-// the time by which the host runs ahead of the device.
-func WithPatience(d time.Duration) Option { return func(c *config) { c.patience = d } }
+// WithPatience bounds a wait that only saves memory. The whole of it is used only when memory is
+// nearly full, and a tenth while there is plenty. When a wait runs out, the allocator
+// grows instead, and for a while does not wait at all.
+func WithPatience(d time.Duration) Option { return func(c *config) { c.Patience = d } }
 
-// WithLeeway has [Lean] spend a fixed part of the peak, from 0 to 1, on making fewer driver
-// calls. With 0, the default, it spends up to 0.05, and only while it finds the device busy.
-// A program whose host sets the pace, as in eager frameworks, needs about 0.04.
-func WithLeeway(part float64) Option { return func(c *config) { c.leeway = part } }
+// WithLeeway bounds the allowance of [Lean]: the memory that it may spend on making fewer driver calls.
+// The bound is a part of the peak, from 0 to 1. The allowance starts at zero, grows
+// each time that idle segments have to be released, and shrinks near a limit.
+func WithLeeway(part float64) Option { return func(c *config) { c.Leeway = part } }
 
-// WithOOMHandler sets a function to call before an allocation fails. It runs with
-// no lock held, and may free blocks. If it returns true the request is tried
-// again, for as long as each call is followed by a fall in allocated bytes.
-// It should not allocate: if that failed, it would be called from within itself.
-func WithOOMHandler(f func(*OOMError) (retry bool)) Option { return func(c *config) { c.onOOM = f } }
+// WithOOMHandler sets a function to call before an allocation fails. It runs with no lock held, and
+// may free blocks. If it returns true the request is tried again, and it is called again for as long
+// as blocks are being freed or the limit changes. It is not called for an allocation of its own.
+func WithOOMHandler(f func(*OOMError) (retry bool)) Option {
+	return func(c *config) { c.oomHandler = f }
+}
 
 // WithOOMObserver sets a function to call when an allocation has failed, with a
 // snapshot whose history ends at the failure. It runs with no lock held,
 // after those of [Allocator.ObserveOOM].
 func WithOOMObserver(f func(*OOMError, *snapshot.Snapshot)) Option {
-	return func(c *config) { c.observer = f }
+	return func(c *config) { c.oomObserver = f }
 }
 
 // WithProcesses lets an [OOMError] name the other processes on the device.
@@ -166,13 +140,113 @@ func WithProcesses(others func(device.Info) ([]device.Process, error)) Option {
 func WithLogger(l *slog.Logger) Option { return func(c *config) { c.log = l } }
 
 // WithHistory keeps the latest n events for snapshots. [Allocator.RecordHistory] changes that later.
-func WithHistory(n int) Option { return func(c *config) { c.history = n } }
+func WithHistory(n int) Option { return func(c *config) { c.History = n } }
 
 // WithStacks records where each block is allocated and freed, for snapshots, events and errors.
-func WithStacks() Option { return func(c *config) { c.stacks = true } }
+func WithStacks() Option { return func(c *config) { c.Stacks = true } }
 
 // WithDebug turns debug mode on, which is slow and takes more memory. It records
 // stacks, follows each block with guard bytes, and fills freed blocks with poison and
 // keeps them out of use for a while. Free, [Allocator.Check] and Close then report
 // overruns and writes after free, and Close reports the blocks that were never freed.
-func WithDebug() Option { return func(c *config) { c.debug = true } }
+func WithDebug() Option { return func(c *config) { c.Debug = true } }
+
+// ConfVariable is the environment variable whose settings [New] starts from.
+const ConfVariable = "SEGALLOC_CONF"
+
+// TorchSettings is PyTorch's tuning of its allocator, with the same meanings.
+// Each zero field is PyTorch's default.
+type TorchSettings struct {
+	// LargeSegmentSize is the segment for requests from 1 to 10 MiB. It must exceed 10 MiB; the default is 20.
+	LargeSegmentSize device.Size
+	// MaxSplitSize is the size from which blocks are not split. It must be at least LargeSegmentSize.
+	MaxSplitSize device.Size
+	// MaxNonSplitRounding bounds the surplus in such a block. It is at least, and by default, LargeSegmentSize.
+	MaxNonSplitRounding device.Size
+	// GCThreshold is the part of the limit above which a miss first releases old idle segments.
+	GCThreshold float64
+	// RoundupDivisions[i] is the number of sizes, a power of two, that requests
+	// from 2^i MiB up to twice that are rounded to. The ends serve all sizes beyond them.
+	RoundupDivisions [16]int
+	// ThrowOnOOM fails a request that would pass the limit at once, without emptying the cache.
+	ThrowOnOOM bool
+
+	// PinnedMaxRound is the size above which pinned host memory is not rounded to a power of two.
+	PinnedMaxRound device.Size
+	// PinnedMaxCached is the size above which it is neither rounded nor cached.
+	PinnedMaxCached device.Size
+	// PinnedReserve is the least size of its first segment.
+	PinnedReserve device.Size
+}
+
+// WithConf applies settings in PyTorch's grammar, as in
+// "policy:torch,max_split_size_mb:128". It takes every key of PYTORCH_CUDA_ALLOC_CONF,
+// and policy, limit, timeout_ms, patience_ms, leeway, history, stacks and debug. A typo, a bad
+// value or a stray separator makes New fail. See also [Allocator.Ineffective].
+//
+// As in PyTorch, each string first resets max_split_size_mb,
+// max_non_split_rounding_mb, roundup_power2_divisions and garbage_collection_threshold.
+func WithConf(text string) Option {
+	return func(c *config) {
+		if c.err == nil {
+			c.err = c.Apply(text)
+		}
+	}
+}
+
+var errFixedSetting = errors.New("policy, timeout_ms, patience_ms, leeway, stacks and debug are fixed when the allocator is made")
+
+// Configure applies a string like [WithConf]'s to later requests. It cannot change the policy,
+// the timeout, the patience, the leeway, stacks or debug mode. After an error, nothing has changed.
+func (a *Allocator) Configure(text string) error {
+	oldHistory := a.events.Capacity()
+	s := settings.Settings{Fixed: a.config.Fixed, History: oldHistory}
+	err := a.reconfigure(func() error {
+		s.Tuning, s.Limit = *a.tuning.Load(), a.limit
+		if err := s.Apply(text); err != nil {
+			return settings.Invalid(err)
+		}
+		s.Stacks = s.Stacks || s.Debug
+		if s.Fixed != a.config.Fixed {
+			return settings.Invalid(errFixedSetting)
+		}
+		if err := a.checkOpen(); err != nil {
+			return err
+		}
+		a.limit = s.Limit
+		a.tuning.Store(&s.Tuning)
+		a.host.tuning.Store(new(s.ForHost()))
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if s.History != oldHistory {
+		a.RecordHistory(s.History)
+	}
+	a.warnOfIneffective()
+	return nil
+}
+
+// Ineffective is a setting that was accepted and has no effect.
+type Ineffective struct{ Key, Why string }
+
+// String formats i as in "expandable_segments has no effect: ...".
+func (i Ineffective) String() string { return i.Key + " has no effect: " + i.Why }
+
+// Ineffective returns the settings that have no effect on the default pool. They are also logged.
+func (a *Allocator) Ineffective() (list []Ineffective) {
+	a.lock()
+	defer a.unlock()
+	ignored := a.tuning.Load().Ineffective(a.config.Policy, a.ceiling() != sizes.Unlimited, a.defaultPool.limit != 0)
+	for _, i := range ignored {
+		list = append(list, Ineffective(i))
+	}
+	return list
+}
+
+func (a *Allocator) warnOfIneffective() {
+	for _, i := range a.Ineffective() {
+		a.config.log.Warn("setting has no effect", "key", i.Key, "why", i.Why)
+	}
+}

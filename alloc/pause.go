@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/hostcopy"
+	"github.com/segalloc/segalloc/alloc/internal/stats"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot"
 )
 
 // Contents says what becomes of the data in a pool that is paused.
@@ -19,51 +21,45 @@ const (
 	DiscardContents                 // the blocks come back undefined
 )
 
-// pause is what a paused pool needs to resume. It can outlast a pause or a resume, if giving it back fails.
+// pause is what a paused pool needs to resume. The pool's turn guards it. It
+// outlasts a resume, or a pause that was called off, if giving the host copy back fails.
 type pause struct {
 	contents Contents
-	segments []*segment // oldest first
-	failed   bool       // before it took any memory, and its copies may still be running
-	hostCopy
+	saved    *hostcopy.Copy
+	// committed is set once the pool's memory may begin to go. Until then the pause can be called off.
+	committed bool
+	segments  []*segment // These are the pool's segments at that moment, oldest first.
 }
 
 func (p *Pool) errPaused() error { return fmt.Errorf("alloc: pool %q is %w", p.name, ErrPaused) }
 
 // Paused reports whether the pool is paused, or is on its way there or back.
 func (p *Pool) Paused() bool {
-	if p.unmade() {
-		return false
-	}
-	p.alloc.mu.Lock()
-	defer p.alloc.mu.Unlock()
+	p.alloc.lock()
+	defer p.alloc.unlock()
 	return p.paused
 }
 
-// pausedInVain reports whether a closed pool still has a pause, and nothing to resume for.
-func (p *Pool) pausedInVain() bool {
-	p.alloc.lockAll()
-	defer p.alloc.unlockAll()
-	return p.pause != nil && p.closed && p.graphs == 0 && p.total(bothKinds, activeBlocks) == 0
+// isPausedInVain reports whether a pool that has finished still has a pause, and no block to resume for.
+func (p *Pool) isPausedInVain() bool {
+	a := p.alloc
+	a.lockAll()
+	defer a.unlockAll()
+	return p.pause != nil && p.finished() && a.readGauges(&p.account)[stats.ActiveBlocks][stats.BothPools].Current == 0
 }
 
-// setPause needs the turn, and takes a.mu.
 func (p *Pool) setPause(to *pause) {
-	p.alloc.mu.Lock()
-	defer p.alloc.mu.Unlock()
+	p.alloc.lock()
+	defer p.alloc.unlock()
 	p.pause = to
 }
 
-// transition runs f, a pause or a resume, in its turn.
+// transition runs f, a pause or a resume, in the pool's turn.
 func (p *Pool) transition(ctx context.Context, doing string, f func() error) error {
-	switch {
-	case p.unmade():
-		return errNoPool
-	case ctx == nil:
-		return errNoContext
-	}
-	err := errors.Join(p.alloc.checkOpen(), context.Cause(ctx))
+	a := p.alloc
+	err := errors.Join(a.checkOpen(), a.checkNotInSegmentEvent(), context.Cause(ctx))
 	if err == nil {
-		queueing, cancel := p.alloc.bounded(ctx)
+		queueing, cancel := a.bounded(ctx)
 		defer cancel()
 		err = p.inTurn(queueing, f)
 	}
@@ -88,199 +84,220 @@ func (p *Pool) transition(ctx context.Context, doing string, f func() error) err
 func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 	return p.transition(ctx, "pausing", func() error {
 		a := p.alloc
-		_, pages := a.dev.(device.Pager)
+		_, canEvict := a.dev.(device.Pager)
 		switch {
 		case contents > DiscardContents:
 			return fmt.Errorf("%w: unknown contents %d", ErrInvalid, contents)
-		case !pages:
+		case !canEvict:
 			return errors.ErrUnsupported
-		case !p.Paused() || p.pause.failed:
-			if err := p.prepare(ctx, contents); err != nil {
+		case !p.Paused() || !p.pause.committed:
+			if err := p.preparePause(ctx, contents); err != nil {
 				return err
 			}
-		case contents < p.pause.contents:
+		case contents == KeepContents && p.pause.contents == DiscardContents:
 			return fmt.Errorf("it is %w already, without its contents", ErrPaused)
 		}
-		err := p.evict(ctx)
-		if err == nil {
-			a.config.log.Info("pool paused", "pool", p.name, "bytes", int64(p.Stats().PausedBytes), "host_bytes", int64(p.pause.size()))
+		if err := p.evict(ctx); err != nil {
+			return err
 		}
-		return err
+		a.config.log.Info("pool paused", "pool", p.name, "bytes", int64(p.Stats().PausedBytes), "host_bytes", int64(p.pause.saved.Size()))
+		return nil
 	})
 }
 
-// prepare does the part of a pause that can be undone.
-func (p *Pool) prepare(ctx context.Context, contents Contents) error {
+// preparePause does the part of a pause that can be undone, and commits the pause if that works.
+func (p *Pool) preparePause(ctx context.Context, contents Contents) error {
 	a := p.alloc
-	undo := p.forgetPause
-	if p.Paused() { // by one that has failed
-		undo = p.callOff
-	}
-	if err := undo(ctx); err != nil {
+	if err := p.callOffPause(ctx); err != nil { // An earlier pause may have left something behind.
 		return err
 	}
-	if err := a.change(p.markPaused); err != nil {
+	err := a.reconfigure(func() error {
+		if err := p.checkCanPause(); err != nil {
+			return err
+		}
+		p.paused = true
+		p.pause = &pause{contents: contents, saved: hostcopy.New(a.dev, a.config.Timeout)}
+		p.relistSegments()
+		return nil
+	})
+	if err != nil {
 		return err
 	}
-	p.setPause(&pause{contents: contents, hostCopy: hostCopy{alloc: a}})
-	err := p.quiesce(ctx)
+	err = p.quiesce(ctx)
 	if err == nil && contents == KeepContents {
-		a.debug.flush() // it may be writing a guard, and begins no other in a paused pool
-		err = p.pause.save(ctx, p.liveRanges())
+		a.debug.flush() // Debug mode may be writing a guard, and begins no other in a paused pool.
+		err = p.pause.saved.Save(ctx, p.liveRanges())
 	}
 	if err != nil {
-		return errors.Join(err, p.callOff(context.Background()))
+		return errors.Join(err, p.callOffPause(context.Background()))
 	}
-	a.debug.exclusively(func() {
-		a.lockAll()
-		defer a.unlockAll()
-		p.pauses++
-		p.pause.segments = p.segments()
-		for _, seg := range p.pause.segments {
-			seg.pausing = true
-		}
-	})
+	a.debug.exclusively(p.commitPause)
 	return nil
 }
 
-// callOff undoes a pause that has taken no memory. The pool stays paused for
-// as long as its copies may be running, since an unmap under them would fault.
-func (p *Pool) callOff(ctx context.Context) error {
-	if err := p.pause.settle(ctx); p.pause.copying {
-		p.pause.failed = true
-		return err
+func (p *Pool) commitPause() {
+	a := p.alloc
+	a.lockAll()
+	defer a.unlockAll()
+	p.pauses++
+	p.pause.committed = true
+	p.pause.segments = p.segments()
+	for _, seg := range p.pause.segments {
+		seg.state.Pause()
 	}
-	p.unpause()
-	return p.forgetPause(ctx)
+	var paused device.Size
+	for _, other := range a.pools {
+		if other.paused {
+			paused += a.peaks.Allocated(other.totals)
+		}
+	}
+	a.budget.Paused(paused)
 }
 
-// segments returns the pool's, oldest first. It needs a.mu.
-func (p *Pool) segments() []*segment {
-	return slices.DeleteFunc(p.alloc.segmentsByAge(), func(seg *segment) bool { return seg.pool != p })
+// callOffPause undoes a pause that has taken no memory, if there is one. The pool stays
+// paused for as long as the pause's copies may be running, since an unmap under them would fault.
+func (p *Pool) callOffPause(ctx context.Context) error {
+	if p.Paused() {
+		if err := p.pause.saved.Wait(ctx); p.pause.saved.Running() {
+			return err
+		}
+		p.unpause()
+	}
+	return p.endPause(ctx)
 }
 
-// markPaused needs every lock.
-func (p *Pool) markPaused() error {
+func (p *Pool) unpause() {
+	_ = p.alloc.reconfigure(func() error {
+		p.paused = false
+		p.relistSegments()
+		return nil
+	})
+}
+
+// segments returns the pool's segments that have not been retired, oldest first.
+func (p *Pool) segments() (list []*segment) {
+	p.alloc.mu.AssertHeld()
+	for seg := range p.alloc.segments.byID.All() {
+		if seg.pool == p {
+			list = append(list, seg)
+		}
+	}
+	return list
+}
+
+// checkCanPause is called under every lock.
+func (p *Pool) checkCanPause() error {
 	switch {
-	case p.alloc.closed.Load() || p.closed && p.graphs+len(p.heaps) == 0:
+	case p.alloc.closed.Load() || p.finished() && p.heaps.Len() == 0:
 		return ErrClosed
 	case p.captures > 0:
 		return fmt.Errorf("a graph is %w into it", ErrCapturing)
 	}
 	for _, seg := range p.segments() {
-		for _, k := range seg.keepers {
-			if k.captured && !k.watch.gone {
-				return fmt.Errorf("%w: a graph has captured a collective of %q on %v, which must keep its memory for as long as that communicator exists", ErrBusy, k.watch.name, seg.Segment)
-			}
-		}
-		if by := seg.abandonedBy(); by != nil {
-			return abandoned(seg, by)
-		}
-		for n := seg.first; n != nil; n = n.next {
-			if by := n.sharedBy(); by != nil {
-				return fmt.Errorf("%w: %q has mapped %v into other devices", ErrBusy, by.holder, seg.Segment)
-			}
-			if n.borrowed && n.state == snapshot.Allocated {
-				return fmt.Errorf("%w: it has lent %v to the default pool", ErrBusy, n.block())
-			}
+		if err := seg.checkCanPause(); err != nil {
+			return err
 		}
 	}
-	p.paused = true
 	return nil
 }
 
-func (p *Pool) unpause() {
-	_ = p.alloc.change(func() error {
-		p.paused = false
-		return nil
-	})
-}
-
-// quiesce waits until nothing touches the pool, and its watchers would let go of it.
-func (p *Pool) quiesce(ctx context.Context) error {
-	a := p.alloc
-	if err := a.awaitEnqueues(ctx, p.is); err != nil {
+func (s *segment) checkCanPause() error {
+	for _, holder := range s.state.Capturers() {
+		if !holder.Destroyed() {
+			return fmt.Errorf("%w: a graph has captured a collective of %q on %v, which must keep its memory for as long as that communicator exists", ErrBusy, holder.Name, s.Segment)
+		}
+	}
+	if err := s.state.Abandoned(&s.Segment); err != nil {
 		return err
 	}
-	var work uses
-	var held []candidate
+	for b := range s.blocks.Blocks() {
+		if uses := b.Data.uses; uses != nil {
+			if export := uses.HeldBy(fence.Export); export != nil {
+				return fmt.Errorf("%w: %q has mapped %v into other devices", ErrBusy, export.Holder, s.Segment)
+			}
+		}
+		if b.Data.borrowed {
+			return fmt.Errorf("%w: it has lent %v to the default pool", ErrBusy, handleOf(b))
+		}
+	}
+	return nil
+}
+
+// quiesce waits until nothing touches the pool, and until its watchers would let go of it.
+func (p *Pool) quiesce(ctx context.Context) error {
+	a := p.alloc
+	if err := a.awaitCallsUnderWay(ctx, p.is); err != nil {
+		return err
+	}
+	var uses []*fence.Uses
+	var segments []candidate
 	a.lockAll()
 	for _, seg := range p.segments() {
-		held = append(held, candidate{segment: seg})
-		for n := seg.first; n != nil; n = n.next {
-			if n.uses != nil {
-				work.pins = append(work.pins, n.uses.pins...)
+		segments = append(segments, candidate{segment: seg})
+		for b := range seg.blocks.Blocks() {
+			if b.Data.uses != nil {
+				uses = append(uses, b.Data.uses.Clone())
 			}
 		}
 	}
 	a.unlockAll()
-	enqueued := usesUpToNow(a.allStreams()...)
-	alive := answered{}
+	enqueued, r := workOn(a.allStreams()...), a.newReleaser()
 	ctx, cancel := a.bounded(ctx)
 	defer cancel()
-	return await(ctx, func(now *obstacles) {
-		work.note(now)
-		for _, u := range enqueued {
-			u.noteRunning(now)
+	return a.await(ctx, func(found *wait.Blockers) {
+		for _, u := range uses {
+			u.PollHolds(found)
 		}
-		for _, w := range a.slowWatchers(ctx, held, alive) {
-			now.holder(w.name)
+		enqueued.poll(found)
+		for _, holder := range r.slowWatchers(ctx, segments) {
+			found.AddHolder(holder.Name)
 		}
 	})
 }
 
-// liveRanges returns the runs of live blocks. It takes every lock.
-func (p *Pool) liveRanges() (ranges []savedRange) {
+// liveRanges returns the runs of blocks that the program, or a graph, may still read.
+func (p *Pool) liveRanges() (ranges []hostcopy.Range) {
 	p.alloc.lockAll()
 	defer p.alloc.unlockAll()
 	for _, seg := range p.segments() {
-		for n := seg.first; n != nil; n = n.next {
+		inRun := false
+		for b := range seg.blocks.Blocks() {
+			keep := isLive(b) || b.Data.uses != nil && b.Data.uses.LastingHold() != nil
 			switch {
-			case !n.worthKeeping():
-			case n.prev != nil && n.prev.worthKeeping():
-				ranges[len(ranges)-1].size += n.size
-			default:
-				ranges = append(ranges, savedRange{seg: seg, ptr: n.ptr, size: n.size})
+			case keep && inRun:
+				ranges[len(ranges)-1].Size += b.Size()
+			case keep:
+				ranges = append(ranges, hostcopy.Range{Segment: uint64(seg.ID), Addr: b.Addr(), Size: b.Size()})
 			}
+			inRun = keep
 		}
 	}
 	return ranges
 }
 
-// worthKeeping reports whether the program, or a graph, may still read n.
-func (n *node) worthKeeping() bool {
-	return n.state == snapshot.Allocated || n.uses != nil && n.uses.inGraph()
-}
-
-// evict takes the memory from under every segment of the pause, from any state.
+// evict takes the memory from under every segment of the pause, from whatever state an earlier attempt has left it in.
 func (p *Pool) evict(ctx context.Context) error {
 	a := p.alloc
-	if err := p.pause.settle(ctx); err != nil {
+	if err := errors.Join(p.pause.saved.Wait(ctx), a.await(ctx, a.debug.blockOnWrites)); err != nil {
 		return err
 	}
 	for _, seg := range p.pause.segments {
-		a.mu.Lock()
-		if seg.phase == inService {
-			a.withdrawAndUnlock(seg)
-			continue
+		a.lock()
+		if seg.backed { // A resume that has failed may have restored it.
+			seg.state.Reopen(false)
 		}
-		if seg.phase == evicted && seg.backed {
-			seg.phase = recalling
-		}
-		a.mu.Unlock()
+		a.unlock()
+		a.withdraw(seg)
 	}
-	leaving := slices.DeleteFunc(a.allReleasing(), func(seg *segment) bool { return seg.pool != p })
-	leaving = append(leaving, p.pause.segments...)
-	return a.awaitBounded(ctx, func(now *obstacles) { a.followUp(leaving, now) })
+	leaving := append(a.releasing(p.is), p.pause.segments...)
+	return a.await(ctx, func(found *wait.Blockers) { a.retryUnmaps(leaving, found) })
 }
 
-// evictedBytes needs every lock.
+// evictedBytes is called under the allocator's lock.
 func (p *Pool) evictedBytes() (sum device.Size) {
-	for _, h := range p.heaps {
-		for _, seg := range h.segments {
-			if !seg.backed {
-				sum += seg.Size
-			}
+	for _, seg := range p.segments() {
+		if !seg.backed {
+			sum += seg.Size
 		}
 	}
 	return sum

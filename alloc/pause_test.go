@@ -37,7 +37,7 @@ func TestPauseGivesMemoryBackAndKeepsAddresses(t *testing.T) {
 		assert.True(t, p.Paused())
 		assert.Zero(t, r.dev.Usage().Bytes+r.reserved())
 		assert.Equal(t, kept, r.dev.Usage().HostBytes)
-		for _, err := range []error{errOf(p.Alloc(KiB, nil)), errOf(p.Alloc(KiB, r.stream())), s.Fill(live, 1), r.Pin(live, alloc.NewPin("pin", nil))} {
+		for _, err := range []error{errOf(p.Alloc(KiB, nil)), errOf(p.Alloc(KiB, r.stream())), s.Fill(live, 1), r.Hold(live, alloc.NewHold("hold", nil))} {
 			assert.ErrorIs(t, err, alloc.ErrPaused)
 		}
 		r.free(freedLater)
@@ -91,9 +91,9 @@ func TestPauseWaitsForWorkInFlight(t *testing.T) {
 	}{
 		"any stream": {func(r *rig, _ *alloc.Pool, _ alloc.Block) func() { return r.hold(r.stream()) }, "stream 0x1"},
 		"a collective on a freed block": {func(r *rig, _ *alloc.Pool, b alloc.Block) func() {
-			pin := alloc.NewPin("all-reduce", nil)
-			require.NoError(r.t, errors.Join(r.Pin(b, pin), r.Free(b)))
-			return pin.Release
+			hold := alloc.NewHold("all-reduce", nil)
+			require.NoError(r.t, errors.Join(r.Hold(b, hold), r.Free(b)))
+			return hold.Release
 		}, "all-reduce"},
 		"a copy on its way to the device": {func(r *rig, _ *alloc.Pool, b alloc.Block) func() {
 			reached, release := r.stallAt(sim.OpCopy)
@@ -133,23 +133,17 @@ func TestPauseRefusals(t *testing.T) {
 	require.NoError(t, errors.Join(closed.Close(), emptied.Pause(ctx, alloc.DiscardContents)))
 	cancelled, cancel := context.WithCancel(ctx)
 	cancel()
-	var none context.Context
 	for name, c := range map[string]struct{ got, want error }{
 		"lent blocks":       {lent.Pause(ctx, alloc.KeepContents), alloc.ErrBusy},
 		"closed":            {closed.Pause(ctx, alloc.KeepContents), alloc.ErrClosed},
 		"contents are gone": {emptied.Pause(ctx, alloc.KeepContents), alloc.ErrPaused},
 		"unknown contents":  {emptied.Pause(ctx, 9), alloc.ErrInvalid},
 		"host memory":       {r.HostPool().Pause(ctx, alloc.KeepContents), errors.ErrUnsupported},
-		"nil pool":          {(*alloc.Pool)(nil).Pause(ctx, alloc.KeepContents), alloc.ErrInvalid},
-		"zero pool":         {new(alloc.Pool).Resume(ctx), alloc.ErrInvalid},
-		"nil context":       {emptied.Resume(none), alloc.ErrInvalid},
-		"nil context, sync": {r.DefaultStream().Synchronize(none), alloc.ErrInvalid},
-		"nil context, copy": {r.DefaultStream().Download(none, nil, alloc.Block{}), alloc.ErrInvalid},
 		"cancelled":         {emptied.Resume(cancelled), context.Canceled},
 	} {
 		assert.ErrorIs(t, c.got, c.want, name)
 	}
-	assert.False(t, lent.Paused() || (*alloc.Pool)(nil).Paused())
+	assert.False(t, lent.Paused())
 }
 
 func TestACancelledPauseSaysSo(t *testing.T) {

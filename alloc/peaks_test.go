@@ -1,10 +1,11 @@
 package alloc_test
 
 import (
-	"fmt"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -21,7 +22,7 @@ type program struct {
 	pools   []*alloc.Pool
 	streams []*alloc.Stream
 	live    []alloc.Block
-	pins    []*alloc.Pin
+	holds   []*alloc.Hold
 	after   func() // each call
 }
 
@@ -51,20 +52,20 @@ func (p *program) size() device.Size { return 1 + device.Size(p.random.Int64N(in
 func (p *program) freeOne() {
 	i := p.random.IntN(len(p.live))
 	if p.random.IntN(4) == 0 {
-		pin := alloc.NewPin("a test", nil)
-		require.NoError(p.t, p.Pin(p.live[i], pin))
-		p.pins = append(p.pins, pin)
-		p.t.Cleanup(pin.Release) // or a test that has failed would wait for it
+		hold := alloc.NewHold("a test", nil)
+		require.NoError(p.t, p.Hold(p.live[i], hold))
+		p.holds = append(p.holds, hold)
+		p.t.Cleanup(hold.Release) // or a test that has failed would wait for it
 	}
 	p.do(p.Free(p.live[i]))
 	p.live = slices.Delete(p.live, i, i+1)
 }
 
-func (p *program) unpin() {
-	for _, pin := range p.pins {
-		pin.Release()
+func (p *program) releaseHolds() {
+	for _, hold := range p.holds {
+		hold.Release()
 	}
-	p.pins = nil
+	p.holds = nil
 	alloc.ReapNow(p.Allocator)
 	p.after()
 }
@@ -104,7 +105,7 @@ func (p *program) phase() {
 			p.freeOne()
 		}
 	default:
-		p.unpin()
+		p.releaseHolds()
 	}
 }
 
@@ -112,10 +113,9 @@ func (p *program) allStats() []alloc.Stats {
 	return []alloc.Stats{p.Stats(), p.pools[0].Stats(), p.pools[1].Stats()}
 }
 
-// Reading the statistics settles them. So one copy of the program is read after
+// Reading the statistics brings the peaks up to date. So one copy of the program is read after
 // each call, for the values, and the other only now and then, for the peaks.
 func TestPeaksAreExactHoweverTheyAreKept(t *testing.T) {
-	ways := map[string]int{}
 	for seed := range uint64(6) {
 		watched, left := newProgram(t, seed), newProgram(t, seed)
 		var highest [3][27]int64
@@ -126,7 +126,7 @@ func TestPeaksAreExactHoweverTheyAreKept(t *testing.T) {
 				}
 			}
 		}
-		left.after = func() { ways[alloc.PeakKeeping(left.Allocator)]++ }
+		left.after = func() {}
 		for round := range 12 {
 			for range 4 {
 				watched.phase()
@@ -148,54 +148,9 @@ func TestPeaksAreExactHoweverTheyAreKept(t *testing.T) {
 				watched.after()
 			}
 		}
-		watched.unpin()
-		left.unpin()
+		watched.releaseHolds()
+		left.releaseHolds()
 	}
-	for _, way := range []string{"shares", "lead", "joint"} {
-		assert.Greater(t, ways[way], 500, "calls under %s", way)
-	}
-}
-
-func TestAResetEndsALead(t *testing.T) {
-	r := newRig(t)
-	var blocks []alloc.Block
-	for range 8 {
-		b, err := r.Alloc(KiB, nil)
-		require.NoError(t, err)
-		blocks = append(blocks, b)
-	}
-	for _, b := range blocks[1:] {
-		require.NoError(t, r.Free(b))
-	}
-	require.Equal(t, "lead", alloc.PeakKeeping(r.Allocator))
-	r.ResetPeakStats()
-	pair(t, r.Allocator, KiB, nil)
-	assert.EqualValues(t, 2, r.Stats().Allocation.All.Peak)
-}
-
-// With a block on each stream at once, there is a share for each.
-func TestStreamsThatStopTakingTurnsGetTheirSharesBack(t *testing.T) {
-	r := newRig(t, torch)
-	streams := make([]*alloc.Stream, 16)
-	for i := range streams {
-		streams[i] = r.stream()
-	}
-	for i := 0; alloc.PeakKeeping(r.Allocator) != "joint"; i++ {
-		require.Less(t, i, 200)
-		pair(t, r.Allocator, 4*KiB, streams[i%len(streams)])
-	}
-	blocks := make([]alloc.Block, len(streams))
-	for i, s := range streams {
-		blocks[i] = r.allocOn(4*KiB, s)
-	}
-	r.free(blocks...)
-	for i := range 2000 {
-		pair(t, r.Allocator, 4*KiB, streams[i%len(streams)])
-		if i > 1000 {
-			require.Equal(t, "shares", alloc.PeakKeeping(r.Allocator))
-		}
-	}
-	assert.EqualValues(t, len(streams), r.Stats().Allocation.All.Peak)
 }
 
 func TestPeaksOfGoroutinesThatGoRoundStreams(t *testing.T) {
@@ -215,31 +170,115 @@ func TestPeaksOfGoroutinesThatGoRoundStreams(t *testing.T) {
 	assert.Equal(t, alloc.Stat[int64]{Peak: min(max(got.Peak, 1), goroutines), Allocated: goroutines * pairs, Freed: goroutines * pairs}, got)
 }
 
-func TestLeanSettlesWhereStreamsTakeTurns(t *testing.T) {
-	for _, size := range []device.Size{4 * KiB, 4 * MiB, 100 * MiB} {
-		t.Run(fmt.Sprint(size), func(t *testing.T) {
-			r := newRig(t)
-			streams := make([]*alloc.Stream, 16)
-			for i := range streams {
-				streams[i] = r.stream()
-			}
-			laps := func(n int) alloc.Counters {
-				for i := range n * len(streams) {
-					pair(t, r.Allocator, size, streams[i%len(streams)])
-				}
-				return r.Stats().Counters
-			}
-			warm := laps(200)
-			assert.Equal(t, warm, laps(10), "no segment is mapped or handed over")
-			assert.EqualValues(t, len(streams), warm.DeviceAllocs)
-		})
-	}
-}
-
 func TestAFreeThatJoinsTwoFragmentsCountsAsOneLess(t *testing.T) {
 	r := newRig(t)
 	left, middle, right := r.alloc(KiB), r.alloc(KiB), r.alloc(KiB)
 	r.alloc(KiB)
 	r.free(left, right, middle)
 	assert.Equal(t, alloc.Stat[int64]{Current: 2, Peak: 3, Allocated: 3, Freed: 1}, r.Stats().InactiveSplit.All)
+}
+
+// climb allocates n blocks and frees them, and reads no statistics.
+func (r *rig) climb(p *alloc.Pool, s *alloc.Stream, n int) {
+	blocks := make([]alloc.Block, n)
+	for i := range blocks {
+		var err error
+		blocks[i], err = p.Alloc(KiB, s)
+		require.NoError(r.t, err)
+	}
+	for _, b := range blocks {
+		require.NoError(r.t, r.Free(b))
+	}
+}
+
+func TestPeaksOutliveTheHeapThatSetThem(t *testing.T) {
+	for _, closed := range []string{"pool", "stream"} {
+		t.Run(closed, func(t *testing.T) {
+			r := newRig(t, torch)
+			r.alloc(KiB)
+			p, s := r.namedPool("a", alloc.PoolPolicy(alloc.Lean)), r.stream()
+			r.climb(p, s, 20)
+			if closed == "pool" {
+				require.NoError(t, p.Close())
+			} else {
+				require.NoError(t, s.Close())
+			}
+			assert.EqualValues(t, 20, p.Stats().Allocation.All.Peak)
+			assert.EqualValues(t, 21, r.Stats().Allocation.All.Peak)
+
+			r.ResetPeakStats()
+			r.climb(r.DefaultPool(), nil, 10)
+			assert.EqualValues(t, 11, r.Stats().Allocation.All.Peak)
+		})
+	}
+}
+
+// pendMany frees n blocks, one at a time, under a hold that it returns.
+func (r *rig) pendMany(n int, size device.Size, s *alloc.Stream) *alloc.Hold {
+	hold := alloc.NewHold("a test", nil)
+	for range n {
+		b, err := r.Alloc(size, s)
+		require.NoError(r.t, err)
+		require.NoError(r.t, r.Hold(b, hold))
+		require.NoError(r.t, r.Free(b))
+	}
+	return hold
+}
+
+func TestAFreeThatCompletesIsNotAllocatedAgainMeanwhile(t *testing.T) {
+	r := newRig(t)
+	streams := []*alloc.Stream{r.stream(), r.stream()}
+	for range 10 {
+		hold := r.pendMany(2000, 512, nil)
+		r.takeTurns(streams)
+		var started, stop atomic.Bool
+		var other sync.WaitGroup
+		other.Go(func() {
+			for i := 0; !stop.Load(); i++ {
+				pair(t, r.Allocator, KiB, streams[i%len(streams)])
+				started.Store(true)
+			}
+		})
+		for !started.Load() {
+			runtime.Gosched()
+		}
+		hold.Release()
+		alloc.ReapNow(r.Allocator)
+		stop.Store(true)
+		other.Wait()
+	}
+	assert.EqualValues(t, 1, r.Stats().Allocation.All.Peak)
+}
+
+// Frees that complete together split the segment more and more, and then leave it whole.
+func TestPeaksAreTakenAtTheEndOfACall(t *testing.T) {
+	run := func(central bool) int64 {
+		r := newRig(t, torch)
+		p, hold := r.namedPool("a"), alloc.NewHold("a test", nil)
+		blocks := make([]alloc.Block, 8)
+		for i := range blocks {
+			var err error
+			blocks[i], err = p.Alloc(KiB, nil)
+			require.NoError(t, err)
+			require.NoError(t, r.Hold(blocks[i], hold))
+		}
+		for _, i := range []int{0, 2, 4, 6, 1, 3, 5, 7} {
+			r.free(blocks[i])
+		}
+		if central {
+			r.takeTurns([]*alloc.Stream{r.stream(), r.stream()})
+		}
+		hold.Release()
+		alloc.ReapNow(r.Allocator)
+		return p.Stats().InactiveSplit.All.Peak
+	}
+	assert.EqualValues(t, 1, run(false))
+	assert.EqualValues(t, 1, run(true))
+}
+
+// takeTurns goes around the streams with one block for long enough that the peaks are then kept centrally.
+func (r *rig) takeTurns(streams []*alloc.Stream) {
+	for i := range 100 {
+		pair(r.t, r.Allocator, KiB, streams[i%len(streams)])
+	}
 }

@@ -1,60 +1,180 @@
 package alloc
 
 import (
-	"math"
-	"slices"
+	"context"
+	"fmt"
 
-	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/lockrank"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
+	"github.com/segalloc/segalloc/trace"
 )
 
-// uses is the work, besides that of its own stream, which touches a block.
-// Its lists do not change once the block is freed, and can then be read without a lock.
-type uses struct {
-	streams []streamUse
-	first   [1]streamUse // room for the usual one
-	pins    []*Pin
-	graphs  []*Pin // they last as long as the program likes, so nothing waits for them
-	shares  []*Pin // those of graphs that come from Share
-	inquiry *Pin   // debug mode's
-	spoiled bool   // by work that is not listed
-	ticket  uint64 // heap.deferred at the free
-}
+// mostSpareUses bounds the lists of uses that a heap keeps for recycling. It is the number of
+// blocks of 2 KiB in a small segment, which are about the most that one miss completes.
+const mostSpareUses = 1024
 
-type streamUse struct {
-	stream *Stream
-	until  epoch // set at the free
-}
-
-func (n *node) ensureUses() *uses {
-	if n.uses == nil {
-		n.uses = new(uses)
+// usesOf returns the block's list of uses, which it starts if there is none.
+func (h *heap) usesOf(b *block) *fence.Uses {
+	h.mu.AssertHeld()
+	if b.Data.uses != nil {
+		return b.Data.uses
 	}
-	return n.uses
+	if last := len(h.spareUses) - 1; last >= 0 {
+		b.Data.uses = h.spareUses[last]
+		h.spareUses = h.spareUses[:last]
+	} else {
+		b.Data.uses = new(fence.Uses)
+	}
+	return b.Data.uses
 }
 
-// ended goes by what is known already, and makes no driver call.
-func (u *uses) ended() bool { return u.workEnded() && (u.inquiry == nil || !u.inquiry.held()) }
+// freeSlowly frees any block that is not empty, or says why it cannot.
+func (a *Allocator) freeSlowly(b Block) error {
+	var freedAt *trace.Stack
+	if owner := b.pool().alloc; owner.debug != nil || owner.events.On() {
+		freedAt = owner.stacks.Capture()
+	}
+	h := b.lockHeap()
+	err := a.checkLive(h, b)
+	if err == nil && b.generation&sliceMark != 0 {
+		err = fmt.Errorf("alloc: %w: %v is a slice; free %v", ErrInvalid, b, handleOf(b.block))
+	}
+	if err != nil {
+		h.unlock()
+		return err
+	}
+	if freedAt != nil {
+		b.block.Data.meta.FreedAt = freedAt
+	}
+	var buffer [2]fence.Point
+	size, uncached := b.block.Size(), h.isUncached(b.block)
+	points, checked := h.free(b.block, buffer[:0])
+	poolClosed := h.pool.closed
+	var after effects
+	h.takeEffects(&after)
+	h.unlock()
 
-func (u *uses) inGraph() bool { return slices.ContainsFunc(u.graphs, (*Pin).held) }
+	for _, p := range points {
+		if h.pool.traits.EventPerFree {
+			p.Cover()
+		} else {
+			p.CoverFree(size)
+		}
+	}
+	h.alloc.debug.add(checked) // This comes before the subscribers, since one that panics must not leave the block held.
+	after.run()
+	if uncached {
+		h.releaseUncached()
+	}
+	if poolClosed {
+		h.alloc.releaseClosedPools()
+	}
+	return h.alloc.debug.checkFreed(checked)
+}
 
-func (u *uses) workEnded() bool {
-	for _, use := range u.streams {
-		if !use.stream.timeline.passed(use.until) {
+// free frees a live block. If its free is pending, it appends the points that the free waits for to a
+// list, and the caller should have events cover them. In debug mode the caller passes checked to the debugger.
+func (h *heap) free(b *block, list []fence.Point) (points []fence.Point, checked *checkedBlock) {
+	h.requestFree(b)
+	b.Data.pending, b.Data.borrowed = true, false
+	h.shard.BeginPending(b.Segment().SizePool(), b.Size())
+	h.record(b, trace.FreeRequested, trace.FreeRequested)
+	if g := h.stream.capture.Load(); g != nil {
+		g.hold(h, b) // The captured work may use the block.
+	}
+	checked = h.alloc.debug.intercept(h, b)
+	uses := b.Data.uses
+	if uses == nil {
+		h.completeFree(b)
+		return list, checked
+	}
+	list = append(list, uses.Freed()...)
+	if uses.Ended() && !h.pool.inLockstep() {
+		h.completeFree(b)
+		return nil, checked
+	}
+	h.pending.Add(b, uses)
+	h.noteHeapChanged()
+	return list, checked
+}
+
+// completeFree returns a freed block whose uses have ended to the cache. If one of them
+// has failed, a peer may still write to the block, so it stays pending until its segment goes.
+func (h *heap) completeFree(b *block) {
+	tainted := false
+	if uses := b.Data.uses; uses != nil {
+		tainted = uses.Tainted()
+		b.Data.uses = nil
+		if len(h.spareUses) < mostSpareUses {
+			uses.Reset()
+			h.spareUses = append(h.spareUses, uses)
+		}
+	}
+	if !tainted {
+		h.record(b, trace.FreeCompleted, trace.FreeCompleted)
+		b.Data.pending = false
+		h.shard.EndPending(b.Segment().SizePool(), b.Size())
+		h.returnToCache(b)
+		return
+	}
+	seg := segmentOf(b)
+	seg.taintedBlocks++
+	if seg.taintedBlocks == seg.blocks.InUse() {
+		h.withholdTainted(seg)
+	}
+}
+
+// withholdTainted is for a segment in which only tainted blocks are left. It makes the
+// segment idle so that it can be released, and keeps it from serving any request until then.
+func (h *heap) withholdTainted(seg *segment) {
+	var tainted []*block
+	for b := range seg.blocks.Blocks() {
+		if !b.Free() {
+			tainted = append(tainted, b)
+		}
+	}
+	seg.taintedBlocks = 0
+	h.arena.Withhold(&seg.blocks)
+	for _, b := range tainted {
+		h.completeFree(b)
+	}
+}
+
+// reap completes the pending frees whose uses have ended, and records in found what holds up the others. Only the frees up to
+// a ticket are waited for, and in a lockstep pool only those complete. It reports whether one of them waits for a muted stream.
+func (h *heap) reap(ctx context.Context, upTo fence.Ticket, found *wait.Blockers) (muted bool) {
+	for lookAgain := true; lookAgain; {
+		h.lock()
+		count, conditions := h.pending.Len(), h.pending.Conditions()
+		h.unlock()
+		if count == 0 {
 			return false
 		}
+		lockrank.AssertNoneHeld()
+		failed := conditions.Poll(ctx)
+		h.update(func() {
+			lookAgain = h.pending.Advance()
+			if h.pool.inLockstep() {
+				h.pending.Collect(upTo, h.completeFree)
+			} else {
+				h.pending.Collect(fence.AllTickets, h.completeFree)
+			}
+			if !lookAgain {
+				muted = h.pending.Block(upTo, failed, found)
+			}
+		})
 	}
-	return !slices.ContainsFunc(u.pins, (*Pin).held) && !u.inGraph()
+	return muted
 }
 
-// note polls the work, and notes in left what has not ended.
-func (u *uses) note(left *obstacles) {
-	for _, use := range u.streams {
-		use.note(left)
-	}
-	for _, p := range u.pins {
-		if p.poll() {
-			left.holder(p.holder)
-		}
+// reapFinished is reap for a caller that waits for nothing.
+func (h *heap) reapFinished() { h.reap(wait.Once, 0, new(wait.Blockers)) }
+
+// reapPools reaps every heap of the chosen pools that has pending frees.
+func (a *Allocator) reapPools(ctx context.Context, chosen poolFilter, found *wait.Blockers) {
+	for _, h := range a.heapsWithPending(chosen) {
+		h.reap(ctx, fence.AllTickets, found)
 	}
 }
 
@@ -68,161 +188,44 @@ func (a *Allocator) RecordStream(b Block, s *Stream) error {
 	if err != nil {
 		return err
 	}
-	return a.withUsableBlock(b, func(n *node) error {
-		if g := s.capture.Load(); g != nil && g.hold(n) || n.heap.stream == s {
-			return nil
-		}
-		u := n.ensureUses()
-		// Streams that have closed since will touch nothing more.
-		u.streams = slices.DeleteFunc(u.streams, func(use streamUse) bool {
-			return use.stream == s || use.stream.timeline.over()
-		})
-		if u.streams == nil {
-			u.streams = u.first[:0]
-		}
-		u.streams = append(u.streams, streamUse{stream: s})
-		return nil
-	})
-}
-
-// deferFree puts a revoked block that has uses on the pending list, unless they have ended already.
-func (h *heap) deferFree(n *node) {
-	u := n.uses
-	for i := range u.streams {
-		u.streams[i].until = u.streams[i].stream.timeline.now()
-	}
-	if !h.inLockstep() && u.ended() {
-		h.endUses(n)
-		return
-	}
-	h.deferred++
-	n.state, u.ticket = snapshot.PendingFree, h.deferred
-	h.pending = append(h.pending, n)
-	h.countAwaited(n)
-}
-
-// mark records the events that a freed block waits for, now, so that it does not
-// also wait for later work. It must be called with no lock held.
-func (u *uses) mark() {
-	for _, use := range u.streams {
-		use.stream.timeline.advanceHere(use.until)
-	}
-}
-
-// endUses completes the free of a block whose uses have ended, unless one of them failed.
-func (h *heap) endUses(n *node) {
-	failed := n.uses.failed()
-	n.uses = nil
-	if !failed {
-		h.complete(n)
-		return
-	}
-	n.state = snapshot.PendingFree // for good: it is on no list, and only condemn ends it
-	n.seg.spoilage++
-	h.idle.stir(n.seg)
-}
-
-// spoil treats every part of seg as a block that failed work has used.
-func (h *heap) spoil(seg *segment) {
-	for n := seg.first; n != nil && !seg.spoiled; n = n.next {
-		switch {
-		case n.state == snapshot.Inactive:
-			h.carve(n, newRequest(n.size, n.size), unlimited, nil)
-			h.revoke(n)
-			n.ensureUses().spoiled = true
-			h.endUses(n)
-		case n.state == snapshot.Allocated:
-			n.ensureUses().spoiled = true
-		case n.uses != nil && n.uses.inquiry == nil: // what debug mode holds was freed before any graph
-			n.uses.spoiled = true
-		}
-	}
-}
-
-// condemn makes a segment idle, and keeps it out of use, if spoiled blocks are all that is left in it.
-func (h *heap) condemn(seg *segment) {
-	var spoiled []*node
-	for n := seg.first; n != nil; n = n.next {
-		if n.state == snapshot.Allocated || n.uses != nil {
+	return a.withUsableBlock(b, func(h *heap, b *block) {
+		if g := s.capture.Load(); g != nil && g.hold(h, b) {
 			return
 		}
-		if n.state == snapshot.PendingFree {
-			spoiled = append(spoiled, n)
+		if h.stream != s {
+			h.usesOf(b).AddStream(s.timeline)
 		}
-	}
-	for _, n := range spoiled {
-		h.complete(n)
-	}
-	h.setOf(seg.first).remove(seg.first)
-	seg.spoilage, seg.spoiled = 0, true
-}
-
-// reap completes the pending frees whose uses have ended. It notes in left what
-// holds up the others, among the first upTo frees ever deferred. It takes its own locks.
-func (h *heap) reap(upTo uint64, left *obstacles) {
-	h.reaping.Lock()
-	h.mu.Lock()
-	waiting := h.awaitable()
-	h.mu.Unlock()
-
-	// Newest first, so that one call per stream covers all its epochs.
-	var polled, failed []*Stream
-	for _, u := range slices.Backward(waiting) {
-		for _, use := range u.streams {
-			s := use.stream
-			if !slices.Contains(polled, s) {
-				polled = append(polled, s)
-				if err := unlessMuted(s.timeline.advance(use.until)); err != nil {
-					left.fail(err)
-					failed = append(failed, s)
-				}
-			}
-			if u.ticket <= upTo && s.timeline.awaits(use.until) && !slices.Contains(failed, s) {
-				left.stream(s.id)
-			}
-		}
-		for _, p := range u.pins {
-			if p.poll() && u.ticket <= upTo {
-				left.holder(p.holder)
-			}
-		}
-		if u.inquiry != nil && u.ticket <= upTo && u.workEnded() && u.inquiry.held() {
-			left.holder(u.inquiry.holder)
-		}
-	}
-
-	h.mu.Lock()
-	h.awaited = 0
-	h.pending = slices.DeleteFunc(h.pending, func(n *node) bool {
-		if !n.uses.ended() || h.inLockstep() && n.uses.ticket > upTo {
-			h.countAwaited(n)
-			return false
-		}
-		h.endUses(n)
-		return true
 	})
-	h.reaping.Unlock()
-	h.unlock()
 }
 
-// awaitable returns the uses of the pending frees that end by themselves, oldest first.
-func (h *heap) awaitable() (list []*uses) {
-	for _, n := range h.pending {
-		if !n.uses.inGraph() {
-			list = append(list, n.uses)
-		}
-	}
-	return list
+// Hold stands for a use of blocks that is on none of the allocator's streams, such as a collective or
+// another library's view. A block under a hold may be freed, but is not reused until the hold has ended.
+type Hold struct{ hold fence.Hold }
+
+// NewHold returns a hold for work that ends by itself. Errors call it by the name holder, and an
+// allocation that has run out of memory waits for it.
+//
+// When the allocator wants a block back it calls poll, unless that is nil. The function should see whether the
+// work has ended, and if so call Release or Taint. It must not wait or call the allocator, and calls can overlap.
+func NewHold(holder string, poll func()) *Hold {
+	return &Hold{fence.Hold{Holder: holder, Poll: poll, Kind: fence.Work}}
 }
 
-// inLockstep reports whether pending frees complete only at fixed points. It needs any lock.
-func (h *heap) inLockstep() bool { return !h.pool.reapsFreely() }
+// NewExportHold returns a hold for blocks that other devices or libraries have mapped, for as long as the program
+// likes. So no allocation waits for it, and [Pool.Pause] refuses the blocks' pool until it has ended. Close waits for it.
+func NewExportHold(holder string) *Hold { return &Hold{fence.Hold{Holder: holder, Kind: fence.Export}} }
 
-// reapsFreely reports whether p's pending frees may complete at any moment. It needs any lock.
-func (p *Pool) reapsFreely() bool { return !p.lockstep || p.closed }
+// Release ends the hold after its work has gone well. Only the first Release or Taint counts.
+func (h *Hold) Release() { h.hold.Release() }
 
-func (a *Allocator) reapAll(chosen poolFilter, left *obstacles) {
-	for _, h := range a.allHeaps(chosen) {
-		h.reap(math.MaxUint64, left)
+// Taint ends the hold after its work has failed: this device is done with the blocks, but a peer may still write
+// to them. Once freed they are never handed out again. Their segment is released when nothing else in it is in use.
+func (h *Hold) Taint() { h.hold.Taint() }
+
+// Hold puts a live block under a hold.
+func (a *Allocator) Hold(b Block, under *Hold) error {
+	if under == nil {
+		return fmt.Errorf("alloc: %w: nil hold", ErrInvalid)
 	}
+	return a.withUsableBlock(b, func(h *heap, b *block) { h.usesOf(b).AddHold(&under.hold) })
 }

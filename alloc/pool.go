@@ -6,7 +6,12 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/ordered"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/stats"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/settings"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -18,51 +23,55 @@ const (
 
 // Pool is a set of segments with its own limit, policy and statistics. It is safe for concurrent use.
 type Pool struct {
-	alloc *Allocator
-	name  string
-	id    trace.PoolID
-	// recorded gives the pool's events its id. The default pool has none.
-	recorded *trace.Recorded
-	poolConfig
-	searches atomic.Uint64 // the clock of PyTorch's garbage collection
+	// These fields never change.
+	alloc    *Allocator
+	serial   uint64
+	name     string
+	id       trace.PoolID
+	recorded *trace.Recorded // It gives the pool's events its id. The default pool has none.
+	options  poolOptions
+	policy   policy.Policy
+	traits   policy.Traits
 
-	// Guarded by Allocator.mu.
+	searches atomic.Uint64 // This is the clock of PyTorch's garbage collection.
+
+	// These fields are written under every lock, so any one is enough to read them.
+	closed   bool
+	paused   bool
+	graphs   int    // This counts the graphs that are open, also those that are being captured.
+	captures int    // This counts the graphs that are being captured.
+	pauses   uint64 // This counts the pauses that have taken the pool's memory. Debug mode's lock is held for a write too.
+
+	// The allocator's lock guards these fields.
 	account
-	mostLive device.Size // as thrift's, in this pool
+	orphans ordered.Set[*heap]
 
-	// Written under every lock, so any one may read them.
-	closed    bool
-	paused    bool
-	graphs    int    // that live, or are being captured
-	captures  int    // of those, the latter
-	pauses    uint64 // that have taken its memory; written under debugger.mu too
-	transient bool   // closes with its last graph
-
-	turn  chan struct{} // held by a pause, a resume or a close
-	pause *pause        // written under turn and Allocator.mu
+	turn  chan struct{} // A pause, a resume or a close holds its one slot.
+	pause *pause        // It is written under turn and the allocator's lock.
 }
 
-type poolConfig struct {
+type poolOptions struct {
 	policy                           Policy
-	initialLimit                     device.Size
+	limit                            device.Size // This is the pool's first limit.
 	lent, noSplit, lockstep, invited bool
+	forGraphs                        bool // A capture has made the pool, which closes with its last graph.
 }
 
 // PoolOption is a setting for [Allocator.NewPool].
-type PoolOption func(*poolConfig)
+type PoolOption func(*poolOptions)
 
 // PoolPolicy chooses the pool's placement policy. The default is the allocator's.
-func PoolPolicy(p Policy) PoolOption { return func(c *poolConfig) { c.policy = p } }
+func PoolPolicy(p Policy) PoolOption { return func(c *poolOptions) { c.policy = p } }
 
 // PoolLimit caps the bytes that the pool reserves. They count towards the allocator's limit too.
-func PoolLimit(limit device.Size) PoolOption { return func(c *poolConfig) { c.initialLimit = limit } }
+func PoolLimit(limit device.Size) PoolOption { return func(c *poolOptions) { c.limit = limit } }
 
 // Lent lets the default pool use this one's free blocks when it cannot grow, as
-// PyTorch's use_on_oom does. Whoever watches the default pool watches this one too.
-func Lent() PoolOption { return func(c *poolConfig) { c.lent = true } }
+// PyTorch's use_on_oom does. A communicator that takes the default pool takes this one too.
+func Lent() PoolOption { return func(c *poolOptions) { c.lent = true } }
 
 // NoSplit gives each block a segment of its own.
-func NoSplit() PoolOption { return func(c *poolConfig) { c.noSplit = true } }
+func NoSplit() PoolOption { return func(c *poolOptions) { c.noSplit = true } }
 
 // Lockstep takes timing out of the pool's placement, so that ranks that make the
 // same calls on it get the same segments and offsets, as NVLS needs.
@@ -71,52 +80,41 @@ func NoSplit() PoolOption { return func(c *poolConfig) { c.noSplit = true } }
 // a collective or another stream's work comes back at a fixed point: a request
 // that the cache cannot serve first waits for the older half of such frees, and
 // at the pool's limit for all of them.
-func Lockstep() PoolOption { return func(c *poolConfig) { c.lockstep = true } }
+func Lockstep() PoolOption { return func(c *poolOptions) { c.lockstep = true } }
 
 // ByInvitation keeps the pool from every communicator but those that name it.
-func ByInvitation() PoolOption { return func(c *poolConfig) { c.invited = true } }
+func ByInvitation() PoolOption { return func(c *poolOptions) { c.invited = true } }
 
 // DefaultPool returns the pool that [Allocator.Alloc] uses.
-func (a *Allocator) DefaultPool() *Pool {
-	if a.unmade() {
-		return nil
-	}
-	return a.standard.heap.pool
-}
+func (a *Allocator) DefaultPool() *Pool { return a.defaultPool }
 
 // Pools returns the device's pools that are open or still have segments, oldest first.
 func (a *Allocator) Pools() []*Pool {
-	if a.unmade() {
-		return nil
-	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
+	a.lock()
+	defer a.unlock()
 	return slices.Clone(a.pools)
 }
 
 // NewPool makes a pool. No other of [Allocator.Pools] may have its name.
 func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
-	if a.unmade() {
-		return nil, errNoAllocator
-	}
-	c := poolConfig{policy: a.config.policy}
+	c := poolOptions{policy: a.Policy()}
 	for _, option := range options {
 		if option != nil {
 			option(&c)
 		}
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
+	a.lock()
+	defer a.unlock()
 	var problem string
 	switch {
 	case name == "":
 		problem = "a pool needs a name"
 	case name == HostPoolName || a.hasPool(name):
 		problem = "the name is taken"
-	case !c.policy.valid():
+	case !settings.Policy(c.policy).Valid():
 		problem = fmt.Sprintf("unknown policy %d", c.policy)
-	case c.initialLimit < 0:
-		problem = fmt.Sprintf("limit %d is negative", c.initialLimit)
+	case c.limit < 0:
+		problem = fmt.Sprintf("limit %d is negative", c.limit)
 	case c.lent && c.lockstep:
 		problem = "a lockstep pool cannot be lent: the ranks would differ in what they borrow"
 	case c.lent && c.invited:
@@ -124,21 +122,31 @@ func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
 	case a.closed.Load():
 		return nil, errAllocatorClosed
 	default:
-		a.lastPool++
-		return a.addPool(name, trace.PoolID{0, a.lastPool}, c), nil
+		a.serials.namedPool++
+		return a.addPool(name, trace.PoolID{0, a.serials.namedPool}, c), nil
 	}
 	return nil, fmt.Errorf("alloc: %w: pool %q: %s", ErrInvalid, name, problem)
 }
 
-// hasPool needs a.mu.
 func (a *Allocator) hasPool(name string) bool {
+	a.mu.AssertHeld()
 	return slices.ContainsFunc(a.pools, func(p *Pool) bool { return p.name == name })
 }
 
-// addPool needs a.mu. As in PyTorch, a program's pools have the ids (0, n), and those made for graphs (n, 0).
-func (a *Allocator) addPool(name string, id trace.PoolID, c poolConfig) *Pool {
-	p := &Pool{alloc: a, name: name, id: id, poolConfig: c, turn: make(chan struct{}, 1)}
-	if p.limit = c.initialLimit; id != (trace.PoolID{}) {
+// addPool makes a pool. As in PyTorch, the default pool has the id (0, 0), the program's have (0, n), and those made for graphs (n, 0).
+func (a *Allocator) addPool(name string, id trace.PoolID, options poolOptions) *Pool {
+	a.mu.AssertHeld()
+	a.serials.pool++
+	isDefault := id == trace.PoolID{}
+	p := &Pool{
+		alloc: a, serial: a.serials.pool, name: name, id: id, options: options,
+		account: account{limit: options.limit, totals: new(stats.Totals)}, turn: make(chan struct{}, 1),
+	}
+	p.policy = policy.New(settings.Policy(options.policy), policy.Pool{
+		Default: isDefault, HostMemory: a.isHost(), NoSplit: options.noSplit, Lockstep: options.lockstep, Granularity: a.info.Granularity,
+	})
+	p.traits = p.policy.Traits()
+	if !isDefault {
 		p.recorded = &trace.Recorded{PoolID: id}
 	}
 	a.pools = append(a.pools, p)
@@ -148,8 +156,8 @@ func (a *Allocator) addPool(name string, id trace.PoolID, c poolConfig) *Pool {
 // checkPool returns an error unless p is one of a's pools of device memory.
 func (a *Allocator) checkPool(p *Pool) error {
 	switch {
-	case p.unmade():
-		return errNoPool
+	case p == nil:
+		return fmt.Errorf("alloc: %w: nil pool", ErrInvalid)
 	case p.alloc == a.host:
 		return fmt.Errorf("alloc: %w: pool %q is not device memory", ErrInvalid, p.name)
 	case p.alloc != a:
@@ -159,134 +167,125 @@ func (a *Allocator) checkPool(p *Pool) error {
 }
 
 // Name returns the pool's name.
-func (p *Pool) Name() string {
-	if p.unmade() {
-		return ""
-	}
-	return p.name
-}
+func (p *Pool) Name() string { return p.name }
 
 // Policy returns the pool's placement policy.
-func (p *Pool) Policy() Policy {
-	if p.unmade() {
-		return Lean
-	}
-	return p.policy
-}
+func (p *Pool) Policy() Policy { return p.options.policy }
 
 // IsLockstep reports whether the pool was made with [Lockstep].
-func (p *Pool) IsLockstep() bool { return p != nil && p.lockstep }
-
-func (p *Pool) isDefault() bool { return p == p.alloc.DefaultPool() }
-
-// SetLimit is [Allocator.SetLimit] for the pool's own cap.
-func (p *Pool) SetLimit(limit device.Size) error {
-	if p.unmade() {
-		return errNoPool
-	}
-	return p.alloc.setLimit(&p.account, limit)
-}
+func (p *Pool) IsLockstep() bool { return p.options.lockstep }
 
 // Alloc is [Allocator.Alloc] in this pool.
-func (p *Pool) Alloc(size device.Size, s *Stream) (Block, error) { return p.allocNoted(size, s, nil) }
-
-func (p *Pool) allocNoted(size device.Size, s *Stream, l *label) (Block, error) {
-	if p.unmade() {
-		return Block{}, errNoPool
-	}
-	a := p.alloc
-	if a.parent != nil {
-		return a.parent.allocHost(size, s, l)
-	}
-	s, err := a.Resolve(s)
-	if err != nil {
-		return Block{}, err
-	}
-	h, err := s.heapIn(p)
-	if err != nil {
-		return Block{}, err
-	}
-	if size == 0 { // heapIn has checked this only if it made the heap
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		return Block{}, h.checkOpen()
-	}
-	return h.allocate(size, l)
+func (p *Pool) Alloc(size device.Size, s *Stream) (Block, error) {
+	return p.allocateLabelled(size, s, nil)
 }
 
-// anchored reports whether p's segments must stay, idle or not. It needs any lock.
-func (p *Pool) anchored() bool { return p.paused || p.graphs > 0 }
+func (p *Pool) allocateLabelled(size device.Size, s *Stream, l *label.Label) (Block, error) {
+	if p.alloc.isHost() {
+		return p.alloc.root.allocateOnHost(size, s, l)
+	}
+	return p.allocate(size, s, l)
+}
 
-// poolFilter chooses the pools whose idle segments may go. It runs under one of the locks.
+// The predicates that follow read the pool's state, so their caller holds the allocator's lock or a heap's.
+
+// checkServes returns why the pool takes no requests on a stream now.
+func (p *Pool) checkServes(s *Stream) error {
+	if _, err := p.alloc.Resolve(s); err != nil {
+		return err
+	}
+	g := s.capture.Load()
+	captured := g != nil && g.pool == p
+	switch {
+	case p.closed && !captured:
+		return fmt.Errorf("alloc: pool %q is %w", p.name, ErrClosed)
+	case p.paused:
+		return p.errPaused()
+	case p.graphs > 0 && !captured:
+		return fmt.Errorf("alloc: %w: pool %q serves only captures while it has graphs, whose launches write to its free memory", ErrInvalid, p.name)
+	}
+	return nil
+}
+
+// mustKeepSegments reports whether the pool's segments must stay where they are, idle or not.
+func (p *Pool) mustKeepSegments() bool { return p.paused || p.graphs > 0 }
+
+// finished reports whether the pool will never take a request again.
+func (p *Pool) finished() bool { return p.closed && p.graphs == 0 }
+
+// inLockstep reports whether the pool's pending frees complete only at fixed points.
+func (p *Pool) inLockstep() bool { return p.options.lockstep && !p.closed }
+
+// releasesUnderPressure reports whether the pool gives up its idle segments for other pools.
+func (p *Pool) releasesUnderPressure() bool { return p.closed || p.traits.ReleasesUnderPressure }
+
+// poolFilter chooses pools. It runs under the allocator's lock.
 type poolFilter func(*Pool) bool
 
 func everyPool(*Pool) bool { return true }
 
-// yields reports whether p gives up idle segments when memory is short. Under
-// [Torch] a named pool does not, since PyTorch's do not.
-func (p *Pool) yields() bool { return p.closed || !p.lockstep && (p.policy != Torch || p.isDefault()) }
-
-// thrifty reports whether p gives up idle segments to keep the peak low.
-func (p *Pool) thrifty() bool { return p.closed || !p.lockstep && p.policy != Torch }
-
 func (p *Pool) is(other *Pool) bool { return p == other }
 
-// EmptyCache is [Allocator.EmptyCache] for this pool alone, also one that that leaves out.
-// It releases nothing while the pool is paused or has graphs.
-func (p *Pool) EmptyCache() error {
-	if p.unmade() {
-		return errNoPool
-	}
-	if err := p.alloc.checkOpen(); err != nil {
-		return err
-	}
-	p.count(func(c *Counters) { c.SyncAllStreams++ })
-	if p.lockstep {
-		if err := p.outwaitCaptures(); err != nil {
-			return p.named("emptying", err)
-		}
-	}
-	return p.alloc.emptyCache(p.is, p.is)
-}
-
-// Close stops the pool from taking requests, and releases its idle segments. Its
-// live blocks stay valid, and its graphs too; their segments go with a later
-// release. A paused pool must have no live blocks and no graphs. On the default
-// pool and on pinned host memory, Close does nothing.
+// Close stops the pool from taking requests, and releases its idle segments. Its live blocks stay
+// valid, and its graphs too; their segments are released after they have gone. A paused pool must have
+// no live blocks and no graphs. On the default pool and on pinned host memory, Close does nothing.
 func (p *Pool) Close() error {
-	if p.unmade() || p.isDefault() || p.alloc.closed.Load() {
+	a := p.alloc
+	if p == a.defaultPool || a.closed.Load() {
 		return nil
 	}
-	a := p.alloc
+	if err := a.checkNotInSegmentEvent(); err != nil {
+		return err
+	}
 	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
+	defer p.dropWhatIsDone()
 	err := p.inTurn(ctx, func() error {
-		if err := a.change(p.markClosed); err != nil {
+		if err := a.reconfigure(p.markClosed); err != nil {
 			return err
 		}
-		return p.forgetPause(ctx)
+		return p.endPause(ctx)
 	})
 	if err == nil {
 		err = a.emptyCache(p.is, p.is)
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.forgetEmpty()
 	return p.named("closing", err)
 }
 
-// markClosed needs every lock.
+// markClosed is called under every lock.
 func (p *Pool) markClosed() error {
-	if p.paused && (p.graphs > 0 || p.total(bothKinds, allocations) > 0) {
+	if p.paused && (p.graphs > 0 || p.alloc.peaks.Allocated(p.totals) > 0) {
 		return fmt.Errorf("it is %w, and has live blocks or graphs: free them, or resume it", ErrPaused)
 	}
 	p.closed = true
+	p.relistSegments()
 	return nil
 }
 
+// dropWhatIsDone forgets the empty heaps of a pool that has finished, and then the pool if it has no others.
+func (p *Pool) dropWhatIsDone() {
+	p.alloc.lock()
+	defer p.alloc.unlock()
+	for _, h := range slices.Collect(p.heaps.All()) {
+		h.lock()
+		h.dropIfDone()
+		h.unlock()
+	}
+	p.dropIfDone()
+}
+
+func (p *Pool) dropIfDone() {
+	a := p.alloc
+	a.mu.AssertHeld()
+	if p.finished() && p.heaps.Len() == 0 && p.pause == nil {
+		a.pools = slices.DeleteFunc(a.pools, p.is)
+	}
+}
+
+// inTurn runs f while no other pause, resume or close of the pool does.
 func (p *Pool) inTurn(ctx context.Context, f func() error) error {
 	select {
-	case p.turn <- struct{}{}:
+	case p.turn <- struct{}{}: // A free turn is taken even if ctx has ended.
 	default:
 		select {
 		case p.turn <- struct{}{}:
@@ -298,24 +297,10 @@ func (p *Pool) inTurn(ctx context.Context, f func() error) error {
 	return f()
 }
 
+// named says in an error what was being done to which pool.
 func (p *Pool) named(doing string, err error) error {
 	if err == nil {
 		return nil
 	}
 	return fmt.Errorf("alloc: %s pool %q: %w", doing, p.name, err)
-}
-
-// forgetEmpty drops the heaps of closed streams and pools, and then those pools,
-// once they have no segment. It needs a.mu.
-func (a *Allocator) forgetEmpty() {
-	for _, h := range slices.Clone(a.heaps) {
-		if h != &a.standard.heap && (h.stream.finished || h.pool.closed && h.pool.graphs == 0) && h.incoming == 0 && h.empty() {
-			h.leavePage()
-			a.drop(h)
-			h.pool.drop(h)
-			h.stream.dropHeap(h)
-		}
-	}
-	a.streams = slices.DeleteFunc(a.streams, func(s *Stream) bool { return s.finished && s != a.standard })
-	a.pools = slices.DeleteFunc(a.pools, func(p *Pool) bool { return p.closed && p.graphs == 0 && len(p.heaps) == 0 && p.pause == nil })
 }

@@ -16,15 +16,15 @@ func TestAMissCompletesTheOneOfManyPendingFreesThatHasEnded(t *testing.T) {
 			require.NoError(r.t, r.RecordStream(b, s))
 			return r.hold(s)
 		},
-		"pin": func(r *rig, b alloc.Block) func() {
-			var p *alloc.Pin
+		"hold": func(r *rig, b alloc.Block) func() {
+			var p *alloc.Hold
 			done := false
-			p = alloc.NewPin("work", func() {
+			p = alloc.NewHold("work", func() {
 				if done {
 					p.Release()
 				}
 			})
-			require.NoError(r.t, r.Pin(b, p))
+			require.NoError(r.t, r.Hold(b, p))
 			return func() { done = true }
 		},
 		"graph": func(r *rig, b alloc.Block) func() {

@@ -1,228 +1,335 @@
 package alloc
 
 import (
-	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"time"
 
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/lease"
 )
+
+// This file is step 2 of a miss, up to the mapping of a segment: it shows the policy the miss, and carries out its plan.
 
 const (
-	// Lean grows rather than drain the device's queue for idle segments that add up to
-	// no more than this part of the peak.
-	slightIdle = 64
-
-	// A stream that is not through this long after an event was recorded has real work.
-	stall = 2 * time.Millisecond
+	// idleStreamWait tells an idle stream from a busy one. An idle stream completes an event in
+	// microseconds, and the rest is a margin, so that placement on an idle device does not depend on timing.
+	idleStreamWait = 2 * time.Millisecond
+	// mostReplans bounds the plans that one miss makes to get around busy streams.
+	mostReplans = 3
+	// scarce is how full memory must be before a miss waits for a stream other than its own. Such a wait keeps the
+	// two streams from overlapping, which is a price only worth paying when the memory may really be missed.
+	scarce = 0.5
 )
 
-// economise is what makes [Lean] and [Tight] lean. If a new segment would take
-// reserved memory past its old high and past the program's peak, it first tries,
-// in this order, to do without one, and to release idle segments.
-func (m *miss) economise() (found bool, err error) {
-	var buffer [4]*heap
-	m.lockAll()
-	excess, peak, pressed := m.overshoot()
-	heaps, pending := m.unsettled(buffer[:0])
-	m.unlockAll()
-	if excess <= 0 {
-		return false, nil
-	}
-	var idle []candidate
-	if pending {
-		for _, h := range heaps {
-			m.awaitBacklog(h)
-		}
-		idle = m.releasable(excess)
-	} else {
-		idle = m.releasableIn(heaps, excess)
-	}
-	if found, err = m.search(); found || err != nil {
-		return found, err
-	}
-	if found, err = m.takeOver(idle); found || err != nil {
-		return found, err
-	}
-	if found, err = m.searchFamiliar(); found || err != nil {
-		return found, err
-	}
-	var total device.Size
-	for _, c := range idle {
-		total += c.Size * device.Size(1+c.others)
-	}
-	if total == 0 || m.heap.policy == Lean && total <= peak/slightIdle && !pressed {
-		return false, nil
-	}
-	if m.reclaim(idle, excess) {
-		return false, nil
-	}
-	return m.searchAnywhere() // to pin a segment that cannot go is better than to grow
+// plan is a policy's plan, with the segments that it names.
+type plan struct {
+	policy.Plan
+	candidates []candidate
 }
 
-// overshoot returns by how much a new segment would exceed what may be reserved
-// without a reclaim, the program's peak, and whether a limit is in the way. It needs every lock.
-func (m *miss) overshoot() (excess, peak device.Size, pressed bool) {
-	inPool, live := m.liveBytesLocked()
-	if p := m.heap.pool; inPool+m.rounded <= p.ceiling() {
-		p.mostLive = max(p.mostLive, inPool+m.rounded)
-	}
-	m.mostLive = max(m.mostLive, live+m.rounded)
-	after, most := m.reserved.All.Current+m.promised+m.wanted, m.attainable()
-	allowed := m.mostLive
-	if m.heap.policy == Lean {
-		allowed += m.extra
-	}
-	return after - min(max(m.highWater, allowed), most), m.mostLive, after > most
+// obstacles is what a plan must not depend on.
+type obstacles struct {
+	busy    map[*fence.Timeline]bool // The plan may name only those segments of these streams that they have finished with.
+	seeding []*lease.Holder          // The plan may name no segment that one of these watchers has claimed.
 }
 
-// unsettled appends the thrifty heaps that have pending frees or may have idle
-// segments, and reports whether any has the former. It needs every lock.
-func (a *Allocator) unsettled(heaps []*heap) (_ []*heap, pending bool) {
-	for _, h := range a.heaps {
-		if h.pool.thrifty() && (len(h.pending) > 0 || h.mayHaveIdle()) {
-			heaps, pending = append(heaps, h), pending || len(h.pending) > 0
+// usable returns the test of whether a plan may name a segment. It runs under the allocator's lock.
+func (a *Allocator) usable(avoid obstacles) func(policy.Idle) bool {
+	return func(idle policy.Idle) bool {
+		c := a.candidate(idle)
+		blocked := c.since.Unknowable() || avoid.busy[c.since.Timeline()] && !c.since.Passed()
+		return !blocked && c.claimant(avoid.seeding) == nil && c.state.Abandoned(&c.Segment) == nil
+	}
+}
+
+// seedingWatchers returns the watchers that are busy with the segments that were there before them.
+func (a *Allocator) seedingWatchers() (seeding []*lease.Holder) {
+	a.lock()
+	watches := a.watches
+	a.unlock()
+	for _, w := range watches {
+		if w.holder.Seeding() {
+			seeding = append(seeding, w.holder)
 		}
 	}
-	return heaps, pending
+	return seeding
 }
 
-// correctPeak takes back what overshoot counted, if the request then failed or the
-// OOM handler made room for it. A peak that never was would put an end to reclaims.
-func (m *miss) correctPeak() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.mostLive = min(m.mostLive, m.highWater)
+// consult shows the policy the miss as it is now, and returns the plan that ask gets from it.
+func (r *request) consult(avoid obstacles, ask func(policy.Miss) policy.Plan) plan {
+	a, h := r.alloc, r.heap
+	a.lock()
+	defer a.unlock()
+	a.syncIdle()
+	m := policy.Miss{
+		Request: r.rounded, Heap: h.serial, Pool: r.pool.serial, EmptyHeap: h.segments.Len() == 0,
+		Usage: r.pool.usage(), Budget: a.budget, Tuning: r.tuning,
+		Surplus: &a.idle.surplus, Retained: &a.idle.retained, Usable: a.usable(avoid),
+	}
+	h.lock()
+	h.placer.SetTerms(a.budget.Terms(m.Usage))
+	m.Limits, m.Shared = r.limits(), h.placer.Shared()
+	h.unlock()
+	return a.resolve(ask(m))
 }
 
-// wait is a wait that only saves memory. It reports whether all that look waits for has ended.
-func (m *miss) wait(look func(*obstacles)) (ended bool) {
-	m.patiently(func(ctx context.Context, left *obstacles) {
-		var first time.Time
-		waitOut(ctx, left, func(now *obstacles) {
-			asked := time.Now()
-			if look(now); first.IsZero() {
-				first = time.Now()
-			}
-			m.stalled = m.stalled || now.waiting && asked.Sub(first) > stall
-		})
-		ended = !left.waiting
+func (a *Allocator) resolve(p policy.Plan) plan {
+	resolved := plan{Plan: p}
+	for _, idle := range p.Segments() {
+		resolved.candidates = append(resolved.candidates, a.candidate(idle))
+	}
+	return resolved
+}
+
+// chooseSegmentSize sets r.leastSegment, and returns the size that the policy would rather map.
+func (r *request) chooseSegmentSize() (want device.Size) {
+	r.consult(obstacles{}, func(m policy.Miss) policy.Plan {
+		want, r.leastSegment = r.pool.policy.SegmentSize(m)
+		return policy.Plan{}
 	})
-	return ended
+	return want
 }
 
-// releasable returns the idle segments that may go to keep the peak low, in no particular
-// order. It may leave out small ones whose turn would come only after so many bytes have gone.
-func (a *Allocator) releasable(bytes device.Size) []candidate {
-	heaps := a.allHeaps((*Pool).thrifty)
+// reclaim does what the policy wants done before a segment of the given size is mapped. That may serve the request.
+func (r *request) reclaim(want device.Size) (served bool, err error) {
+	a := r.alloc
+	avoid := obstacles{busy: map[*fence.Timeline]bool{}, seeding: a.seedingWatchers()}
+	makePlan := func() plan {
+		return r.consult(avoid, func(m policy.Miss) policy.Plan { return r.pool.policy.BeforeGrowth(m, want) })
+	}
+	p := makePlan()
+	if p.OverBudget && r.completePendingFrees() {
+		if served, err = r.search(r.byPolicy); served || err != nil {
+			return served, err
+		}
+		p = makePlan()
+	}
+	if len(p.candidates) == 0 && !p.OverBudget {
+		return false, nil
+	}
+	wanted := p.Shortfall
+	p = r.awaitStreams(p, avoid.busy, makePlan)
+	if p.TakeOver != nil {
+		if served, err = r.takeOver(p.candidates[0].segment); served || err != nil {
+			return served, err
+		}
+		return false, nil // Its own stream has taken the segment meanwhile.
+	}
+	r.releaser.releasePatiently(p.candidates)
+	if !p.OverBudget {
+		return false, nil
+	}
+	if r.releaser.retiredAny {
+		a.recordReclaim()
+	}
+	if p.Shortfall > wanted || len(p.candidates) > 0 && !r.releaser.retiredAny {
+		return r.search(r.withinPinLimit) // To pin a segment that cannot be released is better than to add another.
+	}
+	return false, nil
+}
+
+// withinPinLimit picks the first block that the placer allows at all, whatever the waste.
+func (r *request) withinPinLimit(in *heap) fit {
+	if r.rounded.SizePool == sizes.Small {
+		return r.anywhere(in)
+	}
+	limits := r.limits()
+	return newFit(in.arena.FirstFit(r.rounded.Size, limits.Pin, limits.Pin), limits)
+}
+
+// awaitStreams returns a plan whose segments' streams have finished with them, as far as one can be had in time. To wait
+// for a busy stream lets the device run out of work, so a plan that does as well without that stream is preferred.
+// The streams that turn out to be busy are added to busy, which makePlan heeds.
+func (r *request) awaitStreams(first plan, busy map[*fence.Timeline]bool, makePlan func() plan) plan {
+	a, p := r.alloc, first
+	for range mostReplans {
+		running := a.onBusyStreams(p.candidates)
+		if len(running) == 0 {
+			break
+		}
+		for _, c := range running {
+			busy[c.since.Timeline()] = true
+		}
+		p = makePlan()
+	}
+	if p.Shortfall <= first.Shortfall {
+		return p
+	}
+	if a.fullness() < scarce {
+		delete(busy, r.stream.timeline)
+		first = makePlan()
+		busy[r.stream.timeline] = true
+	}
+	waiting := first.candidates
+	if a.waitToSaveMemory(func(ctx context.Context) wait.Blockers {
+		return wait.Until(ctx, func(found *wait.Blockers) { _, waiting = splitByStreams(ctx, waiting, found) })
+	}) {
+		return first
+	}
+	return makePlan()
+}
+
+// onBusyStreams returns the candidates that their streams have not finished with. It
+// gives the streams as long as an idle one takes, unless they are all known to be busy.
+func (a *Allocator) onBusyStreams(candidates []candidate) []candidate {
+	ctx, cancel := context.WithTimeout(context.Background(), min(idleStreamWait, a.patience(a.fullness())))
+	defer cancel()
+	wait.Until(ctx, func(found *wait.Blockers) {
+		_, candidates = splitByStreams(ctx, candidates, found)
+		found.Waiting = slices.ContainsFunc(candidates, func(c candidate) bool { return !c.since.Timeline().Busy() })
+	})
+	for _, c := range candidates {
+		c.since.MarkBusy()
+	}
+	return candidates
+}
+
+// takeOver serves the request from an idle segment of another heap, if that can still leave. It stays mapped and registered.
+func (r *request) takeOver(seg *segment) (served bool, err error) {
+	h := r.heap
+	h.updateSegments(func() {
+		from := seg.heap
+		if err = r.pool.checkServes(r.stream); err != nil {
+			return
+		}
+		if from != h {
+			from.lock()
+			defer from.unlock()
+		}
+		if from != h && seg.canLeaveHeap() && !seg.blocks.Withheld() {
+			h.takeOver(seg)
+			served = r.take(h, r.fitOf(h, seg.blocks.First()))
+		}
+	})
+	if served {
+		r.alloc.recordReclaim()
+	}
+	return served, err
+}
+
+// recordReclaim raises the allowance. Now and then it asks the device for its free memory, on which the allowance depends.
+func (a *Allocator) recordReclaim() {
+	a.lock()
+	a.budget.Reclaimed()
+	due := a.outside.reclaims%reclaimsPerLook == 0
+	a.outside.reclaims++
+	a.unlock()
+	if due {
+		a.measureOutside()
+	}
+}
+
+// completePendingFrees completes the frees that have finished in a few heaps, and waits for the backlog
+// of the request's own. It reports whether there were any, so that the cache may have changed.
+func (r *request) completePendingFrees() bool {
+	heaps := r.alloc.someHeapsWithPending(func(p *Pool) bool { return p.traits.ReleasesToLowerPeak })
 	for _, h := range heaps {
 		h.reapFinished()
 	}
-	return a.releasableIn(heaps, bytes)
+	// Pinned host memory is there so that the host need not wait, and the frees that debug mode keeps in quarantine do not end by themselves.
+	if len(heaps) > 0 && !r.alloc.isHost() && r.alloc.debug == nil {
+		r.awaitBacklog()
+	}
+	return len(heaps) > 0
 }
 
-// releasableIn is releasable in the given heaps, as they are.
-func (a *Allocator) releasableIn(heaps []*heap, bytes device.Size) (idle []candidate) {
-	n, abandoned := int(bytes/segmentUnit)+2, a.abandoned.Load()
-	if bytes == unlimited || abandoned {
-		n = allSpares
+// awaitBacklog waits for the large pending frees of the request's heap, until the request fits. A host that runs ahead
+// of the device piles those up, and would map new segments beside them. The newest is never waited for, so the
+// device has work left, and double buffering still overlaps.
+func (r *request) awaitBacklog() {
+	h := r.heap
+	r.alloc.waitToSaveMemory(func(ctx context.Context) wait.Blockers {
+		if ctx.Err() != nil {
+			return wait.Blockers{}
+		}
+		h.lock()
+		tickets := h.pending.Awaitable(func(b *block) bool { return b.Size() > sizes.LargestSmall })
+		h.unlock()
+		if len(tickets) < 2 || r.rounded.SizePool == sizes.Small {
+			return wait.Blockers{}
+		}
+		return wait.Until(ctx, func(found *wait.Blockers) {
+			h.reap(ctx, tickets[len(tickets)-2], found)
+			h.lock()
+			defer h.unlock()
+			if r.byPolicy(h).block != nil {
+				*found = wait.Blockers{}
+			}
+		})
+	})
+}
+
+// releaseAfterRefusal releases what the policy wants released when there was no room for a segment. It reports whether to try again.
+func (r *request) releaseAfterRefusal() bool {
+	p := r.consult(obstacles{seeding: r.alloc.seedingWatchers()}, r.pool.policy.AfterRefusal)
+	r.releaser.releasePatiently(p.candidates)
+	return len(p.candidates) > 0 && p.Shortfall == 0
+}
+
+// makeRoom releases idle segments if so many more bytes would pass the budget. It is for a pool that resumes.
+func (p *Pool) makeRoom(size device.Size) {
+	a := p.alloc
+	avoid := obstacles{seeding: a.seedingWatchers()}
+	for _, h := range a.heapsWithPending(func(p *Pool) bool { return p.traits.ReleasesToLowerPeak }) {
+		h.reapFinished()
 	}
+	a.lock()
+	a.syncIdle()
+	u := p.usage()
+	shed := a.resolve(a.idle.surplus.Shed(u.Reserved+size-a.budget.Ceiling(u, false), a.usable(avoid)))
+	a.unlock()
+	a.newReleaser().releasePatiently(shed.candidates)
+}
+
+// catchUp is what a lockstep pool does in place of reclaim. It completes pending frees at points that do not depend on
+// timing: the older half of them, or all at the pool's limit, one at a time until the request fits.
+func (r *request) catchUp(want device.Size) (served bool, err error) {
+	if r.capture != nil {
+		return false, nil
+	}
+	a := r.alloc
+	a.lock()
+	room, _ := r.pool.room()
+	heaps := append([]*heap{r.heap}, r.pool.orphans.Some(0, heapsPerMiss)...)
+	a.unlock()
+	ctx, cancel := a.bounded(context.Background())
+	defer cancel()
 	for _, h := range heaps {
-		idle = h.sampleIdle(idle, n)
-	}
-	if abandoned {
-		idle = a.unheld(idle, nil)
-	}
-	return idle
-}
-
-// inOrderOfRelease sorts candidates: largest first, then newest.
-func inOrderOfRelease(list []candidate) []candidate {
-	slices.SortFunc(list, func(x, y candidate) int { return cmp.Or(cmp.Compare(y.Size, x.Size), cmp.Compare(y.ID, x.ID)) })
-	return list
-}
-
-// outwait waits for the streams to be done with the candidates, and reports whether they are.
-func (m *miss) outwait(candidates []candidate) bool {
-	return m.wait(func(now *obstacles) { _, candidates = pastTheirStreams(candidates, now) })
-}
-
-// reclaim releases idle segments, and reports whether nothing stood in the way.
-//
-// Once the device's queue is drained, more segments cost little. So all go, and what is
-// needed is mapped in the sizes that are needed now. Only those that are worth keeping
-// stay if they can. A loop keeps all it can, so that its segments converge.
-func (m *miss) reclaim(idle []candidate, excess device.Size) bool {
-	m.mu.Lock()
-	before := m.thrift
-	m.mu.Unlock()
-	if early := before.withoutDraining(idle, excess); early != nil {
-		idle = early
-		m.outwait(idle)
-	} else if m.outwait(idle); m.stalled {
-		idle = m.releasable(excess) // pending frees have ended meanwhile
-		m.outwait(idle)
-	}
-	ready, _ := pastTheirStreams(idle, new(obstacles))
-	if len(ready) < len(idle) && leftOut(idle) > 0 { // those may be ready
-		idle = m.releasable(unlimited)
-		ready, _ = pastTheirStreams(idle, new(obstacles))
-	}
-	var t thrift // Tight gets no leeway
-	if m.heap.policy == Lean {
-		m.noteRepeat()
-		t = m.grant(m.stalled || m.parent != nil || slices.ContainsFunc(ready, func(c candidate) bool { return c.shared }))
-	}
-	var victims, spared []candidate
-	for _, c := range inOrderOfRelease(ready) {
-		if t.looping || t.worthKeeping(c) {
-			spared = append(spared, c)
-		} else {
-			victims, excess = append(victims, c), excess-c.Size
+		h.lock()
+		due := h.pending.Awaitable(func(*block) bool { return true })
+		h.unlock()
+		if want <= room {
+			due = due[:len(due)/2]
+		}
+		for _, ticket := range due {
+			if err := h.completeUpTo(ctx, ticket); err != nil {
+				return false, fmt.Errorf("alloc: keeping pool %q in lockstep: %w", r.pool.name, err)
+			}
+			if h == r.heap {
+				served, err = r.search(r.anywhere)
+			} else {
+				served, err = r.searchOrphans(heapsPerMiss, r.anywhere)
+			}
+			if served || err != nil {
+				return served, err
+			}
 		}
 	}
-	for ; excess > 0 && len(spared) > 0; spared = spared[1:] {
-		if m.config.leeway > 0 && t.trifling(spared) {
-			excess = 0
-			break
-		}
-		victims, excess = append(victims, spared[0]), excess-spared[0].Size
-	}
-	m.reclaimed = m.releasePatiently(victims) || m.reclaimed
-	return m.reclaimed && (excess <= 0 || len(ready) == len(idle))
+	return false, nil
 }
 
-// withoutDraining returns, under strain, the segments that an event already covers, if
-// they make up the excess. The device still has the later work to do while they go.
-func (t thrift) withoutDraining(idle []candidate, excess device.Size) (early []candidate) {
-	for _, c := range idle {
-		if t.strain > 0 && !t.worthKeeping(c) && c.timeline().covers(c.since) {
-			early, excess = append(early, c), excess-c.Size
-		}
-	}
-	if excess > 0 {
-		return nil
-	}
-	return early
-}
-
-// worthKeeping reports whether c costs much to map again for what it would save.
-func (t thrift) worthKeeping(c candidate) bool {
-	return c.Size <= segmentUnit || t.strain > 0 && (c.roomy || c.shared && c.Size < t.mostLive/giantShare)
-}
-
-// trifling reports whether candidates, largest first, are all of the least size, and add up to too little for a driver call each.
-func (t thrift) trifling(candidates []candidate) bool {
-	return candidates[0].Size <= segmentUnit && device.Size(len(candidates)+leftOut(candidates))*segmentUnit <= t.mostLive/slightIdle
-}
-
-// makeRoom releases the idle segments if so many more bytes would set a new high.
-func (a *Allocator) makeRoom(size device.Size) {
-	a.mu.Lock()
-	excess := a.reserved.All.Current + a.promised + size - a.highWater
-	a.mu.Unlock()
-	if excess > 0 {
-		a.releasePatiently(inOrderOfRelease(a.releasable(unlimited)))
-	}
+// completeUpTo waits for the pending frees up to a ticket. It also waits for the end of a
+// capture that mutes their streams, since to skip those frees would put the ranks out of step.
+func (h *heap) completeUpTo(ctx context.Context, ticket fence.Ticket) error {
+	return h.alloc.await(ctx, func(found *wait.Blockers) {
+		h.alloc.debug.flush()
+		muted := h.reap(ctx, ticket, found)
+		found.Waiting = found.Waiting || muted
+	})
 }

@@ -1,224 +1,223 @@
 package alloc
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"slices"
+
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/lockrank"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
+	"github.com/segalloc/segalloc/internal/lease"
 )
 
-// Everything in this file takes its own locks unless it says otherwise.
-
-// allSegments returns those in heaps, by address. It needs a.mu.
-func (a *Allocator) allSegments() []*segment {
-	list := make([]*segment, 0, a.segments.Len())
-	for e := range a.segments.All() {
-		list = append(list, e.Value)
-	}
-	return list
+// releaser gives idle segments back, for one caller. It retires a segment only once the segment's stream
+// has finished with it, and its watchers have shown that they would let go. To retire it sooner
+// would make it useless for as long as they hang: neither in the cache nor free.
+type releaser struct {
+	alloc *Allocator
+	// responsive has the watchers that have been ready at some time. Several that are merely busy might never all be ready at once.
+	responsive map[*lease.Holder]bool
+	retiredAny bool
 }
 
-// segmentsByAge needs a.mu.
-func (a *Allocator) segmentsByAge() []*segment {
-	list := a.allSegments()
-	slices.SortFunc(list, func(x, y *segment) int { return cmp.Compare(x.ID, y.ID) })
-	return list
+func (a *Allocator) newReleaser() *releaser {
+	return &releaser{alloc: a, responsive: map[*lease.Holder]bool{}}
 }
 
-// release retires each candidate as soon as its stream and its watchers allow,
-// and waits until those are unmapped. It reports whether it retired any, and
-// notes in left what it was still waiting for when ctx ended.
-func (a *Allocator) release(ctx context.Context, candidates []candidate, alive answered, left *obstacles) (retired bool) {
-	leaving := make([]*segment, 0, len(candidates))
-	waitOut(ctx, left, func(now *obstacles) {
-		var ready []candidate
-		ready, candidates = pastTheirStreams(candidates, now)
-		slow := a.slowWatchers(ctx, ready, alive)
-		for c := range inBatches(&a.mu, ready) {
-			switch blocker, forGood := c.heldBy(slow); {
-			case forGood:
-				now.fail(abandoned(c.segment, blocker))
-			case blocker != nil:
-				now.holder(blocker.name)
-				candidates = append(candidates, c)
-			case a.retire(c.segment):
-				leaving, retired = append(leaving, c.segment), true
+// release retires each candidate as soon as it can, and waits until those are unmapped.
+// It returns what it was still waiting for when ctx ended, and the first failure.
+func (r *releaser) release(ctx context.Context, candidates []candidate) wait.Blockers {
+	a := r.alloc
+	var retired []*segment
+	var all wait.Blockers
+	last := wait.Until(ctx, func(found *wait.Blockers) {
+		finished, running := splitByStreams(ctx, candidates, found)
+		free, held := r.splitByWatchers(ctx, finished, found)
+		candidates = append(running, held...)
+		for _, c := range free {
+			if a.retireIfIdle(c.segment) {
+				r.retiredAny = true
+				retired = append(retired, c.segment)
+				a.withdraw(c.segment)
 			}
 		}
-		leaving = a.stillLeaving(leaving, now)
-		left.fail(now.failure) // at once: a candidate that failed is not looked at again
+		retired = a.skipUnmapped(retired, found)
+		all.Fail(found.Failure) // A candidate that has failed is not looked at again.
 	})
-	for seg := range inBatches(&a.mu, leaving) {
-		seg.noteProgress(left)
-	}
-	return retired
+	all.Add(last)
+	a.blockOnUnmaps(retired, &all)
+	return all
 }
 
-// stillLeaving drops retired segments from the front until it comes to one that is worth waiting
-// for, and notes what that waits for. So a wait for thousands looks at each about once.
-func (a *Allocator) stillLeaving(retired []*segment, left *obstacles) []*segment {
-	for seg := range inBatches(&a.mu, retired) {
-		var own obstacles
-		seg.noteProgress(&own)
-		if left.add(&own); own.waiting {
-			break
-		}
-		retired = retired[1:]
-	}
-	return retired
+// releaseBriefly is release for a caller that has other things to wait for too.
+func (r *releaser) releaseBriefly(candidates []candidate) wait.Blockers {
+	ctx, cancel := context.WithTimeout(context.Background(), briefWait)
+	defer cancel()
+	return r.release(ctx, candidates)
 }
 
-// pastTheirStreams splits candidates into those that their stream is done with
-// and those to wait for. It drops those whose stream cannot be asked.
-// If all are ready, ready is candidates itself.
-func pastTheirStreams(candidates []candidate, left *obstacles) (ready, waiting []candidate) {
-	type question struct {
-		timeline *timeline
-		newest   epoch
-		failure  error
+// releasePatiently is release for a caller to whom failing costs only memory.
+func (r *releaser) releasePatiently(candidates []candidate) {
+	if len(candidates) > 0 {
+		r.alloc.waitToSaveMemory(func(ctx context.Context) wait.Blockers { return r.release(ctx, candidates) })
 	}
-	var buffer [4]question
-	questions := buffer[:0]
-	about := func(c candidate) int {
-		return slices.IndexFunc(questions, func(q question) bool { return q.timeline == c.timeline() })
-	}
+}
+
+// splitByStreams is [fence.Split] for candidates.
+func splitByStreams(ctx context.Context, candidates []candidate, found *wait.Blockers) (finished, running []candidate) {
+	lockrank.AssertNoneHeld()
+	return fence.Split(ctx, candidates, func(c candidate) fence.Point { return c.since }, found)
+}
+
+// splitByWatchers returns the candidates whose watchers would let go soon, and those
+// to wait for. It drops a candidate that a watcher has abandoned, and records that as a failure.
+func (r *releaser) splitByWatchers(ctx context.Context, candidates []candidate, found *wait.Blockers) (free, held []candidate) {
+	a := r.alloc
+	slow := r.slowWatchers(ctx, candidates)
+	a.lock()
+	defer a.unlock()
 	for _, c := range candidates {
-		if c.timeline().passed(c.since) {
-			continue
-		}
-		if i := about(c); i >= 0 {
-			questions[i].newest = max(questions[i].newest, c.since)
-		} else {
-			questions = append(questions, question{timeline: c.timeline(), newest: c.since})
-		}
-	}
-	for i, q := range questions {
-		questions[i].failure = unlessMuted(q.timeline.advance(q.newest))
-	}
-	if !slices.ContainsFunc(questions, func(q question) bool { return !q.timeline.passed(q.newest) }) {
-		return slices.Clip(candidates), nil
-	}
-	for _, c := range candidates {
-		if t := c.timeline(); t.passed(c.since) {
-			ready = append(ready, c)
-		} else if failure := questions[about(c)].failure; failure != nil {
-			left.fail(failure)
-		} else if !t.skips(c.since) {
-			left.stream(c.heap.stream.id)
-			waiting = append(waiting, c)
+		holder := c.claimant(slow)
+		// This is asked second, so that a lease that is abandoned meanwhile shows in one look or the other.
+		abandoned := c.state.Abandoned(&c.Segment)
+		switch {
+		case abandoned != nil:
+			found.Fail(abandoned)
+		case holder != nil:
+			found.AddHolder(holder.Name)
+			held = append(held, c)
+		default:
+			free = append(free, c)
 		}
 	}
-	return ready, waiting
+	return free, held
 }
 
-// answered holds the watchers that have been ready at some time during one wait.
-// Several that are merely busy might never all be ready at once.
-type answered map[*Watch]bool
-
-// slowWatchers returns those that hold a candidate and would not give it up
-// soon. To retire it would only make it useless: neither cached nor free.
-func (a *Allocator) slowWatchers(ctx context.Context, candidates []candidate, alive answered) []*Watch {
-	var holders []*Watch
-	for c := range inBatches(&a.mu, candidates) {
-		next := 0 // leases are mostly in the same order on every segment
-		for _, l := range c.leases {
-			if next < len(holders) && holders[next] == l.watch {
-				next++
-			} else if l.state.Load() == leaseClaimed && !alive[l.watch] && !slices.Contains(holders, l.watch) {
-				holders = append(holders, l.watch)
+// slowWatchers returns the watchers that have claimed a candidate, and that would not let go soon.
+func (r *releaser) slowWatchers(ctx context.Context, candidates []candidate) (slow []*lease.Holder) {
+	var unknown []*lease.Holder
+	seen := map[*lease.Holder]bool{}
+	r.alloc.lock()
+	for _, c := range candidates {
+		for holder := range c.state.Claimants() {
+			if !seen[holder] && !r.responsive[holder] {
+				seen[holder] = true
+				unknown = append(unknown, holder)
 			}
 		}
 	}
-	return slices.DeleteFunc(holders, func(w *Watch) bool {
-		ctx, cancel := context.WithTimeout(ctx, round)
-		defer cancel()
-		alive[w] = w.watcher.Ready(ctx)
-		return alive[w]
-	})
-}
-
-// heldBy returns a watcher that has abandoned s, or else one of slow that holds it. It needs a.mu.
-func (s *segment) heldBy(slow []*Watch) (w *Watch, forGood bool) {
-	for _, l := range s.leases {
-		if l.state.Load() == leaseClaimed && slices.Contains(slow, l.watch) {
-			w = l.watch
+	r.alloc.unlock()
+	for _, holder := range unknown {
+		asking, cancel := context.WithTimeout(ctx, briefWait)
+		r.responsive[holder] = holder.Ready(asking)
+		cancel()
+		if !r.responsive[holder] {
+			slow = append(slow, holder)
 		}
 	}
-	// Asked last, so that a lease that is abandoned meanwhile is seen by one look or the other.
-	if by := s.abandonedBy(); by != nil {
-		return by, true
-	}
-	return w, false
+	return slow
 }
 
-// unheld returns the candidates that no watcher has abandoned, and that none of slow holds.
-func (a *Allocator) unheld(candidates []candidate, slow []*Watch) (rest []candidate) {
-	for c := range inBatches(&a.mu, candidates) {
-		if holder, _ := c.heldBy(slow); holder == nil {
-			rest = append(rest, c)
-		}
-	}
-	return rest
-}
-
-// abandonedBy returns a watcher that will never let go of s, or nil. It needs a.mu.
-func (s *segment) abandonedBy() *Watch {
-	for _, l := range s.leases {
-		if l.state.Load() == leaseAbandoned {
-			return l.watch
+// claimant returns one of the given watchers that has claimed the segment, or nil. The caller holds the allocator's lock.
+func (s *segment) claimant(among []*lease.Holder) *lease.Holder {
+	for holder := range s.state.Claimants() {
+		if slices.Contains(among, holder) {
+			return holder
 		}
 	}
 	return nil
 }
 
-func abandoned(seg *segment, by *Watch) error {
-	return fmt.Errorf("%v stays mapped, since %q could not let go of it", seg.Segment, by.name)
+// retireIfIdle retires a segment, unless a hit has used it since it was listed or its pool must now keep it.
+func (a *Allocator) retireIfIdle(seg *segment) bool {
+	a.lock()
+	defer a.unlock()
+	h := seg.heap
+	h.lock()
+	defer h.unlock()
+	if !seg.canLeaveHeap() {
+		return false
+	}
+	a.retire(seg)
+	return true
 }
 
-// noteProgress notes what a retired segment is waiting for. It needs a.mu.
-func (s *segment) noteProgress(left *obstacles) {
-	if s.phase != recalling {
-		left.waiting = left.waiting || s.phase != unmapped && s.phase != evicted
+// canLeaveHeap reports whether the segment can be retired or taken over now. The caller holds the allocator's lock and the heap's.
+func (s *segment) canLeaveHeap() bool {
+	return s.isIdle() && s.idleSince.Passed() && !s.pool.mustKeepSegments() && !s.state.Pausing()
+}
+
+// skipUnmapped drops withdrawn segments from the front of a list until it comes to one that is worth waiting
+// for, and records in found what that one waits for. So a wait for thousands looks at each about once.
+func (a *Allocator) skipUnmapped(withdrawn []*segment, found *wait.Blockers) []*segment {
+	a.lock()
+	defer a.unlock()
+	for len(withdrawn) > 0 {
+		var own wait.Blockers
+		withdrawn[0].state.Block(&withdrawn[0].Segment, &own)
+		found.Add(own)
+		if own.Waiting {
+			break
+		}
+		withdrawn = withdrawn[1:]
+	}
+	return withdrawn
+}
+
+// blockOnUnmaps records in found what each of the withdrawn segments waits for.
+func (a *Allocator) blockOnUnmaps(withdrawn []*segment, found *wait.Blockers) {
+	a.lock()
+	defer a.unlock()
+	for _, seg := range withdrawn {
+		seg.state.Block(&seg.Segment, found)
+	}
+}
+
+// retryUnmaps tries again to unmap those of the withdrawn segments for which that has failed, and then is blockOnUnmaps.
+func (a *Allocator) retryUnmaps(withdrawn []*segment, found *wait.Blockers) {
+	a.lock()
+	due := slices.DeleteFunc(slices.Clone(withdrawn), func(seg *segment) bool { return !seg.state.CanUnmap() })
+	a.unlock()
+	for _, seg := range due {
+		a.unmap(seg)
+	}
+	a.blockOnUnmaps(withdrawn, found)
+}
+
+// releasing returns the segments of the chosen pools that have been retired and are not unmapped yet.
+func (a *Allocator) releasing(chosen poolFilter) (list []*segment) {
+	a.lock()
+	defer a.unlock()
+	for seg := range a.segments.releasing.All() {
+		if chosen(seg.pool) {
+			list = append(list, seg)
+		}
+	}
+	return list
+}
+
+// awaitUnmaps waits for the segments of the chosen pools that have been retired so far.
+func (a *Allocator) awaitUnmaps(ctx context.Context, chosen poolFilter) wait.Blockers {
+	retired := a.releasing(chosen)
+	return wait.Until(ctx, func(found *wait.Blockers) {
+		rest := retired
+		wait.Until(ctx, func(found *wait.Blockers) { rest = a.skipUnmapped(rest, found) })
+		a.retryUnmaps(retired, found)
+	})
+}
+
+// releaseClosedPools gives back the idle segments of closed pools that can go without a wait. Nobody can use those any more.
+func (a *Allocator) releaseClosedPools() {
+	a.lock()
+	anyClosed := slices.ContainsFunc(a.pools, (*Pool).finished)
+	a.unlock()
+	if !anyClosed {
 		return
 	}
-	if s.unmapErr != nil {
-		left.fail(s.unmapErr)
+	for _, h := range a.someHeapsWithPending((*Pool).finished) {
+		h.reapFinished()
 	}
-	for _, l := range s.leases {
-		if l.state.Load() == leaseAbandoned {
-			left.fail(abandoned(s, l.watch))
-		} else {
-			left.holder(l.watch.name)
-		}
+	if idle := a.idleSegmentsIn(everyPool, &a.idle.closed); len(idle) > 0 {
+		a.newReleaser().release(wait.Once, idle)
 	}
-}
-
-// allReleasing returns a copy of a.releasing.
-func (a *Allocator) allReleasing() []*segment {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.Clone(a.releasing)
-}
-
-// followUp tries again to unmap those of the retired segments for which that
-// has failed, and notes what the rest are waiting for.
-func (a *Allocator) followUp(retired []*segment, left *obstacles) {
-	for seg := range inBatches(&a.mu, retired) {
-		if seg.unmappable() {
-			a.unmapAndUnlock(seg)
-			a.mu.Lock()
-		}
-		seg.noteProgress(left)
-	}
-}
-
-// awaitUnmapped waits for the segments of the chosen pools that have been retired so far.
-func (a *Allocator) awaitUnmapped(ctx context.Context, chosen poolFilter, left *obstacles) {
-	retired := slices.DeleteFunc(a.allReleasing(), func(seg *segment) bool { return !chosen(seg.pool) })
-	var waiting []*segment
-	waitOut(ctx, left, func(now *obstacles) {
-		waitOut(ctx, new(obstacles), func(now *obstacles) { waiting = a.stillLeaving(waiting, now) })
-		a.followUp(retired, now)
-		waiting = retired
-	})
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
 )
 
@@ -20,134 +21,140 @@ import (
 func (p *Pool) Resume(ctx context.Context) error {
 	return p.transition(ctx, "resuming", func() error {
 		a := p.alloc
-		if err := a.checkOpen(); err != nil {
+		if err := a.checkOpen(); err != nil { // The allocator may have closed during the wait for the turn.
 			return err
 		}
-		if p.Paused() {
-			if err := p.resume(ctx); err != nil {
-				return err
-			}
-			a.config.log.Info("pool resumed", "pool", p.name)
+		if !p.Paused() || !p.pause.committed {
+			return p.callOffPause(ctx)
 		}
-		return p.forgetPause(ctx)
+		if err := p.resume(ctx); err != nil {
+			return err
+		}
+		a.config.log.Info("pool resumed", "pool", p.name)
+		return p.endPause(ctx)
 	})
 }
 
 func (p *Pool) resume(ctx context.Context) error {
-	a := p.alloc
-	// One that has failed may have left copies running, into segments that are about to be dropped.
-	if err := p.pause.settle(ctx); p.pause.copying {
+	a, saved := p.alloc, p.pause.saved
+	// A resume that has failed may have left copies running, into segments that are about to be dropped.
+	if err := saved.Wait(ctx); saved.Running() {
 		return err
 	}
 	if err := p.stopEvicting(ctx); err != nil {
 		return err
 	}
-	a.mu.Lock()
-	keepIdle := p.graphs > 0 || !p.reapsFreely()
-	a.mu.Unlock()
+	a.lock()
+	keepIdle := p.graphs > 0 || p.inLockstep()
+	a.unlock()
 	if !keepIdle {
-		p.dropIdle()
+		p.dropIdleSegments()
 	}
-	err := p.backAll()
-	if err == nil {
-		err = p.pause.load(ctx, p.pause.segments)
-	}
-	if err == nil && p.pause.contents == DiscardContents {
-		err = a.debug.rearm(p)
-	}
-	if err != nil {
+	if err := p.restore(ctx); err != nil {
 		return errors.Join(err, p.evict(context.Background()))
 	}
-	a.mu.Lock()
-	a.announceAndUnlock(p.pause.segments...)
-	p.unpause()
+	a.lock()
+	n := a.serve(p.pause.segments...)
+	a.unlock()
+	defer p.unpause() // The segments are in service, even if a subscriber panics.
+	a.publish(n)
 	return nil
 }
 
-// stopEvicting waits for the segments that are still on their way out. One that
-// will never get there is taken back as it is.
+// stopEvicting waits for the segments that are still on their way out. One that will never get there is left as it is.
 func (p *Pool) stopEvicting(ctx context.Context) error {
 	a := p.alloc
-	return a.awaitBounded(ctx, func(now *obstacles) {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		for _, seg := range p.pause.segments {
-			var own obstacles
-			if seg.noteProgress(&own); !own.waiting {
-				seg.phase = evicted
-			}
-			own.failure = nil
-			now.add(&own)
-		}
-	})
-}
-
-// dropIdle releases the addresses of the idle segments of a paused pool.
-func (p *Pool) dropIdle() {
-	a := p.alloc
-	a.debug.flush()
-	a.reapAll(p.is, new(obstacles))
-	p.pause.segments = slices.DeleteFunc(p.pause.segments, func(seg *segment) bool {
-		h := seg.heap
-		h.mu.Lock()
-		if seg.spoilage > 0 {
-			h.condemn(seg)
-		}
-		idle := seg.idle()
-		h.unlock()
-		if !idle {
-			return false
-		}
-		a.mu.Lock()
-		h.mu.Lock()
-		a.unlist(seg)
-		h.mu.Unlock()
-		seg.pausing, seg.phase = false, recalling
-		a.unmapAndUnlock(seg)
-		return true
-	})
-}
-
-// backAll puts memory under the segments of the pause. It makes room as a miss would.
-func (p *Pool) backAll() error {
-	a := p.alloc
-	var need device.Size
-	for _, seg := range p.pause.segments {
-		need += seg.Size
-	}
-	if p.policy != Torch {
-		a.makeRoom(need)
-	}
-	err := p.back()
-	if !errors.Is(err, ErrOutOfMemory) {
+	if err := a.await(ctx, a.debug.blockOnWrites); err != nil {
 		return err
 	}
-	cause := a.emptyCache((*Pool).yields, everyPool)
-	if err = p.back(); !errors.Is(err, ErrOutOfMemory) {
+	for _, seg := range p.pause.segments { // A pause that was cut short has left some in service.
+		a.withdraw(seg)
+	}
+	return a.await(ctx, func(found *wait.Blockers) {
+		a.lock()
+		defer a.unlock()
+		for _, seg := range p.pause.segments {
+			seg.state.StopEviction(&seg.Segment, found)
+		}
+	})
+}
+
+// dropIdleSegments releases the addresses of the idle segments of a paused pool.
+func (p *Pool) dropIdleSegments() {
+	a := p.alloc
+	a.debug.flush()
+	a.reapPools(wait.Once, p.is, new(wait.Blockers))
+	var dropped []*segment
+	a.lock()
+	p.pause.segments = slices.DeleteFunc(p.pause.segments, func(seg *segment) bool {
+		h := seg.heap
+		h.lock()
+		defer h.unlock()
+		if !seg.isIdle() {
+			return false
+		}
+		a.retire(seg)
+		seg.state.Reopen(true)
+		dropped = append(dropped, seg)
+		return true
+	})
+	a.unlock()
+	for _, seg := range dropped {
+		a.unmap(seg)
+	}
+}
+
+// restore puts memory and contents back under the segments of the pause.
+func (p *Pool) restore(ctx context.Context) error {
+	if err := p.backWithRetry(); err != nil {
+		return err
+	}
+	if p.pause.contents == DiscardContents {
+		return p.alloc.debug.rewriteGuards(p)
+	}
+	exists := map[uint64]bool{}
+	for _, seg := range p.pause.segments {
+		exists[uint64(seg.ID)] = true
+	}
+	return p.pause.saved.Load(ctx, exists)
+}
+
+// backWithRetry puts memory under the segments of the pause. It makes room for them as a miss would.
+func (p *Pool) backWithRetry() error {
+	if p.Policy() != Torch {
+		p.makeRoom(p.Stats().PausedBytes)
+	}
+	if err := p.back(); !errors.Is(err, ErrOutOfMemory) {
+		return err
+	}
+	cause := p.alloc.emptyCache((*Pool).releasesUnderPressure, everyPool)
+	if err := p.back(); !errors.Is(err, ErrOutOfMemory) {
 		return err
 	}
 	missing := p.Stats().PausedBytes
-	return p.explain(missing, missing, cause)
+	failure, _ := p.explain(missing, missing, cause)
+	return failure
 }
 
 func (p *Pool) back() error {
 	a := p.alloc
 	for _, seg := range p.pause.segments {
-		a.mu.Lock()
+		a.lock()
 		size := seg.Size
-		if seg.backed { // an eviction failed, perhaps half-way
+		if seg.backed { // Its eviction has failed, perhaps halfway, so it still counts as reserved and still needs the driver's call.
 			size = 0
 		} else if p.promise(size) != nil {
-			a.mu.Unlock()
+			a.unlock()
 			return ErrOutOfMemory
 		}
-		a.mu.Unlock()
+		a.unlock()
 		err := a.dev.(device.Pager).Restore(seg.Addr)
-		a.mu.Lock()
-		if p.addPromised(-size); err == nil {
+		a.lock()
+		p.addPromised(-size)
+		if err == nil {
 			seg.setBacked(true)
 		}
-		a.mu.Unlock()
+		a.unlock()
 		if err != nil {
 			return fmt.Errorf("restoring %v: %w", seg.Segment, err)
 		}
@@ -155,26 +162,27 @@ func (p *Pool) back() error {
 	return nil
 }
 
-// forgetPause gives back what is left of a pause. If the pool is still paused, all its blocks must have been freed.
-func (p *Pool) forgetPause(ctx context.Context) error {
+// endPause gives back what is left of a pause, if there is one. If the pool is still paused, all its blocks must have been freed.
+func (p *Pool) endPause(ctx context.Context) error {
 	if p.pause == nil {
 		return nil
 	}
 	if p.Paused() {
 		a := p.alloc
-		reaped := a.awaitBounded(ctx, func(now *obstacles) {
+		reaped := a.await(ctx, func(found *wait.Blockers) {
 			a.debug.flush()
-			a.reapAll(p.is, now)
+			a.reapPools(ctx, p.is, found)
 		})
-		if err := errors.Join(reaped, p.pause.settle(ctx), p.stopEvicting(ctx)); err != nil {
+		if err := errors.Join(reaped, p.pause.saved.Wait(ctx), p.stopEvicting(ctx)); err != nil {
 			return err
 		}
-		if p.dropIdle(); len(p.pause.segments) > 0 {
+		p.dropIdleSegments()
+		if len(p.pause.segments) > 0 {
 			return &BusyError{Holders: []string{"a graph that uses its blocks"}}
 		}
 		p.unpause()
 	}
-	if err := p.pause.discard(ctx); err != nil {
+	if err := p.pause.saved.Discard(ctx); err != nil {
 		return fmt.Errorf("giving the host copy back: %w", err)
 	}
 	p.setPause(nil)

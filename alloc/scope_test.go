@@ -110,7 +110,6 @@ func TestASubscriberMayUseTheScopeThatIsBeingFreed(t *testing.T) {
 	r.scoped(sc, 2)
 	r.Subscribe(func(e trace.Event) {
 		if e.Size == 2 {
-			r.scoped(sc, 3)
 			assert.NoError(t, sc.Free())
 		}
 	}, trace.FreeRequested)

@@ -7,7 +7,15 @@ import (
 	"log/slog"
 	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/arena"
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/lifecycle"
+	"github.com/segalloc/segalloc/alloc/internal/lockrank"
+	"github.com/segalloc/segalloc/alloc/internal/ordered"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/extent"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -24,52 +32,46 @@ type Segment struct {
 // String formats s as in "segment 3 (0x7f0000000000, 2 MiB)".
 func (s Segment) String() string { return fmt.Sprintf("segment %d (%v, %v)", s.ID, s.Addr, s.Size) }
 
-// phase is how far a segment is on its way out.
-type phase uint8
-
-const (
-	inService  phase = iota
-	announcing       // subscribers are being told
-	recalling        // watchers still hold it; also where it rests after a failed unmap
-	unmapping
-	unmapped
-	evicted // a paused segment's end: out of service, and still in its heap
-)
-
 type segment struct {
+	// The lock of the segment's heap guards these fields. They come first, because hits use them.
+	blocks        arena.Segment[blockData, *segment]
+	sizePool      sizes.Pool // It never changes.
+	changed       bool       // The segment is in its heap's changes.
+	taintedBlocks int        // This many blocks stay pending because failed work has used them.
+	idleSince     fence.Point
+	idleSearches  uint64 // This is the pool's count of searches at idleSince.
+	nextChanged   *segment
+
+	// These fields never change.
 	Segment
-
-	slot int // its place on a roster, from 1; guarded as that is
-
-	// Guarded by heap.mu. What hits use comes first.
-	shelf     shelf  // of its free blocks, while it is large and busy
-	roomy     bool   // mapped for many blocks, of any size
-	shared    bool   // a collective has used it
-	spoiled   bool   // idle, and kept out of the free set because of its spoilage
-	idleSince epoch  // when it last became one free block
-	idleAt    uint64 // pool.searches then
-	first     *node  // nil while the segment is not in the heap
-	index     int    // in heap.segments
-	spoilage  int    // blocks that failed work may still write to
-
 	pool  *Pool
-	kind  kind
-	stack *trace.Stack // of the request that it was made for
-	heap  *heap        // changed only while the segment is idle, under every lock
+	stack *trace.Stack // This is the stack of the request that the segment was mapped for.
 
-	// Guarded by Allocator.mu.
-	phase    phase
-	backed   bool // it has memory, and counts as reserved
-	pausing  bool // it is to keep its addresses and its blocks
-	leases   []*Lease
-	keepers  []keeper
-	unmapErr error
+	heap *heap // It changes under the allocator's lock and the locks of both heaps.
+
+	// The allocator's lock guards these fields.
+	state   lifecycle.State
+	backed  bool // The segment has memory, and counts as reserved.
+	listing listing
 }
 
-// idle needs heap.mu.
-func (s *segment) idle() bool {
-	return s.first != nil && s.first.next == nil && s.first.state == snapshot.Inactive
+// isIdle reports whether the segment is in its heap and has no block in use. The caller holds the heap's lock.
+func (s *segment) isIdle() bool { return s.blocks.First() != nil && s.blocks.InUse() == 0 }
+
+// segmentTable has every segment that has memory or addresses. The allocator's lock guards it.
+type segmentTable struct {
+	// These two have the segments that are in a heap, or on their way to one.
+	byID      ordered.Set[*segment]
+	byAddress extent.Map[*segment]
+
+	releasing      ordered.Set[*segment] // These have been retired, and are not unmapped yet.
+	releasingBytes device.Size
+	unmapping      []*segment            // These are the retired segments whose unmap has not returned.
+	addressOnly    ordered.Set[*segment] // These only keep their addresses from being used again.
+	unmaps         uint64                // This counts the segments that have ever lost their memory.
 }
+
+func newSegmentTable() segmentTable { return segmentTable{byAddress: extent.New[*segment]()} }
 
 func (s *segment) event(action trace.Action) *trace.Event {
 	e := &trace.Event{Action: action, Stream: s.heap.stream.id, Addr: s.Addr, Size: s.Size, Pool: s.Pool, Recorded: s.pool.recorded}
@@ -79,157 +81,240 @@ func (s *segment) event(action trace.Action) *trace.Event {
 	return e
 }
 
-var errCrowded = errors.New("the room under the limit is promised to others")
-
-// mapSegment maps a segment for h and tells subscribers and watchers. On
-// success the caller owes h.incoming a decrement. It takes its own locks.
-func (a *Allocator) mapSegment(h *heap, k kind, size device.Size, stack *trace.Stack) (*segment, error) {
-	a.mu.Lock()
-	err := h.checkOpen()
-	if err == nil {
-		err = h.pool.promise(size)
-	}
-	if err != nil {
-		a.mu.Unlock()
-		return nil, err
-	}
-	h.incoming++
-	a.mu.Unlock()
-
-	addr, err := a.dev.Map(size)
-
-	a.mu.Lock()
-	h.pool.addPromised(-size)
-	if err != nil {
-		h.incoming--
-		a.mu.Unlock()
-		return nil, fmt.Errorf("alloc: mapping %v: %w", size, err)
-	}
-	// The device can hand an address out again before its last owner has booked the unmap.
-	for _, old := range a.unmapping {
-		if old.phase == unmapping && old.Addr < addr.Add(size) && addr < old.Addr.Add(old.Size) {
-			a.bookUnmap(old)
-		}
-	}
-	a.lastID++
-	seg := &segment{Segment: Segment{a.lastID, a.info.Ordinal, addr, size, h.pool.name}, pool: h.pool, heap: h, kind: k, stack: stack}
-	a.segments.Put(addr, size, seg)
-	seg.setBacked(true)
-	a.announceAndUnlock(seg)
-	return seg, nil
-}
-
-// announceAndUnlock puts segments in service, and tells subscribers and watchers. It needs a.mu, and releases it.
-func (a *Allocator) announceAndUnlock(segments ...*segment) {
-	var events []trace.Event
-	watches := a.watches
-	for _, seg := range segments {
-		seg.phase, seg.pausing, seg.unmapErr = inService, false, nil
-		events = a.events.announce(events, seg.event(trace.SegmentAlloc))
-		for _, w := range watches {
-			w.offer(seg, false)
-		}
-	}
-	a.mu.Unlock()
-
-	a.events.publish(events...)
-	for _, w := range watches {
-		w.watcher.Flush()
-	}
-	for _, seg := range segments {
-		a.logSegment("segment mapped", seg)
-	}
-}
-
-func (a *Allocator) logSegment(message string, seg *segment) {
-	a.config.log.LogAttrs(context.Background(), slog.LevelDebug, message,
-		slog.Uint64("id", uint64(seg.ID)), slog.String("pool", seg.Pool), slog.Int64("bytes", int64(seg.Size)))
-}
-
-// retire takes a segment out of the cache if it is still idle and its stream is
-// done with it, and starts it on its way to being unmapped. It needs a.mu, and then releases it for a while.
-func (a *Allocator) retire(seg *segment) bool {
-	h := seg.heap
-	h.mu.Lock()
-	ok := seg.idle() && !seg.pool.anchored() && !seg.pausing && h.stream.timeline.passed(seg.idleSince)
-	if ok {
-		a.unlist(seg)
-	}
-	last := len(h.segments) == 0
-	h.mu.Unlock()
-	if !ok {
-		return false
-	}
-	if last && (h.stream.finished || h.pool.closed) {
-		a.forgetEmpty()
-	}
-	a.withdrawAndUnlock(seg)
-	a.mu.Lock()
-	return true
-}
-
-// unlist moves an idle segment from the cache to a.releasing. It needs a.mu and the heap's lock.
-func (a *Allocator) unlist(seg *segment) {
-	seg.heap.disown(seg)
-	a.segments.Delete(seg.Addr)
-	a.releasing.add(seg)
-}
-
-// withdrawAndUnlock tells subscribers and watchers that seg is going, and takes
-// its memory away if none holds it. It needs a.mu, and releases it.
-func (a *Allocator) withdrawAndUnlock(seg *segment) {
-	seg.phase = announcing
-	events := a.events.announce(nil, seg.event(trace.SegmentFree))
-	a.mu.Unlock()
-
-	a.events.publish(events...)
-	a.logSegment("segment released", seg)
-
-	a.mu.Lock()
-	seg.phase = recalling
-	seg.recall()
-	a.unmapAndUnlock(seg)
-}
-
-// unmappable reports whether s has been withdrawn and nobody holds it. It needs a.mu.
-func (s *segment) unmappable() bool { return s.phase == recalling && len(s.leases) == 0 }
-
-// unmapAndUnlock takes seg's memory away if it is unmappable. It needs a.mu, and releases it.
-func (a *Allocator) unmapAndUnlock(seg *segment) {
-	defer a.mu.Unlock()
-	if !seg.unmappable() {
+// setBacked records that the segment has got its memory, or has lost it, in the statistics and in the history.
+func (s *segment) setBacked(backed bool) {
+	a := s.pool.alloc
+	a.mu.AssertHeld()
+	if s.backed == backed {
 		return
 	}
-	seg.phase = unmapping
-	pager, pages := a.dev.(device.Pager)
-	unmap, keepAddresses := a.dev.Unmap, pages && (seg.pausing || seg.kept())
-	if keepAddresses {
-		unmap = pager.Evict
+	s.backed = backed
+	sign, action := int64(1), trace.SegmentAlloc
+	if !backed {
+		sign, action = -1, trace.SegmentFree
+		a.segments.unmaps++
 	}
-	if !seg.pausing {
-		a.unmapping = append(a.unmapping, seg)
+	for _, c := range s.pool.accounts() {
+		c.counters.DeviceAllocs += max(sign, 0)
+		c.counters.DeviceFrees += max(-sign, 0)
+		c.segmentCount.Change(s.sizePool, sign)
+		c.reservedBytes.Change(s.sizePool, sign*int64(s.Size))
 	}
-	a.mu.Unlock()
-	err := unmap(seg.Addr)
-	a.mu.Lock()
-	a.unmapping = slices.DeleteFunc(a.unmapping, func(other *segment) bool { return other == seg })
-	switch {
-	case seg.phase == unmapped:
-	case err != nil:
-		seg.phase, seg.unmapErr = recalling, fmt.Errorf("unmapping %v: %w", seg.Segment, err)
-	case seg.pausing:
-		seg.phase, seg.unmapErr = evicted, nil
-		seg.setBacked(false)
-	default:
-		if a.bookUnmap(seg); keepAddresses {
-			a.vacated.add(seg)
+	a.events.Keep(s.event(action))
+}
+
+// mapSegment maps a segment for the stream's heap, and puts it in service. After
+// it has succeeded, the caller publishes the notice and calls h.receive, come what may.
+func (h *heap) mapSegment(s *Stream, sizePool sizes.Pool, size device.Size, stack *trace.Stack) (*segment, notice, error) {
+	a, p := h.alloc, h.pool
+	a.lock()
+	err := p.checkServes(s)
+	if err == nil {
+		err = p.promise(size)
+	}
+	if err != nil {
+		a.unlock()
+		return nil, notice{}, err
+	}
+	h.addIncoming(1)
+	a.unlock()
+
+	lockrank.AssertNoneHeld()
+	addr, err := a.dev.Map(size)
+
+	a.lock()
+	defer a.unlock()
+	p.addPromised(-size)
+	if err != nil {
+		h.lock()
+		defer h.unlock()
+		h.addIncoming(-1)
+		h.dropIfDone()
+		return nil, notice{}, fmt.Errorf("alloc: mapping %v: %w", size, err)
+	}
+	// The device can hand out an address again before the unmap that freed it has returned.
+	for _, old := range a.segments.unmapping {
+		if old.Addr < addr.Add(size) && addr < old.Addr.Add(old.Size) && old.state.Overtake() {
+			a.recordUnmap(old)
 		}
+	}
+	a.serials.segment++
+	seg := &segment{
+		Segment:  Segment{snapshot.SegmentID(a.serials.segment), a.info.Ordinal, addr, size, p.name},
+		sizePool: sizePool, pool: p, stack: stack, heap: h,
+	}
+	a.segments.byID.Put(uint64(seg.ID), seg)
+	a.segments.byAddress.Put(addr, size, seg)
+	seg.setBacked(true)
+	return seg, a.serve(seg), nil
+}
+
+func (h *heap) addIncoming(n int) {
+	h.alloc.mu.AssertHeld()
+	h.incoming += n
+	h.pool.mapping += n
+}
+
+// receive adds a segment from mapSegment to the heap, as one free block. It does that even if the heap has
+// closed meanwhile, and the segment is then released like any idle one. The caller holds the allocator's lock and the heap's.
+func (h *heap) receive(seg *segment) {
+	h.addIncoming(-1)
+	seg.blocks.Data = seg
+	h.arena.Add(&seg.blocks, uint64(seg.ID), seg.Addr, seg.Size, seg.sizePool)
+	h.attach(seg)
+}
+
+// notice is what subscribers, watchers and the log must be told of segments, once no lock is held.
+type notice struct {
+	message  string
+	segments []*segment
+	events   []*trace.Event
+	watches  []*watch // These have been offered the segments.
+}
+
+func (a *Allocator) newNotice(action trace.Action, message string, segments ...*segment) notice {
+	n := notice{message: message, segments: segments}
+	for _, seg := range segments {
+		if e := seg.event(action); a.events.Announce(e) {
+			n.events = append(n.events, e)
+		}
+	}
+	return n
+}
+
+// publish calls the program's code, which may panic.
+func (a *Allocator) publish(n notice) {
+	lockrank.AssertNoneHeld()
+	defer func() {
+		for _, w := range n.watches {
+			w.holder.Flush()
+		}
+	}()
+	if len(n.events) > 0 {
+		a.callbacks.Run(reentry.SegmentEvent, func() { a.publishEvents(n.events...) })
+	}
+	for _, seg := range n.segments {
+		a.config.log.LogAttrs(context.Background(), slog.LevelDebug, n.message,
+			slog.Uint64("id", uint64(seg.ID)), slog.String("pool", seg.Pool), slog.Int64("bytes", int64(seg.Size)))
 	}
 }
 
-// bookUnmap needs a.mu.
-func (a *Allocator) bookUnmap(seg *segment) {
-	seg.phase = unmapped
-	a.releasing.remove(seg)
+// serve puts segments in service, and offers them to the watchers.
+func (a *Allocator) serve(segments ...*segment) notice {
+	a.mu.AssertHeld()
+	n := a.newNotice(trace.SegmentAlloc, "segment mapped", segments...)
+	n.watches = a.watches
+	for _, seg := range segments {
+		seg.state.Serve()
+		for _, w := range a.watches {
+			if w.takes(seg.pool) {
+				w.offer(seg, false)
+			}
+		}
+	}
+	return n
+}
+
+// retire takes an idle segment out of its heap for good. The caller holds the allocator's lock and the heap's.
+func (a *Allocator) retire(seg *segment) {
+	h := seg.heap
+	h.detach(seg)
+	h.arena.Remove(&seg.blocks)
+	h.dropIfDone()
+	a.segments.byID.Delete(uint64(seg.ID))
+	a.segments.byAddress.Delete(seg.Addr)
+	a.segments.releasing.Put(uint64(seg.ID), seg)
+	if seg.backed {
+		a.segments.releasingBytes += seg.Size
+	}
+}
+
+// withdraw takes a segment out of service, unless it is out already. It tells the
+// subscribers, recalls the leases, and unmaps the segment at once if nobody holds it.
+func (a *Allocator) withdraw(seg *segment) {
+	a.lock()
+	if !seg.state.Withdraw() {
+		a.unlock()
+		return
+	}
+	n := a.newNotice(trace.SegmentFree, "segment released", seg)
+	a.unlock()
+	defer func() { // A subscriber that panics must not leave the segment halfway out.
+		a.lock()
+		seg.state.Recall()
+		a.unlock()
+		a.unmap(seg)
+	}()
+	a.publish(n)
+}
+
+// unmap takes a segment's memory away, if the segment has been recalled and nobody holds it.
+func (a *Allocator) unmap(seg *segment) {
+	pager, canKeepAddresses := a.dev.(device.Pager)
+	a.lock()
+	call := seg.state.BeginUnmap(canKeepAddresses && !a.closed.Load())
+	if call == lifecycle.WithAddresses {
+		a.segments.unmapping = append(a.segments.unmapping, seg)
+	}
+	a.unlock()
+
+	lockrank.AssertNoneHeld()
+	var err error
+	switch call {
+	case lifecycle.NotYet:
+		return
+	case lifecycle.WithAddresses:
+		err = a.dev.Unmap(seg.Addr)
+	case lifecycle.KeepAddresses:
+		err = pager.Evict(seg.Addr)
+	}
+	if err != nil {
+		err = fmt.Errorf("unmapping %v: %w", seg.Segment, err)
+	}
+
+	a.lock()
+	defer a.unlock()
+	a.segments.unmapping = slices.DeleteFunc(a.segments.unmapping, func(other *segment) bool { return other == seg })
+	if seg.state.EndUnmap(call, err) {
+		a.recordUnmap(seg)
+	}
+}
+
+// recordUnmap records that a segment has lost its memory.
+func (a *Allocator) recordUnmap(seg *segment) {
+	if !seg.state.Pausing() {
+		a.segments.releasing.Delete(uint64(seg.ID))
+		if seg.backed {
+			a.segments.releasingBytes -= seg.Size
+		}
+	}
+	if seg.state.AddressOnly() {
+		a.segments.addressOnly.Put(uint64(seg.ID), seg)
+	}
 	seg.setBacked(false)
+}
+
+// freeAddresses gives back the addresses that no watcher remembers any more.
+func (a *Allocator) freeAddresses() error {
+	var due []*segment
+	a.lock()
+	for seg := range a.segments.addressOnly.All() {
+		if seg.state.BeginFreeingAddresses(!a.closed.Load()) {
+			due = append(due, seg)
+		}
+	}
+	a.unlock()
+	var errs []error
+	for _, seg := range due {
+		err := a.dev.Unmap(seg.Addr)
+		a.lock()
+		seg.state.EndFreeingAddresses(err)
+		if err == nil {
+			a.segments.addressOnly.Delete(uint64(seg.ID))
+		} else {
+			errs = append(errs, fmt.Errorf("freeing the addresses of %v: %w", seg.Segment, err))
+		}
+		a.unlock()
+	}
+	return errors.Join(errs...)
 }

@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -15,26 +18,34 @@ import (
 // Its Settings is the last settings string. If that alone would not give the
 // [TorchSettings] in force, it is a string that does.
 func (a *Allocator) Snapshot() *snapshot.Snapshot {
-	if a.unmade() {
-		return new(snapshot.Snapshot)
-	}
+	// A subscriber that took a snapshot on every event would never return if it were told of its own.
+	inSubscriber := a.callbacks.Inside(reentry.Subscriber)
+	event := &trace.Event{Action: trace.Snapshot}
 	a.lockAll()
 	snap := a.snapshotLocked()
-	events := a.events.record(nil, &trace.Event{Action: trace.Snapshot, Size: a.bytes(activeBytes)})
+	for h := range a.heaps.All() {
+		event.Size += h.shard.ActiveBytes()
+	}
+	a.events.Keep(event)
+	wanted := !inSubscriber && a.events.Announce(event)
 	a.unlockAll()
-	a.events.publish(events...)
-	return a.completed(snap)
+	if wanted {
+		a.publishEvents(event)
+	}
+	return a.withOtherMemory(snap)
 }
 
-// completed joins a snapshot of a with one of the other allocator: that of pinned host memory, or its parent. It takes that one's locks.
-func (a *Allocator) completed(own *snapshot.Snapshot) *snapshot.Snapshot {
-	other := cmp.Or(a.host, a.parent)
-	other.lockAll()
-	snap, host := own, other.snapshotLocked()
-	other.unlockAll()
-	if a.parent != nil {
-		snap, host = host, own
+// withOtherMemory completes a's own snapshot with one of the other of the two allocators.
+func (a *Allocator) withOtherMemory(own *snapshot.Snapshot) *snapshot.Snapshot {
+	take := func(of *Allocator) *snapshot.Snapshot {
+		if of == a {
+			return own
+		}
+		of.lockAll()
+		defer of.unlockAll()
+		return of.snapshotLocked()
 	}
+	snap, host := take(a.root), take(a.host)
 	snap.HostSegments = host.Segments
 	for _, t := range host.Traces {
 		snap.HostEvents = t.Events
@@ -42,50 +53,48 @@ func (a *Allocator) completed(own *snapshot.Snapshot) *snapshot.Snapshot {
 	return snap
 }
 
-// snapshotLocked needs every lock.
+// snapshotLocked is called under every lock.
 func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
-	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{a.describe()}, Settings: a.tuning.Load().settings}
-	for e := range a.segments.All() {
-		snap.Segments = append(snap.Segments, e.Value.describe())
+	d := snapshot.Device{Ordinal: a.info.Ordinal, Backend: a.info.Backend, Name: a.info.Name, Capacity: a.info.Capacity, Limit: a.limitInForce()}
+	for _, p := range a.pools {
+		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.Policy().String(), Limit: p.limit})
 	}
-	for _, seg := range a.releasing {
-		snap.Segments = append(snap.Segments, seg.describe())
+	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{d}, Settings: a.tuning.Load().Text()}
+	for seg := range a.segments.byID.All() {
+		snap.Segments = append(snap.Segments, seg.describe(false))
+	}
+	for seg := range a.segments.releasing.All() {
+		snap.Segments = append(snap.Segments, seg.describe(true))
 	}
 	slices.SortFunc(snap.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
-	if history, ok := a.history(); ok {
+	if history, ok := a.events.Trace(a.logs()); ok {
 		snap.Traces = []snapshot.Trace{history}
 	}
 	return snap
 }
 
-// describe needs a.mu.
-func (a *Allocator) describe() snapshot.Device {
-	d := snapshot.Device{Ordinal: a.info.Ordinal, Backend: a.info.Backend, Name: a.info.Name, Capacity: a.info.Capacity}
-	if limit := a.ceiling(); limit != unlimited {
-		d.Limit = limit
+// limitInForce returns the lower of the limit and the memory fraction, or 0 if there is neither.
+func (a *Allocator) limitInForce() device.Size {
+	if limit := a.ceiling(); limit != sizes.Unlimited {
+		return limit
 	}
-	for _, p := range a.pools {
-		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.policy.String(), Limit: p.limit})
-	}
-	return d
+	return 0
 }
 
-// describe needs every lock.
-func (s *segment) describe() snapshot.Segment {
+func (s *segment) describe(releasing bool) snapshot.Segment {
 	d := snapshot.Segment{
-		ID: s.ID, Device: s.Device, Addr: s.Addr, Size: s.Size, Stream: s.heap.stream.id, Small: s.kind == small,
-		Pool: s.Pool, PoolID: s.pool.id, Paused: !s.backed, Releasing: s.phase != inService && !s.pausing, Stack: s.stack,
+		ID: s.ID, Device: s.Device, Addr: s.Addr, Size: s.Size, Stream: s.heap.stream.id, Small: s.sizePool == sizes.Small,
+		Pool: s.Pool, PoolID: s.pool.id, Paused: !s.backed, Releasing: releasing, Stack: s.stack,
 	}
-	if s.first == nil {
-		d.Blocks = []snapshot.Block{{Addr: s.Addr, Size: s.Size}}
-		return d
-	}
-	for n := s.first; n != nil; n = n.next {
-		b := snapshot.Block{Addr: n.ptr, Size: n.size, State: n.state, Label: n.note.labelName(), Stack: n.note.allocatedAt()}
-		if n.state != snapshot.Inactive {
-			b.Requested = n.requested
+	for b := range s.blocks.Blocks() {
+		described := snapshot.Block{Addr: b.Addr(), Size: b.Size(), State: stateOf(b), Label: b.Data.meta.Name(), Stack: b.Data.meta.Stack()}
+		if !b.Free() {
+			described.Requested = b.Data.requested
 		}
-		d.Blocks = append(d.Blocks, b)
+		d.Blocks = append(d.Blocks, described)
+	}
+	if d.Blocks == nil { // The segment is on its way into its heap, or out of it.
+		d.Blocks = []snapshot.Block{{Addr: s.Addr, Size: s.Size}}
 	}
 	return d
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/settings"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -47,7 +48,7 @@ func TestEventsAndSegmentsHaveStacks(t *testing.T) {
 		"free_requested.free", "free_requested.free", "free_completed.free", "snapshot", "free_completed.free", "segment_free",
 	}, got)
 	for _, s := range []*trace.Stack{events[1].Stack, events[2].Stack, pending.Segments[0].Stack, pending.Segments[0].Blocks[0].Stack} {
-		assert.Same(t, events[0].Stack, s)
+		assert.Equal(t, events[0].Stack.Frames(), s.Frames())
 	}
 	assert.Nil(t, pending.Segments[0].Blocks[1].Stack, "a free block")
 }
@@ -119,7 +120,7 @@ func TestHistoryAsASetting(t *testing.T) {
 	require.NoError(t, r.Configure("history:0"))
 	assert.Empty(t, r.Snapshot().Traces)
 	assert.Empty(t, newRig(t, alloc.WithHistory(0)).Snapshot().Traces)
-	assert.ErrorIs(t, alloc.CheckConf("history:-1"), alloc.ErrInvalid)
+	assert.ErrorIs(t, settings.Check("history:-1"), alloc.ErrInvalid)
 	_, err := alloc.New(r.dev, alloc.WithHistory(-1))
 	assert.ErrorIs(t, err, alloc.ErrInvalid)
 }

@@ -1,8 +1,13 @@
 package alloc
 
 import (
+	"encoding/json"
+	"fmt"
 	"iter"
+	"maps"
 
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/alloc/internal/stats"
 	"github.com/segalloc/segalloc/device"
 )
 
@@ -12,25 +17,14 @@ type Stat[T ~int64] struct {
 	Allocated, Freed T // all increases and all decreases, summed
 }
 
-func (s *Stat[T]) change(by T) {
-	s.Current += by
-	s.Peak = max(s.Peak, s.Current)
-	s.Allocated += max(by, 0)
-	s.Freed += max(-by, 0)
-}
-
 // BySize is a quantity for requests of up to 1 MiB, for larger ones, and for both.
 type BySize[T ~int64] struct {
 	All, Small, Large Stat[T]
 }
 
-func (p *BySize[T]) in(k kind) *Stat[T] {
-	return [tallies]*Stat[T]{small: &p.Small, large: &p.Large, bothKinds: &p.All}[k]
-}
-
-func (p *BySize[T]) change(k kind, by T) {
-	p.in(k).change(by)
-	p.All.change(by)
+func bySize[T ~int64](r stats.Readings) BySize[T] {
+	stat := func(r stats.Reading) Stat[T] { return Stat[T]{T(r.Current), T(r.Peak), T(r.Increases), T(r.Decreases)} }
+	return BySize[T]{All: stat(r[stats.BothPools]), Small: stat(r[sizes.Small]), Large: stat(r[sizes.Large])}
 }
 
 // Stats holds the statistics of torch.cuda.memory_stats, with the same meanings.
@@ -63,7 +57,7 @@ type Counters struct {
 
 	// PyTorch has no such counters.
 	Reclaims  int64 // allocations that released idle segments first
-	Handovers int64 // idle segments that one stream took over from another
+	Handovers int64 // segments that one stream took over from another
 }
 
 // All yields every statistic under its key in torch.cuda.memory_stats,
@@ -93,9 +87,6 @@ func (p *BySize[T]) each(name string, yield func(string, int64) bool) bool {
 // Stats returns the statistics of all the device's pools at one moment.
 // Pinned host memory has its own: see [Allocator.HostPool].
 func (a *Allocator) Stats() Stats {
-	if a.unmade() {
-		return Stats{}
-	}
 	a.lockAll()
 	defer a.unlockAll()
 	return a.statsOf(&a.account, everyPool)
@@ -103,109 +94,126 @@ func (a *Allocator) Stats() Stats {
 
 // Stats returns the pool's statistics at one moment. Blocks that it has lent count here.
 func (p *Pool) Stats() Stats {
-	if p.unmade() {
-		return Stats{}
-	}
 	p.alloc.lockAll()
 	defer p.alloc.unlockAll()
 	return p.alloc.statsOf(&p.account, p.is)
 }
 
-// statsOf needs every lock.
-func (a *Allocator) statsOf(c *account, pools poolFilter) Stats {
-	a.settleLocked()
+// statsOf returns the statistics of an account, which adds up the chosen pools. The caller holds every lock.
+func (a *Allocator) statsOf(c *account, chosen poolFilter) Stats {
+	gauges := a.readGauges(c)
 	s := Stats{
-		Allocation:         gather[int64](c, allocations),
-		Active:             gather[int64](c, activeBlocks),
-		InactiveSplit:      gather[int64](c, fragmentBlocks),
-		Segment:            c.mapped,
-		AllocatedBytes:     gather[device.Size](c, allocatedBytes),
-		ActiveBytes:        gather[device.Size](c, activeBytes),
-		RequestedBytes:     gather[device.Size](c, requestedBytes),
-		InactiveSplitBytes: gather[device.Size](c, fragmentBytes),
-		ReservedBytes:      c.reserved,
+		Allocation:         bySize[int64](gauges[stats.AllocatedBlocks]),
+		Active:             bySize[int64](gauges[stats.ActiveBlocks]),
+		InactiveSplit:      bySize[int64](gauges[stats.FragmentBlocks]),
+		Segment:            bySize[int64](c.segmentCount),
+		AllocatedBytes:     bySize[device.Size](gauges[stats.AllocatedBytes]),
+		ActiveBytes:        bySize[device.Size](gauges[stats.ActiveBytes]),
+		RequestedBytes:     bySize[device.Size](gauges[stats.RequestedBytes]),
+		InactiveSplitBytes: bySize[device.Size](gauges[stats.FragmentBytes]),
+		ReservedBytes:      bySize[device.Size](c.reservedBytes),
 		Counters:           c.counters,
 	}
 	for _, p := range a.pools {
-		if p.paused && pools(p) {
+		if p.paused && chosen(p) {
 			s.PausedBytes += p.evictedBytes()
 		}
 	}
 	return s
 }
 
-func gather[T ~int64](c *account, g gauge) (p BySize[T]) {
-	p.All.Peak = T(c.peaks[bothKinds][g])
-	for k := range kinds {
-		added := c.added[k][g]
-		for _, h := range c.heaps {
-			added += h.ledger.added(k, g)
-		}
-		s := p.in(k)
-		s.Current, s.Peak, s.Allocated = T(c.total(k, g)), T(c.peaks[k][g]), T(added)
-		s.Freed = T(c.atReset[k][g]) + s.Allocated - s.Current
-		p.All.Current += s.Current
-		p.All.Allocated += s.Allocated
-		p.All.Freed += s.Freed
-	}
-	return p
+// readGauges returns the statistics that hits change. The caller holds every lock.
+func (a *Allocator) readGauges(c *account) stats.Gauges {
+	return a.peaks.Read(c.totals, c.shards())
 }
 
-// eachAccount calls f, under every lock, with the allocator's account and with each pool's.
-func (a *Allocator) eachAccount(f func(*account)) {
-	f(&a.account)
-	for _, p := range a.pools {
-		f(&p.account)
+// shards yields the shard of each of the account's heaps. The caller holds every lock.
+func (c *account) shards() iter.Seq[*stats.Shard] {
+	return func(yield func(*stats.Shard) bool) {
+		for h := range c.heaps.All() {
+			h.mu.AssertHeld()
+			if !yield(&h.shard) {
+				return
+			}
+		}
+	}
+}
+
+// eachAccount calls f, under every lock, with each account of the device's memory and of pinned host memory.
+func (a *Allocator) eachAccount(f func(*Allocator, *account)) {
+	for _, each := range a.both() {
+		each.lockAll()
+		for _, p := range each.pools {
+			f(each, &p.account)
+		}
+		f(each, &each.account)
+		each.unlockAll()
 	}
 }
 
 // ResetPeakStats sets every peak to its current value, in every pool and label. Placement is not affected.
 func (a *Allocator) ResetPeakStats() {
-	if a.unmade() {
-		return
-	}
-	if a.host != nil {
-		a.host.ResetPeakStats()
-	}
-	a.lockAll()
-	defer a.unlockAll()
-	a.endLead()
-	a.labels.resetPeaks()
-	a.eachAccount(func(c *account) {
-		for k, g := range eachGauge {
-			c.peaks[k][g] = c.total(k, g)
-		}
-		for k := range tallies {
-			mapped, reserved := c.mapped.in(k), c.reserved.in(k)
-			mapped.Peak, reserved.Peak = mapped.Current, reserved.Current
+	a.eachAccount(func(of *Allocator, c *account) {
+		of.peaks.ResetPeaks(c.totals)
+		c.segmentCount.ResetPeaks()
+		c.reservedBytes.ResetPeaks()
+		if c == &of.account {
+			of.labels.ResetPeaks()
 		}
 	})
-	a.separate()
 }
 
 // ResetAccumulatedStats sets every Allocated and Freed sum, and every counter, to zero, in every pool.
 func (a *Allocator) ResetAccumulatedStats() {
-	if a.unmade() {
-		return
-	}
-	if a.host != nil {
-		a.host.ResetAccumulatedStats()
-	}
-	a.lockAll()
-	defer a.unlockAll()
-	for _, h := range a.heaps {
-		h.ledger.forgetAdded()
-	}
-	a.eachAccount(func(c *account) {
-		c.counters, c.added = Counters{}, [kinds]counts{}
-		for k := range kinds {
-			for g := range gauges {
-				c.atReset[k][g] = c.total(k, g)
-			}
-		}
-		for k := range tallies {
-			mapped, reserved := c.mapped.in(k), c.reserved.in(k)
-			mapped.Allocated, mapped.Freed, reserved.Allocated, reserved.Freed = 0, 0, 0, 0
-		}
+	a.eachAccount(func(_ *Allocator, c *account) {
+		c.totals.ResetSums(c.shards())
+		c.segmentCount.ResetSums()
+		c.reservedBytes.ResetSums()
+		c.counters = Counters{}
 	})
+}
+
+// LabelStats is the live blocks that carry one label.
+type LabelStats struct {
+	Blocks    int64       `json:"blocks"`
+	Bytes     device.Size `json:"bytes"` // as requested
+	PeakBytes device.Size `json:"peak_bytes"`
+}
+
+// Labels returns the statistics of each label on device memory. Beyond 4,096
+// labels, those without live blocks may be forgotten.
+func (a *Allocator) Labels() map[string]LabelStats {
+	a.lockAll() // No block is then halfway into a label's counts.
+	defer a.unlockAll()
+	all := map[string]LabelStats{}
+	for name, s := range a.labels.Stats() {
+		all[name] = LabelStats(s)
+	}
+	return all
+}
+
+// Var returns the statistics as an expvar.Var, to publish under a name of your choice:
+//
+//	expvar.Publish("gpu0", a.Var())
+//
+// Its JSON has "stats", under the keys of [Stats.All]; "pools", the same by name,
+// with pinned host memory; and "labels". This package does not import expvar,
+// which would add a route to the program's default HTTP server.
+func (a *Allocator) Var() fmt.Stringer { return variable{a} }
+
+type variable struct{ alloc *Allocator }
+
+func (v variable) String() string {
+	a := v.alloc
+	flatten := func(s Stats) map[string]int64 { return maps.Collect(s.All()) }
+	all := struct {
+		Stats  map[string]int64            `json:"stats"`
+		Pools  map[string]map[string]int64 `json:"pools"`
+		Labels map[string]LabelStats       `json:"labels"`
+	}{flatten(a.Stats()), map[string]map[string]int64{}, a.Labels()}
+	for _, p := range append(a.Pools(), a.HostPool()) {
+		all.Pools[p.name] = flatten(p.Stats())
+	}
+	text, _ := json.Marshal(all) // Numbers and strings always encode.
+	return string(text)
 }

@@ -7,62 +7,65 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/segalloc/segalloc/alloc/internal/fence"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // Stream is a device stream that an allocator knows. It has its own cache and
 // its own lock, so goroutines on different streams do not wait for each other.
 type Stream struct {
-	heap     heap                    // in the default pool
-	others   atomic.Pointer[[]*heap] // in other pools; replaced under Allocator.mu
-	timeline timeline
+	streamForComm
 
-	capture    atomic.Pointer[Graph] // written under every lock
-	enqueueing atomic.Int32          // calls that have checked their blocks, and not yet reached the device
-
+	alloc    *Allocator
+	serial   uint64
 	raw      device.Stream
 	id       device.StreamID
-	owned    bool        // Close destroys raw
-	retired  atomic.Bool // Close has begun
-	finished bool        // Close has ended; guarded by Allocator.mu
+	owned    bool // Close destroys raw.
+	timeline *fence.Timeline
+
+	// heaps has one heap for each pool that the stream has allocated in. The slice is replaced under the allocator's lock.
+	heaps      atomic.Pointer[[]*heap]
+	firstHeap  atomic.Pointer[heap]  // It repeats the first of the heaps, which spares a hit two loads.
+	capture    atomic.Pointer[Graph] // It is written under every lock.
+	closing    atomic.Bool           // It is set under the allocator's lock.
+	enqueueing atomic.Int32          // This counts the calls that have checked their blocks, and have not reached the device yet.
 }
 
-// addStream needs a.mu.
 func (a *Allocator) addStream(raw device.Stream, owned bool) *Stream {
-	s := &Stream{raw: raw, id: raw.ID(), owned: owned}
-	s.others.Store(new([]*heap))
-	s.heap.enrol(s, a.pools[0])
-	s.timeline.stream = raw
-	a.muteNewcomer(s)
-	a.streams = append(a.streams, s)
+	a.mu.AssertHeld()
+	a.serials.stream++
+	s := &Stream{alloc: a, serial: a.serials.stream, raw: raw, id: raw.ID(), owned: owned, timeline: fence.NewTimeline(raw)}
+	s.streamForComm = friend.Offer(streamAPI{s.timeline})
+	a.muteNewStream(s)
+	a.streams.Put(s.serial, s)
+	a.byRawID[s.id] = s
 	return s
 }
 
-// heapIn returns the stream's heap in p, which it makes on first use. It takes its own locks.
-func (s *Stream) heapIn(p *Pool) (*heap, error) {
-	if h := s.findHeap(p); h != nil {
-		return h, nil
+func (s *Stream) allHeaps() []*heap {
+	if heaps := s.heaps.Load(); heaps != nil {
+		return *heaps
 	}
-	p.alloc.mu.Lock()
-	defer p.alloc.mu.Unlock()
-	if h := s.findHeap(p); h != nil {
-		return h, nil
-	}
-	h := &heap{alloc: p.alloc, stream: s, pool: p}
-	if err := h.checkOpen(); err != nil {
-		return nil, err
-	}
-	h.enrol(s, p)
-	others := append(slices.Clip(*s.others.Load()), h)
-	s.others.Store(&others)
-	return h, nil
+	return nil
 }
 
-func (s *Stream) findHeap(p *Pool) *heap {
-	if s.heap.pool == p {
-		return &s.heap
+func (s *Stream) setHeaps(heaps []*heap) {
+	s.alloc.mu.AssertHeld()
+	s.heaps.Store(&heaps)
+	var first *heap
+	if len(heaps) > 0 {
+		first = heaps[0]
 	}
-	for _, h := range *s.others.Load() {
+	s.firstHeap.Store(first)
+}
+
+// heapIn returns the stream's heap in a pool, or nil if it has none.
+func (s *Stream) heapIn(p *Pool) *heap {
+	if h := s.firstHeap.Load(); h != nil && h.pool == p {
+		return h
+	}
+	for _, h := range s.allHeaps() {
 		if h.pool == p {
 			return h
 		}
@@ -70,25 +73,25 @@ func (s *Stream) findHeap(p *Pool) *heap {
 	return nil
 }
 
-// dropHeap needs a.mu.
-func (s *Stream) dropHeap(h *heap) {
-	others := slices.DeleteFunc(slices.Clone(*s.others.Load()), func(other *heap) bool { return other == h })
-	s.others.Store(&others)
+// addHeap keeps the heaps in the order of their pools, so that the default pool's is found first.
+func (s *Stream) addHeap(h *heap) {
+	heaps := s.allHeaps()
+	at := len(heaps)
+	for at > 0 && heaps[at-1].pool.serial > h.pool.serial {
+		at--
+	}
+	s.setHeaps(slices.Insert(slices.Clone(heaps), at, h))
+}
+
+func (s *Stream) removeHeap(h *heap) {
+	s.setHeaps(slices.DeleteFunc(slices.Clone(s.allHeaps()), func(other *heap) bool { return other == h }))
 }
 
 // DefaultStream returns the device's default stream.
-func (a *Allocator) DefaultStream() *Stream {
-	if a == nil {
-		return nil
-	}
-	return a.standard
-}
+func (a *Allocator) DefaultStream() *Stream { return a.defaultStream }
 
 // NewStream makes a stream on the device.
 func (a *Allocator) NewStream() (*Stream, error) {
-	if a.unmade() {
-		return nil, errNoAllocator
-	}
 	if err := a.checkOpen(); err != nil {
 		return nil, err
 	}
@@ -106,8 +109,8 @@ func (a *Allocator) NewStream() (*Stream, error) {
 // WrapStream returns the Stream for one that was made elsewhere; for the same
 // stream, the same one. Close it before you destroy the original.
 func (a *Allocator) WrapStream(raw device.Stream) (*Stream, error) {
-	if a.unmade() || raw == nil {
-		return nil, fmt.Errorf("alloc: %w: nil allocator or stream", ErrInvalid)
+	if raw == nil {
+		return nil, fmt.Errorf("alloc: %w: nil stream", ErrInvalid)
 	}
 	if raw.Device() != a.dev {
 		return nil, fmt.Errorf("alloc: %w: stream %#x is on another device", ErrInvalid, raw.ID())
@@ -116,14 +119,13 @@ func (a *Allocator) WrapStream(raw device.Stream) (*Stream, error) {
 }
 
 func (a *Allocator) admit(raw device.Stream, owned bool) (*Stream, error) {
-	id := raw.ID()
-	a.mu.Lock()
-	defer a.mu.Unlock()
+	a.lock()
+	defer a.unlock()
 	if err := a.checkOpen(); err != nil {
 		return nil, err
 	}
-	if i := slices.IndexFunc(a.streams, func(s *Stream) bool { return s.id == id && !s.retired.Load() }); i >= 0 && !owned {
-		return a.streams[i], nil
+	if known := a.byRawID[raw.ID()]; known != nil && !owned {
+		return known, nil
 	}
 	return a.addStream(raw, owned), nil
 }
@@ -131,90 +133,97 @@ func (a *Allocator) admit(raw device.Stream, owned bool) (*Stream, error) {
 // Resolve returns s, or the default stream if s is nil. It is an error if the
 // stream is closed or is another allocator's.
 func (a *Allocator) Resolve(s *Stream) (*Stream, error) {
-	if a.unmade() {
-		return nil, errNoAllocator
-	}
 	if s == nil {
-		s = a.standard
+		s = a.defaultStream
 	}
 	switch {
-	case s.heap.alloc != a:
+	case s.alloc != a:
 		return nil, fmt.Errorf("alloc: stream %#x %w", s.id, ErrForeign)
 	case a.closed.Load():
 		return nil, errAllocatorClosed
-	case s.retired.Load():
+	case s.closing.Load():
 		return nil, fmt.Errorf("alloc: stream %#x is %w", s.id, ErrClosed)
 	}
 	return s, nil
 }
 
 // ID returns the device's name for the stream: on a GPU, the CUstream.
-func (s *Stream) ID() device.StreamID {
-	if s == nil {
-		return 0
-	}
-	return s.id
-}
+func (s *Stream) ID() device.StreamID { return s.id }
 
 // Raw returns the device's stream, for events and for copies by address.
-func (s *Stream) Raw() device.Stream {
-	if s == nil {
-		return nil
-	}
-	return s.raw
-}
+func (s *Stream) Raw() device.Stream { return s.raw }
 
-// Close waits for the stream's work, stops using the stream, and destroys it if
-// NewStream made it. Its live blocks stay valid. After an error, the stream takes
-// no new blocks, and Close can be called again. On the default stream it does nothing.
+// Close waits for the stream's work, stops using the stream, and destroys it if NewStream made it.
+// Its live blocks stay valid, and its cache passes to the other streams. After an error, the stream
+// takes no new blocks, and Close can be called again. On the default stream it does nothing.
 //
 // No other goroutine may be enqueueing work on the stream.
 func (s *Stream) Close() error {
-	if s == nil || s.raw == nil || s == s.heap.alloc.standard {
+	if s == s.alloc.defaultStream {
 		return nil
 	}
-	a := s.heap.alloc
-	if err := a.change(func() error {
-		err := s.checkNotCapturing()
-		s.retired.Store(s.retired.Load() || err == nil)
-		return err
-	}); err != nil {
+	if err := s.beginClosing(); err != nil {
 		return err
 	}
-
-	ctx, cancel := a.bounded(context.Background())
-	defer cancel()
-	if err := s.finish(ctx); err != nil {
+	if err := s.finish(context.Background()); err != nil {
 		return fmt.Errorf("alloc: closing a stream: %w", err)
 	}
-	// Nobody can use its cache now. What does not go at once goes with the next release.
-	a.releasePatiently(s.idleSegments())
 	return nil
 }
 
-// finish waits for a stream that takes no more work, and frees its driver objects.
+func (s *Stream) beginClosing() error {
+	a := s.alloc
+	a.lock()
+	defer a.unlock()
+	if err := s.checkNotCapturing(); err != nil {
+		return err
+	}
+	s.closing.Store(true)
+	if a.byRawID[s.id] == s {
+		delete(a.byRawID, s.id)
+	}
+	for _, h := range s.allHeaps() {
+		h.lock()
+		h.refresh()
+		h.unlock()
+	}
+	return nil
+}
+
+// finish waits for a stream that takes no more work, destroys its driver objects, and leaves its heaps to other streams.
 func (s *Stream) finish(ctx context.Context) error {
-	failure := awaitUses(ctx, usesUpToNow(s))
-	if failure == nil {
-		failure = s.timeline.end()
+	a := s.alloc
+	err := a.await(ctx, workOn(s).poll)
+	if err == nil {
+		err = s.timeline.End()
 	}
-	if failure == nil && s.owned {
-		failure = unlessFault(s.raw.Close())
+	if err == nil && s.owned {
+		err = fence.UnlessFault(s.raw.Close())
 	}
-	if failure != nil {
-		return failure
+	if err != nil {
+		return err
 	}
-	a := s.heap.alloc
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	s.finished = true
-	a.forgetEmpty()
+	a.lock()
+	defer a.unlock()
+	a.streams.Delete(s.serial)
+	for _, h := range s.allHeaps() {
+		h.makeOrphan()
+	}
+	s.setHeaps(nil)
 	return nil
 }
 
-// allStreams returns a copy of a.streams. It takes a.mu.
+// allStreams returns the streams that have not finished closing.
 func (a *Allocator) allStreams() []*Stream {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.Clone(a.streams)
+	a.lock()
+	defer a.unlock()
+	return slices.Collect(a.streams.All())
 }
+
+// streamForComm hides streamAPI from the public API. Package comm reaches it with friend.Of.
+type streamForComm = friend.Methods[streamAPI]
+
+type streamAPI struct{ timeline *fence.Timeline }
+
+// Mark returns the point behind all work enqueued so far. A point that is taken during a capture is not done before the capture ends.
+func (api streamAPI) Mark() fence.Point { return api.timeline.Mark() }

@@ -9,8 +9,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/alloc/internal/fence"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -63,7 +65,7 @@ func TestAHungStreamGetsABoundedNumberOfEvents(t *testing.T) {
 	side := r.stream()
 	release := r.hold(side)
 	for range 1000 {
-		b, err := r.Alloc(1, nil)
+		b, err := r.Alloc(MiB, nil)
 		require.NoError(t, err)
 		require.NoError(t, r.RecordStream(b, side))
 		require.NoError(t, r.Free(b))
@@ -118,12 +120,14 @@ func TestClosingAStream(t *testing.T) {
 	assert.Equal(t, 1, r.dev.Usage().Streams)
 	release()
 	require.NoError(t, side.Close())
-	assert.Equal(t, sim.Usage{Mappings: 2, Bytes: 14 * MiB}, r.dev.Usage(), "its cache is gone, and its live block is not")
+	assert.Equal(t, sim.Usage{Mappings: 3, Bytes: 44 * MiB}, r.dev.Usage(), "the stream and its events are gone")
+	reused := r.alloc(30 * MiB)
+	assert.Equal(t, "3+0 B", r.place(reused), "another stream gets its cache")
 
-	r.free(kept, visitor)
+	r.free(kept, visitor, reused)
 	require.NoError(t, r.EmptyCache())
-	assert.Equal(t, 1, r.StreamCount())
-	assert.Equal(t, alloc.Stat[int64]{Peak: 3, Allocated: 3, Freed: 3}, r.Stats().Allocation.All)
+	assert.Equal(t, 1, r.HeapCount())
+	assert.Equal(t, alloc.Stat[int64]{Peak: 3, Allocated: 4, Freed: 4}, r.Stats().Allocation.All)
 }
 
 func TestAClosedStreamIsForgottenOnceItsLastSegmentIsTakenOver(t *testing.T) {
@@ -133,7 +137,7 @@ func TestAClosedStreamIsForgottenOnceItsLastSegmentIsTakenOver(t *testing.T) {
 	require.NoError(t, s.Close())
 	r.free(b)
 	assert.Equal(t, b.Ptr(), r.alloc(40*MiB).Ptr())
-	assert.Equal(t, 1, r.StreamCount())
+	assert.Equal(t, 1, r.HeapCount())
 }
 
 func TestAWrappedStreamOutlivesItsWrapper(t *testing.T) {
@@ -168,7 +172,7 @@ func TestACrashedStreamHoldsNothingUp(t *testing.T) {
 	r := newRig(t)
 	r.hold(r.DefaultStream())
 	r.free(r.alloc(20 * MiB))
-	mark := r.DefaultStream().Mark()
+	mark := friend.Of(r.DefaultStream()).Mark()
 	done, err := mark.Done()
 	assert.False(t, done)
 	require.NoError(t, err)
@@ -181,18 +185,18 @@ func TestACrashedStreamHoldsNothingUp(t *testing.T) {
 	assert.Zero(t, r.reserved())
 }
 
-func TestPins(t *testing.T) {
+func TestHolds(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		r := newRig(t, policy, shortWaits)
-		var pin *alloc.Pin
+		var hold *alloc.Hold
 		finished := false
-		pin = alloc.NewPin("the copy engine", func() {
+		hold = alloc.NewHold("the copy engine", func() {
 			if finished {
-				pin.Release()
+				hold.Release()
 			}
 		})
 		b := r.alloc(20 * MiB)
-		require.NoError(t, r.Pin(b, pin))
+		require.NoError(t, r.Hold(b, hold))
 		r.free(b)
 		assert.NotEqual(t, b.Ptr(), r.alloc(20*MiB).Ptr())
 		assert.ErrorContains(t, r.EmptyCache(), `"the copy engine"`)
@@ -201,17 +205,17 @@ func TestPins(t *testing.T) {
 	})
 }
 
-func TestASpoiledBlockIsNeverReusedAndDoesNotLeak(t *testing.T) {
+func TestATaintedBlockIsNeverReusedAndDoesNotLeak(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		r := newRig(t, policy)
-		spoiled, neighbour := r.alloc(KiB), r.alloc(KiB)
-		failed, later := alloc.NewPin("failed", nil), alloc.NewPin("later", nil)
-		require.NoError(t, r.Pin(spoiled, failed))
-		failed.Spoil()
+		tainted, neighbour := r.alloc(KiB), r.alloc(KiB)
+		failed, later := alloc.NewHold("failed", nil), alloc.NewHold("later", nil)
+		require.NoError(t, r.Hold(tainted, failed))
+		failed.Taint()
 		failed.Release() // too late
-		require.NoError(t, r.Pin(spoiled, later))
+		require.NoError(t, r.Hold(tainted, later))
 		later.Release()
-		r.free(spoiled)
+		r.free(tainted)
 		require.NoError(t, r.EmptyCache())
 		next := r.alloc(KiB)
 		assert.Equal(t, "1+2 KiB", r.place(next))
@@ -227,18 +231,18 @@ func TestASpoiledBlockIsNeverReusedAndDoesNotLeak(t *testing.T) {
 	})
 }
 
-func TestCloseKeepsTheStreamsWhileAPinIsHeld(t *testing.T) {
+func TestCloseKeepsTheStreamsWhileAHoldIsHeld(t *testing.T) {
 	r := newRig(t, shortWaits)
-	side, pin := r.stream(), alloc.NewPin("a launch", nil)
-	require.NoError(t, r.Pin(r.allocOn(KiB, side), pin))
+	side, hold := r.stream(), alloc.NewHold("a launch", nil)
+	require.NoError(t, r.Hold(r.allocOn(KiB, side), hold))
 	assert.ErrorContains(t, r.Close(), `"a launch"`)
 
 	release := r.hold(side) // the launch goes ahead
-	done, err := side.Mark().Done()
+	done, err := friend.Of(side).Mark().Done()
 	assert.False(t, done)
 	assert.NoError(t, err)
 	release()
-	pin.Release()
+	hold.Release()
 }
 
 // The driver blocks a record on a stream whose queue is full.
@@ -246,7 +250,7 @@ func TestABlockedRecordStopsNoOtherStream(t *testing.T) {
 	r := newRig(t, alloc.WithPatience(time.Millisecond))
 	full := r.stream()
 	r.hold(full)
-	mark := full.Mark()
+	mark := friend.Of(full).Mark()
 	r.free(r.allocOn(40*MiB, full))
 	unblock := make(chan struct{})
 	defer close(unblock)
@@ -263,9 +267,9 @@ func TestAMarkNeverWaitsForLaterWork(t *testing.T) {
 	r := newRig(t)
 	s := r.DefaultStream()
 	release := r.hold(s)
-	var last alloc.Mark
+	var last fence.Point
 	for range 200 {
-		last = s.Mark()
+		last = friend.Of(s).Mark()
 	}
 	r.hold(s)
 	release()
@@ -274,27 +278,35 @@ func TestAMarkNeverWaitsForLaterWork(t *testing.T) {
 	assert.NoError(t, err)
 }
 
-func TestFreesRetireTheirEventsInBatchesAndNoneEarly(t *testing.T) {
-	for finished := 60; finished < 70; finished++ {
-		r := newRig(t)
-		user := r.stream()
-		r.alloc(KiB)
-		calls := map[sim.Op]int{}
-		r.dev.Intercept(func(c sim.Call) error { calls[c.Op]++; return nil })
-		frees := func(n int) {
-			for range n {
-				b, err := r.Alloc(KiB, nil)
-				require.NoError(t, errors.Join(err, r.RecordStream(b, user), r.Free(b)))
-			}
-		}
-		frees(finished)
-		assert.Equal(t, finished, calls[sim.OpRecord])
-		assert.LessOrEqual(t, calls[sim.OpQuery], finished/8)
-		assert.LessOrEqual(t, calls[sim.OpNewEvent], 16)
-
-		r.hold(user)
-		frees(30)
-		alloc.ReapNow(r.Allocator)
-		assert.EqualValues(t, 1+30, r.Stats().Active.All.Current)
+// freeUsed allocates and frees n blocks that another stream has used.
+func (r *rig) freeUsed(n int, size device.Size, user *alloc.Stream) {
+	for range n {
+		b, err := r.Alloc(size, nil)
+		require.NoError(r.t, errors.Join(err, r.RecordStream(b, user), r.Free(b)))
 	}
+}
+
+func TestSmallFreesShareAnEventAndNoneCompletesEarly(t *testing.T) {
+	r := newRig(t)
+	user := r.stream()
+	r.alloc(KiB)
+	calls := map[sim.Op]int{}
+	r.dev.Intercept(func(c sim.Call) error { calls[c.Op]++; return nil })
+	r.freeUsed(256, 4*KiB, user)
+	assert.Equal(t, 4, calls[sim.OpRecord], "one for each 256 KiB")
+	assert.Zero(t, calls[sim.OpQuery])
+
+	r.hold(user)
+	r.freeUsed(30, 4*KiB, user)
+	alloc.ReapNow(r.Allocator)
+	assert.EqualValues(t, 1+30, r.Stats().Active.All.Current)
+}
+
+func TestALargeFreeDoesNotWaitForLaterWork(t *testing.T) {
+	r := newRig(t)
+	user := r.stream()
+	r.freeUsed(1, MiB, user)
+	r.hold(user)
+	alloc.ReapNow(r.Allocator)
+	assert.Zero(t, r.Stats().Active.All.Current)
 }

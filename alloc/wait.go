@@ -3,134 +3,109 @@ package alloc
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
-	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/poll"
+	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 )
 
-var errNoContext = fmt.Errorf("alloc: %w: nil context", ErrInvalid)
+// briefWait is how long a longer wait stays on one thing before it looks at the others.
+// It is enough for a communicator to deregister a few segments.
+const briefWait = 10 * time.Millisecond
 
-// round is how long a longer wait stays on one thing before it looks at the others.
-const round = 10 * time.Millisecond
-
-// obstacles collects what keeps memory from being released.
-type obstacles struct {
-	BusyError
-	waiting bool  // some of it may pass with time
-	failure error // the first that will not
-}
-
-func (o *obstacles) stream(id device.StreamID) {
-	o.waiting = true
-	if !slices.Contains(o.Streams, id) {
-		o.Streams = append(o.Streams, id)
+// errorOf returns a [*BusyError] if a wait was still blocked when it ended, joined with its failure if it had one.
+func errorOf(b wait.Blockers) error {
+	if b.Waiting {
+		return errors.Join(&BusyError{b.Streams, b.Holders}, b.Failure)
 	}
+	return b.Failure
 }
 
-func (o *obstacles) holder(name string) {
-	o.waiting = true
-	if !slices.Contains(o.Holders, name) {
-		o.Holders = append(o.Holders, name)
-	}
-}
-
-func (o *obstacles) fail(err error) {
-	if o.failure == nil {
-		o.failure = unlessMuted(err)
-	}
-}
-
-func (o *obstacles) add(more *obstacles) {
-	for _, id := range more.Streams {
-		o.stream(id)
-	}
-	for _, name := range more.Holders {
-		o.holder(name)
-	}
-	o.waiting = o.waiting || more.waiting
-	o.fail(more.failure)
-}
-
-func (o *obstacles) err() error {
-	if o.waiting {
-		return errors.Join(&BusyError{o.Streams, o.Holders}, o.failure)
-	}
-	return o.failure
-}
-
-// waitOut calls look until it finds nothing to wait for or ctx ends, and adds its last findings to left.
-func waitOut(ctx context.Context, left *obstacles, look func(*obstacles)) {
-	var now obstacles
-	_ = poll.Until(ctx, func() (bool, error) { // what an expired wait leaves is in now
-		now = obstacles{}
-		look(&now)
-		return !now.waiting, nil
-	})
-	left.add(&now)
-}
-
-// usesUpToNow stands for all work enqueued on the streams so far.
-func usesUpToNow(streams ...*Stream) (uses []streamUse) {
-	for _, s := range streams {
-		uses = append(uses, streamUse{s, s.timeline.now()})
-	}
-	return uses
-}
-
-// note polls the stream, and notes it in left if the use has not ended. Unlike
-// a release, it does not skip a stream that is being captured.
-func (u streamUse) note(left *obstacles) {
-	t := &u.stream.timeline
-	if err := unlessMuted(t.advance(u.until)); err != nil {
-		left.fail(err)
-	} else if !t.passed(u.until) {
-		left.stream(u.stream.id)
-	}
-}
-
-// noteRunning is note for work that really runs. A capture that is under way
-// has none in the epoch that it began, whenever that was.
-func (u streamUse) noteRunning(left *obstacles) {
-	if u.until > 0 && u.stream.timeline.skips(u.until) && u.stream.capture.Load() != nil {
-		u.until--
-	}
-	u.note(left)
-}
-
-func awaitUses(ctx context.Context, uses []streamUse) error {
-	return await(ctx, func(now *obstacles) {
-		for _, u := range uses {
-			u.noteRunning(now)
-		}
-	})
-}
-
-// awaitBounded is await, with the allocator's timeout if ctx has no deadline.
-func (a *Allocator) awaitBounded(ctx context.Context, look func(*obstacles)) error {
+// await is a wait that its caller cannot succeed without. A ctx with no deadline gets the allocator's timeout.
+func (a *Allocator) await(ctx context.Context, look func(*wait.Blockers)) error {
 	ctx, cancel := a.bounded(ctx)
 	defer cancel()
-	return await(ctx, look)
+	return errorOf(wait.Until(ctx, look))
 }
 
-// awaitEnqueues waits for the calls that have checked their blocks by now to reach
-// the device, and for the segments that are being mapped for the chosen pools.
-func (a *Allocator) awaitEnqueues(ctx context.Context, chosen poolFilter) error {
-	underWay := a.allStreams()
-	return a.awaitBounded(ctx, func(now *obstacles) {
-		a.noteGrowth(chosen, now)
-		underWay = slices.DeleteFunc(underWay, func(s *Stream) bool { return s.enqueueing.Load() == 0 })
-		for _, s := range underWay {
-			now.stream(s.id)
+// patience returns how long an optional wait may take now, where memory is full to the given
+// part. There is none during a capture, which the host must get through quickly.
+func (a *Allocator) patience(full float64) time.Duration {
+	a.lock()
+	defer a.unlock()
+	if a.captures > 0 {
+		return 0
+	}
+	return a.backoff.Patience(time.Now(), a.config.Patience, full)
+}
+
+// fullness returns the part of the attainable memory that is reserved.
+func (a *Allocator) fullness() float64 {
+	a.lock()
+	defer a.unlock()
+	return float64(a.reserved()) / float64(max(a.attainable(), 1))
+}
+
+// waitToSaveMemory makes a wait whose failure costs only memory. It reports whether the wait ended in time.
+func (a *Allocator) waitToSaveMemory(f func(context.Context) wait.Blockers) bool {
+	return a.waitOptionally(a.patience(a.fullness()), f)
+}
+
+// waitOptionally calls f with a context that ends after the given time, and backs off if the wait runs out.
+func (a *Allocator) waitOptionally(length time.Duration, f func(context.Context) wait.Blockers) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), length)
+	defer cancel()
+	blockers := f(ctx)
+	if blockers.Waiting && length > 0 {
+		a.lock()
+		a.backoff.RanOut(time.Now(), length)
+		a.unlock()
+		a.config.log.Info("stopped waiting to save memory", "patience", length, "error", errorOf(blockers))
+	}
+	return !blockers.Waiting
+}
+
+// enqueuedWork is the work that had been enqueued on some streams at one moment.
+type enqueuedWork map[*Stream]fence.Point
+
+func workOn(streams ...*Stream) enqueuedWork {
+	work := enqueuedWork{}
+	for _, s := range streams {
+		work[s] = s.timeline.Now()
+	}
+	return work
+}
+
+// poll records in found the streams that have not finished the work. What a capture records does not run, so it does not count.
+func (work enqueuedWork) poll(found *wait.Blockers) {
+	for s, point := range work {
+		if s.capture.Load() != nil {
+			point = point.BeforeCapture()
+		}
+		point.Poll(found)
+	}
+	slices.Sort(found.Streams)
+}
+
+// awaitCallsUnderWay waits for the copies and launches that have checked their blocks by now to
+// reach the device, and for the segments that are being mapped for the chosen pools to reach their heaps.
+func (a *Allocator) awaitCallsUnderWay(ctx context.Context, chosen poolFilter) error {
+	streams := a.allStreams()
+	return a.await(ctx, func(found *wait.Blockers) {
+		a.blockOnMapping(chosen, found)
+		streams = slices.DeleteFunc(streams, func(s *Stream) bool { return s.enqueueing.Load() == 0 })
+		for _, s := range streams {
+			found.AddStream(s.id)
 		}
 	})
 }
 
-// await is waitOut for a caller that only needs to know whether it worked.
-func await(ctx context.Context, look func(*obstacles)) error {
-	var left obstacles
-	waitOut(ctx, &left, look)
-	return left.err()
+// blockOnMapping records in found whether a segment is being mapped for one of the chosen pools.
+func (a *Allocator) blockOnMapping(chosen poolFilter, found *wait.Blockers) {
+	a.lock()
+	defer a.unlock()
+	if slices.ContainsFunc(a.pools, func(p *Pool) bool { return p.mapping > 0 && chosen(p) }) {
+		found.Waiting = true
+	}
 }

@@ -9,24 +9,26 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/lease"
 )
 
 // watcher claims every segment, and gives each back when asked.
 type watcher struct {
-	leases []*alloc.Lease
+	leases []*lease.Lease
 	ready  func() bool
 }
 
-func (w *watcher) Offer(l *alloc.Lease) {
+func (w *watcher) Offer(l *lease.Lease) {
 	l.Claim()
 	w.leases = append(w.leases, l)
 }
 func (*watcher) Flush()                       {}
-func (*watcher) Recall(l *alloc.Lease)        { go l.Release() }
+func (*watcher) Recall(l *lease.Lease)        { go l.Release() }
 func (w *watcher) Ready(context.Context) bool { return w.ready == nil || w.ready() }
 
 func (r *rig) watch(w *watcher) *watcher {
-	_, err := r.Watch("watcher", w, alloc.AllPools)
+	_, err := friend.Of(r.Allocator).Watch("watcher", w, lease.AllPools)
 	require.NoError(r.t, err)
 	return w
 }
@@ -61,13 +63,13 @@ type onOffer struct {
 	f func()
 }
 
-func (w *onOffer) Offer(*alloc.Lease) { w.f() }
+func (w *onOffer) Offer(*lease.Lease) { w.f() }
 
 // A communicator that finds a block covered registers what it has been offered, and launches.
 func TestAnAddedPoolIsCoveredOnlyOnceItsSegmentsAreOffered(t *testing.T) {
 	r := newRig(t)
 	b, w := r.alloc(20*MiB), new(onOffer)
-	watch, err := r.Watch("watcher", w, alloc.NoPools)
+	watch, err := friend.Of(r.Allocator).Watch("watcher", w, lease.NoPools)
 	require.NoError(t, err)
 	var covered []bool
 	w.f = func() { covered = append(covered, watch.Covers(b)) }

@@ -8,7 +8,7 @@
 //
 //	check the arguments    a mistake is an error, and changes nothing
 //	take the lock          which registers the segments that were waiting
-//	pin the blocks         they may be freed at once, but are not reused
+//	hold the blocks        they may be freed at once, but are not reused
 //	order the stream       the group's own unless [Inline], after the caller's and the device's last operation
 //	launch                 the engine's few kinds of [Task] make up all the others
 //	record an event        and let the lock go

@@ -10,6 +10,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -25,7 +26,7 @@ func (c *Comm) capture(hold hooks.Guard, g *alloc.Graph, s *alloc.Stream, blocks
 	}
 	open := c.openGraphs()
 	if !slices.Contains(open, g) {
-		g.Require(c.fitForGraphs)
+		friend.Of(g).Require(c.fitForGraphs)
 		open = append(open, g)
 	}
 	c.graphs.Store(&open) // the attachment's lock makes this the only writer
@@ -78,12 +79,14 @@ func (c *Comm) openGraphs() []*alloc.Graph {
 	return slices.DeleteFunc(slices.Clone(*all), (*alloc.Graph).Closed)
 }
 
+func isBusy(g *alloc.Graph) bool { return friend.Of(g).Busy() }
+
 // destroyGraphs destroys those that are ours: NCCL cannot end a communicator while such a graph exists.
 func (c *Comm) destroyGraphs() error {
 	var errs []error
 	for _, g := range c.openGraphs() {
-		if g.Owned() {
-			errs = append(errs, g.Destroy())
+		if friend.Of(g).Owned() {
+			errs = append(errs, friend.Of(g).Destroy())
 		}
 	}
 	return errors.Join(errs...)
@@ -97,7 +100,7 @@ const graphNotice = 100 * time.Millisecond
 func (c *Comm) endGraphs() *[]*alloc.Graph {
 	all := c.graphs.Load()
 	if c.destroyGraphs() != nil || poll.For(lastLook/2, func() (bool, error) {
-		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !g.Destroyed() || g.Busy() }), nil
+		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !friend.Of(g).Destroyed() || isBusy(g) }), nil
 	}) != nil {
 		return nil
 	}
@@ -109,7 +112,7 @@ func (c *Comm) endGraphs() *[]*alloc.Graph {
 func (c *Comm) outliveGraphs() error {
 	err := c.destroyGraphs()
 	return errors.Join(err, poll.Until(context.Background(), func() (bool, error) {
-		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !g.Destroyed() }), nil
+		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !friend.Of(g).Destroyed() }), nil
 	}))
 }
 
@@ -120,9 +123,9 @@ func (c *Comm) blameGraphs(err error) error {
 	}
 	var names []string
 	for _, g := range c.openGraphs() {
-		if !g.Owned() {
+		if !friend.Of(g).Owned() {
 			names = append(names, g.String()+" (the application's)")
-		} else if !g.Destroyed() {
+		} else if !friend.Of(g).Destroyed() {
 			names = append(names, g.String())
 		}
 	}

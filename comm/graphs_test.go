@@ -12,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // captureReduce captures a collective of c's on a block of p, which it frees.
@@ -49,7 +50,7 @@ func TestCloseWaitsForLaunchesOfItsGraphs(t *testing.T) {
 	assert.ErrorIs(t, g.Launch(s), alloc.ErrClosed)
 	finish()
 	<-c.Done()
-	assert.True(t, g.Destroyed())
+	assert.True(t, friend.Of(g).Destroyed())
 }
 
 type adopted struct{ *engine }

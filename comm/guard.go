@@ -8,6 +8,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 var errNotHeld = fmt.Errorf("comm: %w: the lock is not held", alloc.ErrInvalid)
@@ -71,7 +72,7 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 		g.streams = append(g.streams, s)
 	}
 	for _, b := range blocks {
-		if err := c.alloc.Pin(b, &g.work.pin); err != nil {
+		if err := c.alloc.Hold(b, g.work.hold); err != nil {
 			return c.named(err)
 		}
 	}
@@ -103,7 +104,7 @@ func (g *Guard) Unlock() (*Work, error) {
 }
 
 // recordEnds returns nothing, or else marks in place of events that it could not record.
-func (g *Guard) recordEnds() (marks []alloc.Mark) {
+func (g *Guard) recordEnds() (marks []mark) {
 	var err error
 	for i, s := range g.streams {
 		if s.Capturing() != nil { // since Use; an event would be swallowed
@@ -115,7 +116,7 @@ func (g *Guard) recordEnds() (marks []alloc.Mark) {
 	if err != nil {
 		g.comm.fail(err)
 		for _, s := range g.streams {
-			marks = append(marks, s.Mark())
+			marks = append(marks, friend.Of(s).Mark())
 		}
 	}
 	return marks

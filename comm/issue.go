@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // launcher is the launch under way. The attachment's lock guards it. It is part
@@ -97,7 +98,7 @@ func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at p
 		err = hold.Sync() // the blocks' pool may have resumed since the lock was taken
 	}
 	if err != nil {
-		w.pin.Release()
+		w.hold.Release()
 		w.recycle()
 		return nil, err
 	}
@@ -118,7 +119,7 @@ func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at p
 	if err != nil {
 		c.interrupted.Store(l.entered)
 		c.fail(err) // the ranks no longer agree on what has been issued
-		w.start(w.stream.Mark())
+		w.start(friend.Of(w.stream).Mark())
 		if ordered {
 			c.lane.withdraw()
 		}
@@ -131,15 +132,15 @@ func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at p
 	return w, nil
 }
 
-// equip pins the blocks, and gets the events.
+// equip puts the blocks under the work's hold, and gets the events.
 func (c *Comm) equip(w *Work, ops []checked) error {
 	for i := range ops {
 		op := &ops[i]
-		if err := c.alloc.Pin(op.Recv, &w.pin); err != nil {
+		if err := c.alloc.Hold(op.Recv, w.hold); err != nil {
 			return err
 		}
 		if op.Send != op.Recv {
-			if err := c.alloc.Pin(op.Send, &w.pin); err != nil {
+			if err := c.alloc.Hold(op.Send, w.hold); err != nil {
 				return err
 			}
 		}

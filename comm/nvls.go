@@ -4,6 +4,7 @@ import (
 	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // MayUseNVLS reports whether NCCL may use NVLink SHARP on a device: it has
@@ -23,7 +24,7 @@ func heedNVLS(h *hooks.Hooks, name string) *hooks.Hooks {
 	if !MayUseNVLS(a.Device().Info()) {
 		return h
 	}
-	h, restricted := h.InLockstep()
+	h, restricted := friend.Of(h).InLockstep()
 	if restricted {
 		a.Logger().Warn("NVLS may be used, so only lockstep pools are registered", "communicator", name,
 			"to_register_all", "set NCCL_NVLS_ENABLE=0, or use Hooks.WithAllPools")

@@ -12,10 +12,11 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 func idle(t *testing.T, s *alloc.Stream) bool {
-	ok, err := s.Mark().Done()
+	ok, err := friend.Of(s).Mark().Done()
 	require.NoError(t, err)
 	return ok
 }

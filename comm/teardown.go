@@ -29,7 +29,7 @@ func (t target) Err() error {
 
 func (t target) Busy() bool {
 	c := t.comm
-	if !c.reap() || slices.ContainsFunc(c.openGraphs(), (*alloc.Graph).Busy) {
+	if !c.reap() || slices.ContainsFunc(c.openGraphs(), isBusy) {
 		return true
 	}
 	// After a launch that was cut short, or the application's own calls, there

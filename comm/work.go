@@ -25,7 +25,7 @@ const (
 // the host. The blocks may be freed at once, and it need not be waited for.
 type Work struct {
 	comm    *Comm
-	pin     alloc.Pin
+	hold    *alloc.Hold
 	age     time.Duration // the group's, when it was issued
 	place   uint64        // among the group's launches, which end in order, from 1; 0 for other work
 	stream  *alloc.Stream // that a launch is on
@@ -45,8 +45,8 @@ type Work struct {
 	begin   device.Event   // if timed
 	ends    []device.Event // one for each stream that it is on
 	room    [1]device.Event
-	marks   []alloc.Mark // in place of ends that could not be recorded
-	readers int          // who need the events to stay its own
+	marks   []mark // in place of ends that could not be recorded
+	readers int    // who need the events to stay its own
 }
 
 // newWork needs the attachment's lock. It makes many at a time, since
@@ -58,7 +58,7 @@ func newWork(c *Comm) *Work {
 		for i := range l.blank {
 			w := &l.blank[i]
 			w.comm, w.ends = c, w.room[:0]
-			w.pin.Init(c.name, (*pinned)(w))
+			w.hold = alloc.NewHold(c.name, func() { _, _ = w.poll() })
 		}
 	}
 	w := &l.blank[0]
@@ -66,10 +66,8 @@ func newWork(c *Comm) *Work {
 	return w
 }
 
-// pinned is a Work as the allocator sees it.
-type pinned Work
-
-func (w *pinned) CheckPin() { _, _ = (*Work)(w).poll() }
+// mark is a point in a stream's work, as the allocator keeps it.
+type mark interface{ Done() (bool, error) }
 
 func (w *Work) issued() time.Time { return w.comm.born.Add(w.age) }
 
@@ -84,7 +82,7 @@ func (w *Work) addEnd() error {
 }
 
 // start says that the launch has returned. If the ends have not all been recorded, marks stand for them.
-func (w *Work) start(marks ...alloc.Mark) {
+func (w *Work) start(marks ...mark) {
 	if len(marks) > 0 {
 		w.mu.Lock()
 		w.recycle()
@@ -127,7 +125,7 @@ func (w *Work) poll() (over bool, err error) {
 	if good {
 		w.finish()
 	} else {
-		w.pin.Spoil()
+		w.hold.Taint()
 		w.stage.Store(spoiled)
 	}
 	if w.ordered {
@@ -167,7 +165,7 @@ func (w *Work) finish() {
 			w.duration = elapsed
 		}
 	}
-	w.pin.Release()
+	w.hold.Release()
 	w.stage.Store(finished)
 }
 

@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/turn"
 )
 
@@ -23,15 +24,15 @@ type Attachment struct {
 	target Target
 	comm   Communicator // the target, if it is one
 	owned  bool         // it is one, and is owned
-	watch  *alloc.Watch
+	watch  watch
 
 	// turn is the target's lock. It serves its waiters in order, so neither the worker nor the application starves.
 	turn turn.Lock
 
 	mu      sync.Mutex
-	offers  []*alloc.Lease // to register, oldest first
-	recalls []*alloc.Lease // to deregister
-	held    map[*alloc.Lease]Handle
+	offers  []*lease.Lease // to register, oldest first
+	recalls []*lease.Lease // to deregister
+	held    map[*lease.Lease]Handle
 	offered uint64 // offers ever made
 	handled uint64 // and dealt with
 	working bool   // the worker goroutine exists
@@ -44,11 +45,20 @@ type Attachment struct {
 	teardown
 }
 
+// watch is the attachment's subscription to the allocator's segments. Package alloc documents the methods.
+type watch interface {
+	Add(*alloc.Pool) error
+	Covers(alloc.Block) bool
+	Captured(alloc.Block) error
+	Stop()
+	MarkDestroyed()
+}
+
 func newAttachment(h *Hooks, name string, t Target) *Attachment {
 	comm, _ := t.(Communicator)
 	return &Attachment{
 		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(),
-		held:     map[*alloc.Lease]Handle{},
+		held:     map[*lease.Lease]Handle{},
 		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
 	}
 }
@@ -60,16 +70,16 @@ func (at *Attachment) Name() string { return at.name }
 func (at *Attachment) Segments() []alloc.Segment {
 	var segments []alloc.Segment
 	for _, l := range at.leases() {
-		segments = append(segments, l.Segment())
+		segments = append(segments, alloc.Segment(l.Segment()))
 	}
 	return segments
 }
 
-func (at *Attachment) leases() []*alloc.Lease {
+func (at *Attachment) leases() []*lease.Lease {
 	at.mu.Lock()
 	leases := slices.Collect(maps.Keys(at.held))
 	at.mu.Unlock()
-	slices.SortFunc(leases, func(x, y *alloc.Lease) int { return cmp.Compare(x.Segment().ID, y.Segment().ID) })
+	slices.SortFunc(leases, func(x, y *lease.Lease) int { return cmp.Compare(x.Segment().ID, y.Segment().ID) })
 	return leases
 }
 

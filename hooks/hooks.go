@@ -3,6 +3,7 @@ package hooks
 import (
 	"context"
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -11,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/companion"
 	"github.com/segalloc/segalloc/internal/fanout"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // Handle is a target's name for one registration.
@@ -18,6 +20,7 @@ type Handle uintptr
 
 // Target is something that segments are registered with. It is called by one
 // goroutine at a time, and must not allocate or empty the cache in these calls.
+// A panic in a call to a target counts as that call's error, since most calls run on a goroutine of the hooks' own.
 type Target interface {
 	Register(alloc.Segment) (Handle, error)
 	Deregister(Handle) error
@@ -74,6 +77,7 @@ type Stats struct{ Registrations, Deregistrations int64 }
 
 // Hooks connects one allocator with its targets. It is safe for concurrent use.
 type Hooks struct {
+	forComm
 	*registry
 	selection
 }
@@ -98,7 +102,7 @@ type shared = companion.Set //nolint:unused // companion.Of reaches it
 // New returns hooks for a, with nothing attached.
 // What attaches takes all pools but those that are [alloc.ByInvitation].
 func New(a *alloc.Allocator) *Hooks {
-	return &Hooks{registry: &registry{alloc: a, grace: defaultGrace}}
+	return (&registry{alloc: a, grace: defaultGrace}).with(selection{})
 }
 
 // Allocator returns the allocator whose segments are registered.
@@ -136,7 +140,7 @@ func (h *Hooks) add(at *Attachment) (err error) {
 	for n, name := 2, at.name; slices.ContainsFunc(h.attached, func(other *Attachment) bool { return other.name == at.name }); n++ {
 		at.name = fmt.Sprintf("%s (%d)", name, n)
 	}
-	if at.watch, err = h.alloc.Watch(at.name, (*watcher)(at), h.reach, h.pools...); err == nil {
+	if at.watch, err = friend.Of(h.alloc).Watch(at.name, (*watcher)(at), h.filter, h.pools...); err == nil {
 		h.attached = append(h.attached, at)
 	}
 	return err
@@ -155,7 +159,7 @@ func (h *Hooks) all() []*Attachment {
 }
 
 // Observe has f called after each call to a target, until cancel is called.
-// It runs under that target's lock; calls for different targets can overlap.
+// It runs under that target's lock; calls for different targets can overlap. If it panics, that target fails.
 func (h *Hooks) Observe(f func(Event)) (cancel func()) {
 	if f == nil {
 		return func() {}
@@ -178,21 +182,38 @@ func (h *Hooks) observing() []*func(Event) {
 }
 
 // report counts and announces a call, and returns its error.
-func (h *Hooks) report(e Event) error {
+func (at *Attachment) report(e Event) error {
+	h := at.hooks
 	var err error
 	switch {
 	case e.Err != nil:
 		err = &CallError{e}
-		h.alloc.Logger().Error("hook failed", "target", e.Target, "error", err)
 	case e.Deregister:
 		h.deregistrations.Add(1)
 	default:
 		h.registrations.Add(1)
 	}
-	for _, f := range h.observing() {
-		(*f)(e)
-	}
+	at.fail(catchPanic(func() error {
+		if err != nil {
+			h.alloc.Logger().Error("hook failed", "target", e.Target, "error", err)
+		}
+		for _, f := range h.observing() {
+			(*f)(e)
+		}
+		return nil
+	}), false)
 	return err
+}
+
+// catchPanic calls the program's code, and turns a panic into an error. On a goroutine of the hooks' own
+// the program could not recover from it, and on the program's it would leave the target's lock held.
+func catchPanic(f func() error) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = fmt.Errorf("panic: %v\n%s", value, debug.Stack())
+		}
+	}()
+	return f()
 }
 
 // Stats returns the counts so far.

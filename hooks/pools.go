@@ -7,12 +7,14 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // selection is the pools that a target takes.
 type selection struct {
-	reach    alloc.Reach
+	filter   lease.PoolFilter
 	pools    []*alloc.Pool
 	askedAll bool // the user has chosen AllPools, and not just left it
 	lockstep bool // no other kind of pool may be added
@@ -21,7 +23,7 @@ type selection struct {
 // WithPools returns the same hooks, except that what attaches through the result
 // takes only the given pools. With none, it takes none until [Attachment.AddPool].
 func (h *Hooks) WithPools(pools ...*alloc.Pool) *Hooks {
-	return h.with(selection{reach: alloc.NoPools, pools: slices.Clone(pools)})
+	return h.with(selection{filter: lease.NoPools, pools: slices.Clone(pools)})
 }
 
 // WithAllPools returns the same hooks, except that what attaches through the
@@ -31,18 +33,28 @@ func (h *Hooks) WithAllPools(invited ...*alloc.Pool) *Hooks {
 	return h.with(selection{pools: slices.Clone(invited), askedAll: true})
 }
 
+// forComm hides commAPI from the public API. Package comm reaches it with friend.Of.
+type forComm = friend.Methods[commAPI]
+
+type commAPI struct{ hooks *Hooks }
+
 // InLockstep is for a target whose ranks must pair the same segments. It returns
-// hooks that give it lockstep pools only, unless h is from WithAllPools, and reports which.
-func (h *Hooks) InLockstep() (_ *Hooks, restricted bool) {
+// hooks that give it lockstep pools only, unless these are from WithAllPools, and reports which.
+func (api commAPI) InLockstep() (_ *Hooks, restricted bool) {
+	h := api.hooks
 	if h.askedAll {
 		return h, false
 	}
 	s := h.selection
-	s.reach, s.lockstep = max(s.reach, alloc.LockstepPools), true
+	s.filter, s.lockstep = max(s.filter, lease.LockstepPools), true
 	return h.with(s), true
 }
 
-func (h *Hooks) with(s selection) *Hooks { return &Hooks{h.registry, s} }
+func (r *registry) with(s selection) *Hooks {
+	h := &Hooks{registry: r, selection: s}
+	h.forComm = friend.Offer(commAPI{h})
+	return h
+}
 
 // admit returns why a target cannot take p.
 func (h *Hooks) admit(p *alloc.Pool) error {
@@ -72,7 +84,8 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 // Covers reports whether b is in a pool that the target takes.
 func (at *Attachment) Covers(b alloc.Block) bool { return at.watch.Covers(b) }
 
-// Captured says that a graph has captured the target's work on b. See [alloc.Watch.Captured].
+// Captured says that a graph has captured the target's work on the live block b. Until the target
+// has been destroyed, the block's segment cannot be paused, and if it is released, its addresses are not used again.
 func (at *Attachment) Captured(b alloc.Block) error { return at.watch.Captured(b) }
 
 // Gone says that the application has destroyed a communicator that Close only
@@ -82,6 +95,6 @@ func (at *Attachment) Gone() error {
 	if !poll.IsClosed(at.done) {
 		return at.named(fmt.Errorf("%w: it is still attached", alloc.ErrInvalid))
 	}
-	at.watch.Gone()
+	at.watch.MarkDestroyed()
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 func (w *world) pool(name string, options ...alloc.PoolOption) *alloc.Pool {
@@ -40,7 +41,7 @@ func TestTargetsTakeTheirChosenPools(t *testing.T) {
 	standard, plain, lent := w.alloc.DefaultPool(), w.pool("plain"), w.pool("lent", alloc.Lent())
 	lockstep, invited := w.pool("lockstep", alloc.Lockstep()), w.pool("invited", alloc.ByInvitation(), alloc.Lockstep())
 	all := []*alloc.Pool{standard, plain, lent, lockstep, invited, w.alloc.HostPool()}
-	inLockstep := func(h *hooks.Hooks) *hooks.Hooks { h, _ = h.InLockstep(); return h }
+	inLockstep := func(h *hooks.Hooks) *hooks.Hooks { h, _ = friend.Of(h).InLockstep(); return h }
 	cases := []struct {
 		view *hooks.Hooks
 		want []*alloc.Pool
@@ -75,7 +76,7 @@ func TestTargetsTakeTheirChosenPools(t *testing.T) {
 func TestAddPool(t *testing.T) {
 	w, other, ctx := newWorld(t), newWorld(t), t.Context()
 	plain, lockstep := w.pool("plain"), w.pool("lockstep", alloc.Lockstep())
-	view, _ := w.hooks.WithPools().InLockstep()
+	view, _ := friend.Of(w.hooks.WithPools()).InLockstep()
 	free, strict := w.attachVia(w.hooks.WithPools(), "free"), w.attachVia(view, "strict")
 	w.fill(plain, lockstep)
 	require.NoError(t, errors.Join(free.AddPool(ctx, plain), free.AddPool(ctx, plain), strict.AddPool(ctx, lockstep)))

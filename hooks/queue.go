@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -16,7 +17,7 @@ const defaultGrace = 100 * time.Millisecond
 // watcher is the side of an Attachment that the allocator sees.
 type watcher Attachment
 
-func (w *watcher) Offer(l *alloc.Lease) {
+func (w *watcher) Offer(l *lease.Lease) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !(*Attachment)(w).usable() {
@@ -25,7 +26,7 @@ func (w *watcher) Offer(l *alloc.Lease) {
 	if len(w.offers) == cap(w.offers) {
 		// A stuck target would otherwise keep an entry for every segment there has been.
 		before := len(w.offers)
-		w.offers = slices.DeleteFunc(w.offers, (*alloc.Lease).Ended)
+		w.offers = slices.DeleteFunc(w.offers, (*lease.Lease).Ended)
 		w.handled += uint64(before - len(w.offers))
 	}
 	w.offers = append(w.offers, l)
@@ -49,7 +50,7 @@ func (w *watcher) Flush() {
 	}
 }
 
-func (w *watcher) Recall(l *alloc.Lease) {
+func (w *watcher) Recall(l *lease.Lease) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.stage == attached && !w.frozen { // otherwise the teardown gets to it
@@ -104,7 +105,7 @@ func (at *Attachment) work() {
 }
 
 // next takes the first lease off a queue, unless the teardown has begun.
-func (at *Attachment) next(queue *[]*alloc.Lease) *alloc.Lease {
+func (at *Attachment) next(queue *[]*lease.Lease) *lease.Lease {
 	at.mu.Lock()
 	defer at.mu.Unlock()
 	if len(*queue) == 0 || at.stage != attached {
@@ -134,14 +135,19 @@ func (at *Attachment) registerOffers() {
 	}
 }
 
-func (at *Attachment) register(l *alloc.Lease) {
-	handle, err := at.target.Register(l.Segment())
+func (at *Attachment) register(l *lease.Lease) {
+	segment := alloc.Segment(l.Segment())
+	var handle Handle
+	err := catchPanic(func() (err error) {
+		handle, err = at.target.Register(segment)
+		return err
+	})
 	if err == nil {
 		at.mu.Lock()
 		at.held[l] = handle
 		at.mu.Unlock()
 	}
-	if err := at.hooks.report(Event{Target: at.name, Segment: l.Segment(), Err: err}); err != nil {
+	if err := at.report(Event{Target: at.name, Segment: segment, Err: err}); err != nil {
 		at.fail(err, false)
 		l.Release()
 	}
@@ -149,7 +155,7 @@ func (at *Attachment) register(l *alloc.Lease) {
 
 // serveRecall needs the target's lock. If the target will not let go, the segment
 // stays mapped, and the teardown tries again.
-func (at *Attachment) serveRecall(l *alloc.Lease) {
+func (at *Attachment) serveRecall(l *lease.Lease) {
 	if err := at.deregister(l); err != nil {
 		at.fail(err, false)
 		l.Abandon()
@@ -157,22 +163,22 @@ func (at *Attachment) serveRecall(l *alloc.Lease) {
 }
 
 // deregister needs the target's lock.
-func (at *Attachment) deregister(l *alloc.Lease) error {
+func (at *Attachment) deregister(l *lease.Lease) error {
 	at.mu.Lock()
 	handle, ok := at.held[l]
 	at.mu.Unlock()
 	if !ok {
 		return nil // recalled while a registration that then failed was under way
 	}
-	err := at.target.Deregister(handle)
-	if err := at.hooks.report(Event{Target: at.name, Deregister: true, Segment: l.Segment(), Err: err}); err != nil {
+	err := catchPanic(func() error { return at.target.Deregister(handle) })
+	if err := at.report(Event{Target: at.name, Deregister: true, Segment: alloc.Segment(l.Segment()), Err: err}); err != nil {
 		return err
 	}
 	at.drop(l)
 	return nil
 }
 
-func (at *Attachment) drop(l *alloc.Lease) {
+func (at *Attachment) drop(l *lease.Lease) {
 	at.mu.Lock()
 	delete(at.held, l)
 	at.mu.Unlock()

@@ -90,7 +90,7 @@ func (at *Attachment) begin(to stage) {
 	if to == aborting {
 		go func() {
 			if at.comm != nil {
-				at.revokeErr = at.comm.Revoke()
+				at.revokeErr = catchPanic(at.comm.Revoke)
 			}
 			close(at.revoked)
 		}()
@@ -123,8 +123,8 @@ func (at *Attachment) tearDown() {
 			if at.isAborting() {
 				return true, nil
 			}
-			busy := at.comm.Busy()
-			at.Fail(at.comm.Err())
+			busy := at.isBusy()
+			at.Fail(catchPanic(at.comm.Err))
 			at.abortIfFailed()
 			return !busy, nil
 		})
@@ -142,11 +142,20 @@ func (at *Attachment) tearDown() {
 		}
 	}
 	if destroyed || at.comm == nil {
-		at.watch.Gone()
+		at.watch.MarkDestroyed()
 	}
 	at.result = errors.Join(append(errs, err)...)
 	at.hooks.remove(at)
 	close(at.done)
+}
+
+// isBusy asks a communicator whether it has unfinished work. One that panics has failed, and is not waited for.
+func (at *Attachment) isBusy() (busy bool) {
+	at.Fail(catchPanic(func() error {
+		busy = at.comm.Busy()
+		return nil
+	}))
+	return busy
 }
 
 func (at *Attachment) isAborting() bool {
@@ -158,7 +167,7 @@ func (at *Attachment) isAborting() bool {
 func (at *Attachment) deregisterAll() (errs []error) {
 	for _, l := range at.leases() {
 		if at.isAborting() {
-			if <-at.revoked; at.revokeErr != nil && at.comm.Busy() {
+			if <-at.revoked; at.revokeErr != nil && at.isBusy() {
 				break
 			}
 		}
@@ -178,13 +187,13 @@ func (at *Attachment) destroy() (destroyed bool, err error) {
 		return false, nil
 	case abort:
 		<-at.revoked
-		err = at.comm.Abort()
+		err = catchPanic(at.comm.Abort)
 		if errors.Is(at.revokeErr, errors.ErrUnsupported) {
 			return err == nil, err
 		}
 		return err == nil, errors.Join(at.revokeErr, err)
 	default:
-		err = at.comm.Close()
+		err = catchPanic(at.comm.Close)
 		return err == nil && at.owned, err
 	}
 }

@@ -1,4 +1,4 @@
-// Package trace defines the events that an allocator emits, and a ring that keeps the latest.
+// Package trace defines the events that an allocator emits.
 package trace
 
 import (

@@ -16,8 +16,8 @@ func (w *worker) pin(fails bool) error {
 	if err != nil {
 		return err
 	}
-	p := alloc.NewPin(w.name, nil)
-	if err := w.rank.mem.Pin(b.Block, p); err != nil {
+	p := alloc.NewHold(w.name, nil)
+	if err := w.rank.mem.Hold(b.Block, p); err != nil {
 		w.keep(b)
 		return err
 	}
@@ -26,7 +26,7 @@ func (w *worker) pin(fails bool) error {
 		w.tolerate(w.overwrite(b))
 	}
 	if fails {
-		p.Spoil()
+		p.Taint()
 	} else {
 		w.rank.model.remove(b)
 		p.Release()

@@ -16,6 +16,7 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/flight"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // expect returns an error unless every byte of b is want, once s has finished.
@@ -164,7 +165,7 @@ func TestAbortFreesAReplayThatWaitsForItsPeer(t *testing.T) {
 	g, err := r.captureStep(ctx, s, nil, in, 8, func() {})
 	require.NoError(t, err)
 	require.NoError(t, g.Launch(s))
-	assert.True(t, g.Busy())
+	assert.True(t, friend.Of(g.Graph).Busy())
 	assert.Equal(t, flight.Captured, r.comm.Dump().Ops[0].State)
 	require.NoError(t, errors.Join(r.comm.Abort(ctx), s.Synchronize(ctx)))
 	assert.ErrorIs(t, g.Launch(s), comm.ErrAborted)

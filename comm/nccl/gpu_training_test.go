@@ -17,6 +17,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -185,10 +186,10 @@ func (r *rank) train(how regime, policy alloc.Policy, steps int) (result trainin
 	}
 	t.weights = append(t.weights, t.op(4*vocabulary*width, 0))
 	random := rand.New(rand.NewPCG(1, uint64(r.Index)))
-	previous := r.Stream.Mark()
+	previous := friend.Of(r.Stream).Mark()
 	for range steps {
 		t.step(device.Size(batch * (shortest + random.IntN(longest-shortest+1))))
-		current := r.Stream.Mark()
+		current := friend.Of(r.Stream).Mark()
 		if done, _ := previous.Done(); !done {
 			result.ahead++
 		}

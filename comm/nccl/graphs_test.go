@@ -15,6 +15,7 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -85,7 +86,7 @@ func TestAbortNamesTheApplicationsGraphs(t *testing.T) {
 	require.NoError(t, errors.Join(err, theirs.EndCapture()))
 
 	require.Error(t, r.abortBriefly())
-	require.NoError(t, poll.For(time.Minute, func() (bool, error) { return ours.Destroyed(), nil }))
+	require.NoError(t, poll.For(time.Minute, func() (bool, error) { return friend.Of(ours).Destroyed(), nil }))
 	err = r.abortBriefly()
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 	assert.ErrorContains(t, err, "are destroyed: graph 2 (the application's)")

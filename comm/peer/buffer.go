@@ -22,7 +22,7 @@ type Buffer struct {
 	alloc    *alloc.Allocator
 	sharer   device.Sharer // nil if the device is none
 	block    alloc.Block
-	pin      *alloc.Pin
+	hold     *alloc.Hold
 	layout   *layout
 	stream   *alloc.Stream
 	signaler device.Signaler // stream's
@@ -65,7 +65,7 @@ func newBuffer(g group, block alloc.Block) *Buffer {
 		turn:  make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}),
 	}
 	b.sharer, _ = b.alloc.Device().(device.Sharer)
-	b.pin = alloc.NewPin(b.name, nil)
+	b.hold = alloc.NewExportHold(b.name)
 	b.alive, b.end = context.WithCancelCause(context.Background())
 	return b
 }

@@ -53,7 +53,7 @@ func (b *Buffer) leave() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.outcome = context.Cause(b.alive); b.outcome != nil {
-		b.pin.Spoil()
+		b.hold.Taint()
 	}
 	b.end(errClosed)
 	b.settle(never, b.outcome)
@@ -91,7 +91,7 @@ func (b *Buffer) release() error {
 	for _, e := range b.events {
 		errs = append(errs, e.Close())
 	}
-	b.pin.Release()
+	b.hold.Release()
 	return errors.Join(errs...)
 }
 

@@ -74,7 +74,7 @@ func mapOver(ctx context.Context, g group, block alloc.Block, options []Option) 
 	if err := errors.Join(s.run(ctx), s.withdraw()); err != nil {
 		if s.lost || s.agreed { // some rank may have its buffer
 			s.fail(err)
-			s.pin.Spoil()
+			s.hold.Taint()
 		}
 		return nil, fmt.Errorf("peer: mapping %v: %w", block, errors.Join(err, s.release()))
 	}
@@ -166,7 +166,7 @@ func (s *setup) introduce() (c card, err error) {
 	if s.block.Size() == 0 || s.segment.Pool == alloc.HostPoolName {
 		return c, invalid("the block is empty, or is host memory")
 	}
-	if err = a.Share(s.block, s.pin); err != nil {
+	if err = a.Hold(s.block, s.hold); err != nil {
 		return c, err
 	}
 	if s.stream, err = a.NewStream(); err != nil {

@@ -113,12 +113,12 @@ func (b *Buffer) begin(send, recv alloc.Block, pairs []comm.Pair, s *alloc.Strea
 			w.from = pair.From
 		}
 	}
-	w.pin = alloc.NewPin(b.name, func() {
+	w.hold = alloc.NewHold(b.name, func() {
 		if b.finished() >= w.seq {
-			w.pin.Release()
+			w.hold.Release()
 		}
 	})
-	err := cmp.Or(b.alloc.Pin(send, w.pin), b.alloc.Pin(recv, w.pin))
+	err := cmp.Or(b.alloc.Hold(send, w.hold), b.alloc.Hold(recv, w.hold))
 	if err == nil {
 		err = device.Bind(b.alloc.Device(), func(o device.Orderer) error {
 			if err := o.Record(b.after, s.Raw()); err != nil {
@@ -131,7 +131,7 @@ func (b *Buffer) begin(send, recv alloc.Block, pairs []comm.Pair, s *alloc.Strea
 		w.end, err = b.event()
 	}
 	if err != nil {
-		w.pin.Release()
+		w.hold.Release()
 		return nil, err
 	}
 	b.seq++

@@ -19,7 +19,7 @@ type Work struct {
 	seq      uint64
 	from, to int       // ranks, or nobody
 	since    time.Time // when it became the oldest; guarded by Buffer.mu
-	pin      *alloc.Pin
+	hold     *alloc.Hold
 	relayed  *comm.Work // nil if the communicator has no part in it
 
 	detect        bool

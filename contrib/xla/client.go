@@ -44,7 +44,7 @@ type Client struct {
 	closed  bool
 	running int // executions
 	views   map[*pjrt.Buffer]*View
-	kept    []*alloc.Pin // of closed views whose blocks XLA may still use
+	kept    []*alloc.Hold // of closed views whose blocks XLA may still use
 }
 
 func platformOf(a *alloc.Allocator) (device.Info, string, error) {

@@ -25,7 +25,7 @@ type View struct {
 	client *Client
 	buffer *pjrt.Buffer
 	stream *alloc.Stream
-	pin    *alloc.Pin
+	hold    *alloc.Hold
 
 	closed   bool
 	readers  int  // executions under way; after Close, the last ends the view
@@ -47,13 +47,13 @@ func (c *Client) View(ctx context.Context, b alloc.Block, shape shapes.Shape, s 
 	if pinned, _ := c.alloc.Bytes(b); pinned != nil {
 		return nil, invalid("%v is pinned host memory, not the device's", b)
 	}
-	v := &View{client: c, stream: s, pin: alloc.NewPin("an XLA view", nil)}
-	if err := c.alloc.Share(b, v.pin); err != nil {
+	v := &View{client: c, stream: s, hold: alloc.NewExportHold("an XLA view")}
+	if err := c.alloc.Hold(b, v.hold); err != nil {
 		return nil, err
 	}
 	defer func() {
 		if made == nil {
-			v.pin.Release()
+			v.hold.Release()
 		}
 	}()
 	if err := s.Synchronize(ctx); err != nil {
@@ -109,9 +109,9 @@ func (v *View) end() error {
 		err = fmt.Errorf("xla: destroying a view: %w", err)
 	}
 	if err != nil || v.doubtful {
-		c.kept = append(c.kept, v.pin)
+		c.kept = append(c.kept, v.hold)
 	} else {
-		v.pin.Release()
+		v.hold.Release()
 	}
 	return err
 }

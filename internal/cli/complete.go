@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/internal/conf"
+	"github.com/segalloc/segalloc/internal/settings"
 )
 
 // The endings of the files that the shell offers. An argument or flag that asks for nothing is offered nothing.
@@ -67,7 +67,7 @@ func completeFlag(cmd *cobra.Command, name string, f cobra.CompletionFunc) {
 // completeConf completes the last pair of a settings string. It leaves out the keys that never have an effect.
 func completeConf(_ *cobra.Command, _ []string, typed string) (offers []string, _ cobra.ShellCompDirective) {
 	earlier := typed[:strings.LastIndex(typed, ",")+1]
-	for key, values := range conf.Effective() {
+	for key, values := range settings.Effective() {
 		start := earlier + key + ":"
 		if !strings.HasPrefix(typed, start) {
 			values = []string{""}

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/settings"
 )
 
 // offers asks what the shells' scripts ask. Real shells are tested in internal/installtest.
@@ -68,10 +68,10 @@ func TestTheSettingsOfferedExist(t *testing.T) {
 	keys, _ := offers(t, "replay --conf ")
 	require.NotEmpty(t, keys)
 	for _, key := range keys {
-		assert.NotContains(t, fmt.Sprint(alloc.CheckConf(key+"x")), "unknown setting")
+		assert.NotContains(t, fmt.Sprint(settings.Check(key+"x")), "unknown setting")
 		pairs, _ := offers(t, "replay --conf "+key)
 		for _, pair := range pairs {
-			assert.NoError(t, alloc.CheckConf(pair))
+			assert.NoError(t, settings.Check(pair))
 		}
 	}
 }

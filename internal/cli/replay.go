@@ -19,6 +19,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/topology"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/settings"
 	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
@@ -87,11 +88,11 @@ func (f *replayFlags) options(cmd *cobra.Command) ([]alloc.Option, error) {
 		return nil, errors.New("--device and --trace-device count from 0")
 	}
 	options := []alloc.Option{alloc.WithProcesses(topology.Processes)}
-	if err := alloc.CheckConf(os.Getenv(alloc.ConfVariable)); err != nil {
+	if err := settings.Check(os.Getenv(alloc.ConfVariable)); err != nil {
 		return nil, fmt.Errorf("%s: %w", alloc.ConfVariable, err)
 	}
 	if cmd.Flags().Changed("conf") {
-		if err := alloc.CheckConf(f.conf); err != nil {
+		if err := settings.Check(f.conf); err != nil {
 			return nil, fmt.Errorf("--conf: %w", err)
 		}
 		options = append(options, alloc.WithConf(f.conf))

@@ -9,6 +9,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/conf"
+	"github.com/segalloc/segalloc/internal/settings"
 )
 
 // Keys of PYTORCH_CUDA_ALLOC_CONF that decide where blocks go.
@@ -38,7 +39,7 @@ func ParseTuning(text string) (t Tuning, whole bool) {
 	}
 	pairs, err := conf.Parse(strings.TrimRight(text, ", ")) // PyTorch lets a last comma through
 	for _, p := range pairs {
-		if with := t.With(p.Key, p.Value, p.List...); harmless.MatchString(p.String()) && alloc.CheckConf(with.String()) == nil {
+		if with := t.With(p.Key, p.Value, p.List...); harmless.MatchString(p.String()) && settings.Check(with.String()) == nil {
 			t = with
 		} else {
 			err = alloc.ErrInvalid

@@ -1,0 +1,200 @@
+package alloc
+
+import (
+	"github.com/segalloc/segalloc/alloc/internal/history"
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// Alloc returns size bytes for use on stream s, where nil is the default stream.
+// The contents are undefined. Zero bytes give the empty block. The block is in
+// the default pool, or while s is being captured, in the graph's pool.
+//
+// The block may have been freed on s a moment ago, with work on it still
+// running. To use it on another stream, order that stream after s and call
+// [Allocator.RecordStream].
+//
+// When memory cannot be had, the error is an [*OOMError]. A size of 2^60 or more
+// gets one at once, with no event, count or call to the handler.
+func (a *Allocator) Alloc(size device.Size, s *Stream) (Block, error) {
+	return a.defaultPool.allocate(size, s, nil)
+}
+
+// allocate serves a hit under the heap's lock alone, and leaves everything else to the slow path.
+func (p *Pool) allocate(size device.Size, s *Stream, l *label.Label) (Block, error) {
+	a := p.alloc
+	if s == nil {
+		s = a.defaultStream
+	}
+	h := s.heapIn(p)
+	if h == nil || size <= 0 || size >= sizes.MaxRequest || a.callbacks.Inside(reentry.Subscriber) {
+		return p.allocateSlowly(size, s, l)
+	}
+	rounded := sizes.Align(size)
+	sizePool := sizes.PoolOf(rounded)
+	h.lock()
+	var found fit
+	switch {
+	case h.direct != s || h.pending.Len() > 0 && p.traits.PollBeforeSearch:
+	case sizePool == sizes.Large && h.arena.UseFirstFit:
+		found = h.firstFit(h, rounded)
+	default:
+		found.block = h.arena.BestFit(sizePool, rounded)
+	}
+	if found.block == nil {
+		h.unlock()
+		return p.allocateSlowly(size, s, l)
+	}
+	b := h.allocateFrom(found, size, rounded, p.traits.LeastRest[sizePool], l.Meta(nil))
+	if !h.hasEffects() {
+		h.unlock()
+		return b, nil
+	}
+	var after effects
+	h.takeEffects(&after)
+	h.unlock()
+	a.freeOnPanic(&b, after.run)
+	return b, nil
+}
+
+// freeOnPanic calls f. If a callback panics in it, the program never gets the block *b, so that block is freed.
+func (a *Allocator) freeOnPanic(b *Block, f func()) {
+	returned := false
+	defer func() {
+		if !returned {
+			_ = a.Free(*b) // The panic is the error that counts.
+		}
+	}()
+	f()
+	returned = true
+}
+
+// fit is a free block that can serve a request.
+type fit struct {
+	block *block
+	// fair is the largest segment that the block may have at no cost. It is 0 if the block is not expected to live long.
+	fair device.Size
+}
+
+func newFit(b *block, limits policy.Limits) fit {
+	if limits.ShortLived {
+		return fit{block: b}
+	}
+	return fit{b, limits.Fair}
+}
+
+// firstFit searches a heap, which is h or an orphan, for h's next request. It looks
+// for a segment that costs nothing, and then for one that the allowance pays for.
+func (h *heap) firstFit(in *heap, size device.Size) fit {
+	limits := h.placer.Limits(size, h.shard.ActiveBytes())
+	b := in.arena.FirstFit(size, limits.Fair, limits.Pin)
+	if b == nil {
+		b = in.arena.FirstFit(size, h.placer.Affordable(limits, h.arena.Waste()), limits.Pin)
+	}
+	return newFit(b, limits)
+}
+
+// allocateFrom hands out the first rounded bytes of a free block, and splits off the rest unless it is below leastRest.
+func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size, meta *label.Meta) Block {
+	h.mu.AssertHeld()
+	b, d, seg := found.block, &found.block.Data, found.block.Segment()
+	if seg.InUse() == 0 {
+		h.noteChanged(seg.Data)
+	}
+	fragments := h.arena.Take(b, rounded, leastRest)
+	if found.fair != 0 {
+		h.arena.MarkLongLived(b, found.fair)
+	}
+	h.shard.Allocate(seg.SizePool(), b.Size(), requested, fragments)
+	if d.heap.Load() != h { // The arena has not used this structure before.
+		d.heap.Store(h)
+	}
+	d.requested = requested
+	if seg.SizePool() == sizes.Large {
+		d.birth = h.placer.NextBirth(b.Size(), h.shard.AllocatedBytes())
+	}
+	h.placer.Allocated(b.Size())
+	if meta != nil {
+		d.meta = h.alloc.labels.Attach(meta, requested)
+	}
+	if h.log.On() {
+		h.record(b, trace.Alloc, trace.Alloc)
+	}
+	return handleOf(b)
+}
+
+// Free gives a block of any pool back. It does not wait: work that is already
+// enqueued on the block's stream, or on a stream recorded for it, may go on using it.
+//
+// In debug mode it does wait, up to the patience, and returns a
+// [*CorruptionError] if the block was overrun. The block is freed all the same.
+func (a *Allocator) Free(b Block) error {
+	if b.block == nil {
+		return a.checkOpen()
+	}
+	d := &b.block.Data
+	h := d.heap.Load()
+	h.lock()
+	// A heap that is direct is open, and the generation of a slice never matches.
+	if d.heap.Load() != h || h.direct == nil || h.alloc != a || d.generation != b.generation || d.uses != nil || d.borrowed {
+		h.unlock()
+		return a.freeSlowly(b)
+	}
+	h.requestFree(b.block)
+	if h.log.On() {
+		h.record(b.block, trace.FreeRequested, trace.FreeCompleted)
+	}
+	h.returnToCache(b.block)
+	if !h.hasEffects() {
+		h.unlock()
+		return nil
+	}
+	var after effects
+	h.takeEffects(&after)
+	h.unlock()
+	after.run()
+	return nil
+}
+
+// requestFree takes a live block from the program. The block stays active until returnToCache.
+func (h *heap) requestFree(b *block) {
+	h.mu.AssertHeld()
+	d := &b.Data
+	d.generation += generationStep
+	d.meta.Detach(d.requested)
+	h.placer.Freed(b.Size(), d.birth)
+}
+
+// returnToCache completes the free of a block, which its stream can then get again.
+func (h *heap) returnToCache(b *block) {
+	h.mu.AssertHeld()
+	seg, size, requested := segmentOf(b), b.Size(), b.Data.requested
+	if b.Data.meta != nil {
+		b.Data.meta = nil
+	}
+	h.shard.Free(seg.sizePool, size, requested, h.arena.Coalesce(b))
+	switch seg.blocks.InUse() {
+	case 0:
+		seg.idleSince = h.stream.timeline.Now()
+		seg.idleSearches = h.pool.searches.Load()
+		h.noteChanged(seg)
+	case seg.taintedBlocks:
+		h.withholdTainted(seg)
+	}
+}
+
+// record adds what has happened to a block to the heap's log: one action, or two that follow each other.
+func (h *heap) record(b *block, first, last trace.Action) {
+	e := history.Entry{First: first, Last: last, Stream: h.stream.id, Addr: b.Addr(), Size: b.Data.requested}
+	if meta := b.Data.meta; meta != nil {
+		e.Label, e.Stack = meta.Label, meta.FreedAt
+		if first == trace.Alloc {
+			e.Stack = meta.AllocatedAt
+		}
+	}
+	h.log.Record(&e)
+}

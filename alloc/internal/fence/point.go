@@ -1,0 +1,152 @@
+package fence
+
+import (
+	"context"
+
+	"github.com/segalloc/segalloc/alloc/internal/wait"
+	"github.com/segalloc/segalloc/device"
+)
+
+// mostUncovered is how many freed bytes may wait for one stream without an event. A record costs
+// several times as much as the rest of a free, so small frees share one. The price is that they also wait
+// for the work that is enqueued until then, and an eighth of a small segment is little to lose that way.
+const mostUncovered = 256 * device.KiB
+
+// Point is the work that had been enqueued on a stream at some moment. The zero Point stands for no work.
+type Point struct {
+	timeline *Timeline
+	epoch    epoch
+}
+
+// Timeline returns the timeline that the point is on.
+func (p Point) Timeline() *Timeline { return p.timeline }
+
+// Passed reports whether the work is known to have finished. It makes no driver call.
+func (p Point) Passed() bool { return p.timeline == nil || p.epoch < p.timeline.done.Load() }
+
+// MarkBusy records that the point has not passed in the time that an idle stream takes, so that nobody need find that out again.
+func (p Point) MarkBusy() { p.timeline.busyUntil.Store(p.epoch + 1) }
+
+// Unknowable reports whether the point has no event, and can get none before a capture ends.
+func (p Point) Unknowable() bool {
+	return !p.Passed() && p.timeline.muted.Load() > 0 && p.epoch >= p.timeline.covered.Load()
+}
+
+// BeforeCapture leaves out the work of a capture that is under way on the point's stream, which does not really run.
+func (p Point) BeforeCapture() Point {
+	if p.Unknowable() && p.epoch > 0 {
+		p.epoch--
+	}
+	return p
+}
+
+// Advance has an event cover the point, and asks the device how far it has got. It does not hang with the stream.
+func (p Point) Advance() error {
+	if p.Passed() {
+		return nil
+	}
+	return p.timeline.advance(p.epoch)
+}
+
+// Poll is Advance, and records in found why the point has not passed, if it has not.
+func (p Point) Poll(found *wait.Blockers) {
+	if err := p.Advance(); err != nil {
+		found.Fail(err)
+	} else if !p.Passed() {
+		found.AddStream(p.timeline.id)
+	}
+}
+
+// Done is Advance, and reports whether the point has passed. If the stream
+// has crashed, the point has passed, and the error matches [device.ErrFault].
+func (p Point) Done() (bool, error) {
+	if err := p.Advance(); err != nil || !p.Passed() {
+		return false, err
+	}
+	if fault := p.timeline.fault.Load(); fault != nil {
+		return true, *fault
+	}
+	return true, nil
+}
+
+// Cover records an event behind the point now, so that the point does not also wait for later work. It is
+// for a goroutine that uses the stream itself, and so can block with it. Errors are left for Advance to meet.
+func (p Point) Cover() {
+	t := p.timeline
+	if !t.wantsEvent(p.epoch) {
+		return
+	}
+	err := t.tryRecord(p.epoch)
+	if err == nil && t.retireBatch() == nil {
+		return
+	}
+	_ = t.poll(err)
+}
+
+// CoverFree is Cover for the free of so many bytes. It records an event only once such frees have added up.
+func (p Point) CoverFree(bytes device.Size) {
+	if p.timeline.uncoveredBytes.Add(int64(bytes)) >= int64(mostUncovered) {
+		p.Cover()
+	}
+}
+
+// frontier is the latest of a set of points on each of their timelines. To advance those advances them all.
+type frontier map[*Timeline]epoch
+
+// add includes a point, unless it has passed.
+func (f frontier) add(p Point) {
+	if !p.Passed() {
+		f[p.timeline] = max(f[p.timeline], p.epoch)
+	}
+}
+
+// advance advances each timeline once, and returns the errors by timeline. Once ctx has ended it
+// stops after the first record that blocks, so that many hung streams do not add up to a long wait.
+func (f frontier) advance(ctx context.Context) (failed map[*Timeline]error) {
+	for t, e := range f {
+		wasFree := t.recorderIsFree()
+		if err := t.advance(e); err != nil {
+			if failed == nil {
+				failed = map[*Timeline]error{}
+			}
+			failed[t] = err
+		}
+		if ctx.Err() != nil && wasFree && !t.recorderIsFree() {
+			break
+		}
+	}
+	return failed
+}
+
+// block records in found why the point has not passed, given what [frontier.advance] returned.
+// It reports whether the point is worth waiting for, which it is not if it is unknowable or its stream cannot be asked.
+func (p Point) block(failed map[*Timeline]error, found *wait.Blockers) bool {
+	if p.Passed() || p.Unknowable() {
+		return false
+	}
+	if err := failed[p.timeline]; err != nil {
+		found.Fail(err)
+		return false
+	}
+	found.AddStream(p.timeline.id)
+	return true
+}
+
+// Split advances the points of some items, each timeline once. It returns the items whose points have passed, and those that are
+// worth waiting for, whose streams it records in found. It drops an item whose stream cannot be asked, or is muted by a capture.
+func Split[T any](ctx context.Context, items []T, pointOf func(T) Point, found *wait.Blockers) (passed, running []T) {
+	latest := frontier{}
+	for _, item := range items {
+		latest.add(pointOf(item))
+	}
+	failed := latest.advance(ctx)
+	for _, item := range items {
+		switch p := pointOf(item); {
+		case p.block(failed, found):
+			running = append(running, item)
+		case p.Passed():
+			passed = append(passed, item)
+		}
+	}
+	return passed, running
+}

@@ -1,0 +1,279 @@
+// Package fence tells when the device has finished with a block.
+//
+// Streams run behind the host, so a block that the program has freed may still be in use. Two
+// kinds of condition stand for such work:
+//
+//   - A [Point] on a stream's [Timeline] is the work that had been enqueued on that stream at some
+//     moment. To note a point costs one load. An event is recorded only when someone needs
+//     the point to have passed, and that one event covers every earlier point.
+//   - A [Hold] is work that the allocator cannot see, such as a collective. Its owner ends it.
+//
+// [Uses] lists the conditions of one block. When the block is freed it enters a [Queue], which
+// gives it back once all its conditions have ended.
+package fence
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc/internal/wait"
+	"github.com/segalloc/segalloc/device"
+)
+
+const (
+	// mostEvents bounds the events in flight on one stream. An event is enqueued like other work, so
+	// events without bound would fill the queue of a hung stream, and the next record would block.
+	mostEvents = 128
+	// eventsPerQuery is how many events one query retires for a free, since a query costs as much as a record.
+	eventsPerQuery = 8
+	// recordWait is how long a goroutine waits for a record on a stream that is not its own.
+	// A record takes under a microsecond unless the stream's queue is full.
+	recordWait = 100 * time.Millisecond
+)
+
+// epoch numbers the stretches of a stream's work. Recording an event ends the current epoch.
+type epoch = uint64
+
+// Timeline tracks how far the device has got on one stream. It is safe for concurrent use.
+// Its locks are held around driver calls, so its callers hold none of the allocator's.
+type Timeline struct {
+	current atomic.Uint64
+	done    atomic.Uint64 // The epochs below this one have finished.
+	covered atomic.Uint64 // The epochs below this one have an event behind them.
+	// uncoveredBytes sums the frees that wait for the current epoch. See Point.CoverFree.
+	uncoveredBytes atomic.Int64
+	busyUntil      atomic.Uint64         // The stream counts as busy until the epochs below this one have finished.
+	fault          atomic.Pointer[error] // This is why the stream has died, if it has.
+	muted          atomic.Int32          // This counts the captures that a record would break. It rises under recording.
+	stream         device.Stream
+	id             device.StreamID
+
+	recording sync.Mutex // It is held around a record, and is taken before mu.
+
+	mu       sync.Mutex
+	inFlight []recorded // The oldest comes first.
+	spare    []device.Event
+}
+
+// recorded is an event, and the epoch that it ends.
+type recorded struct {
+	ends  epoch
+	event device.Event
+}
+
+// NewTimeline returns the timeline of a stream.
+func NewTimeline(stream device.Stream) *Timeline { return &Timeline{stream: stream, id: stream.ID()} }
+
+// Now returns the point behind all work that has been enqueued so far.
+func (t *Timeline) Now() Point { return Point{t, t.current.Load()} }
+
+// Mark is Now with an event of the point's own, so that the point never waits for later work.
+// It blocks while the stream's queue is full.
+func (t *Timeline) Mark() Point {
+	p := t.Now()
+	t.recording.Lock()
+	err := t.record(p.epoch)
+	t.recording.Unlock()
+	_ = t.poll(err) // Whoever polls the point meets the error again.
+	return p
+}
+
+// Ended reports whether the stream will never run anything again.
+func (t *Timeline) Ended() bool { return t.done.Load() == math.MaxUint64 }
+
+// Busy reports whether a point that was given to [Point.MarkBusy] has still not passed. It makes no driver call.
+func (t *Timeline) Busy() bool { return t.done.Load() < t.busyUntil.Load() }
+
+// Mute covers the work so far with an event, and then stops all records until Unmute.
+// It has succeeded if it returns no blockers.
+func (t *Timeline) Mute(ctx context.Context) wait.Blockers {
+	return wait.Until(ctx, func(found *wait.Blockers) {
+		if !t.recording.TryLock() {
+			found.AddStream(t.id)
+			return
+		}
+		defer t.recording.Unlock()
+		if err := t.record(t.current.Load()); err != nil {
+			found.Fail(fmt.Errorf("stream %#x: %w", t.id, err))
+			return
+		}
+		t.muted.Add(1)
+	})
+}
+
+// MuteUnused is Mute for a timeline that nobody else knows yet. It records nothing, because the stream may be in a capture already.
+func (t *Timeline) MuteUnused() { t.muted.Add(1) }
+
+// Unmute undoes one Mute.
+func (t *Timeline) Unmute() { t.muted.Add(-1) }
+
+// wantsEvent reports whether an event should be recorded to cover e.
+func (t *Timeline) wantsEvent(e epoch) bool {
+	if e < t.covered.Load() || t.muted.Load() > 0 {
+		return false
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.inFlight) < mostEvents
+}
+
+// tryRecord covers e with an event, unless another goroutine is recording.
+func (t *Timeline) tryRecord(e epoch) error {
+	if !t.recording.TryLock() {
+		return nil
+	}
+	defer t.recording.Unlock()
+	return t.record(e)
+}
+
+// advance covers e with an event and polls the events in flight. The record runs on another
+// goroutine, so that a hung stream with a full queue cannot hang the caller too.
+func (t *Timeline) advance(e epoch) error {
+	var err error
+	if t.wantsEvent(e) && t.recorderIsFree() {
+		result := make(chan error, 1)
+		go func() { result <- t.tryRecord(e) }()
+		select {
+		case err = <-result:
+		case <-time.After(recordWait):
+		}
+	}
+	return t.poll(err)
+}
+
+// recorderIsFree spares a goroutine for each look at a stream on which a record is blocked.
+func (t *Timeline) recorderIsFree() bool {
+	free := t.recording.TryLock()
+	if free {
+		t.recording.Unlock()
+	}
+	return free
+}
+
+// record covers e with an event, unless one does already or none may be recorded. The caller holds t.recording.
+func (t *Timeline) record(e epoch) error {
+	if e < t.covered.Load() || t.Ended() || t.muted.Load() > 0 {
+		return nil
+	}
+	event, err := t.takeEvent()
+	if err != nil {
+		return err
+	}
+	// The epoch ends before the record, because whoever has noted the epoch had enqueued their work by then.
+	next := t.current.Add(1)
+	t.uncoveredBytes.Store(0)
+	err = event.Record(t.stream)
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err != nil {
+		t.spare = append(t.spare, event)
+		return err
+	}
+	t.inFlight = append(t.inFlight, recorded{next - 1, event})
+	t.covered.Store(next)
+	return nil
+}
+
+func (t *Timeline) takeEvent() (device.Event, error) {
+	t.mu.Lock()
+	last := len(t.spare) - 1
+	if last < 0 {
+		t.mu.Unlock()
+		return t.stream.Device().NewEvent()
+	}
+	defer t.mu.Unlock()
+	event := t.spare[last]
+	t.spare = t.spare[:last]
+	return event, nil
+}
+
+// retire recycles the n oldest events. The caller holds t.mu.
+func (t *Timeline) retire(n int) {
+	for _, r := range t.inFlight[:n] {
+		t.spare = append(t.spare, r.event)
+	}
+	t.inFlight = slices.Delete(t.inFlight, 0, n)
+}
+
+// finishUpTo records that the n oldest events have finished. The caller holds t.mu.
+func (t *Timeline) finishUpTo(n int) {
+	t.done.Store(max(t.done.Load(), t.inFlight[n-1].ends+1))
+	t.retire(n)
+}
+
+// retireBatch retires several events with one query, once twice as many are in flight.
+// It keeps a program that frees and never misses from reaching mostEvents.
+func (t *Timeline) retireBatch() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.inFlight) < 2*eventsPerQuery {
+		return nil
+	}
+	done, err := t.inFlight[eventsPerQuery-1].event.Done()
+	if done {
+		t.finishUpTo(eventsPerQuery)
+	}
+	return err
+}
+
+// poll retires the events that have finished. It returns the error of a record, which the
+// caller passes in, or its own. A device fault is no error here: it ends the timeline.
+func (t *Timeline) poll(err error) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for done := true; done && err == nil && len(t.inFlight) > 0; {
+		done, err = t.inFlight[0].event.Done()
+		switch {
+		case done:
+			t.finishUpTo(1)
+		case errors.Is(err, device.ErrInvalid):
+			// A capture that was announced late, or not at all, has swallowed the event.
+			// It can never be queried, so a later event must take its place.
+			t.retire(1)
+			if len(t.inFlight) == 0 {
+				t.covered.Store(t.done.Load())
+			}
+		}
+	}
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, device.ErrFault):
+		t.fault.Store(new(err))
+		t.done.Store(math.MaxUint64) // A dead stream touches no memory any more.
+		return nil
+	}
+	return fmt.Errorf("stream %#x: %w", t.id, err)
+}
+
+// End declares that the stream has finished for good, and destroys the events. After an error it can be called again.
+func (t *Timeline) End() error {
+	t.recording.Lock()
+	defer t.recording.Unlock()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.done.Store(math.MaxUint64)
+	t.retire(len(t.inFlight))
+	var errs []error
+	t.spare = slices.DeleteFunc(t.spare, func(e device.Event) bool {
+		err := UnlessFault(e.Close())
+		errs = append(errs, err)
+		return err == nil
+	})
+	return errors.Join(errs...)
+}
+
+// UnlessFault drops the error of destroying something on a device that has crashed, since another try would fare no better.
+func UnlessFault(err error) error {
+	if errors.Is(err, device.ErrFault) {
+		return nil
+	}
+	return err
+}

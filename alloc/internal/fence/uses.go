@@ -1,0 +1,124 @@
+package fence
+
+import (
+	"slices"
+
+	"github.com/segalloc/segalloc/alloc/internal/wait"
+)
+
+// Uses lists what touches a block besides the block's own stream. The lock of the block's heap guards it.
+type Uses struct {
+	points  []Point // Their epochs mean nothing until Freed.
+	holds   []*Hold
+	tainted bool // A hold that is no longer listed was tainted.
+}
+
+// AddStream records that work on another stream uses the block.
+func (u *Uses) AddStream(t *Timeline) {
+	// A stream that has ended touches nothing more, and a long-lived block may see thousands of those.
+	u.points = slices.DeleteFunc(u.points, func(p Point) bool { return p.timeline == t || p.timeline.Ended() })
+	u.points = append(u.points, Point{timeline: t})
+}
+
+// AddHold puts the block under a hold.
+func (u *Uses) AddHold(h *Hold) {
+	if h.Kind.lasting() && slices.Contains(u.holds, h) {
+		return
+	}
+	if len(u.holds) == cap(u.holds) { // A long-lived block sees a hold in every step, so those that have ended must go.
+		u.holds = slices.DeleteFunc(u.holds, func(old *Hold) bool {
+			ended := !old.Held()
+			u.tainted = u.tainted || ended && old.isTainted()
+			return ended
+		})
+		u.holds = slices.Grow(u.holds, len(u.holds))
+	}
+	u.holds = append(u.holds, h)
+}
+
+// Freed fixes the point on each stream, and returns the points. Work that is enqueued later does not count as a use.
+func (u *Uses) Freed() []Point {
+	for i, p := range u.points {
+		u.points[i] = p.timeline.Now()
+	}
+	return u.points
+}
+
+// HeldBy returns a hold of the given kind that has not ended, or nil.
+func (u *Uses) HeldBy(kind HoldKind) *Hold {
+	for _, h := range u.holds {
+		if h.Kind == kind && h.Held() {
+			return h
+		}
+	}
+	return nil
+}
+
+// LastingHold returns a hold of the kind Graph or Export that has not ended, or nil.
+func (u *Uses) LastingHold() *Hold {
+	for _, h := range u.holds {
+		if h.Kind.lasting() && h.Held() {
+			return h
+		}
+	}
+	return nil
+}
+
+// firstCondition returns a condition of a freed block that has not ended, or the zero condition. A lasting
+// hold comes first, because nothing else is worth waiting for under one, and debug mode's comes last.
+func (u *Uses) firstCondition() (condition, epoch) {
+	if h := u.LastingHold(); h != nil {
+		return condition{hold: h}, 0
+	}
+	for _, p := range u.points {
+		if !p.Passed() {
+			return condition{timeline: p.timeline}, p.epoch
+		}
+	}
+	if h := u.HeldBy(Work); h != nil {
+		return condition{hold: h}, 0
+	}
+	return condition{hold: u.HeldBy(Check)}, 0
+}
+
+// Ended reports whether all uses of a freed block are known to have ended. It makes no driver call.
+func (u *Uses) Ended() bool {
+	c, _ := u.firstCondition()
+	return c == condition{}
+}
+
+// Tainted reports whether failed work has used the block.
+func (u *Uses) Tainted() bool { return u.tainted || slices.ContainsFunc(u.holds, (*Hold).isTainted) }
+
+// OnlyStream reports whether the one use is that of the given stream.
+func (u *Uses) OnlyStream(t *Timeline) bool {
+	return len(u.holds) == 0 && len(u.points) == 1 && u.points[0].timeline == t
+}
+
+// Clone returns a copy, which can be polled without the heap's lock.
+func (u *Uses) Clone() *Uses { return &Uses{slices.Clone(u.points), slices.Clone(u.holds), u.tainted} }
+
+// Poll asks the streams and then the holds, and records in found those that have not finished.
+// It makes driver calls, so it is for a clone of the uses of a freed block.
+func (u *Uses) Poll(found *wait.Blockers) {
+	for _, p := range u.points {
+		p.Poll(found)
+	}
+	u.PollHolds(found)
+}
+
+// PollHolds is Poll for the holds that end by themselves, and suits the clone of a live block's uses too.
+func (u *Uses) PollHolds(found *wait.Blockers) {
+	for _, h := range u.holds {
+		if h.Kind == Work && h.poll() {
+			found.AddHolder(h.Holder)
+		}
+	}
+}
+
+// Reset empties the list and keeps its storage, so that it can serve another block.
+func (u *Uses) Reset() {
+	u.points = slices.Delete(u.points, 0, len(u.points))
+	u.holds = slices.Delete(u.holds, 0, len(u.holds))
+	u.tainted = false
+}

@@ -1,0 +1,69 @@
+package policy
+
+import "github.com/segalloc/segalloc/device"
+
+// Budget is what lean and tight remember of a device's misses. From it follows how much they may
+// reserve before they reclaim idle segments: the most that the program has needed, or its peak
+// plus the allowance if that is more.
+//
+// The allowance is the memory that lean may spend to stop calling the driver. It starts at zero, so a
+// program that never has to reclaim pays nothing. Each reclaim raises it, up to the leeway.
+type Budget struct {
+	// Leeway is the largest allowance, as a part of the peak.
+	Leeway float64
+
+	earned float64 // This is the allowance so far, as a part of the peak.
+	// needed is the most bytes that segments in use have taken, after any miss. Idle segments do
+	// not count, so a high that was set because one could not be released does not raise the budget.
+	needed     device.Size
+	mostPaused device.Size
+}
+
+// Reclaimed records that a miss has released or taken over idle segments.
+func (b *Budget) Reclaimed() { b.earned = min(b.earned+earnedPerReclaim, b.Leeway) }
+
+// Grew records the bytes in the segments that could not be reclaimed, after a new one has been mapped.
+func (b *Budget) Grew(inUse device.Size) { b.needed = max(b.needed, inUse) }
+
+// Paused records the bytes in all paused pools.
+func (b *Budget) Paused(bytes device.Size) { b.mostPaused = max(b.mostPaused, bytes) }
+
+// Peak returns the most memory that allocated blocks have taken, given the most bytes
+// that were allocated. The two differ because a paused pool's blocks take no memory.
+func (b *Budget) Peak(allocated device.Size) device.Size {
+	return min(allocated, max(allocated-b.mostPaused, b.needed))
+}
+
+// allowance returns the allowance as a part of the peak. It shrinks near a limit, where memory that is spent may be missed.
+func (b *Budget) allowance(u Usage) float64 {
+	affordable := float64(u.Headroom/headroomDivisor) / float64(max(u.Peak, 1))
+	return min(b.earned, affordable)
+}
+
+// Ceiling returns how much may be reserved before idle segments are reclaimed, with or without the allowance.
+func (b *Budget) Ceiling(u Usage, withAllowance bool) device.Size {
+	peak := u.Peak
+	if withAllowance {
+		peak += partOf(peak, b.allowance(u))
+	}
+	return min(max(b.needed, peak), u.Attainable)
+}
+
+// Terms is what a heap's placer knows of the budget.
+type Terms struct {
+	// Allowance is what the placer may spend on segments that are larger than their blocks, as a part of its heap's peak.
+	Allowance float64
+	// Headroom is as in [Usage].
+	Headroom device.Size
+}
+
+// Terms returns the terms for placers. They spend the allowance on a guess of how long blocks will live.
+// Once the segments in use have far exceeded the peak, those guesses have been wrong, and the placers get nothing.
+func (b *Budget) Terms(u Usage) Terms {
+	if b.needed > u.Peak+partOf(u.Peak, overrunFactor*b.Leeway) {
+		return Terms{Headroom: u.Headroom}
+	}
+	return Terms{Allowance: b.allowance(u), Headroom: u.Headroom}
+}
+
+func partOf(size device.Size, part float64) device.Size { return device.Size(float64(size) * part) }

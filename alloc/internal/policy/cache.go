@@ -1,0 +1,87 @@
+package policy
+
+import (
+	"cmp"
+	"iter"
+
+	"github.com/google/btree"
+
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
+)
+
+// Idle describes an idle segment.
+type Idle struct {
+	ID         uint64 // It is higher for a newer segment.
+	Size       device.Size
+	SizePool   sizes.Pool
+	Heap, Pool uint64 // These identify its heap and its pool.
+	Withheld   bool   // It must not serve a request again.
+	// Searches is how many searches its pool had made when it became idle. PyTorch measures age that way.
+	Searches uint64
+}
+
+// Cache is a set of idle segments, sorted so that a plan looks only at those that it may name. The zero Cache is empty.
+type Cache struct {
+	tree  *btree.BTreeG[Idle]
+	bytes device.Size
+}
+
+const cacheDegree = 16
+
+func smaller(x, y Idle) bool {
+	return cmp.Or(cmp.Compare(x.SizePool, y.SizePool), cmp.Compare(x.Size, y.Size), cmp.Compare(x.ID, y.ID)) < 0
+}
+
+// Add takes in a segment that the cache does not have.
+func (c *Cache) Add(s Idle) {
+	if c.tree == nil {
+		c.tree = btree.NewG(cacheDegree, smaller)
+	}
+	c.tree.ReplaceOrInsert(s)
+	c.bytes += s.Size
+}
+
+// Remove takes out a segment that the cache has.
+func (c *Cache) Remove(s Idle) {
+	c.tree.Delete(s)
+	c.bytes -= s.Size
+}
+
+// Bytes returns the size of all the segments.
+func (c *Cache) Bytes() device.Size { return c.bytes }
+
+// LargestFirst yields the large segments and then the small ones. Among equal sizes the newer comes first.
+func (c *Cache) LargestFirst() iter.Seq[Idle] {
+	return func(yield func(Idle) bool) {
+		if c.tree != nil {
+			c.tree.Descend(yield)
+		}
+	}
+}
+
+// between yields the segments of a size pool from one size to another, smallest first.
+func (c *Cache) between(pool sizes.Pool, least, most device.Size) iter.Seq[Idle] {
+	return func(yield func(Idle) bool) {
+		if c.tree != nil {
+			c.tree.AscendRange(Idle{SizePool: pool, Size: least}, Idle{SizePool: pool, Size: most + 1}, yield)
+		}
+	}
+}
+
+// Shed returns a plan that releases usable segments, largest first, until they add up to the excess.
+// Large segments are the cheapest to give up, because each takes one driver call whatever its size.
+func (c *Cache) Shed(excess device.Size, usable func(Idle) bool) Plan {
+	plan := Plan{OverBudget: excess > 0}
+	for s := range c.LargestFirst() {
+		if excess <= 0 {
+			break
+		}
+		if usable(s) {
+			plan.Release = append(plan.Release, s)
+			excess -= s.Size
+		}
+	}
+	plan.Shortfall = max(excess, 0)
+	return plan
+}

@@ -1,0 +1,57 @@
+package policy
+
+import "github.com/segalloc/segalloc/device"
+
+// This file has every tuned number of lean and tight. They were chosen together, by replaying the traces
+// that docs/benchmarks.md lists, for the fewest driver calls at about 90% efficiency.
+// Run bench/memory after changing any.
+
+// params is what differs between lean and tight.
+type params struct {
+	// hasAllowance says whether memory may be spent to stop calling the driver.
+	hasAllowance bool
+	// Large blocks that are much smaller than a shared segment are mapped several at a time, which saves driver calls
+	// and the rounding of each. A shared segment is sharedSegment bytes, or the heap's peak over sharedDivisor if that
+	// is more. So the unused rest of the newest one is a fixed, small part of a large program's memory.
+	sharedSegment device.Size
+	sharedDivisor device.Size
+	// A segment that exceeds a block by size>>slopShift fits it. Tensors whose shapes vary a little can then
+	// reuse each other's segments. Half of that slop is wasted on average: 6% under lean, and 3% under tight.
+	slopShift uint8
+}
+
+var (
+	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3}
+	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4}
+)
+
+// These numbers are the budget's.
+const (
+	// earnedPerReclaim is the part of the peak that each reclaim adds to the allowance. The default leeway is
+	// reached after 50. So a program that reclaims a few times while it starts stays tight, and
+	// one that reclaims in every step has its whole allowance after a few steps.
+	earnedPerReclaim = 0.002
+	// headroomDivisor bounds the allowance to a part of the memory that is left above the
+	// peak. The rest is for fragmentation and for a higher peak, which cannot be foreseen.
+	headroomDivisor = 8
+	// overrunFactor says when the placers have spent too much: the segments in use have exceeded the peak by so many
+	// times the leeway. Rounding and slop alone reach about twice the default leeway on a few traces.
+	overrunFactor = 2.5
+)
+
+// These numbers are the placer's.
+const (
+	// A block may be in a segment of pinFactor times its own size, plus pinAllowances times the
+	// allowance. That lets a short-lived block use most of the cache, and keeps a block of 20 MiB out of 41 GiB.
+	pinFactor     = 8
+	pinAllowances = 2
+	// pinHeadroomDivisor bounds what a block pins beyond itself to a part of the headroom, so
+	// that no one block can make the program fail by keeping its segment from being released.
+	pinHeadroomDivisor = 4
+	// A block is short-lived if its heap allocates less than shortLifeFactor times the allowance while it lives. With
+	// the whole default allowance that is half the peak, which parts a layer's scratch space from saved activations.
+	shortLifeFactor = 5
+	// survivorDivisor gives the part of the bytes allocated during a block's life that are taken to outlive it.
+	// A forward pass keeps about one of every two tensors that it makes.
+	survivorDivisor = 2
+)

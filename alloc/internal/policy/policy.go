@@ -1,0 +1,154 @@
+// Package policy decides where blocks go, what size of segment to map, and which idle segments to give back.
+//
+// It only decides. Every function here takes data and returns data: none takes a lock, reads a clock
+// or calls a device. Package alloc gathers the data and carries the decision out.
+//
+// A policy is asked at two moments:
+//
+//   - On each large request, the heap's [Placer] returns the [Limits] of the segments that the
+//     block may go in. This is on the path of a cache hit, so it is a concrete type (placer.go).
+//   - When the cache cannot serve a request, the pool's [Policy] is shown a [Miss] and returns a [Plan].
+//
+// There are two implementations. The one in lean.go is both lean and tight, which differ only in
+// their numbers (params.go) and in that tight has no allowance (budget.go). The one in torch.go is PyTorch's.
+//
+// To add a policy, implement [Policy] in a file of its own, return it from [New], and give
+// it a name in package settings and a constant in package alloc.
+package policy
+
+import (
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/settings"
+)
+
+// Policy is the decisions for one pool.
+type Policy interface {
+	Traits() Traits
+	// Request rounds a size, and says which free blocks may serve it.
+	Request(size device.Size, tuning *settings.Torch) Request
+	// SegmentSize returns the size of segment to map, and the size to make do with when memory is short.
+	SegmentSize(Miss) (want, least device.Size)
+	// BeforeGrowth returns what to do before a segment of the given size is mapped.
+	BeforeGrowth(m Miss, size device.Size) Plan
+	// AfterRefusal returns what to release when a limit or the device has refused the segment.
+	// If that does not help either, the allocator releases all that it can.
+	AfterRefusal(Miss) Plan
+}
+
+// Pool describes the pool that a policy is for.
+type Pool struct {
+	Default     bool // It is the allocator's default pool.
+	HostMemory  bool // It holds pinned host memory.
+	NoSplit     bool
+	Lockstep    bool
+	Granularity device.Size // The device maps multiples of this size.
+}
+
+// New returns the named policy for a pool.
+func New(name settings.Policy, pool Pool) Policy {
+	switch name {
+	case settings.TorchPolicy:
+		return torch{pool}
+	case settings.Tight:
+		return lean{pool, tightParams}
+	default:
+		return lean{pool, leanParams}
+	}
+}
+
+// segmentUnit returns the size that every segment is a multiple of.
+func (p Pool) segmentUnit() device.Size { return sizes.SegmentUnit.RoundUp(p.Granularity) }
+
+// Traits is what the allocator must know of a policy outside a miss. It never changes.
+type Traits struct {
+	// Placer is the first state of each heap's placer. If FirstFit is false, no placer is asked, and large blocks take the best fit.
+	Placer   Placer
+	FirstFit bool
+	// LeastRest is, for each size pool, the least that is split off a free block. A smaller rest stays in the block.
+	LeastRest [sizes.Pools]device.Size
+	// PollBeforeSearch has pending frees polled before every search, and not only after a miss.
+	PollBeforeSearch bool
+	// EventPerFree gives every pending free an event at once, so that none waits for later work.
+	EventPerFree bool
+	// ReleasesToLowerPeak offers the pool's idle segments to BeforeGrowth, whichever pool has missed.
+	ReleasesToLowerPeak bool
+	// ReleasesUnderPressure has them released when another pool has run out of memory, and by the allocator's EmptyCache.
+	ReleasesUnderPressure bool
+	// KeepsSmallSegment lets each heap keep the segment that its [SmallSegments] chooses.
+	KeepsSmallSegment bool
+	// Tunable says that PyTorch's settings apply.
+	Tunable bool
+}
+
+// Request is a size that has been rounded.
+type Request struct {
+	Size     device.Size
+	SizePool sizes.Pool
+	// LeastRest is as in Traits, for this request.
+	LeastRest device.Size
+	// LargestFit is the largest free block that may serve the request.
+	LargestFit device.Size
+}
+
+func newRequest(size device.Size, leastRest [sizes.Pools]device.Size) Request {
+	size = sizes.Align(size)
+	pool := sizes.PoolOf(size)
+	return Request{Size: size, SizePool: pool, LeastRest: leastRest[pool], LargestFit: sizes.Unlimited}
+}
+
+// Miss is a request that its heap could not serve, and the state of the allocator.
+type Miss struct {
+	Request
+	Limits     Limits      // These are from the heap's placer, if it has one.
+	Shared     device.Size // This is from the placer too.
+	Heap, Pool uint64      // These identify the heap and the pool, as in [Idle].
+	EmptyHeap  bool        // The heap has no segment.
+	Usage      Usage
+	Budget     Budget
+	Tuning     *settings.Torch
+
+	// Surplus has the idle segments that may be released to keep the peak low, and Retained has the others.
+	Surplus, Retained *Cache
+	// Usable reports whether a plan may name a segment. It is false for one that something holds up.
+	Usable func(Idle) bool
+}
+
+// Usage is the memory of the whole device.
+type Usage struct {
+	// Reserved is the bytes in segments. It counts those that are being mapped, and not those that are being released.
+	Reserved device.Size
+	// Peak is the most bytes that have been allocated at once.
+	Peak device.Size
+	// Limit is the allocator's limit, or [sizes.Unlimited].
+	Limit device.Size
+	// Attainable is the most that could be reserved: the limit, or what other processes have left of the device.
+	Attainable device.Size
+	// Headroom is how far the peak is below what is attainable, or the pool's peak below the pool's limit if that is less.
+	Headroom device.Size
+
+	// The remaining fields are for PyTorch's garbage collection.
+	DefaultPool uint64
+	Searches    uint64 // This is the default pool's count, as in [Idle].
+	Capturing   bool
+}
+
+// Plan is what to do about a miss. The zero Plan is to map a segment and do nothing else.
+type Plan struct {
+	// TakeOver, unless it is nil, is another heap's segment that serves the request, so that none is mapped.
+	TakeOver *Idle
+	// Release is the segments to give back first.
+	Release []Idle
+	// OverBudget says that to map a segment, and do nothing else, would reserve more than the policy wants.
+	OverBudget bool
+	// Shortfall is how much of what the policy wanted released the plan leaves.
+	Shortfall device.Size
+}
+
+// Segments returns the idle segments that the plan names.
+func (p Plan) Segments() []Idle {
+	if p.TakeOver != nil {
+		return []Idle{*p.TakeOver}
+	}
+	return p.Release
+}

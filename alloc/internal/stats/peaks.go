@@ -1,0 +1,303 @@
+package stats
+
+import (
+	"iter"
+	"slices"
+	"sync"
+
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
+)
+
+const (
+	// trialLength is how many rebalances are judged together. It is enough for a few dozen
+	// goroutines that are truly parallel to find quotas that they can keep.
+	trialLength = 64
+	// callsPerVisit is how many allocations, with their frees, cost as much in central mode as one shard adds to a rebalance.
+	callsPerVisit = 4
+	// The first spell of central mode is short, so that parallel goroutines are soon rid of the common
+	// lock. Each trial that fails doubles it, up to a length beside which a trial costs nothing.
+	shortestCentral = 1 << 9
+	longestCentral  = 1 << 17
+)
+
+// Peaks deals out the quotas of one device. O is the type of the heaps that own the shards.
+//
+// Its own lock comes last in the allocator's order. It never takes a heap's lock: where it
+// needs some, it names the heaps, and the caller locks them.
+type Peaks[O any] struct {
+	// Device is the totals of all shards.
+	Device Totals
+
+	mu       sync.Mutex
+	enrolled []member[O] // These are the shards that may have slack.
+	sealed   bool        // A caller is locking the enrolled shards, so no other may enrol.
+
+	centralLeft   int    // This counts down the reports until central mode ends.
+	centralLength int    // This is the length of the last spell, or 0 if the last trial was passed.
+	rebalances    int    // This counts the rebalances of the current trial.
+	visits, calls uint64 // These count the shards that those looked at, and the allocations between them.
+}
+
+type member[O any] struct {
+	shard *Shard
+	pool  *Totals
+	owner O
+}
+
+// Report takes in a shard's changes, under the shard's lock. If it returns true, the
+// caller must release that lock and then rebalance, as [Peaks.Enrolled] describes.
+func (p *Peaks[O]) Report(s *Shard, pool *Totals, owner O) (mustRebalance bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	m := member[O]{s, pool, owner}
+	if s.enrolled {
+		if len(p.enrolled) > 1 {
+			return true
+		}
+		p.coverAlone(m)
+		return false
+	}
+	mustRebalance = p.reportCentrally(m)
+	if p.centralLeft > 0 {
+		p.centralLeft--
+	} else if !p.sealed {
+		s.enrolled = true
+		s.calls = 1 // The shard is at work, even if this report is of a free.
+		s.updateBounds()
+		p.enrolled = append(p.enrolled, m)
+	}
+	return mustRebalance
+}
+
+// reportCentrally makes a shard's quotas equal its values. It reports whether a rebalance is needed.
+func (p *Peaks[O]) reportCentrally(m member[O]) bool {
+	s := m.shard
+	var signs int64
+	for pool := range sizes.Pools {
+		if s.changed[pool] {
+			signs |= p.passOnChanges(m, pool)
+		}
+	}
+	s.changed, s.overQuota = [sizes.Pools]bool{}, false
+	if signs >= 0 {
+		return false
+	}
+	if len(p.enrolled) > 0 {
+		return true
+	}
+	p.Device.raisePeaks()
+	m.pool.raisePeaks()
+	return false
+}
+
+// passOnChanges makes the quotas of a shard that had no slack equal its values
+// again, after changes in one size pool. Its result is negative if a peak has been passed.
+func (p *Peaks[O]) passOnChanges(m member[O], pool sizes.Pool) (signs int64) {
+	s := m.shard
+	pool %= sizes.Pools // This spares the bounds checks.
+	values, pending := &s.values[pool], &s.pending[pool]
+	pass := func(g Gauge, value int64) int64 {
+		change := value - s.quota[pool][g]
+		s.quota[pool][g] = value
+		s.quota[BothPools][g] += change
+		return m.pool.addGranted(pool, g, change) | p.Device.addGranted(pool, g, change)
+	}
+	return pass(ActiveBlocks, values[ActiveBlocks]) | pass(ActiveBytes, values[ActiveBytes]) | pass(RequestedBytes, values[RequestedBytes]) |
+		pass(FragmentBlocks, values[FragmentBlocks]) | pass(FragmentBytes, values[FragmentBytes]) |
+		pass(AllocatedBlocks, values[ActiveBlocks]-pending[ActiveBlocks]) | pass(AllocatedBytes, values[ActiveBytes]-pending[ActiveBytes])
+}
+
+// takeSlack makes a shard's quotas equal its values.
+func (p *Peaks[O]) takeSlack(m member[O]) {
+	s := m.shard
+	var values table
+	s.read(&values)
+	for pool := range BothPools + 1 {
+		for g := range gauges {
+			p.grant(m, pool, g, values[pool][g]-s.quota[pool][g])
+		}
+	}
+	s.overQuota = false
+	s.updateBounds()
+}
+
+// coverAlone is for the only enrolled shard. No other shard has slack, so the quotas
+// of a gauge that it has passed add up to the true total, and the peaks can be raised at once.
+func (p *Peaks[O]) coverAlone(m member[O]) {
+	s := m.shard
+	var values table
+	s.read(&values)
+	for pool := range BothPools + 1 {
+		for g := range gauges {
+			if need := values[pool][g] - s.quota[pool][g]; need > 0 {
+				p.grant(m, pool, g, need)
+				m.pool.raisePeak(pool, g)
+				p.Device.raisePeak(pool, g)
+			}
+		}
+	}
+	s.overQuota = false
+	s.updateBounds()
+}
+
+func (p *Peaks[O]) grant(m member[O], pool sizes.Pool, g Gauge, more int64) {
+	m.shard.quota[pool][g] += more
+	m.pool.granted[pool][g] += more
+	p.Device.granted[pool][g] += more
+}
+
+// Enrolled returns the owners of the shards that may have slack, and keeps that set from
+// growing. The caller locks those shards and calls Rebalance. Only one caller at a time may do so.
+func (p *Peaks[O]) Enrolled(buffer []O) []O {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sealed = true
+	for _, m := range p.enrolled {
+		buffer = append(buffer, m.owner)
+	}
+	return buffer
+}
+
+// Rebalance brings every peak up to date, and gives more quota to the shards that have passed theirs.
+// The caller holds the locks of all enrolled shards, and gives the pool of the shard whose report it follows.
+func (p *Peaks[O]) Rebalance(pool *Totals) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sealed = false
+	for _, m := range p.enrolled {
+		if m.shard.overQuota {
+			p.coverAmongOthers(m)
+		}
+	}
+	passed := p.Device.passed() || pool.passed()
+	if passed || slices.ContainsFunc(p.enrolled, func(m member[O]) bool { return m.pool.passed() }) {
+		p.takeAllSlack()
+		pool.raisePeaks()
+	}
+	p.judgeTrial()
+}
+
+// coverAmongOthers gives a shard what it needs, and half of what would be left below the peaks if every
+// enrolled shard came for as much. So a shard that climbs comes back seldom where there is plenty of
+// room, and where there is little, each shard gets just what it uses and none takes another's.
+func (p *Peaks[O]) coverAmongOthers(m member[O]) {
+	s := m.shard
+	var values table
+	s.read(&values)
+	for pool := range BothPools + 1 {
+		for g := range gauges {
+			need := values[pool][g] - s.quota[pool][g]
+			if need <= 0 {
+				continue
+			}
+			room := min(m.pool.peak[pool][g]-m.pool.granted[pool][g], p.Device.peak[pool][g]-p.Device.granted[pool][g])
+			p.grant(m, pool, g, need+max(room-need*int64(len(p.enrolled)), 0)/2)
+		}
+	}
+	s.overQuota = false
+	s.updateBounds()
+}
+
+// takeAllSlack makes every quota equal its value, and raises the peaks that have then been passed.
+func (p *Peaks[O]) takeAllSlack() {
+	for _, m := range p.enrolled {
+		p.takeSlack(m)
+	}
+	p.Device.raisePeaks()
+	for _, m := range p.enrolled {
+		m.pool.raisePeaks()
+	}
+}
+
+// judgeTrial starts central mode if the last rebalances have cost more than that would have.
+func (p *Peaks[O]) judgeTrial() {
+	p.rebalances++
+	p.visits += uint64(len(p.enrolled))
+	p.enrolled = slices.DeleteFunc(p.enrolled, func(m member[O]) bool {
+		calls := m.shard.calls
+		p.calls += calls
+		m.shard.calls = 0
+		if calls == 0 {
+			p.takeSlack(m)
+			m.shard.enrolled = false
+		}
+		return calls == 0
+	})
+	if p.rebalances < trialLength {
+		return
+	}
+	if p.calls < p.visits*callsPerVisit {
+		p.centralLength = min(max(2*p.centralLength, shortestCentral), longestCentral)
+		p.centralLeft = p.centralLength
+		p.dismissAll()
+	} else {
+		p.centralLength = 0
+	}
+	p.rebalances, p.visits, p.calls = 0, 0, 0
+}
+
+func (p *Peaks[O]) dismissAll() {
+	p.takeAllSlack()
+	for _, m := range p.enrolled {
+		m.shard.enrolled = false
+	}
+	p.enrolled = slices.Delete(p.enrolled, 0, len(p.enrolled))
+}
+
+// Remove takes out a shard whose gauges are all zero, under its lock.
+func (p *Peaks[O]) Remove(s *Shard, pool *Totals) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.takeSlack(member[O]{shard: s, pool: pool})
+	if s.enrolled {
+		p.enrolled = slices.DeleteFunc(p.enrolled, func(m member[O]) bool { return m.shard == s })
+		s.enrolled = false
+	}
+	for _, t := range [...]*Totals{pool, &p.Device} {
+		for sizePool := range sizes.Pools {
+			for g := range gauges {
+				t.departed[sizePool][g] += s.increase(sizePool, g)
+			}
+		}
+	}
+}
+
+// Read returns every gauge of t. The caller lists the shards that count in t, and holds their locks.
+func (p *Peaks[O]) Read(t *Totals, shards iter.Seq[*Shard]) Gauges {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return t.read(shards)
+}
+
+// ResetPeaks sets the peaks of t to its current values. The caller holds the locks of all shards.
+func (p *Peaks[O]) ResetPeaks(t *Totals) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.dismissAll()
+	p.centralLeft = 0
+	t.highest = max(t.highest, t.peak[BothPools][AllocatedBytes])
+	t.peak = t.granted
+}
+
+// Highest returns the most bytes that were ever allocated in t. No reset lowers it, so that placement can depend on it.
+func (p *Peaks[O]) Highest(t *Totals) device.Size {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return device.Size(max(t.highest, t.peak[BothPools][AllocatedBytes]))
+}
+
+// Allocated returns the bytes that are allocated in a pool. The caller holds the locks of all enrolled shards.
+func (p *Peaks[O]) Allocated(pool *Totals) device.Size {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var values table
+	bytes := pool.granted[BothPools][AllocatedBytes]
+	for _, m := range p.enrolled {
+		if m.pool == pool {
+			m.shard.read(&values)
+			bytes -= m.shard.quota[BothPools][AllocatedBytes] - values[BothPools][AllocatedBytes]
+		}
+	}
+	return device.Size(bytes)
+}

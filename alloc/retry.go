@@ -1,0 +1,141 @@
+package alloc
+
+import (
+	"context"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/segalloc/segalloc/alloc/internal/oom"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
+	"github.com/segalloc/segalloc/device"
+)
+
+// releaseAllAndRetry is steps 4 and 5 of a miss, for when there was no room for a segment.
+func (r *request) releaseAllAndRetry() error {
+	a := r.alloc
+	progress := oom.Progress{Timeout: a.config.Timeout}
+	for {
+		served, blockers, err := r.releaseAll()
+		if served || err != nil {
+			return err
+		}
+		failure, state := r.pool.explain(r.size, r.leastSegment, errorOf(blockers))
+		handler := a.config.oomHandler
+		if handler == nil || a.callbacks.Inside(reentry.OutOfMemory) || !progress.AllowsCall(state, time.Now()) {
+			return r.fail(failure)
+		}
+		retry := false
+		a.callbacks.Run(reentry.OutOfMemory, func() { retry = handler(failure) })
+		if !retry {
+			return r.fail(failure)
+		}
+		// Other goroutines may want what the handler has freed, so the cache is searched before anything else.
+		if served, err := r.search(r.byPolicy); served || err != nil {
+			return err
+		}
+	}
+}
+
+// releaseAll is step 4. It releases all that it can and tries again, until nothing that
+// could help is in flight any more, or the timeout ends. It returns what stood in the way.
+func (r *request) releaseAll() (served bool, blockers wait.Blockers, err error) {
+	a := r.alloc
+	if !r.couldFit(0, 0) { // No segment could fit, but a cached block may.
+		served, err = r.searchEverywhere()
+		return served, blockers, err
+	}
+	r.pool.count(func(c *Counters) { c.SyncAllStreams++ })
+	ctx, cancel := a.bounded(context.Background())
+	defer cancel()
+	races := 0
+	blockers = wait.Until(ctx, func(found *wait.Blockers) {
+		var raced bool
+		served, raced, err = r.releaseAndTry(ctx, found)
+		if raced && races < oom.MostRaces {
+			races++
+			found.Waiting = true
+		}
+		if served || err != nil || !r.couldFit(r.liveBytes()) {
+			*found = wait.Blockers{Failure: found.Failure} // Nothing is worth waiting for.
+		}
+	})
+	return served, blockers, err
+}
+
+// releaseAndTry is one round of releaseAll. It reports raced if the round has failed with
+// nothing to wait for, and yet other goroutines have let go of memory during it.
+func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (served, raced bool, err error) {
+	a, donors := r.alloc, r.donors()
+	a.debug.flush()
+	a.reapPools(ctx, donors, found)
+	if served, err = r.search(r.byPolicy); served || err != nil {
+		return served, false, err
+	}
+	// An idle segment that the policy would not pin is better released, so a new segment is tried before any free block.
+	found.Add(r.releaser.releaseBriefly(a.idleSegments(donors)))
+	a.retryUnmaps(a.releasing(everyPool), found)
+	a.blockOnMapping(everyPool, found)
+	unmaps, _ := a.countReleases()
+	if served, err = r.grow(r.leastSegment); served || err != nil {
+		return served, false, err
+	}
+	if served, err = r.searchEverywhere(); served || err != nil || found.Waiting {
+		return served, false, err
+	}
+	return false, r.lostRoom || a.loosenedSince(donors, unmaps, found.Failure != nil), nil
+}
+
+// searchEverywhere takes any free block that the stream can have, whatever it pins.
+func (r *request) searchEverywhere() (served bool, err error) {
+	if served, err = r.search(r.anywhere); served || err != nil {
+		return served, err
+	}
+	if served, err = r.searchOrphans(math.MaxInt, r.anywhere); served || err != nil {
+		return served, err
+	}
+	return r.borrow(), nil
+}
+
+// donors chooses the pools whose idle segments could help. At the pool's own limit, no other's can.
+func (r *request) donors() poolFilter {
+	r.alloc.lock()
+	room, _ := r.pool.room()
+	r.alloc.unlock()
+	return func(p *Pool) bool {
+		return p == r.pool && !p.options.lockstep || r.leastSegment <= room && p.releasesUnderPressure()
+	}
+}
+
+// liveBytes returns the bytes that are allocated in the request's pool, and in all pools. A paused pool's blocks take no memory.
+func (r *request) liveBytes() (inPool, inAll device.Size) {
+	a := r.alloc
+	a.lock()
+	defer a.unlock()
+	a.rebalancePeaks(r.pool, func() {
+		inPool = a.peaks.Allocated(r.pool.totals)
+		for _, p := range a.pools {
+			if !p.paused {
+				inAll += a.peaks.Allocated(p.totals)
+			}
+		}
+	})
+	return inPool, inAll
+}
+
+// countReleases returns how many segments have ever been unmapped, and how many are on their way.
+func (a *Allocator) countReleases() (finished uint64, underWay int) {
+	a.lock()
+	defer a.unlock()
+	return a.segments.unmaps, a.segments.releasing.Len()
+}
+
+// loosenedSince reports whether other goroutines have let go of memory since so many segments had been unmapped.
+// It looks for a segment in the order in which one travels (idle, releasing, unmapped), so that none slips
+// between the looks. While releases are failing, only an unmap counts.
+func (a *Allocator) loosenedSince(donors poolFilter, unmaps uint64, failing bool) bool {
+	anyIdle := slices.ContainsFunc(a.idleSegments(donors), func(c candidate) bool { return !c.since.Unknowable() })
+	finished, underWay := a.countReleases()
+	return finished != unmaps || !failing && (anyIdle || underWay > 0)
+}

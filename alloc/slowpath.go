@@ -1,0 +1,311 @@
+package alloc
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/memcheck"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/settings"
+)
+
+// request is an allocation on the slow path. Its steps report whether they have served it, and leave the result in block.
+type request struct {
+	alloc   *Allocator
+	pool    *Pool
+	stream  *Stream
+	heap    *heap
+	capture *Graph          // It is nil unless the stream is being captured.
+	tuning  *settings.Torch // It is all zero unless the policy is tunable.
+
+	size    device.Size // This is the size that was asked for.
+	rounded policy.Request
+	meta    *label.Meta
+
+	leastSegment device.Size
+	releaser     *releaser // It is made with leastSegment, once the cache has missed.
+	lostRoom     bool      // The last attempt to map lost its room to a segment that another goroutine was mapping.
+
+	block   Block
+	checked *checkedBlock // In debug mode, it is the block whose guard must be written.
+}
+
+// allocateSlowly serves any request, or says why it cannot.
+func (p *Pool) allocateSlowly(size device.Size, s *Stream, l *label.Label) (Block, error) {
+	a := p.alloc
+	if _, err := a.Resolve(s); err != nil {
+		return Block{}, err
+	}
+	switch {
+	case size == 0:
+		return Block{}, p.checkEmptyRequest(s)
+	case size < 0:
+		return Block{}, fmt.Errorf("alloc: %w: size %d is negative", ErrInvalid, size)
+	case size >= sizes.MaxRequest:
+		failure, _ := p.explain(size, size, nil)
+		return Block{}, failure
+	case a.callbacks.Inside(reentry.Subscriber):
+		return Block{}, errInSubscriber
+	}
+	r := request{alloc: a, pool: p, stream: s, capture: s.capture.Load(), tuning: &untuned, size: size}
+	if r.capture != nil && p == a.defaultPool {
+		r.pool = r.capture.pool
+	}
+	var err error
+	if r.heap, err = r.pool.heapFor(s); err != nil {
+		return Block{}, err
+	}
+	if r.pool.traits.Tunable {
+		r.tuning = &a.tuning.Load().Torch
+	}
+	if a.debug != nil {
+		size += memcheck.LeastGuard
+	}
+	r.rounded = r.pool.policy.Request(size, r.tuning)
+	r.meta = l.Meta(a.stacks.Capture())
+
+	a.freeOnPanic(&r.block, func() {
+		if err = r.serve(); err == nil {
+			err = a.debug.writeGuard(r.checked)
+		}
+	})
+	if err != nil && r.block.block != nil {
+		return Block{}, errors.Join(err, a.Free(r.block))
+	}
+	return r.block, err
+}
+
+var untuned settings.Torch
+
+// checkEmptyRequest returns the error of a request for zero bytes. The default pool takes one whenever the stream is open.
+func (p *Pool) checkEmptyRequest(s *Stream) error {
+	if p == p.alloc.defaultPool {
+		return nil
+	}
+	p.alloc.lock()
+	defer p.alloc.unlock()
+	return p.checkServes(s)
+}
+
+// serve takes the steps that the package comment lists, until one of them works.
+func (r *request) serve() error {
+	if served, err := r.searchCache(); served || err != nil {
+		return err
+	}
+	r.releaser = r.alloc.newReleaser()
+	defer func() {
+		if r.releaser.retiredAny {
+			r.pool.count(func(c *Counters) { c.Reclaims++ })
+		}
+	}()
+	r.alloc.releaseClosedPools()
+	want := r.chooseSegmentSize()
+	if r.couldFit(0, 0) {
+		if served, err := r.growOrBorrow(want); served || err != nil {
+			return err
+		}
+		if r.rejectsAtLimit() {
+			r.pool.count(func(c *Counters) { c.OOMRejections++ })
+			failure, _ := r.pool.explain(r.size, r.leastSegment, nil)
+			return r.fail(failure)
+		}
+		r.pool.count(func(c *Counters) { c.AllocRetries++ })
+	}
+	return r.releaseAllAndRetry()
+}
+
+// searchCache is step 1. It completes the pending frees that have finished, and looks in the heap and in the pool's orphans.
+func (r *request) searchCache() (served bool, err error) {
+	if !r.pool.options.lockstep {
+		r.heap.reapFinished()
+	}
+	if r.tuning.PinnedMaxCached != 0 && r.alloc.isHost() {
+		r.heap.releaseUncached()
+	}
+	if r.tuning.GCThreshold != 0 && r.rounded.SizePool == sizes.Large {
+		r.pool.searches.Add(1)
+	}
+	if served, err = r.search(r.byPolicy); served || err != nil {
+		return served, err
+	}
+	return r.searchOrphans(heapsPerMiss, r.byPolicy)
+}
+
+// growOrBorrow is steps 2 and 3.
+func (r *request) growOrBorrow(want device.Size) (served bool, err error) {
+	if r.pool.options.lockstep {
+		served, err = r.catchUp(want)
+	} else {
+		served, err = r.reclaim(want)
+	}
+	if !served && err == nil {
+		served, err = r.grow(want)
+	}
+	if served || err != nil || r.rejectsAtLimit() {
+		return served, err
+	}
+	if r.borrow() {
+		return true, nil
+	}
+	if r.releaseAfterRefusal() {
+		return r.grow(want)
+	}
+	return false, nil
+}
+
+// finder picks a free block of a heap for a request. It runs under the locks of that heap and of the request's.
+type finder func(in *heap) fit
+
+// byPolicy picks the block that the policy would. A graph's pool releases nothing, so there it is no use refusing a segment.
+func (r *request) byPolicy(in *heap) fit {
+	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit || r.capture != nil && r.capture.pool == r.pool {
+		return r.anywhere(in)
+	}
+	return r.heap.firstFit(in, r.rounded.Size)
+}
+
+// anywhere picks the smallest free block that is large enough, whatever it pins.
+func (r *request) anywhere(in *heap) fit {
+	b := in.arena.Smallest(r.rounded.SizePool, r.rounded.Size)
+	if b == nil || b.Size() > r.rounded.LargestFit {
+		return fit{}
+	}
+	return r.fitOf(in, b)
+}
+
+// limits returns the placer's bounds for the request. The caller holds the lock of the request's heap.
+func (r *request) limits() policy.Limits {
+	return r.heap.placer.Limits(r.rounded.Size, r.heap.shard.ActiveBytes())
+}
+
+// fitOf is for a block that was not found by first fit.
+func (r *request) fitOf(in *heap, b *block) fit {
+	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit {
+		return fit{block: b}
+	}
+	return newFit(b, r.limits())
+}
+
+// search serves the request from its own heap.
+func (r *request) search(find finder) (served bool, err error) { return r.searchIn(r.heap, find) }
+
+func (r *request) searchIn(h *heap, find finder) (served bool, err error) {
+	h.update(func() {
+		if err = h.pool.checkServes(r.stream); err == nil {
+			served = r.take(h, find(h))
+		}
+	})
+	return served, err
+}
+
+// take allocates the request's block from a free one, if there is one. The caller holds the lock of its heap.
+func (r *request) take(h *heap, found fit) bool {
+	if found.block == nil {
+		return false
+	}
+	b := found.block
+	// A block that is borrowed is split only if both pools would split it.
+	leastRest := max(r.rounded.LeastRest, h.pool.traits.LeastRest[r.rounded.SizePool])
+	r.block = h.allocateFrom(found, r.size, r.rounded.Size, leastRest, r.meta)
+	b.Data.borrowed = h != r.heap
+	if r.capture != nil {
+		r.capture.hold(h, b)
+	}
+	r.checked = r.alloc.debug.describeNew(h, b)
+	return true
+}
+
+// searchOrphans looks in up to so many heaps of closed streams, and takes over the segment that it finds a block in.
+func (r *request) searchOrphans(most int, find finder) (served bool, err error) {
+	a, h := r.alloc, r.heap
+	a.lock()
+	orphans := r.pool.orphans.Some(0, most)
+	a.unlock()
+	for _, orphan := range orphans {
+		if !r.pool.options.lockstep {
+			orphan.reapFinished()
+		}
+		h.updateSegments(func() {
+			if err = r.pool.checkServes(r.stream); err != nil || r.pool.orphans.Get(orphan.serial) == nil {
+				return
+			}
+			orphan.lock()
+			defer orphan.unlock()
+			if found := find(orphan); found.block != nil {
+				h.takeOver(segmentOf(found.block))
+				served = r.take(h, found)
+			}
+		})
+		if served || err != nil {
+			break
+		}
+	}
+	return served, err
+}
+
+// grow serves the request from a new segment. It reports false, with no error, if there is no room for one.
+func (r *request) grow(size device.Size) (served bool, err error) {
+	a, h := r.alloc, r.heap
+	seg, n, err := h.mapSegment(r.stream, r.rounded.SizePool, size, r.meta.Stack())
+	r.lostRoom = errors.Is(err, errPromised)
+	if r.lostRoom || errors.Is(err, ErrOutOfMemory) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	// The heap gets the segment even if a subscriber panics. The request then takes no block, and the segment is idle.
+	published := false
+	defer h.updateSegments(func() {
+		h.receive(seg)
+		a.budget.Grew(a.reserved() - a.segments.releasingBytes - a.idle.surplus.Bytes() - a.idle.closed.Bytes())
+		if err = r.pool.checkServes(r.stream); err == nil && published {
+			served = r.take(h, r.fitOf(h, seg.blocks.First()))
+		}
+	})
+	a.publish(n)
+	published = true
+	return false, nil // The deferred call sets the results.
+}
+
+// borrow is step 3. It serves a request of the default pool's from the cache of a lent pool.
+func (r *request) borrow() bool {
+	if r.pool != r.alloc.defaultPool {
+		return false
+	}
+	for _, h := range r.stream.allHeaps() {
+		if !h.pool.options.lent {
+			continue
+		}
+		h.reapFinished()
+		if served, _ := r.searchIn(h, r.anywhere); served { // A lender that is closed or paused is no error of the request's.
+			return true
+		}
+	}
+	return false
+}
+
+// rejectsAtLimit reports whether PyTorch's throw_on_cudamalloc_oom fails the request, which it does if a limit is in the way.
+func (r *request) rejectsAtLimit() bool {
+	if !r.tuning.ThrowOnOOM {
+		return false
+	}
+	r.alloc.lock()
+	defer r.alloc.unlock()
+	own, shared := r.pool.room()
+	return r.leastSegment > min(own, shared)
+}
+
+// couldFit reports whether there could be room for the request if only so many other bytes were
+// reserved, in its pool and in all pools. If not, to release the rest or to wait for it would be in vain.
+func (r *request) couldFit(inPool, inAll device.Size) bool {
+	a := r.alloc
+	a.lock()
+	defer a.unlock()
+	return max(r.leastSegment, inPool+r.rounded.Size) <= r.pool.ceiling() &&
+		max(r.leastSegment, inAll+r.rounded.Size) <= min(a.ceiling(), a.info.Capacity)
+}
