@@ -33,6 +33,15 @@ func goList(t *testing.T, cgo string, args ...string) []string {
 	return strings.FieldsFunc(strings.ReplaceAll(string(out), module, "."), func(r rune) bool { return r == '\n' })
 }
 
+func TestThePartsOfTheAllocatorDoNotImportIt(t *testing.T) {
+	lines := goList(t, "1", "-test", "-f", `{{.ImportPath}} {{join .Deps " "}}`, "./alloc/internal/...")
+	require.NotEmpty(t, lines)
+	for _, line := range lines {
+		names := strings.Fields(line)
+		assert.NotContains(t, names[1:], "./alloc", "imported by %s", names[0])
+	}
+}
+
 func TestImportsRunOneWay(t *testing.T) {
 	// The first pattern that matches a package says which exported ones it may reach, also by way of internal ones.
 	const belowAlloc = `device trace snapshot`

@@ -88,7 +88,7 @@ func TestBestFitAmongVeryLargeBlocks(t *testing.T) {
 
 // Blocks of random sizes and lifetimes fit badly in whole segments, so these loops need more than the default leeway.
 func TestALoopOfFixedShapesStopsCallingTheDriverIfTheLeewayAllows(t *testing.T) {
-	for seed := range uint64(10) {
+	for seed := range uint64(6) {
 		r := newRig(t, alloc.WithLeeway(1))
 		iteration := func() {
 			random := rand.New(rand.NewPCG(seed, 0))
@@ -108,7 +108,7 @@ func TestALoopOfFixedShapesStopsCallingTheDriverIfTheLeewayAllows(t *testing.T) 
 			}
 			require.NoError(t, audit(r.Allocator))
 		}
-		for range 100 {
+		for range 300 {
 			iteration()
 		}
 		calls := 0

@@ -47,7 +47,7 @@ func TestTheCallsOfALife(t *testing.T) {
 
 	w.free(first)
 	w.block(50 * MiB)
-	assert.Equal(t, []string{"a deregister 1", "unmap", "map", "a register 4"}, w.script())
+	assert.Equal(t, []string{"a deregister 1", "unmap", "available", "map", "a register 4"}, w.script())
 
 	require.NoError(t, a.Close(t.Context()))
 	assert.Equal(t, []string{"a deregister 2", "a deregister 4", "a close"}, w.script())
@@ -69,7 +69,7 @@ func TestAllocatingUnderTheLock(t *testing.T) {
 	for size := 60 * MiB; size <= 100*MiB; size += 20 * MiB {
 		w.free(w.block(size)) // at the limit, but these were never registered, so they can go
 	}
-	assert.Equal(t, []string{"map", "unmap", "map", "unmap", "map"}, w.script())
+	assert.Equal(t, []string{"map", "unmap", "available", "map", "unmap", "map"}, w.script())
 	require.NoError(t, g.Sync())
 	assert.Equal(t, []string{"a register 3"}, w.script())
 

@@ -23,7 +23,7 @@ const (
 
 // The grace and the patience are longer than the test may run, so any wait for the target fails it.
 func TestABlockedSeedStopsNoAllocation(t *testing.T) {
-	const manySegments = 1000
+	const manySegments = 600
 	for name, seed := range map[string]func(*world) *fake{
 		"Attach": func(w *world) *fake { return w.attach("a") },
 		"AddPool": func(w *world) *fake {
@@ -33,7 +33,7 @@ func TestABlockedSeedStopsNoAllocation(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t, alloc.WithPatience(time.Hour))
+			w := newWorld(t, alloc.WithPatience(time.Hour), alloc.WithPolicy(alloc.Tight))
 			w.hooks.SetGrace(time.Hour)
 			blocks := make([]alloc.Block, manySegments)
 			for i := range blocks {

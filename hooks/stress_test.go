@@ -80,7 +80,7 @@ func (w *world) churn(seed uint64, rounds int) {
 	for i := range current {
 		if f := current[i].Load(); w.tolerate(f.Sync(ctx)) {
 			for _, seg := range w.hooks.Snapshot().Segments {
-				assert.True(w.t, seg.Releasing || slices.Contains(seg.Registered, f.name), "rule 3: %s has missed segment %d", f.name, seg.ID)
+				assert.True(w.t, seg.Releasing || slices.Contains(seg.Registered, f.Name()), "rule 3: %s has missed segment %d", f.name, seg.ID)
 			}
 		}
 	}

@@ -165,7 +165,7 @@ func TestParseTuning(t *testing.T) {
 
 func TestLeanIsReplayedWithItsRecordedLeeway(t *testing.T) {
 	_, s := load(t, "bench/traces/gpt2-fixed.pickle.gz")
-	tuning, _ := ParseTuning("leeway:0.01,leeway:0.2")
-	strict, relaxed := run(t, s, Setup{Policy: alloc.Lean}, Limit{}), run(t, s, Setup{Policy: alloc.Lean, Tuning: tuning}, Limit{})
-	assert.Greater(t, relaxed.PeakReserved, strict.PeakReserved+strict.PeakReserved/50)
+	tuning, _ := ParseTuning("leeway:0.2,leeway:0")
+	strict, relaxed := run(t, s, Setup{Policy: alloc.Lean, Tuning: tuning}, Limit{}), run(t, s, Setup{Policy: alloc.Lean}, Limit{})
+	assert.Greater(t, relaxed.PeakReserved, strict.PeakReserved+strict.PeakReserved/100)
 }

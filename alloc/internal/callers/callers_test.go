@@ -10,7 +10,7 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-const here = "github.com/segalloc/segalloc/internal/callers."
+const here = "github.com/segalloc/segalloc/alloc/internal/callers."
 
 // descend captures a stack that is different for each path.
 func descend(t *Table, depth int, path uint) *trace.Stack {

@@ -15,14 +15,20 @@ type params struct {
 	// is more. So the unused rest of the newest one is a fixed, small part of a large program's memory.
 	sharedSegment device.Size
 	sharedDivisor device.Size
-	// A segment that exceeds a block by size>>slopShift fits it. Tensors whose shapes vary a little can then
-	// reuse each other's segments. Half of that slop is wasted on average: 6% under lean, and 3% under tight.
+	// A segment that exceeds a block by size>>slopShift fits it, so that tensors
+	// whose shapes vary a little can reuse each other's segments.
 	slopShift uint8
 }
 
+// About half of the slop is wasted: up to 6% of a block under lean, and 3% under tight. Near a limit, lean has tight's too.
+const (
+	leanSlopShift  = 3
+	tightSlopShift = 4
+)
+
 var (
-	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3}
-	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4}
+	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: leanSlopShift}
+	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: tightSlopShift}
 )
 
 // These numbers are the budget's.
@@ -45,9 +51,9 @@ const (
 	// allowance. That lets a short-lived block use most of the cache, and keeps a block of 20 MiB out of 41 GiB.
 	pinFactor     = 8
 	pinAllowances = 2
-	// pinHeadroomDivisor bounds what a block pins beyond itself to a part of the headroom, so
-	// that no one block can make the program fail by keeping its segment from being released.
-	pinHeadroomDivisor = 4
+	// pinHeadroomDivisor bounds what a block pins beyond itself to a part of the headroom. So it takes
+	// many badly placed blocks, all alive at once, to make a program fail that would otherwise fit.
+	pinHeadroomDivisor = 16
 	// A block is short-lived if its heap allocates less than shortLifeFactor times the allowance while it lives. With
 	// the whole default allowance that is half the peak, which parts a layer's scratch space from saved activations.
 	shortLifeFactor = 5

@@ -95,10 +95,10 @@ func (p *Placer) Limits(size, live device.Size) Limits {
 	}
 	pin := min(size, sizes.MaxRequest/pinFactor)*pinFactor + p.allowance*pinAllowances
 	pin = min(pin, size+p.terms.Headroom/pinHeadroomDivisor)
-	pin = max(pin, p.largestFitting(size))
+	pin = max(pin, p.largestFitting(size, tightSlopShift))
 
 	// The site's largest block has needed a segment of its size, so a smaller one costs nothing there.
-	fair := p.largestFitting(max(size, fromUnits(s.largest)))
+	fair := p.largestFitting(max(size, fromUnits(s.largest)), p.slopShift)
 	shortLived := s.largest != 0 && s.life < p.shortLife
 	if shortLived { // What the block pins is not missed if the heap stays that far below its peak and allowance.
 		liveAtEnd := live + size + fromUnits(s.life)/survivorDivisor
@@ -117,8 +117,8 @@ func (p *Placer) Affordable(l Limits, waste device.Size) device.Size {
 func (p *Placer) Shared() device.Size { return p.shared }
 
 // largestFitting returns the largest segment that wastes little when a block of the given size has it alone.
-func (p *Placer) largestFitting(size device.Size) device.Size {
-	return max(p.shared, size+size>>(p.slopShift%64)) + p.unit
+func (p *Placer) largestFitting(size device.Size, slopShift uint8) device.Size {
+	return max(p.shared, size+size>>(slopShift%64)) + p.unit
 }
 
 // NextBirth returns the Birth of the next block, which is large. With that block, the heap has live bytes allocated.
