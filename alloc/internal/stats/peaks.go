@@ -175,6 +175,7 @@ func (p *Peaks[O]) Rebalance(pool *Totals) {
 		p.takeAllSlack()
 		pool.raisePeaks()
 	}
+	p.dismissUnused()
 	p.judgeTrial()
 }
 
@@ -210,20 +211,31 @@ func (p *Peaks[O]) takeAllSlack() {
 	}
 }
 
+// dismissUnused takes the slack of the shards that have not been used lately, so that no rebalance need look at them.
+// A goroutine makes no calls while it waits behind the others to rebalance, so its shard is given time for that.
+func (p *Peaks[O]) dismissUnused() {
+	grace := min(2*len(p.enrolled), trialLength)
+	p.enrolled = slices.DeleteFunc(p.enrolled, func(m member[O]) bool {
+		s := m.shard
+		s.unusedFor++
+		if s.calls > 0 {
+			s.unusedFor = 0
+		}
+		p.calls += s.calls
+		s.calls = 0
+		if s.unusedFor < grace {
+			return false
+		}
+		p.takeSlack(m)
+		s.enrolled = false
+		return true
+	})
+}
+
 // judgeTrial starts central mode if the last rebalances have cost more than that would have.
 func (p *Peaks[O]) judgeTrial() {
 	p.rebalances++
 	p.visits += uint64(len(p.enrolled))
-	p.enrolled = slices.DeleteFunc(p.enrolled, func(m member[O]) bool {
-		calls := m.shard.calls
-		p.calls += calls
-		m.shard.calls = 0
-		if calls == 0 {
-			p.takeSlack(m)
-			m.shard.enrolled = false
-		}
-		return calls == 0
-	})
 	if p.rebalances < trialLength {
 		return
 	}

@@ -80,6 +80,7 @@ type Shard struct {
 	enrolled  bool                            // Peaks lists the shard, which may therefore keep slack.
 	changed   [sizes.Pools]bool               // A report in central mode looks only at these size pools.
 	calls     uint64                          // This counts the allocations since Peaks last looked.
+	unusedFor int                             // This counts the rebalances in a row at which calls was 0.
 
 	pending [BothPools + 1][ActiveBytes + 1]int64 // These are the blocks and bytes that are active and not allocated.
 	quota   table
