@@ -22,6 +22,8 @@ func TestMisuseChangesNothing(t *testing.T) {
 	require.Equal(t, stale.Ptr(), live.Ptr())
 	front, err := live.Slice(0, 512)
 	require.NoError(t, err)
+	all, err := live.Slice(0, live.Size())
+	require.NoError(t, err)
 	foreign := other.alloc(KiB)
 	closed := r.stream()
 	require.NoError(t, closed.Close())
@@ -41,6 +43,7 @@ func TestMisuseChangesNothing(t *testing.T) {
 		"stale hold":              {r.Hold(stale, hold), alloc.ErrFreed},
 		"stale fill":              {s.Fill(stale, 0), alloc.ErrFreed},
 		"free of a slice":         {r.Free(front), alloc.ErrInvalid},
+		"free of a whole slice":   {r.Free(all), alloc.ErrInvalid},
 		"slice past the end":      {errOf(live.Slice(1, KiB)), alloc.ErrInvalid},
 		"slice that overflows":    {errOf(live.Slice(math.MaxInt64, math.MaxInt64)), alloc.ErrInvalid},
 		"slice before the start":  {errOf(live.Slice(-1, 1)), alloc.ErrInvalid},

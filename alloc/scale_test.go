@@ -1,11 +1,13 @@
 package alloc_test
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
@@ -114,7 +116,7 @@ func timeEach(b *testing.B, count int, unit string, setUp func() (c *crowd, work
 	b.ReportMetric(float64(spent)/float64(b.N*count), "ns/"+unit)
 }
 
-// BenchmarkGrowth times a miss, which should cost the same however many segments there are.
+// BenchmarkGrowth times an allocation that needs new memory, which should cost the same however many segments there are.
 func BenchmarkGrowth(b *testing.B) {
 	for _, c := range []struct {
 		name    string
@@ -125,14 +127,14 @@ func BenchmarkGrowth(b *testing.B) {
 		{"streams", 64, func(*crowd, int) {}},
 		{"idle", 1, func(c *crowd, segments int) { c.leaveIdle(segments / 2) }},
 		{"idle-large", 1, func(c *crowd, _ int) {
-			c.fill(1, always(512*device.GiB)) // so that Lean does not find 500 worth a reclaim
+			c.fill(1, always(512*device.GiB))
 			c.freeAll(c.fill(500, always(10*MiB)))
 		}},
 		{"pending", 1, func(c *crowd, segments int) { c.leavePending(segments / 10) }},
 	} {
 		for _, segments := range []int{10_000, 50_000} {
 			benchmarkPolicies(b, fmt.Sprintf("beside=%s/segments=%d", c.name, segments), func(b *testing.B, p alloc.Policy) {
-				timeEach(b, segments, "miss", func() (*crowd, func()) {
+				timeEach(b, segments, "alloc", func() (*crowd, func()) {
 					a := newCrowd(b, p, c.streams)
 					c.prepare(a, segments)
 					return a, func() { a.fill(segments, always(ownSegment)) }
@@ -141,6 +143,52 @@ func BenchmarkGrowth(b *testing.B) {
 		}
 	}
 }
+
+// BenchmarkMissBesideStreams times a miss that releases one segment and maps another. Each
+// of the other streams has a live block and a pending free, and should add nothing to the cost.
+func BenchmarkMissBesideStreams(b *testing.B) {
+	for _, streams := range []int{10, 100, 5000} {
+		b.Run(fmt.Sprint("streams=", streams), func(b *testing.B) {
+			r := newRig(b, alloc.WithLeeway(0))
+			r.addBystanders(streams)
+			before := r.Stats().DeviceAllocs
+			for i := 0; b.Loop(); i++ {
+				r.miss(i)
+			}
+			b.ReportMetric(float64(r.Stats().DeviceAllocs-before)/float64(b.N), "maps/op")
+		})
+	}
+}
+
+func TestAMissMakesNoMoreDriverCallsBesideThousandsOfStreams(t *testing.T) {
+	callsBeside := func(streams int) (calls int) {
+		r := newRig(t, alloc.WithLeeway(0))
+		r.addBystanders(streams)
+		r.miss(0)
+		r.dev.Intercept(func(sim.Call) error { calls++; return nil })
+		for i := 1; i <= 32; i++ {
+			r.miss(i)
+		}
+		return calls
+	}
+	few := callsBeside(20)
+	assert.GreaterOrEqual(t, few, 2*32, "each miss unmaps and maps")
+	assert.Equal(t, few, callsBeside(2000))
+}
+
+// addBystanders adds streams that each have a live block, and a free that stays pending.
+func (r *rig) addBystanders(streams int) {
+	hold := alloc.NewHold("bystander", nil)
+	r.t.Cleanup(hold.Release)
+	for range streams {
+		s := r.stream()
+		b, err := r.Alloc(KiB, s)
+		require.NoError(r.t, errors.Join(err, errOf(r.Alloc(KiB, s)), r.Hold(b, hold), r.Free(b)))
+	}
+}
+
+// miss allocates and frees a block that does not fit the segment of the call before.
+func (r *rig) miss(i int) { pair(r.t, r.Allocator, [...]device.Size{4096 * MiB, 400 * MiB}[i%2], nil) }
 
 const manyBlocks = 1_000_000
 
