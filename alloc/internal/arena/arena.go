@@ -108,7 +108,6 @@ type Arena[B, S any] struct {
 	withheld *bestFitIndex[B, S]
 	waste    device.Size
 	spare    *Block[B, S] // These are unused structures, linked by next.
-	slabSize int
 }
 
 // Add takes in a new segment as one free block. Its id must be higher for a newer segment.
@@ -202,12 +201,9 @@ func (a *Arena[B, S]) FirstFit(size, alone, shared device.Size) *Block[B, S] {
 	return a.firstFit.findFirst(size, alone, shared)
 }
 
-// Blocks are made in slabs, so that few splits allocate. Slabs start small, because a
-// program may have thousands of streams with a few blocks each, and double up to about 16 KiB.
-const (
-	firstSlabSize   = 4
-	largestSlabSize = 128
-)
+// blocksPerSlab is how many structures are made at a time, so that few splits allocate. That many fill a page of
+// 4 KiB. A processor prefetches within a page, so two arenas whose blocks shared one would slow each other fourfold.
+const blocksPerSlab = 32
 
 // newBlock returns a structure that is marked free and is in no index. There must be a spare one.
 func (a *Arena[B, S]) newBlock() *Block[B, S] {
@@ -217,8 +213,7 @@ func (a *Arena[B, S]) newBlock() *Block[B, S] {
 }
 
 func (a *Arena[B, S]) addSlab() {
-	a.slabSize = min(max(2*a.slabSize, firstSlabSize), largestSlabSize)
-	slab := slices.Grow([]Block[B, S](nil), a.slabSize)
+	slab := slices.Grow([]Block[B, S](nil), blocksPerSlab)
 	slab = slab[:cap(slab)] // The runtime has rounded the size up, and that room holds blocks too.
 	for i := len(slab) - 1; i >= 0; i-- {
 		slab[i].free = true

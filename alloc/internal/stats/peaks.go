@@ -96,16 +96,15 @@ func (p *Peaks[O]) reportCentrally(m member[O]) bool {
 func (p *Peaks[O]) passOnChanges(m member[O], pool sizes.Pool) (signs int64) {
 	s := m.shard
 	pool %= sizes.Pools // This spares the bounds checks.
-	values, pending := &s.values[pool], &s.pending[pool]
-	pass := func(g Gauge, value int64) int64 {
-		change := value - s.quota[pool][g]
-		s.quota[pool][g] = value
+	var values Counts
+	s.readPool(pool, &values)
+	for g := range gauges {
+		change := values[g] - s.quota[pool][g]
+		s.quota[pool][g] = values[g]
 		s.quota[BothPools][g] += change
-		return m.pool.addGranted(pool, g, change) | p.Device.addGranted(pool, g, change)
+		signs |= m.pool.addGranted(pool, g, change) | p.Device.addGranted(pool, g, change)
 	}
-	return pass(ActiveBlocks, values[ActiveBlocks]) | pass(ActiveBytes, values[ActiveBytes]) | pass(RequestedBytes, values[RequestedBytes]) |
-		pass(FragmentBlocks, values[FragmentBlocks]) | pass(FragmentBytes, values[FragmentBytes]) |
-		pass(AllocatedBlocks, values[ActiveBlocks]-pending[ActiveBlocks]) | pass(AllocatedBytes, values[ActiveBytes]-pending[ActiveBytes])
+	return signs
 }
 
 // takeSlack makes a shard's quotas equal its values.
