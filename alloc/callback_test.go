@@ -159,3 +159,28 @@ func TestAHandlerThatLosesEveryRaceIsAskedAgain(t *testing.T) {
 	r.alloc(16 * MiB)
 	assert.Equal(t, 20, calls)
 }
+
+func TestOneSubscribersPanicCostsAnotherNoEvent(t *testing.T) {
+	r := newRig(t)
+	p := r.mustPool("p")
+	blocks := []alloc.Block{r.mustAllocIn(p, 40*MiB, nil), r.mustAllocIn(p, 40*MiB, nil)}
+	require.NoError(t, p.Pause(t.Context(), alloc.DiscardContents))
+	var got []trace.Action
+	cancel := r.Subscribe(func(trace.Event) { panic("a bug in the program") })
+	r.Subscribe(func(e trace.Event) { got = append(got, e.Action) })
+
+	assert.Panics(t, func() { _ = p.Resume(t.Context()) })
+	assert.Panics(t, func() { _ = r.Free(blocks[0]) })
+	assert.Equal(t, []trace.Action{trace.SegmentAlloc, trace.SegmentAlloc, trace.FreeRequested, trace.FreeCompleted}, got)
+	cancel()
+}
+
+func TestAPanicInAHoldsPollCallsThePauseOff(t *testing.T) {
+	r := newRig(t)
+	p := r.mustPool("p")
+	hold := alloc.NewHold("hold", func() { panic("a bug in the program") })
+	require.NoError(t, r.Hold(r.mustAllocIn(p, KiB, nil), hold))
+	assert.Panics(t, func() { _ = p.Pause(t.Context(), alloc.DiscardContents) })
+	assert.False(t, p.Paused())
+	hold.Release()
+}

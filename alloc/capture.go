@@ -127,13 +127,14 @@ func (g *Graph) Include(s *Stream) error {
 	if !s.owned {
 		streams = append(streams, a.defaultStream)
 	}
-	return g.mute(streams, func() error {
+	return g.mute(streams, func(enqueued enqueuedWork) error {
 		if _, err := a.Resolve(s); err != nil {
 			return err
 		}
 		if err := s.checkNotCapturing(); err != nil {
 			return err
 		}
+		s.beforeCapture.Store(new(enqueued[s]))
 		s.capture.Store(g)
 		return nil
 	})
@@ -148,7 +149,7 @@ func (g *Graph) ExpectAny() error {
 	g.expectsAny = true
 	streams := slices.Collect(a.streams.All())
 	a.unlock()
-	return g.mute(streams, func() error { return nil })
+	return g.mute(streams, func(enqueuedWork) error { return nil })
 }
 
 // muteNewStream keeps events off a stream that may have joined a capture before the allocator knew of it.
@@ -163,12 +164,15 @@ func (a *Allocator) muteNewStream(s *Stream) {
 }
 
 // mute keeps events off the streams until the capture ends, and then runs commit under every lock. If anything fails, no stream stays muted.
-func (g *Graph) mute(streams []*Stream, commit func() error) error {
+func (g *Graph) mute(streams []*Stream, commit func(before enqueuedWork) error) error {
 	a := g.alloc
 	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
+	before := enqueuedWork{}
 	for i, s := range streams {
-		if err := errorOf(s.timeline.Mute(ctx)); err != nil {
+		point, blockers := s.timeline.Mute(ctx)
+		before[s] = point
+		if err := errorOf(blockers); err != nil {
 			unmute(streams[:i])
 			return fmt.Errorf("alloc: %w", err)
 		}
@@ -177,7 +181,7 @@ func (g *Graph) mute(streams []*Stream, commit func() error) error {
 		if !g.capturing {
 			return fmt.Errorf("alloc: %w: the capture of %v has ended", ErrInvalid, g)
 		}
-		if err := commit(); err != nil {
+		if err := commit(before); err != nil {
 			return err
 		}
 		g.muted = append(g.muted, streams...)

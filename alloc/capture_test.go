@@ -363,3 +363,13 @@ func TestASegmentIdleFromBeforeACaptureCanSaveARequestInIt(t *testing.T) {
 		r.allocOn(whole, other)
 	})
 }
+
+func TestACaptureGivesUpOnAStreamWhoseQueueIsFull(t *testing.T) {
+	r := newRig(t, shortWaits)
+	g, err := r.AnnounceCapture(r.stream(), nil)
+	require.NoError(t, err)
+	_, release := r.stallAt(sim.OpRecord)
+	assert.ErrorIs(t, g.ExpectAny(), alloc.ErrBusy)
+	release()
+	require.NoError(t, g.EndCapture())
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -56,5 +57,53 @@ func TestDebugModeLeavesNoFillRunningAfterAFailedWait(t *testing.T) {
 	require.NoError(t, a.Free(b))
 	assert.False(t, dev.unwaited.Load(), "the poison")
 	assert.NoError(t, a.Close())
+	assert.NoError(t, inner.Close())
+}
+
+// laggingFills is a device on whose new streams a fill can be made to start late, as on a busy GPU.
+type laggingFills struct {
+	*host.Device
+	gate *atomic.Pointer[chan struct{}] // Unless it is nil, each fill waits for it to be closed.
+}
+
+type laggingStream struct {
+	*host.Stream
+	dev laggingFills
+}
+
+func (d laggingFills) NewStream() (device.Stream, error) {
+	s, err := d.Device.NewStream()
+	if err != nil {
+		return nil, err
+	}
+	return laggingStream{s.(*host.Stream), d}, nil
+}
+
+func (s laggingStream) Fill(dst device.Ptr, value byte, n device.Size) error {
+	if gate := s.dev.gate.Load(); gate != nil {
+		if err := s.Launch(func() error { <-*gate; return nil }); err != nil {
+			return err
+		}
+	}
+	return s.Stream.Fill(dst, value, n)
+}
+
+func TestDebugModeKeepsMemoryMappedUnderItsOwnFill(t *testing.T) {
+	inner, err := host.Open(host.Config{})
+	require.NoError(t, err)
+	dev, gate := laggingFills{inner, new(atomic.Pointer[chan struct{}])}, make(chan struct{})
+	a, err := alloc.New(dev, alloc.WithDebug(), alloc.WithTimeout(100*time.Millisecond))
+	require.NoError(t, err)
+	b, err := a.Alloc(KiB, nil)
+	require.NoError(t, err)
+
+	dev.gate.Store(&gate)
+	_ = a.Free(b) // It may report that the poison is late.
+	assert.Error(t, a.EmptyCache())
+	assert.Equal(t, 2*MiB, a.Stats().ReservedBytes.All.Current)
+
+	close(gate)
+	assert.ErrorIs(t, a.Close(), context.DeadlineExceeded, "the block could not be checked in time")
+	assert.Zero(t, a.Stats().ReservedBytes.All.Current)
 	assert.NoError(t, inner.Close())
 }

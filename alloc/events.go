@@ -43,11 +43,7 @@ func (a *Allocator) checkNotInSegmentEvent() error {
 // publishEvents calls the subscribers for events that are not of blocks.
 func (a *Allocator) publishEvents(events ...*trace.Event) {
 	lockrank.AssertNoneHeld()
-	a.callbacks.Run(reentry.Subscriber, func() {
-		for _, e := range events {
-			a.events.Publish(e)
-		}
-	})
+	a.callbacks.Run(reentry.Subscriber, func() { a.events.Publish(events...) })
 }
 
 // RecordHistory keeps the latest n events for snapshots, and as many of pinned host

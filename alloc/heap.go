@@ -24,6 +24,7 @@ type heap struct {
 	// These fields are written under the allocator's lock and the heap's, so either one is enough to read them.
 	stream   *Stream
 	orphan   bool
+	dropped  bool // The allocator has forgotten the heap, so its lock is no longer part of every lock.
 	segments ordered.Set[*segment]
 	incoming int // This many segments are being mapped for the heap. The allocator's lock alone guards it.
 
@@ -60,7 +61,7 @@ func (h *heap) hasEffects() bool { return h.shard.MustReport() || h.log.HasOutbo
 func (h *heap) takeEffects(into *effects) {
 	h.mu.AssertHeld()
 	into.heap = h
-	if h.shard.MustReport() {
+	if h.shard.MustReport() && !h.dropped {
 		into.rebalance = h.alloc.peaks.Report(&h.shard, h.pool.totals, h)
 	}
 	h.log.TakeOutbox(&into.outbox)
@@ -80,11 +81,13 @@ func (e *effects) run() {
 	}
 }
 
-// update runs change under the heap's lock, and then runs its effects.
+// update runs change under the heap's lock, and then runs its effects. It skips a heap that has been dropped.
 func (h *heap) update(change func()) {
 	var after effects
 	h.lock()
-	change()
+	if !h.dropped {
+		change()
+	}
 	h.takeEffects(&after)
 	h.unlock()
 	after.run()
@@ -131,7 +134,7 @@ func (h *heap) refresh() {
 	}
 }
 
-// heapFor returns the stream's heap in the pool. The first request there gets the pool's oldest orphan, with
+// heapFor returns the stream's heap in the pool. The first request there adopts an orphan if it can, with
 // its cache and all that its placer has learnt, so a program with a stream for each request stays warm.
 func (p *Pool) heapFor(s *Stream) (*heap, error) {
 	if h := s.heapIn(p); h != nil {
@@ -146,11 +149,8 @@ func (p *Pool) heapFor(s *Stream) (*heap, error) {
 	if err := p.checkServes(s); err != nil {
 		return nil, err
 	}
-	var h *heap
-	if oldest := p.orphans.Some(0, 1); len(oldest) > 0 {
-		h = oldest[0]
-		p.orphans.Delete(h.serial)
-	} else {
+	h := p.takeOrphan()
+	if h == nil {
 		h = p.addHeap()
 	}
 	h.lock()
@@ -159,6 +159,21 @@ func (p *Pool) heapFor(s *Stream) (*heap, error) {
 	h.refresh()
 	s.addHeap(h)
 	return h, nil
+}
+
+// takeOrphan returns an orphan for a new stream, or nil. It passes over those with large blocks in use. The memory
+// of such a block would have to wait for the new stream, or for a graph that is captured on it, and neither has used it.
+func (p *Pool) takeOrphan() *heap {
+	for _, h := range p.orphans.Last(heapsPerMiss) {
+		h.lock()
+		inUse := h.shard.ActiveBlocks(sizes.Large)
+		h.unlock()
+		if inUse == 0 {
+			p.orphans.Delete(h.serial)
+			return h
+		}
+	}
+	return nil
 }
 
 func (p *Pool) addHeap() *heap {
@@ -189,7 +204,7 @@ func (h *heap) makeOrphan() {
 // dropIfDone forgets an orphan, or a closed pool's heap, that has no segment. The caller holds the allocator's lock and the heap's.
 func (h *heap) dropIfDone() {
 	a, p := h.alloc, h.pool
-	if h.segments.Len()+h.incoming > 0 || !h.orphan && !p.finished() || a.heaps.Get(h.serial) == nil {
+	if h.segments.Len()+h.incoming > 0 || !h.orphan && !p.finished() || h.dropped {
 		return
 	}
 	h.log.Close()
@@ -201,7 +216,9 @@ func (h *heap) dropIfDone() {
 	a.idle.withPending.Delete(h.serial)
 	h.stream.removeHeap(h)
 	// A stale handle, or a block that has moved to another heap, can keep this structure alive.
-	h.arena, h.placer = arena.Arena[blockData, *segment]{}, policy.Placer{}
+	h.arena.Clear()
+	h.placer = policy.Placer{}
+	h.dropped = true
 	p.dropIfDone()
 }
 

@@ -1,6 +1,7 @@
 package alloc_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -42,4 +43,14 @@ func TestCloseNamesWhoHasExportedABlock(t *testing.T) {
 	assert.Equal(t, []string{"peers"}, busy.Holders)
 	assert.NotZero(t, r.dev.Usage())
 	hold.Taint()
+}
+
+func TestCloseWaitsForAnExportBehindAnotherHold(t *testing.T) {
+	r := newRig(t, shortWaits)
+	b := r.alloc(4 * MiB)
+	first, second := alloc.NewExportHold("first"), alloc.NewExportHold("second")
+	require.NoError(t, errors.Join(r.Hold(b, first), r.Hold(b, second), r.Free(b)))
+	first.Release()
+	assert.ErrorContains(t, r.Close(), `"second"`)
+	second.Release()
 }

@@ -2,7 +2,9 @@ package alloc_test
 
 import (
 	"testing"
+	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
@@ -22,4 +24,23 @@ func TestAHandlerCanFreeABlockThatIsLargerThanALoweredLimit(t *testing.T) {
 	spare = r.alloc(20 * MiB)
 	require.NoError(t, r.SetLimit(16*MiB))
 	r.alloc(2 * MiB)
+}
+
+func TestTheDefaultPoolBorrowsWhatAClosedStreamLeftInALentPool(t *testing.T) {
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		r := newRigOf(t, 2*MiB, policy)
+		s := r.stream()
+		r.mustAllocIn(r.mustPool("lender", alloc.Lent()), KiB, s)
+		require.NoError(t, s.Close())
+		assert.Equal(t, "1+1 KiB", r.place(r.alloc(KiB)))
+	})
+}
+
+func TestTheDefaultPoolWaitsForThePendingFreesOfALentPool(t *testing.T) {
+	r := newRigOf(t, 20*MiB, torch)
+	b, user := r.mustAllocIn(r.mustPool("lender", alloc.Lent()), 20*MiB, nil), r.stream()
+	require.NoError(t, r.RecordStream(b, user))
+	time.AfterFunc(20*time.Millisecond, r.hold(user))
+	r.free(b)
+	assert.Equal(t, b.Ptr(), r.alloc(12*MiB).Ptr())
 }

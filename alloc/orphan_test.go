@@ -94,3 +94,44 @@ func TestClosedStreamsAndPoolsStrandNothing(t *testing.T) {
 		}
 	})
 }
+
+func TestANewStreamDoesNotHoldUpTheLargeBlocksOfAClosedOne(t *testing.T) {
+	for name, holdUp := range map[string]func(*rig, *alloc.Stream, alloc.Block){
+		"it hangs": func(r *rig, s *alloc.Stream, b alloc.Block) {
+			r.hold(s)
+			r.free(b)
+		},
+		"it is captured": func(r *rig, s *alloc.Stream, b alloc.Block) {
+			r.mustCapture(s, nil, func(*alloc.Graph) { r.free(b) })
+		},
+	} {
+		r := newRig(t, alloc.WithLimit(200*MiB), shortWaits)
+		loader := r.stream()
+		weights := r.allocOn(150*MiB, loader)
+		require.NoError(t, loader.Close())
+		next := r.stream()
+		r.allocOn(KiB, next)
+		holdUp(r, next, weights)
+		assert.NoError(t, errOf(r.Alloc(150*MiB, nil)), name)
+	}
+}
+
+func TestSegmentsThatChangeHeapsLeakNoGoMemory(t *testing.T) {
+	for _, size := range []device.Size{KiB, 2 * MiB} {
+		r := newRig(t, alloc.WithPolicy(alloc.Tight))
+		serve := func(requests int) {
+			for range requests {
+				s, scope := r.stream(), r.NewScope("")
+				for range 3 {
+					require.NoError(t, errOf(scope.Alloc(size, s)))
+				}
+				require.NoError(t, errors.Join(s.Close(), errOf(scope.Alloc(size, nil)), scope.Free()))
+			}
+		}
+		serve(100)
+		before := heapInUse()
+		serve(2000)
+		assert.Greater(t, r.Stats().Handovers, int64(1000))
+		assert.Less(t, heapInUse()-before, int64(200*KiB), size)
+	}
+}

@@ -106,12 +106,12 @@ func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 }
 
 // preparePause does the part of a pause that can be undone, and commits the pause if that works.
-func (p *Pool) preparePause(ctx context.Context, contents Contents) error {
+func (p *Pool) preparePause(ctx context.Context, contents Contents) (err error) {
 	a := p.alloc
 	if err := p.callOffPause(ctx); err != nil { // An earlier pause may have left something behind.
 		return err
 	}
-	err := a.reconfigure(func() error {
+	err = a.reconfigure(func() error {
 		if err := p.checkCanPause(); err != nil {
 			return err
 		}
@@ -123,16 +123,20 @@ func (p *Pool) preparePause(ctx context.Context, contents Contents) error {
 	if err != nil {
 		return err
 	}
+	defer func() { // The pause is called off when a hold's poll panics, too.
+		if !p.pause.committed {
+			err = errors.Join(err, p.callOffPause(context.Background()))
+		}
+	}()
 	err = p.quiesce(ctx)
 	if err == nil && contents == KeepContents {
 		a.debug.flush() // Debug mode may be writing a guard, and begins no other in a paused pool.
 		err = p.pause.saved.Save(ctx, p.liveRanges())
 	}
-	if err != nil {
-		return errors.Join(err, p.callOffPause(context.Background()))
+	if err == nil {
+		a.debug.exclusively(p.commitPause)
 	}
-	a.debug.exclusively(p.commitPause)
-	return nil
+	return err
 }
 
 func (p *Pool) commitPause() {

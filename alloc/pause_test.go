@@ -467,3 +467,26 @@ func TestCloseGivesBackAHostCopyThatAPoolCouldNot(t *testing.T) {
 	r.failEvery(sim.OpUnmapHost)
 	assert.ErrorIs(t, p.Close(), errInjected)
 }
+
+func TestAPauseWaitsForWorkFromBetweenTwoCaptures(t *testing.T) {
+	r := newRig(t, shortWaits)
+	p, first, second := r.mustPool("p"), r.stream(), r.stream()
+	b := r.mustAllocIn(p, 4*MiB, second)
+	outer, err := r.AnnounceCapture(first, nil)
+	require.NoError(t, errors.Join(err, outer.ExpectAny()))
+	r.hold(second) // This work really runs, and no event can be recorded behind it.
+	inner, err := r.AnnounceCapture(second, nil)
+	require.NoError(t, errors.Join(err, outer.EndCapture()))
+
+	assert.ErrorIs(t, p.Pause(t.Context(), alloc.DiscardContents), alloc.ErrBusy)
+	assert.True(t, r.isMapped(b))
+	require.NoError(t, inner.EndCapture())
+}
+
+func TestAClosedPoolGoesAfterItsResume(t *testing.T) {
+	r := newRig(t)
+	p := r.mustPool("p")
+	b := r.mustAllocIn(p, 4*MiB, nil)
+	require.NoError(t, errors.Join(p.Close(), p.Pause(t.Context(), alloc.DiscardContents), r.Free(b), p.Resume(t.Context())))
+	assert.Equal(t, []*alloc.Pool{r.DefaultPool()}, r.Pools())
+}

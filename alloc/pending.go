@@ -153,6 +153,7 @@ func (h *heap) reap(ctx context.Context, upTo fence.Ticket, found *wait.Blockers
 		}
 		lockrank.AssertNoneHeld()
 		failed := conditions.Poll(ctx)
+		lookAgain = false
 		h.update(func() {
 			lookAgain = h.pending.Advance()
 			if h.pool.inLockstep() {
@@ -180,6 +181,7 @@ func (a *Allocator) reapPools(ctx context.Context, chosen poolFilter, found *wai
 
 // RecordStream says that work on s uses b, as PyTorch's record_stream does. After
 // b is freed, it is not reused until s has finished all that was enqueued by then.
+// Frees of less than 256 KiB share an event, so such a block may also wait for work that s gets a little later.
 // It does not order s after b's own stream: that is the caller's job.
 //
 // If s is being captured, b is not reused for as long as the graph lives.

@@ -281,3 +281,12 @@ func TestAPoolIsNotHeldUpByAnothersSegment(t *testing.T) {
 	dev.Intercept(nil)
 	assert.NoError(t, a.Close())
 }
+
+func TestARequestGetsPastItsPoolsLimitAndThenTheDevices(t *testing.T) {
+	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
+		r := newRigOf(t, 200*MiB, policy)
+		p := r.mustPool("p", alloc.PoolLimit(100*MiB))
+		r.free(r.mustAllocIn(p, 40*MiB, nil), r.alloc(160*MiB))
+		assert.NoError(t, errOf(p.Alloc(80*MiB, nil)))
+	})
+}

@@ -296,7 +296,7 @@ func (r *request) catchUp(want device.Size) (served bool, err error) {
 	a := r.alloc
 	a.lock()
 	room, _ := r.pool.room()
-	heaps := append([]*heap{r.heap}, r.pool.orphans.Some(0, heapsPerMiss)...)
+	heaps := append([]*heap{r.heap}, r.pool.orphans.Last(heapsPerMiss)...)
 	a.unlock()
 	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
@@ -314,7 +314,7 @@ func (r *request) catchUp(want device.Size) (served bool, err error) {
 			if h == r.heap {
 				served, err = r.search(r.anywhere)
 			} else {
-				served, err = r.searchOrphans(heapsPerMiss, r.anywhere)
+				served, err = r.searchOrphans(r.heap, heapsPerMiss, r.anywhere)
 			}
 			if served || err != nil {
 				return served, err

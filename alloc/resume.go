@@ -19,6 +19,7 @@ import (
 // memory, and has lost nothing. If only giving the host copy back fails,
 // [Pool.Paused] is false, and another Resume tries that again. Deadlines are as for Pause.
 func (p *Pool) Resume(ctx context.Context) error {
+	defer p.dropWhatIsDone() // A pool that was closed may have lost its last block during the pause.
 	return p.transition(ctx, "resuming", func() error {
 		a := p.alloc
 		if err := a.checkOpen(); err != nil { // The allocator may have closed during the wait for the turn.

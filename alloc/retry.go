@@ -65,11 +65,12 @@ func (r *request) releaseAll() (served bool, blockers wait.Blockers, err error) 
 }
 
 // releaseAndTry is one round of releaseAll. It reports raced if the round has failed with
-// nothing to wait for, and yet other goroutines have let go of memory during it.
+// nothing to wait for, and yet so much has changed during it that another round may succeed.
 func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (served, raced bool, err error) {
-	a, donors := r.alloc, r.donors()
+	a, atOwnLimit := r.alloc, r.isAtPoolLimit()
+	donors := r.donors(atOwnLimit)
 	a.debug.flush()
-	a.reapPools(ctx, donors, found)
+	a.reapPools(ctx, func(p *Pool) bool { return donors(p) || r.mayBorrowFrom(p) }, found)
 	if served, err = r.search(r.byPolicy); served || err != nil {
 		return served, false, err
 	}
@@ -84,7 +85,8 @@ func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (serv
 	if served, err = r.searchEverywhere(); served || err != nil || found.Waiting {
 		return served, false, err
 	}
-	return false, r.lostRoom || a.loosenedSince(donors, unmaps, found.Failure != nil), nil
+	moreDonors := atOwnLimit && !r.isAtPoolLimit()
+	return false, r.lostRoom || moreDonors || a.loosenedSince(donors, unmaps, found.Failure != nil), nil
 }
 
 // searchEverywhere takes any free block that the stream can have, whatever it pins.
@@ -92,19 +94,23 @@ func (r *request) searchEverywhere() (served bool, err error) {
 	if served, err = r.search(r.anywhere); served || err != nil {
 		return served, err
 	}
-	if served, err = r.searchOrphans(math.MaxInt, r.anywhere); served || err != nil {
+	if served, err = r.searchOrphans(r.heap, math.MaxInt, r.anywhere); served || err != nil {
 		return served, err
 	}
 	return r.borrow(), nil
 }
 
-// donors chooses the pools whose idle segments could help. At the pool's own limit, no other's can.
-func (r *request) donors() poolFilter {
+func (r *request) isAtPoolLimit() bool {
 	r.alloc.lock()
+	defer r.alloc.unlock()
 	room, _ := r.pool.room()
-	r.alloc.unlock()
+	return r.leastSegment > room
+}
+
+// donors chooses the pools whose idle segments could help. At the pool's own limit, no other's can.
+func (r *request) donors(atOwnLimit bool) poolFilter {
 	return func(p *Pool) bool {
-		return p == r.pool && !p.options.lockstep || r.leastSegment <= room && p.releasesUnderPressure()
+		return p == r.pool && !p.options.lockstep || !atOwnLimit && p.releasesUnderPressure()
 	}
 }
 

@@ -3,6 +3,7 @@ package alloc
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/segalloc/segalloc/alloc/internal/label"
 	"github.com/segalloc/segalloc/alloc/internal/memcheck"
@@ -132,7 +133,7 @@ func (r *request) searchCache() (served bool, err error) {
 	if served, err = r.search(r.byPolicy); served || err != nil {
 		return served, err
 	}
-	return r.searchOrphans(heapsPerMiss, r.byPolicy)
+	return r.searchOrphans(r.heap, heapsPerMiss, r.byPolicy)
 }
 
 // growOrBorrow is steps 2 and 3.
@@ -219,18 +220,18 @@ func (r *request) take(h *heap, found fit) bool {
 	return true
 }
 
-// searchOrphans looks in up to so many heaps of closed streams, and takes over the segment that it finds a block in.
-func (r *request) searchOrphans(most int, find finder) (served bool, err error) {
-	a, h := r.alloc, r.heap
+// searchOrphans looks in up to so many of the newest orphans of h's pool. The segment that it finds a block in moves to h.
+func (r *request) searchOrphans(h *heap, most int, find finder) (served bool, err error) {
+	a, p := r.alloc, h.pool
 	a.lock()
-	orphans := r.pool.orphans.Some(0, most)
+	orphans := p.orphans.Last(most)
 	a.unlock()
 	for _, orphan := range orphans {
-		if !r.pool.options.lockstep {
+		if !p.options.lockstep {
 			orphan.reapFinished()
 		}
 		h.updateSegments(func() {
-			if err = r.pool.checkServes(r.stream); err != nil || r.pool.orphans.Get(orphan.serial) == nil {
+			if err = p.checkServes(r.stream); err != nil || p.orphans.Get(orphan.serial) == nil {
 				return
 			}
 			orphan.lock()
@@ -272,22 +273,27 @@ func (r *request) grow(size device.Size) (served bool, err error) {
 	return false, nil // The deferred call sets the results.
 }
 
-// borrow is step 3. It serves a request of the default pool's from the cache of a lent pool.
-func (r *request) borrow() bool {
-	if r.pool != r.alloc.defaultPool {
-		return false
-	}
-	for _, h := range r.stream.allHeaps() {
-		if !h.pool.options.lent {
+// borrow is step 3. It serves a request of the default pool's from the cache of
+// a lent pool. A lender that is closed or paused is no error of the request's.
+func (r *request) borrow() (served bool) {
+	for _, p := range r.alloc.Pools() {
+		if served || !r.mayBorrowFrom(p) {
+			continue
+		}
+		h, err := p.heapFor(r.stream)
+		if err != nil {
 			continue
 		}
 		h.reapFinished()
-		if served, _ := r.searchIn(h, r.anywhere); served { // A lender that is closed or paused is no error of the request's.
-			return true
+		served, _ = r.searchIn(h, r.anywhere)
+		if !served {
+			served, _ = r.searchOrphans(h, math.MaxInt, r.anywhere)
 		}
 	}
-	return false
+	return served
 }
+
+func (r *request) mayBorrowFrom(p *Pool) bool { return p.options.lent && r.pool == r.alloc.defaultPool }
 
 // rejectsAtLimit reports whether PyTorch's throw_on_cudamalloc_oom fails the request, which it does if a limit is in the way.
 func (r *request) rejectsAtLimit() bool {

@@ -25,11 +25,12 @@ type Stream struct {
 	timeline *fence.Timeline
 
 	// heaps has one heap for each pool that the stream has allocated in. The slice is replaced under the allocator's lock.
-	heaps      atomic.Pointer[[]*heap]
-	firstHeap  atomic.Pointer[heap]  // It repeats the first of the heaps, which spares a hit two loads.
-	capture    atomic.Pointer[Graph] // It is written under every lock.
-	closing    atomic.Bool           // It is set under the allocator's lock.
-	enqueueing atomic.Int32          // This counts the calls that have checked their blocks, and have not reached the device yet.
+	heaps         atomic.Pointer[[]*heap]
+	firstHeap     atomic.Pointer[heap]        // It repeats the first of the heaps, which spares a hit two loads.
+	capture       atomic.Pointer[Graph]       // It is written under every lock.
+	beforeCapture atomic.Pointer[fence.Point] // This is the work that was enqueued before the last capture began.
+	closing       atomic.Bool                 // It is set under the allocator's lock.
+	enqueueing    atomic.Int32                // This counts the calls that have checked their blocks, and have not reached the device yet.
 }
 
 func (a *Allocator) addStream(raw device.Stream, owned bool) *Stream {

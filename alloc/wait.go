@@ -80,8 +80,8 @@ func workOn(streams ...*Stream) enqueuedWork {
 // poll records in found the streams that have not finished the work. What a capture records does not run, so it does not count.
 func (work enqueuedWork) poll(found *wait.Blockers) {
 	for s, point := range work {
-		if s.capture.Load() != nil {
-			point = point.BeforeCapture()
+		if s.capture.Load() != nil && point.Unknowable() {
+			point = *s.beforeCapture.Load()
 		}
 		point.Poll(found)
 	}

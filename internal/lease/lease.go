@@ -3,7 +3,7 @@
 // The allocator offers each segment to each [Watcher] as a [Lease]. A lease goes through these states:
 //
 //	offered --Claim--> claimed --Release--> ended
-//	   |                  \--Abandon--> abandoned
+//	   |                  \--Abandon--> abandoned --EndIfAbandoned--> ended
 //	   \--Lapse--> ended
 //
 // When the allocator wants a segment unmapped, the offers that nobody has claimed lapse, so a watcher

@@ -130,7 +130,7 @@ func (s *Settings) Apply(text string) error {
 	return s.Torch.validate()
 }
 
-// Validate checks the values that options can set, and that no string would get past Apply.
+// Validate checks the range of each value. It is for settings that options have changed, since Apply checks what a string sets.
 func (s *Settings) Validate() error {
 	switch {
 	case !s.Policy.Valid():

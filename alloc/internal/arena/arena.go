@@ -134,6 +134,25 @@ func (a *Arena[B, S]) Remove(s *Segment[B, S]) {
 func (a *Arena[B, S]) MoveTo(to *Arena[B, S], s *Segment[B, S]) {
 	a.detach(s)
 	to.attach(s)
+	for range s.Blocks() { // An arena that only ever received structures would collect spare ones without end.
+		to.dropSpare()
+	}
+}
+
+// Clear empties an arena that has no segments. Its spare structures share slabs with
+// those that have moved to other arenas, so they must not keep each other alive.
+func (a *Arena[B, S]) Clear() {
+	for a.spare != nil {
+		a.dropSpare()
+	}
+	*a = Arena[B, S]{}
+}
+
+func (a *Arena[B, S]) dropSpare() {
+	if a.spare != nil {
+		b := a.newBlock()
+		b.prev, b.next, b.segment = nil, nil, nil
+	}
 }
 
 // Withhold keeps every search from finding the segment's free blocks, now and later.

@@ -32,15 +32,8 @@ func (p Point) Unknowable() bool {
 	return !p.Passed() && p.timeline.muted.Load() > 0 && p.epoch >= p.timeline.covered.Load()
 }
 
-// BeforeCapture leaves out the work of a capture that is under way on the point's stream, which does not really run.
-func (p Point) BeforeCapture() Point {
-	if p.Unknowable() && p.epoch > 0 {
-		p.epoch--
-	}
-	return p
-}
 
-// Advance has an event cover the point, and asks the device how far it has got. It does not hang with the stream.
+// Advance has an event cover the point, and asks the device how far it has got. It returns even if the stream has hung.
 func (p Point) Advance() error {
 	if p.Passed() {
 		return nil
@@ -69,8 +62,8 @@ func (p Point) Done() (bool, error) {
 	return true, nil
 }
 
-// Cover records an event behind the point now, so that the point does not also wait for later work. It is
-// for a goroutine that uses the stream itself, and so can block with it. Errors are left for Advance to meet.
+// Cover records an event behind the point now, so that the point does not also wait for later work. It blocks while
+// the stream's queue is full, so it is for a goroutine that uses the stream itself. Errors are left for Advance to meet.
 func (p Point) Cover() {
 	t := p.timeline
 	if !t.wantsEvent(p.epoch) {

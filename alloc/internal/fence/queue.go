@@ -221,8 +221,13 @@ func (q *Queue[T]) Awaitable(chosen func(T) bool) (tickets []Ticket) {
 // Exports returns the names of the holds of the kind Export that frees are waiting for.
 func (q *Queue[T]) Exports() (holders []string) {
 	for _, l := range q.lines {
-		if l.hold != nil && l.hold.Kind == Export && l.hold.Held() {
-			holders = append(holders, l.hold.Holder)
+		if l.hold == nil || !l.hold.Kind.lasting() {
+			continue
+		}
+		for _, e := range l.entries { // A free waits in one line, and may be under other holds too.
+			if h := e.uses.HeldBy(Export); h != nil {
+				holders = append(holders, h.Holder)
+			}
 		}
 	}
 	return holders

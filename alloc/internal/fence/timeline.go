@@ -90,21 +90,29 @@ func (t *Timeline) Ended() bool { return t.done.Load() == math.MaxUint64 }
 // Busy reports whether a point that was given to [Point.MarkBusy] has still not passed. It makes no driver call.
 func (t *Timeline) Busy() bool { return t.done.Load() < t.busyUntil.Load() }
 
-// Mute covers the work so far with an event, and then stops all records until Unmute.
-// It has succeeded if it returns no blockers.
-func (t *Timeline) Mute(ctx context.Context) wait.Blockers {
-	return wait.Until(ctx, func(found *wait.Blockers) {
-		if !t.recording.TryLock() {
-			found.AddStream(t.id)
-			return
-		}
-		defer t.recording.Unlock()
-		if err := t.record(t.current.Load()); err != nil {
+// Mute covers the work so far with an event, and then stops all records until Unmute. It returns the point behind that
+// work, which gets no event if the timeline is muted already. It has succeeded if it returns no blockers.
+func (t *Timeline) Mute(ctx context.Context) (Point, wait.Blockers) {
+	p := t.Now()
+	return p, wait.Until(ctx, func(found *wait.Blockers) {
+		if err := t.recordAside(p.epoch); err != nil {
 			found.Fail(fmt.Errorf("stream %#x: %w", t.id, err))
-			return
+		} else if !t.muteIfCovered(p.epoch) {
+			found.AddStream(t.id)
 		}
-		t.muted.Add(1)
 	})
+}
+
+func (t *Timeline) muteIfCovered(e epoch) bool {
+	if !t.recording.TryLock() {
+		return false
+	}
+	defer t.recording.Unlock()
+	if t.canRecord(e) {
+		return false
+	}
+	t.muted.Add(1)
+	return true
 }
 
 // MuteUnused is Mute for a timeline that nobody else knows yet. It records nothing, because the stream may be in a capture already.
@@ -115,7 +123,7 @@ func (t *Timeline) Unmute() { t.muted.Add(-1) }
 
 // wantsEvent reports whether an event should be recorded to cover e.
 func (t *Timeline) wantsEvent(e epoch) bool {
-	if e < t.covered.Load() || t.muted.Load() > 0 {
+	if !t.canRecord(e) {
 		return false
 	}
 	t.mu.Lock()
@@ -132,19 +140,28 @@ func (t *Timeline) tryRecord(e epoch) error {
 	return t.record(e)
 }
 
-// advance covers e with an event and polls the events in flight. The record runs on another
-// goroutine, so that a hung stream with a full queue cannot hang the caller too.
+// advance covers e with an event and polls the events in flight.
 func (t *Timeline) advance(e epoch) error {
 	var err error
-	if t.wantsEvent(e) && t.recorderIsFree() {
-		result := make(chan error, 1)
-		go func() { result <- t.tryRecord(e) }()
-		select {
-		case err = <-result:
-		case <-time.After(recordWait):
-		}
+	if t.wantsEvent(e) {
+		err = t.recordAside(e)
 	}
 	return t.poll(err)
+}
+
+// recordAside is tryRecord on another goroutine, so that a hung stream with a full queue cannot hang the caller too.
+func (t *Timeline) recordAside(e epoch) error {
+	if !t.canRecord(e) || !t.recorderIsFree() {
+		return nil
+	}
+	result := make(chan error, 1)
+	go func() { result <- t.tryRecord(e) }()
+	select {
+	case err := <-result:
+		return err
+	case <-time.After(recordWait):
+		return nil
+	}
 }
 
 // recorderIsFree spares a goroutine for each look at a stream on which a record is blocked.
@@ -156,9 +173,14 @@ func (t *Timeline) recorderIsFree() bool {
 	return free
 }
 
+// canRecord reports whether e has no event yet, and may get one.
+func (t *Timeline) canRecord(e epoch) bool {
+	return e >= t.covered.Load() && !t.Ended() && t.muted.Load() == 0
+}
+
 // record covers e with an event, unless one does already or none may be recorded. The caller holds t.recording.
 func (t *Timeline) record(e epoch) error {
-	if e < t.covered.Load() || t.Ended() || t.muted.Load() > 0 {
+	if !t.canRecord(e) {
 		return nil
 	}
 	event, err := t.takeEvent()

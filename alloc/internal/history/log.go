@@ -144,16 +144,21 @@ func (o *Outbox) Empty() bool { return o.log == nil }
 
 // Publish calls the subscribers for each entry of an Outbox that is not empty. The caller holds no lock.
 func (o *Outbox) Publish() {
-	o.publish(&o.first)
-	for i := range o.rest {
-		o.publish(&o.rest[i])
+	if len(o.rest) > 0 {
+		defer callEach(0, len(o.rest), func(i int) { o.publish(&o.rest[i]) })
 	}
+	o.publish(&o.first)
 }
 
 func (o *Outbox) publish(e *Entry) {
-	var event trace.Event
-	for action := e.First; action <= e.Last; action++ {
-		o.log.origin.expand(&event, e, action)
-		o.log.recorder.Publish(&event)
+	if e.Last != e.First {
+		defer o.publishOne(e, e.Last) // The second event is delivered even if a subscriber panics at the first.
 	}
+	o.publishOne(e, e.First)
+}
+
+func (o *Outbox) publishOne(e *Entry, action trace.Action) {
+	var event trace.Event
+	o.log.origin.expand(&event, e, action)
+	deliver(o.log.recorder.current().subscribers, &event)
 }

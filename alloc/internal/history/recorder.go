@@ -4,7 +4,7 @@
 // that the numbers and the history agree with the allocator's state. It is published after that
 // lock has been released, so that a subscriber can take its time and can call the allocator.
 //
-// The events of blocks are the many. Each heap records them in a [Log] of its own, so that streams share
+// Most events are of blocks. Each heap records them in a [Log] of its own, so that streams share
 // nothing but the counter that numbers the events. The other events go straight to the [Recorder].
 //
 // A segment's events are recorded twice. Subscribers must be told while the segment is mapped and
@@ -145,8 +145,23 @@ func (r *Recorder) stamp(e *trace.Event) {
 	e.UnixMicro = r.clock.unixMicro()
 }
 
-// Publish calls the subscribers that want an event. The caller holds no lock.
-func (r *Recorder) Publish(e *trace.Event) { deliver(r.current().subscribers, e) }
+// Publish calls the subscribers that want each of the events. The caller holds no lock.
+func (r *Recorder) Publish(events ...*trace.Event) {
+	callEach(0, len(events), func(i int) { deliver(r.current().subscribers, events[i]) })
+}
+
+// callEach calls f with each number from next up to end. If a call panics, the others are still made.
+func callEach(next, end int, f func(int)) {
+	defer func() {
+		if next < end {
+			callEach(next, end, f)
+		}
+	}()
+	for next < end {
+		next++
+		f(next - 1)
+	}
+}
 
 // deliver defers the later subscribers, so that they are told even if an earlier one panics.
 func deliver(subscribers []*subscription, e *trace.Event) {

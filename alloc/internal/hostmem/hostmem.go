@@ -11,12 +11,12 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// capacity stands for a size that only a failed allocation would tell.
+// capacity is larger than any host, because only a failed allocation tells how much memory can be pinned.
 const capacity = 1 << 60
 
 type memory struct {
 	info   device.Info
-	pinner device.Pinner // nil if the device has no such memory
+	pinner device.Pinner // It is nil if the device has no pinned memory.
 }
 
 // Of returns dev's pinned host memory. If it has none, Map fails with [errors.ErrUnsupported].
@@ -77,7 +77,7 @@ func (c cpu) Fill(dst device.Ptr, value byte, n device.Size) error {
 	return err
 }
 
-// past is an event of the CPU's.
+// past is an event on the CPU's stream, and so is always done.
 type past struct{}
 
 func (past) Record(device.Stream) error { return nil }

@@ -188,6 +188,9 @@ func (s *State) Block(name fmt.Stringer, found *wait.Blockers) {
 	case mapped, inService, announcing, unmapping:
 		found.Waiting = true
 	case recalling:
+		if s.CanUnmap() && s.unmapErr == nil { // Whoever has ended the last lease is about to unmap it.
+			found.Waiting = true
+		}
 		found.Fail(s.unmapErr)
 		found.Fail(s.Abandoned(name))
 		for _, l := range s.leases {

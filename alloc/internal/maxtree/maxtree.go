@@ -2,8 +2,8 @@
 //
 // The list is the lowest level of a tree, and each entry of a higher level bounds a group of
 // entries below it from above. To lower a value leaves those bounds as they are, which is
-// cheap. A search that enters a group in vain then corrects the group's bound, so each
-// stale bound misleads one search at most.
+// cheap. A search that enters a group in vain then corrects the group's bound, so stale
+// bounds are corrected from the bottom up, one level with each search that they mislead.
 package maxtree
 
 import "github.com/segalloc/segalloc/device"

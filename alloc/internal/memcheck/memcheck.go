@@ -241,7 +241,7 @@ func (c *Checker[T]) idle() bool {
 	return !c.Writing()
 }
 
-// Close destroys the checker's stream. After an error it can be called again.
+// Close destroys the checker's stream, unless a fill may still be running on it. It can be called again.
 func (c *Checker[T]) Close() error {
 	c.Lock()
 	defer c.Unlock()

@@ -60,6 +60,17 @@ func (s *Set[V]) All() iter.Seq[V] {
 	}
 }
 
+// Last returns up to n values, from the highest key down.
+func (s *Set[V]) Last(n int) (values []V) {
+	if s.tree != nil && n > 0 {
+		s.tree.Descend(func(m member[V]) bool {
+			values = append(values, m.value)
+			return len(values) < n
+		})
+	}
+	return values
+}
+
 // Some returns up to n values in the order of their keys. It starts at the given key, and wraps around to the lowest.
 func (s *Set[V]) Some(from uint64, n int) (values []V) {
 	if s.tree == nil {

@@ -20,7 +20,7 @@ type params struct {
 	slopShift uint8
 }
 
-// About half of the slop is wasted: up to 6% of a block under lean, and 3% under tight. Near a limit, lean has tight's too.
+// About half of the slop is wasted: up to 6% of a block under lean, and 3% under tight. Near a limit, lean allows only tight's slop.
 const (
 	leanSlopShift  = 3
 	tightSlopShift = 4

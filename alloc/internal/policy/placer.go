@@ -87,7 +87,7 @@ func (p *Placer) siteIndex() uint16 {
 	return uint16(uint64(p.calls) * hashMultiplier >> (64 - siteBits))
 }
 
-// Limits returns those of the next request, in a heap that has live bytes allocated.
+// Limits returns the bounds for the heap's next request. The caller gives the bytes in the heap's live and pending blocks.
 func (p *Placer) Limits(size, live device.Size) Limits {
 	var s site
 	if p.sites != nil {

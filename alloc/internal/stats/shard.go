@@ -94,6 +94,9 @@ func (s *Shard) ActiveBytes() device.Size {
 	return device.Size(s.values[sizes.Small][ActiveBytes] + s.values[sizes.Large][ActiveBytes])
 }
 
+// ActiveBlocks returns that gauge for one size pool.
+func (s *Shard) ActiveBlocks(pool sizes.Pool) int64 { return s.values[pool][ActiveBlocks] }
+
 // AllocatedBytes returns that gauge for both size pools together.
 func (s *Shard) AllocatedBytes() device.Size {
 	return s.ActiveBytes() - device.Size(s.pending[BothPools][ActiveBytes])

@@ -24,13 +24,16 @@ type Backoff struct {
 	factor time.Duration
 }
 
-// Patience returns how long a wait may take now. That is the part of the longest wait to which memory is full,
-// because what is saved matters little while there is plenty, and is released anyway if memory ever runs out.
+// Patience returns how long a wait may take now, given how full memory is, from 0 to 1. The wait grows in proportion,
+// because what it saves matters little while there is plenty, and is released anyway if memory ever runs out.
 func (b *Backoff) Patience(now time.Time, longest time.Duration, full float64) time.Duration {
 	if now.Before(b.until) {
 		return 0
 	}
-	return time.Duration(float64(longest) * min(max(full, leastPatience), 1))
+	if full >= 1 { // The largest Duration would overflow on its way back from a float.
+		return longest
+	}
+	return time.Duration(float64(longest) * max(full, leastPatience))
 }
 
 // RanOut records that a wait of the given length has ended in vain.
