@@ -115,10 +115,8 @@ func (a *Allocator) freeAllBlocks() {
 func (h *heap) liveBlocks() (list []*block) {
 	h.mu.AssertHeld()
 	for seg := range h.segments.All() {
-		for b := range seg.blocks.Blocks() {
-			if isLive(b) {
-				list = append(list, b)
-			}
+		for b := range seg.liveBlocks {
+			list = append(list, b)
 		}
 	}
 	return list

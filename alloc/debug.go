@@ -13,9 +13,6 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// mostReports bounds the findings that are kept between two calls to Check. One faulty kernel can cause millions.
-const mostReports = 100
-
 const debugHolder = "debug mode"
 
 // debugger connects the heaps with a [memcheck.Checker]. It is nil unless debug mode is on, and its methods then do nothing.
@@ -23,16 +20,15 @@ const debugHolder = "debug mode"
 // It checks no block of a pool that must keep its segments. A graph's blocks overlap and are used after
 // they have been freed, and a paused pool has no memory. Such blocks go straight to the cache when they are freed.
 type debugger struct {
-	alloc *Allocator
-
-	// The checker's lock is taken before the allocator's, and guards the fields after it too.
-	checker *memcheck.Checker[*checkedBlock]
-	reports []error     // These have not been returned yet.
-	leaks   []BlockInfo // These have not been returned yet.
+	alloc   *Allocator
+	checker *memcheck.Reporter[*checkedBlock] // Its lock is taken before the allocator's.
+	leaks   []BlockInfo                       // These have not been returned yet. The checker's lock guards them.
 }
 
 func newDebugger(a *Allocator) *debugger {
-	return &debugger{alloc: a, checker: memcheck.New[*checkedBlock](a.dev, a.config.Timeout)}
+	d := &debugger{alloc: a}
+	d.checker = memcheck.NewReporter(a.dev, a.config.Timeout, errorOfFinding, d.log)
+	return d
 }
 
 // checkedBlock is what the debugger knows of a block.
@@ -151,25 +147,8 @@ func (d *debugger) checkFreed(c *checkedBlock) (overrun error) {
 	if c.alone {
 		d.waitFor(c.freed.Work.Poll)
 	}
-	d.run(memcheck.QuarantineBlocks, func() { overrun = c.overrun })
+	d.checker.Run(memcheck.QuarantineBlocks, func() { overrun = c.overrun })
 	return overrun
-}
-
-// run moves the freed blocks on, leaves at most keep in quarantine, and calls f while
-// the checker touches no memory. It logs the new findings after it has released its lock.
-func (d *debugger) run(keep int, f func()) {
-	var fresh []error
-	func() {
-		d.checker.Lock()
-		defer d.checker.Unlock()
-		known := len(d.reports)
-		d.checker.Advance(keep, d.report)
-		f()
-		fresh = slices.Clone(d.reports[known:])
-	}()
-	for _, err := range fresh {
-		d.log(err)
-	}
 }
 
 func (d *debugger) log(err error) { d.alloc.config.log.Error("memory check failed", "error", err) }
@@ -180,7 +159,7 @@ func (d *debugger) exclusively(f func()) {
 		f()
 		return
 	}
-	d.run(0, f)
+	d.checker.Run(0, f)
 }
 
 // flush empties the quarantine, so that its blocks can be reused.
@@ -193,40 +172,37 @@ func (d *debugger) blockOnWrites(found *wait.Blockers) {
 	}
 }
 
-// report keeps a finding for Check. It is called under the checker's lock.
-func (d *debugger) report(f *memcheck.Finding[*checkedBlock]) {
+// errorOfFinding is called under the checker's lock. It leaves an overrun in the block, for Free to return.
+func errorOfFinding(f *memcheck.Finding[*checkedBlock]) error {
 	c := f.Block.Info
-	corruption := &CorruptionError{What: Overrun, Block: c.BlockInfo, Offset: f.Offset, Bytes: f.Bytes}
+	if f.Err != nil {
+		return fmt.Errorf("alloc: checking %v: %w", c.BlockInfo, f.Err)
+	}
+	corruption := &CorruptionError{What: WriteAfterFree, Block: c.BlockInfo, Offset: f.Offset, Bytes: f.Bytes}
 	if c.freed != nil {
 		corruption.FreedAt = slices.Clone(c.meta.FreedAt.Frames())
 	}
-	var err error = corruption
-	switch {
-	case f.Err != nil:
-		err = fmt.Errorf("alloc: checking %v: %w", c.BlockInfo, f.Err)
-	case f.AfterFree:
-		corruption.What = WriteAfterFree
-	default:
+	if !f.AfterFree {
+		corruption.What = Overrun
 		c.overrun = corruption
 	}
-	if len(d.reports) < mostReports {
-		d.reports = append(d.reports, err)
-	}
+	return corruption
 }
 
-// liveBlocks lists the live blocks of the chosen pools. The caller holds the checker's lock, which keeps them from being reused.
-func (d *debugger) liveBlocks(chosen poolFilter) (list []*checkedBlock) {
-	a := d.alloc
-	a.lockAll()
-	defer a.unlockAll()
-	for seg := range a.segments.byID.All() {
-		for b := range seg.blocks.Blocks() {
-			if isLive(b) && chosen(seg.pool) {
-				list = append(list, describe(seg.heap, b))
+// liveBlocks returns a function that lists the live blocks of the chosen pools, for the checker to call under its lock.
+func (d *debugger) liveBlocks(chosen poolFilter) func() []memcheck.Block[*checkedBlock] {
+	return func() (list []memcheck.Block[*checkedBlock]) {
+		d.alloc.lockAll()
+		defer d.alloc.unlockAll()
+		for seg := range d.alloc.segments.byID.All() {
+			for b := range seg.liveBlocks {
+				if chosen(seg.pool) {
+					list = append(list, describe(seg.heap, b).memory())
+				}
 			}
 		}
+		return list
 	}
-	return list
 }
 
 // rewriteGuards fills the guards of a pool that has lost its contents.
@@ -234,30 +210,7 @@ func (d *debugger) rewriteGuards(p *Pool) error {
 	if d == nil {
 		return nil
 	}
-	d.checker.Lock()
-	defer d.checker.Unlock()
-	for _, c := range d.liveBlocks(p.is) {
-		if err := d.checker.WriteGuard(c.memory()); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// checkLiveBlocks reads the guards of the live blocks. It fills again those that were hit, so that each overrun is reported once.
-func (d *debugger) checkLiveBlocks() {
-	d.exclusively(func() {
-		for _, c := range d.liveBlocks(func(p *Pool) bool { return !p.paused }) {
-			finding := d.checker.CheckGuard(c.memory())
-			if finding == nil {
-				continue
-			}
-			d.report(finding)
-			if err := d.checker.WriteGuard(c.memory()); err != nil {
-				d.report(&memcheck.Finding[*checkedBlock]{Block: c.memory(), Err: err})
-			}
-		}
-	})
+	return d.checker.RewriteGuards(d.liveBlocks(p.is))
 }
 
 // reportLeaks reports the blocks that are live. Those of pinned host memory join the device's, in one error.
@@ -267,8 +220,8 @@ func (d *debugger) reportLeaks() {
 	}
 	var leaks []BlockInfo
 	d.exclusively(func() {
-		for _, c := range d.liveBlocks(everyPool) {
-			leaks = append(leaks, c.BlockInfo)
+		for _, b := range d.liveBlocks(everyPool)() {
+			leaks = append(leaks, b.Info.BlockInfo)
 		}
 	})
 	if len(leaks) == 0 {
@@ -286,13 +239,13 @@ func (d *debugger) takeReports() error {
 	if d == nil {
 		return nil
 	}
+	reports := d.checker.TakeReports()
 	d.checker.Lock()
 	defer d.checker.Unlock()
-	reports := d.reports
 	if len(d.leaks) > 0 {
 		reports = append(reports, &LeakError{d.leaks})
 	}
-	d.reports, d.leaks = nil, nil
+	d.leaks = nil
 	return errors.Join(reports...)
 }
 
@@ -309,7 +262,7 @@ func (a *Allocator) Check() error {
 	}
 	err := a.await(context.Background(), workOn(a.allStreams()...).poll)
 	for _, each := range a.both() {
-		each.debug.checkLiveBlocks()
+		each.debug.checker.CheckLive(each.debug.liveBlocks(func(p *Pool) bool { return !p.paused }))
 		err = errors.Join(err, each.debug.takeReports())
 	}
 	return err

@@ -85,7 +85,7 @@
 //
 //	Allocator.closing   one Close at a time
 //	Pool.turn           one pause, resume or close of a pool at a time
-//	debugger.mu         debug mode's checks
+//	debugger.checker    debug mode's checks
 //	Allocator.mu        segments, pools, streams, watchers and limits
 //	heap.mu             one heap's blocks; a goroutine holds several only under Allocator.mu
 //

@@ -60,7 +60,7 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 	}
 	// Step 4 has released every idle segment that it could, so one that is left was held up.
 	idleIsHeldUp := !p.mustKeepSegments() && !p.options.lockstep && (e.Cause != nil || a.captures > 0)
-	var own []pinnedSegment
+	var own []oom.Pinned[*block]
 	for seg := range a.segments.byID.All() {
 		if !seg.backed || e.PoolLimit && seg.pool != p {
 			continue
@@ -75,7 +75,7 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 		}
 		blame.Add(s)
 		if seg.pool == p {
-			own = append(own, pinnedSegment{seg, s.Size - s.Allocated - s.Pending})
+			own = append(own, oom.Pinned[*block]{Free: s.Size - s.Allocated - s.Pending, Live: seg.liveBlocks})
 		}
 	}
 	for seg := range a.segments.releasing.All() {
@@ -85,7 +85,9 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 	}
 	e.Allocated, e.Pending = blame.Allocated, blame.Pending
 	e.Cached = e.Reserved - e.Allocated - e.Pending
-	e.Pinning = pinningBlocks(own)
+	for _, b := range oom.Pinning(own) {
+		e.Pinning = append(e.Pinning, infoOf(b))
+	}
 	for _, other := range a.pools {
 		if other != p && other.reserved() > 0 {
 			e.Pools = append(e.Pools, PoolUse{other.name, other.reserved(), a.peaks.Allocated(other.totals)})
@@ -93,36 +95,6 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 	}
 	slices.SortStableFunc(e.Pools, func(x, y PoolUse) int { return cmp.Compare(y.Reserved, x.Reserved) })
 	return blame
-}
-
-type pinnedSegment struct {
-	*segment
-	free device.Size
-}
-
-const (
-	// mostPinning bounds OOMError.Pinning.
-	mostPinning = 32
-	// pinningRatio says which blocks are worth naming: those whose segment is at least a quarter free on their account.
-	pinningRatio = 3
-)
-
-// pinningBlocks returns live blocks that are small beside the free bytes of their segments, from the segments with the most of those.
-func pinningBlocks(segments []pinnedSegment) (list []BlockInfo) {
-	slices.SortStableFunc(segments, func(x, y pinnedSegment) int { return cmp.Compare(y.free, x.free) })
-	for _, s := range segments {
-		named := 0
-		for b := range s.blocks.Blocks() {
-			if named == mostNamed || len(list) == mostPinning {
-				break
-			}
-			if isLive(b) && b.Size()/pinningRatio <= s.free {
-				list = append(list, infoOf(b))
-				named++
-			}
-		}
-	}
-	return list
 }
 
 // listProcesses fills in e.Processes, and reports whether they are known.

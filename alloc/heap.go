@@ -37,7 +37,7 @@ type heap struct {
 	shard     stats.Shard
 	log       history.Log
 	pending   fence.Queue[*block]
-	spareUses []*fence.Uses // These are recycled, so that a free across streams makes no garbage.
+	spareUses fence.SpareUses
 	changes   heapChanges
 	small     policy.SmallSegments
 	// uncheckedUntil is the last free that debug mode has let go straight to the cache.

@@ -18,7 +18,7 @@ import (
 type Policy uint8
 
 const (
-	// Lean reserves little more than the program's peak. It keeps long-lived blocks out of large segments, and
+	// Lean typically reserves a tenth more than the program's peak. It keeps long-lived blocks out of large segments, and
 	// gives idle segments back before it grows. It spends a bounded allowance on doing that less often; see [WithLeeway].
 	Lean = Policy(settings.Lean)
 	// Torch places blocks exactly as PyTorch's allocator does by default. It keeps

@@ -10,21 +10,11 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// mostSpareUses bounds the lists of uses that a heap keeps for recycling. It is the number of
-// blocks of 2 KiB in a small segment, which are about the most that one miss completes.
-const mostSpareUses = 1024
-
 // usesOf returns the block's list of uses, which it starts if there is none.
 func (h *heap) usesOf(b *block) *fence.Uses {
 	h.mu.AssertHeld()
-	if b.Data.uses != nil {
-		return b.Data.uses
-	}
-	if last := len(h.spareUses) - 1; last >= 0 {
-		b.Data.uses = h.spareUses[last]
-		h.spareUses = h.spareUses[:last]
-	} else {
-		b.Data.uses = new(fence.Uses)
+	if b.Data.uses == nil {
+		b.Data.uses = h.spareUses.Get()
 	}
 	return b.Data.uses
 }
@@ -106,10 +96,7 @@ func (h *heap) completeFree(b *block) {
 	if uses := b.Data.uses; uses != nil {
 		tainted = uses.Tainted()
 		b.Data.uses = nil
-		if len(h.spareUses) < mostSpareUses {
-			uses.Reset()
-			h.spareUses = append(h.spareUses, uses)
-		}
+		h.spareUses.Put(uses)
 	}
 	if !tainted {
 		h.record(b, trace.FreeCompleted, trace.FreeCompleted)

@@ -14,14 +14,13 @@ import (
 // has finished with it, and its watchers have shown that they would let go. To retire it sooner
 // would make it useless for as long as they hang: neither in the cache nor free.
 type releaser struct {
-	alloc *Allocator
-	// responsive has the watchers that have been ready at some time. Several that are merely busy might never all be ready at once.
-	responsive map[*lease.Holder]bool
+	alloc      *Allocator
+	readiness  lease.Readiness
 	retiredAny bool
 }
 
 func (a *Allocator) newReleaser() *releaser {
-	return &releaser{alloc: a, responsive: map[*lease.Holder]bool{}}
+	return &releaser{alloc: a, readiness: lease.Readiness{}}
 }
 
 // release retires each candidate as soon as it can, and waits until those are unmapped.
@@ -94,28 +93,14 @@ func (r *releaser) splitByWatchers(ctx context.Context, candidates []candidate, 
 }
 
 // slowWatchers returns the watchers that have claimed a candidate, and that would not let go soon.
-func (r *releaser) slowWatchers(ctx context.Context, candidates []candidate) (slow []*lease.Holder) {
-	var unknown []*lease.Holder
-	seen := map[*lease.Holder]bool{}
+func (r *releaser) slowWatchers(ctx context.Context, candidates []candidate) []*lease.Holder {
+	var claimants []*lease.Holder
 	r.alloc.lock()
 	for _, c := range candidates {
-		for holder := range c.state.Claimants() {
-			if !seen[holder] && !r.responsive[holder] {
-				seen[holder] = true
-				unknown = append(unknown, holder)
-			}
-		}
+		claimants = slices.AppendSeq(claimants, c.state.Claimants())
 	}
 	r.alloc.unlock()
-	for _, holder := range unknown {
-		asking, cancel := context.WithTimeout(ctx, briefWait)
-		r.responsive[holder] = holder.Ready(asking)
-		cancel()
-		if !r.responsive[holder] {
-			slow = append(slow, holder)
-		}
-	}
-	return slow
+	return r.readiness.Slow(ctx, claimants, briefWait)
 }
 
 // claimant returns one of the given watchers that has claimed the segment, or nil. The caller holds the allocator's lock.

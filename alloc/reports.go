@@ -1,11 +1,9 @@
 package alloc
 
 import (
-	"cmp"
 	"fmt"
-	"slices"
-	"strings"
 
+	"github.com/segalloc/segalloc/alloc/internal/memcheck"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -41,75 +39,25 @@ type CorruptionError struct {
 }
 
 func (e *CorruptionError) Error() string {
-	var b strings.Builder
 	block := e.Block
 	block.Frames = nil
-	fmt.Fprintf(&b, "%v: %v in %v: %v changed, from offset %d", ErrCorrupt, e.What, block, e.Bytes, e.Offset)
-	writeStack(&b, "allocated", e.Block.Frames)
-	writeStack(&b, "freed", e.FreedAt)
-	return b.String()
+	summary := fmt.Sprintf("%v: %v in %v: %v changed, from offset %d", ErrCorrupt, e.What, block, e.Bytes, e.Offset)
+	return summary + memcheck.StackLines("allocated", e.Block.Frames) + memcheck.StackLines("freed", e.FreedAt)
 }
 
 // Is reports whether target is [ErrCorrupt].
 func (e *CorruptionError) Is(target error) bool { return target == ErrCorrupt }
 
-func writeStack(b *strings.Builder, what string, frames []trace.Frame) {
-	if len(frames) > 0 {
-		fmt.Fprintf(b, "\n%s at:", what)
-	}
-	for _, f := range frames {
-		fmt.Fprintf(b, "\n\t%v", f)
-	}
-}
-
 // LeakError lists the blocks that were still live when an allocator in debug mode was closed.
 type LeakError struct{ Blocks []BlockInfo }
 
-// leakSites bounds the places of allocation that a message shows.
-const leakSites = 20
-
 func (e *LeakError) Error() string {
-	type site struct {
-		first  BlockInfo
-		blocks int
-		bytes  device.Size
+	var leaks memcheck.Leaks
+	for _, b := range e.Blocks {
+		leaks.Add(b.Size, b.Label, b.Frames)
 	}
-	var sites []*site
-	var total device.Size
-	known := map[string]*site{}
-	for _, block := range e.Blocks {
-		key := fmt.Sprint(block.Label, block.Frames)
-		if known[key] == nil {
-			known[key] = &site{first: block}
-			sites = append(sites, known[key])
-		}
-		known[key].blocks++
-		known[key].bytes += block.Size
-		total += block.Size
-	}
-	slices.SortStableFunc(sites, func(x, y *site) int { return cmp.Compare(y.bytes, x.bytes) })
-
-	var b strings.Builder
-	fmt.Fprintf(&b, "%v: %v in %s", ErrLeak, total, blockCount(len(e.Blocks)))
-	for _, s := range sites[:min(len(sites), leakSites)] {
-		what := fmt.Sprintf("%v in %s", s.bytes, blockCount(s.blocks))
-		if s.first.Label != "" {
-			what += fmt.Sprintf(" %q", s.first.Label)
-		}
-		writeStack(&b, what+", allocated", s.first.Frames)
-	}
-	if more := len(sites) - leakSites; more > 0 {
-		fmt.Fprintf(&b, "\nand from %d more places", more)
-	}
-	return b.String()
+	return fmt.Sprintf("%v: %v", ErrLeak, &leaks)
 }
 
 // Is reports whether target is [ErrLeak].
 func (e *LeakError) Is(target error) bool { return target == ErrLeak }
-
-func blockCount(n int) string {
-	if n == 1 {
-		return "1 block"
-	}
-	return fmt.Sprint(n, " blocks")
-}

@@ -58,6 +58,15 @@ type segment struct {
 // isIdle reports whether the segment is in its heap and has no block in use. The caller holds the heap's lock.
 func (s *segment) isIdle() bool { return s.blocks.First() != nil && s.blocks.InUse() == 0 }
 
+// liveBlocks yields each live block with its size. The caller holds the heap's lock.
+func (s *segment) liveBlocks(yield func(*block, device.Size) bool) {
+	for b := range s.blocks.Blocks() {
+		if isLive(b) && !yield(b, b.Size()) {
+			return
+		}
+	}
+}
+
 // segmentTable has every segment that has memory or addresses. The allocator's lock guards it.
 type segmentTable struct {
 	// These two have the segments that are in a heap, or on their way to one.
