@@ -32,7 +32,6 @@ func (p Point) Unknowable() bool {
 	return !p.Passed() && p.timeline.muted.Load() > 0 && p.epoch >= p.timeline.covered.Load()
 }
 
-
 // Advance has an event cover the point, and asks the device how far it has got. It returns even if the stream has hung.
 func (p Point) Advance() error {
 	if p.Passed() {
