@@ -18,9 +18,12 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-const (
-	passes       = 3
-	highestLimit = 115 // percent of the peak requested
+// highestLimit is where the search for the smallest limit starts, in percent of the peak requested.
+const highestLimit = 120
+
+var (
+	passes = flag.Int("passes", 20, "how often each workload is replayed on one allocator")
+	limits = flag.Bool("limits", false, fmt.Sprintf("also find the smallest limits; %d%% means more than %d%%", highestLimit+1, highestLimit))
 )
 
 func play(w *replay.Workload, options ...alloc.Option) (results []replay.Pass, err error) {
@@ -30,7 +33,7 @@ func play(w *replay.Workload, options ...alloc.Option) (results []replay.Pass, e
 	}
 	defer func() { err = errors.Join(err, m.Close()) }()
 	player, err := replay.NewPlayer(w, m.Allocator)
-	for err == nil && len(results) < passes {
+	for err == nil && len(results) < *passes {
 		var pass replay.Pass
 		pass, err = player.Pass()
 		results = append(results, pass)
@@ -56,28 +59,23 @@ type column struct {
 	value         float64
 }
 
-func measure(w *replay.Workload, limits bool) ([]column, error) {
+func measure(w *replay.Workload) ([]column, error) {
 	var row []column
-	efficiency := func(results ...replay.Pass) float64 {
-		var peak device.Size
-		for _, pass := range results {
-			peak = max(peak, pass.PeakReserved)
-		}
-		return 100 * float64(w.PeakRequested) / float64(peak)
-	}
 	for _, policy := range []alloc.Policy{alloc.Torch, alloc.Lean, alloc.Tight} {
 		results, err := play(w, alloc.WithPolicy(policy))
 		if err != nil {
 			return nil, err
 		}
-		first, last := results[0], results[passes-1]
-		row = append(row, column{"`" + policy.String() + "`", "%.1f%%", efficiency(first)})
-		if policy == alloc.Lean {
-			row = append(row, column{"three passes", "%.1f%%", efficiency(results...)},
-				column{"reclaims, first", "%.0f", float64(first.Reclaims)}, column{"third", "%.0f", float64(last.Reclaims)},
-				column{"segments, first", "%.0f", float64(first.SegmentsCreated)}, column{"third", "%.0f", float64(last.SegmentsCreated)})
+		var peak device.Size
+		for _, pass := range results {
+			peak = max(peak, pass.PeakReserved)
 		}
-		if limits && policy != alloc.Torch {
+		row = append(row, column{"`" + policy.String() + "`", "%.1f%%", 100 * float64(w.PeakRequested) / float64(peak)})
+		if policy != alloc.Torch {
+			first, last := results[0], results[len(results)-1]
+			row = append(row, column{"maps, first pass", "%.0f", float64(first.SegmentsCreated)}, column{"last", "%.0f", float64(last.SegmentsCreated)})
+		}
+		if *limits && policy != alloc.Torch {
 			limit, err := smallestLimit(w, policy)
 			if err != nil {
 				return nil, err
@@ -95,7 +93,7 @@ func printRow(name string, row []column) {
 	fmt.Printf("| %s |\n", name)
 }
 
-func table(files []string, limits bool) error {
+func table(files []string) error {
 	var mean []column
 	for _, file := range files {
 		w, err := replay.ReadFile(file, replay.BusiestDevice)
@@ -105,7 +103,7 @@ func table(files []string, limits bool) error {
 		if w.PeakRequested == 0 {
 			return fmt.Errorf("%s allocates nothing", file)
 		}
-		row, err := measure(w, limits)
+		row, err := measure(w)
 		if err != nil {
 			return fmt.Errorf("%s: %w", file, err)
 		}
@@ -128,12 +126,12 @@ func table(files []string, limits bool) error {
 }
 
 func main() {
-	limits := flag.Bool("limits", false, fmt.Sprintf("also find the smallest limits; %d%% means more than %d%%", highestLimit+1, highestLimit))
-	if flag.Parse(); flag.NArg() == 0 {
-		fmt.Fprintln(os.Stderr, "usage: memory [-limits] FILE...")
+	flag.Parse()
+	if flag.NArg() == 0 || *passes < 1 {
+		fmt.Fprintln(os.Stderr, "usage: memory [-passes N] [-limits] FILE...")
 		os.Exit(2)
 	}
-	if err := table(flag.Args(), *limits); err != nil {
+	if err := table(flag.Args()); err != nil {
 		fmt.Fprintln(os.Stderr, "memory:", err)
 		os.Exit(1)
 	}
