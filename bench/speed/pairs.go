@@ -38,7 +38,9 @@ func (s *session) pairCases() {
 	race(s, "TwoBlocks", all, pairJob{goroutines: 1, streams: 1, size: smallSize, two: true}.run)
 	race(s, fmt.Sprint("RoundStreams/streams=", crowd), all, pairJob{goroutines: 1, streams: crowd, size: smallSize}.run)
 	race(s, fmt.Sprint("OneStream/goroutines=", crowd), all, pairJob{goroutines: crowd, streams: 1, size: smallSize}.run)
-	race(s, "CrossStream", all, pairJob{goroutines: 1, streams: 1, size: smallSize, cross: true}.run)
+	for _, size := range []device.Size{smallSize, largeSize} {
+		race(s, "CrossStream/"+sizeKey(size), all, pairJob{goroutines: 1, streams: 1, size: size, cross: true}.run)
+	}
 
 	for _, size := range []device.Size{smallSize, largeSize} {
 		name := "FirstBlock/" + sizeKey(size)

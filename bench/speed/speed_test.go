@@ -144,7 +144,7 @@ func TestWhatCannotRunIsReportedOnce(t *testing.T) {
 	assert.Equal(t, 1, status)
 	assert.Contains(t, log, notATrace)
 	assert.Contains(t, log, "failures: 5;", "four peers and a trace")
-	assert.Len(t, samples(out, "CrossStream/allocator=segalloc"), 2)
+	assert.Len(t, samples(out, "CrossStream/size=4KiB/allocator=segalloc"), 2)
 	assert.Len(t, samples(out, "Replay/phase=first/trace=tiny_one/allocator=segalloc"), 2)
 }
 

@@ -79,7 +79,7 @@ func describe(benchmark string) string {
 	case kind == "OneStream":
 		return words.Count(goroutines, "goroutine") + " on one stream"
 	case kind == "CrossStream":
-		return "used on a second stream"
+		return size + ", used on a second stream"
 	case kind == "FirstBlock":
 		return size
 	case kind == "Recording" && goroutines > 0:

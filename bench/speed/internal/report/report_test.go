@@ -78,13 +78,13 @@ func TestSettlingCountsItsCostlyPasses(t *testing.T) {
 }
 
 func TestWithoutPeersThereIsNoSpeedUp(t *testing.T) {
-	text := parsed(t, "BenchmarkCrossStream/allocator=segalloc 1 5 ns/op").Markdown()
-	assert.Contains(t, text, "|  | segalloc |\n| --- | --: |\n| used on a second stream | 5.0 |\n")
+	text := parsed(t, "BenchmarkCrossStream/size=4KiB/allocator=segalloc 1 5 ns/op").Markdown()
+	assert.Contains(t, text, "|  | segalloc |\n| --- | --: |\n| 4 KiB, used on a second stream | 5.0 |\n")
 	assert.NotContains(t, text, "speed-up")
 }
 
 func TestBadResults(t *testing.T) {
-	const name = "BenchmarkCrossStream/allocator=segalloc"
+	const name = "BenchmarkCrossStream/size=4KiB/allocator=segalloc"
 	for text, want := range map[string]string{
 		"":                          "no results",
 		"BenchmarkOther 1 2 ns/op":  "no results",

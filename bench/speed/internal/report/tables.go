@@ -14,7 +14,7 @@ const (
 	first    = "Replay/phase=first/"
 )
 
-var pairs = []string{"Pair/", "TwoBlocks", "RoundStreams/", "OneStream/", "CrossStream"}
+var pairs = []string{"Pair/", "TwoBlocks", "RoundStreams/", "OneStream/", "CrossStream/"}
 
 // Markdown returns a table for each kind of case that has results.
 func (r *Results) Markdown() string {
