@@ -115,7 +115,7 @@ func TestLeanOnADeviceThatIsAStepBehind(t *testing.T) {
 		}
 		require.NoError(t, audit(l.Allocator))
 		stats := l.Stats()
-		assert.Greater(t, float64(stats.AllocatedBytes.All.Peak)/float64(stats.ReservedBytes.All.Peak), 0.72, "torch gets 0.42 and 0.65")
+		assert.Greater(t, float64(stats.AllocatedBytes.All.Peak)/float64(stats.ReservedBytes.All.Peak), 0.8)
 		assert.Less(t, len(reduced), 70, "segments that collectives had to set up")
 	}
 }

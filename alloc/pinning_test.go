@@ -88,3 +88,17 @@ func TestAnAllocationWaitsForANeighbourWhenMemoryIsScarce(t *testing.T) {
 	r.alloc(100 * MiB)
 	assert.Equal(t, 256*MiB, r.Stats().ReservedBytes.All.Peak)
 }
+
+func TestABlockJoinsALiveOneInALargeSegmentAndNotAPendingOne(t *testing.T) {
+	for pending, want := range map[bool]string{false: "1+26 MiB", true: "2+0 B"} {
+		r := newRig(t)
+		r.free(r.alloc(30 * MiB))
+		b, hold := r.alloc(26*MiB), alloc.NewHold("collective", nil)
+		require.NoError(t, r.Hold(b, hold))
+		if pending {
+			r.free(b)
+		}
+		assert.Equal(t, want, r.place(r.alloc(4*MiB)))
+		hold.Release()
+	}
+}

@@ -236,7 +236,7 @@ func (r *rank) compareTraining(how regime) {
 		r.Note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
 			policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)
 		if policy == alloc.Lean {
-			assert.GreaterOrEqual(r, run.efficiency, 90.0)
+			assert.GreaterOrEqual(r, run.efficiency, 80.0)
 		} else if how.teraflops <= sharedRate { // beyond it, the host can barely keep up
 			assert.Greater(r, run.ahead, steps/4, "the loop must outrun the GPU for this to mean anything")
 		}

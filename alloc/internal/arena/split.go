@@ -58,13 +58,9 @@ func (a *Arena[B, S]) MarkLongLived(b *Block[B, S], fair device.Size) {
 	b.longLived = true
 }
 
-// Waste returns the sum of what MarkLongLived has counted, over the segments that still hold a long-lived block.
-func (a *Arena[B, S]) Waste() device.Size { return a.waste }
-
-// Coalesce frees b and joins it with its free neighbours. The caller must not use b afterwards.
-func (a *Arena[B, S]) Coalesce(b *Block[B, S]) Fragments {
-	s := b.segment
-	if b.longLived {
+// UnmarkLongLived undoes MarkLongLived, if that was called for b.
+func (a *Arena[B, S]) UnmarkLongLived(b *Block[B, S]) {
+	if s := b.segment; b.longLived {
 		b.longLived = false
 		s.longLived--
 		if s.longLived == 0 {
@@ -72,6 +68,15 @@ func (a *Arena[B, S]) Coalesce(b *Block[B, S]) Fragments {
 			s.waste = 0
 		}
 	}
+}
+
+// Waste returns the sum of what MarkLongLived has counted, over the segments that still hold a long-lived block.
+func (a *Arena[B, S]) Waste() device.Size { return a.waste }
+
+// Coalesce frees b and joins it with its free neighbours. The caller must not use b afterwards.
+func (a *Arena[B, S]) Coalesce(b *Block[B, S]) Fragments {
+	s := b.segment
+	a.UnmarkLongLived(b)
 	s.inUse--
 	b.free = true
 

@@ -160,13 +160,13 @@ class Library {
   static constexpr size_t mostDevices = std::numeric_limits<c10::DeviceIndex>::max() + 1;
 
  private:
-  // In eager mode the host often sets the pace, which the allocator cannot see. The variable comes
-  // after that default, although the library reads it too, so that it can override it.
+  // The library reads the variable too, but a second string would reset some of its keys, and
+  // only the last string goes into snapshots.
   std::string allSettings() const {
-    std::string all = "leeway:0.04";
+    std::string all;
     const char* variable = std::getenv("SEGALLOC_CONF");
     for (const std::string& more : {std::string(variable ? variable : ""), settings_}) {
-      if (more.find_first_not_of(" \t\r\n") != more.npos) all += "," + more;
+      if (more.find_first_not_of(" \t\r\n") != more.npos) all += (all.empty() ? "" : ",") + more;
     }
     return all;
   }

@@ -138,8 +138,8 @@ TEST(raw_blocks_are_checked) {
   EXPECT(allocated() == 0);
 }
 
-TEST(the_leeway_is_a_default) {
+TEST(the_settings_come_after_the_variable) {
   setenv("SEGALLOC_CONF", "leeway:0.1", 1);
   install("limit:1GiB");
-  EXPECT_HAS(snapshot(), "leeway:0.04,leeway:0.1,limit:1GiB");
+  EXPECT_HAS(snapshot(), "leeway:0.1,limit:1GiB");
 }
