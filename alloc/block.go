@@ -59,14 +59,14 @@ type block = arena.Block[blockData, *segment]
 
 // blockData is what the allocator knows of a block besides its place. The lock of the block's heap guards it.
 type blockData struct {
-	heap       atomic.Pointer[heap] // It changes under the locks of both heaps, so it is read again after locking.
-	generation uint64               // It rises at each free, which invalidates the handles that were given out.
-	requested  device.Size
-	uses       *fence.Uses // It is nil unless something besides the block's own stream touches the block.
-	meta       *label.Meta
-	birth      policy.Birth
-	pending    bool // The block has been freed, and its free has not completed.
-	borrowed   bool // The default pool has borrowed the block from a lent pool.
+	heap        atomic.Pointer[heap] // It changes under the locks of both heaps, so it is read again after locking.
+	generation  uint64               // It rises at each free, which invalidates the handles that were given out.
+	requested   device.Size
+	uses        *fence.Uses // It is nil unless something besides the block's own stream touches the block.
+	meta        *label.Meta
+	allocRecord policy.AllocRecord
+	pending     bool // The block has been freed, and its free has not completed.
+	borrowed    bool // The default pool has borrowed the block from a lent pool.
 }
 
 func handleOf(b *block) Block { return Block{b, b.Data.generation, b.Addr(), b.Data.requested} }

@@ -56,7 +56,7 @@ func (a *Allocator) dismantle(ctx context.Context) (blockers wait.Blockers) {
 	a.freeAllBlocks()
 	blockers.Add(wait.Until(ctx, func(found *wait.Blockers) {
 		a.debug.flush()
-		a.blockOnExports(found)
+		a.reportExports(found)
 		a.reapPools(ctx, everyPool, found)
 	}))
 	if len(blockers.Holders) == 0 { // The owner of a hold may be about to enqueue work.
@@ -122,8 +122,8 @@ func (h *heap) liveBlocks() (list []*block) {
 	return list
 }
 
-// blockOnExports records in found the export holds on freed blocks. Only Close waits for those.
-func (a *Allocator) blockOnExports(found *wait.Blockers) {
+// reportExports records in found the export holds on freed blocks. Only Close waits for those.
+func (a *Allocator) reportExports(found *wait.Blockers) {
 	for _, h := range a.heapsWithPending(everyPool) {
 		h.lock()
 		for _, holder := range h.pending.Exports() {
@@ -144,7 +144,7 @@ func (a *Allocator) dropAbandonedLeases() {
 	}
 }
 
-// freeAllAddresses is freeAddresses, and records in found whether another goroutine is still giving some back.
+// freeAllAddresses calls freeAddresses, and records in found whether another goroutine is still giving some back.
 func (a *Allocator) freeAllAddresses(found *wait.Blockers) {
 	err := a.freeAddresses()
 	a.lock()

@@ -165,8 +165,8 @@ func (d *debugger) exclusively(f func()) {
 // flush empties the quarantine, so that its blocks can be reused.
 func (d *debugger) flush() { d.exclusively(func() {}) }
 
-// blockOnWrites records in found whether one of the checker's fills may still be running.
-func (d *debugger) blockOnWrites(found *wait.Blockers) {
+// reportFillsUnderWay records in found whether one of the checker's fills may still be running.
+func (d *debugger) reportFillsUnderWay(found *wait.Blockers) {
 	if d != nil && !d.checker.Idle() {
 		found.AddHolder(debugHolder)
 	}

@@ -10,6 +10,8 @@
 //
 //   - A segment is one physical allocation. It is idle while no block in it is in use. Reserved bytes are those in segments.
 //   - A block is a part of a segment. It is live from Alloc to Free, then perhaps pending, and then free.
+//     The statistics use PyTorch's words: allocated means live, and active means live or pending.
+//   - To reap is to complete the pending frees whose work has ended.
 //   - A size pool is small (blocks up to 1 MiB) or large. The two never share a segment.
 //   - A stream is a queue of work that the device runs in order, some time after the host has enqueued it.
 //   - A [Pool] is a set of segments with a name, a policy, a limit and statistics.
@@ -23,7 +25,11 @@
 //     grants beyond the peak, so that a loop can stop calling the driver. The leeway is the bound on the allowance.
 //   - A timeline tracks how far the device has got on a stream. A point on it is the work enqueued up to some moment.
 //   - A [Hold] is a use of blocks that no stream shows, such as a collective.
+//     If that work fails, a peer may still write to the blocks. They are then tainted, and are never reused.
+//   - A capture records a stream's work in a [Graph] instead of running it. The stream is muted meanwhile: no point on it can be checked.
+//   - The timeout bounds a wait that a call cannot succeed without. The patience bounds a wait that only saves memory.
 //   - A watcher, such as a communicator, is offered a lease on each segment. A claimed lease keeps the segment mapped.
+//     A watcher that cannot release a lease abandons it, and the segment then stays mapped until the allocator closes.
 //   - A subscriber is a function of the program's that is told of events.
 //
 // # The life of a block
@@ -35,14 +41,17 @@
 //
 // A stream runs in order, so it can have a block again at once, even while earlier work on the block is
 // still queued. Any other use must be waited for: that of another stream ([Allocator.RecordStream]), a hold,
-// or a [Graph]. The allocator never makes one stream wait for another. It polls, and completes the frees that have finished.
+// or a [Graph]. The allocator never enqueues a wait on a stream. It polls from the host, and a miss may block its caller to do so.
 //
-// A hit (fastpath.go) takes the heap's lock, and makes no driver call and no garbage.
+// A hit (fastpath.go) takes the heap's lock, and makes no driver call and no garbage. Now and then it takes other
+// locks to keep the peaks exact. Captures, stacks, debug mode and PyTorch's tuning send every request down the slow path.
+//
 // A miss (slowpath.go, reclaim.go and retry.go) takes these steps until one serves the request:
 //
 //  1. Complete the pending frees that have finished, and search the heap and the pool's orphans.
 //  2. Ask the policy for a plan, reclaim what the plan names, and map a segment.
-//  3. In the default pool, borrow a block from a pool that is [Lent].
+//     A [Lockstep] pool waits for its older pending frees instead of reclaiming.
+//  3. In the default pool, borrow a block from a pool that is [Lent]. Then release what the policy names after a refusal, and map again.
 //  4. Release every idle segment that could help, wait for pending frees, map again, and take any free
 //     block, whatever it pins. Repeat that for as long as something in flight could help.
 //  5. Call the function given to [WithOOMHandler], and go back to step 4 if it says so.
@@ -52,6 +61,7 @@
 //  1. A miss maps it. Subscribers get SEGMENT_ALLOC, and watchers are offered leases. Then it joins a heap (segment.go).
 //  2. Whenever it becomes idle, the heap notes the point on its stream, and the next miss lists it (idle.go).
 //  3. Once that point has passed, another heap can take it over, or it can be retired, which takes it out of its heap for good (release.go).
+//     An orphan's stream has finished, so its segments can be taken over even with blocks in use.
 //  4. It is withdrawn: subscribers get SEGMENT_FREE, and the leases are recalled.
 //  5. When the last lease has ended, it is unmapped.
 //
@@ -72,10 +82,11 @@
 //	wait        polls until nothing blocks, and remembers what did
 //
 // The others serve one feature each, or are small data structures. A new policy is a new file in
-// package policy, whose comment says how to add one. This package sees only its traits and its plans.
+// package policy, whose comment says how to add one. This package keeps each heap's placer and the
+// budget, heeds the policy's traits, and carries out its plans. It also applies a few of PyTorch's settings that are not about placement.
 //
-// Placement never depends on addresses. Timing decides only when a pending free completes, and
-// whether a busy stream lets go of an idle segment in time. A [Lockstep] pool is free of both.
+// Placement never depends on addresses. Timing decides when a pending free completes, and whether a busy
+// stream or watcher lets go of an idle segment in time. In a [Lockstep] pool it decides neither.
 //
 // Pinned host memory is cached by a second Allocator, whose device is that memory (host.go).
 //
@@ -90,9 +101,10 @@
 //	heap.mu             one heap's blocks; a goroutine holds several only under Allocator.mu
 //
 // "Every lock" means Allocator.mu and each heap.mu, so what is written under every lock can be read under any
-// one. The locks inside the inner packages come last, except for a timeline's, which are held around driver calls.
+// one. The small locks that say so, and those of the inner packages, come last, except for a timeline's, which are held around driver calls.
 //
 // Allocator.mu and heap.mu are never held around a driver call, a wait, a log line or a callback of the
 // program's. A function returns with the locks that it was called with. Under the race detector, package lockrank checks
-// the order of those two locks, that they are held where they are needed, and that they are not held where they must not be.
+// that those two locks are held where they are needed. On a sample of their uses, it also checks
+// their order, and that they are not held where they must not be.
 package alloc

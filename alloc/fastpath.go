@@ -39,7 +39,7 @@ func (p *Pool) allocate(size device.Size, s *Stream, l *label.Label) (Block, err
 	h.lock()
 	var found fit
 	switch {
-	case h.direct != s || h.pending.Len() > 0 && p.traits.PollBeforeSearch:
+	case h.fastPathStream != s || h.pending.Len() > 0 && p.traits.PollBeforeSearch:
 	case sizePool == sizes.Large && h.arena.UseFirstFit:
 		found = h.firstFit(h, rounded)
 	default:
@@ -76,26 +76,22 @@ func (a *Allocator) freeOnPanic(b *Block, f func()) {
 // fit is a free block that can serve a request.
 type fit struct {
 	block *block
-	// fair is the largest segment that the block may have at no cost. It is 0 if the block is not expected to live long.
-	fair device.Size
+	// longLived says that the block is expected to live long. Its segment's bytes beyond uncharged are then waste.
+	longLived bool
+	uncharged device.Size
 }
 
-func newFit(b *block, limits policy.Limits) fit {
-	if limits.ShortLived {
-		return fit{block: b}
-	}
-	return fit{b, limits.Fair}
-}
+func newFit(b *block, bounds policy.Bounds) fit { return fit{b, !bounds.ShortLived, bounds.Uncharged} }
 
 // firstFit searches a heap, which is h or an orphan, for h's next request. It looks
 // for a segment that costs nothing, and then for one that the allowance pays for.
 func (h *heap) firstFit(in *heap, size device.Size) fit {
-	limits := h.placer.Limits(size, h.shard.ActiveBytes())
-	b := in.arena.FirstFit(size, limits.Fair, limits.Pin)
+	bounds := h.placer.Bounds(size, h.shard.ActiveBytes())
+	b := in.arena.FirstFit(size, bounds.Uncharged, bounds.Largest)
 	if b == nil {
-		b = in.arena.FirstFit(size, h.placer.Affordable(limits, h.arena.Waste()), limits.Pin)
+		b = in.arena.FirstFit(size, h.placer.Affordable(bounds, h.arena.Waste()), bounds.Largest)
 	}
-	return newFit(b, limits)
+	return newFit(b, bounds)
 }
 
 // allocateFrom hands out the first rounded bytes of a free block, and splits off the rest unless it is below leastRest.
@@ -106,8 +102,8 @@ func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size
 		h.noteChanged(seg.Data)
 	}
 	fragments := h.arena.Take(b, rounded, leastRest)
-	if found.fair != 0 {
-		h.arena.MarkLongLived(b, found.fair)
+	if found.longLived {
+		h.arena.MarkLongLived(b, found.uncharged)
 	}
 	h.shard.Allocate(seg.SizePool(), b.Size(), requested, fragments)
 	if d.heap.Load() != h { // The arena has not used this structure before.
@@ -115,7 +111,7 @@ func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size
 	}
 	d.requested = requested
 	if seg.SizePool() == sizes.Large {
-		d.birth = h.placer.NextBirth(b.Size(), h.shard.AllocatedBytes())
+		d.allocRecord = h.placer.NextRecord(b.Size(), h.shard.AllocatedBytes())
 	}
 	h.placer.Allocated(b.Size())
 	if meta != nil {
@@ -139,8 +135,9 @@ func (a *Allocator) Free(b Block) error {
 	d := &b.block.Data
 	h := d.heap.Load()
 	h.lock()
-	// A heap that is direct is open, and the generation of a slice never matches.
-	if d.heap.Load() != h || h.direct == nil || h.alloc != a || d.generation != b.generation || d.uses != nil || d.borrowed {
+	// A closed allocator's heap has no fast-path stream, and a slice has another generation, so neither needs a check of its own.
+	usableHeap := d.heap.Load() == h && h.fastPathStream != nil && h.alloc == a
+	if !usableHeap || d.generation != b.generation || d.uses != nil || d.borrowed {
 		h.unlock()
 		return a.freeSlowly(b)
 	}
@@ -166,7 +163,7 @@ func (h *heap) requestFree(b *block) {
 	d := &b.Data
 	d.generation += generationStep
 	d.meta.Detach(d.requested)
-	h.placer.Freed(b.Size(), d.birth)
+	h.placer.Freed(b.Size(), d.allocRecord)
 }
 
 // returnToCache completes the free of a block, which its stream can then get again.

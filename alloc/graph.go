@@ -119,7 +119,7 @@ func (g *Graph) Close() error {
 	if p.isPausedInVain() {
 		return p.Close()
 	}
-	a.newReleaser().releasePatiently(a.idleSegmentsIn(ifClosed, &a.idle.closed))
+	a.newReleaser().releaseBestEffort(a.idleSegmentsIn(ifClosed, &a.idle.closed))
 	return nil
 }
 

@@ -30,16 +30,16 @@ type heap struct {
 
 	// The lock guards all the fields after it.
 	mu lockrank.Mutex
-	// direct is the heap's stream while its requests need none of the slow path's checks and extras, and otherwise nil.
-	direct    *Stream
-	arena     arena.Arena[blockData, *segment]
-	placer    policy.Placer
-	shard     stats.Shard
-	log       history.Log
-	pending   fence.Queue[*block]
-	spareUses fence.SpareUses
-	changes   heapChanges
-	small     policy.SmallSegments
+	// fastPathStream is the heap's stream, or nil while all its requests must take the slow path.
+	fastPathStream *Stream
+	arena          arena.Arena[blockData, *segment]
+	placer         policy.Placer
+	shard          stats.Shard
+	log            history.Log
+	pending        fence.Queue[*block]
+	spareUses      fence.SpareUses
+	changes        heapChanges
+	small          policy.SmallSegments
 	// uncheckedUntil is the last free that debug mode has let go straight to the cache.
 	uncheckedUntil fence.Point
 }
@@ -93,7 +93,7 @@ func (h *heap) update(change func()) {
 	after.run()
 }
 
-// updateSegments is update under the allocator's lock too, which a change to the heap's set of segments needs.
+// updateSegments works like update, and takes the allocator's lock too, which a change to the heap's set of segments needs.
 func (h *heap) updateSegments(change func()) {
 	var after effects
 	h.alloc.lock()
@@ -110,7 +110,7 @@ func (h *heap) updateSegments(change func()) {
 func (a *Allocator) rebalancePeaks(p *Pool, read func()) {
 	a.mu.AssertHeld()
 	var buffer [16]*heap
-	heaps := a.peaks.Enrolled(buffer[:0])
+	heaps := a.peaks.BeginRebalance(buffer[:0])
 	for _, h := range heaps {
 		h.lock()
 	}
@@ -126,11 +126,11 @@ func (h *heap) refresh() {
 	a, p, s := h.alloc, h.pool, h.stream
 	a.mu.AssertHeld()
 	h.mu.AssertHeld()
-	h.placer.SetTerms(a.budget.Terms(p.usage()))
+	h.placer.SetBudget(a.budget.ForPlacers(p.usage()))
 	tuned := p.traits.Tunable && (a.isHost() || a.tuning.Load().Torch != settings.Torch{})
-	h.direct = nil
+	h.fastPathStream = nil
 	if p.checkServes(s) == nil && s.capture.Load() == nil && !a.config.Stacks && !tuned {
-		h.direct = s
+		h.fastPathStream = s
 	}
 }
 
@@ -253,7 +253,7 @@ func (h *heap) takeOver(seg *segment) {
 	anyPending := false
 	for b := range seg.blocks.Blocks() {
 		b.Data.heap.Store(h)
-		b.Data.birth = policy.Birth{} // It would mean nothing to this heap's placer.
+		b.Data.allocRecord = policy.AllocRecord{} // It would mean nothing to this heap's placer.
 		anyPending = anyPending || stateOf(b) == snapshot.PendingFree
 		counts.Add(stateOf(b), b.Size(), b.Data.requested)
 	}

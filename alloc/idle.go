@@ -16,9 +16,9 @@ import (
 // idleIndex has the idle segments of all heaps, as they were at the last call to syncIdle. It leaves
 // out those of pools that must keep their segments. The allocator's lock guards it.
 type idleIndex struct {
-	surplus  policy.Cache // These may be released to keep the peak low.
-	retained policy.Cache // These are released only on demand.
-	closed   policy.Cache // These are in closed pools, and are released as soon as their streams allow.
+	surplus  policy.IdleSet // These may be released to keep the peak low.
+	retained policy.IdleSet // These are released only on demand.
+	closed   policy.IdleSet // These are in closed pools, and are released as soon as their streams allow.
 
 	withPending ordered.Set[*heap] // These heaps had pending frees.
 	nextToReap  uint64             // The next miss that reaps other heaps starts at this serial number.
@@ -26,7 +26,7 @@ type idleIndex struct {
 
 // listing is a segment's entry in the index.
 type listing struct {
-	cache *policy.Cache // It is nil if the segment is not listed.
+	cache *policy.IdleSet // It is nil if the segment is not listed.
 	idle  policy.Idle
 	since fence.Point
 }
@@ -121,7 +121,7 @@ func (x *idleIndex) list(seg *segment) {
 		cache = &x.surplus
 	}
 	idle := policy.Idle{
-		ID: uint64(seg.ID), Size: seg.Size, SizePool: seg.sizePool, Heap: h.serial, Pool: p.serial,
+		ID: uint64(seg.ID), Size: seg.Size, SizePool: seg.sizePool, HeapID: h.serial, PoolID: p.serial,
 		Withheld: seg.blocks.Withheld(), Searches: seg.idleSearches,
 	}
 	seg.listing = listing{cache, idle, seg.idleSince}
@@ -161,7 +161,7 @@ func (a *Allocator) idleSegments(chosen poolFilter) []candidate {
 	return a.idleSegmentsIn(chosen, &a.idle.closed, &a.idle.surplus, &a.idle.retained)
 }
 
-func (a *Allocator) idleSegmentsIn(chosen poolFilter, caches ...*policy.Cache) (list []candidate) {
+func (a *Allocator) idleSegmentsIn(chosen poolFilter, caches ...*policy.IdleSet) (list []candidate) {
 	a.lock()
 	defer a.unlock()
 	a.syncIdle()
@@ -187,7 +187,7 @@ func (a *Allocator) heapsWithPending(chosen poolFilter) []*heap {
 // that its cost does not grow with their number. Few programs have more streams at work.
 const heapsPerMiss = 8
 
-// someHeapsWithPending is heapsWithPending for a few heaps. Successive calls take the heaps in turn.
+// someHeapsWithPending returns a few of the chosen pools' heaps that have pending frees. Successive calls take the heaps in turn.
 func (a *Allocator) someHeapsWithPending(chosen poolFilter) []*heap {
 	a.lock()
 	defer a.unlock()

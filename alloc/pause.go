@@ -282,7 +282,7 @@ func (p *Pool) liveRanges() (ranges []hostcopy.Range) {
 // evict takes the memory from under every segment of the pause, from whatever state an earlier attempt has left it in.
 func (p *Pool) evict(ctx context.Context) error {
 	a := p.alloc
-	if err := errors.Join(p.pause.saved.Wait(ctx), a.await(ctx, a.debug.blockOnWrites)); err != nil {
+	if err := errors.Join(p.pause.saved.Wait(ctx), a.await(ctx, a.debug.reportFillsUnderWay)); err != nil {
 		return err
 	}
 	for _, seg := range p.pause.segments {

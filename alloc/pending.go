@@ -143,21 +143,21 @@ func (h *heap) reap(ctx context.Context, upTo fence.Ticket, found *wait.Blockers
 		failed := conditions.Poll(ctx)
 		lookAgain = false
 		h.update(func() {
-			lookAgain = h.pending.Advance()
+			lookAgain = h.pending.Requeue()
 			if h.pool.inLockstep() {
 				h.pending.Collect(upTo, h.completeFree)
 			} else {
 				h.pending.Collect(fence.AllTickets, h.completeFree)
 			}
 			if !lookAgain {
-				muted = h.pending.Block(upTo, failed, found)
+				muted = h.pending.ReportBlockers(upTo, failed, found)
 			}
 		})
 	}
 	return muted
 }
 
-// reapFinished is reap for a caller that waits for nothing.
+// reapFinished completes the pending frees that have finished, and waits for none.
 func (h *heap) reapFinished() { h.reap(wait.Once, 0, new(wait.Blockers)) }
 
 // reapPools reaps every heap of the chosen pools that has pending frees.

@@ -142,7 +142,7 @@ func (a *Allocator) addPool(name string, id trace.PoolID, options poolOptions) *
 		alloc: a, serial: a.serials.pool, name: name, id: id, options: options,
 		account: account{limit: options.limit, totals: new(stats.Totals)}, turn: make(chan struct{}, 1),
 	}
-	p.policy = policy.New(settings.Policy(options.policy), policy.Pool{
+	p.policy = policy.New(settings.Policy(options.policy), policy.PoolConfig{
 		Default: isDefault, HostMemory: a.isHost(), NoSplit: options.noSplit, Lockstep: options.lockstep, Granularity: a.info.Granularity,
 	})
 	p.traits = p.policy.Traits()

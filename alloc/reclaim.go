@@ -23,7 +23,7 @@ const (
 	// mostReplans bounds the plans that one miss makes to get around busy streams.
 	mostReplans = 3
 	// scarce is how full memory must be before a miss waits for a stream other than its own. Such a wait keeps the
-	// two streams from overlapping, which is a price only worth paying when the memory may really be missed.
+	// two streams from overlapping, which is a price only worth paying when the memory may really be needed.
 	scarce = 0.5
 )
 
@@ -48,7 +48,7 @@ func (a *Allocator) usable(avoid obstacles) func(policy.Idle) bool {
 	}
 }
 
-// seedingWatchers returns the watchers that are busy with the segments that were there before them.
+// seedingWatchers returns the watchers that are still registering the segments that were mapped before they were attached.
 func (a *Allocator) seedingWatchers() (seeding []*lease.Holder) {
 	a.lock()
 	watches := a.watches
@@ -68,14 +68,16 @@ func (r *request) consult(avoid obstacles, ask func(policy.Miss) policy.Plan) pl
 	defer a.unlock()
 	a.syncIdle()
 	m := policy.Miss{
-		Request: r.rounded, Heap: h.serial, Pool: r.pool.serial, EmptyHeap: h.segments.Len() == 0,
+		Request: r.rounded, HeapID: h.serial, PoolID: r.pool.serial, EmptyHeap: h.segments.Len() == 0,
 		Usage: r.pool.usage(), Budget: a.budget, Tuning: r.tuning,
 		Surplus: &a.idle.surplus, Retained: &a.idle.retained, Usable: a.usable(avoid),
 	}
-	h.lock()
-	h.placer.SetTerms(a.budget.Terms(m.Usage))
-	m.Limits, m.Shared = r.limits(), h.placer.Shared()
-	h.unlock()
+	if r.pool.traits.FirstFit {
+		h.lock()
+		h.placer.SetBudget(a.budget.ForPlacers(m.Usage))
+		m.Bounds, m.SharedSize = r.bounds(), h.placer.SharedSize()
+		h.unlock()
+	}
 	return a.resolve(ask(m))
 }
 
@@ -113,7 +115,7 @@ func (r *request) reclaim(want device.Size) (served bool, err error) {
 	if len(p.candidates) == 0 && !p.OverBudget {
 		return false, nil
 	}
-	wanted := p.Shortfall
+	initialShortfall := p.Shortfall
 	p = r.awaitStreams(p, avoid.busy, makePlan)
 	if p.TakeOver != nil {
 		if served, err = r.takeOver(p.candidates[0].segment); served || err != nil {
@@ -121,26 +123,28 @@ func (r *request) reclaim(want device.Size) (served bool, err error) {
 		}
 		return false, nil // Its own stream has taken the segment meanwhile.
 	}
-	r.releaser.releasePatiently(p.candidates)
+	r.releaser.releaseBestEffort(p.candidates)
 	if !p.OverBudget {
 		return false, nil
 	}
 	if r.releaser.retiredAny {
 		a.recordReclaim()
 	}
-	if p.Shortfall > wanted || len(p.candidates) > 0 && !r.releaser.retiredAny {
-		return r.search(r.withinPinLimit) // To pin a segment that cannot be released is better than to add another.
+	streamsPrevented := p.Shortfall > initialShortfall
+	releaseFailed := len(p.candidates) > 0 && !r.releaser.retiredAny
+	if streamsPrevented || releaseFailed {
+		return r.search(r.withinLargestBound) // To pin a segment that cannot be released is better than to add another.
 	}
 	return false, nil
 }
 
-// withinPinLimit picks the first block that the placer allows at all, whatever the waste.
-func (r *request) withinPinLimit(in *heap) fit {
-	if r.rounded.SizePool == sizes.Small {
+// withinLargestBound picks the first block that the placer allows at all, whatever the waste.
+func (r *request) withinLargestBound(in *heap) fit {
+	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit {
 		return r.anywhere(in)
 	}
-	limits := r.limits()
-	return newFit(in.arena.FirstFit(r.rounded.Size, limits.Pin, limits.Pin), limits)
+	bounds := r.bounds()
+	return newFit(in.arena.FirstFit(r.rounded.Size, bounds.Largest, bounds.Largest), bounds)
 }
 
 // awaitStreams returns a plan whose segments' streams have finished with them, as far as one can be had in time. To wait
@@ -268,7 +272,7 @@ func (r *request) awaitBacklog() {
 // releaseAfterRefusal releases what the policy wants released when there was no room for a segment. It reports whether to try again.
 func (r *request) releaseAfterRefusal() bool {
 	p := r.consult(obstacles{seeding: r.alloc.seedingWatchers()}, r.pool.policy.AfterRefusal)
-	r.releaser.releasePatiently(p.candidates)
+	r.releaser.releaseBestEffort(p.candidates)
 	return len(p.candidates) > 0 && p.Shortfall == 0
 }
 
@@ -284,7 +288,7 @@ func (p *Pool) makeRoom(size device.Size) {
 	u := p.usage()
 	shed := a.resolve(a.idle.surplus.Shed(u.Reserved+size-a.budget.Ceiling(u, false), a.usable(avoid)))
 	a.unlock()
-	a.newReleaser().releasePatiently(shed.candidates)
+	a.newReleaser().releaseBestEffort(shed.candidates)
 }
 
 // catchUp is what a lockstep pool does in place of reclaim. It completes pending frees at points that do not depend on

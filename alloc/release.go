@@ -44,25 +44,25 @@ func (r *releaser) release(ctx context.Context, candidates []candidate) wait.Blo
 		all.Fail(found.Failure) // A candidate that has failed is not looked at again.
 	})
 	all.Add(last)
-	a.blockOnUnmaps(retired, &all)
+	a.reportUnmapBlockers(retired, &all)
 	return all
 }
 
-// releaseBriefly is release for a caller that has other things to wait for too.
+// releaseBriefly calls release for a short time, so that the caller can go on to look at the other things that it waits for.
 func (r *releaser) releaseBriefly(candidates []candidate) wait.Blockers {
 	ctx, cancel := context.WithTimeout(context.Background(), briefWait)
 	defer cancel()
 	return r.release(ctx, candidates)
 }
 
-// releasePatiently is release for a caller to whom failing costs only memory.
-func (r *releaser) releasePatiently(candidates []candidate) {
+// releaseBestEffort calls release for up to the patience. It ignores failures, because they only leave more memory reserved.
+func (r *releaser) releaseBestEffort(candidates []candidate) {
 	if len(candidates) > 0 {
 		r.alloc.waitToSaveMemory(func(ctx context.Context) wait.Blockers { return r.release(ctx, candidates) })
 	}
 }
 
-// splitByStreams is [fence.Split] for candidates.
+// splitByStreams returns the candidates that their streams have finished with, and the ones that are worth waiting for.
 func splitByStreams(ctx context.Context, candidates []candidate, found *wait.Blockers) (finished, running []candidate) {
 	lockrank.AssertNoneHeld()
 	return fence.Split(ctx, candidates, func(c candidate) fence.Point { return c.since }, found)
@@ -139,7 +139,7 @@ func (a *Allocator) skipUnmapped(withdrawn []*segment, found *wait.Blockers) []*
 	defer a.unlock()
 	for len(withdrawn) > 0 {
 		var own wait.Blockers
-		withdrawn[0].state.Block(&withdrawn[0].Segment, &own)
+		withdrawn[0].state.ReportBlockers(&withdrawn[0].Segment, &own)
 		found.Add(own)
 		if own.Waiting {
 			break
@@ -149,16 +149,16 @@ func (a *Allocator) skipUnmapped(withdrawn []*segment, found *wait.Blockers) []*
 	return withdrawn
 }
 
-// blockOnUnmaps records in found what each of the withdrawn segments waits for.
-func (a *Allocator) blockOnUnmaps(withdrawn []*segment, found *wait.Blockers) {
+// reportUnmapBlockers records in found what each of the withdrawn segments waits for.
+func (a *Allocator) reportUnmapBlockers(withdrawn []*segment, found *wait.Blockers) {
 	a.lock()
 	defer a.unlock()
 	for _, seg := range withdrawn {
-		seg.state.Block(&seg.Segment, found)
+		seg.state.ReportBlockers(&seg.Segment, found)
 	}
 }
 
-// retryUnmaps tries again to unmap those of the withdrawn segments for which that has failed, and then is blockOnUnmaps.
+// retryUnmaps makes the unmaps that have failed again, and records in found what each of the withdrawn segments still waits for.
 func (a *Allocator) retryUnmaps(withdrawn []*segment, found *wait.Blockers) {
 	a.lock()
 	due := slices.DeleteFunc(slices.Clone(withdrawn), func(seg *segment) bool { return !seg.state.CanUnmap() })
@@ -166,7 +166,7 @@ func (a *Allocator) retryUnmaps(withdrawn []*segment, found *wait.Blockers) {
 	for _, seg := range due {
 		a.unmap(seg)
 	}
-	a.blockOnUnmaps(withdrawn, found)
+	a.reportUnmapBlockers(withdrawn, found)
 }
 
 // releasing returns the segments of the chosen pools that have been retired and are not unmapped yet.

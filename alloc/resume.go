@@ -65,7 +65,7 @@ func (p *Pool) resume(ctx context.Context) error {
 // stopEvicting waits for the segments that are still on their way out. One that will never get there is left as it is.
 func (p *Pool) stopEvicting(ctx context.Context) error {
 	a := p.alloc
-	if err := a.await(ctx, a.debug.blockOnWrites); err != nil {
+	if err := a.await(ctx, a.debug.reportFillsUnderWay); err != nil {
 		return err
 	}
 	for _, seg := range p.pause.segments { // A pause that was cut short has left some in service.

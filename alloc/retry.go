@@ -77,7 +77,7 @@ func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (serv
 	// An idle segment that the policy would not pin is better released, so a new segment is tried before any free block.
 	found.Add(r.releaser.releaseBriefly(a.idleSegments(donors)))
 	a.retryUnmaps(a.releasing(everyPool), found)
-	a.blockOnMapping(everyPool, found)
+	a.reportMapsUnderWay(everyPool, found)
 	unmaps, _ := a.countReleases()
 	if served, err = r.grow(r.leastSegment); served || err != nil {
 		return served, false, err
@@ -86,7 +86,7 @@ func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (serv
 		return served, false, err
 	}
 	moreDonors := atOwnLimit && !r.isAtPoolLimit()
-	return false, r.lostRoom || moreDonors || a.loosenedSince(donors, unmaps, found.Failure != nil), nil
+	return false, r.racedWithMap || moreDonors || a.memoryFreedSince(donors, unmaps, found.Failure != nil), nil
 }
 
 // searchEverywhere takes any free block that the stream can have, whatever it pins.
@@ -137,10 +137,10 @@ func (a *Allocator) countReleases() (finished uint64, underWay int) {
 	return a.segments.unmaps, a.segments.releasing.Len()
 }
 
-// loosenedSince reports whether other goroutines have let go of memory since so many segments had been unmapped.
-// It looks for a segment in the order in which one travels (idle, releasing, unmapped), so that none slips
-// between the looks. While releases are failing, only an unmap counts.
-func (a *Allocator) loosenedSince(donors poolFilter, unmaps uint64, failing bool) bool {
+// memoryFreedSince reports whether other goroutines have let go of memory since so many segments had been unmapped.
+// It checks idle, releasing and unmapped segments in that order, so that it cannot overlook a
+// segment that changes its state meanwhile. While releases are failing, only an unmap counts.
+func (a *Allocator) memoryFreedSince(donors poolFilter, unmaps uint64, failing bool) bool {
 	anyIdle := slices.ContainsFunc(a.idleSegments(donors), func(c candidate) bool { return !c.since.Unknowable() })
 	finished, underWay := a.countReleases()
 	return finished != unmaps || !failing && (anyIdle || underWay > 0)

@@ -143,7 +143,7 @@ func (h *heap) mapSegment(s *Stream, sizePool sizes.Pool, size device.Size, stac
 	}
 	// The device can hand out an address again before the unmap that freed it has returned.
 	for _, old := range a.segments.unmapping {
-		if old.Addr < addr.Add(size) && addr < old.Addr.Add(old.Size) && old.state.Overtake() {
+		if old.Addr < addr.Add(size) && addr < old.Addr.Add(old.Size) && old.state.ConfirmUnmapped() {
 			a.recordUnmap(old)
 		}
 	}

@@ -29,7 +29,7 @@ type request struct {
 
 	leastSegment device.Size
 	releaser     *releaser // It is made with leastSegment, once the cache has missed.
-	lostRoom     bool      // The last attempt to map lost its room to a segment that another goroutine was mapping.
+	racedWithMap bool      // The last attempt failed because another goroutine's unfinished map had the room under the limit.
 
 	block   Block
 	checked *checkedBlock // In debug mode, it is the block whose guard must be written.
@@ -178,9 +178,9 @@ func (r *request) anywhere(in *heap) fit {
 	return r.fitOf(in, b)
 }
 
-// limits returns the placer's bounds for the request. The caller holds the lock of the request's heap.
-func (r *request) limits() policy.Limits {
-	return r.heap.placer.Limits(r.rounded.Size, r.heap.shard.ActiveBytes())
+// bounds returns the placer's bounds for the request. The caller holds the lock of the request's heap.
+func (r *request) bounds() policy.Bounds {
+	return r.heap.placer.Bounds(r.rounded.Size, r.heap.shard.ActiveBytes())
 }
 
 // fitOf is for a block that was not found by first fit.
@@ -188,7 +188,7 @@ func (r *request) fitOf(in *heap, b *block) fit {
 	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit {
 		return fit{block: b}
 	}
-	return newFit(b, r.limits())
+	return newFit(b, r.bounds())
 }
 
 // search serves the request from its own heap.
@@ -252,25 +252,29 @@ func (r *request) searchOrphans(h *heap, most int, find finder) (served bool, er
 func (r *request) grow(size device.Size) (served bool, err error) {
 	a, h := r.alloc, r.heap
 	seg, n, err := h.mapSegment(r.stream, r.rounded.SizePool, size, r.meta.Stack())
-	r.lostRoom = errors.Is(err, errPromised)
-	if r.lostRoom || errors.Is(err, ErrOutOfMemory) {
+	r.racedWithMap = errors.Is(err, errPromised)
+	if r.racedWithMap || errors.Is(err, ErrOutOfMemory) {
 		return false, nil
 	}
 	if err != nil {
 		return false, err
 	}
-	// The heap gets the segment even if a subscriber panics. The request then takes no block, and the segment is idle.
 	published := false
-	defer h.updateSegments(func() {
+	defer func() {
+		if !published { // A subscriber has panicked. The heap still gets the segment, which is then idle.
+			h.updateSegments(func() { h.receive(seg) })
+		}
+	}()
+	a.publish(n)
+	published = true
+	h.updateSegments(func() {
 		h.receive(seg)
 		a.budget.Grew(a.reserved() - a.segments.releasingBytes - a.idle.surplus.Bytes() - a.idle.closed.Bytes())
-		if err = r.pool.checkServes(r.stream); err == nil && published {
+		if err = r.pool.checkServes(r.stream); err == nil {
 			served = r.take(h, r.fitOf(h, seg.blocks.First()))
 		}
 	})
-	a.publish(n)
-	published = true
-	return false, nil // The deferred call sets the results.
+	return served, err
 }
 
 // borrow is step 3. It serves a request of the default pool's from the cache of

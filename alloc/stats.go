@@ -56,7 +56,7 @@ type Counters struct {
 	DeviceFrees    int64 // segments unmapped
 
 	// PyTorch has no such counters.
-	Reclaims  int64 // allocations that released idle segments first
+	Reclaims  int64 // allocations that released idle segments first, to stay within the budget or because memory had run out
 	Handovers int64 // segments that one stream took over from another
 }
 

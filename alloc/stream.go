@@ -226,5 +226,5 @@ type streamForComm = friend.Methods[streamAPI]
 
 type streamAPI struct{ timeline *fence.Timeline }
 
-// Mark returns the point behind all work enqueued so far. A point that is taken during a capture is not done before the capture ends.
+// Mark returns the point after all work enqueued so far. A point that is taken during a capture is not done before the capture ends.
 func (api streamAPI) Mark() fence.Point { return api.timeline.Mark() }

@@ -93,7 +93,7 @@ func (work enqueuedWork) poll(found *wait.Blockers) {
 func (a *Allocator) awaitCallsUnderWay(ctx context.Context, chosen poolFilter) error {
 	streams := a.allStreams()
 	return a.await(ctx, func(found *wait.Blockers) {
-		a.blockOnMapping(chosen, found)
+		a.reportMapsUnderWay(chosen, found)
 		streams = slices.DeleteFunc(streams, func(s *Stream) bool { return s.enqueueing.Load() == 0 })
 		for _, s := range streams {
 			found.AddStream(s.id)
@@ -101,8 +101,8 @@ func (a *Allocator) awaitCallsUnderWay(ctx context.Context, chosen poolFilter) e
 	})
 }
 
-// blockOnMapping records in found whether a segment is being mapped for one of the chosen pools.
-func (a *Allocator) blockOnMapping(chosen poolFilter, found *wait.Blockers) {
+// reportMapsUnderWay records in found whether a segment is being mapped for one of the chosen pools.
+func (a *Allocator) reportMapsUnderWay(chosen poolFilter, found *wait.Blockers) {
 	a.lock()
 	defer a.unlock()
 	if slices.ContainsFunc(a.pools, func(p *Pool) bool { return p.mapping > 0 && chosen(p) }) {

@@ -58,7 +58,7 @@ func (w *watch) offer(seg *segment, seed bool) {
 	a := w.alloc
 	a.mu.AssertHeld()
 	if a.captures > 0 { // The watcher's library may be capturing, and would then remember the registration.
-		seg.state.HoldAddresses(w.holder, false)
+		seg.state.KeepAddressesFor(w.holder, false)
 	}
 	seg.state.Offer(lease.New(w.holder, lease.Segment(seg.Segment), seed, func() {
 		a.lock()
@@ -121,7 +121,7 @@ func (w *watch) Captured(b Block) error {
 	defer a.unlock()
 	return a.withUsableBlock(b, func(h *heap, b *block) {
 		if h.alloc == a {
-			segmentOf(b).state.HoldAddresses(w.holder, true)
+			segmentOf(b).state.KeepAddressesFor(w.holder, true)
 		}
 	})
 }

@@ -71,9 +71,6 @@ type Segment[B, S any] struct {
 	Data S
 }
 
-// Size returns the segment's size.
-func (s *Segment[B, S]) Size() device.Size { return s.size }
-
 // SizePool returns the size pool that the segment serves.
 func (s *Segment[B, S]) SizePool() sizes.Pool { return s.pool }
 

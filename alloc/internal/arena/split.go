@@ -47,11 +47,11 @@ func (a *Arena[B, S]) Take(b *Block[B, S], size, leastRest device.Size) (change 
 }
 
 // MarkLongLived says that b, which is in use, is expected to keep its segment in use for long.
-// If it is the segment's first such block, the segment's bytes beyond fair count as waste.
-func (a *Arena[B, S]) MarkLongLived(b *Block[B, S], fair device.Size) {
+// If it is the segment's first such block, the segment's bytes beyond uncharged count as waste.
+func (a *Arena[B, S]) MarkLongLived(b *Block[B, S], uncharged device.Size) {
 	s := b.segment
 	if s.longLived == 0 {
-		s.waste = max(s.size-fair, 0)
+		s.waste = max(s.size-uncharged, 0)
 		a.waste += s.waste
 	}
 	s.longLived++

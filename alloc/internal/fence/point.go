@@ -12,7 +12,8 @@ import (
 // for the work that is enqueued until then, and an eighth of a small segment is little to lose that way.
 const mostUncovered = 256 * device.KiB
 
-// Point is the work that had been enqueued on a stream at some moment. The zero Point stands for no work.
+// Point is the work that had been enqueued on a stream at some moment. The zero Point stands for
+// no work: it has passed, and can only be asked whether it has.
 type Point struct {
 	timeline *Timeline
 	epoch    epoch
@@ -32,27 +33,27 @@ func (p Point) Unknowable() bool {
 	return !p.Passed() && p.timeline.muted.Load() > 0 && p.epoch >= p.timeline.covered.Load()
 }
 
-// Advance has an event cover the point, and asks the device how far it has got. It returns even if the stream has hung.
-func (p Point) Advance() error {
+// Query has an event cover the point, and asks the device how far it has got. It returns even if the stream has hung.
+func (p Point) Query() error {
 	if p.Passed() {
 		return nil
 	}
-	return p.timeline.advance(p.epoch)
+	return p.timeline.query(p.epoch)
 }
 
-// Poll is Advance, and records in found why the point has not passed, if it has not.
+// Poll calls Query, and records in found why the point has not passed, if it has not.
 func (p Point) Poll(found *wait.Blockers) {
-	if err := p.Advance(); err != nil {
+	if err := p.Query(); err != nil {
 		found.Fail(err)
 	} else if !p.Passed() {
 		found.AddStream(p.timeline.id)
 	}
 }
 
-// Done is Advance, and reports whether the point has passed. If the stream
+// Done calls Query, and reports whether the point has passed. If the stream
 // has crashed, the point has passed, and the error matches [device.ErrFault].
 func (p Point) Done() (bool, error) {
-	if err := p.Advance(); err != nil || !p.Passed() {
+	if err := p.Query(); err != nil || !p.Passed() {
 		return false, err
 	}
 	if fault := p.timeline.fault.Load(); fault != nil {
@@ -61,28 +62,28 @@ func (p Point) Done() (bool, error) {
 	return true, nil
 }
 
-// Cover records an event behind the point now, so that the point does not also wait for later work. It blocks while
-// the stream's queue is full, so it is for a goroutine that uses the stream itself. Errors are left for Advance to meet.
+// Cover records an event after the point now, so that the point does not also wait for later work. It blocks while
+// the stream's queue is full, so it is for a goroutine that uses the stream itself. Errors are left for Query to meet.
 func (p Point) Cover() {
 	t := p.timeline
 	if !t.wantsEvent(p.epoch) {
 		return
 	}
 	err := t.tryRecord(p.epoch)
-	if err == nil && t.retireBatch() == nil {
+	if err == nil && t.recycleBatch() == nil {
 		return
 	}
 	_ = t.poll(err)
 }
 
-// CoverFree is Cover for the free of so many bytes. It records an event only once such frees have added up.
+// CoverFree counts the free of so many bytes, and calls Cover once such frees have added up.
 func (p Point) CoverFree(bytes device.Size) {
 	if p.timeline.uncoveredBytes.Add(int64(bytes)) >= int64(mostUncovered) {
 		p.Cover()
 	}
 }
 
-// frontier is the latest of a set of points on each of their timelines. To advance those advances them all.
+// frontier is the latest of a set of points on each of their timelines. To query those queries them all.
 type frontier map[*Timeline]epoch
 
 // add includes a point, unless it has passed.
@@ -92,12 +93,12 @@ func (f frontier) add(p Point) {
 	}
 }
 
-// advance advances each timeline once, and returns the errors by timeline. Once ctx has ended it
+// query queries each timeline once, and returns the errors by timeline. Once ctx has ended it
 // stops after the first record that blocks, so that many hung streams do not add up to a long wait.
-func (f frontier) advance(ctx context.Context) (failed map[*Timeline]error) {
+func (f frontier) query(ctx context.Context) (failed map[*Timeline]error) {
 	for t, e := range f {
 		wasFree := t.recorderIsFree()
-		if err := t.advance(e); err != nil {
+		if err := t.query(e); err != nil {
 			if failed == nil {
 				failed = map[*Timeline]error{}
 			}
@@ -110,9 +111,9 @@ func (f frontier) advance(ctx context.Context) (failed map[*Timeline]error) {
 	return failed
 }
 
-// block records in found why the point has not passed, given what [frontier.advance] returned.
+// reportBlocker records in found why the point has not passed, given what [frontier.advance] returned.
 // It reports whether the point is worth waiting for, which it is not if it is unknowable or its stream cannot be asked.
-func (p Point) block(failed map[*Timeline]error, found *wait.Blockers) bool {
+func (p Point) reportBlocker(failed map[*Timeline]error, found *wait.Blockers) bool {
 	if p.Passed() || p.Unknowable() {
 		return false
 	}
@@ -124,17 +125,17 @@ func (p Point) block(failed map[*Timeline]error, found *wait.Blockers) bool {
 	return true
 }
 
-// Split advances the points of some items, each timeline once. It returns the items whose points have passed, and those that are
+// Split queries the points of some items, each timeline once. It returns the items whose points have passed, and those that are
 // worth waiting for, whose streams it records in found. It drops an item whose stream cannot be asked, or is muted by a capture.
 func Split[T any](ctx context.Context, items []T, pointOf func(T) Point, found *wait.Blockers) (passed, running []T) {
 	latest := frontier{}
 	for _, item := range items {
 		latest.add(pointOf(item))
 	}
-	failed := latest.advance(ctx)
+	failed := latest.query(ctx)
 	for _, item := range items {
 		switch p := pointOf(item); {
-		case p.block(failed, found):
+		case p.reportBlocker(failed, found):
 			running = append(running, item)
 		case p.Passed():
 			passed = append(passed, item)

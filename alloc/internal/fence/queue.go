@@ -17,17 +17,17 @@ const AllTickets Ticket = math.MaxUint64
 
 // Queue holds the pending frees of one heap, whose lock guards it. T identifies a block. The zero Queue is empty.
 //
-// Each free waits in the line of one of its conditions, and moves on to the next when that has
-// ended. So a look at the queue costs one step for each stream and hold, and none for the frees
+// Each free waits in the wait list of one of its conditions, and moves on to the next when that has
+// ended. So a poll of the queue costs one step for each stream and hold, and none for the frees
 // that still wait, of which a hung stream can have thousands.
 //
-// The device is asked without the heap's lock, so a look has three steps: [Queue.Conditions] under
-// the lock, [Conditions.Poll] without it, and [Queue.Advance] under it again.
+// The device is asked without the heap's lock, so a poll has three steps: [Queue.Conditions] under
+// the lock, [Conditions.Poll] without it, and [Queue.Requeue] under it again.
 type Queue[T any] struct {
-	lines  []*line[T]
-	byCond map[condition]*line[T]
-	spare  *line[T]   // This is an empty line, kept so that a steady run of frees makes no garbage.
-	ended  []entry[T] // These have no condition left, and Collect has yet to return them.
+	lists  []*waitList[T]
+	byCond map[condition]*waitList[T]
+	spare  *waitList[T] // This is an empty wait list, kept so that a steady run of frees makes no garbage.
+	ended  []entry[T]   // These have no condition left, and Collect has yet to return them.
 	count  int
 	last   Ticket
 }
@@ -38,7 +38,7 @@ type condition struct {
 	hold     *Hold
 }
 
-type line[T any] struct {
+type waitList[T any] struct {
 	condition
 	entries []entry[T] // They are in the order of their epochs.
 }
@@ -47,7 +47,7 @@ type entry[T any] struct {
 	block  T
 	uses   *Uses
 	ticket Ticket
-	epoch  epoch // This is the epoch that it waits for, in the line of a timeline.
+	epoch  epoch // This is the epoch that it waits for, in the wait list of a timeline.
 }
 
 // Len returns the number of pending frees.
@@ -63,7 +63,7 @@ func (q *Queue[T]) Add(block T, uses *Uses) {
 	q.place(entry[T]{block: block, uses: uses, ticket: q.last})
 }
 
-// place puts an entry in the line of its first condition, and reports whether it has one.
+// place puts an entry in the wait list of its first condition, and reports whether it has one.
 func (q *Queue[T]) place(e entry[T]) bool {
 	var c condition
 	c, e.epoch = e.uses.firstCondition()
@@ -71,7 +71,7 @@ func (q *Queue[T]) place(e entry[T]) bool {
 		q.ended = append(q.ended, e)
 		return false
 	}
-	l := q.lineOf(c)
+	l := q.listOf(c)
 	at := len(l.entries)
 	for at > 0 && l.entries[at-1].epoch > e.epoch {
 		at--
@@ -80,29 +80,29 @@ func (q *Queue[T]) place(e entry[T]) bool {
 	return true
 }
 
-func (q *Queue[T]) lineOf(c condition) *line[T] {
-	if last := len(q.lines) - 1; last >= 0 && q.lines[last].condition == c { // Most frees are like the one before.
-		return q.lines[last]
+func (q *Queue[T]) listOf(c condition) *waitList[T] {
+	if last := len(q.lists) - 1; last >= 0 && q.lists[last].condition == c { // Most frees are like the one before.
+		return q.lists[last]
 	}
 	l := q.byCond[c]
 	if l == nil {
 		if q.byCond == nil {
-			q.byCond = map[condition]*line[T]{}
+			q.byCond = map[condition]*waitList[T]{}
 		}
 		l, q.spare = q.spare, nil
 		if l == nil {
-			l = new(line[T])
+			l = new(waitList[T])
 		}
 		l.condition = c
 		q.byCond[c] = l
-		q.lines = append(q.lines, l)
+		q.lists = append(q.lists, l)
 	}
 	return l
 }
 
-// dropEmptyLines must follow any removal of entries, because other code relies on a line having one.
-func (q *Queue[T]) dropEmptyLines() {
-	q.lines = slices.DeleteFunc(q.lines, func(l *line[T]) bool {
+// dropEmptyLists must follow any removal of entries, because other code relies on a wait list having one.
+func (q *Queue[T]) dropEmptyLists() {
+	q.lists = slices.DeleteFunc(q.lists, func(l *waitList[T]) bool {
 		if len(l.entries) == 0 {
 			delete(q.byCond, l.condition)
 			l.condition = condition{}
@@ -120,7 +120,7 @@ type Conditions struct {
 
 // Conditions returns the streams and holds that are worth polling.
 func (q *Queue[T]) Conditions() (c Conditions) {
-	for _, l := range q.lines {
+	for _, l := range q.lists {
 		switch {
 		case l.timeline != nil:
 			if c.frontier == nil {
@@ -140,13 +140,13 @@ func (c Conditions) Poll(ctx context.Context) map[*Timeline]error {
 	for _, h := range slices.Backward(c.holds) {
 		h.poll()
 	}
-	return c.frontier.advance(ctx)
+	return c.frontier.query(ctx)
 }
 
-// Advance moves on the frees whose condition has ended. It reports whether
-// one of them now waits for another condition, which a further look should poll.
-func (q *Queue[T]) Advance() (lookAgain bool) {
-	for _, l := range q.lines { // A line that this loop adds has nothing to move yet.
+// Requeue moves on the frees whose condition has ended. It reports whether
+// one of them now waits for another condition, which a further poll should poll.
+func (q *Queue[T]) Requeue() (lookAgain bool) {
+	for _, l := range q.lists { // A wait list that this loop adds has nothing to move yet.
 		n := 0
 		for n < len(l.entries) && l.hasEnded(l.entries[n]) {
 			n++
@@ -156,11 +156,11 @@ func (q *Queue[T]) Advance() (lookAgain bool) {
 		}
 		l.entries = slices.Delete(l.entries, 0, n)
 	}
-	q.dropEmptyLines()
+	q.dropEmptyLists()
 	return lookAgain
 }
 
-func (l *line[T]) hasEnded(e entry[T]) bool {
+func (l *waitList[T]) hasEnded(e entry[T]) bool {
 	if l.timeline != nil {
 		return Point{l.timeline, e.epoch}.Passed()
 	}
@@ -181,19 +181,19 @@ func (q *Queue[T]) Collect(upTo Ticket, complete func(T)) {
 
 func byTicket[T any](x, y entry[T]) int { return cmp.Compare(x.ticket, y.ticket) }
 
-// Block records in found what the frees up to a ticket wait for, given what [Conditions.Poll] returned. It leaves
+// ReportBlockers records in found what the frees up to a ticket wait for, given what [Conditions.Poll] returned. It leaves
 // out lasting holds. It reports whether one of those frees waits for a stream that a capture has muted.
-func (q *Queue[T]) Block(upTo Ticket, failed map[*Timeline]error, found *wait.Blockers) (muted bool) {
-	for _, l := range q.lines {
+func (q *Queue[T]) ReportBlockers(upTo Ticket, failed map[*Timeline]error, found *wait.Blockers) (muted bool) {
+	for _, l := range q.lists {
 		i := slices.IndexFunc(l.entries, func(e entry[T]) bool { return e.ticket <= upTo })
 		switch {
 		case i < 0:
-		case l.hasEnded(l.entries[i]): // It has ended since Advance, and the next look will complete the free.
+		case l.hasEnded(l.entries[i]): // It has ended since Requeue, and the next poll will complete the free.
 			found.Waiting = true
 		case l.timeline != nil:
 			p := Point{l.timeline, l.entries[i].epoch}
 			muted = muted || p.Unknowable()
-			found.Waiting = p.block(failed, found) || p.Passed() || found.Waiting
+			found.Waiting = p.reportBlocker(failed, found) || p.Passed() || found.Waiting
 		case !l.hold.Kind.lasting():
 			found.AddHolder(l.hold.Holder)
 		}
@@ -211,7 +211,7 @@ func (q *Queue[T]) Awaitable(chosen func(T) bool) (tickets []Ticket) {
 		}
 	}
 	add(q.ended)
-	for _, l := range q.lines {
+	for _, l := range q.lists {
 		add(l.entries)
 	}
 	slices.Sort(tickets)
@@ -220,11 +220,11 @@ func (q *Queue[T]) Awaitable(chosen func(T) bool) (tickets []Ticket) {
 
 // Exports returns the names of the holds of the kind Export that frees are waiting for.
 func (q *Queue[T]) Exports() (holders []string) {
-	for _, l := range q.lines {
+	for _, l := range q.lists {
 		if l.hold == nil || !l.hold.Kind.lasting() {
 			continue
 		}
-		for _, e := range l.entries { // A free waits in one line, and may be under other holds too.
+		for _, e := range l.entries { // A free waits in one wait list, and may be under other holds too.
 			if h := e.uses.HeldBy(Export); h != nil {
 				holders = append(holders, h.Holder)
 			}
@@ -244,10 +244,10 @@ func (q *Queue[T]) MoveTo(to *Queue[T], chosen func(T) bool) {
 		return true
 	}
 	q.ended = slices.DeleteFunc(q.ended, take)
-	for _, l := range q.lines {
+	for _, l := range q.lists {
 		l.entries = slices.DeleteFunc(l.entries, take)
 	}
-	q.dropEmptyLines()
+	q.dropEmptyLists()
 	q.count -= len(moved)
 	slices.SortFunc(moved, byTicket)
 	for _, e := range moved {

@@ -17,7 +17,7 @@ import (
 func look(t *testing.T, q *Queue[int]) map[*Timeline]error {
 	for {
 		failed := q.Conditions().Poll(t.Context())
-		if !q.Advance() {
+		if !q.Requeue() {
 			return failed
 		}
 	}
@@ -95,7 +95,7 @@ func (m *modelQueue) collect(t *testing.T, upTo Ticket) {
 	}
 	require.Equal(t, awaitable, m.queue.Awaitable(func(int) bool { return true }))
 	var found wait.Blockers
-	m.queue.Block(upTo, failed, &found)
+	m.queue.ReportBlockers(upTo, failed, &found)
 	require.Equal(t, len(awaitable) > 0 && awaitable[0] <= upTo, found.Waiting)
 	exported := slices.ContainsFunc(m.frees, func(f pendingFree) bool { return f.waitsFor(Export) })
 	require.Equal(t, exported, len(m.queue.Exports()) > 0)
@@ -176,9 +176,9 @@ func TestBlockNamesWhatTheFreesWaitFor(t *testing.T) {
 	}
 	failed := look(t, &q)
 	var early, all wait.Blockers
-	assert.False(t, q.Block(3, failed, &early))
+	assert.False(t, q.ReportBlockers(3, failed, &early))
 	assert.Equal(t, wait.Blockers{Streams: []device.StreamID{busy.id}, Holders: []string{"collective"}, Waiting: true}, early)
-	assert.True(t, q.Block(AllTickets, failed, &all), "the last free waits for a muted stream")
+	assert.True(t, q.ReportBlockers(AllTickets, failed, &all), "the last free waits for a muted stream")
 	assert.ErrorIs(t, all.Failure, errDriver)
 }
 

@@ -8,6 +8,9 @@
 //     the point to have passed, and that one event covers every earlier point.
 //   - A [Hold] is work that the allocator cannot see, such as a collective. Its owner ends it.
 //
+// An event here is the device's marker in a stream, such as a CUDA event, and not an event of the allocator's history.
+// To record one would break a capture, so a timeline is muted during a capture, and then records none.
+//
 // [Uses] lists the conditions of one block. When the block is freed it enters a [Queue], which
 // gives it back once all its conditions have ended.
 package fence
@@ -30,7 +33,7 @@ const (
 	// mostEvents bounds the events in flight on one stream. An event is enqueued like other work, so
 	// events without bound would fill the queue of a hung stream, and the next record would block.
 	mostEvents = 128
-	// eventsPerQuery is how many events one query retires for a free, since a query costs as much as a record.
+	// eventsPerQuery makes frees query only one event in eight, because a query costs as much as a record.
 	eventsPerQuery = 8
 	// recordWait is how long a goroutine waits for a record on a stream that is not its own.
 	// A record takes under a microsecond unless the stream's queue is full.
@@ -45,7 +48,7 @@ type epoch = uint64
 type Timeline struct {
 	current atomic.Uint64
 	done    atomic.Uint64 // The epochs below this one have finished.
-	covered atomic.Uint64 // The epochs below this one have an event behind them.
+	covered atomic.Uint64 // The epochs below this one have an event after them.
 	// uncoveredBytes sums the frees that wait for the current epoch. See Point.CoverFree.
 	uncoveredBytes atomic.Int64
 	busyUntil      atomic.Uint64         // The stream counts as busy until the epochs below this one have finished.
@@ -70,7 +73,7 @@ type recorded struct {
 // NewTimeline returns the timeline of a stream.
 func NewTimeline(stream device.Stream) *Timeline { return &Timeline{stream: stream, id: stream.ID()} }
 
-// Now returns the point behind all work that has been enqueued so far.
+// Now returns the point after all work that has been enqueued so far.
 func (t *Timeline) Now() Point { return Point{t, t.current.Load()} }
 
 // Mark is Now with an event of the point's own, so that the point never waits for later work.
@@ -90,7 +93,7 @@ func (t *Timeline) Ended() bool { return t.done.Load() == math.MaxUint64 }
 // Busy reports whether a point that was given to [Point.MarkBusy] has still not passed. It makes no driver call.
 func (t *Timeline) Busy() bool { return t.done.Load() < t.busyUntil.Load() }
 
-// Mute covers the work so far with an event, and then stops all records until Unmute. It returns the point behind that
+// Mute covers the work so far with an event, and then stops all records until Unmute. It returns the point after that
 // work, which gets no event if the timeline is muted already. It has succeeded if it returns no blockers.
 func (t *Timeline) Mute(ctx context.Context) (Point, wait.Blockers) {
 	p := t.Now()
@@ -140,8 +143,8 @@ func (t *Timeline) tryRecord(e epoch) error {
 	return t.record(e)
 }
 
-// advance covers e with an event and polls the events in flight.
-func (t *Timeline) advance(e epoch) error {
+// query covers e with an event and polls the events in flight.
+func (t *Timeline) query(e epoch) error {
 	var err error
 	if t.wantsEvent(e) {
 		err = t.recordAside(e)
@@ -216,8 +219,8 @@ func (t *Timeline) takeEvent() (device.Event, error) {
 	return event, nil
 }
 
-// retire recycles the n oldest events. The caller holds t.mu.
-func (t *Timeline) retire(n int) {
+// recycle takes back the n oldest events. The caller holds t.mu.
+func (t *Timeline) recycle(n int) {
 	for _, r := range t.inFlight[:n] {
 		t.spare = append(t.spare, r.event)
 	}
@@ -227,12 +230,12 @@ func (t *Timeline) retire(n int) {
 // finishUpTo records that the n oldest events have finished. The caller holds t.mu.
 func (t *Timeline) finishUpTo(n int) {
 	t.done.Store(max(t.done.Load(), t.inFlight[n-1].ends+1))
-	t.retire(n)
+	t.recycle(n)
 }
 
-// retireBatch retires several events with one query, once twice as many are in flight.
+// recycleBatch recycles several events with one query, once twice as many are in flight.
 // It keeps a program that frees and never misses from reaching mostEvents.
-func (t *Timeline) retireBatch() error {
+func (t *Timeline) recycleBatch() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.inFlight) < 2*eventsPerQuery {
@@ -245,7 +248,7 @@ func (t *Timeline) retireBatch() error {
 	return err
 }
 
-// poll retires the events that have finished. It returns the error of a record, which the
+// poll recycles the events that have finished. It returns the error of a record, which the
 // caller passes in, or its own. A device fault is no error here: it ends the timeline.
 func (t *Timeline) poll(err error) error {
 	t.mu.Lock()
@@ -258,7 +261,7 @@ func (t *Timeline) poll(err error) error {
 		case errors.Is(err, device.ErrInvalid):
 			// A capture that was announced late, or not at all, has swallowed the event.
 			// It can never be queried, so a later event must take its place.
-			t.retire(1)
+			t.recycle(1)
 			if len(t.inFlight) == 0 {
 				t.covered.Store(t.done.Load())
 			}
@@ -282,7 +285,7 @@ func (t *Timeline) End() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.done.Store(math.MaxUint64)
-	t.retire(len(t.inFlight))
+	t.recycle(len(t.inFlight))
 	var errs []error
 	t.spare = slices.DeleteFunc(t.spare, func(e device.Event) bool {
 		err := UnlessFault(e.Close())

@@ -48,25 +48,25 @@ func (s *State) Abandoned(name fmt.Stringer) error {
 	return nil
 }
 
-// HoldAddresses keeps the segment's addresses from being used again until the watcher has been destroyed.
+// KeepAddressesFor keeps the segment's addresses from being used again until the watcher has been destroyed.
 // The caller sets captured if a graph has captured the watcher's work on the segment.
-func (s *State) HoldAddresses(holder *lease.Holder, captured bool) {
-	for i := range s.addressHolds {
-		if h := &s.addressHolds[i]; h.holder == holder {
+func (s *State) KeepAddressesFor(holder *lease.Holder, captured bool) {
+	for i := range s.addressKeepers {
+		if h := &s.addressKeepers[i]; h.holder == holder {
 			h.captured = h.captured || captured
 			return
 		}
 	}
-	s.addressHolds = append(s.addressHolds, addressHold{holder, captured})
+	s.addressKeepers = append(s.addressKeepers, addressKeeper{holder, captured})
 }
 
-func (s *State) addressesHeld() bool {
-	return slices.ContainsFunc(s.addressHolds, func(h addressHold) bool { return !h.holder.Destroyed() })
+func (s *State) addressesKept() bool {
+	return slices.ContainsFunc(s.addressKeepers, func(h addressKeeper) bool { return !h.holder.Destroyed() })
 }
 
 // Capturers returns the watchers whose work on the segment a graph has captured, also those that have been destroyed.
 func (s *State) Capturers() (list []*lease.Holder) {
-	for _, h := range s.addressHolds {
+	for _, h := range s.addressKeepers {
 		if h.captured {
 			list = append(list, h.holder)
 		}

@@ -12,7 +12,7 @@
 //	   ^                                                        the addresses            |
 //	   '---------------------------------------------------------------------------------'
 //
-// The methods only change the state, and say what the caller must do next: tell the subscribers while
+// The methods change the state, queue leases with the watchers, and say what the caller must do next: tell the subscribers while
 // the segment is announcing, and call the driver while it is unmapping. The allocator's lock
 // guards a [State], and the caller releases that lock for those two steps.
 package lifecycle
@@ -41,16 +41,16 @@ const (
 
 // State is the phase of one segment, and who has a say in it. The zero State is that of a segment that has just been mapped.
 type State struct {
-	phase        phase
-	pausing      bool // It is to keep its addresses and its blocks when it loses its memory.
-	leases       []*lease.Lease
-	addressHolds []addressHold
-	unmapErr     error // This is why the last unmap failed.
+	phase          phase
+	pausing        bool // It is to keep its addresses and its blocks when it loses its memory.
+	leases         []*lease.Lease
+	addressKeepers []addressKeeper
+	unmapErr       error // This is why the last unmap failed.
 }
 
-// addressHold is a watcher that may remember the segment's addresses after it has released its lease. NCCL does
+// addressKeeper is a watcher that may remember the segment's addresses after it has released its lease. NCCL does
 // that with a registration that a capture has seen, and would take a new segment at those addresses for the old one.
-type addressHold struct {
+type addressKeeper struct {
 	holder   *lease.Holder
 	captured bool // A graph has captured the watcher's work on the segment, so even a pause would mislead the watcher.
 }
@@ -112,7 +112,7 @@ func (s *State) BeginUnmap(heedWatchers bool) Unmap {
 		return NotYet
 	}
 	s.phase = unmapping
-	if s.pausing || heedWatchers && s.addressesHeld() {
+	if s.pausing || heedWatchers && s.addressesKept() {
 		return KeepAddresses
 	}
 	return WithAddresses
@@ -138,16 +138,16 @@ func (s *State) EndUnmap(call Unmap, err error) bool {
 	return err == nil
 }
 
-// Overtake ends an unmap whose call has not returned yet, and reports whether there was one. It is for
+// ConfirmUnmapped ends an unmap whose call has not returned yet, and reports whether there was one. It is for
 // when the driver has already given the addresses to a new segment, which shows that the call has worked.
-func (s *State) Overtake() bool { return s.EndUnmap(WithAddresses, nil) }
+func (s *State) ConfirmUnmapped() bool { return s.EndUnmap(WithAddresses, nil) }
 
 // AddressOnly reports whether the segment has nothing left but addresses that a watcher may remember.
 func (s *State) AddressOnly() bool { return s.phase == addressOnly }
 
 // BeginFreeingAddresses reports whether the caller is to give the addresses back now, and then to call EndFreeingAddresses.
 func (s *State) BeginFreeingAddresses(heedWatchers bool) bool {
-	if s.phase != addressOnly || heedWatchers && s.addressesHeld() {
+	if s.phase != addressOnly || heedWatchers && s.addressesKept() {
 		return false
 	}
 	s.phase = freeingAddresses
@@ -162,11 +162,11 @@ func (s *State) EndFreeingAddresses(err error) {
 	}
 }
 
-// StopEviction leaves a pausing segment as it is, so that its pool can resume, unless the segment is worth waiting for.
-// In that case it records in found what the segment waits for.
+// StopEviction is for a pool that resumes. If the segment's eviction is still under way, it records in found what that waits
+// for. Otherwise it moves the segment to the phase evicted, even from recalling if its unmap has failed or can never happen.
 func (s *State) StopEviction(name fmt.Stringer, found *wait.Blockers) {
 	var own wait.Blockers
-	s.Block(name, &own)
+	s.ReportBlockers(name, &own)
 	if !own.Waiting {
 		s.phase = evicted
 	}
@@ -182,8 +182,8 @@ func (s *State) Reopen(forGood bool) {
 	}
 }
 
-// Block records in found what a withdrawn segment is waiting for before it has lost its memory.
-func (s *State) Block(name fmt.Stringer, found *wait.Blockers) {
+// ReportBlockers records in found what a withdrawn segment is waiting for before it has lost its memory.
+func (s *State) ReportBlockers(name fmt.Stringer, found *wait.Blockers) {
 	switch s.phase {
 	case mapped, inService, announcing, unmapping:
 		found.Waiting = true

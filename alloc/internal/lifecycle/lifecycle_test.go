@@ -46,7 +46,7 @@ func recall(t *testing.T, s *State) {
 }
 
 func blockers(s *State) (found wait.Blockers) {
-	s.Block(segmentName, &found)
+	s.ReportBlockers(segmentName, &found)
 	return found
 }
 
@@ -58,7 +58,7 @@ func TestEachStepMovesOnFromOnePhaseOnly(t *testing.T) {
 		"Withdraw":              {(*State).Withdraw, inService, announcing},
 		"BeginUnmap":            {func(s *State) bool { return s.BeginUnmap(true) == WithAddresses }, recalling, unmapping},
 		"EndUnmap":              {func(s *State) bool { return s.EndUnmap(KeepAddresses, nil) }, unmapping, addressOnly},
-		"Overtake":              {(*State).Overtake, unmapping, gone},
+		"Overtake":              {(*State).ConfirmUnmapped, unmapping, gone},
 		"BeginFreeingAddresses": {func(s *State) bool { return s.BeginFreeingAddresses(true) }, addressOnly, freeingAddresses},
 	} {
 		for from := range gone + 1 {
@@ -134,9 +134,9 @@ func TestAFailedUnmapCanBeMadeAgain(t *testing.T) {
 func TestAddressesStayWhileAWatcherMayRememberThem(t *testing.T) {
 	plain, capturer := new(lease.Holder), new(lease.Holder)
 	s := inServiceState()
-	s.HoldAddresses(plain, false)
-	s.HoldAddresses(capturer, true)
-	s.HoldAddresses(capturer, false)
+	s.KeepAddressesFor(plain, false)
+	s.KeepAddressesFor(capturer, true)
+	s.KeepAddressesFor(capturer, false)
 	recall(t, s)
 	heedless := *s
 	assert.Equal(t, WithAddresses, heedless.BeginUnmap(false))

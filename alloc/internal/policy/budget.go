@@ -12,15 +12,15 @@ type Budget struct {
 	// Leeway is the largest allowance, as a part of the peak.
 	Leeway float64
 
-	earned float64 // This is the allowance so far, as a part of the peak.
+	fraction float64 // This is the allowance so far, as a part of the peak.
 	// needed is the most bytes that segments in use have taken, after any miss. Idle segments do
-	// not count, so a high that was set because one could not be released does not raise the budget.
+	// not count, so a release that fails does not raise the budget.
 	needed     device.Size
 	mostPaused device.Size
 }
 
 // Reclaimed records that a miss has released or taken over idle segments.
-func (b *Budget) Reclaimed() { b.earned = min(b.earned+earnedPerReclaim, b.Leeway) }
+func (b *Budget) Reclaimed() { b.fraction = min(b.fraction+risePerReclaim, b.Leeway) }
 
 // Grew records the bytes in the segments that could not be reclaimed, after a new one has been mapped.
 func (b *Budget) Grew(inUse device.Size) { b.needed = max(b.needed, inUse) }
@@ -29,41 +29,42 @@ func (b *Budget) Grew(inUse device.Size) { b.needed = max(b.needed, inUse) }
 func (b *Budget) Paused(bytes device.Size) { b.mostPaused = max(b.mostPaused, bytes) }
 
 // Peak returns the most memory that allocated blocks have taken, given the most bytes
-// that were allocated. The two differ because a paused pool's blocks take no memory.
+// that were allocated. A paused pool's blocks count as allocated and take no memory, so the most that was paused
+// is subtracted. That may subtract too much, and what the segments in use have really needed then bounds the result from below.
 func (b *Budget) Peak(allocated device.Size) device.Size {
 	return min(allocated, max(allocated-b.mostPaused, b.needed))
 }
 
-// allowance returns the allowance as a part of the peak. It shrinks near a limit, where memory that is spent may be missed.
-func (b *Budget) allowance(u Usage) float64 {
+// allowanceFraction returns the allowanceFraction as a part of the peak. It shrinks near a limit, where memory that is spent may be needed later.
+func (b *Budget) allowanceFraction(u Usage) float64 {
 	affordable := float64(u.Headroom/headroomDivisor) / float64(max(u.Peak, 1))
-	return min(b.earned, affordable)
+	return min(b.fraction, affordable)
 }
 
 // Ceiling returns how much may be reserved before idle segments are reclaimed, with or without the allowance.
 func (b *Budget) Ceiling(u Usage, withAllowance bool) device.Size {
 	peak := u.Peak
 	if withAllowance {
-		peak += partOf(peak, b.allowance(u))
+		peak += partOf(peak, b.allowanceFraction(u))
 	}
 	return min(max(b.needed, peak), u.Attainable)
 }
 
-// Terms is what a heap's placer knows of the budget.
-type Terms struct {
-	// Allowance is what the placer may spend on segments that are larger than their blocks, as a part of its heap's peak.
-	Allowance float64
+// PlacerBudget is what a heap's placer knows of the budget.
+type PlacerBudget struct {
+	// AllowanceFraction is what the placer may spend on segments that are larger than their blocks, as a part of its heap's peak.
+	AllowanceFraction float64
 	// Headroom is as in [Usage].
 	Headroom device.Size
 }
 
-// Terms returns the terms for placers. They spend the allowance on a guess of how long blocks will live.
+// ForPlacers returns what placers may spend. They spend the allowance on a guess of how long blocks will live.
 // Once the segments in use have far exceeded the peak, those guesses have been wrong, and the placers get nothing.
-func (b *Budget) Terms(u Usage) Terms {
+func (b *Budget) ForPlacers(u Usage) PlacerBudget {
 	if b.needed > u.Peak+partOf(u.Peak, overrunFactor*b.Leeway) {
-		return Terms{Headroom: u.Headroom}
+		return PlacerBudget{Headroom: u.Headroom}
 	}
-	return Terms{Allowance: b.allowance(u), Headroom: u.Headroom}
+	return PlacerBudget{AllowanceFraction: b.allowanceFraction(u), Headroom: u.Headroom}
 }
 
 func partOf(size device.Size, part float64) device.Size { return device.Size(float64(size) * part) }

@@ -35,8 +35,8 @@ func TestTheBudget(t *testing.T) {
 		u := Usage{Peak: 1000 * MiB, Attainable: c.attainable * MiB, Headroom: (c.attainable - 1000) * MiB}
 		assert.InDelta(t, int64(c.ceiling*MiB), int64(b.Ceiling(u, true)), 1, c.name)
 		assert.Equal(t, min(max(1000, c.needed), c.attainable)*MiB, b.Ceiling(u, false), c.name)
-		assert.InDelta(t, float64(c.allowance)/1000, b.Terms(u).Allowance, 1e-9, c.name)
-		assert.Equal(t, u.Headroom, b.Terms(u).Headroom, c.name)
+		assert.InDelta(t, float64(c.allowance)/1000, b.ForPlacers(u).AllowanceFraction, 1e-9, c.name)
+		assert.Equal(t, u.Headroom, b.ForPlacers(u).Headroom, c.name)
 	}
 }
 

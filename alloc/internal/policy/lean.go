@@ -13,13 +13,13 @@ import (
 // A pool in lockstep releases nothing unasked, so to refuse a segment there would only
 // add another. Such a pool takes the best fit, and its segments' sizes depend on the request alone.
 type lean struct {
-	pool Pool
+	pool PoolConfig
 	params
 }
 
 func (l lean) Traits() Traits {
 	t := Traits{
-		Placer:                Placer{params: l.params, unit: l.pool.segmentUnit(), noSplit: l.pool.NoSplit},
+		Placer:                Placer{params: l.params, segmentUnit: l.pool.segmentUnit(), noSplit: l.pool.NoSplit},
 		FirstFit:              !l.pool.Lockstep,
 		LeastRest:             l.leastRest(),
 		EventPerFree:          l.pool.Lockstep,
@@ -27,7 +27,7 @@ func (l lean) Traits() Traits {
 		ReleasesUnderPressure: !l.pool.Lockstep,
 		KeepsSmallSegment:     l.hasAllowance,
 	}
-	t.Placer.SetTerms(Terms{})
+	t.Placer.SetBudget(PlacerBudget{})
 	return t
 }
 
@@ -53,7 +53,7 @@ func (l lean) SegmentSize(m Miss) (want, least device.Size) {
 		return want, want
 	}
 	inUse := m.Usage.Reserved - m.Surplus.Bytes()
-	want = holdingSeveral(m.Size, m.Shared).RoundUp(unit)
+	want = holdingSeveral(m.Size, m.SharedSize).RoundUp(unit)
 	if inUse+want > m.Usage.Attainable {
 		return least, least
 	}
@@ -82,15 +82,15 @@ func (l lean) BeforeGrowth(m Miss, size device.Size) Plan {
 	return m.Surplus.Shed(excess, m.Usable)
 }
 
-// toTakeOver returns the smallest idle segment of another of the pool's heaps that the block may fairly have.
+// toTakeOver returns the smallest idle segment of another of the pool's heaps that the block may have uncharged.
 // That saves two driver calls, and keeps the segment registered.
 func (l lean) toTakeOver(m Miss) (Idle, bool) {
-	most := m.Limits.Fair
+	most := m.Bounds.Uncharged
 	if m.SizePool == sizes.Small {
 		most = sizes.Unlimited
 	}
 	for s := range m.Surplus.between(m.SizePool, m.Size, most) {
-		if s.Pool == m.Pool && s.Heap != m.Heap && !s.Withheld && m.Usable(s) {
+		if s.PoolID == m.PoolID && s.HeapID != m.HeapID && !s.Withheld && m.Usable(s) {
 			return s, true
 		}
 	}

@@ -33,10 +33,10 @@ var (
 
 // These numbers are the budget's.
 const (
-	// earnedPerReclaim is the part of the peak that each reclaim adds to the allowance. The default leeway is
+	// risePerReclaim is the part of the peak that each reclaim adds to the allowance. The default leeway is
 	// reached after 50. So a program that reclaims a few times while it starts stays tight, and
 	// one that reclaims in every step has its whole allowance after a few steps.
-	earnedPerReclaim = 0.002
+	risePerReclaim = 0.002
 	// headroomDivisor bounds the allowance to a part of the memory that is left above the
 	// peak. The rest is for fragmentation and for a higher peak, which cannot be foreseen.
 	headroomDivisor = 8

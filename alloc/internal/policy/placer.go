@@ -16,8 +16,8 @@ import (
 // call stack: it costs a shift, and it stays the same when the shapes of tensors change.
 type Placer struct {
 	params
-	unit    device.Size // Every segment is a multiple of this size.
-	noSplit bool
+	segmentUnit device.Size // Every segment is a multiple of this size.
+	noSplit     bool
 
 	calls uint32 // Each bit is one call, the newest lowest: 1 for an allocation, and 0 for a free.
 	// clock is the bytes that the heap has allocated so far, by which lifetimes are measured.
@@ -25,8 +25,8 @@ type Placer struct {
 	peak  device.Size // This is the most that has been allocated in the heap.
 	sites *[1 << siteBits]site
 
-	terms Terms
-	// These follow from the terms and the peak. They are kept because every large request needs them.
+	budget PlacerBudget
+	// These follow from the budget and the peak. They are kept because every large request needs them.
 	allowance device.Size
 	shortLife uint32      // A block is short-lived if its site's life is below this.
 	shared    device.Size // Blocks below this size share a segment of about this size.
@@ -35,8 +35,8 @@ type Placer struct {
 const (
 	// siteBits gives 4,096 sites in 32 KiB. One step of a model makes some hundreds of distinct patterns.
 	siteBits = 12
-	// unitBits scales the sizes in a site and in a Birth, so that each fits in 32 bits.
-	unitBits = 16
+	// scaleShift scales the sizes in a site and in a AllocRecord, so that each fits in 32 bits.
+	scaleShift = 16
 	// hashMultiplier is 2^64 divided by the golden ratio, as in Fibonacci hashing.
 	hashMultiplier = 0x9e3779b97f4a7c15
 )
@@ -47,34 +47,34 @@ type site struct {
 	life    uint32 // This is the most bytes that the heap allocated while one of the blocks lived.
 }
 
-func toUnits(size device.Size) uint32    { return uint32(min(size>>unitBits, 1<<31)) }
-func fromUnits(units uint32) device.Size { return device.Size(units) << unitBits }
+func scaleDown(size device.Size) uint32 { return uint32(min(size>>scaleShift, 1<<31)) }
+func scaleUp(units uint32) device.Size  { return device.Size(units) << scaleShift }
 
-// Birth is what the placer must be told again when a block is freed. The zero Birth teaches it nothing.
-type Birth struct {
+// AllocRecord is what the placer must be told again when a block is freed. The zero AllocRecord teaches it nothing.
+type AllocRecord struct {
 	clock uint32
 	site  uint16
 	known bool
 }
 
-// Limits bounds the size of the segment that a large block may go in.
-type Limits struct {
-	// Fair is the largest segment that the block may have to itself at no cost.
-	Fair device.Size
-	// Pin is the largest segment that the block may be in at all, beside whatever other blocks. It is at least Fair.
-	Pin device.Size
+// Bounds restricts the size of the segment that a large block may go in.
+type Bounds struct {
+	// Uncharged is the largest segment that the block may have to itself for nothing. A larger one is charged to the allowance.
+	Uncharged device.Size
+	// Largest is the largest segment that the block may be in at all, beside whatever other blocks. It is at least Uncharged.
+	Largest device.Size
 	// ShortLived says that the block is expected to be freed before it matters what it pins.
 	ShortLived bool
 }
 
-// SetTerms passes on a change in the budget.
-func (p *Placer) SetTerms(terms Terms) {
+// SetBudget passes on a change in the budget.
+func (p *Placer) SetBudget(budget PlacerBudget) {
 	if !p.learns() {
-		terms.Allowance = 0
+		budget.AllowanceFraction = 0
 	}
-	p.terms = terms
-	p.allowance = partOf(p.peak, terms.Allowance)
-	p.shortLife = toUnits(p.allowance * shortLifeFactor)
+	p.budget = budget
+	p.allowance = partOf(p.peak, budget.AllowanceFraction)
+	p.shortLife = scaleDown(p.allowance * shortLifeFactor)
 	if !p.noSplit && p.sharedDivisor != 0 {
 		p.shared = max(p.sharedSegment, p.peak/p.sharedDivisor)
 	}
@@ -87,47 +87,47 @@ func (p *Placer) siteIndex() uint16 {
 	return uint16(uint64(p.calls) * hashMultiplier >> (64 - siteBits))
 }
 
-// Limits returns the bounds for the heap's next request. The caller gives the bytes in the heap's live and pending blocks.
-func (p *Placer) Limits(size, live device.Size) Limits {
+// Bounds returns the bounds for the heap's next request. The caller gives the bytes in the heap's live and pending blocks.
+func (p *Placer) Bounds(size, active device.Size) Bounds {
 	var s site
 	if p.sites != nil {
 		s = p.sites[p.siteIndex()%(1<<siteBits)]
 	}
 	pin := min(size, sizes.MaxRequest/pinFactor)*pinFactor + p.allowance*pinAllowances
-	pin = min(pin, size+p.terms.Headroom/pinHeadroomDivisor)
+	pin = min(pin, size+p.budget.Headroom/pinHeadroomDivisor)
 	pin = max(pin, p.largestFitting(size, tightSlopShift))
 
 	// The site's largest block has needed a segment of its size, so a smaller one costs nothing there.
-	fair := p.largestFitting(max(size, fromUnits(s.largest)), p.slopShift)
+	uncharged := p.largestFitting(max(size, scaleUp(s.largest)), p.slopShift)
 	shortLived := s.largest != 0 && s.life < p.shortLife
-	if shortLived { // What the block pins is not missed if the heap stays that far below its peak and allowance.
-		liveAtEnd := live + size + fromUnits(s.life)/survivorDivisor
-		fair += max(p.peak+p.allowance-liveAtEnd, 0)
+	if shortLived { // What the block pins is not needed while the heap stays that far below its peak and allowance.
+		liveAtEnd := active + size + scaleUp(s.life)/survivorDivisor
+		uncharged += max(p.peak+p.allowance-liveAtEnd, 0)
 	}
-	return Limits{Fair: min(fair, pin), Pin: pin, ShortLived: shortLived}
+	return Bounds{Uncharged: min(uncharged, pin), Largest: pin, ShortLived: shortLived}
 }
 
-// Affordable returns the largest segment that a block may have to itself if no fair one will do. The bytes beyond
-// the fair size are waste, which the allowance pays for. The caller gives the waste of the heap's live blocks.
-func (p *Placer) Affordable(l Limits, waste device.Size) device.Size {
-	return min(l.Fair+max(p.allowance-waste, 0), l.Pin)
+// Affordable returns the largest segment that a block may have to itself if no uncharged one is free. The bytes beyond
+// the uncharged size are waste, which the allowance pays for. The caller gives the waste of the heap's live blocks.
+func (p *Placer) Affordable(l Bounds, waste device.Size) device.Size {
+	return min(l.Uncharged+max(p.allowance-waste, 0), l.Largest)
 }
 
-// Shared returns the size of a segment that several blocks share.
-func (p *Placer) Shared() device.Size { return p.shared }
+// SharedSize returns the size of a segment that several blocks share.
+func (p *Placer) SharedSize() device.Size { return p.shared }
 
 // largestFitting returns the largest segment that wastes little when a block of the given size has it alone.
 func (p *Placer) largestFitting(size device.Size, slopShift uint8) device.Size {
-	return max(p.shared, size+size>>(slopShift%64)) + p.unit
+	return max(p.shared, size+size>>(slopShift%64)) + p.segmentUnit
 }
 
-// NextBirth returns the Birth of the next block, which is large. With that block, the heap has live bytes allocated.
-func (p *Placer) NextBirth(size, live device.Size) Birth {
+// NextRecord returns the AllocRecord of the next block, which is large. With that block, the heap has so many bytes in live blocks.
+func (p *Placer) NextRecord(size, live device.Size) AllocRecord {
 	if live > p.peak {
 		p.peak = live
-		p.SetTerms(p.terms)
+		p.SetBudget(p.budget)
 	}
-	return Birth{uint32((p.clock + size) >> unitBits), p.siteIndex(), true}
+	return AllocRecord{uint32((p.clock + size) >> scaleShift), p.siteIndex(), true}
 }
 
 // Allocated records an allocation of any size.
@@ -137,14 +137,14 @@ func (p *Placer) Allocated(size device.Size) {
 }
 
 // Freed records the free of a block of any size.
-func (p *Placer) Freed(size device.Size, birth Birth) {
+func (p *Placer) Freed(size device.Size, birth AllocRecord) {
 	p.calls <<= 1
 	if size > sizes.LargestSmall && birth.known {
 		p.learn(size, birth)
 	}
 }
 
-func (p *Placer) learn(size device.Size, birth Birth) {
+func (p *Placer) learn(size device.Size, birth AllocRecord) {
 	if p.sites == nil {
 		if !p.learns() {
 			return
@@ -152,6 +152,6 @@ func (p *Placer) learn(size device.Size, birth Birth) {
 		p.sites = new([1 << siteBits]site)
 	}
 	s := &p.sites[birth.site%(1<<siteBits)]
-	s.largest = max(s.largest, toUnits(size))
-	s.life = max(s.life, uint32(p.clock>>unitBits)-birth.clock)
+	s.largest = max(s.largest, scaleDown(size))
+	s.life = max(s.life, uint32(p.clock>>scaleShift)-birth.clock)
 }

@@ -13,21 +13,21 @@ const MiB = device.MiB
 
 // The placers here belong to a heap whose peak is 1024 MiB, so these terms give an allowance of 128 MiB.
 var (
-	withAllowance = Terms{Allowance: 0.125, Headroom: device.TiB}
-	noAllowance   = Terms{Headroom: device.TiB}
+	withAllowance = PlacerBudget{AllowanceFraction: 0.125, Headroom: device.TiB}
+	noAllowance   = PlacerBudget{Headroom: device.TiB}
 )
 
-func newPlacer(p Policy, terms Terms) *Placer {
+func newPlacer(p Policy, terms PlacerBudget) *Placer {
 	placer := p.Traits().Placer
-	placer.SetTerms(terms)
-	placer.NextBirth(1024*MiB, 1024*MiB)
+	placer.SetBudget(terms)
+	placer.NextRecord(1024*MiB, 1024*MiB)
 	return &placer
 }
 
 // goToSite makes the calls that lead to one site, whatever calls came before.
 func goToSite(p *Placer) {
 	for range 32 {
-		p.Freed(sizes.Alignment, Birth{})
+		p.Freed(sizes.Alignment, AllocRecord{})
 	}
 }
 
@@ -38,7 +38,7 @@ type life struct{ size, length device.Size }
 func teach(p *Placer, lives ...life) {
 	for _, l := range lives {
 		goToSite(p)
-		birth := p.NextBirth(l.size, l.size)
+		birth := p.NextRecord(l.size, l.size)
 		p.Allocated(l.size)
 		p.Allocated(l.length)
 		p.Freed(l.size, birth)
@@ -46,12 +46,12 @@ func teach(p *Placer, lives ...life) {
 	goToSite(p)
 }
 
-// A fair segment is the block, its slop, and a unit of 2 MiB for rounding.
+// An uncharged segment is the block, its slop, and a unit of 2 MiB for rounding.
 func TestTheLimitsOfABlockFromAnUnknownSite(t *testing.T) {
 	for _, c := range []struct {
 		name            string
 		policy          Policy
-		terms           Terms
+		terms           PlacerBudget
 		size, fair, pin device.Size // These are in MiB.
 	}{
 		{"lean has an eighth of slop, and pins eight times the block", leanPolicy, noAllowance, 64, 64 + 8 + 2, 8 * 64},
@@ -60,38 +60,38 @@ func TestTheLimitsOfABlockFromAnUnknownSite(t *testing.T) {
 		{"a shared segment is always fair", leanPolicy, noAllowance, 2, 16 + 2, 16 + 2},
 		{"tight shares smaller segments", tightPolicy, noAllowance, 2, 8 + 2, 8 * 2},
 		{"a pool that never splits neither shares nor spends", noSplitPolicy, withAllowance, 8, 8 + 1 + 2, 8 * 8},
-		{"near a limit a block pins a sixteenth of the headroom", leanPolicy, Terms{0.125, 320 * MiB}, 64, 64 + 8 + 2, 64 + 20},
-		{"at a limit lean is as strict as tight", leanPolicy, Terms{0.125, 0}, 64, 64 + 4 + 2, 64 + 4 + 2},
+		{"near a limit a block pins a sixteenth of the headroom", leanPolicy, PlacerBudget{0.125, 320 * MiB}, 64, 64 + 8 + 2, 64 + 20},
+		{"at a limit lean is as strict as tight", leanPolicy, PlacerBudget{0.125, 0}, 64, 64 + 4 + 2, 64 + 4 + 2},
 	} {
-		want := Limits{Fair: c.fair * MiB, Pin: c.pin * MiB}
-		assert.Equal(t, want, newPlacer(c.policy, c.terms).Limits(c.size*MiB, 0), c.name)
+		want := Bounds{Uncharged: c.fair * MiB, Largest: c.pin * MiB}
+		assert.Equal(t, want, newPlacer(c.policy, c.terms).Bounds(c.size*MiB, 0), c.name)
 	}
 }
 
-// The request is for 64 MiB, so that 74 MiB is fair by itself. A life below five allowances, or 640 MiB, is short.
+// The request is for 64 MiB, so that 74 MiB is uncharged by itself. A life below five allowances, or 640 MiB, is short.
 func TestWhatAPlacerLearnsFromASite(t *testing.T) {
 	const brief, long, pin = 100 * MiB, 640 * MiB, 768 * MiB
 	for _, c := range []struct {
 		name  string
 		lives []life
 		live  device.Size
-		want  Limits
+		want  Bounds
 	}{
-		{"the largest block makes its segment fair", []life{{256 * MiB, long}, {128 * MiB, long}}, 0, Limits{(256 + 32 + 2) * MiB, pin, false}},
-		{"smaller blocks take nothing away", []life{{32 * MiB, long}}, 0, Limits{74 * MiB, pin, false}},
-		{"the largest block does not lift the bound on pinning", []life{{1000 * MiB, long}}, 0, Limits{pin, pin, false}},
-		{"small blocks teach nothing", []life{{MiB, brief}}, 0, Limits{74 * MiB, pin, false}},
-		{"one long life outweighs later short ones", []life{{64 * MiB, long}, {64 * MiB, brief}}, 0, Limits{74 * MiB, pin, false}},
+		{"the largest block makes its segment fair", []life{{256 * MiB, long}, {128 * MiB, long}}, 0, Bounds{(256 + 32 + 2) * MiB, pin, false}},
+		{"smaller blocks take nothing away", []life{{32 * MiB, long}}, 0, Bounds{74 * MiB, pin, false}},
+		{"the largest block does not lift the bound on pinning", []life{{1000 * MiB, long}}, 0, Bounds{pin, pin, false}},
+		{"small blocks teach nothing", []life{{MiB, brief}}, 0, Bounds{74 * MiB, pin, false}},
+		{"one long life outweighs later short ones", []life{{64 * MiB, long}, {64 * MiB, brief}}, 0, Bounds{74 * MiB, pin, false}},
 		{
 			"a short-lived block may pin what its heap will not need meanwhile", []life{{64 * MiB, brief}}, 900 * MiB,
-			Limits{(74 + (1024 + 128) - (900 + 64 + 100/2)) * MiB, pin, true},
+			Bounds{(74 + (1024 + 128) - (900 + 64 + 100/2)) * MiB, pin, true},
 		},
-		{"a short-lived block gets nothing extra at the peak", []life{{64 * MiB, 200 * MiB}}, 1024 * MiB, Limits{74 * MiB, pin, true}},
-		{"a short-lived block keeps to the bound on pinning", []life{{64 * MiB, long - MiB}}, 0, Limits{pin, pin, true}},
+		{"a short-lived block gets nothing extra at the peak", []life{{64 * MiB, 200 * MiB}}, 1024 * MiB, Bounds{74 * MiB, pin, true}},
+		{"a short-lived block keeps to the bound on pinning", []life{{64 * MiB, long - MiB}}, 0, Bounds{pin, pin, true}},
 	} {
 		p := newPlacer(leanPolicy, withAllowance)
 		teach(p, c.lives...)
-		assert.Equal(t, c.want, p.Limits(64*MiB, c.live), c.name)
+		assert.Equal(t, c.want, p.Bounds(64*MiB, c.live), c.name)
 	}
 }
 
@@ -100,27 +100,27 @@ func TestALessonDoesNotApplyEverywhere(t *testing.T) {
 	p := newPlacer(leanPolicy, withAllowance)
 	teach(p, lesson)
 	p.Allocated(sizes.Alignment)
-	assert.Equal(t, Limits{74 * MiB, 768 * MiB, false}, p.Limits(64*MiB, 0), "another site")
+	assert.Equal(t, Bounds{74 * MiB, 768 * MiB, false}, p.Bounds(64*MiB, 0), "another site")
 
 	p = newPlacer(leanPolicy, noAllowance)
 	teach(p, lesson)
-	assert.Equal(t, Limits{290 * MiB, 512 * MiB, false}, p.Limits(64*MiB, 0), "no life is short without an allowance")
+	assert.Equal(t, Bounds{290 * MiB, 512 * MiB, false}, p.Bounds(64*MiB, 0), "no life is short without an allowance")
 
 	p = newPlacer(tightPolicy, withAllowance)
 	teach(p, lesson)
-	assert.Equal(t, Limits{70 * MiB, 512 * MiB, false}, p.Limits(64*MiB, 0), "tight learns nothing")
+	assert.Equal(t, Bounds{70 * MiB, 512 * MiB, false}, p.Bounds(64*MiB, 0), "tight learns nothing")
 
 	p = newPlacer(leanPolicy, withAllowance)
-	p.Freed(lesson.size, Birth{})
-	assert.Equal(t, Limits{74 * MiB, 768 * MiB, false}, p.Limits(64*MiB, 0), "the zero Birth teaches nothing")
+	p.Freed(lesson.size, AllocRecord{})
+	assert.Equal(t, Bounds{74 * MiB, 768 * MiB, false}, p.Bounds(64*MiB, 0), "the zero Birth teaches nothing")
 }
 
 func TestALifeIsMeasuredAcrossAWrapOfTheClock(t *testing.T) {
 	for length, short := range map[device.Size]bool{100 * MiB: true, 700 * MiB: false} {
 		p := newPlacer(leanPolicy, withAllowance)
-		p.Allocated(1<<(32+unitBits) - 80*MiB)
+		p.Allocated(1<<(32+scaleShift) - 80*MiB)
 		teach(p, life{64 * MiB, length})
-		assert.Equal(t, short, p.Limits(64*MiB, 0).ShortLived, length)
+		assert.Equal(t, short, p.Bounds(64*MiB, 0).ShortLived, length)
 	}
 }
 
@@ -136,7 +136,7 @@ func TestTheAllowancePaysForWaste(t *testing.T) {
 		{"the bound on pinning comes first", leanPolicy, 100, 0, 100},
 		{"tight has none", tightPolicy, 768, 0, 74},
 	} {
-		got := newPlacer(c.policy, withAllowance).Affordable(Limits{Fair: 74 * MiB, Pin: c.pin * MiB}, c.waste*MiB)
+		got := newPlacer(c.policy, withAllowance).Affordable(Bounds{Uncharged: 74 * MiB, Largest: c.pin * MiB}, c.waste*MiB)
 		assert.Equal(t, c.want*MiB, got, c.name)
 	}
 }
@@ -144,8 +144,8 @@ func TestTheAllowancePaysForWaste(t *testing.T) {
 func TestSharedSegmentsGrowWithThePeakAndDoNotShrink(t *testing.T) {
 	for policy, want := range map[Policy]device.Size{leanPolicy: 40 * MiB, tightPolicy: 20 * MiB, noSplitPolicy: 0} {
 		p := newPlacer(policy, noAllowance)
-		p.NextBirth(2*MiB, 8000*MiB)
-		p.NextBirth(2*MiB, 2*MiB)
-		assert.Equal(t, want, p.Shared())
+		p.NextRecord(2*MiB, 8000*MiB)
+		p.NextRecord(2*MiB, 2*MiB)
+		assert.Equal(t, want, p.SharedSize())
 	}
 }

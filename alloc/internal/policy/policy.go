@@ -5,15 +5,19 @@
 //
 // A policy is asked at two moments:
 //
-//   - On each large request, the heap's [Placer] returns the [Limits] of the segments that the
+//   - On each large request, the heap's [Placer] returns the [Bounds] of the segments that the
 //     block may go in. This is on the path of a cache hit, so it is a concrete type (placer.go).
 //   - When the cache cannot serve a request, the pool's [Policy] is shown a [Miss] and returns a [Plan].
 //
 // There are two implementations. The one in lean.go is both lean and tight, which differ only in
 // their numbers (params.go) and in that tight has no allowance (budget.go). The one in torch.go is PyTorch's.
 //
-// To add a policy, implement [Policy] in a file of its own, return it from [New], and give
-// it a name in package settings and a constant in package alloc.
+// To add a policy:
+//
+//  1. Implement [Policy] in a file of its own, and return it from [New]. To embed lean is a good start.
+//  2. Choose its [Traits]. Unless FirstFit is false, the placer refuses a block any idle segment that is much larger than
+//     the block. Unless ReleasesToLowerPeak is true, the pool's idle segments are not in Miss.Surplus.
+//  3. Give it a name in package settings and a constant in package alloc, and add it to bench/memory.
 package policy
 
 import (
@@ -25,9 +29,10 @@ import (
 // Policy is the decisions for one pool.
 type Policy interface {
 	Traits() Traits
-	// Request rounds a size, and says which free blocks may serve it.
+	// Request rounds a size, and says which free blocks may serve it. A hit does not call it, and only aligns
+	// the size. So it may do more than that only when the policy is Tunable and some tuning is set.
 	Request(size device.Size, tuning *settings.Torch) Request
-	// SegmentSize returns the size of segment to map, and the size to make do with when memory is short.
+	// SegmentSize returns the size of segment to map, and the size to map instead when memory is short.
 	SegmentSize(Miss) (want, least device.Size)
 	// BeforeGrowth returns what to do before a segment of the given size is mapped.
 	BeforeGrowth(m Miss, size device.Size) Plan
@@ -36,8 +41,8 @@ type Policy interface {
 	AfterRefusal(Miss) Plan
 }
 
-// Pool describes the pool that a policy is for.
-type Pool struct {
+// PoolConfig describes the pool that a policy is for.
+type PoolConfig struct {
 	Default     bool // It is the allocator's default pool.
 	HostMemory  bool // It holds pinned host memory.
 	NoSplit     bool
@@ -46,7 +51,7 @@ type Pool struct {
 }
 
 // New returns the named policy for a pool.
-func New(name settings.Policy, pool Pool) Policy {
+func New(name settings.Policy, pool PoolConfig) Policy {
 	switch name {
 	case settings.TorchPolicy:
 		return torch{pool}
@@ -58,7 +63,7 @@ func New(name settings.Policy, pool Pool) Policy {
 }
 
 // segmentUnit returns the size that every segment is a multiple of.
-func (p Pool) segmentUnit() device.Size { return sizes.SegmentUnit.RoundUp(p.Granularity) }
+func (p PoolConfig) segmentUnit() device.Size { return sizes.SegmentUnit.RoundUp(p.Granularity) }
 
 // Traits is what the allocator must know of a policy outside a miss. It never changes.
 type Traits struct {
@@ -100,17 +105,17 @@ func newRequest(size device.Size, leastRest [sizes.Pools]device.Size) Request {
 // Miss is a request that its heap could not serve, and the state of the allocator.
 type Miss struct {
 	Request
-	Limits     Limits      // These are from the heap's placer, if it has one.
-	Shared     device.Size // This is from the placer too.
-	Heap, Pool uint64      // These identify the heap and the pool, as in [Idle].
-	EmptyHeap  bool        // The heap has no segment.
-	Usage      Usage
-	Budget     Budget
-	Tuning     *settings.Torch
+	Bounds         Bounds      // These are from the heap's placer, if it has one.
+	SharedSize     device.Size // This is the size of a segment that holds several large blocks. It is from the placer too.
+	HeapID, PoolID uint64      // These identify the heap and the pool, as in [Idle].
+	EmptyHeap      bool        // The heap has no segment.
+	Usage          Usage
+	Budget         Budget
+	Tuning         *settings.Torch
 
 	// Surplus has the idle segments that may be released to keep the peak low, and Retained has the others.
-	Surplus, Retained *Cache
-	// Usable reports whether a plan may name a segment. It is false for one that something holds up.
+	Surplus, Retained *IdleSet
+	// Usable reports whether a plan may name a segment. It is false while a stream or a watcher prevents the segment's release.
 	Usable func(Idle) bool
 }
 
@@ -141,7 +146,7 @@ type Plan struct {
 	Release []Idle
 	// OverBudget says that to map a segment, and do nothing else, would reserve more than the policy wants.
 	OverBudget bool
-	// Shortfall is how much of what the policy wanted released the plan leaves.
+	// Shortfall is the bytes that the policy wanted to release, and found no usable segments for.
 	Shortfall device.Size
 }
 

@@ -12,16 +12,16 @@ import (
 )
 
 var (
-	plainPool    = Pool{Default: true, Granularity: 2 * MiB}
-	noSplitPool  = Pool{NoSplit: true, Granularity: 2 * MiB}
-	lockstepPool = Pool{Lockstep: true, Granularity: 2 * MiB}
+	plainPool    = PoolConfig{Default: true, Granularity: 2 * MiB}
+	noSplitPool  = PoolConfig{NoSplit: true, Granularity: 2 * MiB}
+	lockstepPool = PoolConfig{Lockstep: true, Granularity: 2 * MiB}
 
 	leanPolicy     = New(settings.Lean, plainPool)
 	tightPolicy    = New(settings.Tight, plainPool)
 	noSplitPolicy  = New(settings.Lean, noSplitPool)
 	lockstepPolicy = New(settings.Lean, lockstepPool)
 	torchPolicy    = New(settings.TorchPolicy, plainPool)
-	torchOnHost    = New(settings.TorchPolicy, Pool{HostMemory: true, Granularity: 2 * MiB})
+	torchOnHost    = New(settings.TorchPolicy, PoolConfig{HostMemory: true, Granularity: 2 * MiB})
 	torchLockstep  = New(settings.TorchPolicy, lockstepPool)
 )
 
@@ -35,13 +35,13 @@ func large(id uint64, mebibytes device.Size) Idle {
 func small(id uint64) Idle { return Idle{ID: id, Size: 2 * MiB, SizePool: sizes.Small} }
 
 func (s Idle) inOtherHeap(pool uint64) Idle {
-	s.Pool = pool
-	s.Heap = 1
+	s.PoolID = pool
+	s.HeapID = 1
 	return s
 }
 
-func cacheOf(segments ...Idle) *Cache {
-	c := new(Cache)
+func cacheOf(segments ...Idle) *IdleSet {
+	c := new(IdleSet)
 	for _, s := range segments {
 		c.Add(s)
 	}
@@ -130,14 +130,14 @@ func TestTheSizeOfANewSegment(t *testing.T) {
 		{"without room lean maps one block", leanPolicy, 11, 70 + 33, 12, 12},
 		{"a pool that never splits maps one block", noSplitPolicy, 11, plenty, 12, 12},
 		{"in lockstep only the request counts", lockstepPolicy, 3, 0, 16, 16},
-		{"a coarser device gets its granularity", New(settings.Lean, Pool{Granularity: 8 * MiB}), 1, plenty, 8, 8},
+		{"a coarser device gets its granularity", New(settings.Lean, PoolConfig{Granularity: 8 * MiB}), 1, plenty, 8, 8},
 		{"torch gives small blocks one unit", torchPolicy, 1, plenty, 2, 2},
 		{"torch shares 20 MiB below 10 MiB", torchPolicy, 9, plenty, 20, 20},
 		{"torch shares nothing from 10 MiB on", torchPolicy, 10, plenty, 10, 10},
 		{"torch rounds to a unit", torchPolicy, 11, plenty, 12, 12},
 	} {
 		m := missOf(c.size*MiB, large(1, 30))
-		m.Shared = 40 * MiB
+		m.SharedSize = 40 * MiB
 		m.Usage = Usage{Reserved: 100 * MiB, Attainable: c.attainable * MiB}
 		preferred, least := c.policy.SegmentSize(m)
 		assert.Equal(t, c.want*MiB, preferred, c.name)
@@ -160,7 +160,7 @@ func TestTorchMapsTheReserveOnlyAsTheFirstPinnedSegment(t *testing.T) {
 	}
 }
 
-// The budget is 1000 MiB, and a segment of up to 60 MiB is fair for the block.
+// The budget is 1000 MiB, and a segment of up to 60 MiB is uncharged for the block.
 func TestWhatLeanReclaimsBeforeItGrows(t *testing.T) {
 	withheld := large(1, 50).inOtherHeap(0)
 	withheld.Withheld = true
@@ -187,7 +187,7 @@ func TestWhatLeanReclaimsBeforeItGrows(t *testing.T) {
 	} {
 		m := missOf(c.size*MiB, c.idle...)
 		if m.SizePool == sizes.Large {
-			m.Limits.Fair = 60 * MiB
+			m.Bounds.Uncharged = 60 * MiB
 		}
 		m.Retained = cacheOf(large(50, 50).inOtherHeap(0))
 		m.Usage = Usage{Reserved: (1000 + c.excess - c.size) * MiB, Peak: 1000 * MiB, Attainable: device.TiB}
@@ -268,7 +268,7 @@ func TestWhichPoolsGiveUpTheirSegments(t *testing.T) {
 		{"tight", tightPolicy, true, true},
 		{"lean in lockstep", lockstepPolicy, false, false},
 		{"torch's default pool", torchPolicy, false, true},
-		{"torch's named pool", New(settings.TorchPolicy, Pool{}), false, false},
+		{"torch's named pool", New(settings.TorchPolicy, PoolConfig{}), false, false},
 	} {
 		assert.Equal(t, c.toLowerPeak, c.policy.Traits().ReleasesToLowerPeak, c.name)
 		assert.Equal(t, c.underPressure, c.policy.Traits().ReleasesUnderPressure, c.name)
@@ -281,7 +281,7 @@ func TestACacheListsLargeSegmentsFirstAndNewerAmongEquals(t *testing.T) {
 	assert.Equal(t, []Idle{large(3, 8), large(4, 4), large(1, 4), large(2, 2), small(9)}, slices.Collect(c.LargestFirst()))
 	assert.Equal(t, 20*MiB, c.Bytes())
 	assert.Zero(t, c.Shed(0, nil))
-	assert.Equal(t, Plan{OverBudget: true, Shortfall: MiB}, new(Cache).Shed(MiB, nil))
+	assert.Equal(t, Plan{OverBudget: true, Shortfall: MiB}, new(IdleSet).Shed(MiB, nil))
 }
 
 func TestAHeapKeepsASmallSegmentOnlyIfItCameBackForOne(t *testing.T) {

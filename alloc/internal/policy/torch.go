@@ -12,7 +12,7 @@ import (
 
 // torch is PyTorch's caching allocator, with its settings. Every rule and every number here is
 // PyTorch's, so that a replay reserves what the recording shows, to the byte.
-type torch struct{ pool Pool }
+type torch struct{ pool PoolConfig }
 
 func (t torch) Traits() Traits {
 	return Traits{
@@ -81,7 +81,7 @@ func (t torch) BeforeGrowth(m Miss, _ device.Size) (plan Plan) {
 	if excess <= 0 {
 		return plan
 	}
-	idle := m.list(func(s Idle) bool { return s.Pool == u.DefaultPool && s.SizePool == sizes.Large })
+	idle := m.list(func(s Idle) bool { return s.PoolID == u.DefaultPool && s.SizePool == sizes.Large })
 	for excess > 0 && len(idle) > 0 {
 		var ages uint64
 		for _, s := range idle {
@@ -106,7 +106,7 @@ func (t torch) AfterRefusal(m Miss) (plan Plan) {
 	if m.Tuning.MaxSplitSize == 0 || m.SizePool == sizes.Small || t.pool.Lockstep {
 		return plan
 	}
-	idle := m.list(func(s Idle) bool { return s.Heap == m.Heap && s.Size >= m.Tuning.MaxSplitSize })
+	idle := m.list(func(s Idle) bool { return s.HeapID == m.HeapID && s.Size >= m.Tuning.MaxSplitSize })
 	slices.SortFunc(idle, func(x, y Idle) int { return cmp.Or(cmp.Compare(x.Size, y.Size), cmp.Compare(y.ID, x.ID)) })
 	need := max(m.Size, m.Tuning.MaxSplitSize)
 	if i := slices.IndexFunc(idle, func(s Idle) bool { return s.Size >= need }); i >= 0 {
@@ -120,9 +120,9 @@ func (t torch) AfterRefusal(m Miss) (plan Plan) {
 	return Plan{Release: idle[first:], Shortfall: max(need, 0)}
 }
 
-// list returns the usable idle segments that are chosen.
+// list returns the usable idle segments for which chosen returns true.
 func (m Miss) list(chosen func(Idle) bool) (list []Idle) {
-	for _, cache := range [...]*Cache{m.Surplus, m.Retained} {
+	for _, cache := range [...]*IdleSet{m.Surplus, m.Retained} {
 		for s := range cache.LargestFirst() {
 			if chosen(s) && m.Usable(s) {
 				list = append(list, s)

@@ -10,13 +10,13 @@ import (
 )
 
 const (
-	// trialLength is how many rebalances are judged together. It is enough for a few dozen
+	// windowLength is how many rebalances make a window, at whose end the cheaper mode is chosen. It is enough for a few dozen
 	// goroutines that are truly parallel to find quotas that they can keep.
-	trialLength = 64
-	// callsPerVisit is how many allocations, with their frees, cost as much in central mode as one shard adds to a rebalance.
-	callsPerVisit = 4
-	// The first spell of central mode is short, so that parallel goroutines are soon rid of the common
-	// lock. Each trial that fails doubles it, up to a length beside which a trial costs nothing.
+	windowLength = 64
+	// callsPerScan compares the two modes: to scan one shard in a rebalance costs about as much as four allocations in central mode.
+	callsPerScan = 4
+	// Central mode lasts for a number of reports. That is small at first, so that parallel goroutines are soon rid of the common
+	// lock. Each window that chooses central mode again doubles it, until the windows in between cost next to nothing.
 	shortestCentral = 1 << 9
 	longestCentral  = 1 << 17
 )
@@ -34,19 +34,19 @@ type Peaks[O any] struct {
 	sealed   bool        // A caller is locking the enrolled shards, so no other may enrol.
 
 	centralLeft   int    // This counts down the reports until central mode ends.
-	centralLength int    // This is the length of the last spell, or 0 if the last trial was passed.
-	rebalances    int    // This counts the rebalances of the current trial.
-	visits, calls uint64 // These count the shards that those looked at, and the allocations between them.
+	centralLength int    // This is how long central mode last was, or 0 if the last window did not choose it.
+	rebalances    int    // This counts the rebalances of the current window.
+	scans, calls  uint64 // These count the shards that those rebalances scanned, and the allocations between them.
 }
 
 type member[O any] struct {
-	shard *Shard
-	pool  *Totals
-	owner O
+	shard      *Shard
+	poolTotals *Totals
+	owner      O
 }
 
 // Report takes in a shard's changes, under the shard's lock. If it returns true, the
-// caller must release that lock and then rebalance, as [Peaks.Enrolled] describes.
+// caller must release that lock and then rebalance, as [Peaks.BeginRebalance] describes.
 func (p *Peaks[O]) Report(s *Shard, pool *Totals, owner O) (mustRebalance bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -73,7 +73,7 @@ func (p *Peaks[O]) Report(s *Shard, pool *Totals, owner O) (mustRebalance bool) 
 // reportCentrally makes a shard's quotas equal its values. It reports whether a rebalance is needed.
 func (p *Peaks[O]) reportCentrally(m member[O]) bool {
 	s := m.shard
-	var signs int64
+	var signs int64 // See passOnChanges.
 	for pool := range sizes.Pools {
 		if s.changed[pool] {
 			signs |= p.passOnChanges(m, pool)
@@ -87,12 +87,13 @@ func (p *Peaks[O]) reportCentrally(m member[O]) bool {
 		return true
 	}
 	p.Device.raisePeaks()
-	m.pool.raisePeaks()
+	m.poolTotals.raisePeaks()
 	return false
 }
 
 // passOnChanges makes the quotas of a shard that had no slack equal its values
-// again, after changes in one size pool. Its result is negative if a peak has been passed.
+// again, after changes in one size pool. Its result is negative if a peak has been passed:
+// it is the OR of every difference between a peak and its sum, which spares a hit a branch for each.
 func (p *Peaks[O]) passOnChanges(m member[O], pool sizes.Pool) (signs int64) {
 	s := m.shard
 	pool %= sizes.Pools // This spares the bounds checks.
@@ -102,7 +103,7 @@ func (p *Peaks[O]) passOnChanges(m member[O], pool sizes.Pool) (signs int64) {
 		change := values[g] - s.quota[pool][g]
 		s.quota[pool][g] = values[g]
 		s.quota[BothPools][g] += change
-		signs |= m.pool.addGranted(pool, g, change) | p.Device.addGranted(pool, g, change)
+		signs |= m.poolTotals.addGranted(pool, g, change) | p.Device.addGranted(pool, g, change)
 	}
 	return signs
 }
@@ -131,7 +132,7 @@ func (p *Peaks[O]) coverAlone(m member[O]) {
 		for g := range gauges {
 			if need := values[pool][g] - s.quota[pool][g]; need > 0 {
 				p.grant(m, pool, g, need)
-				m.pool.raisePeak(pool, g)
+				m.poolTotals.raisePeak(pool, g)
 				p.Device.raisePeak(pool, g)
 			}
 		}
@@ -142,13 +143,13 @@ func (p *Peaks[O]) coverAlone(m member[O]) {
 
 func (p *Peaks[O]) grant(m member[O], pool sizes.Pool, g Gauge, more int64) {
 	m.shard.quota[pool][g] += more
-	m.pool.granted[pool][g] += more
+	m.poolTotals.granted[pool][g] += more
 	p.Device.granted[pool][g] += more
 }
 
-// Enrolled returns the owners of the shards that may have slack, and keeps that set from
+// BeginRebalance returns the owners of the shards that may have slack, and keeps that set from
 // growing. The caller locks those shards and calls Rebalance. Only one caller at a time may do so.
-func (p *Peaks[O]) Enrolled(buffer []O) []O {
+func (p *Peaks[O]) BeginRebalance(buffer []O) []O {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.sealed = true
@@ -170,12 +171,12 @@ func (p *Peaks[O]) Rebalance(pool *Totals) {
 		}
 	}
 	passed := p.Device.passed() || pool.passed()
-	if passed || slices.ContainsFunc(p.enrolled, func(m member[O]) bool { return m.pool.passed() }) {
+	if passed || slices.ContainsFunc(p.enrolled, func(m member[O]) bool { return m.poolTotals.passed() }) {
 		p.takeAllSlack()
 		pool.raisePeaks()
 	}
 	p.dismissUnused()
-	p.judgeTrial()
+	p.judgeWindow()
 }
 
 // coverAmongOthers gives a shard what it needs, and half of what would be left below the peaks if every
@@ -191,7 +192,7 @@ func (p *Peaks[O]) coverAmongOthers(m member[O]) {
 			if need <= 0 {
 				continue
 			}
-			room := min(m.pool.peak[pool][g]-m.pool.granted[pool][g], p.Device.peak[pool][g]-p.Device.granted[pool][g])
+			room := min(m.poolTotals.peak[pool][g]-m.poolTotals.granted[pool][g], p.Device.peak[pool][g]-p.Device.granted[pool][g])
 			p.grant(m, pool, g, need+max(room-need*int64(len(p.enrolled)), 0)/2)
 		}
 	}
@@ -206,14 +207,14 @@ func (p *Peaks[O]) takeAllSlack() {
 	}
 	p.Device.raisePeaks()
 	for _, m := range p.enrolled {
-		m.pool.raisePeaks()
+		m.poolTotals.raisePeaks()
 	}
 }
 
 // dismissUnused takes the slack of the shards that have not been used lately, so that no rebalance need look at them.
 // A goroutine makes no calls while it waits behind the others to rebalance, so its shard is given time for that.
 func (p *Peaks[O]) dismissUnused() {
-	grace := min(2*len(p.enrolled), trialLength)
+	grace := min(2*len(p.enrolled), windowLength)
 	p.enrolled = slices.DeleteFunc(p.enrolled, func(m member[O]) bool {
 		s := m.shard
 		s.unusedFor++
@@ -231,21 +232,21 @@ func (p *Peaks[O]) dismissUnused() {
 	})
 }
 
-// judgeTrial starts central mode if the last rebalances have cost more than that would have.
-func (p *Peaks[O]) judgeTrial() {
+// judgeWindow starts central mode if the last rebalances have cost more than that would have.
+func (p *Peaks[O]) judgeWindow() {
 	p.rebalances++
-	p.visits += uint64(len(p.enrolled))
-	if p.rebalances < trialLength {
+	p.scans += uint64(len(p.enrolled))
+	if p.rebalances < windowLength {
 		return
 	}
-	if p.calls < p.visits*callsPerVisit {
+	if p.calls < p.scans*callsPerScan {
 		p.centralLength = min(max(2*p.centralLength, shortestCentral), longestCentral)
 		p.centralLeft = p.centralLength
 		p.dismissAll()
 	} else {
 		p.centralLength = 0
 	}
-	p.rebalances, p.visits, p.calls = 0, 0, 0
+	p.rebalances, p.scans, p.calls = 0, 0, 0
 }
 
 func (p *Peaks[O]) dismissAll() {
@@ -260,7 +261,7 @@ func (p *Peaks[O]) dismissAll() {
 func (p *Peaks[O]) Remove(s *Shard, pool *Totals) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.takeSlack(member[O]{shard: s, pool: pool})
+	p.takeSlack(member[O]{shard: s, poolTotals: pool})
 	if s.enrolled {
 		p.enrolled = slices.DeleteFunc(p.enrolled, func(m member[O]) bool { return m.shard == s })
 		s.enrolled = false
@@ -305,7 +306,7 @@ func (p *Peaks[O]) Allocated(pool *Totals) device.Size {
 	var values table
 	bytes := pool.granted[BothPools][AllocatedBytes]
 	for _, m := range p.enrolled {
-		if m.pool == pool {
+		if m.poolTotals == pool {
 			m.shard.read(&values)
 			bytes -= m.shard.quota[BothPools][AllocatedBytes] - values[BothPools][AllocatedBytes]
 		}

@@ -28,7 +28,7 @@ import (
 // Gauge is a quantity that a cache hit changes.
 type Gauge uint8
 
-// The gauges. A block is allocated until it is freed, and active until its free has completed.
+// The gauges. The names are PyTorch's: a block counts as allocated while it is live, and as active while it is live or pending.
 const (
 	ActiveBlocks Gauge = iota
 	ActiveBytes

@@ -76,7 +76,7 @@ func (r *rig) update(h *heap, change func()) bool {
 func (r *rig) rebalance(pool *account, read func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, h := range r.peaks.Enrolled(nil) {
+	for _, h := range r.peaks.BeginRebalance(nil) {
 		h.mu.Lock()
 		defer h.mu.Unlock()
 	}
@@ -357,7 +357,7 @@ func TestAHeapThatReportsDuringARebalanceRaisesItsPoolsPeak(t *testing.T) {
 	r := newRig(2)
 	early, late := r.heaps[0], r.heaps[1]
 	r.pair(early)
-	r.peaks.Enrolled(nil)
+	r.peaks.BeginRebalance(nil)
 	late.allocate(device.KiB)
 	require.True(t, r.peaks.Report(&late.shard, late.pool.totals, late))
 	r.peaks.Rebalance(early.pool.totals)

@@ -12,47 +12,47 @@ import (
 
 // Idle describes an idle segment.
 type Idle struct {
-	ID         uint64 // It is higher for a newer segment.
-	Size       device.Size
-	SizePool   sizes.Pool
-	Heap, Pool uint64 // These identify its heap and its pool.
-	Withheld   bool   // It must not serve a request again.
+	ID             uint64 // It is higher for a newer segment.
+	Size           device.Size
+	SizePool       sizes.Pool
+	HeapID, PoolID uint64 // These identify its heap and its pool.
+	Withheld       bool   // A peer may still write to it after a failed collective, so it must not serve a request again.
 	// Searches is how many searches its pool had made when it became idle. PyTorch measures age that way.
 	Searches uint64
 }
 
-// Cache is a set of idle segments, sorted so that a plan looks only at those that it may name. The zero Cache is empty.
-type Cache struct {
+// IdleSet is a set of idle segments, sorted so that a plan looks only at those that it may name. The zero IdleSet is empty.
+type IdleSet struct {
 	tree  *btree.BTreeG[Idle]
 	bytes device.Size
 }
 
-const cacheDegree = 16
+const treeDegree = 16
 
 func smaller(x, y Idle) bool {
 	return cmp.Or(cmp.Compare(x.SizePool, y.SizePool), cmp.Compare(x.Size, y.Size), cmp.Compare(x.ID, y.ID)) < 0
 }
 
-// Add takes in a segment that the cache does not have.
-func (c *Cache) Add(s Idle) {
+// Add takes in a segment that the set does not have.
+func (c *IdleSet) Add(s Idle) {
 	if c.tree == nil {
-		c.tree = btree.NewG(cacheDegree, smaller)
+		c.tree = btree.NewG(treeDegree, smaller)
 	}
 	c.tree.ReplaceOrInsert(s)
 	c.bytes += s.Size
 }
 
-// Remove takes out a segment that the cache has.
-func (c *Cache) Remove(s Idle) {
+// Remove takes out a segment that the set has.
+func (c *IdleSet) Remove(s Idle) {
 	c.tree.Delete(s)
 	c.bytes -= s.Size
 }
 
 // Bytes returns the size of all the segments.
-func (c *Cache) Bytes() device.Size { return c.bytes }
+func (c *IdleSet) Bytes() device.Size { return c.bytes }
 
 // LargestFirst yields the large segments and then the small ones. Among equal sizes the newer comes first.
-func (c *Cache) LargestFirst() iter.Seq[Idle] {
+func (c *IdleSet) LargestFirst() iter.Seq[Idle] {
 	return func(yield func(Idle) bool) {
 		if c.tree != nil {
 			c.tree.Descend(yield)
@@ -61,7 +61,7 @@ func (c *Cache) LargestFirst() iter.Seq[Idle] {
 }
 
 // between yields the segments of a size pool from one size to another, smallest first.
-func (c *Cache) between(pool sizes.Pool, least, most device.Size) iter.Seq[Idle] {
+func (c *IdleSet) between(pool sizes.Pool, least, most device.Size) iter.Seq[Idle] {
 	return func(yield func(Idle) bool) {
 		if c.tree != nil {
 			c.tree.AscendRange(Idle{SizePool: pool, Size: least}, Idle{SizePool: pool, Size: most + 1}, yield)
@@ -71,7 +71,7 @@ func (c *Cache) between(pool sizes.Pool, least, most device.Size) iter.Seq[Idle]
 
 // Shed returns a plan that releases usable segments, largest first, until they add up to the excess.
 // Large segments are the cheapest to give up, because each takes one driver call whatever its size.
-func (c *Cache) Shed(excess device.Size, usable func(Idle) bool) Plan {
+func (c *IdleSet) Shed(excess device.Size, usable func(Idle) bool) Plan {
 	plan := Plan{OverBudget: excess > 0}
 	for s := range c.LargestFirst() {
 		if excess <= 0 {
