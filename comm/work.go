@@ -17,7 +17,7 @@ const (
 	launching uint32 = iota
 	enqueued
 	finished
-	spoiled
+	tainted
 )
 
 // Work is operations that have been enqueued. Until it ends, its blocks must not be
@@ -126,7 +126,7 @@ func (w *Work) poll() (over bool, err error) {
 		w.finish()
 	} else {
 		w.hold.Taint()
-		w.stage.Store(spoiled)
+		w.stage.Store(tainted)
 	}
 	if w.ordered {
 		c.lane.ended.Add(1)

@@ -15,7 +15,7 @@ import (
 // close their buffers in different orders fail.
 //
 // After a failure it waits for no other rank, and returns that failure. The block
-// is then spoiled: once freed, it is never handed out again.
+// is then tainted: once freed, it is never handed out again.
 //
 // If ctx ends first, the buffer fails. It is still given back as soon as its stream
 // is idle, and Close can be called again to wait for that.

@@ -181,7 +181,7 @@ func (b *Buffer) settle(finished uint64, outcome error) {
 		w := b.unfinished[0]
 		b.unfinished[0], b.unfinished = nil, b.unfinished[1:]
 		b.spare = append(b.spare, w.end)
-		w.hold.Release() // peers write only to b's own block, which has its pin
+		w.hold.Release() // peers write only to b's own block, which has its own hold
 		w.err = outcome
 		w.over.Store(true)
 		if len(b.unfinished) > 0 {

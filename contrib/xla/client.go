@@ -161,8 +161,8 @@ func (c *Client) Close() error {
 	if c.owned {
 		errs = append(errs, c.pjrt.Destroy())
 	}
-	for _, pin := range c.kept {
-		pin.Release()
+	for _, hold := range c.kept {
+		hold.Release()
 	}
 	c.kept = nil
 	return errors.Join(errs...)
