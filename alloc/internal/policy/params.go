@@ -16,19 +16,13 @@ type params struct {
 	sharedSegment device.Size
 	sharedDivisor device.Size
 	// A segment that exceeds a block by size>>slopShift fits it, so that tensors
-	// whose shapes vary a little can reuse each other's segments.
+	// whose shapes vary a little can reuse each other's segments. About half of that slop is wasted.
 	slopShift uint8
 }
 
-// About half of the slop is wasted: up to 6% of a block under lean, and 3% under tight. Near a limit, lean allows only tight's slop.
-const (
-	leanSlopShift  = 3
-	tightSlopShift = 4
-)
-
 var (
-	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: leanSlopShift}
-	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: tightSlopShift}
+	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3}
+	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4}
 )
 
 // These numbers are the budget's.
@@ -54,6 +48,9 @@ const (
 	// pinHeadroomDivisor bounds what a block pins beyond itself to a part of the headroom. So it takes
 	// many badly placed blocks, all alive at once, to make a program fail that would otherwise fit.
 	pinHeadroomDivisor = 16
+	// A heap is near a limit once the headroom is below its peak over nearLimitDivisor. Lean's slop and shared segments
+	// have cost up to a seventh of the peak on the traces, so from a fifth on they could make a request fail.
+	nearLimitDivisor = 5
 	// A block is short-lived if its heap allocates less than shortLifeFactor times the allowance while it lives. With
 	// the whole default allowance that is half the peak, which parts a layer's scratch space from saved activations.
 	shortLifeFactor = 5

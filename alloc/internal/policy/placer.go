@@ -15,7 +15,7 @@ import (
 // A site is the pattern of allocations and frees in the heap's last 32 calls. It stands in for a
 // call stack: it costs a shift, and it stays the same when the shapes of tensors change.
 type Placer struct {
-	params
+	params      params
 	segmentUnit device.Size // Every segment is a multiple of this size.
 	noSplit     bool
 
@@ -27,6 +27,8 @@ type Placer struct {
 
 	budget PlacerBudget
 	// These follow from the budget and the peak. They are kept because every large request needs them.
+	nearLimit bool // The placer then places as tight does, and ignores its sites.
+	slopShift uint8
 	allowance device.Size
 	shortLife uint32      // A block is short-lived if its site's life is below this.
 	shared    device.Size // Blocks below this size share a segment of about this size.
@@ -75,13 +77,19 @@ func (p *Placer) SetBudget(budget PlacerBudget) {
 	p.budget = budget
 	p.allowance = partOf(p.peak, budget.AllowanceFraction)
 	p.shortLife = scaleDown(p.allowance * shortLifeFactor)
-	if !p.noSplit && p.sharedDivisor != 0 {
-		p.shared = max(p.sharedSegment, p.peak/p.sharedDivisor)
+	p.nearLimit = budget.Headroom < p.peak/nearLimitDivisor
+	inForce := p.params
+	if p.nearLimit {
+		inForce = tightParams
+	}
+	p.slopShift = inForce.slopShift
+	if !p.noSplit && p.params.sharedDivisor != 0 {
+		p.shared = max(inForce.sharedSegment, p.peak/inForce.sharedDivisor)
 	}
 }
 
 // learns reports whether the placer keeps sites. They are of no use without an allowance, or if blocks cannot share a segment.
-func (p *Placer) learns() bool { return p.hasAllowance && !p.noSplit }
+func (p *Placer) learns() bool { return p.params.hasAllowance && !p.noSplit }
 
 func (p *Placer) siteIndex() uint16 {
 	return uint16(uint64(p.calls) * hashMultiplier >> (64 - siteBits))
@@ -90,15 +98,15 @@ func (p *Placer) siteIndex() uint16 {
 // Bounds returns the bounds for the heap's next request. The caller gives the bytes in the heap's live and pending blocks.
 func (p *Placer) Bounds(size, active device.Size) Bounds {
 	var s site
-	if p.sites != nil {
+	if p.sites != nil && !p.nearLimit {
 		s = p.sites[p.siteIndex()%(1<<siteBits)]
 	}
 	pin := min(size, sizes.MaxRequest/pinFactor)*pinFactor + p.allowance*pinAllowances
 	pin = min(pin, size+p.budget.Headroom/pinHeadroomDivisor)
-	pin = max(pin, p.largestFitting(size, tightSlopShift))
+	pin = max(pin, p.largestFitting(size))
 
 	// The site's largest block has needed a segment of its size, so a smaller one costs nothing there.
-	uncharged := p.largestFitting(max(size, scaleUp(s.largest)), p.slopShift)
+	uncharged := p.largestFitting(max(size, scaleUp(s.largest)))
 	shortLived := s.largest != 0 && s.life < p.shortLife
 	if shortLived { // What the block pins is not needed while the heap stays that far below its peak and allowance.
 		liveAtEnd := active + size + scaleUp(s.life)/survivorDivisor
@@ -117,8 +125,8 @@ func (p *Placer) Affordable(l Bounds, waste device.Size) device.Size {
 func (p *Placer) SharedSize() device.Size { return p.shared }
 
 // largestFitting returns the largest segment that wastes little when a block of the given size has it alone.
-func (p *Placer) largestFitting(size device.Size, slopShift uint8) device.Size {
-	return max(p.shared, size+size>>(slopShift%64)) + p.segmentUnit
+func (p *Placer) largestFitting(size device.Size) device.Size {
+	return max(p.shared, size+size>>(p.slopShift%64)) + p.segmentUnit
 }
 
 // NextRecord returns the AllocRecord of the next block, which is large. With that block, the heap has so many bytes in live blocks.
