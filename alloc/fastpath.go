@@ -83,10 +83,16 @@ type fit struct {
 
 func newFit(b *block, bounds policy.Bounds) fit { return fit{b, !bounds.ShortLived, bounds.Uncharged} }
 
+// bounds returns the placer's bounds for the heap's next request.
+func (h *heap) bounds(size device.Size) policy.Bounds {
+	h.mu.AssertHeld()
+	return h.placer.Bounds(size, h.shard.ActiveBytes())
+}
+
 // firstFit searches a heap, which is h or an orphan, for h's next request. It looks
 // for a segment that costs nothing, and then for one that the allowance pays for.
 func (h *heap) firstFit(in *heap, size device.Size) fit {
-	bounds := h.placer.Bounds(size, h.shard.ActiveBytes())
+	bounds := h.bounds(size)
 	b := in.arena.FirstFit(size, bounds.Uncharged, bounds.Largest)
 	if b == nil {
 		b = in.arena.FirstFit(size, h.placer.Affordable(bounds, h.arena.Waste()), bounds.Largest)

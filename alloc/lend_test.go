@@ -1,6 +1,7 @@
 package alloc_test
 
 import (
+	"sync"
 	"testing"
 	"time"
 
@@ -8,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
 )
 
 func TestTheDefaultPoolBorrowsWhatItsOwnLimitCouldNeverHold(t *testing.T) {
@@ -43,4 +45,21 @@ func TestTheDefaultPoolWaitsForThePendingFreesOfALentPool(t *testing.T) {
 	time.AfterFunc(20*time.Millisecond, r.hold(user))
 	r.free(b)
 	assert.Equal(t, b.Ptr(), r.alloc(12*MiB).Ptr())
+}
+
+func TestTheDefaultPoolBorrowsALargeBlockWhileItsOwnHeapIsInUse(t *testing.T) {
+	r := newRigOf(t, 18*MiB)
+	r.mustAllocIn(r.mustPool("lender", alloc.Lent()), 4*MiB, nil)
+	pair(t, r.Allocator, KiB, nil)
+	r.alloc(KiB)
+	var wg sync.WaitGroup
+	for _, size := range []device.Size{KiB, 4 * MiB} {
+		wg.Go(func() {
+			for range 100 {
+				pair(t, r.Allocator, size, nil)
+			}
+		})
+	}
+	wg.Wait()
+	assert.EqualValues(t, 2, r.Stats().DeviceAllocs)
 }

@@ -75,7 +75,7 @@ func (r *request) consult(avoid obstacles, ask func(policy.Miss) policy.Plan) pl
 	if r.pool.traits.FirstFit {
 		h.lock()
 		h.placer.SetBudget(a.budget.ForPlacers(m.Usage))
-		m.Bounds, m.SharedSize = r.bounds(), h.placer.SharedSize()
+		m.Bounds, m.SharedSize = h.bounds(r.rounded.Size), h.placer.SharedSize()
 		h.unlock()
 	}
 	return a.resolve(ask(m))
@@ -143,7 +143,7 @@ func (r *request) withinLargestBound(in *heap) fit {
 	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit {
 		return r.anywhere(in)
 	}
-	bounds := r.bounds()
+	bounds := in.bounds(r.rounded.Size)
 	return newFit(in.arena.FirstFit(r.rounded.Size, bounds.Largest, bounds.Largest), bounds)
 }
 

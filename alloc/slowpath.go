@@ -158,10 +158,11 @@ func (r *request) growOrBorrow(want device.Size) (served bool, err error) {
 	return false, nil
 }
 
-// finder picks a free block of a heap for a request. It runs under the locks of that heap and of the request's.
+// finder picks a free block of a heap for a request. It runs under the lock of that heap.
 type finder func(in *heap) fit
 
-// byPolicy picks the block that the policy would. A graph's pool releases nothing, so there it is no use refusing a segment.
+// byPolicy picks the block that the policy would. It needs the lock of the request's heap too.
+// A graph's pool releases nothing, so there it is no use refusing a segment.
 func (r *request) byPolicy(in *heap) fit {
 	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit || r.capture != nil && r.capture.pool == r.pool {
 		return r.anywhere(in)
@@ -178,17 +179,13 @@ func (r *request) anywhere(in *heap) fit {
 	return r.fitOf(in, b)
 }
 
-// bounds returns the placer's bounds for the request. The caller holds the lock of the request's heap.
-func (r *request) bounds() policy.Bounds {
-	return r.heap.placer.Bounds(r.rounded.Size, r.heap.shard.ActiveBytes())
-}
 
 // fitOf is for a block that was not found by first fit.
 func (r *request) fitOf(in *heap, b *block) fit {
 	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit {
 		return fit{block: b}
 	}
-	return newFit(b, r.bounds())
+	return newFit(b, in.bounds(r.rounded.Size))
 }
 
 // search serves the request from its own heap.

@@ -11,15 +11,15 @@ import (
 
 const MiB = device.MiB
 
-// The placers here belong to a heap whose peak is 1024 MiB, so these terms give an allowance of 128 MiB.
+// The placers here belong to a heap whose peak is 1024 MiB, so this budget gives an allowance of 128 MiB.
 var (
 	withAllowance = PlacerBudget{AllowanceFraction: 0.125, Headroom: device.TiB}
 	noAllowance   = PlacerBudget{Headroom: device.TiB}
 )
 
-func newPlacer(p Policy, terms PlacerBudget) *Placer {
+func newPlacer(p Policy, budget PlacerBudget) *Placer {
 	placer := p.Traits().Placer
-	placer.SetBudget(terms)
+	placer.SetBudget(budget)
 	placer.NextRecord(1024*MiB, 1024*MiB)
 	return &placer
 }
@@ -47,24 +47,24 @@ func teach(p *Placer, lives ...life) {
 }
 
 // An uncharged segment is the block, its slop, and a unit of 2 MiB for rounding.
-func TestTheLimitsOfABlockFromAnUnknownSite(t *testing.T) {
+func TestTheBoundsOfABlockFromAnUnknownSite(t *testing.T) {
 	for _, c := range []struct {
-		name            string
-		policy          Policy
-		terms           PlacerBudget
-		size, fair, pin device.Size // These are in MiB.
+		name                 string
+		policy               Policy
+		budget               PlacerBudget
+		size, uncharged, pin device.Size // These are in MiB.
 	}{
 		{"lean has an eighth of slop, and pins eight times the block", leanPolicy, noAllowance, 64, 64 + 8 + 2, 8 * 64},
 		{"twice the allowance may be pinned too", leanPolicy, withAllowance, 64, 64 + 8 + 2, 8*64 + 2*128},
 		{"tight has a sixteenth of slop, and no allowance", tightPolicy, withAllowance, 64, 64 + 4 + 2, 8 * 64},
-		{"a shared segment is always fair", leanPolicy, noAllowance, 2, 16 + 2, 16 + 2},
+		{"a shared segment is never charged", leanPolicy, noAllowance, 2, 16 + 2, 16 + 2},
 		{"tight shares smaller segments", tightPolicy, noAllowance, 2, 8 + 2, 8 * 2},
 		{"a pool that never splits neither shares nor spends", noSplitPolicy, withAllowance, 8, 8 + 1 + 2, 8 * 8},
-		{"near a limit a block pins a sixteenth of the headroom", leanPolicy, PlacerBudget{0.125, 320 * MiB}, 64, 64 + 8 + 2, 64 + 20},
+		{"a block pins at most a sixteenth of the headroom", leanPolicy, PlacerBudget{0.125, 320 * MiB}, 64, 64 + 8 + 2, 64 + 20},
 		{"at a limit lean is as strict as tight", leanPolicy, PlacerBudget{0.125, 0}, 64, 64 + 4 + 2, 64 + 4 + 2},
 	} {
-		want := Bounds{Uncharged: c.fair * MiB, Largest: c.pin * MiB}
-		assert.Equal(t, want, newPlacer(c.policy, c.terms).Bounds(c.size*MiB, 0), c.name)
+		want := Bounds{Uncharged: c.uncharged * MiB, Largest: c.pin * MiB}
+		assert.Equal(t, want, newPlacer(c.policy, c.budget).Bounds(c.size*MiB, 0), c.name)
 	}
 }
 
@@ -77,7 +77,7 @@ func TestWhatAPlacerLearnsFromASite(t *testing.T) {
 		live  device.Size
 		want  Bounds
 	}{
-		{"the largest block makes its segment fair", []life{{256 * MiB, long}, {128 * MiB, long}}, 0, Bounds{(256 + 32 + 2) * MiB, pin, false}},
+		{"the largest block makes its segment uncharged", []life{{256 * MiB, long}, {128 * MiB, long}}, 0, Bounds{(256 + 32 + 2) * MiB, pin, false}},
 		{"smaller blocks take nothing away", []life{{32 * MiB, long}}, 0, Bounds{74 * MiB, pin, false}},
 		{"the largest block does not lift the bound on pinning", []life{{1000 * MiB, long}}, 0, Bounds{pin, pin, false}},
 		{"small blocks teach nothing", []life{{MiB, brief}}, 0, Bounds{74 * MiB, pin, false}},
@@ -105,6 +105,10 @@ func TestALessonDoesNotApplyEverywhere(t *testing.T) {
 	p = newPlacer(leanPolicy, noAllowance)
 	teach(p, lesson)
 	assert.Equal(t, Bounds{290 * MiB, 512 * MiB, false}, p.Bounds(64*MiB, 0), "no life is short without an allowance")
+
+	p = newPlacer(leanPolicy, PlacerBudget{Headroom: 192 * MiB})
+	teach(p, lesson)
+	assert.Equal(t, Bounds{70 * MiB, (64 + 192/16) * MiB, false}, p.Bounds(64*MiB, 0), "near a limit lean places as tight does")
 
 	p = newPlacer(tightPolicy, withAllowance)
 	teach(p, lesson)
