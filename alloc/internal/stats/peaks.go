@@ -97,14 +97,21 @@ func (p *Peaks[O]) reportCentrally(m member[O]) bool {
 func (p *Peaks[O]) passOnChanges(m member[O], pool sizes.Pool) (signs int64) {
 	s := m.shard
 	pool %= sizes.Pools // This spares the bounds checks.
-	var values Counts
-	s.readPool(pool, &values)
-	for g := range gauges {
-		change := values[g] - s.quota[pool][g]
-		s.quota[pool][g] = values[g]
+	values, pending := &s.values[pool], &s.pending[pool]
+	pass := func(g Gauge, value int64) int64 {
+		change := value - s.quota[pool][g]
+		s.quota[pool][g] = value
 		s.quota[BothPools][g] += change
-		signs |= m.poolTotals.addGranted(pool, g, change) | p.Device.addGranted(pool, g, change)
+		return m.poolTotals.addGranted(pool, g, change) | p.Device.addGranted(pool, g, change)
 	}
+	// A loop over the gauges would make a hit in central mode a sixth slower.
+	signs |= pass(ActiveBlocks, values[ActiveBlocks])
+	signs |= pass(ActiveBytes, values[ActiveBytes])
+	signs |= pass(RequestedBytes, values[RequestedBytes])
+	signs |= pass(FragmentBlocks, values[FragmentBlocks])
+	signs |= pass(FragmentBytes, values[FragmentBytes])
+	signs |= pass(AllocatedBlocks, values[ActiveBlocks]-pending[ActiveBlocks])
+	signs |= pass(AllocatedBytes, values[ActiveBytes]-pending[ActiveBytes])
 	return signs
 }
 
