@@ -21,6 +21,7 @@ type ours struct {
 	streams  []*alloc.Stream
 	workload *replay.Workload
 	player   *replay.Player
+	unsplit  *alloc.Pool // The seeding cases take their segments from it.
 }
 
 // openOurs ignores the settings in the environment.

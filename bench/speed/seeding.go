@@ -13,7 +13,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// wholeSegment is a size of block that gets a segment to itself.
+// wholeSegment is the size of the blocks that get a segment each.
 const wholeSegment = 12 * device.MiB
 
 // seedingCases attaches a communicator to an allocator with many segments, while another goroutine
@@ -28,13 +28,12 @@ func (s *session) seedingCases() {
 	}
 }
 
-func (o *ours) mapSegments(n int) error {
-	for range n {
-		if _, err := o.Alloc(wholeSegment, nil); err != nil {
-			return err
-		}
+func (o *ours) mapSegments(n int) (err error) {
+	o.unsplit, err = o.NewPool("unsplit", alloc.NoSplit())
+	for i := 0; i < n && err == nil; i++ {
+		_, err = o.unsplit.Alloc(wholeSegment, nil)
 	}
-	return nil
+	return err
 }
 
 // seed times one attachment to so many segments. Meanwhile another goroutine makes
@@ -46,7 +45,7 @@ func (o *ours) seed(segments int, miss bool) (sample, error) {
 		if !miss {
 			return runPairs(o.Allocator, smallSize, streams, nil, 1)
 		}
-		b, err := o.Alloc(wholeSegment, nil)
+		b, err := o.unsplit.Alloc(wholeSegment, nil)
 		held = append(held, b)
 		return err
 	}
