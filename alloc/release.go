@@ -32,7 +32,7 @@ func (r *releaser) release(ctx context.Context, candidates []candidate) wait.Blo
 	last := wait.Until(ctx, func(found *wait.Blockers) {
 		finished, running := splitByStreams(ctx, candidates, found)
 		free, held := r.splitByWatchers(ctx, finished, found)
-		candidates = append(running, held...)
+		candidates = slices.Concat(running, held)
 		for _, c := range free {
 			if a.retireIfIdle(c.segment) {
 				r.retiredAny = true

@@ -179,7 +179,6 @@ func (r *request) anywhere(in *heap) fit {
 	return r.fitOf(in, b)
 }
 
-
 // fitOf is for a block that was not found by first fit.
 func (r *request) fitOf(in *heap, b *block) fit {
 	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit {

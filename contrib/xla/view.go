@@ -25,7 +25,7 @@ type View struct {
 	client *Client
 	buffer *pjrt.Buffer
 	stream *alloc.Stream
-	hold    *alloc.Hold
+	hold   *alloc.Hold
 
 	closed   bool
 	readers  int  // executions under way; after Close, the last ends the view

@@ -96,9 +96,11 @@ func TestGPUSharesPointersAndStreamsWithTheRuntime(t *testing.T) {
 	memset := symbol[func(device.Ptr, int32, device.Size, device.StreamID) int32](t, cudart, "cudaMemsetAsync")
 	destroy := symbol[func(device.StreamID) int32](t, cudart, "cudaStreamDestroy")
 	current := symbol[func(*contextID) result](t, libraryName, "cuCtxGetCurrent")
+	setCurrent := symbol[func(contextID) result](t, libraryName, "cuCtxSetCurrent")
 	runtime.LockOSThread() // never unlocked: the runtime leaves its context on the thread
 
 	d := openGPU(t)
+	require.Equal(t, success, setCurrent(0)) // Bind, in an earlier test, may have left a context on this thread.
 	p, err := d.Map(2 * device.MiB)
 	require.NoError(t, err)
 	var c contextID
