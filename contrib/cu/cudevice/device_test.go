@@ -76,7 +76,7 @@ func TestReplayGivesEverythingBack(t *testing.T) {
 	pass, err := player.Pass()
 	require.NoError(t, err)
 	t.Logf("%s: %+v, for %v requested", d.Info().Name, pass, w.PeakRequested)
-	assert.InEpsilon(t, float64(w.PeakRequested), float64(pass.PeakReserved), 0.06)
+	assert.InEpsilon(t, float64(w.PeakRequested), float64(pass.PeakReserved), 0.12, "the leeway of 10%, and some partly filled segments")
 	assert.LessOrEqual(t, available(t, d), before-a.Stats().ReservedBytes.All.Current)
 	require.NoError(t, player.Close())
 	require.NoError(t, a.Close())

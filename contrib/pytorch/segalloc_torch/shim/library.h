@@ -151,7 +151,7 @@ class Library {
     std::ostringstream text;
     text.imbue(std::locale::classic());
     text.precision(std::numeric_limits<double>::max_digits10);
-    text << applied_[device] << ",";
+    if (!applied_[device].empty()) text << applied_[device] << ",";
     if (history_ != unset) text << "history:" << history_ << ",";
     text << "per_process_memory_fraction:" << fraction;
     check(calls_->configure(allocator, text.str().c_str()));
