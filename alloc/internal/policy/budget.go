@@ -35,7 +35,7 @@ func (b *Budget) Peak(allocated device.Size) device.Size {
 	return min(allocated, max(allocated-b.mostPaused, b.needed))
 }
 
-// allowanceFraction returns the allowanceFraction as a part of the peak. It shrinks near a limit, where memory that is spent may be needed later.
+// allowanceFraction returns the allowance as a part of the peak. It shrinks near a limit, where memory that is spent may be needed later.
 func (b *Budget) allowanceFraction(u Usage) float64 {
 	affordable := float64(u.Headroom/headroomDivisor) / float64(max(u.Peak, 1))
 	return min(b.fraction, affordable)

@@ -37,7 +37,7 @@ type Placer struct {
 const (
 	// siteBits gives 4,096 sites in 32 KiB. One step of a model makes some hundreds of distinct patterns.
 	siteBits = 12
-	// scaleShift scales the sizes in a site and in a AllocRecord, so that each fits in 32 bits.
+	// scaleShift scales the sizes in a site and in an AllocRecord, so that each fits in 32 bits.
 	scaleShift = 16
 	// hashMultiplier is 2^64 divided by the golden ratio, as in Fibonacci hashing.
 	hashMultiplier = 0x9e3779b97f4a7c15
