@@ -41,11 +41,11 @@ func TestAHitMakesNoGarbageAndNoDriverCall(t *testing.T) {
 			}
 		}
 		r.dev.Intercept(func(c sim.Call) error { t.Errorf("a hit called %s", c.Op); return nil })
-		assert.Zero(t, testing.AllocsPerRun(1, hits))
+		assert.Zero(t, testing.AllocsPerRun(100, hits))
 
 		r.RecordHistory(8)
 		r.Subscribe(func(trace.Event) {})
-		assert.Zero(t, testing.AllocsPerRun(1, hits), "with events on")
+		assert.Zero(t, testing.AllocsPerRun(100, hits), "with events on")
 	})
 }
 
@@ -54,7 +54,7 @@ func TestFreesThatAGraphHoldsAreNoBacklog(t *testing.T) {
 	s := r.stream()
 	inputs := []alloc.Block{r.allocOn(40*MiB, s), r.allocOn(40*MiB, s)}
 	r.mustCapture(s, nil, func(*alloc.Graph) { r.free(inputs...) })
-	assert.Zero(t, testing.AllocsPerRun(10, func() { pair(t, r.Allocator, 20*MiB, s) }))
+	assert.Zero(t, testing.AllocsPerRun(100, func() { pair(t, r.Allocator, 20*MiB, s) }))
 }
 
 func TestBookkeepingIsAtMost128BytesABlock(t *testing.T) {

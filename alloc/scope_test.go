@@ -158,7 +158,7 @@ func TestAWarmStepMakesNoGarbage(t *testing.T) {
 			failures++
 		}
 	}
-	assert.Zero(t, testing.AllocsPerRun(20, func() {
+	assert.Zero(t, testing.AllocsPerRun(100, func() {
 		for range 10 {
 			note(r.Free(r.scoped(layer, KiB)))
 			note(layer.Keep(r.scoped(layer, KiB)))

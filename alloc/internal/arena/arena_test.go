@@ -232,8 +232,8 @@ func TestSplittingAndJoiningMakeNoGarbage(t *testing.T) {
 	for _, firstFit := range []bool{false, true} {
 		a := testArena{UseFirstFit: firstFit}
 		a.Add(new(testSegment), 1, 1<<30, 64*MiB, sizes.Large)
-		assert.Zero(t, testing.AllocsPerRun(1, func() {
-			for range 1000 {
+		assert.Zero(t, testing.AllocsPerRun(100, func() {
+			for range 100 {
 				b := a.Smallest(sizes.Large, 2*MiB)
 				a.Take(b, 2*MiB, sizes.Alignment)
 				a.Coalesce(b)

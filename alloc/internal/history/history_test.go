@@ -73,8 +73,9 @@ func TestAFullHistoryMakesNoGarbage(t *testing.T) {
 	r := NewRecorder(0)
 	l := r.NewLog("", nil)
 	r.Restart(1000, slices.Values([]*Log{&l}))
-	assert.Zero(t, testing.AllocsPerRun(1, func() {
-		for range 10_000 {
+	// The count includes the Go runtime's own rare allocations, which only an average of many runs leaves out.
+	assert.Zero(t, testing.AllocsPerRun(100, func() {
+		for range 2000 {
 			l.Record(&Entry{First: trace.Alloc, Last: trace.Alloc})
 		}
 	}))

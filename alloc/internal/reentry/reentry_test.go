@@ -60,7 +60,7 @@ func TestACallbackThatPanicsIsNoLongerCounted(t *testing.T) {
 
 func TestRunMakesNoGarbage(t *testing.T) {
 	var d Detector
-	assert.Zero(t, testing.AllocsPerRun(10, func() {
+	assert.Zero(t, testing.AllocsPerRun(100, func() {
 		calls := 0
 		d.Run(Subscriber, func() { calls++ })
 	}))

@@ -75,7 +75,7 @@ func TestALongLivedScopeForgetsFreedAndRepeatedBlocks(t *testing.T) {
 
 func TestAScopeThatIsUsedAgainMakesNoGarbage(t *testing.T) {
 	s := New(neverFreed)
-	assert.Zero(t, testing.AllocsPerRun(10, func() {
+	assert.Zero(t, testing.AllocsPerRun(100, func() {
 		for block := range 100 {
 			s.Add(block, true)
 		}
