@@ -81,8 +81,8 @@
 //	oom         finds the reason for a failure, and decides whether a handler is making progress
 //	wait        polls until nothing blocks, and remembers what did
 //
-// The others serve one feature each, or are small data structures. A new policy is a new file in
-// package policy, whose comment says how to add one. This package keeps each heap's placer and the
+// The others serve one feature each, or are small data structures. A new policy goes in
+// package policy, whose comment lists the steps. This package keeps each heap's placer and the
 // budget, heeds the policy's traits, and carries out its plans. It also applies a few of PyTorch's settings that are not about placement.
 //
 // Placement never depends on addresses. Timing decides when a pending free completes, and whether a busy

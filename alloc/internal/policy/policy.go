@@ -16,8 +16,11 @@
 //
 //  1. Implement [Policy] in a file of its own, and return it from [New]. To embed lean is a good start.
 //  2. Choose its [Traits]. Unless FirstFit is false, the placer refuses a block any idle segment that is much larger than
-//     the block. Unless ReleasesToLowerPeak is true, the pool's idle segments are not in Miss.Surplus.
-//  3. Give it a name in package settings and a constant in package alloc, and add it to bench/memory.
+//     the block. Keep FirstFit if you embed lean, which sizes and takes over segments by what the placer has learned.
+//     Unless ReleasesToLowerPeak is true, the pool's idle segments are not in Miss.Surplus.
+//  3. Give it a name in package settings and a constant in package alloc.
+//  4. Add it to each list of policies, which a search for Tight finds: in the tests, the stress test, bench/memory,
+//     the command and the manual. To have "segalloc explain" suggest it, add it to the trials in snapshot/analysis too.
 package policy
 
 import (
@@ -33,6 +36,7 @@ type Policy interface {
 	// the size. So it may do more than that only when the policy is Tunable and some tuning is set.
 	Request(size device.Size, tuning *settings.Torch) Request
 	// SegmentSize returns the size of segment to map, and the size to map instead when memory is short.
+	// The smaller size is tried only after the idle segments that could help have been released.
 	SegmentSize(Miss) (want, least device.Size)
 	// BeforeGrowth returns what to do before a segment of the given size is mapped.
 	BeforeGrowth(m Miss, size device.Size) Plan
@@ -105,7 +109,7 @@ func newRequest(size device.Size, leastRest [sizes.Pools]device.Size) Request {
 // Miss is a request that its heap could not serve, and the state of the allocator.
 type Miss struct {
 	Request
-	Bounds         Bounds      // These are from the heap's placer, if it has one.
+	Bounds         Bounds      // These are from the heap's placer, and are zero unless the policy has FirstFit.
 	SharedSize     device.Size // This is the size of a segment that holds several large blocks. It is from the placer too.
 	HeapID, PoolID uint64      // These identify the heap and the pool, as in [Idle].
 	EmptyHeap      bool        // The heap has no segment.
