@@ -1,6 +1,7 @@
 package alloc_test
 
 import (
+	"log/slog"
 	"math/rand/v2"
 	"testing"
 	"time"
@@ -129,7 +130,8 @@ func TestLeanTakesMemoryFromOtherStreams(t *testing.T) {
 
 func TestASegmentChangesStreamsOnceTheFirstIsDoneWithIt(t *testing.T) {
 	for _, policy := range []alloc.Policy{alloc.Lean, alloc.Tight} {
-		r := newRig(t, alloc.WithPolicy(policy), alloc.WithPatience(time.Minute))
+		// A miss waits for another stream only while memory is scarce. The limit still has room for a second segment.
+		r := newRig(t, alloc.WithPolicy(policy), alloc.WithPatience(time.Minute), alloc.WithLimit(80*MiB))
 		side := r.stream()
 		release, done := r.hold(side), false
 		old := r.allocOn(40*MiB, side)
@@ -191,62 +193,32 @@ func TestLeewayHeedsEveryLimit(t *testing.T) {
 	require.NoError(t, r.dev.Unmap(taken))
 }
 
-func TestLeanGrowsRatherThanWaitForABusyStream(t *testing.T) {
-	r := newRig(t, alloc.WithPatience(time.Millisecond))
+func TestLeanGrowsOnceAWaitForABusyStreamRunsOut(t *testing.T) {
+	var log nosyLog
+	r := newRig(t, alloc.WithPatience(time.Millisecond), alloc.WithLimit(80*MiB), log.option(slog.LevelInfo))
 	side := r.stream()
-	release := r.hold(side)
+	r.hold(side)
 	old := r.allocOn(40*MiB, side)
 	r.free(old)
 	r.alloc(40 * MiB)
-	assert.True(t, r.dev.Mapped(old.Ptr(), old.Size()), "the stream may still touch it")
-
-	release()
-	r.alloc(40 * MiB)
-	assert.Equal(t, 80*MiB, r.Stats().ReservedBytes.All.Peak)
+	log.want(t, `level=INFO msg="stopped waiting to save memory"`)
+	assert.True(t, r.isMapped(old), "the stream may still touch it")
 }
 
-func TestLeanBacksOffAfterAWaitRunsOut(t *testing.T) {
-	r := newRig(t, alloc.WithPatience(200*time.Millisecond))
-	side := r.stream()
-	r.hold(side)
-	r.free(r.allocOn(40*MiB, side))
-	r.alloc(40 * MiB)
-
-	polls := 0
-	r.dev.Intercept(func(c sim.Call) error {
-		if c.Op == sim.OpQuery {
-			polls++
-		}
-		return nil
-	})
-	r.alloc(40 * MiB)
-	assert.LessOrEqual(t, polls, 3, "a look for a hand-over, and two for a release")
-}
-
-func TestWaitsOnHealthyStreamsDoNotEndTheBackoff(t *testing.T) {
-	const patience = 4 * time.Millisecond
-	r := newRig(t, alloc.WithPatience(patience))
-	hung, healthy := r.stream(), r.stream()
+func TestAHungStreamDelaysOnlyAFewMisses(t *testing.T) {
+	const misses = 40
+	var log nosyLog
+	r := newRig(t, alloc.WithPolicy(alloc.Tight), alloc.WithPatience(50*time.Millisecond), alloc.WithLimit(2000*MiB), log.option(slog.LevelInfo))
+	r.alloc(1000 * MiB) // A miss waits for another stream only while memory is scarce.
+	hung := r.stream()
 	r.hold(hung)
-	r.free(r.allocOn(10*MiB, hung))
-
-	stalls, polls := 0, 0
-	r.dev.Intercept(func(c sim.Call) error {
-		if c.Op == sim.OpQuery {
-			polls++
-		}
-		return nil
-	})
-	for size, start := 20*MiB, time.Now(); time.Since(start) < 100*patience; size += 2 * MiB {
-		polls = 0
-		pair(t, r.Allocator, size, nil) // a reclaim, which would like the hung stream's segment too
-		if polls > 10 {
-			stalls++
-		}
-		time.Sleep(patience / 4)
-		pair(t, r.Allocator, size, healthy) // a hand-over
+	r.free(r.allocOn(100*MiB, hung))
+	for range misses {
+		r.alloc(20 * MiB)
 	}
-	assert.LessOrEqual(t, stalls, 10)
+	// Each wait that runs out is logged. The pauses between them double, so even a slow machine sees few.
+	assert.NotEmpty(t, log.lines)
+	assert.Less(t, len(log.lines), misses/4)
 }
 
 func TestParsePolicy(t *testing.T) {
