@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -116,22 +117,25 @@ func TestANewStreamDoesNotHoldUpTheLargeBlocksOfAClosedOne(t *testing.T) {
 	}
 }
 
+// The clock is fake, because a miss maps a segment instead of taking one over if the machine stalls during its wait.
 func TestSegmentsThatChangeHeapsLeakNoGoMemory(t *testing.T) {
-	for _, size := range []device.Size{KiB, 2 * MiB} {
-		r := newRig(t, alloc.WithPolicy(alloc.Tight))
-		serve := func(requests int) {
-			for range requests {
-				s, scope := r.stream(), r.NewScope("")
-				for range 3 {
-					require.NoError(t, errOf(scope.Alloc(size, s)))
+	synctest.Test(t, func(t *testing.T) {
+		for _, size := range []device.Size{KiB, 2 * MiB} {
+			r := newRig(t, alloc.WithPolicy(alloc.Tight))
+			serve := func(requests int) {
+				for range requests {
+					s, scope := r.stream(), r.NewScope("")
+					for range 3 {
+						require.NoError(t, errOf(scope.Alloc(size, s)))
+					}
+					require.NoError(t, errors.Join(s.Close(), errOf(scope.Alloc(size, nil)), scope.Free()))
 				}
-				require.NoError(t, errors.Join(s.Close(), errOf(scope.Alloc(size, nil)), scope.Free()))
 			}
+			serve(100)
+			before := heapInUse()
+			serve(2000)
+			assert.Greater(t, r.Stats().Handovers, int64(1000))
+			assert.Less(t, heapInUse()-before, int64(200*KiB), size)
 		}
-		serve(100)
-		before := heapInUse()
-		serve(2000)
-		assert.Greater(t, r.Stats().Handovers, int64(1000))
-		assert.Less(t, heapInUse()-before, int64(200*KiB), size)
-	}
+	})
 }

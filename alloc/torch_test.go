@@ -3,6 +3,7 @@ package alloc_test
 import (
 	"slices"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -181,15 +182,18 @@ func TestTorchRoundsPinnedMemory(t *testing.T) {
 	}
 }
 
+// The clock is fake, because a free leaves its segment cached if the machine stalls while an event is recorded.
 func TestPinnedMaxCachedSize(t *testing.T) {
-	for size, maps := range map[device.Size]int64{KiB: 1, 2 * MiB: 1, 3 * MiB: 1, 3*MiB + 1: 3, 30 * MiB: 3} {
-		r := tunedRig(t, "pinned_max_cached_size_mb:3")
-		for range 3 {
-			r.free(r.allocFrom(r.HostPool(), size))
+	synctest.Test(t, func(t *testing.T) {
+		for size, maps := range map[device.Size]int64{KiB: 1, 2 * MiB: 1, 3 * MiB: 1, 3*MiB + 1: 3, 30 * MiB: 3} {
+			r := tunedRig(t, "pinned_max_cached_size_mb:3")
+			for range 3 {
+				r.free(r.allocFrom(r.HostPool(), size))
+			}
+			assert.Equal(t, maps, r.HostPool().Stats().DeviceAllocs, size)
+			assert.Equal(t, maps == 1, r.dev.Usage().HostBytes > 0, size)
 		}
-		assert.Equal(t, maps, r.HostPool().Stats().DeviceAllocs, size)
-		assert.Equal(t, maps == 1, r.dev.Usage().HostBytes > 0, size)
-	}
+	})
 }
 
 func TestUncachedPinnedMemoryWaitsForItsCopy(t *testing.T) {

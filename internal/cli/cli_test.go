@@ -33,7 +33,8 @@ func needsNoGPU(t *testing.T) {
 
 func TestReplayJSON(t *testing.T) {
 	for _, backend := range []string{"host", "sim"} {
-		code, stdout, stderr := run(t, log, "replay", "-", "--backend", backend, "--passes", "2", "--comms", "3", "--json")
+		// With the default patience, a stall of the machine during a deregistration would raise the peak.
+		code, stdout, stderr := run(t, log, "replay", "-", "--backend", backend, "--passes", "2", "--comms", "3", "--json", "--conf", "patience_ms:600000")
 		require.Zero(t, code, stderr)
 		var got map[string]any
 		require.NoError(t, json.Unmarshal([]byte(stdout), &got))
