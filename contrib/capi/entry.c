@@ -10,7 +10,14 @@
 static int forked; /* written only in a new child, which has one thread */
 static pthread_key_t last_error;
 
-static void note_fork(void) { forked = 1; }
+/* A thread that has ever called Go enters it once more as it exits, through this pointer of the Go runtime's,
+ * unless the pointer is null. In a child that entry can wait for ever for one of the parent's threads. */
+extern void (*x_crosscall2_ptr)(void (*)(void *), void *, int, size_t);
+
+static void note_fork(void) {
+  forked = 1;
+  x_crosscall2_ptr = NULL;
+}
 
 __attribute__((constructor)) static void start(void) {
   pthread_key_create(&last_error, free);

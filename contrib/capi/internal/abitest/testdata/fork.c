@@ -1,5 +1,6 @@
 /* A child is refused at once, whatever locks the parent's threads held when it was forked. */
 #include "check.h"
+#include <signal.h>
 #include <sys/wait.h>
 
 static segalloc_allocator a;
@@ -15,6 +16,22 @@ static void *keep_busy(void *stream) {
   return NULL;
 }
 
+static void check_signal_stack(void *unused) {
+  (void)unused;
+  stack_t stack;
+  CHECK(sigaltstack(NULL, &stack) == 0);
+  CHECK(!(stack.ss_flags & SS_DISABLE));
+}
+
+/* To enter Go as the thread exits would hang only now and then. But Go would always take back
+ * the signal stack that it gave the thread, which the destructor of a later key can see. */
+static void exit_thread_without_entering_go(void) {
+  pthread_key_t key;
+  CHECK(pthread_key_create(&key, check_signal_stack) == 0);
+  CHECK(pthread_setspecific(key, &a) == 0);
+  pthread_exit(NULL);
+}
+
 static void child(int leave_by_thread_exit) {
   alarm(10);
   segalloc_allocator fresh = a;
@@ -28,7 +45,7 @@ static void child(int leave_by_thread_exit) {
   CALL(segalloc_free_later(NULL));
 #include "calls.h"
   CHECK(!fresh.id && !block && !stream && !graph.id && !name);
-  if (leave_by_thread_exit) pthread_exit(NULL);
+  if (leave_by_thread_exit) exit_thread_without_entering_go();
   exit(0);
 }
 
