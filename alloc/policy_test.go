@@ -193,6 +193,38 @@ func TestLeewayHeedsEveryLimit(t *testing.T) {
 	require.NoError(t, r.dev.Unmap(taken))
 }
 
+func TestLeanGrowsRatherThanWaitForABusyStream(t *testing.T) {
+	r := newRig(t, alloc.WithPatience(time.Millisecond))
+	side := r.stream()
+	release := r.hold(side)
+	old := r.allocOn(40*MiB, side)
+	r.free(old)
+	r.alloc(40 * MiB)
+	assert.True(t, r.dev.Mapped(old.Ptr(), old.Size()), "the stream may still touch it")
+
+	release()
+	r.alloc(40 * MiB)
+	assert.Equal(t, 80*MiB, r.Stats().ReservedBytes.All.Peak)
+}
+
+func TestAStreamThatIsKnownToBeBusyIsHardlyPolled(t *testing.T) {
+	r := newRig(t, alloc.WithPatience(200*time.Millisecond))
+	side := r.stream()
+	r.hold(side)
+	r.free(r.allocOn(40*MiB, side))
+	r.alloc(40 * MiB)
+
+	polls := 0
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpQuery {
+			polls++
+		}
+		return nil
+	})
+	r.alloc(40 * MiB)
+	assert.LessOrEqual(t, polls, 3, "a look for a hand-over, and two for a release")
+}
+
 func TestLeanGrowsOnceAWaitForABusyStreamRunsOut(t *testing.T) {
 	var log nosyLog
 	r := newRig(t, alloc.WithPatience(time.Millisecond), alloc.WithLimit(80*MiB), log.option(slog.LevelInfo))
@@ -210,11 +242,12 @@ func TestAHungStreamDelaysOnlyAFewMisses(t *testing.T) {
 	var log nosyLog
 	r := newRig(t, alloc.WithPolicy(alloc.Tight), alloc.WithPatience(50*time.Millisecond), alloc.WithLimit(2000*MiB), log.option(slog.LevelInfo))
 	r.alloc(1000 * MiB) // A miss waits for another stream only while memory is scarce.
-	hung := r.stream()
+	hung, healthy := r.stream(), r.stream()
 	r.hold(hung)
 	r.free(r.allocOn(100*MiB, hung))
 	for range misses {
-		r.alloc(20 * MiB)
+		r.free(r.allocOn(2*MiB, healthy))
+		r.alloc(20 * MiB) // It releases the healthy stream's segment, and that wait's success must not end the backoff.
 	}
 	// Each wait that runs out is logged. The pauses between them double, so even a slow machine sees few.
 	assert.NotEmpty(t, log.lines)

@@ -233,7 +233,7 @@ func TestSplittingAndJoiningMakeNoGarbage(t *testing.T) {
 		a := testArena{UseFirstFit: firstFit}
 		a.Add(new(testSegment), 1, 1<<30, 64*MiB, sizes.Large)
 		assert.Zero(t, testing.AllocsPerRun(100, func() {
-			for range 100 {
+			for range 1000 {
 				b := a.Smallest(sizes.Large, 2*MiB)
 				a.Take(b, 2*MiB, sizes.Alignment)
 				a.Coalesce(b)

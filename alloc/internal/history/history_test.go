@@ -75,7 +75,7 @@ func TestAFullHistoryMakesNoGarbage(t *testing.T) {
 	r.Restart(1000, slices.Values([]*Log{&l}))
 	// The count includes the Go runtime's own rare allocations, which only an average of many runs leaves out.
 	assert.Zero(t, testing.AllocsPerRun(100, func() {
-		for range 2000 {
+		for range 10_000 {
 			l.Record(&Entry{First: trace.Alloc, Last: trace.Alloc})
 		}
 	}))
