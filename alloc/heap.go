@@ -116,6 +116,7 @@ func (a *Allocator) rebalancePeaks(p *Pool, read func()) {
 	}
 	a.peaks.Rebalance(p.totals)
 	read()
+	a.peaks.EndRebalance()
 	for _, h := range heaps {
 		h.unlock()
 	}

@@ -31,7 +31,7 @@ type Peaks[O any] struct {
 
 	mu       sync.Mutex
 	enrolled []member[O] // These are the shards that may have slack.
-	sealed   bool        // A caller is locking the enrolled shards, so no other may enrol.
+	sealed   bool        // A caller relies on the locks of the enrolled shards, so no other shard may enrol.
 
 	centralLeft   int    // This counts down the reports until central mode ends.
 	centralLength int    // This is how long central mode last was, or 0 if the last window did not choose it.
@@ -154,8 +154,8 @@ func (p *Peaks[O]) grant(m member[O], pool sizes.Pool, g Gauge, more int64) {
 	p.Device.granted[pool][g] += more
 }
 
-// BeginRebalance returns the owners of the shards that may have slack, and keeps that set from
-// growing. The caller locks those shards and calls Rebalance. Only one caller at a time may do so.
+// BeginRebalance returns the owners of the shards that may have slack, and keeps that set from growing until
+// EndRebalance. In between, the caller locks those shards and calls Rebalance. Only one caller at a time may do so.
 func (p *Peaks[O]) BeginRebalance(buffer []O) []O {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -171,7 +171,6 @@ func (p *Peaks[O]) BeginRebalance(buffer []O) []O {
 func (p *Peaks[O]) Rebalance(pool *Totals) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.sealed = false
 	for _, m := range p.enrolled {
 		if m.shard.overQuota {
 			p.coverAmongOthers(m)
@@ -184,6 +183,13 @@ func (p *Peaks[O]) Rebalance(pool *Totals) {
 	}
 	p.dismissUnused()
 	p.judgeWindow()
+}
+
+// EndRebalance lets shards enrol again. The caller must have finished with [Peaks.Allocated], which reads every enrolled shard.
+func (p *Peaks[O]) EndRebalance() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sealed = false
 }
 
 // coverAmongOthers gives a shard what it needs, and half of what would be left below the peaks if every
@@ -306,7 +312,8 @@ func (p *Peaks[O]) Highest(t *Totals) device.Size {
 	return device.Size(max(t.highest, t.peak[BothPools][AllocatedBytes]))
 }
 
-// Allocated returns the bytes that are allocated in a pool. The caller holds the locks of all enrolled shards.
+// Allocated returns the bytes that are allocated in a pool. The caller holds the locks
+// of all shards, or those of the enrolled shards between BeginRebalance and EndRebalance.
 func (p *Peaks[O]) Allocated(pool *Totals) device.Size {
 	p.mu.Lock()
 	defer p.mu.Unlock()

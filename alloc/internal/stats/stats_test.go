@@ -82,6 +82,7 @@ func (r *rig) rebalance(pool *account, read func()) {
 	}
 	r.peaks.Rebalance(pool.totals)
 	read()
+	r.peaks.EndRebalance()
 }
 
 func (r *rig) heapsOf(a *account) []*heap {
@@ -361,8 +362,20 @@ func TestAHeapThatReportsDuringARebalanceRaisesItsPoolsPeak(t *testing.T) {
 	late.allocate(device.KiB)
 	require.True(t, r.peaks.Report(&late.shard, late.pool.totals, late))
 	r.peaks.Rebalance(early.pool.totals)
+	r.peaks.EndRebalance()
 	r.rebalance(late.pool, func() {})
 	assert.Equal(t, device.KiB, r.peaks.Highest(late.pool.totals))
+}
+
+// The late heap is not locked, so Allocated must not look at its shard, which may be halfway through a change.
+func TestAHeapThatReportsWhileTheTotalsAreReadIsNotLookedAt(t *testing.T) {
+	r := newRig(1)
+	late := r.heaps[0]
+	r.rebalance(late.pool, func() {
+		r.update(late, func() { late.allocate(device.KiB) })
+		late.allocate(device.KiB)
+		assert.Equal(t, device.KiB, r.peaks.Allocated(late.pool.totals))
+	})
 }
 
 // In each round every heap climbs at once, and all have reached the top before any comes down.
