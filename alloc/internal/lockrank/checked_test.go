@@ -3,8 +3,11 @@
 package lockrank
 
 import (
+	"os"
+	"os/exec"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 )
@@ -61,4 +64,28 @@ func TestALockThatIsUsedOftenIsStillSampled(t *testing.T) {
 		m.Unlock()
 	}
 	assert.Equal(t, firstUses+3, noticed)
+}
+
+// A race fails the test that has it, so the race is in a child process.
+func TestTheChecksHideNoRaceBetweenHoldersOfDifferentLocks(t *testing.T) {
+	const inChild = "LOCKRANK_TEST_CHILD"
+	if os.Getenv(inChild) == "" {
+		child := exec.CommandContext(t.Context(), os.Args[0], "-test.run="+t.Name())
+		child.Env = append(os.Environ(), inChild+"=1", "GORACE=")
+		output, _ := child.CombinedOutput() // The child is meant to fail.
+		assert.Contains(t, string(output), "DATA RACE")
+		return
+	}
+	var group sync.WaitGroup
+	writes := 0
+	for i := range 4 {
+		group.Go(func() {
+			time.Sleep(time.Duration(i) * 20 * time.Millisecond) // The goroutines take turns, with nothing to order them.
+			var own Mutex
+			own.Lock(Heap)
+			writes++
+			own.Unlock()
+		})
+	}
+	group.Wait()
 }
