@@ -43,7 +43,7 @@ func (a *Allocator) Close() error {
 	if err := errorOf(blockers); err != nil {
 		return fmt.Errorf("alloc: closing: %w", err)
 	}
-	return errors.Join(a.debug.takeReports(), a.host.debug.takeReports())
+	return errors.Join(a.debug.takeReports(), a.debug.takeLeaks(), a.host.debug.takeReports())
 }
 
 // dismantle gives back all that it can of a closed allocator's memory, and returns what stood in the way of the rest.

@@ -22,7 +22,7 @@ const debugHolder = "debug mode"
 type debugger struct {
 	alloc   *Allocator
 	checker *memcheck.Reporter[*checkedBlock] // Its lock is taken before the allocator's.
-	leaks   []BlockInfo                       // These have not been returned yet. The checker's lock guards them.
+	leaks   []BlockInfo                       // Close has yet to return these. The allocator's closing lock guards them.
 }
 
 func newDebugger(a *Allocator) *debugger {
@@ -112,7 +112,7 @@ func (d *debugger) intercept(h *heap, b *block) *checkedBlock {
 	checks := !h.pool.mustKeepSegments()
 	if !checks {
 		h.uncheckedUntil = h.stream.timeline.Now()
-		if !d.checker.Writing() { // A late fill may be for this block's guard, and the block must then wait for it.
+		if !d.checker.MayTouchLive() { // Otherwise the block must wait until the checker has finished with its guard.
 			return nil
 		}
 	}
@@ -228,25 +228,26 @@ func (d *debugger) reportLeaks() {
 		return
 	}
 	root := d.alloc.root.debug
-	root.checker.Lock()
 	root.leaks = append(root.leaks, leaks...)
-	root.checker.Unlock()
 	d.log(&LeakError{leaks})
 }
 
-// takeReports returns what has been found since the last call.
+// takeReports returns the faults that have been found since the last call.
 func (d *debugger) takeReports() error {
 	if d == nil {
 		return nil
 	}
-	reports := d.checker.TakeReports()
-	d.checker.Lock()
-	defer d.checker.Unlock()
-	if len(d.leaks) > 0 {
-		reports = append(reports, &LeakError{d.leaks})
+	return errors.Join(d.checker.TakeReports()...)
+}
+
+// takeLeaks returns the leaks that have been found since the last call. It is for Close alone.
+func (d *debugger) takeLeaks() error {
+	if d == nil || len(d.leaks) == 0 {
+		return nil
 	}
+	err := &LeakError{d.leaks}
 	d.leaks = nil
-	return errors.Join(reports...)
+	return err
 }
 
 // Check waits for the work on all streams, and reads every guard and all the

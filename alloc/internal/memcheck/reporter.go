@@ -2,6 +2,7 @@ package memcheck
 
 import (
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/segalloc/segalloc/device"
@@ -16,6 +17,8 @@ type Reporter[T any] struct {
 	toError func(*Finding[T]) error
 	log     func(error)
 	reports []error // The checker's lock guards them.
+
+	checkingLive atomic.Bool
 }
 
 // NewReporter returns a reporter that calls toError under the checker's lock, and log without it.
@@ -47,9 +50,12 @@ func (r *Reporter[T]) advance(keep int, f func()) []error {
 }
 
 // CheckLive empties the quarantine, and reads the guards of the blocks that live returns. It fills again those that were
-// hit, so that each overrun is reported once. The lock is held from before the call to live, so none of the blocks is reused.
+// hit, so that each overrun is reported once. The lock is held from before the call to live, so none of the blocks is reused,
+// provided that each one that is freed while [Reporter.MayTouchLive] is true goes through the checker.
 func (r *Reporter[T]) CheckLive(live func() []Block[T]) {
 	r.Run(0, func() {
+		r.checkingLive.Store(true)
+		defer r.checkingLive.Store(false)
 		for _, b := range live() {
 			finding := r.CheckGuard(b)
 			if finding == nil {
@@ -62,6 +68,10 @@ func (r *Reporter[T]) CheckLive(live func() []Block[T]) {
 		}
 	})
 }
+
+// MayTouchLive reports whether the checker may yet read or fill the guard of a live block,
+// because CheckLive has listed it or because the wait for a fill has failed. It takes no lock.
+func (r *Reporter[T]) MayTouchLive() bool { return r.checkingLive.Load() || r.Writing() }
 
 // RewriteGuards fills the guards of the blocks that live returns, which it calls as CheckLive does.
 func (r *Reporter[T]) RewriteGuards(live func() []Block[T]) error {
