@@ -10,8 +10,8 @@ import (
 // enqueue checks that the blocks are live, records that s uses them, and calls f.
 // Pause and Close wait for it, because the blocks' memory must stay until f has reached the device.
 func (s *Stream) enqueue(f func() error, blocks ...Block) error {
-	s.enqueueing.Add(1)
-	defer s.enqueueing.Add(-1)
+	call := s.enqueueing.Begin()
+	defer s.enqueueing.End(call)
 	for _, b := range blocks {
 		if err := s.alloc.RecordStream(b, s); err != nil {
 			return err

@@ -69,8 +69,8 @@ func (g *Graph) Launch(s *Stream) error {
 	if err != nil {
 		return err
 	}
-	s.enqueueing.Add(1)
-	defer s.enqueueing.Add(-1)
+	call := s.enqueueing.Begin()
+	defer s.enqueueing.End(call)
 	if err := g.exec.Launch(s.raw, s.timeline, func() error { return g.checkLaunch(s) }); err != nil {
 		return fmt.Errorf("alloc: launching %v: %w", g, err)
 	}

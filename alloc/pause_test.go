@@ -490,3 +490,53 @@ func TestAClosedPoolGoesAfterItsResume(t *testing.T) {
 	require.NoError(t, errors.Join(p.Close(), p.Pause(t.Context(), alloc.DiscardContents), r.Free(b), p.Resume(t.Context())))
 	assert.Equal(t, []*alloc.Pool{r.DefaultPool()}, r.Pools())
 }
+
+// Each copy ends only after the next has begun, so the stream is never without one.
+func TestAPauseDoesNotWaitForCopiesThatBeginAfterIt(t *testing.T) {
+	r := newRig(t, alloc.WithTimeout(10*time.Second))
+	p := r.mustPool("p")
+	r.mustAllocIn(p, MiB, nil)
+	b := r.alloc(KiB)
+	begun := make(chan chan struct{})
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpCopy {
+			gate := make(chan struct{})
+			begun <- gate
+			<-gate
+		}
+		return nil
+	})
+	var copies sync.WaitGroup
+	beginCopy := func() (gate chan struct{}) {
+		copies.Go(func() { assert.NoError(t, r.DefaultStream().Download(t.Context(), make([]byte, KiB), b)) })
+		return <-begun
+	}
+
+	gate := beginCopy()
+	paused := inBackground(func() error { return p.Pause(t.Context(), alloc.DiscardContents) })
+	for len(paused) == 0 {
+		next := beginCopy()
+		close(gate)
+		gate = next
+	}
+	close(gate)
+	copies.Wait()
+	assert.NoError(t, <-paused)
+}
+
+func TestAResumeWaitsForTheOutcomeOfAMapThatHasItsRoom(t *testing.T) {
+	for mapError, want := range map[error]error{errInjected: nil, nil: alloc.ErrOutOfMemory} {
+		r := newRig(t, alloc.WithLimit(3*whole), alloc.WithPolicy(alloc.Torch))
+		p := r.mustPool("p")
+		r.mustAllocIn(p, 2*whole, nil)
+		require.NoError(t, p.Pause(t.Context(), alloc.DiscardContents))
+		reached, gate := make(chan struct{}), make(chan struct{})
+		r.onCall(sim.OpMap, 1, func() error { close(reached); <-gate; return mapError })
+		allocated := inBackground(func() error { return errOf(r.Alloc(2*whole, nil)) })
+		<-reached
+
+		time.AfterFunc(50*time.Millisecond, func() { close(gate) })
+		assert.ErrorIs(t, p.Resume(t.Context()), want)
+		assert.ErrorIs(t, <-allocated, mapError)
+	}
+}

@@ -290,3 +290,16 @@ func TestARequestGetsPastItsPoolsLimitAndThenTheDevices(t *testing.T) {
 		assert.NoError(t, errOf(p.Alloc(80*MiB, nil)))
 	})
 }
+
+func TestAPoolThatClosesDuringAMapKeepsNeitherMemoryNorItsName(t *testing.T) {
+	r := newRig(t)
+	p := r.mustPool("p")
+	reached, release := r.stallAt(sim.OpMap)
+	allocated := inBackground(func() error { return errOf(p.Alloc(whole, nil)) })
+	<-reached
+	require.NoError(t, p.Close())
+	release()
+	require.ErrorIs(t, <-allocated, alloc.ErrClosed)
+	assert.Zero(t, r.reserved())
+	assert.NoError(t, errOf(r.NewPool("p")))
+}

@@ -107,7 +107,7 @@ func (p *Pool) dropIdleSegments() {
 
 // restore puts memory and contents back under the segments of the pause.
 func (p *Pool) restore(ctx context.Context) error {
-	if err := p.backWithRetry(); err != nil {
+	if err := p.backWithRetry(ctx); err != nil {
 		return err
 	}
 	if p.pause.contents == DiscardContents {
@@ -121,15 +121,15 @@ func (p *Pool) restore(ctx context.Context) error {
 }
 
 // backWithRetry puts memory under the segments of the pause. It makes room for them as a miss would.
-func (p *Pool) backWithRetry() error {
+func (p *Pool) backWithRetry(ctx context.Context) error {
 	if p.Policy() != Torch {
 		p.makeRoom(p.Stats().PausedBytes)
 	}
-	if err := p.back(); !errors.Is(err, ErrOutOfMemory) {
+	if err := p.back(ctx); !errors.Is(err, ErrOutOfMemory) {
 		return err
 	}
 	cause := p.alloc.emptyCache((*Pool).releasesUnderPressure, everyPool)
-	if err := p.back(); !errors.Is(err, ErrOutOfMemory) {
+	if err := p.back(ctx); !errors.Is(err, ErrOutOfMemory) {
 		return err
 	}
 	missing := p.Stats().PausedBytes
@@ -137,18 +137,18 @@ func (p *Pool) backWithRetry() error {
 	return failure
 }
 
-func (p *Pool) back() error {
+func (p *Pool) back(ctx context.Context) error {
 	a := p.alloc
 	for _, seg := range p.pause.segments {
 		a.lock()
 		size := seg.Size
 		if seg.backed { // Its eviction has failed, perhaps halfway, so it still counts as reserved and still needs the driver's call.
 			size = 0
-		} else if p.promise(size) != nil {
-			a.unlock()
-			return ErrOutOfMemory
 		}
 		a.unlock()
+		if err := p.awaitPromise(ctx, size); err != nil {
+			return err
+		}
 		err := a.dev.(device.Pager).Restore(seg.Addr)
 		a.lock()
 		p.addPromised(-size)
@@ -161,6 +161,22 @@ func (p *Pool) back() error {
 		}
 	}
 	return nil
+}
+
+// awaitPromise sets bytes aside under the limits. If other goroutines are mapping segments in that room, it waits to see whether they get them.
+func (p *Pool) awaitPromise(ctx context.Context, size device.Size) error {
+	if size == 0 { // No limit refuses that, even one that has been passed.
+		return nil
+	}
+	return p.alloc.await(ctx, func(found *wait.Blockers) {
+		p.alloc.lock()
+		defer p.alloc.unlock()
+		if err := p.promise(size); errors.Is(err, errPromised) {
+			found.AddHolder("a segment that is being mapped")
+		} else {
+			found.Fail(err)
+		}
+	})
 }
 
 // endPause gives back what is left of a pause, if there is one. If the pool is still paused, all its blocks must have been freed.

@@ -270,6 +270,9 @@ func (r *request) grow(size device.Size) (served bool, err error) {
 			served = r.take(h, r.fitOf(h, seg.blocks.First()))
 		}
 	})
+	if err != nil { // The pool may have closed during the map, and its Close has then not seen the segment.
+		a.releaseClosedPools()
+	}
 	return served, err
 }
 

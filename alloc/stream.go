@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/friend"
 )
@@ -30,7 +31,7 @@ type Stream struct {
 	capture       atomic.Pointer[Graph]       // It is written under every lock.
 	beforeCapture atomic.Pointer[fence.Point] // This is the work that was enqueued before the last capture began.
 	closing       atomic.Bool                 // It is set under the allocator's lock.
-	enqueueing    atomic.Int32                // This counts the calls that have checked their blocks, and have not reached the device yet.
+	enqueueing    wait.Calls                  // These are the calls that have checked their blocks, and have not reached the device yet.
 }
 
 func (a *Allocator) addStream(raw device.Stream, owned bool) *Stream {

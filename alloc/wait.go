@@ -91,13 +91,18 @@ func (work enqueuedWork) poll(found *wait.Blockers) {
 // awaitCallsUnderWay waits for the copies and launches that have checked their blocks by now to
 // reach the device, and for the segments that are being mapped for the chosen pools to reach their heaps.
 func (a *Allocator) awaitCallsUnderWay(ctx context.Context, chosen poolFilter) error {
-	streams := a.allStreams()
+	firstLater := map[*Stream]wait.Call{}
+	for _, s := range a.allStreams() {
+		firstLater[s] = s.enqueueing.Next()
+	}
 	return a.await(ctx, func(found *wait.Blockers) {
 		a.reportMapsUnderWay(chosen, found)
-		streams = slices.DeleteFunc(streams, func(s *Stream) bool { return s.enqueueing.Load() == 0 })
-		for _, s := range streams {
-			found.AddStream(s.id)
+		for s, call := range firstLater {
+			if s.enqueueing.AnyBefore(call) {
+				found.AddStream(s.id)
+			}
 		}
+		slices.Sort(found.Streams)
 	})
 }
 

@@ -79,3 +79,17 @@ func TestPausesDoubleUntilThereHasBeenALongCalm(t *testing.T) {
 		require.Equal(t, time.Second, b.Patience(now, time.Second, 1), c)
 	}
 }
+
+func TestOnlyCallsThatBeganEarlierAreWaitedFor(t *testing.T) {
+	var calls Calls
+	first, second := calls.Begin(), calls.Begin()
+	mark := calls.Next()
+	later := calls.Begin()
+	calls.End(first)
+	assert.True(t, calls.AnyBefore(mark))
+	calls.End(second)
+	assert.False(t, calls.AnyBefore(mark))
+	assert.True(t, calls.AnyBefore(calls.Next()))
+	calls.End(later)
+	assert.False(t, calls.AnyBefore(calls.Next()))
+}
