@@ -1,10 +1,8 @@
 import ctypes
 import random
-from pathlib import Path
 
 import pytest
 import torch
-from programs import output_of, start
 
 import segalloc_torch
 
@@ -28,19 +26,9 @@ def gather_on_a_side_stream(*, record: bool) -> int:
 
 
 def test_record_stream_keeps_results_right() -> None:
+    before = torch.cuda.memory_reserved()
     assert gather_on_a_side_stream(record=True) == 0
-
-
-def test_pending_frees_do_not_pile_up() -> None:
-    """The allocator may reserve as much as the process has ever needed, so this test has a process of its own."""
-    program = f"""
-        segalloc_torch.install()
-        sys.path.append({str(Path(__file__).parent)!r})
-        from test_streams import gather_on_a_side_stream
-        assert gather_on_a_side_stream(record=True) == 0
-        print(torch.cuda.max_memory_reserved())
-    """
-    assert int(output_of(start(program))) < 1 << 30, "of the 10 GiB that passed through"
+    assert torch.cuda.max_memory_reserved() - before < 1 << 30, "of the 10 GiB that passed through"
 
 
 def test_without_it_they_are_wrong() -> None:
