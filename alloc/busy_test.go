@@ -133,3 +133,21 @@ func TestPendingFreesDoNotPileUp(t *testing.T) {
 		assert.Equal(t, blocks*64*MiB, l.Stats().ReservedBytes.All.Peak, "%v: the newest is never waited for", policy)
 	}
 }
+
+// The earlier peak leaves room in the budget, which the frees of a stream that needs little must not fill.
+func TestPendingFreesDoNotPileUpToAnotherStreamsPeak(t *testing.T) {
+	for _, policy := range []alloc.Policy{alloc.Lean, alloc.Tight} {
+		l := newLaggard(t, alloc.WithPolicy(policy))
+		side := l.stream()
+		l.put(l.allocOn(8*device.GiB, side))
+		require.NoError(t, l.EmptyCache())
+		l.ResetPeakStats()
+		for range 20 {
+			b := l.get(64 * MiB)
+			l.work(side)
+			require.NoError(t, l.RecordStream(b, side))
+			l.put(b)
+		}
+		assert.Equal(t, 2*64*MiB, l.Stats().ReservedBytes.All.Peak, policy)
+	}
+}

@@ -153,3 +153,20 @@ func TestSharedSegmentsGrowWithThePeakAndDoNotShrink(t *testing.T) {
 		assert.Equal(t, want, p.SharedSize())
 	}
 }
+
+func TestPendingFreesAreABacklogOnceTheyWouldRaiseTheHeapsPeak(t *testing.T) {
+	for _, c := range []struct {
+		name          string
+		budget        PlacerBudget
+		live, pending device.Size // These are in MiB, and the request is for 64.
+		want          bool
+	}{
+		{"up to the peak", noAllowance, 900, 60, false},
+		{"past the peak", noAllowance, 900, 61, true},
+		{"up to the peak and the allowance", withAllowance, 900, 60 + 128, false},
+		{"past both", withAllowance, 900, 61 + 128, true},
+		{"too few bytes to wait for", noAllowance, 1024, 32, false},
+	} {
+		assert.Equal(t, c.want, newPlacer(leanPolicy, c.budget).HasBacklog(64*MiB, c.live*MiB, c.pending*MiB), c.name)
+	}
+}
