@@ -120,16 +120,21 @@ func TestLeanOnADeviceThatIsAStepBehind(t *testing.T) {
 	}
 }
 
+// runAhead allocates 20 blocks of 64 MiB in turn, and frees each while work on another stream still uses it.
+func (l *laggard) runAhead(other *alloc.Stream) {
+	for range 20 {
+		b := l.get(64 * MiB)
+		l.work(other)
+		require.NoError(l.t, l.RecordStream(b, other))
+		l.put(b)
+	}
+}
+
 func TestPendingFreesDoNotPileUp(t *testing.T) {
 	for policy, blocks := range map[alloc.Policy]device.Size{alloc.Lean: 2, alloc.Tight: 2, alloc.Torch: 20} {
 		l := newLaggard(t, alloc.WithPolicy(policy))
 		side := l.stream()
-		for range 20 {
-			b := l.get(64 * MiB)
-			l.work(side)
-			require.NoError(t, l.RecordStream(b, side))
-			l.put(b)
-		}
+		l.runAhead(side)
 		assert.Equal(t, blocks*64*MiB, l.Stats().ReservedBytes.All.Peak, "%v: the newest is never waited for", policy)
 	}
 }
@@ -142,12 +147,7 @@ func TestPendingFreesDoNotPileUpToAnotherStreamsPeak(t *testing.T) {
 		l.put(l.allocOn(8*device.GiB, side))
 		require.NoError(t, l.EmptyCache())
 		l.ResetPeakStats()
-		for range 20 {
-			b := l.get(64 * MiB)
-			l.work(side)
-			require.NoError(t, l.RecordStream(b, side))
-			l.put(b)
-		}
+		l.runAhead(side)
 		assert.Equal(t, 2*64*MiB, l.Stats().ReservedBytes.All.Peak, policy)
 	}
 }

@@ -1,7 +1,6 @@
 package alloc_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"log/slog"
@@ -80,29 +79,18 @@ func TestCheckLeavesAloneWhatAGraphPutsOverAFreedBlock(t *testing.T) {
 	assert.NoError(t, errors.Join(a.Free(fresh), a.Close(), inner.Close()))
 }
 
-// onReport is a log that calls itself when debug mode reports a fault.
-type onReport func()
-
-func (f onReport) Write(line []byte) (int, error) {
-	if bytes.Contains(line, []byte("memory check failed")) {
-		f()
-	}
-	return len(line), nil
-}
-
 func TestACheckThatEndsDuringCloseLeavesItTheLeaks(t *testing.T) {
 	dev, err := host.Open(host.Config{})
 	require.NoError(t, err)
-	var finishCheck func()
-	log := slog.New(slog.NewTextHandler(onReport(func() { finishCheck() }), nil))
-	a, err := alloc.New(dev, alloc.WithDebug(), alloc.WithLogger(log))
+	var log nosyLog
+	a, err := alloc.New(dev, alloc.WithDebug(), log.option(slog.LevelError))
 	require.NoError(t, err)
 	r := &rig{Allocator: a, t: t}
 	r.alloc(KiB)
 	release := r.stallStream(r.stream())
 	checked := inBackground(a.Check)
 	time.Sleep(50 * time.Millisecond) // This lets Check begin to wait for the stream.
-	finishCheck = func() {
+	log.peek = func() {               // Close logs the leaks before it returns them.
 		release()
 		assert.NotErrorIs(t, <-checked, alloc.ErrLeak)
 	}
