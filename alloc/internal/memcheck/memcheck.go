@@ -84,7 +84,7 @@ type Checker[T any] struct {
 	dev     device.Device
 	timeout time.Duration
 	stream  device.Stream // It is made on first use.
-	writing atomic.Bool
+	writing atomic.Bool   // The wait for a fill has failed, so the fill may still be running.
 
 	waiting, quarantine []*Freed[T] // These are in steps 1 and 3, oldest first.
 	quarantined         device.Size
@@ -95,9 +95,6 @@ type Checker[T any] struct {
 func New[T any](dev device.Device, timeout time.Duration) *Checker[T] {
 	return &Checker[T]{dev: dev, timeout: timeout}
 }
-
-// Writing reports whether the wait for a fill has failed, so that the fill may still be running. It takes no lock.
-func (c *Checker[T]) Writing() bool { return c.writing.Load() }
 
 // do runs f on the checker's stream, and waits for the stream.
 func (c *Checker[T]) do(f func(context.Context) error) error {
@@ -233,19 +230,19 @@ func (c *Checker[T]) Idle() bool {
 }
 
 func (c *Checker[T]) idle() bool {
-	if c.Writing() {
+	if c.writing.Load() {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Millisecond)
 		defer cancel()
-		_ = c.synchronize(ctx) // Writing has the outcome.
+		_ = c.synchronize(ctx) // It leaves the outcome in c.writing.
 	}
-	return !c.Writing()
+	return !c.writing.Load()
 }
 
 // Close destroys the checker's stream, unless a fill may still be running on it. It can be called again.
 func (c *Checker[T]) Close() error {
 	c.Lock()
 	defer c.Unlock()
-	if c.stream == nil || c.Writing() {
+	if c.stream == nil || c.writing.Load() {
 		return nil
 	}
 	err := fence.UnlessFault(c.stream.Close())

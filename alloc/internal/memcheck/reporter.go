@@ -71,7 +71,7 @@ func (r *Reporter[T]) CheckLive(live func() []Block[T]) {
 
 // MayTouchLive reports whether the checker may yet read or fill the guard of a live block,
 // because CheckLive has listed it or because the wait for a fill has failed. It takes no lock.
-func (r *Reporter[T]) MayTouchLive() bool { return r.checkingLive.Load() || r.Writing() }
+func (r *Reporter[T]) MayTouchLive() bool { return r.checkingLive.Load() || r.writing.Load() }
 
 // RewriteGuards fills the guards of the blocks that live returns, which it calls as CheckLive does.
 func (r *Reporter[T]) RewriteGuards(live func() []Block[T]) error {
