@@ -11,6 +11,7 @@
 //   - A segment is one physical allocation. It is idle while no block in it is in use. Reserved bytes are those in segments.
 //   - A block is a part of a segment. It is live from Alloc to Free, then perhaps pending, and then free.
 //     The statistics use PyTorch's words: allocated means live, and active means live or pending.
+//   - A heap's backlog is its pending frees. They pile up while the host runs ahead of the device.
 //   - To reap is to complete the pending frees whose work has ended.
 //   - A size pool is small (blocks up to 1 MiB) or large. The two never share a segment.
 //   - A stream is a queue of work that the device runs in order, some time after the host has enqueued it.
@@ -49,7 +50,7 @@
 // A miss (slowpath.go, reclaim.go and retry.go) takes these steps until one serves the request:
 //
 //  1. Complete the pending frees that have finished, and search the heap and the pool's orphans.
-//  2. Ask the policy for a plan, reclaim what the plan names, and map a segment.
+//  2. Ask the policy for a plan, wait for the backlog if the plan says so, reclaim what the plan names, and map a segment.
 //     A [Lockstep] pool waits for its older pending frees instead of reclaiming.
 //  3. In the default pool, borrow a block from a pool that is [Lent]. Then release what the policy names after a refusal, and map again.
 //  4. Release every idle segment that could help, wait for pending frees, map again, and take any free

@@ -77,7 +77,7 @@ func (r *request) consult(avoid obstacles, ask func(policy.Miss) policy.Plan) pl
 		h.placer.SetBudget(a.budget.ForPlacers(m.Usage))
 		m.Bounds, m.SharedSize = h.bounds(r.rounded.Size), h.placer.SharedSize()
 		live := h.shard.AllocatedBytes()
-		m.Backlog = h.placer.HasBacklog(r.rounded.Size, live, h.shard.ActiveBytes()-live)
+		m.BacklogTooLarge = h.placer.BacklogTooLarge(r.rounded.Size, live, h.shard.ActiveBytes()-live)
 		h.unlock()
 	}
 	return a.resolve(ask(m))
@@ -108,7 +108,7 @@ func (r *request) reclaim(want device.Size) (served bool, err error) {
 		return r.consult(avoid, func(m policy.Miss) policy.Plan { return r.pool.policy.BeforeGrowth(m, want) })
 	}
 	p := makePlan()
-	if (p.OverBudget || p.Backlog) && r.completePendingFrees() {
+	if (p.OverBudget || p.AwaitBacklog) && r.completePendingFrees() {
 		if served, err = r.search(r.byPolicy); served || err != nil {
 			return served, err
 		}

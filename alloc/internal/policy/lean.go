@@ -68,7 +68,7 @@ func (l lean) ceiling(m Miss) device.Size { return m.Budget.Ceiling(m.Usage, l.h
 func (l lean) BeforeGrowth(m Miss, size device.Size) Plan {
 	excess := m.Usage.Reserved + size - l.ceiling(m)
 	if excess <= 0 || l.pool.Lockstep {
-		return Plan{Backlog: m.Backlog}
+		return Plan{AwaitBacklog: m.BacklogTooLarge}
 	}
 	if s, ok := l.toTakeOver(m); ok {
 		return Plan{TakeOver: &s, OverBudget: true}

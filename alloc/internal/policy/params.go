@@ -57,6 +57,6 @@ const (
 	// survivorDivisor gives the part of the bytes allocated during a block's life that are taken to outlive it.
 	// A forward pass keeps about one of every two tensors that it makes.
 	survivorDivisor = 2
-	// leastBacklog is the most bytes of pending frees that are no backlog. To save so little is not worth holding the host back.
-	leastBacklog = 32 * device.MiB
+	// toleratedBacklog is the largest backlog that a heap's own peak does not bound. To save so little is not worth holding the host back.
+	toleratedBacklog = 32 * device.MiB
 )

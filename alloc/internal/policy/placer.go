@@ -121,10 +121,10 @@ func (p *Placer) Affordable(l Bounds, waste device.Size) device.Size {
 	return min(l.Uncharged+max(p.allowance-waste, 0), l.Largest)
 }
 
-// HasBacklog reports whether the heap's pending frees are worth waiting for, because with them a new
+// BacklogTooLarge reports whether the heap's backlog is worth waiting for, because with it a new
 // block would take the heap past its own peak and allowance. The caller gives the bytes in live blocks and in pending ones.
-func (p *Placer) HasBacklog(size, live, pending device.Size) bool {
-	return pending > leastBacklog && size+live+pending > p.peak+p.allowance
+func (p *Placer) BacklogTooLarge(size, live, pending device.Size) bool {
+	return pending > toleratedBacklog && size+live+pending > p.peak+p.allowance
 }
 
 // SharedSize returns the size of a segment that several blocks share.

@@ -154,7 +154,7 @@ func TestSharedSegmentsGrowWithThePeakAndDoNotShrink(t *testing.T) {
 	}
 }
 
-func TestPendingFreesAreABacklogOnceTheyWouldRaiseTheHeapsPeak(t *testing.T) {
+func TestABacklogIsTooLargeOnceItWouldRaiseTheHeapsPeak(t *testing.T) {
 	for _, c := range []struct {
 		name          string
 		budget        PlacerBudget
@@ -167,6 +167,6 @@ func TestPendingFreesAreABacklogOnceTheyWouldRaiseTheHeapsPeak(t *testing.T) {
 		{"past both", withAllowance, 900, 61 + 128, true},
 		{"too few bytes to wait for", noAllowance, 1024, 32, false},
 	} {
-		assert.Equal(t, c.want, newPlacer(leanPolicy, c.budget).HasBacklog(64*MiB, c.live*MiB, c.pending*MiB), c.name)
+		assert.Equal(t, c.want, newPlacer(leanPolicy, c.budget).BacklogTooLarge(64*MiB, c.live*MiB, c.pending*MiB), c.name)
 	}
 }

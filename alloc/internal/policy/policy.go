@@ -109,14 +109,14 @@ func newRequest(size device.Size, leastRest [sizes.Pools]device.Size) Request {
 // Miss is a request that its heap could not serve, and the state of the allocator.
 type Miss struct {
 	Request
-	Bounds         Bounds      // These are from the heap's placer, and are zero unless the policy has FirstFit.
-	SharedSize     device.Size // This is the size of a segment that holds several large blocks. It is from the placer too.
-	Backlog        bool        // This is what [Placer.HasBacklog] says, and is false unless the policy has FirstFit.
-	HeapID, PoolID uint64      // These identify the heap and the pool, as in [Idle].
-	EmptyHeap      bool        // The heap has no segment.
-	Usage          Usage
-	Budget         Budget
-	Tuning         *settings.Torch
+	Bounds          Bounds      // These are from the heap's placer, and are zero unless the policy has FirstFit.
+	SharedSize      device.Size // This is the size of a segment that holds several large blocks. It is from the placer too.
+	BacklogTooLarge bool        // This is from the placer too, and is false unless the policy has FirstFit.
+	HeapID, PoolID  uint64      // These identify the heap and the pool, as in [Idle].
+	EmptyHeap       bool        // The heap has no segment.
+	Usage           Usage
+	Budget          Budget
+	Tuning          *settings.Torch
 
 	// Surplus has the idle segments that may be released to keep the peak low, and Retained has the others.
 	Surplus, Retained *IdleSet
@@ -151,8 +151,8 @@ type Plan struct {
 	Release []Idle
 	// OverBudget says that to map a segment, and do nothing else, would reserve more than the policy wants.
 	OverBudget bool
-	// Backlog says to wait for the heap's pending frees first, although the budget has room. OverBudget implies that wait too.
-	Backlog bool
+	// AwaitBacklog says to wait for the heap's backlog first, although the budget has room. OverBudget implies that wait too.
+	AwaitBacklog bool
 	// Shortfall is the bytes that the policy wanted to release, and found no usable segments for.
 	Shortfall device.Size
 }
