@@ -82,7 +82,7 @@ type Device interface {
 }
 
 // Stream is a queue of work that runs in order, asynchronously to the caller.
-// A range given to a copy must lie inside one mapping.
+// A range given to a copy must lie inside one mapping, unless the device is an [Aliaser].
 type Stream interface {
 	ID() StreamID
 	// Device returns the device that the stream runs on.

@@ -6,7 +6,7 @@ import (
 )
 
 // A back end may lack what is in this file. The allocator then refuses the
-// feature that needs it, with an error that matches [errors.ErrUnsupported].
+// feature that needs it, with an error that matches [errors.ErrUnsupported], or does without.
 
 // Pager is a [Device] that can take the memory from under a mapping and keep its
 // addresses. [Device.Unmap] works on a mapping in any state.
@@ -17,6 +17,27 @@ type Pager interface {
 	// Restore puts new physical memory, with undefined contents, under a mapping
 	// that has none. On any other mapping it does nothing.
 	Restore(p Ptr) error
+}
+
+// Aliaser is a [Device] that can map physical allocations side by side in reserved addresses, and one of them
+// at several addresses. The allocator keeps whole segments on a device that is not an Aliaser.
+//
+// A range given to a copy may span neighbouring mappings of one reservation. [Device.Unmap] removes one mapping and
+// leaves its addresses reserved. A physical allocation counts once towards the capacity, until its last mapping is removed.
+// Work sees what earlier work wrote through another mapping only if it is ordered after that work.
+//
+// A mapping in a reservation can be exported like any other, and can be evicted while no other mapping shares its memory.
+// Addresses and sizes are multiples of Info.Granularity. A call that fails holds nothing new.
+type Aliaser interface {
+	// Reserve sets addresses aside, with no memory under them. If there are none left, the error matches [ErrOutOfMemory].
+	Reserve(size Size) (Ptr, error)
+	// Unreserve gives back what Reserve returned, which must hold no mapping. When it fails, it may be called again.
+	Unreserve(p Ptr) error
+	// MapAt makes one physical allocation, and maps it at reserved addresses that have no mapping.
+	MapAt(at Ptr, size Size) error
+	// Alias maps the memory of the mapping that starts at source a second time, at reserved addresses that have no mapping.
+	// The source is from Map, MapAt or Alias, and is not evicted.
+	Alias(at, source Ptr) error
 }
 
 // Pinner is a [Device] with page-locked host memory. [Stream.Copy] takes such
