@@ -48,12 +48,20 @@ type Sharer interface {
 	Pinner
 	// MapShared is MapHost for memory that can be exported. Its contents are undefined.
 	MapShared(size Size) (Ptr, error)
-	// Export returns a handle for what Map or MapShared returned, good until that is unmapped or evicted.
+	// Export returns a handle for what Map or MapShared returned, or an [Aliaser] mapped. It is good until that is unmapped or evicted.
 	Export(p Ptr, r Route) (Handle, error)
 	// Import maps the memory of h, which then lasts even if its owner unmaps it or
 	// dies. Give it back with Unmap, or with UnmapHost if h.Host. It does not count
 	// towards the capacity, and cannot be evicted. When Import fails, it holds nothing.
 	Import(h Handle) (Ptr, error)
+}
+
+// SpanImporter is a [Device] that can map imports side by side, and so import a range that spans several mappings.
+type SpanImporter interface {
+	Aliaser
+	Sharer
+	// ImportAt is Import of device memory at reserved addresses that have no mapping. Give it back with Unmap.
+	ImportAt(at Ptr, h Handle) error
 }
 
 // Signaler is a [Stream] that can set and wait for a counter: 8 aligned bytes of

@@ -12,7 +12,7 @@ type Op string
 // The calls that a hook sees.
 const (
 	OpAvailable   Op = "available"
-	OpMap         Op = "map"
+	OpMap         Op = "map" // MapAt too, which has a Ptr
 	OpUnmap       Op = "unmap"
 	OpEvict       Op = "evict"
 	OpRestore     Op = "restore"
@@ -27,6 +27,10 @@ const (
 	OpWait        Op = "wait"
 	OpSynchronize Op = "synchronize"
 	OpCopy        Op = "copy" // uploads, downloads and fills too
+
+	OpReserve   Op = "reserve"
+	OpUnreserve Op = "unreserve"
+	OpAlias     Op = "alias" // Ptr is the new mapping
 
 	OpBeginCapture Op = "begin-capture"
 	OpEndCapture   Op = "end-capture" // ends the capture even if the hook fails it

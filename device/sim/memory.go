@@ -13,8 +13,8 @@ const (
 	endAddress   device.Ptr = 1 << 53
 )
 
-// Mapped reports whether the n bytes at p lie inside one mapping, of device or
-// host memory, that is not evicted.
+// Mapped reports whether the n bytes at p lie inside one mapping of device or host
+// memory, or inside neighbouring mappings of one reservation, with none evicted.
 func (d *Device) Mapped(p device.Ptr, n device.Size) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -49,18 +49,26 @@ func (d *Device) mapOn(side mappings.State, op Op, size device.Size) (p device.P
 		if err := d.maps.Admit(size, side); err != nil {
 			return err
 		}
-		switch vacant := d.vacant[size]; {
-		case len(vacant) > 0:
-			p, d.vacant[size] = vacant[len(vacant)-1], vacant[:len(vacant)-1]
-		case device.Ptr(size) > endAddress-d.next:
-			return fmt.Errorf("%v: %w: no addresses left for %v", d.info, device.ErrOutOfMemory, size)
-		default:
-			p, d.next = d.next, d.next.Add(size)
+		if p, err = d.takeAddresses(size); err != nil {
+			return err
 		}
 		d.maps.Add(&mappings.Entry[[]byte]{Start: p, Size: size, State: side})
 		return nil
 	})
 	return p, err
+}
+
+// takeAddresses prefers those that were given back last. It needs d.mu.
+func (d *Device) takeAddresses(size device.Size) (p device.Ptr, err error) {
+	switch vacant := d.vacant[size]; {
+	case len(vacant) > 0:
+		p, d.vacant[size] = vacant[len(vacant)-1], vacant[:len(vacant)-1]
+	case device.Ptr(size) > endAddress-d.next:
+		return 0, fmt.Errorf("%v: %w: no addresses left for %v", d.info, device.ErrOutOfMemory, size)
+	default:
+		p, d.next = d.next, d.next.Add(size)
+	}
+	return p, nil
 }
 
 // Unmap implements [device.Device].
@@ -72,11 +80,14 @@ func (d *Device) UnmapHost(p device.Ptr) error { return d.unmapOn(mappings.OnHos
 func (d *Device) unmapOn(side mappings.State, op Op, p device.Ptr) error {
 	return d.do(Call{Op: op, Ptr: p}, func() error {
 		e, err := d.maps.At(p, side)
-		if err == nil {
-			d.maps.Remove(e)
+		if err != nil {
+			return err
+		}
+		d.maps.Remove(e)
+		if !d.maps.IsReserved(p) {
 			d.vacant[e.Size] = append(d.vacant[e.Size], p)
 		}
-		return err
+		return nil
 	})
 }
 
@@ -84,10 +95,14 @@ func (d *Device) unmapOn(side mappings.State, op Op, p device.Ptr) error {
 func (d *Device) Evict(p device.Ptr) error {
 	return d.do(Call{Op: OpEvict, Ptr: p}, func() error {
 		e, err := d.maps.At(p, mappings.OnDevice)
-		if err == nil {
-			d.maps.Set(e, mappings.Evicted)
+		if err != nil {
+			return err
 		}
-		return err
+		if err := d.maps.Evictable(e); err != nil {
+			return err
+		}
+		d.maps.Set(e, mappings.Evicted)
+		return nil
 	})
 }
 

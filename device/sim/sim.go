@@ -26,13 +26,14 @@ type Config struct {
 
 // Usage counts what a device's users have not given back.
 type Usage struct {
-	Mappings                int // of device memory, evicted or not
+	Mappings                int // of device memory, evicted or not, aliases included
+	Reservations            int
 	Streams, Events, Graphs int
-	Bytes                   device.Size // device memory that is not evicted
+	Bytes                   device.Size // device memory that is not evicted, once however many mappings it has
 	HostBytes               device.Size // pinned host memory
 }
 
-// Device implements [device.Device], [device.Pager] and [device.Pinner] without device memory.
+// Device implements [device.Device], [device.Pager], [device.Aliaser] and [device.Pinner] without device memory.
 type Device struct {
 	info     device.Info
 	standard *Stream
@@ -71,8 +72,9 @@ func (d *Device) Usage() Usage {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return Usage{
-		Mappings: d.maps.Count(mappings.OnDevice) + d.maps.Count(mappings.Evicted),
-		Streams:  d.streams, Events: d.events, Graphs: d.graphs,
+		Mappings:     d.maps.Count(mappings.OnDevice) + d.maps.Count(mappings.Evicted),
+		Reservations: len(d.maps.Reservations()),
+		Streams:      d.streams, Events: d.events, Graphs: d.graphs,
 		Bytes: d.maps.Bytes(mappings.OnDevice), HostBytes: d.maps.Bytes(mappings.OnHost),
 	}
 }

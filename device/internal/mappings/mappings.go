@@ -41,25 +41,28 @@ type Entry[V any] struct {
 	Size  device.Size
 	State State
 	Value V
+
+	sharers *int // how many mappings in the table have this memory; nil until it has an alias
 }
 
 // Table records a device's mappings. The back end locks round it.
 type Table[V any] struct {
-	info    device.Info
-	entries extent.Map[*Entry[V]]
-	count   [states]int
-	bytes   [states]device.Size
+	info     device.Info
+	entries  extent.Map[*Entry[V]]
+	reserved extent.Map[struct{}]
+	count    [states]int
+	bytes    [states]device.Size
 }
 
 // New returns an empty table for a device.
 func New[V any](info device.Info) Table[V] {
-	return Table[V]{info: info, entries: extent.New[*Entry[V]]()}
+	return Table[V]{info: info, entries: extent.New[*Entry[V]](), reserved: extent.New[struct{}]()}
 }
 
 // Count returns the number of mappings in a state.
 func (t *Table[V]) Count(s State) int { return t.count[s] }
 
-// Bytes returns the size of all mappings in a state.
+// Bytes returns the size of all mappings in a state. Memory that has several mappings counts once.
 func (t *Table[V]) Bytes(s State) device.Size { return t.bytes[s] }
 
 // Left returns the capacity that is not in use.
@@ -76,10 +79,18 @@ func (t *Table[V]) All() iter.Seq[*Entry[V]] {
 	}
 }
 
-// Admit returns an error unless a mapping of this size is well formed and fits.
-func (t *Table[V]) Admit(size device.Size, s State) error {
+// CheckSize returns an error unless a mapping or a reservation can have this size.
+func (t *Table[V]) CheckSize(size device.Size) error {
 	if size <= 0 || size%t.info.Granularity != 0 {
 		return fmt.Errorf("%v: %w: %d bytes is not a positive multiple of %v", t.info, device.ErrInvalid, size, t.info.Granularity)
+	}
+	return nil
+}
+
+// Admit returns an error unless a mapping of this size is well formed and fits.
+func (t *Table[V]) Admit(size device.Size, s State) error {
+	if err := t.CheckSize(size); err != nil {
+		return err
 	}
 	if s == OnDevice && size > t.Left() {
 		return fmt.Errorf("%v: %w: cannot map %v with %v left", t.info, device.ErrOutOfMemory, size, t.Left())
@@ -91,20 +102,33 @@ func (t *Table[V]) Admit(size device.Size, s State) error {
 func (t *Table[V]) Add(e *Entry[V]) {
 	t.entries.Put(e.Start, e.Size, e)
 	t.count[e.State]++
-	t.bytes[e.State] += e.Size
+	if e.sharers != nil {
+		*e.sharers++
+	}
+	if !e.shared() {
+		t.bytes[e.State] += e.Size
+	}
 }
 
 // Remove forgets a mapping of the table.
 func (t *Table[V]) Remove(e *Entry[V]) {
 	t.entries.Delete(e.Start)
 	t.count[e.State]--
-	t.bytes[e.State] -= e.Size
+	if !e.shared() {
+		t.bytes[e.State] -= e.Size
+	}
+	if e.sharers != nil {
+		*e.sharers--
+	}
 }
 
-// Set changes the state of a mapping of the table.
+// Set changes the state of a mapping of the table. In its new state, it shares its memory with no other.
 func (t *Table[V]) Set(e *Entry[V], s State) {
+	if e.State == s {
+		return
+	}
 	t.Remove(e)
-	e.State = s
+	e.State, e.sharers = s, nil
 	t.Add(e)
 }
 
@@ -141,6 +165,14 @@ func (t *Table[V]) Pageable(e *Entry[V]) error {
 	return nil
 }
 
+// Evictable is Pageable, and also refuses memory that another mapping shares.
+func (t *Table[V]) Evictable(e *Entry[V]) error {
+	if e.shared() {
+		return fmt.Errorf("%v: %w: the memory at %v has another mapping", t.info, device.ErrInvalid, e.Start)
+	}
+	return t.Pageable(e)
+}
+
 // Exportable returns the mapping that starts at p, if it has memory of its own.
 func (t *Table[V]) Exportable(p device.Ptr) (*Entry[V], error) {
 	if e, ok := t.entries.Get(p); ok && (e.Value.State == OnDevice || e.Value.State == OnHost) {
@@ -166,20 +198,40 @@ func (t *Table[V]) CheckCounter(p device.Ptr, value uint64) error {
 	return err
 }
 
-// Find returns the mapping that holds all n bytes at p, if it has memory under it.
-// An empty range is valid anywhere, and has no mapping.
+// Find returns the mapping that holds p, if all n bytes at p have memory under them. They must lie in
+// one mapping, or in neighbouring mappings of one reservation. An empty range is valid anywhere, and has no mapping.
 func (t *Table[V]) Find(p device.Ptr, n device.Size) (*Entry[V], error) {
 	if n == 0 {
 		return nil, nil
 	}
-	switch e, ok := t.entries.Covering(p, n); {
-	case !ok:
-		return nil, fmt.Errorf("%v: %w: %d bytes at %v are not inside one mapping", t.info, device.ErrInvalid, n, p)
-	case e.Value.State == Evicted:
-		return nil, fmt.Errorf("%v: %w: %d bytes at %v are evicted", t.info, device.ErrInvalid, n, p)
-	default:
+	if e, ok := t.entries.Covering(p, n); ok && e.Value.State != Evicted {
 		return e.Value, nil
 	}
+	under := t.entries.Overlapping(p, n)
+	if !t.covers(under, p, n) {
+		return nil, fmt.Errorf("%v: %w: %d bytes at %v are not inside one mapping, or neighbours in one reservation", t.info, device.ErrInvalid, n, p)
+	}
+	for _, e := range under {
+		if e.Value.State == Evicted {
+			return nil, fmt.Errorf("%v: %w: %d bytes at %v are evicted", t.info, device.ErrInvalid, n, p)
+		}
+	}
+	return under[0].Value, nil
+}
+
+// covers reports whether the mappings that overlap the n bytes at p leave no gap, and may be used as one.
+func (t *Table[V]) covers(under []extent.Entry[*Entry[V]], p device.Ptr, n device.Size) bool {
+	if _, ok := t.reserved.Covering(p, n); !ok && len(under) != 1 {
+		return false
+	}
+	end := p
+	for _, e := range under {
+		if e.Start > end {
+			return false
+		}
+		end = e.Start.Add(e.Size)
+	}
+	return device.Size(end-p) >= n
 }
 
 // FindHost is Find for host memory alone.
