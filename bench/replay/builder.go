@@ -32,6 +32,7 @@ type builder struct {
 	streams map[device.StreamID]uint16
 	vacant  []uint32
 	slots   uint32
+	maps    []int // for each map in the recording, the index in ops of the call that made it
 	notes   []string
 	origins origins
 }
@@ -133,6 +134,11 @@ func (b *builder) emptyCache() {
 	}
 }
 
+// mapped counts a map, which a recording shows just before the allocation that needed it.
+func (b *builder) mapped() {
+	b.maps = append(b.maps, len(b.ops))
+}
+
 func (b *builder) finish() (*Workload, error) {
 	if len(b.ops) == 0 {
 		return nil, errNoCalls
@@ -142,6 +148,8 @@ func (b *builder) finish() (*Workload, error) {
 	}
 	w := &Workload{Ops: slices.Concat(b.earlier, b.ops), Streams: len(b.streams), Slots: int(b.slots), Notes: b.notes}
 	w.origins = b.allOrigins(w.Ops)
+	early, _ := slices.BinarySearch(b.maps, len(w.Ops)/2-len(b.earlier))
+	w.RecordedMaps, w.RecordedLateMaps = len(b.maps), len(b.maps)-early
 	var live device.Size
 	for _, op := range w.Ops {
 		switch op.Kind {

@@ -12,8 +12,11 @@ import (
 
 // Pass is the outcome of running a workload once.
 type Pass struct {
-	PeakReserved    device.Size `json:"peak_reserved_bytes"`
-	SegmentsCreated int64       `json:"segments_created"`
+	PeakReserved device.Size `json:"peak_reserved_bytes"`
+	// SegmentsCreated counts the maps: of whole segments, and of pages at each of their addresses.
+	SegmentsCreated int64 `json:"segments_created"`
+	// SegmentsCreatedLate counts those that the second half of the workload's Ops made.
+	SegmentsCreatedLate int64 `json:"segments_created_late"`
 	// Reclaims counts the allocations that released idle segments first.
 	Reclaims int64 `json:"reclaims"`
 	// NsPerOp is wall time over allocations and frees, driver calls included.
@@ -56,16 +59,21 @@ func NewPlayer(w *Workload, a *alloc.Allocator) (*Player, error) {
 // It resets the allocator's peak statistics first.
 func (p *Player) Pass() (Pass, error) {
 	p.alloc.ResetPeakStats()
+	n := len(p.workload.Ops)
 	before := p.alloc.Stats()
-	start := time.Now()
-	err := p.run()
-	elapsed := time.Since(start)
+	early, err := p.run(0, n/2)
+	halfway := p.alloc.Stats()
+	var late time.Duration
+	if err == nil {
+		late, err = p.run(n/2, n)
+	}
 	after := p.alloc.Stats()
 	return Pass{
-		PeakReserved:    after.ReservedBytes.All.Peak,
-		SegmentsCreated: after.DeviceAllocs - before.DeviceAllocs,
-		Reclaims:        after.Reclaims - before.Reclaims,
-		NsPerOp:         float64(elapsed.Nanoseconds()) / float64(max(p.workload.Count, 1)),
+		PeakReserved:        after.ReservedBytes.All.Peak,
+		SegmentsCreated:     after.DeviceAllocs - before.DeviceAllocs,
+		SegmentsCreatedLate: after.DeviceAllocs - halfway.DeviceAllocs,
+		Reclaims:            after.Reclaims - before.Reclaims,
+		NsPerOp:             float64(early+late) / float64(max(p.workload.Count, 1)),
 	}, p.end(err)
 }
 
@@ -103,16 +111,16 @@ func (p *Player) end(err error) error {
 // progressEvery is how many operations pass between calls of OnProgress, so that it adds nothing to NsPerOp.
 const progressEvery = 1024
 
-func (p *Player) run() error {
-	for i, n := 0, len(p.workload.Ops); i < n; i += progressEvery {
+// run plays Ops[from:to] with reports of progress, and returns how long that took.
+func (p *Player) run(from, to int) (elapsed time.Duration, err error) {
+	start := time.Now()
+	for i := from; i < to && err == nil; i += progressEvery {
 		if p.OnProgress != nil {
 			p.OnProgress(i)
 		}
-		if err := p.play(i, min(i+progressEvery, n)); err != nil {
-			return err
-		}
+		err = p.play(i, min(i+progressEvery, to))
 	}
-	return nil
+	return time.Since(start), err
 }
 
 // play makes the calls of Ops[from:to].

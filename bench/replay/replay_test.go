@@ -76,7 +76,10 @@ func TestRecordings(t *testing.T) {
 		assert.Empty(t, w.Notes, r.name)
 
 		torch, m := newPlayer(t, w, alloc.WithPolicy(alloc.Torch))
-		assert.Equal(t, r.reserved, pass(t, torch).PeakReserved, r.name)
+		got := pass(t, torch)
+		assert.Equal(t, r.reserved, got.PeakReserved, r.name)
+		assert.EqualValues(t, w.RecordedMaps, got.SegmentsCreated, r.name)
+		assert.EqualValues(t, w.RecordedLateMaps, got.SegmentsCreatedLate, r.name)
 		assert.Equal(t, r.requested, m.Stats().RequestedBytes.All.Peak, r.name)
 		assert.Zero(t, m.Stats().Active.All.Current, "a pass frees what is left")
 	}
@@ -101,6 +104,18 @@ func BenchmarkWarmReplay(b *testing.B) {
 			})
 		}
 	}
+}
+
+func TestLateMapsAreThoseOfTheSecondHalf(t *testing.T) {
+	w := &replay.Workload{Streams: 1, Slots: 5, Count: 5}
+	for slot := range uint32(w.Slots) {
+		w.Ops = append(w.Ops, replay.Op{Kind: replay.Alloc, Slot: slot, Size: 32 * device.MiB})
+	}
+	p, _ := newPlayer(t, w, alloc.WithPolicy(alloc.Torch))
+	cold := pass(t, p)
+	assert.EqualValues(t, 5, cold.SegmentsCreated)
+	assert.EqualValues(t, 3, cold.SegmentsCreatedLate)
+	assert.Zero(t, pass(t, p).SegmentsCreatedLate)
 }
 
 func TestAPassThatRunsOutOfMemoryFreesItsBlocks(t *testing.T) {

@@ -116,6 +116,8 @@ func addEvents(b *builder, t snapshot.Trace) error {
 			if err = b.free(e.Addr, e.Size, e.Stream); errors.Is(err, errFreedTwice) {
 				gaps, err = gaps+1, nil
 			}
+		case trace.SegmentAlloc, trace.SegmentMap:
+			b.mapped()
 		case trace.SegmentFree, trace.SegmentUnmap:
 			b.emptyCache()
 		case trace.OOM:

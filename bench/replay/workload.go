@@ -41,6 +41,9 @@ type Workload struct {
 	Count          int         // allocations and frees
 	PeakRequested  device.Size // the most bytes live at once
 	RecordedPeak   device.Size // the most bytes that were reserved; 0 if the recording does not say
+	// RecordedMaps counts the recording's segment_alloc and segment_map events, and
+	// RecordedLateMaps those among them that the second half of Ops made.
+	RecordedMaps, RecordedLateMaps int
 	// Notes says where the replay must differ from what the program did.
 	Notes []string
 

@@ -3,6 +3,7 @@ package cli_test
 import (
 	"encoding/json"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -48,8 +49,8 @@ func TestReplayJSON(t *testing.T) {
 			"file": "-", "backend": "`+backend+`", "policy": "lean", "ops": 3, "peak_requested_bytes": 41943040,
 			"registrations": 12, "deregistrations": 12,
 			"passes": [
-				{"peak_reserved_bytes": 41943040, "segments_created": 2, "reclaims": 1},
-				{"peak_reserved_bytes": 41943040, "segments_created": 2, "reclaims": 2}
+				{"peak_reserved_bytes": 41943040, "segments_created": 2, "segments_created_late": 1, "reclaims": 1},
+				{"peak_reserved_bytes": 41943040, "segments_created": 2, "segments_created_late": 1, "reclaims": 2}
 			]}`, string(untimed))
 	}
 }
@@ -69,6 +70,9 @@ func TestReplayOfTheBundledRecording(t *testing.T) {
 func TestReplayBesideTheRecording(t *testing.T) {
 	_, stdout, _ := run(t, "", "replay", oom, "--backend", "sim", "--policy", "torch")
 	assert.Contains(t, stdout, "The same as recorded, to the byte.")
+	recorded := regexp.MustCompile(`(?m)^recorded (.*% +[1-9]\d* +\d+)$`).FindStringSubmatch(stdout)
+	require.NotNil(t, recorded, stdout)
+	assert.Contains(t, stdout, "pass 1   "+recorded[1], "the same memory and the same maps")
 	assert.Contains(t, stdout, "Note: allocations that failed in the recording (1) are left out.")
 	_, stdout, _ = run(t, log, "replay", "-", "--backend", "sim")
 	assert.Contains(t, stdout, "The recording does not say what was reserved.")

@@ -25,8 +25,9 @@ type replayReport struct {
 	Out             string        `json:"out,omitempty"`
 	Notes           []string      `json:"notes,omitempty"`
 
-	deviceName string
-	comms      int
+	deviceName                     string
+	comms                          int
+	recordedMaps, recordedLateMaps int
 }
 
 func newReplayReport(file string, w *replay.Workload, m *segalloc.Memory) *replayReport {
@@ -34,6 +35,7 @@ func newReplayReport(file string, w *replay.Workload, m *segalloc.Memory) *repla
 	r := &replayReport{
 		File: file, Backend: info.Backend, Policy: m.Policy().String(), deviceName: info.Name,
 		Ops: w.Count, PeakRequested: w.PeakRequested, RecordedPeak: w.RecordedPeak, Notes: w.Notes,
+		recordedMaps: w.RecordedMaps, recordedLateMaps: w.RecordedLateMaps,
 	}
 	for _, setting := range m.Ineffective() {
 		r.Notes = append(r.Notes, setting.String())
@@ -60,12 +62,13 @@ func (r *replayReport) String() string {
 		fmt.Fprintf(&b, "comms     %d: %d registrations, %d deregistrations\n", r.comms, r.Registrations, r.Deregistrations)
 	}
 
-	fmt.Fprintf(&b, "\n%-9s %14s %11s %9s %9s %8s\n", "", "peak reserved", "efficiency", "segments", "reclaims", "ns/op")
+	fmt.Fprintf(&b, "\n%-9s %14s %11s %7s %10s %9s %8s\n", "", "peak reserved", "efficiency", "maps", "late maps", "reclaims", "ns/op")
 	if r.RecordedPeak > 0 {
-		fmt.Fprintf(&b, "%-9s %14v %11s\n", "recorded", r.RecordedPeak, r.efficiency(r.RecordedPeak))
+		fmt.Fprintf(&b, "%-9s %14v %11s %7d %10d\n", "recorded", r.RecordedPeak, r.efficiency(r.RecordedPeak), r.recordedMaps, r.recordedLateMaps)
 	}
 	for i, p := range r.Passes {
-		fmt.Fprintf(&b, "pass %-4d %14v %11s %9d %9d %8.0f\n", i+1, p.PeakReserved, r.efficiency(p.PeakReserved), p.SegmentsCreated, p.Reclaims, p.NsPerOp)
+		fmt.Fprintf(&b, "pass %-4d %14v %11s %7d %10d %9d %8.0f\n",
+			i+1, p.PeakReserved, r.efficiency(p.PeakReserved), p.SegmentsCreated, p.SegmentsCreatedLate, p.Reclaims, p.NsPerOp)
 	}
 
 	saved := r.RecordedPeak - r.Passes[0].PeakReserved
@@ -80,6 +83,7 @@ func (r *replayReport) String() string {
 	default:
 		fmt.Fprintf(&b, "\n%v (%.1f%%) more than recorded.\n", -saved, -percent)
 	}
+	b.WriteString("A map is the driver's work of putting memory at an address. Late ones are in the second half of a pass.\n")
 	if r.Out != "" && r.Out != standard {
 		fmt.Fprintf(&b, "The snapshot is in %s; ns/op includes recording it.\n", words.Printable(r.Out))
 	}
