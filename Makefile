@@ -55,9 +55,10 @@ bench:
 
 # What each policy reserves.
 bench-memory:
-	$(GO) run ./bench/memory -limits bench/traces/*.gz
+	$(GO) run ./bench/memory -limits bench/traces/*.gz bench/traces/long/*.gz
 	$(GO) run ./bench/memory -limits bench/traces/more/*.gz
 	$(GO) run ./bench/memory bench/replay/testdata/*.csv
+	$(GO) run ./bench/memory -limits bench/replay/testdata/mixed/*.csv
 
 # The snapshot tool, beside Python's pickle.
 bench-snapshots:
