@@ -76,7 +76,7 @@ type Device interface {
 	NewStream() (Stream, error)
 	NewEvent() (Event, error)
 
-	// Close unmaps whatever is still mapped. Work must have finished.
+	// Close gives back whatever is still mapped or reserved. Work must have finished.
 	// A second Close does nothing.
 	Close() error
 }

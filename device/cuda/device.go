@@ -21,7 +21,8 @@ type Config struct {
 }
 
 // Device implements [device.Device], [device.Pager], [device.Pinner], [device.Timer],
-// [device.Binder] and [device.Sharer] on a GPU. Its streams implement [device.Capturer] and [device.Signaler].
+// [device.Binder], [device.Aliaser], [device.Sharer] and [device.SpanImporter] on a GPU.
+// Its streams implement [device.Capturer] and [device.Signaler].
 type Device struct {
 	driver    *Driver
 	api       *api

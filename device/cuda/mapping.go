@@ -14,7 +14,7 @@ type form struct {
 	access []access
 }
 
-// mapping is one physical allocation at its own addresses. Each flag says that
+// mapping is one physical allocation at one address. Each flag says that
 // a step has been taken, so a call that fails half-way can go on, or back, later.
 type mapping struct {
 	mu       sync.Mutex // held to change a mapping that is in the table; taken before the device's
@@ -24,7 +24,8 @@ type mapping struct {
 	physical physicalID
 
 	created, reserved, mapped, usable bool
-	borrowed                          bool     // physical was made for another mapping
+	placed                            bool     // its addresses are a reservation's, so it neither reserves nor frees them
+	borrowed                          bool     // it is a direct import, which cannot be exported again
 	aliases                           *aliases // nil unless physical has been mapped more than once
 }
 
@@ -44,7 +45,7 @@ func (m *mapping) alias(other *mapping) {
 	m.aliases.mu.Lock()
 	defer m.aliases.mu.Unlock()
 	m.aliases.count++
-	other.physical, other.aliases, other.borrowed = m.physical, m.aliases, true
+	other.physical, other.aliases, other.created = m.physical, m.aliases, true
 }
 
 // tryFabric asks for fabric handles too, if they can really be had: GPUs claim
@@ -82,7 +83,7 @@ func (d *Device) build(m *mapping) error {
 		}
 		m.created = true
 	}
-	if !m.reserved {
+	if !m.reserved && !m.placed {
 		if err := a.check("cuMemAddressReserve", a.reserve(&m.ptr, m.size, d.info.Granularity, 0, 0)); err != nil {
 			return err
 		}

@@ -17,26 +17,34 @@ func (d *Device) Map(size device.Size) (device.Ptr, error) {
 	return d.mapOn(mappings.OnDevice, size, func() (*mapping, error) { return d.assemble(&d.form, size) })
 }
 
-// mapOn enters what obtain makes in the table.
-func (d *Device) mapOn(side mappings.State, size device.Size, obtain func() (*mapping, error)) (p device.Ptr, err error) {
+// mapOn enters what obtain makes in the table, if a mapping of this size fits.
+func (d *Device) mapOn(side mappings.State, size device.Size, obtain func() (*mapping, error)) (device.Ptr, error) {
+	return d.admit(side, func() error { return d.maps.Admit(size, side) }, obtain)
+}
+
+// admit enters what obtain makes in the table, if check passes. Only check runs under d.mu.
+func (d *Device) admit(side mappings.State, check func() error, obtain func() (*mapping, error)) (p device.Ptr, err error) {
 	err = d.Do(func() error {
-		d.mu.Lock()
-		err := d.maps.Admit(size, side)
-		d.mu.Unlock()
-		if err != nil {
+		if err := d.locked(check); err != nil {
 			return err
 		}
 		m, err := obtain()
 		if err != nil {
 			return err
 		}
-		if err := d.keep(&entry{Start: m.ptr, Size: size, State: side, Value: m}); err != nil {
+		if err := d.keep(&entry{Start: m.ptr, Size: m.size, State: side, Value: m}); err != nil {
 			return errors.Join(err, d.dismantle(m))
 		}
 		p = m.ptr
 		return nil
 	})
 	return p, err
+}
+
+func (d *Device) locked(f func() error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return f()
 }
 
 // keep enters e in the table, unless Close has already swept it.
@@ -104,17 +112,20 @@ func (d *Device) unmapAll() error {
 	for _, e := range d.entries() {
 		errs = append(errs, d.change(e.State, e.Start, d.unmap))
 	}
+	for _, r := range d.reservations() {
+		errs = append(errs, d.unreserve(r.Start))
+	}
 	return errors.Join(errs...)
 }
 
 // Evict implements [device.Pager].
-func (d *Device) Evict(p device.Ptr) error { return d.page(p, d.strip) }
+func (d *Device) Evict(p device.Ptr) error { return d.page(p, d.maps.Evictable, d.strip) }
 
 // Restore implements [device.Pager]. When it fails, the mapping has no memory.
 func (d *Device) Restore(p device.Ptr) error {
 	d.granting.RLock()
 	defer d.granting.RUnlock()
-	return d.page(p, func(m *mapping) error {
+	return d.page(p, d.maps.Pageable, func(m *mapping) error {
 		if m.usable {
 			return nil
 		}
@@ -125,11 +136,11 @@ func (d *Device) Restore(p device.Ptr) error {
 	})
 }
 
-// page calls f on a mapping of device memory, and notes in the table how far it got.
-func (d *Device) page(p device.Ptr, f func(*mapping) error) error {
+// page calls f on a mapping of device memory that passes check, and notes in the table how far it got.
+func (d *Device) page(p device.Ptr, check func(*entry) error, f func(*mapping) error) error {
 	return d.Do(func() error {
 		return d.change(mappings.OnDevice, p, func(e *entry) error {
-			if err := d.maps.Pageable(e); err != nil {
+			if err := d.locked(func() error { return check(e) }); err != nil {
 				return err
 			}
 			err := f(e.Value)

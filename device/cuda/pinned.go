@@ -10,8 +10,8 @@ import (
 	"github.com/segalloc/segalloc/device/internal/mappings"
 )
 
-// maxPinned is more than a process has addresses for. The driver is not asked to try.
-const maxPinned = 128 * device.TiB
+// maxAddresses is more than a process has addresses for. The driver is not asked to try.
+const maxAddresses = 128 * device.TiB
 
 // hostForms returns the ways to ask the virtual-memory calls for host memory that
 // the CPU and the given GPUs can reach: on the GPU's NUMA node, then anywhere.
@@ -34,7 +34,7 @@ func (d *Device) MapHost(size device.Size) (device.Ptr, error) {
 
 // pin tries each form, since a driver's attributes do not say what a container permits.
 func (d *Device) pin(size device.Size) (*mapping, error) {
-	if size > maxPinned {
+	if size > maxAddresses {
 		return nil, fmt.Errorf("%v: %w: cannot pin %v", d.info, device.ErrOutOfMemory, size)
 	}
 	var full error

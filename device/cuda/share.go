@@ -104,8 +104,7 @@ func (d *Device) export(h *device.Handle, m *mapping) error {
 func (d *Device) Import(h device.Handle) (device.Ptr, error) {
 	_, side := mappings.Sides(h)
 	p, err := d.mapOn(side, h.Size, func() (m *mapping, err error) {
-		self := location{kind: locationDevice, id: int32(d.info.Ordinal)}
-		f := &form{access: []access{{location: self, flags: accessReadWrite}}}
+		f := d.importForm()
 		if h.Host {
 			if f, err = d.sharedForm(); err != nil {
 				return nil, err
@@ -119,6 +118,23 @@ func (d *Device) Import(h device.Handle) (device.Ptr, error) {
 	return p, nil
 }
 
+// ImportAt implements [device.SpanImporter].
+func (d *Device) ImportAt(at device.Ptr, h device.Handle) error {
+	_, err := d.admit(mappings.Imported, func() error { return d.maps.AdmitImport(at, h) }, func() (*mapping, error) {
+		return d.adopt(h, &mapping{form: d.importForm(), ptr: at, size: h.Size, created: true, placed: true})
+	})
+	if err != nil {
+		return fmt.Errorf("%v: import by %v: %w", d.info, h.Route, refusal(err))
+	}
+	return nil
+}
+
+// importForm returns the form of another device's memory, which only this GPU reaches through the import.
+func (d *Device) importForm() *form {
+	self := location{kind: locationDevice, id: int32(d.info.Ordinal)}
+	return &form{access: []access{{location: self, flags: accessReadWrite}}}
+}
+
 // adopt completes m with the physical allocation of h.
 func (d *Device) adopt(h device.Handle, m *mapping) (made *mapping, err error) {
 	var r result
@@ -126,6 +142,7 @@ func (d *Device) adopt(h device.Handle, m *mapping) (made *mapping, err error) {
 	case h.Route == device.Direct && owner != nil:
 		err = owner.withPhysical(h, h.Ptr, func(original *mapping) (err error) {
 			original.alias(m)
+			m.borrowed = true
 			made, err = d.complete(m)
 			return err
 		})

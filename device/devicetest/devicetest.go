@@ -1,6 +1,6 @@
 // Package devicetest is the conformance suite for implementations of [device.Device].
-// The tests of [device.Pager], [device.Pinner], [device.Timer], [device.Sharer] and
-// [device.Capturer] are skipped on a back end that lacks them.
+// The tests of [device.Pager], [device.Pinner], [device.Timer], [device.Aliaser], [device.Sharer],
+// [device.SpanImporter] and [device.Capturer] are skipped on a back end that lacks them.
 package devicetest
 
 import (
@@ -52,6 +52,15 @@ func Run(t *testing.T, b Backend) {
 		{"a restore that does not fit can be tried again", restoreRunsOut},
 		{"evicting does not wait for a busy stream", evictDoesNotWait},
 
+		{"reservations are disjoint and take no memory", reservationsAreFree},
+		{"copies span neighbouring mappings and their aliases", copiesSpan},
+		{"memory counts once, and lasts until its last mapping is removed", aliasesShareMemory},
+		{"unmapped addresses stay reserved", addressesStayReserved},
+		{"only memory with one mapping can be evicted", sharedMemoryStays},
+		{"mapping in a reservation does not wait for a busy stream", aliasingDoesNotWait},
+		{"any goroutine may alias and unmap", anyGoroutineAliases},
+		{"bad reservations and aliases are refused", badAliasing},
+
 		{"host memory is apart from device memory", hostMemoryIsApart},
 		{"copies go to, from and within host memory", hostCopies},
 		{"copies of host memory do not wait", hostCopiesDoNotWait},
@@ -59,6 +68,9 @@ func Run(t *testing.T, b Backend) {
 		{"an import is the same memory, and outlasts its owner's mapping", importsShareMemory},
 		{"imports are counted one by one, and not as capacity", importsAreApart},
 		{"bad exports and imports are refused", badSharing},
+		{"an import of an alias outlasts the reuse of its addresses", importsOfAliases},
+		{"imports side by side are one range", importsSpan},
+		{"bad imports into a reservation are refused", badSpanImports},
 		{"a counter orders the streams of two devices", countersOrder},
 		{"the CPU can raise a counter", countersYieldToTheCPU},
 

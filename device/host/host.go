@@ -18,6 +18,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/internal/capture"
 	"github.com/segalloc/segalloc/device/internal/mappings"
+	"github.com/segalloc/segalloc/internal/extent"
 )
 
 // Config describes a host device. The zero value is ready to use.
@@ -31,7 +32,7 @@ type Config struct {
 }
 
 // Device implements [device.Device], [device.Pager], [device.Pinner], [device.Timer]
-// and [device.Sharer] on CPU memory.
+// and [device.Sharer] on CPU memory. On Linux it is also a [device.Aliaser] and a [device.SpanImporter].
 type Device struct {
 	info       device.Info
 	shareable  bool
@@ -40,9 +41,10 @@ type Device struct {
 	closed     atomic.Bool
 	captures   *capture.Tracker[step]
 
-	mu    sync.RWMutex // read-held while a copy runs
-	maps  mappings.Table[*region]
-	extra map[*entry]int // direct imports of what was in maps already
+	mu           sync.RWMutex // read-held while a copy runs
+	maps         mappings.Table[*region]
+	extra        map[*entry]int // direct imports of what was in maps already
+	reservations extent.Map[*region]
 }
 
 // Open returns a new device. Devices share nothing but what they import.
@@ -52,7 +54,10 @@ func Open(c Config) (*Device, error) {
 		return nil, err
 	}
 	info.HoldsData, info.Multicast = true, c.Multicast
-	d := &Device{info: info, shareable: c.Shareable, maps: mappings.New[*region](info), extra: map[*entry]int{}, captures: capture.New[step](info)}
+	d := &Device{
+		info: info, shareable: c.Shareable, captures: capture.New[step](info),
+		maps: mappings.New[*region](info), extra: map[*entry]int{}, reservations: extent.New[*region](),
+	}
 	d.standard = &Stream{dev: d}
 	return d, nil
 }
@@ -94,6 +99,9 @@ func (d *Device) Close() error {
 	var errs []error
 	for _, e := range slices.Collect(d.maps.All()) {
 		errs = append(errs, d.forget(e))
+	}
+	for _, r := range d.maps.Reservations() {
+		errs = append(errs, d.unreserve(r.Start))
 	}
 	return errors.Join(errs...)
 }

@@ -32,12 +32,7 @@ func (d *Device) mapOn(side mappings.State, size device.Size) (device.Ptr, error
 	if err := d.maps.Admit(size, side); err != nil {
 		return 0, err
 	}
-	r, err := newRegion(size, d.info.Granularity)
-	if err == nil && d.shareable {
-		if err = r.renew(true); err != nil {
-			err = errors.Join(err, r.drop())
-		}
-	}
+	r, err := d.fill(size, d.renew)
 	if err != nil {
 		return 0, fmt.Errorf("%v: %w", d.info, err)
 	}
@@ -45,18 +40,39 @@ func (d *Device) mapOn(side mappings.State, size device.Size) (device.Ptr, error
 	return r.start(), nil
 }
 
-// change calls f, under d.mu, on the mapping that starts at p.
-func (d *Device) change(side mappings.State, p device.Ptr, f func(*entry) error) error {
+// fill returns a region at fresh addresses, under which back has put memory.
+func (d *Device) fill(size device.Size, back func(*region) error) (*region, error) {
+	r, err := newRegion(size, d.info.Granularity)
+	if err != nil {
+		return nil, err
+	}
+	if err := back(r); err != nil {
+		return nil, errors.Join(err, r.drop())
+	}
+	return r, nil
+}
+
+func (d *Device) renew(r *region) error { return r.renew(d.shareable) }
+
+// locked calls f under d.mu, if the device is open.
+func (d *Device) locked(f func() error) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if err := d.checkOpen(); err != nil {
 		return err
 	}
-	e, err := d.maps.At(p, side)
-	if err != nil {
-		return err
-	}
-	return f(e)
+	return f()
+}
+
+// change calls f, under d.mu, on the mapping that starts at p.
+func (d *Device) change(side mappings.State, p device.Ptr, f func(*entry) error) error {
+	return d.locked(func() error {
+		e, err := d.maps.At(p, side)
+		if err != nil {
+			return err
+		}
+		return f(e)
+	})
 }
 
 // Unmap implements [device.Device].
@@ -84,13 +100,28 @@ func (d *Device) forget(e *entry) error {
 	return nil
 }
 
+// unreserve needs d.mu.
+func (d *Device) unreserve(p device.Ptr) error {
+	reservation, err := d.maps.Unreserve(p)
+	if err != nil {
+		return err
+	}
+	addresses, _ := d.reservations.Get(p)
+	if err := addresses.Value.drop(); err != nil {
+		d.maps.Reserve(reservation)
+		return fmt.Errorf("%v: %w", d.info, err)
+	}
+	d.reservations.Delete(p)
+	return nil
+}
+
 // Evict implements [device.Pager].
 func (d *Device) Evict(p device.Ptr) error {
 	return d.change(mappings.OnDevice, p, func(e *entry) error {
-		if err := d.maps.Pageable(e); err != nil {
+		if err := d.maps.Evictable(e); err != nil {
 			return err
 		}
-		if err := e.Value.renew(d.shareable); err != nil {
+		if err := d.renew(e.Value); err != nil {
 			return fmt.Errorf("%v: %w", d.info, err)
 		}
 		d.maps.Set(e, mappings.Evicted)
@@ -101,7 +132,7 @@ func (d *Device) Evict(p device.Ptr) error {
 // Restore implements [device.Pager].
 func (d *Device) Restore(p device.Ptr) error { return d.change(mappings.OnDevice, p, d.maps.Restore) }
 
-// Bytes returns the n bytes at p themselves, not a copy.
+// Bytes returns the n bytes at p themselves, not a copy. They may span neighbouring mappings of one reservation.
 // The slice must not be used once its memory is unmapped or evicted.
 func (d *Device) Bytes(p device.Ptr, n device.Size) ([]byte, error) {
 	d.mu.RLock()

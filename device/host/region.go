@@ -14,20 +14,25 @@ import (
 
 const (
 	readWrite = unix.PROT_READ | unix.PROT_WRITE
-	anonymous = unix.MAP_PRIVATE | unix.MAP_ANON | unix.MAP_NORESERVE
+	// Memory is in shared mappings, since the pages of a private one cannot be mapped a second time.
+	freshMemory = unix.MAP_SHARED | unix.MAP_ANON | unix.MAP_NORESERVE
+	noMemory    = unix.MAP_PRIVATE | unix.MAP_ANON | unix.MAP_NORESERVE
 )
 
 // region is a range of the process's addresses, which several devices may have in their tables.
 type region struct {
-	whole, aligned []byte // what was mapped, and the part that is handed out
+	whole []byte // what to unmap; nil if the addresses are a reservation's
+	// aligned is the part that is handed out. In a reservation, its capacity reaches over the later mappings.
+	aligned []byte
 
 	mu    sync.Mutex // taken after a device's
 	users int        // tables
 	file  *os.File   // what is under it, if it can be exported by descriptor
 }
 
+// newRegion returns addresses with no memory under them.
 func newRegion(size, alignment device.Size) (*region, error) {
-	whole, err := unix.Mmap(-1, 0, int(size+alignment), readWrite, anonymous)
+	whole, err := unix.Mmap(-1, 0, int(size+alignment), unix.PROT_NONE, noMemory)
 	if err != nil {
 		return nil, fmt.Errorf("%w: mmap of %v: %w", device.ErrOutOfMemory, size, err)
 	}
@@ -39,14 +44,27 @@ func (r *region) start() device.Ptr { return device.Ptr(unsafe.Pointer(&r.aligne
 
 // cover maps the pages of f over r, or untouched ones if f is nil.
 func (r *region) cover(f *os.File) error {
-	fd, flags := -1, anonymous
-	if f != nil {
-		fd, flags = int(f.Fd()), unix.MAP_SHARED
+	if f == nil {
+		return r.mapOver(-1, readWrite, freshMemory)
 	}
-	if _, err := unix.MmapPtr(fd, 0, unsafe.Pointer(&r.aligned[0]), uintptr(len(r.aligned)), readWrite, flags|unix.MAP_FIXED); err != nil {
-		return fmt.Errorf("mmap over %v: %w", r.start(), err)
+	return r.mapOver(int(f.Fd()), readWrite, unix.MAP_SHARED)
+}
+
+func (r *region) mapOver(fd, protection, flags int) error {
+	_, err := unix.MmapPtr(fd, 0, unsafe.Pointer(&r.aligned[0]), uintptr(len(r.aligned)), protection, flags|unix.MAP_FIXED)
+	return r.failure("mmap", err)
+}
+
+// failure describes the error, if any, of a call that maps over r.
+func (r *region) failure(call string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, unix.ENOMEM):
+		return fmt.Errorf("%w: %s over %v: %w", device.ErrOutOfMemory, call, r.start(), err)
+	default:
+		return fmt.Errorf("%s over %v: %w", call, r.start(), err)
 	}
-	return nil
 }
 
 // renew puts untouched pages in place of the old ones, since madvise does not drop contents on every system.
@@ -94,13 +112,24 @@ func (r *region) drop() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.users == 1 {
-		if err := unix.Munmap(r.whole); err != nil {
-			return fmt.Errorf("munmap at %v: %w", r.start(), err)
+		if err := r.vacate(); err != nil {
+			return err
 		}
 		if r.file != nil {
 			_ = r.file.Close() // it has nothing to flush
 		}
 	}
 	r.users--
+	return nil
+}
+
+// vacate takes the memory away. A reservation keeps its addresses, so that nothing else in the process lands there.
+func (r *region) vacate() error {
+	if r.whole == nil {
+		return r.mapOver(-1, unix.PROT_NONE, noMemory)
+	}
+	if err := unix.Munmap(r.whole); err != nil {
+		return fmt.Errorf("munmap at %v: %w", r.start(), err)
+	}
 	return nil
 }

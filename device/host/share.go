@@ -44,20 +44,11 @@ func errRoute(r device.Route) error {
 	return device.ErrInvalid
 }
 
-// Import implements [device.Sharer]. A direct import has its owner's addresses.
+// Import implements [device.Sharer]. A direct import has its owner's addresses, unless those are a reservation's.
 func (d *Device) Import(h device.Handle) (device.Ptr, error) {
-	var r *region
-	var err error
-	switch h.Route {
-	case device.Direct:
-		r, err = borrow(h)
-	case device.ByDescriptor:
-		r, err = d.open(h)
-	default:
-		err = errRoute(h.Route)
-	}
+	r, err := d.obtain(h)
 	if err != nil {
-		return 0, fmt.Errorf("%v: import by %v: %w", d.info, h.Route, err)
+		return 0, err
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -73,7 +64,23 @@ func (d *Device) Import(h device.Handle) (device.Ptr, error) {
 	return r.start(), nil
 }
 
-func borrow(h device.Handle) (r *region, err error) {
+// obtain returns a region with the memory of h, for the caller to drop.
+func (d *Device) obtain(h device.Handle) (r *region, err error) {
+	switch h.Route {
+	case device.Direct:
+		r, err = d.borrow(h)
+	case device.ByDescriptor:
+		r, err = d.open(h)
+	default:
+		err = errRoute(h.Route)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%v: import by %v: %w", d.info, h.Route, err)
+	}
+	return r, nil
+}
+
+func (d *Device) borrow(h device.Handle) (r *region, err error) {
 	owner, _ := h.Owner.(*Device)
 	if owner == nil {
 		return nil, fmt.Errorf("%w: the owner is not a host device", device.ErrInvalid)
@@ -82,6 +89,11 @@ func borrow(h device.Handle) (r *region, err error) {
 	err = owner.change(side, h.Ptr, func(e *entry) error {
 		if e.State != side || e.Size != h.Size {
 			return fmt.Errorf("%w: the mapping has changed", device.ErrInvalid)
+		}
+		if owner.maps.IsReserved(h.Ptr) {
+			// The owner may map other memory at these addresses while the import lasts.
+			r, err = d.fill(h.Size, e.Value.mirrorAt)
+			return err
 		}
 		r = e.Value
 		r.retain()
@@ -95,12 +107,5 @@ func (d *Device) open(h device.Handle) (*region, error) {
 	if info, err := h.File.Stat(); err != nil || device.Size(info.Size()) != h.Size || h.Size <= 0 {
 		return nil, fmt.Errorf("%w: not an open file of %d bytes", device.ErrInvalid, h.Size)
 	}
-	r, err := newRegion(h.Size, d.info.Granularity)
-	if err != nil {
-		return nil, err
-	}
-	if err := r.cover(h.File); err != nil {
-		return nil, errors.Join(err, r.drop())
-	}
-	return r, nil
+	return d.fill(h.Size, func(r *region) error { return r.cover(h.File) })
 }

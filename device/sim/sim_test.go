@@ -140,3 +140,41 @@ func TestCapturesDoNotMix(t *testing.T) {
 	require.NoError(t, first.Close())
 	assert.NoError(t, second.Synchronize(t.Context()), "closing the first stream ends the capture")
 }
+
+func TestPagesAreSeenByTheHookAndCountOnce(t *testing.T) {
+	const page = 2 * device.MiB
+	d := open(t, page)
+	var seen []sim.Call
+	d.Intercept(func(c sim.Call) error { seen = append(seen, c); return nil })
+	p, err := d.Reserve(2 * page)
+	require.NoError(t, err)
+	q := p.Add(page)
+	require.NoError(t, errors.Join(d.MapAt(p, page), d.Alias(q, p)))
+	assert.Equal(t, sim.Usage{Mappings: 2, Reservations: 1, Bytes: page}, d.Usage())
+	require.NoError(t, errors.Join(d.Unmap(p), d.Unmap(q), d.Unreserve(p)))
+	assert.Zero(t, d.Usage())
+	assert.Equal(t, []sim.Call{
+		{Op: sim.OpReserve, Size: 2 * page}, {Op: sim.OpMap, Ptr: p, Size: page}, {Op: sim.OpAlias, Ptr: q},
+		{Op: sim.OpUnmap, Ptr: p}, {Op: sim.OpUnmap, Ptr: q}, {Op: sim.OpUnreserve, Ptr: p},
+	}, seen)
+}
+
+func TestARangeSpansOnlyNeighboursOfOneReservation(t *testing.T) {
+	const page = 2 * device.MiB
+	d := open(t, 0)
+	p, err := d.Reserve(3 * page)
+	require.NoError(t, err)
+	next, err := d.Reserve(page)
+	require.NoError(t, err)
+	require.Equal(t, p.Add(3*page), next)
+	require.NoError(t, errors.Join(d.MapAt(p, page), d.MapAt(p.Add(2*page), page), d.MapAt(next, page)))
+	assert.False(t, d.Mapped(p, 3*page), "a gap in the middle")
+	assert.False(t, d.Mapped(p, page+1), "a gap at the end")
+	assert.False(t, d.Mapped(p.Add(2*page-1), 2), "a gap at the start")
+	assert.False(t, d.Mapped(next-1, 2), "two reservations")
+
+	require.NoError(t, d.MapAt(p.Add(page), page))
+	assert.True(t, d.Mapped(p, 3*page))
+	require.NoError(t, d.Evict(p.Add(page)))
+	assert.ErrorContains(t, d.DefaultStream().Fill(p, 0, 3*page), "evicted")
+}
