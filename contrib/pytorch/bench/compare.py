@@ -1,121 +1,179 @@
-"""Trains a transformer on each allocator, and compares losses, time a step and peak memory.
+"""Runs models on each allocator, and compares losses, time a step and peak memory.
 
-Each allocator has processes of its own. They take turns on the GPU, a few steps at a time, so that
-a drift in the machine's speed falls on all alike. It exits with 1 if the losses differ.
+It exits with 1 if a workload fails or its losses differ. The other workloads still run.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
+import math
 import os
 import statistics
 import sys
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+import time
+from dataclasses import dataclass
 
 import torch
-from training import WORKLOADS, Run, choose_allocator
+from contest import TURN, ContestError, Result, compete
+from training import WORKLOADS
 
-TURN = 5  # steps
-
-
-def serve(allocator: str, workload: str, pipe: Connection) -> None:
-    """Train for as many steps as the pipe asks, until it asks for none."""
-    choose_allocator(allocator)
-    run = Run(WORKLOADS[workload])
-    if allocator == "expandable" and not all(s["is_expandable"] for s in torch.cuda.memory_snapshot()):
-        raise RuntimeError("expandable segments are not on")
-    pipe.send(torch.cuda.get_device_name())
-    while steps := pipe.recv():
-        pipe.send((*run.train(steps), torch.cuda.memory_stats()))
+MIB = 1 << 20
 
 
-@dataclass
-class Contestant:
-    """A process, and what it has reported."""
+@dataclass(frozen=True)
+class Row:
+    """The figures of one process."""
 
     allocator: str
-    pipe: Connection
-    seconds: list[float] = field(default_factory=list)  # of each turn
-    losses: list[float] = field(default_factory=list)
-    stats: dict[str, int] = field(default_factory=dict)
-
-    def take_turn(self) -> None:
-        self.pipe.send(TURN)
-        seconds, losses, self.stats = self.pipe.recv()
-        self.seconds.append(seconds)
-        self.losses += losses
-
-    def step_ms(self) -> float:
-        """Return the mean time of a step, without the first turn, which loads kernels."""
-        return statistics.mean(self.seconds[1:]) / TURN * 1000
+    step_ms: float
+    slowdown: float
+    noise: float  # Two standard errors of the slowdown.
+    requested: int
+    reserved: int
+    efficiency: float
+    maps: int
+    late_maps: int
+    same_losses: bool
 
 
-def compete(workload: str, allocators: list[str], steps: int) -> list[Contestant]:
-    """Run a process for each entry of allocators."""
-    context = multiprocessing.get_context("forkserver")  # to import once
-    context.set_forkserver_preload(["training", "transformers.modeling_utils"])
-    contestants, processes = [], []
-    for allocator in allocators:
-        ours, theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(allocator, workload, theirs), daemon=True))
-        processes[-1].start()
-        theirs.close()
-        contestants.append(Contestant(allocator, ours))
-    devices = {c.pipe.recv() for c in contestants}
-    print(f"\n{workload}: {steps} steps on {', '.join(devices)}, PyTorch {torch.__version__}\n")
-    for turn in range(steps // TURN):
-        first = turn % len(contestants)
-        for c in contestants[first:] + contestants[:first]:
-            c.take_turn()
-    for c, process in zip(contestants, processes, strict=True):
-        c.pipe.send(0)
-        process.join()
-    return contestants
+def timed(result: Result) -> list[float]:
+    return [turn.seconds for turn in result.turns[1:]]
 
 
-def report(contestants: list[Contestant]) -> bool:
-    """Print a row for each allocator, and report whether all losses are the same."""
-    first = contestants[0]
-    base = statistics.mean(c.step_ms() for c in contestants if c.allocator == first.allocator)
-    print(f"| allocator | ms a step | against {first.allocator} | first {TURN} steps, s ", end="")
-    print("| peak allocated, MiB | peak reserved, MiB | maps | losses |\n|---|--:|--:|--:|--:|--:|--:|---|")
-    for allocator in dict.fromkeys(c.allocator for c in contestants):
-        runs = [c for c in contestants if c.allocator == allocator]
-        worst = {key: max(c.stats[key] for c in runs) for key in runs[0].stats}
-        cells = [
-            allocator,
-            ", ".join(f"{c.step_ms():.2f}" for c in runs),
-            f"{statistics.mean(c.step_ms() for c in runs) / base - 1:+.1%}",
-            f"{statistics.mean(c.seconds[0] for c in runs):.2f}",
-            f"{worst['allocated_bytes.all.peak'] >> 20:,}",
-            f"{worst['reserved_bytes.all.peak'] >> 20:,}",
-            f"{worst['num_device_alloc']:,}",
-            "the same" if all(c.losses == first.losses for c in runs) else "DIFFERENT",
-        ]
-        print("|", " | ".join(cells), "|")
-    print(f"\nThe loss went from {first.losses[0]:.4f} to {first.losses[-1]:.4f}.", flush=True)
-    return all(c.losses == first.losses for c in contestants)
+def losses(result: Result) -> list[float]:
+    return [loss for turn in result.turns for loss in turn.losses]
 
 
-def main() -> int:
+def slowdown(seconds: list[float], base: list[float]) -> tuple[float, float]:
+    """Return by what part the turns took longer than those of base, and two standard errors of that.
+
+    Turns of the same index have the same shapes, so the error comes from the differences between those.
+    """
+    ratio = sum(seconds) / sum(base)
+    residuals = [ours - ratio * theirs for ours, theirs in zip(seconds, base, strict=True)]
+    return ratio - 1, 2 * statistics.stdev(residuals) * math.sqrt(len(base)) / sum(base)
+
+
+def rows_of(results: list[Result]) -> list[Row]:
+    """Compare each process with the mean of those that have the first allocator."""
+    first = results[0]
+    bases = [timed(r) for r in results if r.allocator == first.allocator]
+    base = [statistics.mean(turn) for turn in zip(*bases, strict=True)]
+    # Requested bytes include pending frees. With the least peak for all, no allocator gains by holding those longer.
+    needed = min(r.turns[-1].stats["requested_bytes.all.peak"] for r in results)
+    rows = []
+    for r in results:
+        halfway, end = r.turns[len(r.turns) // 2 - 1].stats, r.turns[-1].stats
+        slower, noise = slowdown(timed(r), base)
+        row = Row(
+            allocator=r.allocator,
+            step_ms=statistics.mean(timed(r)) / TURN * 1000,
+            slowdown=slower,
+            noise=noise,
+            requested=end["requested_bytes.all.peak"],
+            reserved=end["reserved_bytes.all.peak"],
+            efficiency=needed / end["reserved_bytes.all.peak"],
+            maps=end["num_device_alloc"],
+            late_maps=end["num_device_alloc"] - halfway["num_device_alloc"],
+            same_losses=losses(r) == losses(first),
+        )
+        rows.append(row)
+    return rows
+
+
+def against_expandable(row: Row, rows: list[Row]) -> float:
+    """Return by what part row reserved more than expandable segments did, or NaN if they did not run."""
+    return next((row.reserved / r.reserved - 1 for r in rows if r.allocator == "expandable"), math.nan)
+
+
+def percent(part: float) -> str:
+    return "" if math.isnan(part) else f"{part:+.1%}"
+
+
+def print_table(lines: list[dict[str, str]]) -> None:
+    print("|", " | ".join(lines[0]), "|")
+    print("|---" + "|--:" * (len(lines[0]) - 1) + "|")
+    for line in lines:
+        print("|", " | ".join(line.values()), "|")
+    print(flush=True)
+
+
+def print_workload(rows: list[Row]) -> None:
+    lines = [
+        {
+            "allocator": row.allocator,
+            "ms a step": f"{row.step_ms:.2f}",
+            f"against {rows[0].allocator}": f"{row.slowdown:+.1%} ± {row.noise:.1%}",
+            "peak requested, MiB": f"{row.requested // MIB:,}",
+            "peak reserved, MiB": f"{row.reserved // MIB:,}",
+            "against expandable": percent(against_expandable(row, rows)),
+            "efficiency": f"{row.efficiency:.1%}",
+            "maps": f"{row.maps:,}",
+            "late maps": f"{row.late_maps:,}",
+            "losses": "the same" if row.same_losses else "DIFFERENT",
+        }
+        for row in rows
+    ]
+    print_table(lines)
+
+
+def print_summary(tables: list[list[Row]]) -> None:
+    lines = []
+    for rows in zip(*tables, strict=True):
+        excess = max(against_expandable(row, table) for row, table in zip(rows, tables, strict=True))
+        line = {
+            "allocator": rows[0].allocator,
+            "efficiency: mean": f"{statistics.mean(r.efficiency for r in rows):.1%}",
+            "worst": f"{min(r.efficiency for r in rows):.1%}",
+            "reserved against expandable: worst": percent(excess),
+            f"time against {tables[0][0].allocator}: mean": percent(statistics.mean(r.slowdown for r in rows)),
+            "slowest": percent(max(r.slowdown for r in rows)),
+            "losses": "the same" if all(r.same_losses for r in rows) else "DIFFERENT",
+        }
+        lines.append(line)
+    print_table(lines)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--processes", type=int, default=1, help="for each allocator")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument(
         "--allocators",
         nargs="+",
-        default=["default", "expandable", "segalloc"],
-        help="default, expandable, segalloc or segalloc=SETTINGS",
+        default=["default", "expandable", "segalloc", "default"],
+        help="default, expandable, segalloc or segalloc=SETTINGS; name one twice to see how processes differ",
     )
     args = parser.parse_args()
-    if args.steps < 2 * TURN or args.steps % TURN or args.processes < 1:
-        parser.error(f"--steps must be a multiple of {TURN}, from {2 * TURN}; --processes at least 1")
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import could start CUDA before the fork
-    same = [report(compete(w, args.allocators * args.processes, args.steps)) for w in args.workloads]
-    return 0 if all(same) else 1
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"no workload {min(unknown)!r}: choose from {', '.join(WORKLOADS)}")
+    if args.steps < 3 * TURN or args.steps % TURN:
+        parser.error(f"--steps must be a multiple of {TURN}, from {3 * TURN}")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise an import could start CUDA before the fork.
+    workloads = args.workloads or list(WORKLOADS)
+    tables = []
+    for workload in workloads:
+        start = time.monotonic()
+        try:
+            results = compete(workload, args.allocators, args.steps)
+        except ContestError as error:
+            print(f"{workload} FAILED: {error}\n", flush=True)
+            continue
+        seen = losses(results[0])
+        print(f"{workload}: {args.steps} steps on {results[0].turns[0].device}, PyTorch {torch.__version__}.")
+        print(f"The loss went from {seen[0]:.4f} to {seen[-1]:.4f}. It all took {time.monotonic() - start:.0f} s.\n")
+        tables.append(rows_of(results))
+        print_workload(tables[-1])
+    if len(tables) > 1:
+        print(f"All {len(tables)} workloads that finished:\n")
+        print_summary(tables)
+    same = all(row.same_losses for rows in tables for row in rows)
+    return 0 if same and len(tables) == len(workloads) else 1
 
 
 if __name__ == "__main__":
