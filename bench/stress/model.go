@@ -3,6 +3,7 @@ package stress
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -17,17 +18,29 @@ const alignment = 512
 // block is one that an actor has allocated.
 type block struct {
 	alloc.Block
-	pool    pool
-	mapping *witness.Mapping
-	freed   atomic.Bool // set before the call to Free
+	pool     pool
+	mappings []*witness.Mapping // several if it spans
+	freed    atomic.Bool        // set before the call to Free
 
 	// The rest belongs to whoever has the block.
 	stream *alloc.Stream // all work on it is ordered before this stream's next
 	tag    byte          // what every byte holds
 }
 
+// sharesMemory reports whether the two lie on one physical allocation, at least in part.
+func (b *block) sharesMemory(other *block) bool {
+	for _, mine := range b.mappings {
+		for _, theirs := range other.mappings {
+			if mine.SharesMemory(theirs) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 // model knows the memory that must not be handed out: live blocks, and those that were
-// freed under a pin or a graph. One that failed work has used stays for as long as its mapping.
+// freed under a pin or a graph. One that failed work has used stays for as long as its memory.
 type model struct {
 	mu    sync.Mutex
 	taken extent.Map[*block]
@@ -40,13 +53,27 @@ func (m *model) add(b *block) (clash *block) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, e := range m.taken.Overlapping(b.Ptr(), b.Size()) {
-		if other := e.Value; other.mapping == b.mapping || !other.freed.Load() {
+		if other := e.Value; b.sharesMemory(other) || !other.freed.Load() {
 			clash = other
 		}
 		m.taken.Delete(e.Start)
 	}
 	m.taken.Put(b.Ptr(), b.Size(), b)
 	return clash
+}
+
+// through returns a block that lies on one of the given mappings, if there is one.
+func (m *model) through(mappings []*witness.Mapping) *block {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, mapping := range mappings {
+		for _, e := range m.taken.Overlapping(mapping.Range()) {
+			if slices.Contains(e.Value.mappings, mapping) {
+				return e.Value
+			}
+		}
+	}
+	return nil
 }
 
 // remove must come before the call that lets b be reused.
@@ -87,17 +114,21 @@ func (k *rank) enter(p pool, size device.Size, s *alloc.Stream, got alloc.Block,
 	if err != nil {
 		return nil, err
 	}
-	b := &block{Block: got, pool: p, mapping: k.dev.MappingOf(got.Ptr(), size), stream: s}
+	b := &block{Block: got, pool: p, mappings: k.dev.MappingsOf(got.Ptr(), size), stream: s}
+	clash := k.model.add(b)
+	twin := k.model.through(k.dev.AliasesOf(b.mappings))
 	var wrong string
-	switch clash := k.model.add(b); {
+	switch {
 	case got.Size() != size || got.Ptr()%alignment != 0:
 		wrong = fmt.Sprintf("is not %d aligned bytes", size)
-	case b.mapping == nil:
-		wrong = "is not inside one segment"
+	case b.mappings == nil:
+		wrong = "is not inside one segment, or neighbouring pages"
 	case clash != nil && clash.freed.Load():
 		wrong = fmt.Sprintf("overlaps %v, which a pin, a graph or failed work still holds", clash)
 	case clash != nil:
 		wrong = fmt.Sprintf("overlaps the live %v", clash)
+	case twin != nil:
+		wrong = fmt.Sprintf("and %v have a page in use through two mappings", twin)
 	default:
 		return b, nil
 	}

@@ -132,6 +132,7 @@ func (k *rank) close(a *actor) {
 	a.persist(k.mem.EmptyCache)
 	k.dev.ReportMapped("after every block was freed and the cache emptied")
 	a.persist(k.mem.Close)
+	k.dev.ReportReserved("after the allocator has closed")
 	for what, n := range k.dev.Unclosed() {
 		k.violation("%s: the allocator has closed, and %d of its %ss have not", k.name, n, what)
 	}

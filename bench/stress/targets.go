@@ -159,7 +159,7 @@ func (k *rank) noteLive() (missed func(*witness.Registrar) *block) {
 }
 
 func (k *rank) unregistered(rule, target string, b *block) {
-	k.violation("%s: %s, %q has not registered %v, which holds the live %v", k.name, rule, target, b.mapping, b)
+	k.violation("%s: %s, %q has not registered all of %v, under the live %v", k.name, rule, target, b.mappings, b)
 }
 
 // ownPool returns a pool that has a segment for each block, and the hooks for a target that takes no other.
@@ -193,7 +193,7 @@ func (r *registrar) stick() error {
 	}
 	defer r.free(b)
 	if err = other.Sync(context.Background()); err == nil && !other.witness.Holds(b.Ptr(), b.Size()) {
-		r.violation("%s: rule 7: %q has not registered %v while %q is stuck", r.rank.name, other.Name(), b.mapping, stuck.Name())
+		r.violation("%s: rule 7: %q has not registered %v while %q is stuck", r.rank.name, other.Name(), b.mappings, stuck.Name())
 	}
 	return err
 }

@@ -19,29 +19,54 @@ type Device struct {
 	limit    device.Size
 	standard *Stream
 
-	mu         sync.Mutex
-	mappings   extent.Map[*Mapping]
-	backed     device.Size // device memory that is mapped and not evicted
-	objects    map[*object]bool
-	registrars map[*Registrar]bool // that have not ended
-	streams    int                 // there have been
+	mu           sync.Mutex
+	mappings     extent.Map[*Mapping]
+	reservations extent.Map[struct{}]
+	backed       device.Size // device memory that is mapped and not evicted
+	objects      map[*object]bool
+	registrars   map[*Registrar]bool // that have not ended
+	streams      int                 // there have been
 }
 
 // Watch returns a witness of dev, on which no more than limit may be mapped. Findings call it by name.
 func (w *Witness) Watch(name string, dev device.Device, limit device.Size) *Device {
 	d := &Device{
 		Witness: w, inner: dev, name: name, limit: limit,
-		mappings: extent.New[*Mapping](), objects: map[*object]bool{}, registrars: map[*Registrar]bool{},
+		mappings: extent.New[*Mapping](), reservations: extent.New[struct{}](),
+		objects: map[*object]bool{}, registrars: map[*Registrar]bool{},
 	}
-	d.outer, d.standard = d, &Stream{dev: d, inner: dev.DefaultStream(), ahead: clock{}}
-	if inner, ok := dev.(device.Pager); ok {
-		d.outer = &pager{d, inner}
+	d.standard = &Stream{dev: d, inner: dev.DefaultStream(), ahead: clock{}}
+	d.outer = d.withAbilities()
+	return d
+}
+
+// withAbilities returns d with the optional methods for memory that the device inside has.
+func (d *Device) withAbilities() device.Device {
+	innerPager, evicts := d.inner.(device.Pager)
+	innerAliaser, aliases := d.inner.(device.Aliaser)
+	switch {
+	case evicts && aliases:
+		return &struct {
+			*Device
+			pager
+			aliaser
+		}{d, pager{d, innerPager}, aliaser{d, innerAliaser}}
+	case evicts:
+		return &struct {
+			*Device
+			pager
+		}{d, pager{d, innerPager}}
+	case aliases:
+		return &struct {
+			*Device
+			aliaser
+		}{d, aliaser{d, innerAliaser}}
 	}
 	return d
 }
 
-// Outer returns what to give the allocator. It is a [device.Pager] only if the
-// device inside is, since the allocator unmaps in another way on those.
+// Outer returns what to give the allocator. It is a [device.Pager] or a [device.Aliaser]
+// only if the device inside is, since the allocator maps and unmaps in other ways on those.
 func (d *Device) Outer() device.Device { return d.outer }
 
 // Info implements [device.Device].

@@ -50,8 +50,13 @@ func (e *Engine) Launch(ctx context.Context, l comm.Launch) error {
 		spans = append(spans, span{t.Send.Ptr, t.Send.Size, false}, span{t.Recv.Ptr, t.Recv.Size, true})
 	}
 	for _, sp := range spans {
-		if sp.size > 0 && !r.Holds(sp.start, sp.size) {
+		switch {
+		case sp.size == 0:
+		case !r.Holds(sp.start, sp.size):
 			r.dev.found(Violation, "rule 1: %q runs a collective on %v at %v, which it has not registered", r.name, sp.size, sp.start)
+			return errStopped
+		case len(r.dev.MappingsOf(sp.start, sp.size)) > 1:
+			r.dev.found(Violation, "rule 5: %q runs a collective on %v at %v, which spans several registrations", r.name, sp.size, sp.start)
 			return errStopped
 		}
 	}

@@ -43,6 +43,9 @@ var (
 	callMap       = call{"map", 60, true}
 	callUnmap     = call{"unmap", 60, false}
 	callRestore   = call{"restore", 60, true}
+	callAlias     = call{"alias", 60, true}
+	callReserve   = call{"reserve", 20, true}
+	callUnreserve = call{"unreserve", 20, false}
 	callStream    = call{"making or closing a stream", 30, false}
 	callEvent     = call{"making or closing an event", 1000, false}
 	callOrder     = call{"record or wait", 1000, false}

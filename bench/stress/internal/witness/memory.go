@@ -3,19 +3,32 @@ package witness
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/segalloc/segalloc/device"
 )
 
-// Mapping is one result of Map or MapHost. Unlike its addresses, it is never used again.
+// Mapping is one result of Map, MapHost, MapAt or Alias. Unlike its addresses, it is never used again.
 type Mapping struct {
 	start         device.Ptr
 	size          device.Size
+	memory        *memory
 	host, evicted bool
-	leaked        bool     // it has been reported
-	accesses      []access // that may not have finished
+	leaked        bool // it has been reported
 	holders       map[*Registrar]bool
 }
+
+// memory is one physical allocation. It stays the same one across an eviction.
+type memory struct {
+	mappings []*Mapping // that are not evicted
+	accesses []access   // that may not have finished
+}
+
+// Range returns the addresses of m.
+func (m *Mapping) Range() (device.Ptr, device.Size) { return m.start, m.size }
+
+// SharesMemory reports whether m and other are, or were, mappings of one physical allocation.
+func (m *Mapping) SharesMemory(other *Mapping) bool { return m.memory == other.memory }
 
 func (m *Mapping) String() string {
 	if m.host {
@@ -24,15 +37,33 @@ func (m *Mapping) String() string {
 	return fmt.Sprintf("the segment at %v (%v)", m.start, m.size)
 }
 
-// MappingOf returns the one mapping that holds the n bytes at p, or nil.
-func (d *Device) MappingOf(p device.Ptr, n device.Size) *Mapping {
+// MappingsOf returns the mappings that hold the n bytes at p: one, or neighbours in a reservation. If there are none such, it returns nil.
+func (d *Device) MappingsOf(p device.Ptr, n device.Size) []*Mapping {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	e, _ := d.mappings.Covering(p, n)
-	return e.Value
+	return d.under(p, n)
 }
 
-// Backed returns the device memory that is mapped and not evicted.
+// under needs d.mu.
+func (d *Device) under(p device.Ptr, n device.Size) (found []*Mapping) {
+	if e, ok := d.mappings.Covering(p, n); ok {
+		return []*Mapping{e.Value}
+	}
+	if _, ok := d.reservations.Covering(p, n); !ok {
+		return nil
+	}
+	for next := p; next < p.Add(n); {
+		e, ok := d.mappings.Covering(next, 1)
+		if !ok {
+			return nil
+		}
+		found = append(found, e.Value)
+		next = e.Start.Add(e.Size)
+	}
+	return found
+}
+
+// Backed returns the device memory that is mapped and not evicted. A page counts once.
 func (d *Device) Backed() device.Size {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -91,7 +122,7 @@ func (d *Device) HostBytes(p device.Ptr, n device.Size) ([]byte, error) {
 		return nil, err
 	}
 	d.mu.Lock()
-	_, err = d.admit(access{span: span{p, n, true}})
+	err = d.admit(access{span: span{p, n, true}})
 	d.mu.Unlock()
 	if err != nil {
 		return nil, err
@@ -103,15 +134,36 @@ func (d *Device) mapWith(f func(device.Size) (device.Ptr, error), size device.Si
 	if err := d.pass(callMap, func() error { p, err = f(size); return err }); err != nil {
 		return 0, err
 	}
-	m := &Mapping{start: p, size: size, host: host, holders: map[*Registrar]bool{}}
+	d.enter(&Mapping{start: p, size: size, memory: new(memory), host: host})
+	return p, nil
+}
+
+// enter books a mapping that the device has made.
+func (d *Device) enter(m *Mapping) {
+	m.holders = map[*Registrar]bool{}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for _, e := range d.mappings.Overlapping(p, size) {
+	for _, e := range d.mappings.Overlapping(m.start, m.size) {
 		d.found(Violation, "the device has mapped %v over %v", m, e.Value)
 	}
-	d.mappings.Put(p, size, m)
-	d.book(m, size)
-	return p, nil
+	d.mappings.Put(m.start, m.size, m)
+	d.back(m)
+}
+
+// back puts the memory of m under it. It needs d.mu.
+func (d *Device) back(m *Mapping) {
+	m.memory.mappings = append(m.memory.mappings, m)
+	if len(m.memory.mappings) == 1 {
+		d.book(m, m.size)
+	}
+}
+
+// strip takes the memory of m from under it. It needs d.mu.
+func (d *Device) strip(m *Mapping) {
+	m.memory.mappings = slices.DeleteFunc(m.memory.mappings, func(other *Mapping) bool { return other == m })
+	if len(m.memory.mappings) == 0 {
+		d.book(m, -m.size)
+	}
 }
 
 // book needs d.mu.
@@ -138,6 +190,10 @@ func (d *Device) takeAway(f func(device.Ptr) error, p device.Ptr, keepAddresses 
 	}
 	m := e.Value
 	safe, wasEvicted := d.mayGo(m), m.evicted
+	if keepAddresses && len(m.memory.mappings) > 1 {
+		d.found(Violation, "%v is evicted while its memory has another mapping", m)
+		safe = false
+	}
 	d.setEvicted(m, true)
 	if !keepAddresses {
 		d.mappings.Delete(p)
@@ -172,22 +228,24 @@ func (d *Device) mayGo(m *Mapping) bool {
 func (d *Device) setEvicted(m *Mapping, evicted bool) {
 	switch was := m.evicted; {
 	case evicted && !was:
-		d.book(m, -m.size)
+		d.strip(m)
 	case was && !evicted:
-		d.book(m, m.size)
+		d.back(m)
 	}
 	m.evicted = evicted
 }
 
+// pager has the methods of a [device.Pager].
 type pager struct {
-	*Device
-	pages device.Pager
+	dev   *Device
+	inner device.Pager
 }
 
-func (d *pager) Evict(p device.Ptr) error { return d.takeAway(d.pages.Evict, p, true) }
+func (g pager) Evict(p device.Ptr) error { return g.dev.takeAway(g.inner.Evict, p, true) }
 
-func (d *pager) Restore(p device.Ptr) error {
-	if err := d.pass(callRestore, func() error { return d.pages.Restore(p) }); err != nil {
+func (g pager) Restore(p device.Ptr) error {
+	d := g.dev
+	if err := d.pass(callRestore, func() error { return g.inner.Restore(p) }); err != nil {
 		return err
 	}
 	d.mu.Lock()

@@ -15,6 +15,9 @@ import (
 // finished, or if the second's stream has waited for it. So early reuse is found
 // even where the device happened to be quick enough, or holds no data.
 //
+// A page is in use through one mapping at a time. So work through another mapping
+// must be in order with all work on the page, whichever bytes each reads or writes.
+//
 // All in this file needs Device.mu unless it says otherwise.
 
 // clock is a point in some streams' work: the number of the last piece before it.
@@ -47,9 +50,10 @@ type span struct {
 
 type access struct {
 	span
-	stream *Stream // nil for the CPU
-	number uint64
-	by     *Registrar // if it is a collective
+	stream  *Stream // nil for the CPU
+	number  uint64
+	by      *Registrar // if it is a collective
+	through *Mapping   // set when it is booked; an access that spans is booked once for each mapping
 }
 
 func (a access) String() string {
@@ -67,32 +71,58 @@ func (a access) String() string {
 	return fmt.Sprintf("%s on stream %d", what, a.stream.serial)
 }
 
-// races reports whether a may run beside an earlier access that is not known to have finished.
-func (a access) races(earlier access) bool {
-	return (a.write || earlier.write) && a.start < earlier.start.Add(earlier.size) && earlier.start < a.start.Add(a.size) &&
-		(a.stream == nil || a.stream.ahead[earlier.stream] < earlier.number)
+// follows reports whether a is ordered after an earlier access that is not known to have finished.
+func (a access) follows(earlier access) bool {
+	return a.stream != nil && a.stream.ahead[earlier.stream] >= earlier.number
+}
+
+// conflicts reports whether the two share a byte that one of them writes.
+func (s span) conflicts(other span) bool {
+	return (s.write || other.write) && s.start < other.start.Add(other.size) && other.start < s.start.Add(s.size)
 }
 
 // running returns the accesses that are not known to have finished.
-func (m *Mapping) running() []access {
+func (m *memory) running() []access {
 	m.accesses = slices.DeleteFunc(m.accesses, func(a access) bool { return a.number <= a.stream.finished })
 	return m.accesses
 }
 
+// running returns the accesses through m that are not known to have finished.
+func (m *Mapping) running() []access {
+	return slices.DeleteFunc(slices.Clone(m.memory.running()), func(a access) bool { return a.through != m })
+}
+
 var errStopped = errors.New("the witness has stopped a call that breaks a rule")
 
-// admit checks an access, and returns its mapping.
-func (d *Device) admit(a access) (*Mapping, error) {
-	e, ok := d.mappings.Covering(a.start, a.size)
-	if !ok || e.Value.evicted {
-		d.found(Violation, "%v is not inside one segment that has memory", a)
-		return nil, errStopped
+// admit checks an access, and books it unless it is the CPU's.
+func (d *Device) admit(a access) error {
+	under := d.under(a.start, a.size)
+	if under == nil || slices.ContainsFunc(under, func(m *Mapping) bool { return m.evicted }) {
+		d.found(Violation, "%v is not inside one segment that has memory, or neighbouring pages", a)
+		return errStopped
 	}
-	running := e.Value.running()
-	if i := slices.IndexFunc(running, a.races); i >= 0 {
-		d.found(Violation, "memory is reused early: %v is not ordered after %v, which is not known to have finished", a, running[i])
+	for _, a.through = range under {
+		d.checkOrder(a)
+		if a.stream != nil {
+			a.through.memory.accesses = append(a.through.memory.accesses, a)
+		}
 	}
-	return e.Value, nil
+	return nil
+}
+
+// checkOrder reports the first earlier access to its memory that a may run beside, and must not.
+func (d *Device) checkOrder(a access) {
+	for _, earlier := range a.through.memory.running() {
+		switch {
+		case a.follows(earlier):
+		case earlier.through != a.through:
+			d.found(Violation, "a page is in use through two mappings: %v, through %v, is not ordered after %v, through %v", a, a.through, earlier, earlier.through)
+			return
+		case a.conflicts(earlier.span):
+			d.found(Violation, "memory is reused early: %v is not ordered after %v, which is not known to have finished", a, earlier)
+			return
+		}
+	}
 }
 
 // note checks and books one piece of work that s is about to get. It takes d.mu.
@@ -110,12 +140,9 @@ func (s *Stream) note(by *Registrar, spans ...span) error {
 		if sp.size == 0 {
 			continue
 		}
-		a := access{sp, s, s.enqueued, by}
-		m, err := d.admit(a)
-		if err != nil {
+		if err := d.admit(access{span: sp, stream: s, number: s.enqueued, by: by}); err != nil {
 			return err
 		}
-		m.accesses = append(m.accesses, a)
 	}
 	return nil
 }

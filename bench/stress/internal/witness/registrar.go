@@ -149,12 +149,12 @@ func (r *Registrar) Deregister(h hooks.Handle) error {
 	return err
 }
 
-// Holds reports whether the n bytes at p are inside a registration, of the memory that is there now.
+// Holds reports whether all the n bytes at p are inside registrations, of the memory that is there now.
 func (r *Registrar) Holds(p device.Ptr, n device.Size) bool {
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
-	e, ok := r.dev.mappings.Covering(p, n)
-	return ok && e.Value.holders[r]
+	under := r.dev.under(p, n)
+	return under != nil && !slices.ContainsFunc(under, func(m *Mapping) bool { return !m.holders[r] })
 }
 
 // Failed reports whether a registration has failed.

@@ -28,6 +28,8 @@ const (
 // Witness is what the devices of one run share.
 type Witness struct {
 	Faults *Faults
+	// OnPage, if not nil, is told of each mapping that is made in a reservation.
+	OnPage func(isAlias bool)
 	report func(Kind, string)
 
 	gate    sync.RWMutex // see Together

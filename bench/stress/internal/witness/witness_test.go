@@ -78,11 +78,38 @@ func (s *scene) launch(e *witness.Engine) error {
 	return e.Launch(s.Context(), comm.Launch{Stream: s.x, Tasks: []comm.Task{{Send: comm.Buffer{Ptr: s.p, Size: 8}}}})
 }
 
+// pages maps a page and, after it, an alias of the scene's segment, in a reservation that has room for one more.
+func (s *scene) pages() (page, alias device.Ptr) {
+	page, err := s.aliaser().Reserve(3 * size)
+	require.NoError(s, err)
+	alias = page.Add(size)
+	require.NoError(s, errors.Join(s.aliaser().MapAt(page, size), s.aliaser().Alias(alias, s.p)))
+	return page, alias
+}
+
+func (s *scene) aliaser() device.Aliaser { return s.Outer().(device.Aliaser) }
+
+// rule is something that is done in a scene, and what the witness makes of it.
+type rule struct {
+	play func(*scene)
+	want string // in the first finding; none if empty
+}
+
+func checkRules(t *testing.T, rules map[string]rule) {
+	for name, c := range rules {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			if c.play(s); c.want == "" {
+				assert.Empty(t, s.findings)
+			} else if assert.NotEmpty(t, s.findings) {
+				assert.Contains(t, s.findings[0], c.want)
+			}
+		})
+	}
+}
+
 func TestRules(t *testing.T) {
-	for name, c := range map[string]struct {
-		play func(*scene)
-		want string // in the first finding; none if empty
-	}{
+	checkRules(t, map[string]rule{
 		"one stream":            {func(s *scene) { s.fill(s.x); s.fill(s.x) }, ""},
 		"two streams":           {func(s *scene) { s.fill(s.x); s.fill(s.y) }, "reused early"},
 		"side by side":          {func(s *scene) { s.fill(s.x); _ = s.y.Fill(s.p+8, 1, 8) }, ""},
@@ -130,16 +157,58 @@ func TestRules(t *testing.T) {
 			h := s.register()
 			assert.NoError(s, errors.Join(s.launch(s.engine), s.engine.Revoke(), s.engine.Deregister(h), s.engine.Abort()))
 		}, ""},
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := newScene(t)
-			if c.play(s); c.want == "" {
-				assert.Empty(t, s.findings)
-			} else if assert.NotEmpty(t, s.findings) {
-				assert.Contains(t, s.findings[0], c.want)
-			}
-		})
+	})
+}
+
+func TestRulesOfPages(t *testing.T) {
+	paged := func(play func(s *scene, page, alias device.Ptr)) func(*scene) {
+		return func(s *scene) {
+			page, alias := s.pages()
+			play(s, page, alias)
+		}
 	}
+	const twoMappings = "a page is in use through two mappings"
+	checkRules(t, map[string]rule{
+		"one stream":   {paged(func(s *scene, _, alias device.Ptr) { s.fill(s.x); _ = s.x.Fill(alias, 1, 8) }), ""},
+		"two streams":  {paged(func(s *scene, _, alias device.Ptr) { s.fill(s.x); _ = s.y.Fill(alias+64, 1, 8) }), twoMappings},
+		"a span's end": {paged(func(s *scene, page, _ device.Ptr) { s.fill(s.x); _ = s.y.Fill(page, 1, size+1) }), twoMappings},
+		"after a wait": {paged(func(s *scene, _, alias device.Ptr) {
+			s.fill(s.x)
+			_ = s.y.Wait(s.mark(s.x))
+			_ = s.y.Fill(alias, 1, 8)
+		}), ""},
+		"a span reused early": {paged(func(s *scene, page, alias device.Ptr) {
+			_ = s.x.Fill(page, 1, 2*size)
+			_ = s.y.Fill(alias, 1, 8)
+		}), "reused early"},
+		"work past the pages":          {paged(func(s *scene, page, _ device.Ptr) { _ = s.x.Fill(page, 1, 2*size+1) }), "not inside one segment"},
+		"an unmap under a span":        {paged(func(s *scene, page, alias device.Ptr) { _ = s.x.Fill(page, 1, 2*size); _ = s.Unmap(alias) }), "is unmapped before"},
+		"an unmap of the idle mapping": {paged(func(s *scene, _, alias device.Ptr) { s.fill(s.x); _ = s.Unmap(alias) }), ""},
+		"an unmap under a registration": {paged(func(s *scene, _, alias device.Ptr) {
+			s.seg.Addr = alias
+			s.register()
+			_ = s.Unmap(alias)
+		}), "rule 2"},
+		"a collective on a span": {paged(func(s *scene, page, alias device.Ptr) {
+			for _, s.seg.Addr = range []device.Ptr{page, alias} {
+				s.register()
+			}
+			s.p = alias - 4
+			_ = s.launch(s.engine)
+		}), "spans several registrations"},
+		"memory that an alias keeps":   {paged(func(s *scene, _, _ device.Ptr) { _ = s.Unmap(s.p); _, _ = s.Map(size) }), "the limit is 4 MiB"},
+		"memory with no mapping left":  {paged(func(s *scene, _, alias device.Ptr) { _ = s.Unmap(s.p); _ = s.Unmap(alias); _, _ = s.Map(size) }), ""},
+		"an eviction of shared memory": {paged(func(s *scene, _, alias device.Ptr) { _ = s.Outer().(device.Pager).Evict(alias) }), "has another mapping"},
+		"a page over a page":           {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().MapAt(page, size) }), "not vacant"},
+		"an alias past the end":        {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Alias(page.Add(3*size), page) }), "not vacant"},
+		"an alias of nothing":          {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Alias(page.Add(2*size), 8) }), "no mapping with memory"},
+		"unreserved under a page":      {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Unreserve(page) }), "not an empty reservation"},
+		"a reservation left":           {paged(func(s *scene, _, _ device.Ptr) { s.ReportReserved("now") }), "still reserved now"},
+		"all given back": {paged(func(s *scene, page, alias device.Ptr) {
+			assert.NoError(s, errors.Join(s.Unmap(page), s.Unmap(alias), s.aliaser().Unreserve(page)))
+			s.ReportReserved("now")
+		}), ""},
+	})
 }
 
 func TestAFailedCallDoesNothing(t *testing.T) {
