@@ -96,7 +96,7 @@ type Segment struct {
 	// PoolID is zero for the default pool, and only for that.
 	PoolID trace.PoolID
 	Small  bool // serves requests of up to 1 MiB
-	// Expandable marks a part of one of PyTorch's expandable segments.
+	// Expandable marks a run of neighbouring pages: segalloc's, or those of one of PyTorch's expandable segments.
 	Expandable bool
 	// Paused marks a segment that has addresses and no memory.
 	Paused bool

@@ -95,7 +95,7 @@ func (w *Workload) Attribute(snap *snapshot.Snapshot) {
 			frees[e.Addr] = o
 		case trace.FreeCompleted:
 			o = frees[e.Addr]
-		case trace.SegmentAlloc:
+		case trace.SegmentAlloc, trace.SegmentMap:
 			o.stack = w.origins[next].stack
 			segments[e.Addr] = o.stack
 		case trace.OOM:

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -25,7 +26,7 @@ func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := addEvents(b, t); err != nil {
+	if err := addEvents(b, snap.Source, t); err != nil {
 		return nil, err
 	}
 	var reserved device.Size
@@ -98,12 +99,12 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 	return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has traces for devices %v, and none for %d", ErrNoTrace, devices, ordinal)
 }
 
-func addEvents(b *builder, t snapshot.Trace) error {
+func addEvents(b *builder, source snapshot.Source, t snapshot.Trace) error {
 	free := trace.FreeCompleted
 	if !has(t, free) { // recorded with skip_actions
 		free = trace.FreeRequested
 	}
-	failures, gaps := 0, 0
+	failures, gaps, moved := 0, 0, false
 	for i, e := range t.Events {
 		var err error
 		switch e.Action {
@@ -119,7 +120,11 @@ func addEvents(b *builder, t snapshot.Trace) error {
 		case trace.SegmentAlloc, trace.SegmentMap:
 			b.mapped()
 		case trace.SegmentFree, trace.SegmentUnmap:
-			b.emptyCache()
+			if timeline.Moves(source, t.Events, i) {
+				moved = true
+			} else {
+				b.emptyCache()
+			}
 		case trace.OOM:
 			failures++
 		default:
@@ -128,6 +133,9 @@ func addEvents(b *builder, t snapshot.Trace) error {
 			return fmt.Errorf("event %d of device %d: %w", i, t.Device, err)
 		}
 		b.credit(&t.Events[i])
+	}
+	if moved { // A file does not say which of its moves took a driver call.
+		b.maps = nil
 	}
 	b.noteFailures(failures)
 	if gaps > 0 { // PyTorch's recording can be paused and resumed

@@ -43,6 +43,7 @@ type Workload struct {
 	RecordedPeak   device.Size // the most bytes that were reserved; 0 if the recording does not say
 	// RecordedMaps counts the recording's segment_alloc and segment_map events, and
 	// RecordedLateMaps those among them that the second half of Ops made.
+	// Both are 0 if the recording does not say, as when segalloc's pages moved in it.
 	RecordedMaps, RecordedLateMaps int
 	// Notes says where the replay must differ from what the program did.
 	Notes []string

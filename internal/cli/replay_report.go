@@ -64,7 +64,11 @@ func (r *replayReport) String() string {
 
 	fmt.Fprintf(&b, "\n%-9s %14s %11s %7s %10s %9s %8s\n", "", "peak reserved", "efficiency", "maps", "late maps", "reclaims", "ns/op")
 	if r.RecordedPeak > 0 {
-		fmt.Fprintf(&b, "%-9s %14v %11s %7d %10d\n", "recorded", r.RecordedPeak, r.efficiency(r.RecordedPeak), r.recordedMaps, r.recordedLateMaps)
+		fmt.Fprintf(&b, "%-9s %14v %11s", "recorded", r.RecordedPeak, r.efficiency(r.RecordedPeak))
+		if r.recordedMaps > 0 {
+			fmt.Fprintf(&b, " %7d %10d", r.recordedMaps, r.recordedLateMaps)
+		}
+		b.WriteByte('\n')
 	}
 	for i, p := range r.Passes {
 		fmt.Fprintf(&b, "pass %-4d %14v %11s %7d %10d %9d %8.0f\n",

@@ -9,7 +9,7 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// smallSegment is the size of the segments, and the pages, that hold small blocks.
+// smallSegment is the size of the segments, and of PyTorch's pages, that hold small blocks.
 const smallSegment = 2 * device.MiB
 
 // Maps reports whether e adds to the reserved memory.
@@ -20,12 +20,25 @@ func Unmaps(e *trace.Event) bool {
 	return e.Action == trace.SegmentFree || e.Action == trace.SegmentUnmap
 }
 
+// Moves reports whether events[i] and the next show one of segalloc's pages going into use at another
+// address. That is written as an unmap and a map, though no memory was given back.
+func Moves(source snapshot.Source, events []trace.Event, i int) bool {
+	if source != snapshot.Segalloc || i+1 >= len(events) {
+		return false
+	}
+	from, to := &events[i], &events[i+1]
+	return from.Action == trace.SegmentUnmap && to.Action == trace.SegmentMap && from.Size == to.Size
+}
+
 // segmentOf returns what an event says of its segment.
 func (t *Timeline) segmentOf(e *trace.Event) *snapshot.Segment {
 	s := &snapshot.Segment{
-		Device: t.Device, Addr: e.Addr, Size: e.Size, Stream: e.Stream, Pool: e.Pool, Small: e.Size == smallSegment,
+		Device: t.Device, Addr: e.Addr, Size: e.Size, Stream: e.Stream, Pool: e.Pool,
 		Expandable: e.Action == trace.SegmentMap || e.Action == trace.SegmentUnmap,
 	}
+	// segalloc's pages hold only large blocks, whatever their own size.
+	ourPage := s.Expandable && t.Source == snapshot.Segalloc
+	s.Small = e.Size == smallSegment && !ourPage
 	if Maps(e) {
 		s.Stack = e.Stack
 	}

@@ -22,6 +22,7 @@ type Moment int32
 
 // Timeline is one device's history. It shares memory with its snapshot.
 type Timeline struct {
+	Source  snapshot.Source
 	Device  int
 	Events  []trace.Event
 	Dropped uint64
@@ -145,7 +146,7 @@ func Choose(snap *snapshot.Snapshot, asked *int) int {
 
 // New returns the timeline of one device, which is empty if snap has nothing of it.
 func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
-	t := &Timeline{Device: ordinal}
+	t := &Timeline{Source: snap.Source, Device: ordinal}
 	for _, recorded := range snap.Traces {
 		if recorded.Device == ordinal {
 			t.Events, t.Dropped = recorded.Events, recorded.Dropped
@@ -180,10 +181,12 @@ func (t *Timeline) index() {
 }
 
 // AttemptBefore returns the moment at which the allocator began on the request that failed at m:
-// before it waited for frees and gave segments back.
+// before it waited for frees and gave segments back, and before segalloc mapped pages for a part of it.
 func (t *Timeline) AttemptBefore(m Moment) Moment {
 	for ; m > 0 && int(m) <= len(t.Events); m-- {
-		if !t.waited(int(m)-1) && !Unmaps(&t.Events[m-1]) {
+		e := &t.Events[m-1]
+		partial := t.Source == snapshot.Segalloc && e.Action == trace.SegmentMap
+		if !t.waited(int(m)-1) && !Unmaps(e) && !partial {
 			break
 		}
 	}
@@ -207,6 +210,11 @@ func (t *Timeline) waited(i int) bool {
 // HasTrace reports whether any allocation or free was recorded.
 func (t *Timeline) HasTrace() bool {
 	return t.Counts[trace.Alloc]+t.Counts[trace.FreeRequested]+t.Counts[trace.FreeCompleted] > 0
+}
+
+// HasPages reports whether any memory was in pages: segalloc's, or those of PyTorch's expandable segments.
+func (t *Timeline) HasPages() bool {
+	return slices.ContainsFunc(t.Spans, func(s Span) bool { return s.Expandable })
 }
 
 // HasStacks reports whether any block has a stack.

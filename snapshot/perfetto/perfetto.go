@@ -1,8 +1,8 @@
 // Package perfetto writes a snapshot in the JSON trace format that Perfetto and Chrome open.
 //
 // Each device is a process. It has counters of the allocated, active and reserved bytes, a slice
-// for each segment and for each block, named after its site, a slice for each annotated
-// range, and an instant for each failure.
+// for each segment, for each stay of a page at an address, and for each block, named after its site,
+// a slice for each annotated range, and an instant for each failure.
 //
 // Time runs from the file's first event. An event whose time is not after that of the one before
 // it is put a nanosecond later, so the order is the trace's. A trace without times has an event each microsecond.
@@ -91,7 +91,11 @@ func (p process) counter(name string, series []device.Size) {
 func (p process) segments() {
 	for i := range p.Spans {
 		s := &p.Spans[i]
-		p.out.slice("segment", "segments of pool "+words.Pool(s.Pool, s.PoolID), p.times[s.From], p.times[s.Until],
+		kind := "segments"
+		if s.Expandable && p.Source == snapshot.Segalloc {
+			kind = "pages"
+		}
+		p.out.slice("segment", kind+" of pool "+words.Pool(s.Pool, s.PoolID), p.times[s.From], p.times[s.Until],
 			number("bytes", s.Size), hex("address", s.Addr), hex("stream", s.Stream),
 			text("site", p.site(s.Stack)), text("registered", strings.Join(s.Registered, ", ")))
 	}

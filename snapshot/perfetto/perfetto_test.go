@@ -102,6 +102,14 @@ func TestTracks(t *testing.T) {
 	}, tracks(t, snap))
 }
 
+func TestAPageHasASliceForEachAddress(t *testing.T) {
+	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Traces: []snapshot.Trace{{Events: []trace.Event{
+		{Action: trace.SegmentMap, Addr: 0x1000, Size: 4096},
+		{Action: trace.SegmentUnmap, Addr: 0x1000, Size: 4096}, {Action: trace.SegmentMap, Addr: 0x8000, Size: 4096},
+	}}}}
+	assert.Equal(t, "1-2:4096 3-5:4096 ", tracks(t, snap)["1 pages of pool default"])
+}
+
 func TestEventsKeepTheirOrderWhateverTheirTimes(t *testing.T) {
 	for want, times := range map[string][]int64{
 		"2-5:1024 ":         nil,

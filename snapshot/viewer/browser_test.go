@@ -38,6 +38,7 @@ func TestPage(t *testing.T) {
 		{"hostile names", testHostileNames},
 		{"requests are seen", testRequestsAreSeen},
 		{"agrees with the timeline", testAgreesWithTimeline},
+		{"a block that spans pages", testSpanningBlock},
 		{"spike", testSpike},
 		{"numbered blocks", testNumberedBlocks},
 		{"annotations", testAnnotations},

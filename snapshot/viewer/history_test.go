@@ -56,6 +56,27 @@ func testAgreesWithTimeline(t *testing.T, b *browser.Browser) {
 	}
 }
 
+func testSpanningBlock(t *testing.T, b *browser.Browser) {
+	var s script
+	s.do(trace.SegmentMap, shared, 16*mib, nil)
+	s.do(trace.SegmentMap, waiting, 32*mib, nil)
+	s.do(trace.SegmentUnmap, waiting, 32*mib, nil)
+	s.do(trace.SegmentMap, shared.Add(16*mib), 32*mib, nil)
+	s.do(trace.Alloc, shared, 40*mib, calledBy("step", 1))
+	snap := s.snapshot()
+	snap.Source = snapshot.Segalloc
+	p := open(t, b, written(t, snap, "pages"))
+	p.Press("End")
+	for _, offset := range []device.Size{8 * mib, 36 * mib} {
+		p.Press("Escape")
+		p.Click(inMap(p, shared.Add(offset)))
+		assert.Equal(t, "Block of 40 MiB", p.Text("#details h2"))
+		assert.Contains(t, p.Text("#details dl"), "48 MiB, of which 8 MiB is free")
+	}
+	assert.Equal(t, "pages", text(p, "segmentStates(app.history, app.scene.segments[0]).join()"))
+	assert.Contains(t, text(p, "app.history.describe(3)"), "A page of 32 MiB left its address")
+}
+
 func testSpike(t *testing.T, b *browser.Browser) {
 	var s script
 	s.do(trace.SegmentAlloc, shared, 1024*mib, nil)

@@ -78,7 +78,7 @@ function segmentDetails(app, s) {
     title: `Segment of ${formatSize(segment?.size ?? spans.size[s])}`,
     facts: [
       ['Address', [element('span.mono', history.address(segment?.position ?? spans.position[s])), ` on stream ${texts[spans.stream[s]]}`]],
-      ['Pool', [texts[spans.pool[s]], ...spans.flags[s] & SMALL ? ['for small blocks'] : [], ...segmentStates({ flags: spans.flags[s] })].join(', ')],
+      ['Pool', [texts[spans.pool[s]], ...spans.flags[s] & SMALL ? ['for small blocks'] : [], ...segmentStates(history, { flags: spans.flags[s] })].join(', ')],
       segment && ['In use', `${formatSize(segment.used)} in ${formatCount(segment.end - segment.first, 'block')}`],
       segment && ['Free', `${formatSize(segment.size - segment.used)}, at most ${formatSize(scene.largestFree(segment))} in one piece`],
       registrationFact(app, segment),

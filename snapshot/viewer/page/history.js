@@ -10,6 +10,7 @@ class DeviceHistory {
   constructor(recording, packed) {
     Object.assign(this, { failures: [], notes: [], banks: [], culprits: [] }, packed, { recording });
     for (const name of ['blocks', 'spans', 'events', 'others', 'ranges']) this[name] = recording.table(packed[name]);
+    this.ours = recording.source === 'segalloc';
     this.limitBelow = this.explanation?.limit_below_bytes ?? 0;
     this.timed = this.events.micros.at(-1) > 0;
     this.communicators = [...new Set(this.registrations.flat())].sort();
@@ -162,8 +163,8 @@ class DeviceHistory {
         oom: `Out of memory: a request for ${size} failed, with ${formatSize(other.free)} free on the device`,
         segment_alloc: `Reserved a segment of ${size} on stream ${other.stream}`,
         segment_free: `Released a segment of ${size}`,
-        segment_map: `Mapped ${size} into an expandable segment`,
-        segment_unmap: `Unmapped ${size} of an expandable segment`,
+        segment_map: this.ours ? `A page of ${size} came into use on stream ${other.stream}` : `Mapped ${size} into an expandable segment`,
+        segment_unmap: this.ours ? `A page of ${size} left its address, for another or for the device` : `Unmapped ${size} of an expandable segment`,
         snapshot: 'A snapshot was taken',
         annotate: `A note: ${other.label}`,
       }[action] ?? `An action that is not known: ${other.label}`;

@@ -138,7 +138,7 @@ class SegmentMap extends Surface {
       at += taken && taken + 8;
     };
     write(formatSize(segment.size), theme.soft);
-    for (const state of segmentStates(segment)) write(state, theme.accent);
+    for (const state of segmentStates(history, segment)) write(state, theme.accent);
     if (segment.registered.length && width > 90) write(segment.registered.join(', '), theme.soft, false);
     if (width > 200) write(history.address(segment.position), theme.faint);
   }
@@ -238,6 +238,6 @@ class SegmentMap extends Surface {
   }
 }
 
-function segmentStates({ flags }) {
-  return [[EXPANDABLE, 'expandable'], [PAUSED, 'paused'], [RELEASING, 'being released']].filter(([flag]) => flags & flag).map(([, name]) => name);
+function segmentStates(history, { flags }) {
+  return [[EXPANDABLE, history.ours ? 'pages' : 'expandable'], [PAUSED, 'paused'], [RELEASING, 'being released']].filter(([flag]) => flags & flag).map(([, name]) => name);
 }
