@@ -144,6 +144,8 @@ func (p *Pool) usage() policy.Usage {
 		Searches:    a.defaultPool.searches.Load(),
 		Capturing:   a.captures > 0,
 	}
+	own, shared := p.room()
+	u.Room = min(own, shared)
 	u.Headroom = max(min(u.Attainable-u.Peak, p.ceiling()-a.peaks.Highest(p.totals)), 0)
 	return u
 }

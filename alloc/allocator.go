@@ -15,6 +15,7 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/label"
 	"github.com/segalloc/segalloc/alloc/internal/lockrank"
 	"github.com/segalloc/segalloc/alloc/internal/ordered"
+	"github.com/segalloc/segalloc/alloc/internal/pages"
 	"github.com/segalloc/segalloc/alloc/internal/policy"
 	"github.com/segalloc/segalloc/alloc/internal/reentry"
 	"github.com/segalloc/segalloc/alloc/internal/sizes"
@@ -33,6 +34,7 @@ type Allocator struct {
 	// These fields never change after New.
 	config        config
 	dev           device.Device
+	aliaser       device.Aliaser // It is nil if the device cannot have pages.
 	info          device.Info
 	defaultPool   *Pool
 	defaultStream *Stream
@@ -102,6 +104,9 @@ var ownFunctions = reflect.TypeFor[Block]().PkgPath() + "."
 func (a *Allocator) init(dev device.Device, c config, poolName string) {
 	a.forHooks = friend.Offer(hooksAPI{a})
 	a.config, a.dev, a.info = c, dev, dev.Info()
+	if pages.Unit%a.info.Granularity == 0 {
+		a.aliaser, _ = dev.(device.Aliaser)
+	}
 	a.events = history.NewRecorder(a.info.Ordinal)
 	a.tuning.Store(&c.Tuning)
 	a.account = account{limit: c.Limit, totals: &a.peaks.Device}
@@ -116,7 +121,7 @@ func (a *Allocator) init(dev device.Device, c config, poolName string) {
 	}
 	a.lock()
 	defer a.unlock()
-	a.defaultPool = a.addPool(poolName, trace.PoolID{}, poolOptions{policy: a.Policy()})
+	a.defaultPool = a.addPool(poolName, trace.PoolID{}, a.defaultPoolOptions())
 	a.defaultStream = a.addStream(dev.DefaultStream(), false)
 }
 

@@ -66,16 +66,20 @@ type blockData struct {
 	meta        *label.Meta
 	allocRecord policy.AllocRecord
 	pending     bool // The block has been freed, and its free has not completed.
+	unbacked    bool // A miss has set the block's addresses aside, and is putting pages under them.
 	borrowed    bool // The default pool has borrowed the block from a lent pool.
 }
 
 func handleOf(b *block) Block { return Block{b, b.Data.generation, b.Addr(), b.Data.requested} }
 
+// segmentOf returns the whole segment that a block is in, or nil if it is in a range.
 func segmentOf(b *block) *segment { return b.Segment().Data }
+
+func endOf(b *block) device.Ptr { return b.Addr().Add(b.Size()) }
 
 func stateOf(b *block) snapshot.State {
 	switch {
-	case b.Free():
+	case b.Free() || b.Data.unbacked:
 		return snapshot.Inactive
 	case b.Data.pending:
 		return snapshot.PendingFree
@@ -142,12 +146,37 @@ func (a *Allocator) withUsableBlock(b Block, f func(*heap, *block)) error {
 }
 
 // SegmentOf returns the segment that a live block is in. For an empty block it is zero.
-func (a *Allocator) SegmentOf(b Block) (seg Segment, err error) {
-	err = a.withBlock(b, func(_ *heap, b *block) error {
-		seg = segmentOf(b).Segment
+// If the block spans pages, the error matches [ErrSpans]; see [Allocator.SegmentsOf].
+func (a *Allocator) SegmentOf(b Block) (found Segment, err error) {
+	err = a.withBlock(b, func(*heap, *block) error {
+		seg, err := b.soleSegment()
+		if err == nil {
+			found = seg.Segment
+		}
+		return err
+	})
+	return found, err
+}
+
+// soleSegment returns the one segment that holds a live block. The caller holds the lock of the block's heap.
+func (b Block) soleSegment() (*segment, error) {
+	var buffer [1]*segment
+	under := segmentsUnder(buffer[:0], b.block, b.ptr, b.size)
+	if len(under) > 1 {
+		return nil, fmt.Errorf("alloc: %v %w; allocate it after attaching the target that needs it in one, or in a pool without pages (PoolPages, pages:False)", b, ErrSpans)
+	}
+	return under[0], nil
+}
+
+// SegmentsOf returns the segments that a live block lies in, in the order of their addresses. There are several if the block spans pages.
+func (a *Allocator) SegmentsOf(b Block) (list []Segment, err error) {
+	err = a.withBlock(b, func(*heap, *block) error {
+		for _, seg := range segmentsUnder(nil, b.block, b.ptr, b.size) {
+			list = append(list, seg.Segment)
+		}
 		return nil
 	})
-	return seg, err
+	return list, err
 }
 
 // Lookup finds the segment that holds p, and the live block that does, which
@@ -170,7 +199,11 @@ func (a *Allocator) lookUp(p device.Ptr) (Segment, Block, bool) {
 	h.lock()
 	defer h.unlock()
 	a.unlock() // The walk can be long, and the heap's lock keeps the segment where it is.
-	for b := range seg.blocks.Blocks() {
+	blocks := seg.blocks.Blocks()
+	if seg.mapping != nil {
+		blocks = h.paged.blocks.Blocks()
+	}
+	for b := range blocks {
 		if b.Addr() > p {
 			break
 		}
@@ -185,7 +218,7 @@ func (a *Allocator) lookUp(p device.Ptr) (Segment, Block, bool) {
 type BlockInfo struct {
 	Ptr     device.Ptr
 	Size    device.Size // as requested
-	Segment Segment
+	Segment Segment     // the first, if it spans pages
 	Label   string
 	Frames  []trace.Frame // where it was allocated, if stacks are recorded
 }
@@ -205,7 +238,8 @@ func (b BlockInfo) String() string {
 // infoOf is called under the lock of the block's heap.
 func infoOf(b *block) BlockInfo {
 	meta := b.Data.meta
-	return BlockInfo{b.Addr(), b.Data.requested, segmentOf(b).Segment, meta.Name(), slices.Clone(meta.Stack().Frames())}
+	first := segmentsUnder(nil, b, b.Addr(), 1)[0]
+	return BlockInfo{b.Addr(), b.Data.requested, first.Segment, meta.Name(), slices.Clone(meta.Stack().Frames())}
 }
 
 // SetLabel names a live block in statistics, snapshots, events and errors, in

@@ -113,9 +113,8 @@ func (a *Allocator) freeAllBlocks() {
 }
 
 func (h *heap) liveBlocks() (list []*block) {
-	h.mu.AssertHeld()
-	for seg := range h.segments.All() {
-		for b := range seg.liveBlocks {
+	for b := range h.blocks {
+		if isLive(b) {
 			list = append(list, b)
 		}
 	}
@@ -150,5 +149,5 @@ func (a *Allocator) freeAllAddresses(found *wait.Blockers) {
 	a.lock()
 	defer a.unlock()
 	found.Fail(err)
-	found.Waiting = err == nil && a.segments.addressOnly.Len() > 0
+	found.Waiting = err == nil && a.segments.addressOnly.Len()+a.segments.ranges-a.rangesInUse() > 0
 }

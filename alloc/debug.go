@@ -194,9 +194,9 @@ func (d *debugger) liveBlocks(chosen poolFilter) func() []memcheck.Block[*checke
 	return func() (list []memcheck.Block[*checkedBlock]) {
 		d.alloc.lockAll()
 		defer d.alloc.unlockAll()
-		for seg := range d.alloc.segments.byID.All() {
-			for b := range seg.liveBlocks {
-				if chosen(seg.pool) {
+		for seg, parts := range d.alloc.layout() {
+			for _, part := range parts {
+				if b := part.block; chosen(seg.pool) && isLive(b) && part.addr == b.Addr() {
 					list = append(list, describe(seg.heap, b).memory())
 				}
 			}

@@ -26,6 +26,8 @@ var (
 	ErrPaused = errors.New("paused")
 	// ErrCapturing means that the call cannot be made during a capture.
 	ErrCapturing = errors.New("being captured")
+	// ErrSpans means that the block lies in several segments, and the call needs it in one.
+	ErrSpans = errors.New("spans several segments")
 	// ErrCorrupt is matched by every [*CorruptionError].
 	ErrCorrupt = errors.New("memory corruption")
 	// ErrLeak is matched by every [*LeakError].

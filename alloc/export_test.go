@@ -30,27 +30,33 @@ func (a *Allocator) Inspect() (map[string]Stats, *snapshot.Snapshot, error) {
 }
 
 func (h *heap) validate() error {
+	if err := h.validateRange(); err != nil {
+		return err
+	}
 	var segments []*arena.Segment[blockData, *segment]
 	pending := 0
 	for seg := range h.segments.All() {
-		segments = append(segments, &seg.blocks)
+		if seg.mapping == nil {
+			segments = append(segments, &seg.blocks)
+		}
 		listable := seg.isIdle() && !h.pool.mustKeepSegments()
 		switch {
 		case seg.heap != h:
 			return fmt.Errorf("%v is in another heap than it says", seg.Segment)
 		case seg.changed && !h.changes.queued:
 			return fmt.Errorf("%v has changed, and no miss would find that out", seg.Segment)
-		case !seg.changed && (listable != (seg.listing.cache != nil) || listable && seg.listing.since != seg.idleSince):
+		case seg.mapping != nil && h.paged.table.HasChanges():
+		case !seg.changed && (listable != (seg.listing.cache != nil) || listable && seg.listing.since != seg.lastUse()):
 			return fmt.Errorf("%v is not listed as it is", seg.Segment)
 		}
 		pending -= seg.taintedBlocks
-		for b := range seg.blocks.Blocks() {
-			if !b.Free() && b.Data.heap.Load() != h {
-				return fmt.Errorf("the block at %v is in another heap than it says", b.Addr())
-			}
-			if stateOf(b) == snapshot.PendingFree {
-				pending++
-			}
+	}
+	for b := range h.blocks {
+		if stateOf(b) != snapshot.Inactive && b.Data.heap.Load() != h {
+			return fmt.Errorf("the block at %v is in another heap than it says", b.Addr())
+		}
+		if stateOf(b) == snapshot.PendingFree {
+			pending++
 		}
 	}
 	switch {
@@ -62,6 +68,34 @@ func (h *heap) validate() error {
 		return fmt.Errorf("the heap is an orphan: %v, and is not listed so", h.orphan)
 	}
 	return h.arena.Validate(segments)
+}
+
+// validateRange checks that each block has current mappings under it, and that only mappings without blocks are idle.
+func (h *heap) validateRange() error {
+	r := h.paged
+	if r == nil {
+		return nil
+	}
+	inUse := map[*mapping]bool{}
+	for b := range r.blocks.Blocks() {
+		for p := b.Addr(); stateOf(b) != snapshot.Inactive && p < endOf(b); {
+			m := r.table.At(p)
+			if m == nil || !m.Current() || m.Idle() || m.InTransit() {
+				return fmt.Errorf("the block at %v has no page in use at %v", b.Addr(), p)
+			}
+			inUse[m] = true
+			p = m.Addr().Add(m.Size())
+		}
+	}
+	for _, m := range r.table.All() {
+		if h.pool.mapping == 0 && !inUse[m] && !m.Idle() && !m.Spare() && !m.InTransit() {
+			return fmt.Errorf("the mapping at %v counts a block that is not there", m.Addr())
+		}
+	}
+	if r.table.HasChanges() && !h.changes.queued {
+		return errors.New("pages have changed, and no miss would find that out")
+	}
+	return r.blocks.Validate()
 }
 
 // HeapCount returns the number of heaps that the allocator still has.

@@ -61,25 +61,29 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 	// Step 4 has released every idle segment that it could, so one that is left was held up.
 	idleIsHeldUp := !p.mustKeepSegments() && !p.options.lockstep && (e.Cause != nil || a.captures > 0)
 	var own []oom.Pinned[*block]
-	for seg := range a.segments.byID.All() {
+	for seg, parts := range a.layout() {
 		if !seg.backed || e.PoolLimit && seg.pool != p {
 			continue
 		}
 		s := oom.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: seg.isIdle() && idleIsHeldUp}
-		for b := range seg.blocks.Blocks() {
-			if isLive(b) {
-				s.Allocated += b.Size()
-			} else if !b.Free() {
-				s.Pending += b.Size()
+		var live []oom.Live[*block]
+		for _, part := range parts {
+			switch stateOf(part.block) {
+			case snapshot.Allocated:
+				s.Allocated += part.size
+				live = append(live, oom.Live[*block]{Block: part.block, Size: part.block.Size()})
+			case snapshot.PendingFree:
+				s.Pending += part.size
+			case snapshot.Inactive:
 			}
 		}
 		blame.Add(s)
 		if seg.pool == p {
-			own = append(own, oom.Pinned[*block]{Free: s.Size - s.Allocated - s.Pending, Live: seg.liveBlocks})
+			own = append(own, oom.Pinned[*block]{Free: s.Size - s.Allocated - s.Pending, Live: live})
 		}
 	}
 	for seg := range a.segments.releasing.All() {
-		if seg.backed && (!e.PoolLimit || seg.pool == p) {
+		if seg.reservedBytes() > 0 && (!e.PoolLimit || seg.pool == p) {
 			blame.Add(oom.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: true})
 		}
 	}

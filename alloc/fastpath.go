@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"github.com/segalloc/segalloc/alloc/internal/arena"
 	"github.com/segalloc/segalloc/alloc/internal/history"
 	"github.com/segalloc/segalloc/alloc/internal/label"
 	"github.com/segalloc/segalloc/alloc/internal/policy"
@@ -40,6 +41,8 @@ func (p *Pool) allocate(size device.Size, s *Stream, l *label.Label) (Block, err
 	var found fit
 	switch {
 	case h.fastPathStream != s || h.pending.Len() > 0 && p.traits.PollBeforeSearch:
+	case sizePool == sizes.Large && h.usesPages:
+		found = h.pagedFit(rounded)
 	case sizePool == sizes.Large && h.arena.UseFirstFit:
 		found = h.firstFit(h, rounded)
 	default:
@@ -73,7 +76,7 @@ func (a *Allocator) freeOnPanic(b *Block, f func()) {
 	returned = true
 }
 
-// fit is a free block that can serve a request.
+// fit is a free block that can serve a request. If it is in a range, the request has been counted on its pages, and must take it.
 type fit struct {
 	block *block
 	// longLived says that the block is expected to live long. Its segment's bytes beyond uncharged are then waste.
@@ -104,6 +107,10 @@ func (h *heap) firstFit(in *heap, size device.Size) fit {
 func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size, meta *label.Meta) Block {
 	h.mu.AssertHeld()
 	b, d, seg := found.block, &found.block.Data, found.block.Segment()
+	if seg.Data == nil {
+		h.paged.blocks.Take(b, rounded)
+		return h.allocateInRange(b, requested, meta)
+	}
 	if seg.InUse() == 0 {
 		h.noteChanged(seg.Data)
 	}
@@ -112,14 +119,27 @@ func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size
 		h.arena.MarkLongLived(b, found.uncharged)
 	}
 	h.shard.Allocate(seg.SizePool(), b.Size(), requested, fragments)
-	if d.heap.Load() != h { // The arena has not used this structure before.
-		d.heap.Store(h)
-	}
-	d.requested = requested
 	if seg.SizePool() == sizes.Large {
 		d.allocRecord = h.placer.NextRecord(b.Size(), h.shard.AllocatedBytes())
 	}
 	h.placer.Allocated(b.Size())
+	return h.makeLive(b, requested, meta)
+}
+
+// allocateInRange hands out a block of the heap's range that is in use and has its pages. As in PyTorch's expandable segments, holes count as no fragments.
+func (h *heap) allocateInRange(b *block, requested device.Size, meta *label.Meta) Block {
+	h.shard.Allocate(sizes.Large, b.Size(), requested, arena.Fragments{})
+	h.placer.RaisePeak(h.shard.AllocatedBytes())
+	b.Data.allocRecord = policy.AllocRecord{}
+	return h.makeLive(b, requested, meta)
+}
+
+func (h *heap) makeLive(b *block, requested device.Size, meta *label.Meta) Block {
+	d := &b.Data
+	if d.heap.Load() != h { // The arena has not used this structure before.
+		d.heap.Store(h)
+	}
+	d.requested = requested
 	if meta != nil {
 		d.meta = h.alloc.labels.Attach(meta, requested)
 	}
@@ -178,6 +198,11 @@ func (h *heap) returnToCache(b *block) {
 	seg, size, requested := segmentOf(b), b.Size(), b.Data.requested
 	if b.Data.meta != nil {
 		b.Data.meta = nil
+	}
+	if seg == nil {
+		h.shard.Free(sizes.Large, size, requested, arena.Fragments{})
+		h.returnToRange(b)
+		return
 	}
 	h.shard.Free(seg.sizePool, size, requested, h.arena.Coalesce(b))
 	switch seg.blocks.InUse() {

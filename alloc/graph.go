@@ -161,7 +161,11 @@ func (p *Pool) withholdCaptured() {
 	p.alloc.lockAll()
 	defer p.alloc.unlockAll()
 	for _, seg := range p.segments() {
-		if len(seg.state.Capturers()) > 0 && seg.blocks.First() != nil {
+		switch {
+		case len(seg.state.Capturers()) == 0:
+		case seg.mapping != nil:
+			seg.heap.withholdRange()
+		case seg.blocks.First() != nil:
 			seg.heap.arena.Withhold(&seg.blocks)
 		}
 	}

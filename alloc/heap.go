@@ -26,12 +26,14 @@ type heap struct {
 	orphan   bool
 	dropped  bool // The allocator has forgotten the heap, so its lock is no longer part of every lock.
 	segments ordered.Set[*segment]
-	incoming int // This many segments are being mapped for the heap. The allocator's lock alone guards it.
+	paged    *pageRange // It is nil while the heap has only whole segments.
+	incoming int        // This many misses are mapping segments for the heap. The allocator's lock alone guards it.
 
 	// The lock guards all the fields after it.
 	mu lockrank.Mutex
 	// fastPathStream is the heap's stream, or nil while all its requests must take the slow path.
 	fastPathStream *Stream
+	usesPages      bool // New large blocks go in the heap's range.
 	arena          arena.Arena[blockData, *segment]
 	placer         policy.Placer
 	shard          stats.Shard
@@ -127,12 +129,20 @@ func (h *heap) refresh() {
 	a, p, s := h.alloc, h.pool, h.stream
 	a.mu.AssertHeld()
 	h.mu.AssertHeld()
-	h.placer.SetBudget(a.budget.ForPlacers(p.usage()))
+	h.updateBudget(p.usage())
+	h.usesPages = h.paged != nil && h.mayPage() && p.checkServes(s) == nil
 	tuned := p.traits.Tunable && (a.isHost() || a.tuning.Load().Torch != settings.Torch{})
 	h.fastPathStream = nil
 	if p.checkServes(s) == nil && s.capture.Load() == nil && !a.config.Stacks && !tuned {
 		h.fastPathStream = s
 	}
+}
+
+// updateBudget tells the placer what it may spend. The caller holds the allocator's lock and the heap's.
+func (h *heap) updateBudget(u policy.Usage) {
+	budget := h.alloc.budget.ForPlacers(u)
+	budget.MayPage = h.mayPage()
+	h.placer.SetBudget(budget)
 }
 
 // heapFor returns the stream's heap in the pool. The first request there adopts an orphan if it can, with
@@ -202,10 +212,12 @@ func (h *heap) makeOrphan() {
 	h.dropIfDone()
 }
 
-// dropIfDone forgets an orphan, or a closed pool's heap, that has no segment. The caller holds the allocator's lock and the heap's.
+// dropIfDone forgets a range that has no pages, and an orphan or a closed pool's heap
+// that has no segment. The caller holds the allocator's lock and the heap's.
 func (h *heap) dropIfDone() {
 	a, p := h.alloc, h.pool
-	if h.segments.Len()+h.incoming > 0 || !h.orphan && !p.finished() || h.dropped {
+	h.dropRangeIfEmpty()
+	if h.segments.Len()+h.incoming > 0 || h.paged != nil || !h.orphan && !p.finished() || h.dropped {
 		return
 	}
 	h.log.Close()

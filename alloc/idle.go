@@ -103,10 +103,22 @@ func (a *Allocator) listChanges(h *heap) {
 		seg := h.changes.segments
 		h.changes.segments = seg.nextChanged
 		seg.nextChanged, seg.changed = nil, false
-		a.idle.unlist(seg)
-		if seg.isIdle() && !h.pool.mustKeepSegments() {
-			a.idle.list(seg)
+		a.idle.relist(seg)
+	}
+	if h.paged == nil {
+		return
+	}
+	for m := range h.paged.table.Changes() {
+		if m.Data != nil {
+			a.idle.relist(m.Data)
 		}
+	}
+}
+
+func (x *idleIndex) relist(seg *segment) {
+	x.unlist(seg)
+	if seg.isIdle() && !seg.pool.mustKeepSegments() {
+		x.list(seg)
 	}
 }
 
@@ -122,9 +134,9 @@ func (x *idleIndex) list(seg *segment) {
 	}
 	idle := policy.Idle{
 		ID: uint64(seg.ID), Size: seg.Size, SizePool: seg.sizePool, HeapID: h.serial, PoolID: p.serial,
-		Withheld: seg.blocks.Withheld(), Searches: seg.idleSearches,
+		Page: seg.mapping != nil, Withheld: seg.blocks.Withheld(), Searches: seg.idleSearches,
 	}
-	seg.listing = listing{cache, idle, seg.idleSince}
+	seg.listing = listing{cache, idle, seg.lastUse()}
 	cache.Add(idle)
 }
 

@@ -18,8 +18,8 @@ import (
 type Policy uint8
 
 const (
-	// Lean typically reserves a tenth more than the program's peak. It keeps long-lived blocks out of large segments, and
-	// gives idle segments back before it grows. It spends a bounded allowance on doing that less often; see [WithLeeway].
+	// Lean typically reserves 2 to 4% more than the program's peak. It starts with whole segments, and turns to pages at the first
+	// sign of fragmentation. Where it must keep whole segments it typically reserves a tenth more than the peak; see [WithLeeway].
 	Lean = Policy(settings.Lean)
 	// Torch places blocks exactly as PyTorch's allocator does by default. It keeps
 	// every segment until memory runs out or the cache is emptied.
@@ -111,10 +111,14 @@ func WithTimeout(d time.Duration) Option { return func(c *config) { c.Timeout = 
 // grows instead, and for a while does not wait at all.
 func WithPatience(d time.Duration) Option { return func(c *config) { c.Patience = d } }
 
-// WithLeeway bounds the allowance of [Lean]: the memory that it may spend on making fewer driver calls.
+// WithLeeway bounds the allowance of [Lean]: the memory that it may spend on making fewer driver calls for whole segments.
 // The bound is a part of the peak, from 0 to 1. The allowance starts at zero, grows
 // each time that idle segments have to be released, and shrinks near a limit.
 func WithLeeway(part float64) Option { return func(c *config) { c.Leeway = part } }
+
+// WithPages says whether [Lean] and [Tight] may turn to pages once memory fragments, which by default they may.
+// Without pages every block lies in one segment, at the price of more memory and more driver calls.
+func WithPages(allowed bool) Option { return func(c *config) { c.Pages = allowed } }
 
 // WithOOMHandler sets a function to call before an allocation fails. It runs with no lock held, and
 // may free blocks. If it returns true the request is tried again, and it is called again for as long
@@ -181,7 +185,7 @@ type TorchSettings struct {
 
 // WithConf applies settings in PyTorch's grammar, as in
 // "policy:torch,max_split_size_mb:128". It takes every key of PYTORCH_CUDA_ALLOC_CONF,
-// and policy, limit, timeout_ms, patience_ms, leeway, history, stacks and debug. A typo, a bad
+// and policy, pages, limit, timeout_ms, patience_ms, leeway, history, stacks and debug. A typo, a bad
 // value or a stray separator makes New fail. See also [Allocator.Ineffective].
 //
 // As in PyTorch, each string first resets max_split_size_mb,
@@ -194,9 +198,9 @@ func WithConf(text string) Option {
 	}
 }
 
-var errFixedSetting = errors.New("policy, timeout_ms, patience_ms, leeway, stacks and debug are fixed when the allocator is made")
+var errFixedSetting = errors.New("policy, pages, timeout_ms, patience_ms, leeway, stacks and debug are fixed when the allocator is made")
 
-// Configure applies a string like [WithConf]'s to later requests. It cannot change the policy,
+// Configure applies a string like [WithConf]'s to later requests. It cannot change the policy, pages,
 // the timeout, the patience, the leeway, stacks or debug mode. After an error, nothing has changed.
 func (a *Allocator) Configure(text string) error {
 	oldHistory := a.events.Capacity()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/segalloc/segalloc/alloc/internal/fence"
 	"github.com/segalloc/segalloc/alloc/internal/hostcopy"
@@ -129,6 +130,9 @@ func (p *Pool) preparePause(ctx context.Context, contents Contents) (err error) 
 		}
 	}()
 	err = p.quiesce(ctx)
+	if err == nil {
+		err = p.unmapAliases(ctx)
+	}
 	if err == nil && contents == KeepContents {
 		a.debug.flush() // Debug mode may be writing a guard, and begins no other in a paused pool.
 		err = p.pause.saved.Save(ctx, p.liveRanges())
@@ -137,6 +141,31 @@ func (p *Pool) preparePause(ctx context.Context, contents Contents) (err error) 
 		a.debug.exclusively(p.commitPause)
 	}
 	return err
+}
+
+// unmapAliases leaves each page of a pool that nothing touches with one mapping, because memory that is shared cannot be evicted.
+func (p *Pool) unmapAliases(ctx context.Context) error {
+	a := p.alloc
+	return a.await(ctx, func(found *wait.Blockers) {
+		var aliases []*mapping
+		var points []fence.Point
+		a.lock()
+		p.lockRanges()
+		for _, seg := range p.segments() {
+			if seg.isAlias() {
+				aliases, points = append(aliases, seg.mapping), append(points, seg.lastUse())
+			}
+		}
+		p.unlockRanges()
+		retired := a.retireSpare(aliases...)
+		a.unlock()
+		a.withdrawAll(retired)
+		for _, point := range points {
+			point.Poll(found)
+		}
+		a.retryUnmaps(slices.DeleteFunc(a.releasing(p.is), func(seg *segment) bool { return !seg.isAlias() }), found)
+		found.Waiting = found.Failure == nil && (found.Waiting || len(retired) < len(aliases))
+	})
 }
 
 func (p *Pool) commitPause() {
@@ -202,6 +231,13 @@ func (p *Pool) checkCanPause() error {
 			return err
 		}
 	}
+	for h := range p.heaps.All() {
+		for b := range h.blocks {
+			if err := checkCanPause(b); err != nil {
+				return err
+			}
+		}
+	}
 	return nil
 }
 
@@ -211,18 +247,17 @@ func (s *segment) checkCanPause() error {
 			return fmt.Errorf("%w: a graph has captured a collective of %q on %v, which must keep its memory for as long as that communicator exists", ErrBusy, holder.Name, s.Segment)
 		}
 	}
-	if err := s.state.Abandoned(&s.Segment); err != nil {
-		return err
+	return s.state.Abandoned(&s.Segment)
+}
+
+func checkCanPause(b *block) error {
+	if uses := b.Data.uses; uses != nil {
+		if export := uses.HeldBy(fence.Export); export != nil {
+			return fmt.Errorf("%w: %q has mapped %v into other devices", ErrBusy, export.Holder, infoOf(b).Segment)
+		}
 	}
-	for b := range s.blocks.Blocks() {
-		if uses := b.Data.uses; uses != nil {
-			if export := uses.HeldBy(fence.Export); export != nil {
-				return fmt.Errorf("%w: %q has mapped %v into other devices", ErrBusy, export.Holder, s.Segment)
-			}
-		}
-		if b.Data.borrowed {
-			return fmt.Errorf("%w: it has lent %v to the default pool", ErrBusy, handleOf(b))
-		}
+	if b.Data.borrowed {
+		return fmt.Errorf("%w: it has lent %v to the default pool", ErrBusy, handleOf(b))
 	}
 	return nil
 }
@@ -238,7 +273,9 @@ func (p *Pool) quiesce(ctx context.Context) error {
 	a.lockAll()
 	for _, seg := range p.segments() {
 		segments = append(segments, candidate{segment: seg})
-		for b := range seg.blocks.Blocks() {
+	}
+	for h := range p.heaps.All() {
+		for b := range h.blocks {
 			if b.Data.uses != nil {
 				uses = append(uses, b.Data.uses.Clone())
 			}
@@ -263,15 +300,19 @@ func (p *Pool) quiesce(ctx context.Context) error {
 func (p *Pool) liveRanges() (ranges []hostcopy.Range) {
 	p.alloc.lockAll()
 	defer p.alloc.unlockAll()
-	for _, seg := range p.segments() {
+	for seg, parts := range p.alloc.layout() {
+		if seg.pool != p {
+			continue
+		}
 		inRun := false
-		for b := range seg.blocks.Blocks() {
+		for _, part := range parts {
+			b := part.block
 			keep := isLive(b) || b.Data.uses != nil && b.Data.uses.LastingHold() != nil
 			switch {
 			case keep && inRun:
-				ranges[len(ranges)-1].Size += b.Size()
+				ranges[len(ranges)-1].Size += part.size
 			case keep:
-				ranges = append(ranges, hostcopy.Range{Segment: uint64(seg.ID), Addr: b.Addr(), Size: b.Size()})
+				ranges = append(ranges, hostcopy.Range{Segment: uint64(seg.ID), Addr: part.addr, Size: part.size})
 			}
 			inRun = keep
 		}

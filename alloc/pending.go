@@ -99,6 +99,10 @@ func (h *heap) completeFree(b *block) {
 		b.Data.uses = nil
 		h.spareUses.Put(uses)
 	}
+	if tainted && segmentOf(b) == nil {
+		h.withholdRange()
+		tainted = false
+	}
 	if !tainted {
 		h.record(b, trace.FreeCompleted, trace.FreeCompleted)
 		b.Data.pending = false

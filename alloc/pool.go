@@ -44,6 +44,7 @@ type Pool struct {
 
 	// The allocator's lock guards these fields.
 	account
+	poolPaging
 	orphans ordered.Set[*heap]
 
 	turn  chan struct{} // A pause, a resume or a close holds its one slot.
@@ -54,7 +55,12 @@ type poolOptions struct {
 	policy                           Policy
 	limit                            device.Size // This is the pool's first limit.
 	lent, noSplit, lockstep, invited bool
+	pages                            bool
 	forGraphs                        bool // A capture has made the pool, which closes with its last graph.
+}
+
+func (a *Allocator) defaultPoolOptions() poolOptions {
+	return poolOptions{policy: a.Policy(), pages: a.config.Pages}
 }
 
 // PoolOption is a setting for [Allocator.NewPool].
@@ -65,6 +71,9 @@ func PoolPolicy(p Policy) PoolOption { return func(c *poolOptions) { c.policy = 
 
 // PoolLimit caps the bytes that the pool reserves. They count towards the allocator's limit too.
 func PoolLimit(limit device.Size) PoolOption { return func(c *poolOptions) { c.limit = limit } }
+
+// PoolPages is [WithPages] for one pool. The default is the allocator's.
+func PoolPages(allowed bool) PoolOption { return func(c *poolOptions) { c.pages = allowed } }
 
 // Lent lets the default pool use this one's free blocks when it cannot grow, as
 // PyTorch's use_on_oom does. A communicator that takes the default pool takes this one too.
@@ -97,7 +106,7 @@ func (a *Allocator) Pools() []*Pool {
 
 // NewPool makes a pool. No other of [Allocator.Pools] may have its name.
 func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
-	c := poolOptions{policy: a.Policy()}
+	c := a.defaultPoolOptions()
 	for _, option := range options {
 		if option != nil {
 			option(&c)
@@ -144,6 +153,7 @@ func (a *Allocator) addPool(name string, id trace.PoolID, options poolOptions) *
 	}
 	p.policy = policy.New(settings.Policy(options.policy), policy.PoolConfig{
 		Default: isDefault, HostMemory: a.isHost(), NoSplit: options.noSplit, Lockstep: options.lockstep, Granularity: a.info.Granularity,
+		Pages: options.pages && a.aliaser != nil,
 	})
 	p.traits = p.policy.Traits()
 	if !isDefault {

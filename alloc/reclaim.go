@@ -74,7 +74,9 @@ func (r *request) consult(avoid obstacles, ask func(policy.Miss) policy.Plan) pl
 	}
 	if r.pool.traits.FirstFit {
 		h.lock()
-		h.placer.SetBudget(a.budget.ForPlacers(m.Usage))
+		h.updateBudget(m.Usage)
+		m.MayPage = r.rounded.SizePool == sizes.Large && h.mayPage()
+		m.Paged, m.Fragments = m.MayPage && h.paged != nil, h.shard.FragmentBytes(sizes.Large)
 		m.Bounds, m.SharedSize = h.bounds(r.rounded.Size), h.placer.SharedSize()
 		live := h.shard.AllocatedBytes()
 		m.BacklogTooLarge = h.placer.BacklogTooLarge(r.rounded.Size, live, h.shard.ActiveBytes()-live)
@@ -91,10 +93,11 @@ func (a *Allocator) resolve(p policy.Plan) plan {
 	return resolved
 }
 
-// chooseSegmentSize sets r.leastSegment, and returns the size that the policy would rather map.
+// chooseSegmentSize sets r.leastSegment and r.inPages, and returns the size that the policy would rather map.
 func (r *request) chooseSegmentSize() (want device.Size) {
 	r.consult(obstacles{}, func(m policy.Miss) policy.Plan {
 		want, r.leastSegment = r.pool.policy.SegmentSize(m)
+		r.inPages = m.Paged
 		return policy.Plan{}
 	})
 	return want
@@ -108,17 +111,21 @@ func (r *request) reclaim(want device.Size) (served bool, err error) {
 		return r.consult(avoid, func(m policy.Miss) policy.Plan { return r.pool.policy.BeforeGrowth(m, want) })
 	}
 	p := makePlan()
-	if (p.OverBudget || p.AwaitBacklog) && r.completePendingFrees() {
-		if served, err = r.search(r.byPolicy); served || err != nil {
+	if p.OverBudget || p.AwaitBacklog {
+		if served, err = r.completeFreesFor(p); served || err != nil {
 			return served, err
 		}
 		p = makePlan()
 	}
-	if len(p.candidates) == 0 && !p.OverBudget {
+	r.inPages = p.TurnToPages
+	if r.inPages || len(p.candidates) == 0 && !p.OverBudget {
 		return false, nil
 	}
 	initialShortfall := p.Shortfall
 	p = r.awaitStreams(p, avoid.busy, makePlan)
+	if r.inPages = p.TurnToPages; r.inPages {
+		return false, nil
+	}
 	if p.TakeOver != nil {
 		if served, err = r.takeOver(p.candidates[0].segment); served || err != nil {
 			return served, err
@@ -129,11 +136,11 @@ func (r *request) reclaim(want device.Size) (served bool, err error) {
 	if !p.OverBudget {
 		return false, nil
 	}
-	if r.releaser.retiredAny {
+	if r.releaser.retired > 0 {
 		a.recordReclaim()
 	}
 	streamsPrevented := p.Shortfall > initialShortfall
-	releaseFailed := len(p.candidates) > 0 && !r.releaser.retiredAny
+	releaseFailed := len(p.candidates) > 0 && r.releaser.retired == 0
 	if streamsPrevented || releaseFailed {
 		return r.search(r.withinLargestBound) // To pin a segment that cannot be released is better than to add another.
 	}
@@ -231,24 +238,33 @@ func (a *Allocator) recordReclaim() {
 	}
 }
 
-// completePendingFrees completes the frees that have finished in a few heaps, and waits for the backlog
-// of the request's own. It reports whether there were any, so that the cache may have changed.
-func (r *request) completePendingFrees() bool {
+// completeFreesFor completes the frees that have finished in a few heaps, and waits for the
+// backlog of the request's own, if the plan calls for that. That may serve the request.
+func (r *request) completeFreesFor(p plan) (served bool, err error) {
+	if !p.OverBudget && !p.AwaitBacklog {
+		return false, nil
+	}
 	heaps := r.alloc.someHeapsWithPending(func(p *Pool) bool { return p.traits.ReleasesToLowerPeak })
+	if len(heaps) == 0 {
+		return false, nil
+	}
 	for _, h := range heaps {
 		h.reapFinished()
 	}
 	// Pinned host memory is there so that the host need not wait, and the frees that debug mode keeps in quarantine do not end by themselves.
-	if len(heaps) > 0 && !r.alloc.isHost() && r.alloc.debug == nil {
-		r.awaitBacklog()
+	if !r.alloc.isHost() && r.alloc.debug == nil {
+		served, err = r.awaitBacklog()
 	}
-	return len(heaps) > 0
+	if served || err != nil {
+		return served, err
+	}
+	return r.search(r.byPolicy)
 }
 
-// awaitBacklog waits for the large pending frees of the request's heap, until the request fits. A host that runs ahead
+// awaitBacklog waits for the large pending frees of the request's heap, until one serves the request. A host that runs ahead
 // of the device piles those up, and would map new segments beside them. The newest is never waited for, so the
 // device has work left, and double buffering still overlaps.
-func (r *request) awaitBacklog() {
+func (r *request) awaitBacklog() (served bool, err error) {
 	h := r.heap
 	r.alloc.waitToSaveMemory(func(ctx context.Context) wait.Blockers {
 		if ctx.Err() != nil {
@@ -262,13 +278,12 @@ func (r *request) awaitBacklog() {
 		}
 		return wait.Until(ctx, func(found *wait.Blockers) {
 			h.reap(ctx, tickets[len(tickets)-2], found)
-			h.lock()
-			defer h.unlock()
-			if r.byPolicy(h).block != nil {
+			if served, err = r.search(r.byPolicy); served || err != nil {
 				*found = wait.Blockers{}
 			}
 		})
 	})
+	return served, err
 }
 
 // releaseAfterRefusal releases what the policy wants released when there was no room for a segment. It reports whether to try again.

@@ -14,9 +14,9 @@ import (
 // has finished with it, and its watchers have shown that they would let go. To retire it sooner
 // would make it useless for as long as they hang: neither in the cache nor free.
 type releaser struct {
-	alloc      *Allocator
-	readiness  lease.Readiness
-	retiredAny bool
+	alloc     *Allocator
+	readiness lease.Readiness
+	retired   int // This counts the segments that it has retired.
 }
 
 func (a *Allocator) newReleaser() *releaser {
@@ -34,8 +34,10 @@ func (r *releaser) release(ctx context.Context, candidates []candidate) wait.Blo
 		free, held := r.splitByWatchers(ctx, finished, found)
 		candidates = slices.Concat(running, held)
 		for _, c := range free {
-			if a.retireIfIdle(c.segment) {
-				r.retiredAny = true
+			if a.unmapAliases(c.segment, found) {
+				candidates = append(candidates, c)
+			} else if a.retireIfIdle(c.segment) {
+				r.retired++
 				retired = append(retired, c.segment)
 				a.withdraw(c.segment)
 			}
@@ -113,6 +115,38 @@ func (s *segment) claimant(among []*lease.Holder) *lease.Holder {
 	return nil
 }
 
+// unmapAliases unmaps the other mappings of an idle page, which must go before the page can. It reports whether any is worth waiting for.
+func (a *Allocator) unmapAliases(seg *segment, found *wait.Blockers) (waiting bool) {
+	if seg.mapping == nil {
+		return false
+	}
+	var retired, leaving []*segment
+	a.lock()
+	seg.heap.lock()
+	idle := seg.isFinished()
+	seg.heap.unlock()
+	if idle {
+		retired = a.retireSpare(seg.mapping.Aliases()...)
+		for _, m := range seg.mapping.Aliases() {
+			if m.Data != nil && a.isRetired(m.Data) {
+				leaving = append(leaving, m.Data)
+			}
+		}
+	}
+	a.unlock()
+	a.withdrawAll(retired)
+	var own wait.Blockers
+	a.reportUnmapBlockers(leaving, &own)
+	found.Add(own)
+	return own.Waiting
+}
+
+// isRetired reports whether a segment has been retired, and is not unmapped yet.
+func (a *Allocator) isRetired(seg *segment) bool {
+	a.mu.AssertHeld()
+	return a.segments.releasing.Get(uint64(seg.ID)) != nil
+}
+
 // retireIfIdle retires a segment, unless a hit has used it since it was listed or its pool must now keep it.
 func (a *Allocator) retireIfIdle(seg *segment) bool {
 	a.lock()
@@ -129,7 +163,12 @@ func (a *Allocator) retireIfIdle(seg *segment) bool {
 
 // canLeaveHeap reports whether the segment can be retired or taken over now. The caller holds the allocator's lock and the heap's.
 func (s *segment) canLeaveHeap() bool {
-	return s.isIdle() && s.idleSince.Passed() && !s.pool.mustKeepSegments() && !s.state.Pausing()
+	return s.isFinished() && (s.mapping == nil || !s.mapping.Shared())
+}
+
+// isFinished reports whether nothing needs the segment's memory: no block, no work on its stream, and not its pool.
+func (s *segment) isFinished() bool {
+	return s.isIdle() && s.lastUse().Passed() && !s.pool.mustKeepSegments() && !s.state.Pausing()
 }
 
 // skipUnmapped drops withdrawn segments from the front of a list until it comes to one that is worth waiting

@@ -15,6 +15,7 @@ import (
 // releaseAllAndRetry is steps 4 and 5 of a miss, for when there was no room for a segment.
 func (r *request) releaseAllAndRetry() error {
 	a := r.alloc
+	r.lastResort = true
 	progress := oom.Progress{Timeout: a.config.Timeout}
 	for {
 		served, blockers, err := r.releaseAll()

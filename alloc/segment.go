@@ -20,7 +20,7 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// Segment is one physical allocation on a device.
+// Segment is one physical allocation at one address. A page that is mapped at several addresses is a segment at each.
 type Segment struct {
 	ID     snapshot.SegmentID
 	Device int // the device's ordinal
@@ -44,8 +44,9 @@ type segment struct {
 
 	// These fields never change.
 	Segment
-	pool  *Pool
-	stack *trace.Stack // This is the stack of the request that the segment was mapped for.
+	pool    *Pool
+	mapping *mapping     // It is nil in a whole segment. A page's segment has no blocks of its own: they are in its heap's range.
+	stack   *trace.Stack // This is the stack of the request that the segment was mapped for.
 
 	heap *heap // It changes under the allocator's lock and the locks of both heaps.
 
@@ -56,15 +57,30 @@ type segment struct {
 }
 
 // isIdle reports whether the segment is in its heap and has no block in use. The caller holds the heap's lock.
-func (s *segment) isIdle() bool { return s.blocks.First() != nil && s.blocks.InUse() == 0 }
-
-// liveBlocks yields each live block with its size. The caller holds the heap's lock.
-func (s *segment) liveBlocks(yield func(*block, device.Size) bool) {
-	for b := range s.blocks.Blocks() {
-		if isLive(b) && !yield(b, b.Size()) {
-			return
-		}
+func (s *segment) isIdle() bool {
+	if s.mapping != nil {
+		return s.mapping.Idle()
 	}
+	return s.blocks.First() != nil && s.blocks.InUse() == 0
+}
+
+// lastUse returns the point after which the stream of an idle segment has finished with it. The caller holds the heap's lock.
+func (s *segment) lastUse() fence.Point {
+	if s.mapping != nil {
+		return s.mapping.Since()
+	}
+	return s.idleSince
+}
+
+// isAlias reports whether the segment is a mapping of a page that counts at another of its addresses.
+func (s *segment) isAlias() bool { return s.mapping != nil && !s.mapping.Current() }
+
+// reservedBytes returns what a segment that is new or retired adds to the reserved bytes.
+func (s *segment) reservedBytes() device.Size {
+	if !s.backed || s.isAlias() {
+		return 0
+	}
+	return s.Size
 }
 
 // segmentTable has every segment that has memory or addresses. The allocator's lock guards it.
@@ -78,13 +94,16 @@ type segmentTable struct {
 	unmapping      []*segment            // These are the retired segments whose unmap has not returned.
 	addressOnly    ordered.Set[*segment] // These only keep their addresses from being used again.
 	unmaps         uint64                // This counts the segments that have ever lost their memory.
+
+	ranges       int          // This many ranges of addresses are reserved.
+	unusedRanges []device.Ptr // These belong to no heap, and are to be given back.
 }
 
 func newSegmentTable() segmentTable { return segmentTable{byAddress: extent.New[*segment]()} }
 
 func (s *segment) event(action trace.Action) *trace.Event {
 	e := &trace.Event{Action: action, Stream: s.heap.stream.id, Addr: s.Addr, Size: s.Size, Pool: s.Pool, Recorded: s.pool.recorded}
-	if action == trace.SegmentAlloc {
+	if action == trace.SegmentAlloc || action == trace.SegmentMap {
 		e.Stack = s.stack
 	}
 	return e
@@ -98,16 +117,26 @@ func (s *segment) setBacked(backed bool) {
 		return
 	}
 	s.backed = backed
-	sign, action := int64(1), trace.SegmentAlloc
+	sign, action, pageAction := int64(1), trace.SegmentAlloc, trace.SegmentMap
 	if !backed {
-		sign, action = -1, trace.SegmentFree
-		a.segments.unmaps++
+		sign, action, pageAction = -1, trace.SegmentFree, trace.SegmentUnmap
 	}
 	for _, c := range s.pool.accounts() {
 		c.counters.DeviceAllocs += max(sign, 0)
 		c.counters.DeviceFrees += max(-sign, 0)
 		c.segmentCount.Change(s.sizePool, sign)
+	}
+	if s.isAlias() {
+		return
+	}
+	for _, c := range s.pool.accounts() {
 		c.reservedBytes.Change(s.sizePool, sign*int64(s.Size))
+	}
+	if !backed {
+		a.segments.unmaps++
+	}
+	if s.mapping != nil {
+		action = pageAction
 	}
 	a.events.Keep(s.event(action))
 }
@@ -141,21 +170,32 @@ func (h *heap) mapSegment(s *Stream, sizePool sizes.Pool, size device.Size, stac
 		h.dropIfDone()
 		return nil, notice{}, fmt.Errorf("alloc: mapping %v: %w", size, err)
 	}
+	seg := h.newSegment(addr, size, sizePool, stack)
+	return seg, a.admitSegment(seg), nil
+}
+
+func (h *heap) newSegment(addr device.Ptr, size device.Size, sizePool sizes.Pool, stack *trace.Stack) *segment {
+	a := h.alloc
+	a.mu.AssertHeld()
+	a.serials.segment++
+	return &segment{
+		Segment:  Segment{snapshot.SegmentID(a.serials.segment), a.info.Ordinal, addr, size, h.pool.name},
+		sizePool: sizePool, pool: h.pool, stack: stack, heap: h,
+	}
+}
+
+// admitSegment enters a segment that the driver has just mapped, and puts it in service. The caller holds the allocator's lock alone.
+func (a *Allocator) admitSegment(seg *segment) notice {
 	// The device can hand out an address again before the unmap that freed it has returned.
 	for _, old := range a.segments.unmapping {
-		if old.Addr < addr.Add(size) && addr < old.Addr.Add(old.Size) && old.state.ConfirmUnmapped() {
+		if old.Addr < seg.Addr.Add(seg.Size) && seg.Addr < old.Addr.Add(old.Size) && old.state.ConfirmUnmapped() {
 			a.recordUnmap(old)
 		}
 	}
-	a.serials.segment++
-	seg := &segment{
-		Segment:  Segment{snapshot.SegmentID(a.serials.segment), a.info.Ordinal, addr, size, p.name},
-		sizePool: sizePool, pool: p, stack: stack, heap: h,
-	}
 	a.segments.byID.Put(uint64(seg.ID), seg)
-	a.segments.byAddress.Put(addr, size, seg)
+	a.segments.byAddress.Put(seg.Addr, seg.Size, seg)
 	seg.setBacked(true)
-	return seg, a.serve(seg), nil
+	return a.serve(seg)
 }
 
 func (h *heap) addIncoming(n int) {
@@ -224,17 +264,27 @@ func (a *Allocator) serve(segments ...*segment) notice {
 	return n
 }
 
-// retire takes an idle segment out of its heap for good. The caller holds the allocator's lock and the heap's.
+// retire takes an idle segment, or a spare mapping, out of its heap for good. The caller holds the allocator's lock and the heap's.
 func (a *Allocator) retire(seg *segment) {
 	h := seg.heap
 	h.detach(seg)
-	h.arena.Remove(&seg.blocks)
+	if seg.mapping != nil {
+		seg.mapping.Leave()
+	} else {
+		h.arena.Remove(&seg.blocks)
+	}
 	h.dropIfDone()
 	a.segments.byID.Delete(uint64(seg.ID))
 	a.segments.byAddress.Delete(seg.Addr)
 	a.segments.releasing.Put(uint64(seg.ID), seg)
-	if seg.backed {
-		a.segments.releasingBytes += seg.Size
+	a.segments.releasingBytes += seg.reservedBytes()
+}
+
+// withdrawAll withdraws each of the segments, even if a subscriber panics at one.
+func (a *Allocator) withdrawAll(segments []*segment) {
+	if len(segments) > 0 {
+		defer a.withdrawAll(segments[1:])
+		a.withdraw(segments[0])
 	}
 }
 
@@ -261,7 +311,8 @@ func (a *Allocator) withdraw(seg *segment) {
 func (a *Allocator) unmap(seg *segment) {
 	pager, canKeepAddresses := a.dev.(device.Pager)
 	a.lock()
-	call := seg.state.BeginUnmap(canKeepAddresses && !a.closed.Load())
+	// The addresses of a page stay reserved in its range, which is kept for as long as a watcher remembers them.
+	call := seg.state.BeginUnmap(canKeepAddresses && !a.closed.Load() && seg.mapping == nil)
 	if call == lifecycle.WithAddresses {
 		a.segments.unmapping = append(a.segments.unmapping, seg)
 	}
@@ -282,28 +333,36 @@ func (a *Allocator) unmap(seg *segment) {
 	}
 
 	a.lock()
-	defer a.unlock()
 	a.segments.unmapping = slices.DeleteFunc(a.segments.unmapping, func(other *segment) bool { return other == seg })
 	if seg.state.EndUnmap(call, err) {
 		a.recordUnmap(seg)
+	}
+	a.unlock()
+	if seg.mapping != nil {
+		_ = a.freeRanges() // EmptyCache and Close try again what fails here, and report it.
 	}
 }
 
 // recordUnmap records that a segment has lost its memory.
 func (a *Allocator) recordUnmap(seg *segment) {
-	if !seg.state.Pausing() {
+	forGood := !seg.state.Pausing()
+	if forGood {
 		a.segments.releasing.Delete(uint64(seg.ID))
-		if seg.backed {
-			a.segments.releasingBytes -= seg.Size
-		}
+		a.segments.releasingBytes -= seg.reservedBytes()
 	}
 	if seg.state.AddressOnly() {
 		a.segments.addressOnly.Put(uint64(seg.ID), seg)
 	}
 	seg.setBacked(false)
+	if h := seg.heap; forGood && seg.mapping != nil {
+		h.lock()
+		defer h.unlock()
+		seg.mapping.Remove()
+		h.dropIfDone()
+	}
 }
 
-// freeAddresses gives back the addresses that no watcher remembers any more.
+// freeAddresses gives back the addresses that have no memory, and that no watcher remembers any more.
 func (a *Allocator) freeAddresses() error {
 	var due []*segment
 	a.lock()
@@ -312,8 +371,15 @@ func (a *Allocator) freeAddresses() error {
 			due = append(due, seg)
 		}
 	}
+	for _, p := range slices.Clone(a.pools) {
+		for _, h := range slices.Clone(p.pagedHeaps) {
+			h.lock()
+			h.dropIfDone()
+			h.unlock()
+		}
+	}
 	a.unlock()
-	var errs []error
+	errs := []error{a.freeRanges()}
 	for _, seg := range due {
 		err := a.dev.Unmap(seg.Addr)
 		a.lock()

@@ -29,6 +29,8 @@ type request struct {
 
 	leastSegment device.Size
 	releaser     *releaser // It is made with leastSegment, once the cache has missed.
+	inPages      bool      // The block is to go in its heap's range.
+	lastResort   bool      // Memory has run out, so the block takes no more than it must.
 	racedWithMap bool      // The last attempt failed because another goroutine's unfinished map had the room under the limit.
 
 	block   Block
@@ -99,7 +101,7 @@ func (r *request) serve() error {
 	}
 	r.releaser = r.alloc.newReleaser()
 	defer func() {
-		if r.releaser.retiredAny {
+		if r.releaser.retired > 0 {
 			r.pool.count(func(c *Counters) { c.Reclaims++ })
 		}
 	}()
@@ -138,9 +140,12 @@ func (r *request) searchCache() (served bool, err error) {
 
 // growOrBorrow is steps 2 and 3.
 func (r *request) growOrBorrow(want device.Size) (served bool, err error) {
-	if r.pool.options.lockstep {
+	switch {
+	case r.pool.options.lockstep:
 		served, err = r.catchUp(want)
-	} else {
+	case r.inPages:
+		served, err = r.completeFreesFor(r.consult(obstacles{}, r.pool.traits.Paging.BeforePlacing))
+	default:
 		served, err = r.reclaim(want)
 	}
 	if !served && err == nil {
@@ -167,11 +172,19 @@ func (r *request) byPolicy(in *heap) fit {
 	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit || r.capture != nil && r.capture.pool == r.pool {
 		return r.anywhere(in)
 	}
+	if in.usesPages {
+		return in.pagedFit(r.rounded.Size)
+	}
 	return r.heap.firstFit(in, r.rounded.Size)
 }
 
 // anywhere picks the smallest free block that is large enough, whatever it pins.
 func (r *request) anywhere(in *heap) fit {
+	if r.rounded.SizePool == sizes.Large && in.usesPages {
+		if found := in.pagedFit(r.rounded.Size); found.block != nil {
+			return found
+		}
+	}
 	b := in.arena.Smallest(r.rounded.SizePool, r.rounded.Size)
 	if b == nil || b.Size() > r.rounded.LargestFit {
 		return fit{}
@@ -208,12 +221,17 @@ func (r *request) take(h *heap, found fit) bool {
 	// A block that is borrowed is split only if both pools would split it.
 	leastRest := max(r.rounded.LeastRest, h.pool.traits.LeastRest[r.rounded.SizePool])
 	r.block = h.allocateFrom(found, r.size, r.rounded.Size, leastRest, r.meta)
+	r.noteTaken(h, b)
+	return true
+}
+
+// noteTaken does for the request's new block what a hit has no need to.
+func (r *request) noteTaken(h *heap, b *block) {
 	b.Data.borrowed = h != r.heap
 	if r.capture != nil {
 		r.capture.hold(h, b)
 	}
 	r.checked = r.alloc.debug.describeNew(h, b)
-	return true
 }
 
 // searchOrphans looks in up to so many of the newest orphans of h's pool. The segment that it finds a block in moves to h.
@@ -244,16 +262,29 @@ func (r *request) searchOrphans(h *heap, most int, find finder) (served bool, er
 	return served, err
 }
 
-// grow serves the request from a new segment. It reports false, with no error, if there is no room for one.
+// grow serves the request from pages, or from a new whole segment of the given size. It reports false, with no error, if there is no room.
 func (r *request) grow(size device.Size) (served bool, err error) {
-	a, h := r.alloc, r.heap
-	seg, n, err := h.mapSegment(r.stream, r.rounded.SizePool, size, r.meta.Stack())
+	if r.inPages {
+		err = r.placeInPages()
+	}
+	if !r.inPages || errors.Is(err, errNoRange) {
+		err = r.placeInNewSegment(size)
+	}
 	r.racedWithMap = errors.Is(err, errPromised)
 	if r.racedWithMap || errors.Is(err, ErrOutOfMemory) {
 		return false, nil
 	}
+	if err != nil { // The pool may have closed during a map, and its Close has then not seen the segment.
+		r.alloc.releaseClosedPools()
+	}
+	return err == nil, err
+}
+
+func (r *request) placeInNewSegment(size device.Size) error {
+	a, h := r.alloc, r.heap
+	seg, n, err := h.mapSegment(r.stream, r.rounded.SizePool, size, r.meta.Stack())
 	if err != nil {
-		return false, err
+		return err
 	}
 	published := false
 	defer func() {
@@ -265,15 +296,18 @@ func (r *request) grow(size device.Size) (served bool, err error) {
 	published = true
 	h.updateSegments(func() {
 		h.receive(seg)
-		a.budget.Grew(a.reserved() - a.segments.releasingBytes - a.idle.surplus.Bytes() - a.idle.closed.Bytes())
+		a.recordGrowth()
 		if err = r.pool.checkServes(r.stream); err == nil {
-			served = r.take(h, r.fitOf(h, seg.blocks.First()))
+			r.take(h, r.fitOf(h, seg.blocks.First()))
 		}
 	})
-	if err != nil { // The pool may have closed during the map, and its Close has then not seen the segment.
-		a.releaseClosedPools()
-	}
-	return served, err
+	return err
+}
+
+// recordGrowth tells the budget how much memory is in use after a miss has mapped some.
+func (a *Allocator) recordGrowth() {
+	a.mu.AssertHeld()
+	a.budget.Grew(a.reserved() - a.segments.releasingBytes - a.idle.surplus.Bytes() - a.idle.closed.Bytes())
 }
 
 // borrow is step 3. It serves a request of the default pool's from the cache of

@@ -60,13 +60,16 @@ func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.Policy().String(), Limit: p.limit})
 	}
 	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{d}, Settings: a.tuning.Load().Text()}
-	for seg := range a.segments.byID.All() {
-		snap.Segments = append(snap.Segments, seg.describe(false))
+	for seg, parts := range a.layout() {
+		snap.Segments = append(snap.Segments, seg.describe(parts, false))
 	}
 	for seg := range a.segments.releasing.All() {
-		snap.Segments = append(snap.Segments, seg.describe(true))
+		if !seg.isAlias() {
+			snap.Segments = append(snap.Segments, seg.describe(nil, true))
+		}
 	}
 	slices.SortFunc(snap.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
+	snap.Segments = joinPages(snap.Segments)
 	if history, ok := a.events.Trace(a.logs()); ok {
 		snap.Traces = []snapshot.Trace{history}
 	}
@@ -81,14 +84,15 @@ func (a *Allocator) limitInForce() device.Size {
 	return 0
 }
 
-func (s *segment) describe(releasing bool) snapshot.Segment {
+func (s *segment) describe(parts []part, releasing bool) snapshot.Segment {
 	d := snapshot.Segment{
 		ID: s.ID, Device: s.Device, Addr: s.Addr, Size: s.Size, Stream: s.heap.stream.id, Small: s.sizePool == sizes.Small,
-		Pool: s.Pool, PoolID: s.pool.id, Paused: !s.backed, Releasing: releasing, Stack: s.stack,
+		Pool: s.Pool, PoolID: s.pool.id, Paused: !s.backed, Releasing: releasing, Expandable: s.mapping != nil, Stack: s.stack,
 	}
-	for b := range s.blocks.Blocks() {
-		described := snapshot.Block{Addr: b.Addr(), Size: b.Size(), State: stateOf(b), Label: b.Data.meta.Name(), Stack: b.Data.meta.Stack()}
-		if !b.Free() {
+	for _, part := range parts {
+		b := part.block
+		described := snapshot.Block{Addr: part.addr, Size: part.size, State: stateOf(b), Label: b.Data.meta.Name(), Stack: b.Data.meta.Stack()}
+		if described.State != snapshot.Inactive && part.addr == b.Addr() {
 			described.Requested = b.Data.requested
 		}
 		d.Blocks = append(d.Blocks, described)
@@ -97,4 +101,29 @@ func (s *segment) describe(releasing bool) snapshot.Segment {
 		d.Blocks = []snapshot.Block{{Addr: s.Addr, Size: s.Size}}
 	}
 	return d
+}
+
+// joinPages makes one segment of each run of neighbouring pages, as PyTorch shows an expandable segment,
+// and one block of the parts of each block. Only the first part of a block has a requested size.
+func joinPages(segments []snapshot.Segment) []snapshot.Segment {
+	joined := segments[:0]
+	for _, s := range segments {
+		if len(joined) == 0 || !continuesRun(&joined[len(joined)-1], &s) {
+			joined = append(joined, s)
+			continue
+		}
+		run := &joined[len(joined)-1]
+		if last, first := &run.Blocks[len(run.Blocks)-1], s.Blocks[0]; first.Requested == 0 && first.State == last.State {
+			last.Size += first.Size
+			s.Blocks = s.Blocks[1:]
+		}
+		run.Size += s.Size
+		run.Blocks = append(run.Blocks, s.Blocks...)
+	}
+	return joined
+}
+
+func continuesRun(run, s *snapshot.Segment) bool {
+	sameRange := run.Expandable && s.Expandable && run.Stream == s.Stream && run.PoolID == s.PoolID
+	return sameRange && run.Addr.Add(run.Size) == s.Addr && run.Paused == s.Paused && run.Releasing == s.Releasing
 }

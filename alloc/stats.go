@@ -31,14 +31,14 @@ func bySize[T ~int64](r stats.Readings) BySize[T] {
 type Stats struct {
 	Allocation    BySize[int64] // blocks handed out
 	Active        BySize[int64] // those, and blocks whose free is pending
-	InactiveSplit BySize[int64] // free blocks in segments that are in use
-	Segment       BySize[int64]
+	InactiveSplit BySize[int64] // free blocks in whole segments that are in use
+	Segment       BySize[int64] // whole segments, and each mapping of a page
 
 	AllocatedBytes     BySize[device.Size]
 	ActiveBytes        BySize[device.Size]
 	RequestedBytes     BySize[device.Size] // active bytes, before rounding
 	InactiveSplitBytes BySize[device.Size]
-	ReservedBytes      BySize[device.Size] // in segments, until they are unmapped
+	ReservedBytes      BySize[device.Size] // in segments, until they are unmapped; a page counts once
 	// PausedBytes is in segments that have given their memory back. They do not
 	// count as segments or as reserved; their blocks count as before.
 	PausedBytes device.Size

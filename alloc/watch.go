@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -42,7 +43,27 @@ func (api hooksAPI) Watch(name string, watcher lease.Watcher, filter lease.PoolF
 	w.named.Store(new(slices.Clone(pools)))
 	a.watches = append(slices.Clip(a.watches), w)
 	w.seed(w.takes)
+	a.refreshPagedHeaps()
 	return w, nil
+}
+
+// refreshPagedHeaps follows a change to the watchers, because a pool that one of them takes places no block in pages.
+func (a *Allocator) refreshPagedHeaps() {
+	for _, p := range a.pools {
+		for _, h := range p.pagedHeaps {
+			h.lock()
+			h.refresh()
+			h.unlock()
+		}
+	}
+}
+
+// keepAddresses keeps a segment's addresses from being used again until the watcher has been destroyed.
+func (w *watch) keepAddresses(seg *segment, captured bool) {
+	seg.state.KeepAddressesFor(w.holder, captured)
+	if p := seg.pool; seg.mapping != nil && !slices.Contains(p.addressKeepers, w.holder) {
+		p.addressKeepers = append(slices.DeleteFunc(p.addressKeepers, (*lease.Holder).Destroyed), w.holder)
+	}
 }
 
 // seed offers the segments of the chosen pools, oldest first, as a watcher that had been there all along saw them.
@@ -58,7 +79,7 @@ func (w *watch) offer(seg *segment, seed bool) {
 	a := w.alloc
 	a.mu.AssertHeld()
 	if a.captures > 0 { // The watcher's library may be capturing, and would then remember the registration.
-		seg.state.KeepAddressesFor(w.holder, false)
+		w.keepAddresses(seg, false)
 	}
 	seg.state.Offer(lease.New(w.holder, lease.Segment(seg.Segment), seed, func() {
 		a.lock()
@@ -85,12 +106,22 @@ func (w *watch) Add(p *Pool) error {
 	named := append(slices.Clip(*w.named.Load()), p)
 	w.seed(func(p *Pool) bool { return !w.takes(p) && w.wouldTake(named, p) })
 	w.named.Store(&named) // This comes last, because Covers takes no lock and must not be true before the offers.
+	a.refreshPagedHeaps()
 	return nil
 }
 
-// Covers reports whether the watcher is offered the segment of a block that is not empty.
-func (w *watch) Covers(b Block) bool {
+// Takes reports whether the watcher is offered the segments of a block that is not empty.
+func (w *watch) Takes(b Block) bool {
 	return b.block != nil && b.pool().alloc == w.alloc && w.takes(b.pool())
+}
+
+// Covers reports whether it is, and the block does not span several of them.
+func (w *watch) Covers(b Block) bool {
+	if !w.Takes(b) {
+		return false
+	}
+	_, err := w.alloc.SegmentOf(b)
+	return !errors.Is(err, ErrSpans)
 }
 
 func (w *watch) takes(p *Pool) bool { return w.wouldTake(*w.named.Load(), p) }
@@ -111,6 +142,7 @@ func (w *watch) Stop() {
 	for seg := range a.segments.byID.All() {
 		seg.state.DropOffer(w.holder)
 	}
+	a.refreshPagedHeaps()
 }
 
 // Captured says that a graph has captured the watcher's work on the live block b. Until MarkDestroyed,
@@ -119,15 +151,29 @@ func (w *watch) Captured(b Block) error {
 	a := w.alloc
 	a.lock()
 	defer a.unlock()
-	return a.withUsableBlock(b, func(h *heap, b *block) {
-		if h.alloc == a {
-			segmentOf(b).state.KeepAddressesFor(w.holder, true)
+	var spans error
+	err := a.withUsableBlock(b, func(h *heap, _ *block) {
+		if h.alloc != a {
+			return
+		}
+		if w.takes(h.pool) {
+			if _, spans = b.soleSegment(); spans != nil {
+				return
+			}
+		}
+		for _, seg := range segmentsUnder(nil, b.block, b.ptr, b.size) {
+			w.keepAddresses(seg, true)
 		}
 	})
+	a.refreshPagedHeaps()
+	return errors.Join(err, spans)
 }
 
 // MarkDestroyed says that what stood behind the watcher has been destroyed, and remembers no addresses.
 func (w *watch) MarkDestroyed() {
 	w.holder.MarkDestroyed()
+	w.alloc.lock()
+	w.alloc.refreshPagedHeaps()
+	w.alloc.unlock()
 	_ = w.alloc.freeAddresses() // EmptyCache and Close try again what fails here, and report it.
 }

@@ -12,7 +12,7 @@ import (
 // Action is what happened. The actions are PyTorch's.
 type Action uint8
 
-// The actions. An allocator emits all but the last three, which only recordings hold.
+// The actions. An allocator emits all but the last three. Its history has SegmentMap and SegmentUnmap too.
 const (
 	Unknown       Action = iota // in a recording: an action that is not listed here
 	Alloc                       // a block was handed out
@@ -22,8 +22,8 @@ const (
 	SegmentFree                 // a segment has left the cache; subscribers are told while it is still mapped
 	OOM                         // an allocation failed
 	Snapshot                    // a snapshot was taken
-	SegmentMap                  // pages were added to an expandable segment
-	SegmentUnmap                // pages were taken from one
+	SegmentMap                  // pages were added to an expandable segment, or a page went into use at this address
+	SegmentUnmap                // pages were taken from one, or a page left this address
 	Annotate                    // the program attached a note
 )
 

@@ -19,7 +19,7 @@ type key struct {
 // keys returns every key, bound to the fields of s.
 func (s *Settings) keys() map[string]key {
 	const (
-		whole    = "each segment is one physical allocation, so that it can be registered"
+		paged    = "lean and tight have pages of their own, and torch keeps whole segments"
 		unlocked = "no lock is ever held around a driver call"
 		mapped   = "pinned memory is mapped by the driver, in the calling goroutine"
 		bestFit  = "torch places by best fit"
@@ -32,6 +32,7 @@ func (s *Settings) keys() map[string]key {
 		"timeout_ms":  field(&s.Timeout, milliseconds(1)),
 		"patience_ms": field(&s.Patience, milliseconds(0)),
 		"leeway":      field(&s.Leeway, conf.Pair.Fraction),
+		"pages":       boolean(&s.Pages),
 		"history":     field(&s.History, events),
 		"stacks":      boolean(&s.Stacks),
 		"debug":       boolean(&s.Debug),
@@ -49,9 +50,9 @@ func (s *Settings) keys() map[string]key {
 		keyPinnedReserve: field(&t.PinnedReserve, mebibytes),
 
 		"backend":                              {ignored: "segalloc is the allocator", apply: oneOf("native", "cudaMallocAsync")},
-		"expandable_segments":                  {ignored: whole, apply: anyBool},
-		"expandable_segments_reserve":          {ignored: whole, apply: reserve},
-		"expandable_segments_reserve_by_class": {ignored: whole, apply: reserves},
+		"expandable_segments":                  {ignored: paged, apply: anyBool},
+		"expandable_segments_reserve":          {ignored: paged, apply: reserve},
+		"expandable_segments_reserve_by_class": {ignored: paged, apply: reserves},
 		"release_lock_on_cudamalloc":           {ignored: unlocked, apply: anyBool},
 		"release_lock_on_hipmalloc":            {ignored: unlocked, apply: anyBool},
 		"graph_capture_record_stream_reuse":    {ignored: "a block that two streams of a capture use is not reused before the capture ends", apply: anyBool},

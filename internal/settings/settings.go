@@ -55,6 +55,7 @@ type Fixed struct {
 	Timeout, Patience time.Duration
 	Leeway            float64
 	Debug, Stacks     bool
+	Pages             bool
 }
 
 // Tuning is the settings that a running allocator can replace as a whole.
@@ -95,7 +96,7 @@ type Settings struct {
 // Default returns the settings of an empty string.
 func Default() Settings {
 	return Settings{
-		Fixed:  Fixed{Timeout: DefaultTimeout, Patience: DefaultPatience, Leeway: DefaultLeeway},
+		Fixed:  Fixed{Timeout: DefaultTimeout, Patience: DefaultPatience, Leeway: DefaultLeeway, Pages: true},
 		Tuning: Tuning{Fraction: 1},
 	}
 }

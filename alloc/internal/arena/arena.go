@@ -10,7 +10,7 @@
 //	best fit    the smallest block that is large enough (bestfit.go). Small blocks always use it.
 //	first fit   the lowest block in the oldest segment that is large enough (firstfit.go)
 //
-// Neither order depends on the addresses of the segments, so the same calls give the same
+// A [Range] is divided in the same way, and has an index of its own (range.go). No order depends on the addresses of the segments, so the same calls give the same
 // placement on every device.
 //
 // An arena knows nothing of streams, statistics or devices, and has no lock. Its owner keeps
@@ -110,6 +110,12 @@ type Arena[B, S any] struct {
 // Add takes in a new segment as one free block. Its id must be higher for a newer segment.
 // The arena sets every field of s but Data.
 func (a *Arena[B, S]) Add(s *Segment[B, S], id uint64, addr device.Ptr, size device.Size, pool sizes.Pool) {
+	a.initSegment(s, id, addr, size, pool)
+	a.attach(s)
+}
+
+// initSegment makes a segment one free block, which is in no index.
+func (a *Arena[B, S]) initSegment(s *Segment[B, S], id uint64, addr device.Ptr, size device.Size, pool sizes.Pool) {
 	if a.spare == nil {
 		a.addSlab()
 	}
@@ -117,7 +123,6 @@ func (a *Arena[B, S]) Add(s *Segment[B, S], id uint64, addr device.Ptr, size dev
 	b.addr, b.size, b.segment = addr, size, s
 	b.prev, b.next = nil, nil
 	*s = Segment[B, S]{id: id, size: size, pool: pool, first: b, Data: s.Data}
-	a.attach(s)
 }
 
 // Remove gives up an idle segment.

@@ -25,17 +25,7 @@ func (a *Arena[B, S]) Take(b *Block[B, S], size, leastRest device.Size) (change 
 	var rest *Block[B, S]
 	if restSize := b.size - size; restSize >= leastRest {
 		change = Fragments{change.Blocks + 1, change.Bytes + restSize}
-		b.size = size
-		if a.spare == nil {
-			a.addSlab()
-		}
-		rest = a.newBlock()
-		rest.addr, rest.size, rest.segment = b.addr.Add(size), restSize, s
-		rest.prev, rest.next = b, b.next
-		if b.next != nil {
-			b.next.prev = rest
-		}
-		b.next = rest
+		rest = a.splitOff(b, size)
 	}
 	switch {
 	case s.bestFit == nil:
@@ -44,6 +34,21 @@ func (a *Arena[B, S]) Take(b *Block[B, S], size, leastRest device.Size) (change 
 		s.bestFit.insert(rest)
 	}
 	return change
+}
+
+// splitOff cuts b down to size bytes, and returns the rest as a free block that is in no index.
+func (a *Arena[B, S]) splitOff(b *Block[B, S], size device.Size) *Block[B, S] {
+	if a.spare == nil {
+		a.addSlab()
+	}
+	rest := a.newBlock()
+	rest.addr, rest.size, rest.segment = b.addr.Add(size), b.size-size, b.segment
+	rest.prev, rest.next = b, b.next
+	if b.next != nil {
+		b.next.prev = rest
+	}
+	b.size, b.next = size, rest
+	return rest
 }
 
 // MarkLongLived says that b, which is in use, is expected to keep its segment in use for long.

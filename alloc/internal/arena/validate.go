@@ -20,7 +20,7 @@ func (a *Arena[B, S]) Validate(segments []*Segment[B, S]) error {
 	var waste device.Size
 	for _, s := range segments {
 		waste += s.waste
-		errs = append(errs, a.validateSegment(s, indexed))
+		errs = append(errs, s.validate(indexed))
 	}
 	if len(indexed) > 0 {
 		errs = append(errs, fmt.Errorf("%d indexed blocks are in no segment", len(indexed)))
@@ -31,8 +31,29 @@ func (a *Arena[B, S]) Validate(segments []*Segment[B, S]) error {
 	return errors.Join(errs...)
 }
 
-// validateSegment deletes the segment's blocks from indexed.
-func (a *Arena[B, S]) validateSegment(s *Segment[B, S], indexed map[*Block[B, S]]bool) error {
+// Validate is [Arena.Validate] for a range.
+func (r *Range[B, S]) Validate() error {
+	indexed := map[*Block[B, S]]bool{}
+	for zone, hole := range r.zones {
+		for last := (*Block[B, S])(nil); hole != nil; last, hole = hole, hole.right {
+			if r.zoneOf(hole) != zone || hole.left != last || last != nil && last.addr >= hole.addr || hole.size > r.largest.At(zone) {
+				return fmt.Errorf("the hole at %v is wrongly listed", hole.addr)
+			}
+			indexed[hole] = true
+		}
+	}
+	listed := len(indexed)
+	if err := r.blocks.validate(indexed); err != nil {
+		return err
+	}
+	if listed != r.holes || len(indexed) > 0 {
+		return fmt.Errorf("%d holes are counted and %d are listed, of which %d are not in the range", r.holes, listed, len(indexed))
+	}
+	return nil
+}
+
+// validate deletes the segment's blocks from indexed.
+func (s *Segment[B, S]) validate(indexed map[*Block[B, S]]bool) error {
 	var prev *Block[B, S]
 	var size device.Size
 	var inUse, longLived int32

@@ -25,6 +25,9 @@ type actionSet uint32
 
 func setOf(a trace.Action) actionSet { return 1 << a }
 
+// historyOnly has the actions that show each page once in the history. Subscribers are told of each of its mappings instead.
+const historyOnly actionSet = 1<<trace.SegmentMap | 1<<trace.SegmentUnmap
+
 // cacheLine is the size of a cache line on some processors, and of a pair that is fetched together on others.
 const cacheLine = 128
 
@@ -93,6 +96,7 @@ func (r *Recorder) Subscribe(f trace.Subscriber, actions ...trace.Action) (cance
 	for _, action := range actions {
 		s.actions |= setOf(action)
 	}
+	s.actions &^= historyOnly
 	r.replaceListeners(func(l *listeners) { l.subscribers = append(l.subscribers, s) })
 	return func() {
 		r.replaceListeners(func(l *listeners) {

@@ -2,7 +2,6 @@ package oom
 
 import (
 	"cmp"
-	"iter"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
@@ -19,20 +18,26 @@ const (
 // Pinned is a segment that live blocks keep from being released. B is the type of the blocks.
 type Pinned[B any] struct {
 	Free device.Size
-	Live iter.Seq2[B, device.Size] // It yields each live block with its size.
+	Live []Live[B]
+}
+
+// Live is a live block, and its size.
+type Live[B any] struct {
+	Block B
+	Size  device.Size
 }
 
 // Pinning returns live blocks that are small beside the free bytes of their segments, from the segments with the most of those.
-func Pinning[B any](segments []Pinned[B]) (list []B) {
+func Pinning[B comparable](segments []Pinned[B]) (list []B) {
 	slices.SortStableFunc(segments, func(x, y Pinned[B]) int { return cmp.Compare(y.Free, x.Free) })
 	for _, s := range segments {
 		enough := min(len(list)+mostPerSegment, mostPinning)
-		for b, size := range s.Live {
+		for _, b := range s.Live {
 			if len(list) == enough {
 				break
 			}
-			if size/pinningRatio <= s.Free {
-				list = append(list, b)
+			if b.Size/pinningRatio <= s.Free && !slices.Contains(list, b.Block) { // A block may span several segments.
+				list = append(list, b.Block)
 			}
 		}
 	}

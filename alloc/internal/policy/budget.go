@@ -56,6 +56,8 @@ type PlacerBudget struct {
 	AllowanceFraction float64
 	// Headroom is as in [Usage].
 	Headroom device.Size
+	// MayPage says that the heap can turn to pages. Those save more driver calls than the placer can, so it spends nothing.
+	MayPage bool
 }
 
 // ForPlacers returns what placers may spend. They spend the allowance on a guess of how long blocks will live.

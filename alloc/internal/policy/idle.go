@@ -16,6 +16,7 @@ type Idle struct {
 	Size           device.Size
 	SizePool       sizes.Pool
 	HeapID, PoolID uint64 // These identify its heap and its pool.
+	Page           bool   // It is the current mapping of a page.
 	Withheld       bool   // A peer may still write to it after a failed collective, so it must not serve a request again.
 	// Searches is how many searches its pool had made when it became idle. PyTorch measures age that way.
 	Searches uint64
@@ -23,8 +24,9 @@ type Idle struct {
 
 // IdleSet is a set of idle segments, sorted so that a plan looks only at those that it may name. The zero IdleSet is empty.
 type IdleSet struct {
-	tree  *btree.BTreeG[Idle]
-	bytes device.Size
+	tree       *btree.BTreeG[Idle]
+	bytes      device.Size
+	smallBytes device.Size // This is the part of the bytes that is in small segments.
 }
 
 const treeDegree = 16
@@ -39,13 +41,20 @@ func (c *IdleSet) Add(s Idle) {
 		c.tree = btree.NewG(treeDegree, smaller)
 	}
 	c.tree.ReplaceOrInsert(s)
-	c.bytes += s.Size
+	c.count(s.SizePool, s.Size)
 }
 
 // Remove takes out a segment that the set has.
 func (c *IdleSet) Remove(s Idle) {
 	c.tree.Delete(s)
-	c.bytes -= s.Size
+	c.count(s.SizePool, -s.Size)
+}
+
+func (c *IdleSet) count(pool sizes.Pool, bytes device.Size) {
+	c.bytes += bytes
+	if pool == sizes.Small {
+		c.smallBytes += bytes
+	}
 }
 
 // Bytes returns the size of all the segments.

@@ -27,6 +27,9 @@ func (l lean) Traits() Traits {
 		ReleasesUnderPressure: !l.pool.Lockstep,
 		KeepsSmallSegment:     l.hasAllowance,
 	}
+	if l.pool.Pages && !l.pool.Lockstep && !l.pool.NoSplit {
+		t.Paging = l.paging
+	}
 	t.Placer.SetBudget(PlacerBudget{})
 	return t
 }
@@ -63,10 +66,17 @@ func (l lean) SegmentSize(m Miss) (want, least device.Size) {
 // holdingSeveral returns the size of as many whole blocks as fit in a shared segment, and at least of one.
 func holdingSeveral(block, shared device.Size) device.Size { return max(shared/block, 1) * block }
 
-func (l lean) ceiling(m Miss) device.Size { return m.Budget.Ceiling(m.Usage, l.hasAllowance) }
-
 func (l lean) BeforeGrowth(m Miss, size device.Size) Plan {
-	excess := m.Usage.Reserved + size - l.ceiling(m)
+	plan := l.withinBudget(m, size)
+	if m.MayPage && showsFragmentation(m, plan) {
+		return Plan{TurnToPages: true, OverBudget: plan.OverBudget, AwaitBacklog: plan.AwaitBacklog}
+	}
+	return plan
+}
+
+// withinBudget returns how to stay within the budget with whole segments. A heap that can turn to pages has no need of the allowance.
+func (l lean) withinBudget(m Miss, size device.Size) Plan {
+	excess := m.Usage.Reserved + size - m.Budget.Ceiling(m.Usage, l.hasAllowance && !m.MayPage)
 	if excess <= 0 || l.pool.Lockstep {
 		return Plan{AwaitBacklog: m.BacklogTooLarge}
 	}
@@ -90,7 +100,7 @@ func (l lean) toTakeOver(m Miss) (Idle, bool) {
 		most = sizes.Unlimited
 	}
 	for s := range m.Surplus.between(m.SizePool, m.Size, most) {
-		if s.PoolID == m.PoolID && s.HeapID != m.HeapID && !s.Withheld && m.Usable(s) {
+		if s.PoolID == m.PoolID && s.HeapID != m.HeapID && !s.Withheld && !s.Page && m.Usable(s) {
 			return s, true
 		}
 	}

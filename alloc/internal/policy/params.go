@@ -18,11 +18,32 @@ type params struct {
 	// A segment that exceeds a block by size>>slopShift fits it, so that tensors
 	// whose shapes vary a little can reuse each other's segments. About half of that slop is wasted.
 	slopShift uint8
+	paging    Paging
 }
 
 var (
-	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3}
-	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4}
+	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3, paging: Paging{holeDivisor: 10}}
+	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4, paging: Paging{holeDivisor: 24}}
+)
+
+// These numbers are those of [Paging].
+const (
+	// A page is commonPage bytes, or the peak over pagesPerPeak if that is more, unless there are too many holes for that. So a
+	// program has one or two hundred pages, which take about as many driver calls as PyTorch's segments do.
+	commonPage   = 32 * device.MiB
+	pagesPerPeak = 48
+	// headroomPerHole keeps a page for each hole to a part of the memory that is left above the peak.
+	headroomPerHole = 4
+	// mostPages bounds the driver calls that it takes to map the peak, however many holes there are.
+	mostPages = 4096
+	// reuseFactor says how much larger than a new page an idle one may be, and still be mapped again rather than released.
+	reuseFactor = 4
+	// keptSmallDivisor gives the part of the peak that idle small segments may take while new pages are made.
+	keptSmallDivisor = 100
+	// A heap turns to pages once its whole segments have more free bytes than toleratedFragments, and than the peak over
+	// fragmentDivisor. The rounding of a model's weights stays below that, so they lie in segments that any target can register.
+	toleratedFragments = 64 * device.MiB
+	fragmentDivisor    = 50
 )
 
 // These numbers are the budget's.

@@ -71,7 +71,7 @@ type Bounds struct {
 
 // SetBudget passes on a change in the budget.
 func (p *Placer) SetBudget(budget PlacerBudget) {
-	if !p.learns() {
+	if !p.learns() || budget.MayPage {
 		budget.AllowanceFraction = 0
 	}
 	p.budget = budget
@@ -98,7 +98,7 @@ func (p *Placer) siteIndex() uint16 {
 // Bounds returns the bounds for the heap's next request. The caller gives the bytes in the heap's live and pending blocks.
 func (p *Placer) Bounds(size, active device.Size) Bounds {
 	var s site
-	if p.sites != nil && !p.nearLimit {
+	if p.sites != nil && !p.nearLimit && !p.budget.MayPage {
 		s = p.sites[p.siteIndex()%(1<<siteBits)]
 	}
 	pin := min(size, sizes.MaxRequest/pinFactor)*pinFactor + p.allowance*pinAllowances
@@ -130,6 +130,9 @@ func (p *Placer) BacklogTooLarge(size, live, pending device.Size) bool {
 // SharedSize returns the size of a segment that several blocks share.
 func (p *Placer) SharedSize() device.Size { return p.shared }
 
+// Snug returns the largest whole segment that a block may be in once its heap has turned to pages.
+func (p *Placer) Snug(size device.Size) device.Size { return max(p.shared, size) + p.segmentUnit }
+
 // largestFitting returns the largest segment that wastes little when a block of the given size has it alone.
 func (p *Placer) largestFitting(size device.Size) device.Size {
 	return max(p.shared, size+size>>(p.slopShift%64)) + p.segmentUnit
@@ -137,11 +140,16 @@ func (p *Placer) largestFitting(size device.Size) device.Size {
 
 // NextRecord returns the AllocRecord of the next block, which is large. With that block, the heap has so many bytes in live blocks.
 func (p *Placer) NextRecord(size, live device.Size) AllocRecord {
+	p.RaisePeak(live)
+	return AllocRecord{uint32((p.clock + size) >> scaleShift), p.siteIndex(), true}
+}
+
+// RaisePeak records that the heap has so many bytes in live blocks.
+func (p *Placer) RaisePeak(live device.Size) {
 	if live > p.peak {
 		p.peak = live
 		p.SetBudget(p.budget)
 	}
-	return AllocRecord{uint32((p.clock + size) >> scaleShift), p.siteIndex(), true}
 }
 
 // Allocated records an allocation of any size.

@@ -9,6 +9,8 @@
 //     block may go in. This is on the path of a cache hit, so it is a concrete type (placer.go).
 //   - When the cache cannot serve a request, the pool's [Policy] is shown a [Miss] and returns a [Plan].
 //
+// Once a heap has turned to pages, the pool's [Paging] decides about its large blocks instead (paging.go).
+//
 // There are two implementations. The one in lean.go is both lean and tight, which differ only in
 // their numbers (params.go) and in that tight has no allowance (budget.go). The one in torch.go is PyTorch's.
 //
@@ -51,6 +53,7 @@ type PoolConfig struct {
 	HostMemory  bool // It holds pinned host memory.
 	NoSplit     bool
 	Lockstep    bool
+	Pages       bool        // The device and the pool's options allow pages.
 	Granularity device.Size // The device maps multiples of this size.
 }
 
@@ -88,6 +91,8 @@ type Traits struct {
 	KeepsSmallSegment bool
 	// Tunable says that PyTorch's settings apply.
 	Tunable bool
+	// Paging is for the heaps that have turned to pages.
+	Paging Paging
 }
 
 // Request is a size that has been rounded.
@@ -114,6 +119,9 @@ type Miss struct {
 	BacklogTooLarge bool        // This is from the placer too, and is false unless the policy has FirstFit.
 	HeapID, PoolID  uint64      // These identify the heap and the pool, as in [Idle].
 	EmptyHeap       bool        // The heap has no segment.
+	MayPage         bool        // The block is large, and its heap could turn to pages now.
+	Paged           bool        // So it could, and it has.
+	Fragments       device.Size // These are the free bytes in the heap's large segments that are in use. It is zero unless the policy has FirstFit.
 	Usage           Usage
 	Budget          Budget
 	Tuning          *settings.Torch
@@ -136,6 +144,8 @@ type Usage struct {
 	Attainable device.Size
 	// Headroom is how far the peak is below what is attainable, or the pool's peak below the pool's limit if that is less.
 	Headroom device.Size
+	// Room is how much more may be reserved under the allocator's limit and the pool's.
+	Room device.Size
 
 	// The remaining fields are for PyTorch's garbage collection.
 	DefaultPool uint64
@@ -145,6 +155,8 @@ type Usage struct {
 
 // Plan is what to do about a miss. The zero Plan is to map a segment and do nothing else.
 type Plan struct {
+	// TurnToPages says to put this and later large blocks of the heap in pages. The plan then names no segment.
+	TurnToPages bool
 	// TakeOver, unless it is nil, is another heap's segment that serves the request, so that none is mapped.
 	TakeOver *Idle
 	// Release is the segments to give back first.

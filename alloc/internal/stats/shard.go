@@ -94,6 +94,11 @@ func (s *Shard) ActiveBytes() device.Size {
 	return device.Size(s.values[sizes.Small][ActiveBytes] + s.values[sizes.Large][ActiveBytes])
 }
 
+// FragmentBytes returns that gauge for one size pool.
+func (s *Shard) FragmentBytes(pool sizes.Pool) device.Size {
+	return device.Size(s.values[pool][FragmentBytes])
+}
+
 // ActiveBlocks returns that gauge for one size pool.
 func (s *Shard) ActiveBlocks(pool sizes.Pool) int64 { return s.values[pool][ActiveBlocks] }
 
