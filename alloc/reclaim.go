@@ -93,10 +93,11 @@ func (a *Allocator) resolve(p policy.Plan) plan {
 	return resolved
 }
 
-// chooseSegmentSize sets r.leastSegment and r.inPages, and returns the size that the policy would rather map.
+// chooseSegmentSize sets r.leastWhole, r.leastSegment and r.inPages, and returns the size that the policy would rather map.
 func (r *request) chooseSegmentSize() (want device.Size) {
 	r.consult(obstacles{}, func(m policy.Miss) policy.Plan {
-		want, r.leastSegment = r.pool.policy.SegmentSize(m)
+		want, r.leastWhole = r.pool.policy.SegmentSize(m)
+		r.leastSegment = r.leastWhole
 		r.inPages = m.Paged
 		return policy.Plan{}
 	})

@@ -80,7 +80,7 @@ func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (serv
 	a.retryUnmaps(a.releasing(everyPool), found)
 	a.reportMapsUnderWay(everyPool, found)
 	unmaps, _ := a.countReleases()
-	if served, err = r.grow(r.leastSegment); served || err != nil {
+	if served, err = r.grow(r.leastWhole); served || err != nil {
 		return served, false, err
 	}
 	if served, err = r.searchEverywhere(); served || err != nil || found.Waiting {

@@ -27,11 +27,12 @@ type request struct {
 	rounded policy.Request
 	meta    *label.Meta
 
-	leastSegment device.Size
-	releaser     *releaser // It is made with leastSegment, once the cache has missed.
-	inPages      bool      // The block is to go in its heap's range.
-	lastResort   bool      // Memory has run out, so the block takes no more than it must.
-	racedWithMap bool      // The last attempt failed because another goroutine's unfinished map had the room under the limit.
+	leastWhole   device.Size // This is the smallest whole segment that holds the block.
+	leastSegment device.Size // This is the least that must be mapped. In pages, it may be less than leastWhole.
+	releaser     *releaser   // It is made with leastSegment, once the cache has missed.
+	inPages      bool        // The block is to go in its heap's range.
+	lastResort   bool        // Memory has run out, so the block takes no more than it must.
+	racedWithMap bool        // The last attempt failed because another goroutine's unfinished map had the room under the limit.
 
 	block   Block
 	checked *checkedBlock // In debug mode, it is the block whose guard must be written.
