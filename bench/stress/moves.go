@@ -99,8 +99,8 @@ func (w *worker) borrow() error {
 	if w.tolerate(k.standard.SetLimit(0)); err != nil {
 		return err
 	}
-	seg, err := k.mem.SegmentOf(b.Block)
-	if w.keep(b); err == nil && seg.Pool != k.lent.Name() {
+	under, err := k.mem.SegmentsOf(b.Block)
+	if w.keep(b); err == nil && under[0].Pool != k.lent.Name() {
 		return errNotNow
 	}
 	return err
