@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
@@ -15,8 +16,9 @@ import (
 // FromSnapshot returns the workload in one device's trace.
 //
 // A block is freed at its free_completed event, which is when its memory could be
-// reused. The cache is emptied where the recording released segments. If the trace
-// begins mid-run, the blocks that were live then are allocated first.
+// reused. The cache is emptied where the recording released segments, unless lean or tight
+// did so of its own accord. If the trace begins mid-run, the blocks that were live then are
+// allocated first.
 func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 	if snap == nil {
 		return nil, fmt.Errorf("%w: no snapshot", device.ErrInvalid)
@@ -26,7 +28,7 @@ func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := addEvents(b, snap.Source, t); err != nil {
+	if err := addEvents(b, snap, t); err != nil {
 		return nil, err
 	}
 	var reserved device.Size
@@ -99,11 +101,12 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 	return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has traces for devices %v, and none for %d", ErrNoTrace, devices, ordinal)
 }
 
-func addEvents(b *builder, source snapshot.Source, t snapshot.Trace) error {
+func addEvents(b *builder, snap *snapshot.Snapshot, t snapshot.Trace) error {
 	free := trace.FreeCompleted
 	if !has(t, free) { // recorded with skip_actions
 		free = trace.FreeRequested
 	}
+	empties := emptying(snap, t)
 	failures, gaps, moved := 0, 0, false
 	for i, e := range t.Events {
 		var err error
@@ -120,9 +123,8 @@ func addEvents(b *builder, source snapshot.Source, t snapshot.Trace) error {
 		case trace.SegmentAlloc, trace.SegmentMap:
 			b.mapped()
 		case trace.SegmentFree, trace.SegmentUnmap:
-			if timeline.Moves(source, t.Events, i) {
-				moved = true
-			} else {
+			moved = moved || timeline.Moves(snap.Source, t.Events, i)
+			if empties(i) {
 				b.emptyCache()
 			}
 		case trace.OOM:
@@ -142,6 +144,22 @@ func addEvents(b *builder, source snapshot.Source, t snapshot.Trace) error {
 		b.note("the trace has gaps: allocations or frees without their counterpart (%d) are patched over", gaps)
 	}
 	return nil
+}
+
+// emptying returns a function that reports whether the cache is to be emptied at a release in t.
+// PyTorch's placement releases memory only by emptying it, whereas lean and tight do so as they go.
+func emptying(snap *snapshot.Snapshot, t snapshot.Trace) func(event int) bool {
+	thrifty := slices.ContainsFunc(snap.Devices, func(d snapshot.Device) bool {
+		return d.Ordinal == t.Device && slices.ContainsFunc(d.Pools, func(p snapshot.Pool) bool { return p.Policy != alloc.Torch.String() })
+	})
+	if !thrifty {
+		return func(int) bool { return true }
+	}
+	indices := timeline.Emptyings(snap.Source, t.Events, func(int, int) bool { return true })
+	return func(event int) bool {
+		_, found := slices.BinarySearch(indices, event)
+		return found
+	}
 }
 
 // recordedPeak returns the most that was reserved, given what was at the end.

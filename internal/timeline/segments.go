@@ -20,16 +20,6 @@ func Unmaps(e *trace.Event) bool {
 	return e.Action == trace.SegmentFree || e.Action == trace.SegmentUnmap
 }
 
-// Moves reports whether events[i] and the next show one of segalloc's pages going into use at another
-// address. That is written as an unmap and a map, though no memory was given back.
-func Moves(source snapshot.Source, events []trace.Event, i int) bool {
-	if source != snapshot.Segalloc || i+1 >= len(events) {
-		return false
-	}
-	from, to := &events[i], &events[i+1]
-	return from.Action == trace.SegmentUnmap && to.Action == trace.SegmentMap && from.Size == to.Size
-}
-
 // segmentOf returns what an event says of its segment.
 func (t *Timeline) segmentOf(e *trace.Event) *snapshot.Segment {
 	s := &snapshot.Segment{

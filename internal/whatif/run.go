@@ -12,7 +12,7 @@ import (
 // Setup is an allocator to try.
 type Setup struct {
 	Policy alloc.Policy
-	// Tuning is for the torch policy.
+	// Tuning is for the torch policy, but for its keys pages and leeway.
 	Tuning Tuning
 	// PyTorch makes the torch policy fail where PyTorch would: it does not search
 	// its cache again after waiting for frees.

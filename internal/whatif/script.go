@@ -1,7 +1,7 @@
 // Package whatif replays a device's trace under other settings and limits, on a simulated device.
 //
 // PyTorch's default allocator is replayed by the torch policy, and its expandable segments
-// by a model in this package, since segalloc has nothing like them.
+// by a model in this package, since segalloc's pages follow other rules.
 package whatif
 
 import (
@@ -37,6 +37,8 @@ type Plan struct {
 	Limit device.Size
 	// Thrifty says that the recorded allocator gave segments back even when it was under its limit.
 	Thrifty bool
+	// Whole says that the program cannot have segalloc's pages, whatever its settings.
+	Whole bool
 	// Resume starts the replay of a trace that begins mid-run with the blocks where they were.
 	// Otherwise they are packed together.
 	Resume bool
@@ -81,6 +83,7 @@ type Script struct {
 	start, ops []op        // start leads to the state in which the trace began, and has no limit
 	extra      device.Size // room above the limit, at first
 	slots      int
+	whole      bool
 	fixed      map[timeline.Pool]bool
 	streams    map[device.StreamID]uint16
 	pools      []snapshot.Pool // the default pool first
@@ -91,7 +94,7 @@ type Script struct {
 // NewScript returns the calls in t, or else says why they cannot be replayed.
 func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 	s := &Script{
-		fixed: fixedPools(t), streams: map[device.StreamID]uint16{0: 0},
+		whole: p.Whole, fixed: fixedPools(t), streams: map[device.StreamID]uint16{0: 0},
 		pools: []snapshot.Pool{{}}, poolIndex: map[string]int32{"": 0}, caches: map[[2]int32]bool{},
 	}
 	s.Fixed = slices.SortedFunc(maps.Keys(s.fixed), func(x, y timeline.Pool) int { return cmp.Compare(x.String(), y.String()) })
@@ -122,9 +125,7 @@ func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 	}
 	s.holdFixed(t, last)
 	s.addRoom(t, p)
-	for _, m := range emptyings(t, last, p) {
-		s.ops = append(s.ops, op{kind: opEmpty, at: m})
-	}
+	s.addEmptyings(t, last, p)
 	if r := p.Request; r != nil && s.fixed[r.Pool] {
 		s.ops = append(s.ops, op{kind: opHold, at: last + 1, size: SegmentFor(r.Size)})
 	} else if r != nil {
@@ -172,6 +173,18 @@ func (s *Script) holdFixed(t *timeline.Timeline, last timeline.Moment) {
 			if span.Until <= last {
 				s.ops = append(s.ops, op{kind: opHold, at: span.Until, size: -span.Size})
 			}
+		}
+	}
+}
+
+// addEmptyings empties the cache where the program did, up to the last moment.
+func (s *Script) addEmptyings(t *timeline.Timeline, last timeline.Moment, p Plan) {
+	needed := func(first, next int) bool {
+		return p.Thrifty || p.Limit > 0 && t.Reserved[first]+t.Events[next].Size > p.Limit
+	}
+	for _, i := range timeline.Emptyings(t.Source, t.Events, needed) {
+		if m := timeline.Moment(i + 1); m <= last {
+			s.ops = append(s.ops, op{kind: opEmpty, at: m})
 		}
 	}
 }

@@ -25,6 +25,9 @@ func newSimulated(s *Script, setup Setup, limit Limit) (*simulated, error) {
 	if err != nil {
 		return nil, err
 	}
+	if s.whole {
+		setup.Tuning = setup.Tuning.With(KeyPages, "False")
+	}
 	a, err := alloc.New(dev, alloc.WithDefaults(),
 		alloc.WithConf(setup.Tuning.placement(limit)), alloc.WithPolicy(setup.Policy), alloc.WithLimit(limit.Bytes))
 	if err != nil {

@@ -12,8 +12,9 @@ import (
 	"github.com/segalloc/segalloc/internal/settings"
 )
 
-// Keys of PYTORCH_CUDA_ALLOC_CONF that decide where blocks go.
+// Keys of PYTORCH_CUDA_ALLOC_CONF and SEGALLOC_CONF that decide where blocks go.
 const (
+	KeyPages        = "pages"
 	KeyExpandable   = "expandable_segments"
 	KeyMaxSplit     = "max_split_size_mb"
 	KeyGC           = "garbage_collection_threshold"
@@ -24,7 +25,7 @@ const (
 	keyThrow        = "throw_on_cudamalloc_oom"
 )
 
-var placementKeys = []string{KeyExpandable, KeyMaxSplit, KeyGC, KeyDivisions, keyNonSplit, keyLargeSegment, keyThrow}
+var placementKeys = []string{KeyPages, KeyExpandable, KeyMaxSplit, KeyGC, KeyDivisions, keyNonSplit, keyLargeSegment, keyThrow}
 
 // Tuning is a settings string that is known to be sound, and to hold nothing that a shell would run.
 type Tuning []conf.Pair
@@ -80,6 +81,9 @@ func (t Tuning) value(key string) string {
 
 // Expandable reports whether expandable segments are on.
 func (t Tuning) Expandable() bool { return t.value(KeyExpandable) == "True" }
+
+// Whole reports whether segalloc's pages are off.
+func (t Tuning) Whole() bool { return t.value(KeyPages) == "False" }
 
 // Fraction returns the part of the device that the settings cap the allocator at, and 0 if they do not.
 func (t Tuning) Fraction() float64 {

@@ -130,7 +130,9 @@ func TestWhichReleasesWereTheProgramsOwn(t *testing.T) {
 		l := timeline.New(&snapshot.Snapshot{Traces: []snapshot.Trace{{Events: []trace.Event{
 			{Action: trace.SegmentFree, Addr: 1 << 30, Size: size, Stack: c.release}, c.next,
 		}}}}, 0)
-		assert.Equal(t, c.own, len(emptyings(l, 2, c.plan)) == 1, name)
+		var s Script
+		s.addEmptyings(l, 2, c.plan)
+		assert.Equal(t, c.own, len(s.ops) == 1, name)
 	}
 }
 
@@ -165,7 +167,8 @@ func TestParseTuning(t *testing.T) {
 
 func TestLeanIsReplayedWithItsRecordedLeeway(t *testing.T) {
 	_, s := load(t, "bench/traces/gpt2-fixed.pickle.gz")
-	tuning, _ := ParseTuning("leeway:0.2,leeway:0")
-	strict, relaxed := run(t, s, Setup{Policy: alloc.Lean, Tuning: tuning}, Limit{}), run(t, s, Setup{Policy: alloc.Lean}, Limit{})
+	tuning, _ := ParseTuning("pages:False,leeway:0.2,leeway:0")
+	strict := run(t, s, Setup{Policy: alloc.Lean, Tuning: tuning}, Limit{})
+	relaxed := run(t, s, Setup{Policy: alloc.Lean, Tuning: tuning.Without(keyLeeway)}, Limit{})
 	assert.Greater(t, relaxed.PeakReserved, strict.PeakReserved+strict.PeakReserved/100)
 }

@@ -207,7 +207,12 @@ func (q *inquiry) untriedSetting() Advice {
 	case q.from(snapshot.PyTorch) && (!q.tuning.Expandable() || !q.tuning.Modelled()):
 		setup = whatif.Setup{Tuning: setup.Tuning.With(whatif.KeyExpandable, "True"), PyTorch: true}
 		message = "Expandable segments give back the free pages round a live block. They need PyTorch 2.1 or later, on Linux."
-	case !q.from(snapshot.Segalloc) || q.policy == alloc.Tight:
+	case !q.from(snapshot.Segalloc):
+		return Advice{}
+	case q.tuning.Whole() && q.policy != torchPolicy && !q.keptWhole():
+		setup.Policy = q.policy
+		message = "Without pages:False, the free pages round a live block can serve other requests."
+	case q.policy == alloc.Tight:
 		return Advice{}
 	}
 	t := trialOf(setup)

@@ -113,7 +113,7 @@ func (q *inquiry) readSettings() {
 	}
 	q.policy = alloc.Torch
 	// The string is only the last that was given, and an earlier one may have turned these on.
-	if !q.tuning.Expandable() && slices.ContainsFunc(q.t.Spans, func(s timeline.Span) bool { return s.Expandable }) {
+	if !q.tuning.Expandable() && q.t.HasPages() {
 		q.tuning = q.tuning.With(whatif.KeyExpandable, "True")
 	}
 	if !q.from(snapshot.Segalloc) {

@@ -161,8 +161,11 @@ func (q *inquiry) privatePools(s *survey) Finding {
 func (q *inquiry) idle(s *survey) Finding {
 	f := Finding{Cause: Idle, Bytes: total(s.idle)}
 	where := words.Count(len(s.idle), "segment")
-	if q.tuning.Expandable() {
+	switch paged := slices.DeleteFunc(slices.Clone(s.idle), func(seg share) bool { return !seg.Expandable }); {
+	case q.tuning.Expandable() || len(paged) == len(s.idle):
 		where = "pages"
+	case len(paged) > 0:
+		where = "pages and segments"
 	}
 	f.Message = fmt.Sprintf("%v is in %s with no live block", f.Bytes, where)
 	switch {

@@ -97,8 +97,11 @@ func (q *inquiry) inferLimit() bounds {
 	return b
 }
 
-// mostGranted returns the most that a cap let through for expandable segments, which are checked as if they were not.
+// mostGranted returns the most that a cap let through for PyTorch's expandable segments, which are checked as if they were not.
 func (q *inquiry) mostGranted() (most device.Size) {
+	if q.from(snapshot.Segalloc) {
+		return 0
+	}
 	events := q.t.Events[:min(int(q.at), len(q.t.Events))]
 	for i, first := 1, 0; i < len(events); i++ {
 		if events[i-1].Action != trace.SegmentMap {

@@ -16,6 +16,8 @@ type survey struct {
 	pool   timeline.Pool
 	// strandsIdle counts idle memory on other streams as stranded.
 	strandsIdle bool
+	// passesPages makes an exception of pages, since segalloc's go to whichever stream needs them.
+	passesPages bool
 
 	pools               map[timeline.Pool]bool // that have memory, and count against the limit
 	reserved, allocated device.Size
@@ -53,6 +55,8 @@ func (q *inquiry) survey() *survey {
 	segments := q.t.At(q.at)
 	// Idle cache on another stream is no obstacle to a request, which has it released.
 	s.strandsIdle = q.request == nil && q.showsUse()
+	s.passesPages = q.from(snapshot.Segalloc)
+	pages := q.pages()
 	for i := range segments {
 		seg := &segments[i]
 		if seg.Paused || q.bounds.pool && timeline.PoolOf(seg) != s.pool {
@@ -62,7 +66,7 @@ func (q *inquiry) survey() *survey {
 		if seg.Stream == s.stream && timeline.PoolOf(seg) == s.pool {
 			reopened = q.search(seg, late, s)
 		}
-		s.add(seg, reopened, q.freePages(seg))
+		s.add(seg, reopened, pages.idleIn(seg))
 	}
 	if !q.knowsSegments() {
 		s.reserved, s.allocated, s.pending = q.Allocated+q.Pending, q.Allocated, q.Pending
@@ -106,19 +110,6 @@ func (q *inquiry) search(seg *snapshot.Segment, late []*timeline.Block, s *surve
 	return reopened
 }
 
-// freePages returns the bytes of an expandable segment that can be unmapped, whatever else is in it.
-func (q *inquiry) freePages(seg *snapshot.Segment) (sum device.Size) {
-	page := q.tuning.Page(seg.Small)
-	var offset device.Size
-	for _, b := range seg.Blocks {
-		if seg.Expandable && b.State == snapshot.Inactive {
-			sum += max((offset+b.Size)/page*page-offset.RoundUp(page), 0)
-		}
-		offset += b.Size
-	}
-	return sum
-}
-
 func (s *survey) add(seg *snapshot.Segment, reopened, idle device.Size) {
 	pool := timeline.PoolOf(seg)
 	live, pending := seg.Bytes(snapshot.Allocated), seg.Bytes(snapshot.PendingFree)+reopened
@@ -129,7 +120,8 @@ func (s *survey) add(seg *snapshot.Segment, reopened, idle device.Size) {
 		idle = free.free
 	}
 	private, elsewhere := pool != s.pool && !pool.IsDefault(), pool == s.pool && seg.Stream != s.stream
-	if idle > 0 && !private && (!elsewhere || !s.strandsIdle) {
+	strands := elsewhere && s.strandsIdle && (!seg.Expandable || !s.passesPages)
+	if idle > 0 && !private && !strands {
 		s.idle, free.free = append(s.idle, share{seg, idle}), free.free-idle
 	}
 	switch {

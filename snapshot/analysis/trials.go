@@ -13,6 +13,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/fanout"
+	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/snapshot"
 )
@@ -38,9 +39,12 @@ func (q *inquiry) setups() (all []whatif.Setup) {
 		for _, p := range []alloc.Policy{alloc.Lean, alloc.Tight} {
 			if pytorch {
 				add(whatif.Setup{Policy: p})
-			} else if p != q.policy {
+			} else if p != q.policy || q.tuning.Whole() {
 				add(whatif.Setup{Policy: p, Tuning: base})
 			}
+		}
+		if !pytorch && q.tuning.Whole() && q.policy != alloc.Tight { // the program may have its reasons to avoid pages
+			add(whatif.Setup{Policy: alloc.Tight, Tuning: base.With(whatif.KeyPages, "False")})
 		}
 	}
 	torch := func(t whatif.Tuning) { add(whatif.Setup{Policy: torchPolicy, Tuning: t, PyTorch: pytorch}) }
@@ -79,6 +83,8 @@ func trialOf(s whatif.Setup) Trial {
 		parts = append(parts, tuned)
 	} else if s.PyTorch {
 		parts = append(parts, "default")
+	} else if s.Tuning.Whole() {
+		parts = append(parts, whatif.KeyPages+":False")
 	}
 	t.Name = strings.Join(parts, ", ")
 	return t
@@ -87,8 +93,13 @@ func trialOf(s whatif.Setup) Trial {
 // resumes reports whether the replays can begin with the cache as it was, which takes knowing how the policy fills a segment.
 func (q *inquiry) resumes() bool { return q.policy == torchPolicy && len(q.t.Spans) > 0 }
 
+// keptWhole reports whether a communicator has kept the program from using pages.
+func (q *inquiry) keptWhole() bool {
+	return !q.t.HasPages() && slices.ContainsFunc(q.t.Spans, func(s timeline.Span) bool { return len(s.Registered) > 0 })
+}
+
 func (q *inquiry) plan() whatif.Plan {
-	p := whatif.Plan{End: q.t.Now(), Request: q.request, Resume: q.resumes(), Thrifty: q.policy != torchPolicy || q.tuning.Has(whatif.KeyGC)}
+	p := whatif.Plan{End: q.t.Now(), Request: q.request, Whole: q.keptWhole(), Resume: q.resumes(), Thrifty: q.policy != torchPolicy || q.tuning.Has(whatif.KeyGC)}
 	if q.request != nil {
 		p.End = q.at
 	}
@@ -122,6 +133,9 @@ func (q *inquiry) runTrials(ctx context.Context, progress func(done, total int))
 		q.note("the replays give %v what it held in the recording, whatever the settings", script.Fixed[0])
 	} else if n > 1 {
 		q.note("the replays give %d private pools what they held in the recording, whatever the settings", n)
+	}
+	if plan.Whole {
+		q.note("the replays use no pages, since a communicator is attached, which keeps segments whole")
 	}
 	if !q.tuning.Modelled() {
 		q.note("the replay of the recorded settings leaves out max_split_size_mb and roundup_power2_divisions, which are not modelled with expandable segments")
