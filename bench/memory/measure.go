@@ -30,6 +30,7 @@ var contenders = []struct {
 			maps("later passes", results[1:]),
 		}
 	}, true},
+	{"policy:lean,pages:False", inBrief("`lean`, `pages:False`"), false},
 	{"policy:tight", inBrief("`tight`"), true},
 }
 
