@@ -23,6 +23,7 @@ func TestGPUViews(t *testing.T) {
 	}
 	run("a freed block lasts as long as its views", freedBlockLastsAsLongAsItsViews)
 	run("outputs mix with views", outputsMixWithViews)
+	run("a view spans pages", viewSpansPages)
 	run("XLA waits for the view's stream", readsFollowTheStream)
 	run("XLA has not taken the GPU", func(r rig) {
 		after, err := mem.Device().Available()

@@ -145,6 +145,27 @@ func refusedExecutionLosesNothing(r rig) {
 	assert.Zero(r, r.reserved())
 }
 
+func viewSpansPages(r rig) {
+	// The idle segment is too small for the second request, so the pool turns to pages.
+	small, err := r.mem.Alloc(4*device.MiB, r.stream)
+	require.NoError(r, err)
+	require.NoError(r, r.mem.Free(small))
+	large, err := r.mem.Alloc(70*device.MiB, r.stream)
+	require.NoError(r, err)
+	pages, err := r.mem.SegmentsOf(large)
+	require.NoError(r, err)
+	require.Greater(r, len(pages), 1)
+	across, err := large.Slice(device.Size(pages[1].Addr-large.Ptr())-2*length, 4*length)
+	require.NoError(r, err)
+	r.set(across, 3)
+	v := r.view(across)
+	require.NoError(r, r.mem.Free(large))
+	require.NotZero(r, r.reserved())
+	r.expect(9, r.compile(multiply), v.Buffer(), v.Buffer())
+	require.NoError(r, v.Close())
+	assert.Zero(r, r.reserved())
+}
+
 func emptyBlockIsAnEmptyArray(r rig) {
 	v, err := r.client.View(r.Context(), alloc.Block{}, shapes.Make(dtypes.Float32, 3, 0), nil)
 	require.NoError(r, err)

@@ -24,6 +24,7 @@ import (
 func TestAFreedBlockLastsAsLongAsItsViews(t *testing.T) { freedBlockLastsAsLongAsItsViews(onHost(t)) }
 func TestOutputsMixWithViews(t *testing.T)              { outputsMixWithViews(onHost(t)) }
 func TestARefusedExecutionLosesNothing(t *testing.T)    { refusedExecutionLosesNothing(onHost(t)) }
+func TestAViewSpansPages(t *testing.T)                  { viewSpansPages(onHost(t)) }
 func TestAnEmptyBlockIsAnEmptyArray(t *testing.T)       { emptyBlockIsAnEmptyArray(onHost(t)) }
 
 func (r rig) firstBytes(b alloc.Block) []byte {

@@ -55,7 +55,7 @@ func (d *demo) place(ctx context.Context, o *operand) (err error) {
 	if o.view, err = d.client.View(ctx, o.block, matrix, d.stream); err != nil {
 		return err
 	}
-	segment, segmentErr := d.mem.SegmentOf(o.block)
+	segments, segmentErr := d.mem.SegmentsOf(o.block) // A large block may span several pages.
 	address, err := o.view.Buffer().UnsafePointer()
 	if err := errors.Join(segmentErr, err); err != nil {
 		return err
@@ -63,7 +63,7 @@ func (d *demo) place(ctx context.Context, o *operand) (err error) {
 	if device.Ptr(address) != o.block.Ptr() {
 		return fmt.Errorf("XLA has %v at %p", o.block, address)
 	}
-	d.out.Printf("XLA has %v at the same address, %d bytes into a segment of %v", o.block, o.block.Ptr()-segment.Addr, segment.Size)
+	d.out.Printf("XLA has %v at the same address, %d bytes into a segment of %v", o.block, o.block.Ptr()-segments[0].Addr, segments[0].Size)
 	return nil
 }
 
