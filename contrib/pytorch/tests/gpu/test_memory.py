@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from programs import output_of, start
 
 import segalloc_torch
 
@@ -19,13 +20,26 @@ def test_statistics_and_empty_cache() -> None:
     assert nothing.data_ptr() == 0
     assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == allocated + 100 * MiB
     del x
-    assert torch.cuda.memory_reserved() == reserved + 100 * MiB
+    assert torch.cuda.memory_reserved() >= allocated + 100 * MiB
     torch.cuda.empty_cache()
     stats = segalloc_torch.stats()
     assert stats["reserved_bytes.all.current"] == reserved
     assert stats["allocated_bytes.all.peak"] == allocated + 100 * MiB
     assert "num_reclaims" in stats
     assert "Allocated memory" in torch.cuda.memory_summary()
+
+
+def test_a_tensor_that_spans_pages() -> None:
+    program = """
+        segalloc_torch.install()
+        torch.empty(5 << 20, device="cuda")  # Its idle segment is too small for x, so the pool turns to pages.
+        x = torch.arange(50 << 20, dtype=torch.int32, device="cuda")
+        for segment in segalloc_torch.snapshot()["segments"]:
+            if any(block["address"] == x.data_ptr() for block in segment["blocks"]):
+                print(segment["is_expandable"])
+        print(torch.equal(x.clone().cpu(), torch.arange(50 << 20, dtype=torch.int32)))
+    """
+    assert output_of(start(program)).split() == ["True", "True"]
 
 
 def test_out_of_memory_explains_and_loses_nothing() -> None:

@@ -35,16 +35,16 @@ def test_without_it_they_are_wrong() -> None:
     assert gather_on_a_side_stream(record=False) > 0
 
 
-def test_a_segment_outlasts_the_work_on_it() -> None:
-    """Growing sizes make the allocator release each idle segment, while the GPU is behind."""
-    before, sums = segalloc_torch.stats()["num_reclaims"], []
+def test_memory_outlasts_the_work_on_it() -> None:
+    """Growing sizes make the allocator release or remap idle memory, while the GPU is behind."""
+    before, sums = torch.cuda.memory_reserved(), []
     for n in range(1, 20):
         x = torch.ones(n * 30 << 20, dtype=torch.int32, device="cuda")
         torch.cuda._sleep(20_000_000)
         sums.append(x.sum(dtype=torch.int32))
         del x
     assert torch.stack(sums).tolist() == [n * 30 << 20 for n in range(1, 20)]
-    assert segalloc_torch.stats()["num_reclaims"] > before
+    assert torch.cuda.max_memory_reserved() - before < 8 << 30, "of the 22 GiB that passed through"
 
 
 def test_an_external_stream_can_be_destroyed() -> None:

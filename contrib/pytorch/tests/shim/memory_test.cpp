@@ -60,6 +60,27 @@ TEST(segallocs_own_counters) {
   EXPECT_HAS(segalloc_torch_counters(-1, &reclaims, &handovers), "invalid device");
 }
 
+TEST(a_block_that_spans_pages_is_like_any_other) {
+  install("patience_ms:1");
+  allocate(20 * MiB);  // Its idle segment is too small for the next request, so the pool turns to pages.
+  Block block = allocate(200 * MiB);
+  char* first = static_cast<char*>(block.get());
+  char* last = first + 200 * MiB - 1;
+  EXPECT(fake::mappingOf(first) && fake::mappingOf(last) && fake::mappingOf(first) != fake::mappingOf(last));
+  EXPECT(allocated() == 200 * MiB && reserved() == machine().used[0]);
+  allocator().enablePeerAccess(1, 0);
+  EXPECT(fake::mappingOf(first)->readers.contains(1) && fake::mappingOf(last)->readers.contains(1));
+
+  Stream side = fake::newStream(0);
+  allocator().recordStream(block, wrap(side));
+  fake::launch(side, last);
+  block.clear();
+  EXPECT(allocate(200 * MiB).get() != first);
+  fake::finish(side);
+  allocator().emptyCache();
+  EXPECT(reserved() == 0 && machine().used[0] == 0 && machine().mappings.empty());
+}
+
 TEST(out_of_memory_explains_and_loses_nothing) {
   install();
   Block most = allocate(900 * MiB);
