@@ -104,7 +104,7 @@ var ownFunctions = reflect.TypeFor[Block]().PkgPath() + "."
 func (a *Allocator) init(dev device.Device, c config, poolName string) {
 	a.forHooks = friend.Offer(hooksAPI{a})
 	a.config, a.dev, a.info = c, dev, dev.Info()
-	if pages.Unit%a.info.Granularity == 0 {
+	if a.info.Granularity == pages.Unit {
 		a.aliaser, _ = dev.(device.Aliaser)
 	}
 	a.events = history.NewRecorder(a.info.Ordinal)

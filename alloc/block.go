@@ -200,7 +200,7 @@ func (a *Allocator) lookUp(p device.Ptr) (Segment, Block, bool) {
 	defer h.unlock()
 	a.unlock() // The walk can be long, and the heap's lock keeps the segment where it is.
 	blocks := seg.blocks.Blocks()
-	if seg.mapping != nil {
+	if seg.mapping != nil && !seg.isAlias() {
 		blocks = h.paged.blocks.Blocks()
 	}
 	for b := range blocks {

@@ -86,8 +86,9 @@ func (l *laggard) reduce(b alloc.Block, s *alloc.Stream) {
 
 func TestLeanOnADeviceThatIsAStepBehind(t *testing.T) {
 	const layers, weight, steps = 10, 96 * MiB, 100
-	for seed := range uint64(2) {
-		l, random := newLaggard(t), rand.New(rand.NewPCG(seed, 3))
+	for seed := range uint64(4) {
+		pages := seed%2 == 0
+		l, random := newLaggard(t, alloc.WithPages(pages)), rand.New(rand.NewPCG(seed/2, 3))
 		side := l.stream()
 		for range 3 * layers {
 			l.get(weight)
@@ -105,9 +106,9 @@ func TestLeanOnADeviceThatIsAStepBehind(t *testing.T) {
 			for _, activations := range slices.Backward(saved) {
 				scratch, g := l.get(4*hidden), l.get(weight)
 				l.reduce(g, side)
-				seg, err := l.SegmentOf(g)
+				segments, err := l.SegmentsOf(g)
 				require.NoError(t, err)
-				gradients, reduced[seg] = append(gradients, g), true
+				gradients, reduced[segments[0]] = append(gradients, g), true
 				l.put(append(activations, scratch)...)
 			}
 			l.put(gradients...)
@@ -115,8 +116,13 @@ func TestLeanOnADeviceThatIsAStepBehind(t *testing.T) {
 		}
 		require.NoError(t, audit(l.Allocator))
 		stats := l.Stats()
-		assert.Greater(t, float64(stats.AllocatedBytes.All.Peak)/float64(stats.ReservedBytes.All.Peak), 0.8)
-		assert.Less(t, len(reduced), 70, "segments that collectives had to set up")
+		efficiency := float64(stats.AllocatedBytes.All.Peak) / float64(stats.ReservedBytes.All.Peak)
+		if pages {
+			assert.Greater(t, efficiency, 0.95)
+		} else {
+			assert.Greater(t, efficiency, 0.8)
+			assert.Less(t, len(reduced), 70, "segments that collectives had to set up")
+		}
 	}
 }
 

@@ -176,7 +176,7 @@ func ExampleWithConf() {
 	fmt.Println(a.Close())
 	// Output:
 	// alloc: invalid argument: unknown setting "max_split_size": did you mean max_split_size_mb?
-	// [expandable_segments has no effect: each segment is one physical allocation, so that it can be registered]
+	// [expandable_segments has no effect: lean and tight have pages of their own, and torch keeps whole segments]
 	// <nil>
 }
 

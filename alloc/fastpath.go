@@ -109,7 +109,7 @@ func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size
 	b, d, seg := found.block, &found.block.Data, found.block.Segment()
 	if seg.Data == nil {
 		h.paged.blocks.Take(b, rounded)
-		return h.allocateInRange(b, requested, meta)
+		return h.beginLife(b, requested, meta)
 	}
 	if seg.InUse() == 0 {
 		h.noteChanged(seg.Data)
@@ -126,9 +126,9 @@ func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size
 	return h.makeLive(b, requested, meta)
 }
 
-// allocateInRange hands out a block of the heap's range that is in use and has its pages. As in PyTorch's expandable segments, holes count as no fragments.
-func (h *heap) allocateInRange(b *block, requested device.Size, meta *label.Meta) Block {
-	h.shard.Allocate(sizes.Large, b.Size(), requested, arena.Fragments{})
+// beginLife hands out a block that is in use already, which changes no fragment. As in PyTorch's expandable segments, the holes of a range count as none.
+func (h *heap) beginLife(b *block, requested device.Size, meta *label.Meta) Block {
+	h.shard.Allocate(b.Segment().SizePool(), b.Size(), requested, arena.Fragments{})
 	h.placer.RaisePeak(h.shard.AllocatedBytes())
 	b.Data.allocRecord = policy.AllocRecord{}
 	return h.makeLive(b, requested, meta)

@@ -24,6 +24,7 @@ const (
 
 var (
 	torch       = alloc.WithPolicy(alloc.Torch)
+	noPages     = alloc.WithPages(false)
 	shortWaits  = alloc.WithTimeout(30 * time.Millisecond)
 	errInjected = errors.New("injected fault")
 )
@@ -89,11 +90,11 @@ func (r *rig) hold(s *alloc.Stream) (release func()) {
 
 func (r *rig) reserved() device.Size { return r.Stats().ReservedBytes.All.Current }
 
-// place returns where a block is, as "segment+offset".
+// place returns where a block starts, as "segment+offset".
 func (r *rig) place(b alloc.Block) string {
-	seg, err := r.SegmentOf(b)
+	segments, err := r.SegmentsOf(b)
 	require.NoError(r.t, err)
-	return fmt.Sprintf("%d+%v", seg.ID, device.Size(b.Ptr()-seg.Addr))
+	return fmt.Sprintf("%d+%v", segments[0].ID, device.Size(b.Ptr()-segments[0].Addr))
 }
 
 // onCall runs f before the nth driver call of a kind from now, and returns its error from that call.

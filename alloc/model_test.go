@@ -2,6 +2,7 @@ package alloc_test
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -14,7 +15,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/device/sim"
-	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
 )
 
 func randomSize(random *rand.Rand) device.Size {
@@ -24,7 +25,9 @@ func randomSize(random *rand.Rand) device.Size {
 // modelBlock is a block, and the unfinished work that touches it.
 type modelBlock struct {
 	alloc.Block
-	work []*modelWork
+	stream *alloc.Stream
+	memory []extent
+	work   []*modelWork
 }
 
 type modelWork struct {
@@ -42,6 +45,10 @@ type model struct {
 	freed   []*modelBlock // whose work has not finished
 	running []*modelWork  // oldest first
 	peaks   [27]int64
+
+	mapped                         map[device.Ptr]extent // by the address of the segment
+	lastMapped                     int
+	allocations, aliases, spanning int // how many there have been
 }
 
 func overlap(b alloc.Block, p device.Ptr, n device.Size) bool {
@@ -50,6 +57,21 @@ func overlap(b alloc.Block, p device.Ptr, n device.Size) bool {
 
 func (m *model) pickStream() *alloc.Stream { return m.streams[m.random.IntN(len(m.streams))] }
 
+// extent is some bytes of a physical allocation.
+type extent struct {
+	allocation   int
+	offset, size device.Size
+}
+
+func (x extent) overlaps(y extent) bool {
+	return x.allocation == y.allocation && x.offset < y.offset+y.size && y.offset < x.offset+x.size
+}
+
+// sharesMemory reports whether two blocks have a byte in common, at whatever addresses.
+func (b *modelBlock) sharesMemory(other *modelBlock) bool {
+	return slices.ContainsFunc(b.memory, func(x extent) bool { return slices.ContainsFunc(other.memory, x.overlaps) })
+}
+
 func (m *model) allocate() {
 	s := m.pickStream()
 	b, err := m.Alloc(randomSize(m.random), s)
@@ -57,32 +79,68 @@ func (m *model) allocate() {
 		require.ErrorIs(m.t, err, alloc.ErrOutOfMemory)
 		return
 	}
-	require.True(m.t, m.dev.Mapped(b.Ptr(), b.Size()), "%v is not inside one segment", b)
+	m.admit(&modelBlock{Block: b, stream: s})
+}
+
+// resize takes a block that has no unfinished work, since a move would wait for that.
+func (m *model) resize(i int) {
+	old := m.live[i]
+	b, err := m.Resize(old.Block, randomSize(m.random))
+	for i, g := range gauges(new(m.Stats())) { // The old block and the new may both have counted.
+		m.peaks[i] = g.Peak
+	}
+	if err != nil {
+		require.True(m.t, errors.Is(err, alloc.ErrOutOfMemory) || errors.Is(err, alloc.ErrBusy), err)
+		return
+	}
+	require.ErrorIs(m.t, m.Free(old.Block), alloc.ErrFreed)
+	m.live = slices.Delete(m.live, i, i+1)
+	m.admit(&modelBlock{Block: b, stream: old.stream})
+}
+
+// admit checks that nothing else needs the memory of a new block.
+func (m *model) admit(b *modelBlock) {
+	require.True(m.t, m.dev.Mapped(b.Ptr(), b.Size()), "%v is not mapped", b)
+	segments, err := m.SegmentsOf(b.Block)
+	require.NoError(m.t, err)
+	for _, seg := range segments {
+		from, to := max(seg.Addr, b.Ptr()), min(seg.Addr.Add(seg.Size), b.Ptr().Add(b.Size()))
+		b.memory = append(b.memory, extent{m.mapped[seg.Addr].allocation, device.Size(from - seg.Addr), device.Size(to - from)})
+	}
 	for _, other := range m.live {
-		if overlap(other.Block, b.Ptr(), b.Size()) {
-			m.t.Fatalf("%v overlaps the live %v", b, other.Block)
-		}
+		require.False(m.t, b.sharesMemory(other), "%v overlaps the live %v", b, other)
 	}
 	for _, other := range m.freed {
 		for _, w := range other.work {
-			if !w.done && w.stream != s && overlap(other.Block, b.Ptr(), b.Size()) {
-				m.t.Fatalf("%v reuses %v while stream %d works on it", b, other.Block, w.stream.ID())
+			if !w.done && w.stream != b.stream && b.sharesMemory(other) {
+				m.t.Fatalf("%v reuses %v while stream %d works on it", b, other, w.stream.ID())
 			}
 		}
 	}
-	m.live = append(m.live, &modelBlock{Block: b})
+	m.live = append(m.live, b)
+	m.spanning += min(len(segments)-1, 1)
 }
 
-func (m *model) checkUnmap(c sim.Call) error {
-	if c.Op != sim.OpUnmap {
-		return nil
-	}
-	segments := m.Snapshot().Segments
-	seg := segments[slices.IndexFunc(segments, func(s snapshot.Segment) bool { return s.Addr == c.Ptr })]
-	for _, b := range slices.Concat(m.live, m.freed) {
-		if overlap(b.Block, seg.Addr, seg.Size) {
-			m.t.Errorf("%v is unmapped while in use", b.Block)
+// onSegment gives a new segment the physical allocation that the driver's last call has mapped.
+func (m *model) onSegment(e trace.Event) {
+	m.mapped[e.Addr] = extent{allocation: m.lastMapped, size: e.Size}
+}
+
+func (m *model) onCall(c sim.Call) error {
+	switch c.Op {
+	case sim.OpMap:
+		m.allocations++
+		m.lastMapped = m.allocations
+	case sim.OpAlias:
+		m.aliases++
+		m.lastMapped = m.mapped[c.Source].allocation
+	case sim.OpUnmap:
+		for _, b := range slices.Concat(m.live, m.freed) {
+			if overlap(b.Block, c.Ptr, m.mapped[c.Ptr].size) {
+				m.t.Errorf("%v is unmapped while in use", b.Block)
+			}
 		}
+	default:
 	}
 	return nil
 }
@@ -102,7 +160,11 @@ func (m *model) step() {
 	switch n := m.random.IntN(100); {
 	case n < 40 || len(m.live) == 0:
 		m.allocate()
-	case n < 76:
+	case n < 45:
+		if i := m.random.IntN(len(m.live)); m.live[i].quiet() && m.live[i].stream != nil {
+			m.resize(i)
+		}
+	case n < 79:
 		i := m.random.IntN(len(m.live))
 		b := m.live[i]
 		require.NoError(m.t, m.Free(b.Block))
@@ -110,7 +172,7 @@ func (m *model) step() {
 		if m.live = slices.Delete(m.live, i, i+1); !b.quiet() {
 			m.freed = append(m.freed, b)
 		}
-	case n < 87:
+	case n < 89:
 		b, s := m.live[m.random.IntN(len(m.live))], m.pickStream()
 		require.NoError(m.t, m.RecordStream(b.Block, s))
 		w := &modelWork{stream: s, release: m.hold(s)}
@@ -130,6 +192,11 @@ func (m *model) step() {
 		}
 		i := 1 + m.random.IntN(len(m.streams)-1)
 		require.NoError(m.t, m.streams[i].Close())
+		for _, b := range m.live {
+			if b.stream == m.streams[i] {
+				b.stream = nil // Another stream may take its segment over, and the model cannot tell which.
+			}
+		}
 		m.streams[i] = m.stream()
 	}
 }
@@ -143,9 +210,9 @@ func (m *model) check(limit device.Size) {
 	require.LessOrEqual(m.t, stats.ReservedBytes.All.Peak, cmp.Or(limit, m.dev.Info().Capacity))
 	for i, g := range gauges(&stats) {
 		m.peaks[i] = max(m.peaks[i], g.Current)
-		// Fragments can peak inside a call, between two frees that it completes.
-		fragments := i/3 == 2 || i/3 == 7
-		if g.Allocated-g.Freed != g.Current || g.Peak < m.peaks[i] || g.Peak > m.peaks[i] && !fragments {
+		// Fragments can peak inside a call, between two frees that it completes. So can segments, while a miss remaps pages.
+		insideACall := i/3 == 2 || i/3 == 7 || m.aliases > 0 && (i/3 == 3 || i/3 == 8)
+		if g.Allocated-g.Freed != g.Current || g.Peak < m.peaks[i] || g.Peak > m.peaks[i] && !insideACall {
 			m.t.Fatalf("gauge %d is %+v, and its highest value was %d", i, g, m.peaks[i])
 		}
 	}
@@ -158,11 +225,15 @@ func TestAgainstAModel(t *testing.T) {
 				limit := device.Size(seed%2) * 160 * MiB
 				r := newRig(t, policy, alloc.WithLimit(limit), alloc.WithPatience(0), alloc.WithTimeout(time.Millisecond))
 				m := &model{rig: r, random: rand.New(rand.NewPCG(seed, 1)), streams: []*alloc.Stream{r.DefaultStream(), r.stream(), r.stream()}}
-				r.dev.Intercept(m.checkUnmap)
+				m.mapped = map[device.Ptr]extent{}
+				r.Subscribe(m.onSegment, trace.SegmentAlloc)
+				r.dev.Intercept(m.onCall)
 				for range 1000 {
 					m.step()
 					m.check(limit)
 				}
+				paged := r.Policy() != alloc.Torch
+				require.Equal(t, paged, m.aliases > 0 && m.spanning > 0, "%d aliases, %d blocks that span", m.aliases, m.spanning)
 			})
 		}
 	})

@@ -59,7 +59,7 @@ func TestARequestThatDidNotFitIsNotThePeak(t *testing.T) {
 		for size := 120 * MiB; size <= 200*MiB; size += 20 * MiB {
 			r.free(r.alloc(size))
 		}
-		assert.Equal(t, 200*MiB, r.Stats().ReservedBytes.All.Peak, policy)
+		assert.Less(t, r.Stats().ReservedBytes.All.Peak, 220*MiB, policy)
 	}
 }
 

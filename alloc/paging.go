@@ -26,15 +26,33 @@ var (
 type placement struct {
 	*request
 	unbacked *block // It holds the addresses until it is handed out.
+	addr     device.Ptr
 	claim    *pages.Claim[*segment]
 
 	busy        map[*fence.Timeline]bool // These streams have not finished in the time that they were given.
 	largestPage device.Size              // Each page that a limit or the device refuses lowers this bound.
+	remapped    bool                     // It has unmapped a page that was in the way.
 	released    bool                     // Nothing is left to release for the sake of the budget.
-	arriving    pages.Step[*segment]     // The driver has taken this step, and arrival is its mapping.
-	arrival     *mapping
+	last        arrival                  // This is the last step, if that has mapped a page and has not been completed.
 	// aliasesLeft ends the race against hits that take each page while it is being mapped a second time.
 	aliasesLeft int
+}
+
+// arrival is a step that maps a page, and its mapping, which is in transit.
+type arrival struct {
+	pages.Step[*segment]
+	mapping *mapping
+}
+
+// complete puts the mapping in its heap, or forgets it if the driver has not made it. The caller holds the allocator's lock and those of the pool's ranges.
+func (v arrival) complete() {
+	v.End()
+	if seg := v.mapping.Data; seg != nil {
+		v.mapping.Arrive()
+		seg.heap.attach(seg)
+	} else {
+		v.mapping.Remove()
+	}
 }
 
 // locator picks the addresses for a block in a range: a hole, and a place in it. It returns a nil hole if there is none.
@@ -124,7 +142,7 @@ func (r *request) checkMayPage() error {
 
 // handOut makes a block whose addresses all have pages the request's.
 func (r *request) handOut(b *block) error {
-	r.block = r.heap.allocateInRange(b, r.size, r.meta)
+	r.block = r.heap.beginLife(b, r.size, r.meta)
 	r.noteTaken(r.heap, b)
 	return nil
 }
@@ -132,7 +150,9 @@ func (r *request) handOut(b *block) error {
 // place sets addresses aside, puts pages under them, and passes the block to commit, under the
 // allocator's lock and the heap's. If anything fails, the addresses are free again, and the pages are idle.
 func (r *request) place(size device.Size, locate locator, commit func(*block) error) error {
-	p, err := r.beginPlacement(size, locate)
+	var p *placement
+	var err error
+	r.heap.updateSegments(func() { p, err = r.beginPlacement(size, locate) })
 	if err != nil {
 		return err
 	}
@@ -143,26 +163,22 @@ func (r *request) place(size device.Size, locate locator, commit func(*block) er
 	return p.commit(commit)
 }
 
-func (r *request) beginPlacement(size device.Size, locate locator) (p *placement, err error) {
-	h := r.heap
-	h.updateSegments(func() {
-		err = errNoRange
-		if h.paged == nil {
-			return
-		}
-		hole, addr := locate(h.paged, size)
-		if hole == nil {
-			return
-		}
-		b := h.paged.blocks.TakeAt(hole, addr, size)
-		b.Data.unbacked = true
-		p = &placement{
-			request: r, unbacked: b, claim: h.paged.table.NewClaim(addr, endOf(b)),
-			busy: map[*fence.Timeline]bool{}, largestPage: sizes.Unlimited, aliasesLeft: 2 * int(size/pages.Unit+2),
-		}
-		err = nil
-	})
-	return p, err
+// beginPlacement is called under the allocator's lock and the heap's.
+func (r *request) beginPlacement(size device.Size, locate locator) (*placement, error) {
+	in := r.heap.paged
+	if in == nil {
+		return nil, errNoRange
+	}
+	hole, addr := locate(in, size)
+	if hole == nil {
+		return nil, errNoRange
+	}
+	b := in.blocks.TakeAt(hole, addr, size)
+	b.Data.unbacked = true
+	return &placement{
+		request: r, unbacked: b, addr: addr, claim: in.table.NewClaim(addr, endOf(b)),
+		busy: map[*fence.Timeline]bool{}, largestPage: sizes.Unlimited, aliasesLeft: 2 * int(size/pages.Unit+2),
+	}, nil
 }
 
 func (p *placement) commit(f func(*block) error) (err error) {
@@ -172,6 +188,10 @@ func (p *placement) commit(f func(*block) error) (err error) {
 		}
 		p.alloc.listChanges(p.heap)
 		p.alloc.recordGrowth()
+		if in := p.heap.paged; p.remapped {
+			p.alloc.budget.Remapped(in.sinceRemap)
+			in.sinceRemap = 0
+		}
 		if err == nil {
 			p.unbacked.Data.unbacked = false
 			p.unbacked = nil
@@ -200,15 +220,9 @@ func (p *placement) underRangeLocks(f func()) {
 	defer p.alloc.unlock()
 	p.pool.lockRanges()
 	defer p.pool.unlockRanges()
-	if m := p.arrival; m != nil {
-		p.arriving.End()
-		if m.Data == nil {
-			m.Remove()
-		} else {
-			m.Arrive()
-			p.heap.attach(m.Data)
-		}
-		p.arrival = nil
+	if p.last.mapping != nil {
+		p.last.complete()
+		p.last = arrival{}
 	}
 	f()
 }
@@ -222,7 +236,8 @@ func (p *placement) back() error {
 		step, err := p.next()
 		switch {
 		case errors.Is(err, errOverBudget):
-			err = p.releaseFor(step.Size)
+			p.releaseFor(step.Size)
+			continue
 		case err != nil:
 		case step.Action == pages.Done:
 			return nil
@@ -233,7 +248,7 @@ func (p *placement) back() error {
 		case step.Action == pages.Settle:
 			err = p.awaitTransit(step.Mapping)
 		default:
-			err = p.mapPage(step)
+			err = p.mapPage(p.last)
 		}
 		if errors.Is(err, ErrOutOfMemory) && step.Action == pages.Create && step.Size > pages.Unit {
 			p.largestPage, err = step.Size/2, nil
@@ -280,13 +295,13 @@ func (p *placement) next() (step pages.Step[*segment], err error) {
 			p.aliasesLeft--
 		case step.Action != pages.Create:
 			return
-		case !p.released && usage.Reserved+step.Size > p.alloc.budget.Ceiling(usage, false):
+		case !p.released && usage.Reserved+step.Size > p.pool.traits.Paging.Ceiling(p.alloc.budget, usage):
 			err = errOverBudget
 		default:
 			err = p.pool.promise(step.Size)
 		}
 		if err == nil {
-			p.arriving, p.arrival = step, p.heap.paged.table.Begin(step)
+			p.last = arrival{step, p.heap.paged.table.Begin(step)}
 		}
 	})
 	return step, err
@@ -295,7 +310,7 @@ func (p *placement) next() (step pages.Step[*segment], err error) {
 // rules is called under the locks of the pool's ranges.
 func (p *placement) rules(usage policy.Usage) pages.Rules[*segment] {
 	pool, paging := p.pool, p.pool.traits.Paging
-	rules := pages.Rules[*segment]{Unused: paging.Unused(usage), Exact: p.lastResort || p.largestPage != sizes.Unlimited, Busy: p.busy}
+	rules := pages.Rules[*segment]{Unused: paging.Unused(p.alloc.budget, usage), Merge: paging.Merge(), Exact: p.lastResort || p.largestPage != sizes.Unlimited, Busy: p.busy}
 	for _, h := range pool.pagedHeaps {
 		rules.Tables = append(rules.Tables, h.paged.table)
 		pool.mostHoles = max(pool.mostHoles, h.paged.blocks.Holes())
@@ -309,7 +324,7 @@ func (p *placement) rules(usage policy.Usage) pages.Rules[*segment] {
 }
 
 // releaseFor releases what the policy wants released before a page of the given size is made.
-func (p *placement) releaseFor(size device.Size) error {
+func (p *placement) releaseFor(size device.Size) {
 	avoid := obstacles{busy: p.busy, seeding: p.alloc.seedingWatchers()}
 	makePlan := func() plan {
 		return p.consult(avoid, func(m policy.Miss) policy.Plan { return p.pool.traits.Paging.BeforeNewPage(m, size) })
@@ -321,7 +336,6 @@ func (p *placement) releaseFor(size device.Size) error {
 	before := p.releaser.retired
 	p.releaser.releaseBestEffort(chosen.candidates)
 	p.released = chosen.Shortfall > 0 || p.releaser.retired == before
-	return nil
 }
 
 // awaitOwner gives another stream as long as an idle one takes to finish with a page. It waits longer only if memory is scarce.
@@ -355,6 +369,7 @@ func (p *placement) unmapSpare(step pages.Step[*segment]) error {
 	}
 	a.lock()
 	retired := a.retireSpare(step.Mapping)
+	p.remapped = true
 	a.unlock()
 	a.withdrawAll(retired)
 	return nil
@@ -384,7 +399,7 @@ func (p *placement) awaitTransit(m *mapping) error {
 }
 
 // mapPage makes the driver call of a step that is Alias or Create, and announces the new segment.
-func (p *placement) mapPage(step pages.Step[*segment]) error {
+func (p *placement) mapPage(step arrival) error {
 	a := p.alloc
 	lockrank.AssertNoneHeld()
 	var err error
@@ -403,7 +418,7 @@ func (p *placement) mapPage(step pages.Step[*segment]) error {
 		return fmt.Errorf("alloc: mapping a page of %v: %w", step.Size, err)
 	}
 	seg := p.heap.newSegment(step.Addr, step.Size, sizes.Large, p.meta.Stack())
-	seg.mapping, p.arrival.Data = p.arrival, seg
+	seg.mapping, step.mapping.Data = step.mapping, seg
 	n := a.admitSegment(seg)
 	a.unlock()
 	a.publish(n)

@@ -22,7 +22,7 @@ type step struct {
 
 func free(index int) step { return step{size: device.Size(index)} }
 
-func TestPlacement(t *testing.T) {
+func TestPlacementInWholeSegments(t *testing.T) {
 	for _, c := range []struct {
 		name     string
 		policy   alloc.Policy
@@ -57,7 +57,7 @@ func TestPlacement(t *testing.T) {
 		{"rounding is not wasted on each block", alloc.Tight, []step{{4096 * MiB, "1+0 B"}, {5 * MiB, "2+0 B"}, {5 * MiB, "2+5 MiB"}}, 4106 * MiB},
 	} {
 		t.Run(c.policy.String()+"/"+c.name, func(t *testing.T) {
-			r := newRig(t, alloc.WithPolicy(c.policy))
+			r := newRig(t, alloc.WithPolicy(c.policy), noPages)
 			blocks := make([]alloc.Block, len(c.steps))
 			for i, s := range c.steps {
 				if s.place == "" {
@@ -87,10 +87,10 @@ func TestBestFitAmongVeryLargeBlocks(t *testing.T) {
 	assert.Equal(t, blocks[2].Ptr(), r.alloc(device.TiB+1).Ptr())
 }
 
-// Blocks of random sizes and lifetimes fit badly in whole segments, so these loops need more than the default leeway.
+// Blocks of random sizes and lifetimes never leave the same holes, so these loops need more than the default leeway.
 func TestALoopOfFixedShapesStopsCallingTheDriverIfTheLeewayAllows(t *testing.T) {
 	for seed := range uint64(6) {
-		r := newRig(t, alloc.WithLeeway(1))
+		r := newRig(t, alloc.WithLeeway(1), alloc.WithPages(seed%2 == 0))
 		iteration := func() {
 			random := rand.New(rand.NewPCG(seed, 0))
 			var live []alloc.Block

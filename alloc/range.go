@@ -35,6 +35,8 @@ type pageRange struct {
 	table  *pages.Table[*segment]
 	start  device.Ptr
 	size   device.Size
+
+	sinceRemap int64 // This counts the searches since a miss last had to remap a page.
 }
 
 // poolPaging is what a pool knows of its pages. The allocator's lock guards it.
@@ -87,7 +89,7 @@ func (h *heap) ensureRange() {
 			a.segments.unusedRanges = append(a.segments.unusedRanges, start)
 			return
 		}
-		h.paged = &pageRange{h.arena.NewRange(start, size), pages.NewTable(start, size, h.recordMove), start, size}
+		h.paged = &pageRange{blocks: h.arena.NewRange(start, size), table: pages.NewTable(start, size, h.recordMove), start: start, size: size}
 		h.pool.pagedHeaps = append(h.pool.pagedHeaps, h)
 		h.refresh()
 	})
@@ -131,6 +133,7 @@ func (a *Allocator) freeRanges() error {
 // backedHole returns the first hole whose pages the stream can use at once, or nil. It
 // has counted the block on those pages, so the caller must go on to allocate it.
 func (r *pageRange) backedHole(size device.Size) *block {
+	r.sinceRemap++
 	hole := r.blocks.FirstFit(size)
 	for tries := 1; hole != nil && !r.table.Use(hole.Addr(), hole.Addr().Add(size)); tries++ {
 		if tries == holesPerHit {
@@ -168,10 +171,15 @@ func (h *heap) notePageChanges() {
 
 // recordMove shows in the history that a page has gone into use through another of its mappings, which is in this heap.
 func (h *heap) recordMove(from, to *mapping) {
-	if h.log.On() {
-		from.Data.heap.recordPage(from, trace.SegmentUnmap)
-		h.recordPage(to, trace.SegmentMap)
+	if !h.log.On() {
+		return
 	}
+	if seg := from.Data; seg.mapping == nil { // Resize is making a page of a whole segment.
+		h.alloc.events.Keep(seg.event(trace.SegmentFree))
+	} else {
+		seg.heap.recordPage(from, trace.SegmentUnmap)
+	}
+	h.recordPage(to, trace.SegmentMap)
 }
 
 func (h *heap) recordPage(m *mapping, action trace.Action) {

@@ -98,7 +98,7 @@ func (r *request) chooseSegmentSize() (want device.Size) {
 	r.consult(obstacles{}, func(m policy.Miss) policy.Plan {
 		want, r.leastWhole = r.pool.policy.SegmentSize(m)
 		r.leastSegment = r.leastWhole
-		r.inPages = m.Paged
+		r.inPages = m.Paged || r.resizing != nil
 		return policy.Plan{}
 	})
 	return want

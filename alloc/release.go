@@ -117,13 +117,10 @@ func (s *segment) claimant(among []*lease.Holder) *lease.Holder {
 
 // unmapAliases unmaps the other mappings of an idle page, which must go before the page can. It reports whether any is worth waiting for.
 func (a *Allocator) unmapAliases(seg *segment, found *wait.Blockers) (waiting bool) {
-	if seg.mapping == nil {
-		return false
-	}
 	var retired, leaving []*segment
 	a.lock()
 	seg.heap.lock()
-	idle := seg.isFinished()
+	idle := seg.mapping != nil && seg.isFinished()
 	seg.heap.unlock()
 	if idle {
 		retired = a.retireSpare(seg.mapping.Aliases()...)

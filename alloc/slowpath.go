@@ -34,6 +34,8 @@ type request struct {
 	lastResort   bool        // Memory has run out, so the block takes no more than it must.
 	racedWithMap bool        // The last attempt failed because another goroutine's unfinished map had the room under the limit.
 
+	resizing *resizing // Unless it is nil, the request is for what a block grows by, and no cache can serve it.
+
 	block   Block
 	checked *checkedBlock // In debug mode, it is the block whose guard must be written.
 }
@@ -206,7 +208,7 @@ func (r *request) search(find finder) (served bool, err error) { return r.search
 
 func (r *request) searchIn(h *heap, find finder) (served bool, err error) {
 	h.update(func() {
-		if err = h.pool.checkServes(r.stream); err == nil {
+		if err = h.pool.checkServes(r.stream); err == nil && r.resizing == nil {
 			served = r.take(h, find(h))
 		}
 	})
@@ -246,7 +248,7 @@ func (r *request) searchOrphans(h *heap, most int, find finder) (served bool, er
 			orphan.reapFinished()
 		}
 		h.updateSegments(func() {
-			if err = p.checkServes(r.stream); err != nil || p.orphans.Get(orphan.serial) == nil {
+			if err = p.checkServes(r.stream); err != nil || p.orphans.Get(orphan.serial) == nil || r.resizing != nil {
 				return
 			}
 			orphan.lock()
@@ -265,10 +267,14 @@ func (r *request) searchOrphans(h *heap, most int, find finder) (served bool, er
 
 // grow serves the request from pages, or from a new whole segment of the given size. It reports false, with no error, if there is no room.
 func (r *request) grow(size device.Size) (served bool, err error) {
-	if r.inPages {
+	err = errNoRange
+	switch {
+	case r.resizing != nil:
+		err = r.growInPages()
+	case r.inPages:
 		err = r.placeInPages()
 	}
-	if !r.inPages || errors.Is(err, errNoRange) {
+	if errors.Is(err, errNoRange) && r.resizing == nil {
 		err = r.placeInNewSegment(size)
 	}
 	r.racedWithMap = errors.Is(err, errPromised)

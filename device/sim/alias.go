@@ -45,7 +45,7 @@ func (d *Device) MapAt(at device.Ptr, size device.Size) error {
 
 // Alias implements [device.Aliaser].
 func (d *Device) Alias(at, source device.Ptr) error {
-	return d.do(Call{Op: OpAlias, Ptr: at}, func() error {
+	return d.do(Call{Op: OpAlias, Ptr: at, Source: source}, func() error {
 		original, err := d.maps.At(source, mappings.OnDevice)
 		if err != nil {
 			return err

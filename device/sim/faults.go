@@ -30,7 +30,7 @@ const (
 
 	OpReserve   Op = "reserve"
 	OpUnreserve Op = "unreserve"
-	OpAlias     Op = "alias" // Ptr is the new mapping
+	OpAlias     Op = "alias" // Ptr is the new mapping, and Source the old
 
 	OpBeginCapture Op = "begin-capture"
 	OpEndCapture   Op = "end-capture" // ends the capture even if the hook fails it
@@ -42,6 +42,7 @@ const (
 type Call struct {
 	Op     Op
 	Ptr    device.Ptr
+	Source device.Ptr
 	Size   device.Size
 	Stream device.StreamID
 }

@@ -35,9 +35,6 @@ func (a *Arena[B, S]) NewRange(start device.Ptr, size device.Size) *Range[B, S] 
 // Blocks yields the range's blocks in the order of their addresses.
 func (r *Range[B, S]) Blocks() iter.Seq[*Block[B, S]] { return r.blocks.Blocks() }
 
-// InUse returns how many of the range's blocks are in use.
-func (r *Range[B, S]) InUse() int { return r.blocks.InUse() }
-
 // Holes returns how many free blocks could hold a large block.
 func (r *Range[B, S]) Holes() int { return r.holes }
 
@@ -113,15 +110,7 @@ func (r *Range[B, S]) Coalesce(b *Block[B, S]) {
 	r.link(b)
 }
 
-// Split divides b, which is in use, after size bytes. It returns the rest, which is in use too.
-func (r *Range[B, S]) Split(b *Block[B, S], size device.Size) *Block[B, S] {
-	rest := r.arena.splitOff(b, size)
-	rest.free = false
-	r.blocks.inUse++
-	return rest
-}
-
-// Join undoes Split.
+// Join extends b over the next block. Both are in use.
 func (r *Range[B, S]) Join(b *Block[B, S]) {
 	b.next.free = true
 	r.blocks.inUse--

@@ -36,6 +36,14 @@ func (a *Arena[B, S]) Take(b *Block[B, S], size, leastRest device.Size) (change 
 	return change
 }
 
+// Split divides b, which is in use in a segment or a range, after size bytes. It returns the rest, which is in use too.
+func (a *Arena[B, S]) Split(b *Block[B, S], size device.Size) *Block[B, S] {
+	rest := a.splitOff(b, size)
+	rest.free = false
+	b.segment.inUse++
+	return rest
+}
+
 // splitOff cuts b down to size bytes, and returns the rest as a free block that is in no index.
 func (a *Arena[B, S]) splitOff(b *Block[B, S], size device.Size) *Block[B, S] {
 	if a.spare == nil {

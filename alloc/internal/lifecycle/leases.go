@@ -60,7 +60,8 @@ func (s *State) KeepAddressesFor(holder *lease.Holder, captured bool) {
 	s.addressKeepers = append(s.addressKeepers, addressKeeper{holder, captured})
 }
 
-func (s *State) addressesKept() bool {
+// AddressesKept reports whether a watcher that still exists may remember the segment's addresses.
+func (s *State) AddressesKept() bool {
 	return slices.ContainsFunc(s.addressKeepers, func(h addressKeeper) bool { return !h.holder.Destroyed() })
 }
 

@@ -112,7 +112,7 @@ func (s *State) BeginUnmap(heedWatchers bool) Unmap {
 		return NotYet
 	}
 	s.phase = unmapping
-	if s.pausing || heedWatchers && s.addressesKept() {
+	if s.pausing || heedWatchers && s.AddressesKept() {
 		return KeepAddresses
 	}
 	return WithAddresses
@@ -147,7 +147,7 @@ func (s *State) AddressOnly() bool { return s.phase == addressOnly }
 
 // BeginFreeingAddresses reports whether the caller is to give the addresses back now, and then to call EndFreeingAddresses.
 func (s *State) BeginFreeingAddresses(heedWatchers bool) bool {
-	if s.phase != addressOnly || heedWatchers && s.addressesKept() {
+	if s.phase != addressOnly || heedWatchers && s.AddressesKept() {
 		return false
 	}
 	s.phase = freeingAddresses

@@ -47,6 +47,7 @@ type Rules[D any] struct {
 	PageSize device.Size
 	// LargestReused is the largest idle page that is worth another mapping.
 	LargestReused device.Size
+	Merge         device.Size
 	// Unused is how many bytes of new pages are preferred to idle ones.
 	Unused device.Size
 	// Exact keeps a page from reaching beyond the units that the block touches.
@@ -62,8 +63,20 @@ func (t *Table[D]) NewClaim(from, to device.Ptr) *Claim[D] {
 	return &Claim[D]{table: t, block: span{from, to}, gaps: []span{{from, to}}}
 }
 
-// NotInUse is [Table.NotInUse] for the claim's block.
-func (c *Claim[D]) NotInUse() device.Size { return c.table.NotInUse(c.block.from, c.block.to) }
+// Exclude leaves the addresses from one up to another to the caller. It comes before the first step.
+func (c *Claim[D]) Exclude(from, to device.Ptr) {
+	if from < to {
+		c.gaps = slices.DeleteFunc([]span{{c.block.from, from}, {to, c.block.to}}, func(s span) bool { return s.from >= s.to })
+	}
+}
+
+// NotInUse is [Table.NotInUse] for the parts of the block that have no page yet.
+func (c *Claim[D]) NotInUse() (sum device.Size) {
+	for _, gap := range c.gaps {
+		sum += c.table.NotInUse(gap.from, gap.to)
+	}
+	return sum
+}
 
 // NotInUse returns the least memory that a block at these addresses would put in use: the units that it touches, apart from those in mappings that have blocks.
 func (t *Table[D]) NotInUse(from, to device.Ptr) device.Size {
@@ -107,9 +120,13 @@ func (c *Claim[D]) Next(rules Rules[D]) Step[D] {
 
 	step := Step[D]{Action: Create, Size: c.room(p, rules.PageSize, rules)}
 	if step.Size > rules.Unused {
-		source := c.idlePage(step.Size, rules)
+		var least device.Size
+		if slot := t.slotOf(p, step.Size); slot.to <= c.gaps[0].to && !rules.Exact && rules.Merge > 0 {
+			least = step.Size / rules.Merge
+		}
+		source := c.idlePage(least, step.Size, rules)
 		if source == nil {
-			source = c.idlePage(c.room(p, rules.LargestReused, rules), rules)
+			source = c.idlePage(least, c.room(p, rules.LargestReused, rules), rules)
 		}
 		if source != nil && source.table != t && !source.since.Passed() {
 			return Step[D]{Action: Await, Mapping: source, Since: source.since}
@@ -194,8 +211,10 @@ func (c *Claim[D]) room(p device.Ptr, size device.Size, rules Rules[D]) device.S
 
 // idlePage returns the current mapping of an idle page of at most the given size, or nil. The stream's own pages
 // come first. Among them the highest does, because first fit will need its addresses last.
-func (c *Claim[D]) idlePage(most device.Size, rules Rules[D]) *Mapping[D] {
-	fits := func(m *Mapping[D]) bool { return m.Size() <= most && bits.OnesCount64(uint64(m.Size())) == 1 }
+func (c *Claim[D]) idlePage(least, most device.Size, rules Rules[D]) *Mapping[D] {
+	fits := func(m *Mapping[D]) bool {
+		return least <= m.Size() && m.Size() <= most && bits.OnesCount64(uint64(m.Size())) == 1
+	}
 	for _, m := range slices.Backward(c.table.mappings) {
 		if m.Idle() && fits(m) && !c.table.Withheld {
 			return m

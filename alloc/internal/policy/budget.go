@@ -17,10 +17,22 @@ type Budget struct {
 	// not count, so a release that fails does not raise the budget.
 	needed     device.Size
 	mostPaused device.Size
+
+	pageFraction float64 // This is the allowance for pages so far.
+	churn        float64 // This counts the misses that have remapped pages, less those that the hits between them excuse.
 }
 
 // Reclaimed records that a miss has released or taken over idle segments.
 func (b *Budget) Reclaimed() { b.fraction = min(b.fraction+risePerReclaim, b.Leeway) }
+
+// Remapped records a miss that had to unmap one page for another, after so many large blocks were allocated without that. A program
+// whose holes repeat soon stops remapping. In one with random lifetimes they never do, so more pages are granted, which leaves fewer to move.
+func (b *Budget) Remapped(allocations int64) {
+	b.churn = min(max(b.churn-float64(allocations)/float64(allocationsPerRemap), 0)+1, float64(toleratedChurn))
+	if b.churn == float64(toleratedChurn) {
+		b.pageFraction = min(b.pageFraction+risePerReclaim, b.Leeway/float64(pageLeewayDivisor))
+	}
+}
 
 // Grew records the bytes in the segments that could not be reclaimed, after a new one has been mapped.
 func (b *Budget) Grew(inUse device.Size) { b.needed = max(b.needed, inUse) }
@@ -36,9 +48,10 @@ func (b *Budget) Peak(allocated device.Size) device.Size {
 }
 
 // allowanceFraction returns the allowance as a part of the peak. It shrinks near a limit, where memory that is spent may be needed later.
-func (b *Budget) allowanceFraction(u Usage) float64 {
-	affordable := float64(u.Headroom/headroomDivisor) / float64(max(u.Peak, 1))
-	return min(b.fraction, affordable)
+func (b *Budget) allowanceFraction(u Usage) float64 { return min(b.fraction, affordable(u)) }
+
+func affordable(u Usage) float64 {
+	return float64(u.Headroom/headroomDivisor) / float64(max(u.Peak, 1))
 }
 
 // Ceiling returns how much may be reserved before idle segments are reclaimed, with or without the allowance.

@@ -13,8 +13,11 @@ import (
 // has only a part of cannot be used elsewhere. There is about one such page for each hole between blocks.
 type Paging struct {
 	// holeDivisor bounds the waste: a page for each hole adds up to at most the peak over holeDivisor.
-	holeDivisor device.Size
+	holeDivisor  device.Size
+	hasAllowance bool
 }
+
+func (Paging) Merge() device.Size { return mergeFactor }
 
 // Enabled reports whether the pool may use pages at all.
 func (p Paging) Enabled() bool { return p.holeDivisor != 0 }
@@ -34,19 +37,32 @@ func pageOf(size device.Size) device.Size {
 	return 1 << (bits.Len64(uint64(max(size, sizes.SegmentUnit))) - 1)
 }
 
-// Unused returns how many bytes of new pages cost nothing, because the reserved bytes then stay within the peak.
-func (Paging) Unused(u Usage) device.Size { return min(u.Peak-u.Reserved, u.Room) }
+// target returns the peak and the allowance for pages.
+func (p Paging) target(b Budget, u Usage) device.Size {
+	if !p.hasAllowance {
+		return u.Peak
+	}
+	return u.Peak + partOf(u.Peak, min(b.pageFraction, affordable(u)))
+}
+
+// Unused returns how many bytes of new pages are better than idle ones, because the reserved bytes then stay within the peak and the allowance.
+func (p Paging) Unused(b Budget, u Usage) device.Size { return min(p.target(b, u)-u.Reserved, u.Room) }
+
+// Ceiling returns how much may be reserved before idle memory is released for a new page.
+func (p Paging) Ceiling(b Budget, u Usage) device.Size {
+	return max(b.Ceiling(u, false), p.target(b, u))
+}
 
 // BeforePlacing returns whether to complete pending frees before a block is given pages. The plan names no segment.
-func (Paging) BeforePlacing(m Miss) Plan {
+func (p Paging) BeforePlacing(m Miss) Plan {
 	inUse := m.Usage.Reserved - m.Surplus.Bytes()
-	return Plan{OverBudget: inUse+m.Size > m.Budget.Ceiling(m.Usage, false), AwaitBacklog: m.BacklogTooLarge}
+	return Plan{OverBudget: inUse+m.Size > p.Ceiling(m.Budget, m.Usage), AwaitBacklog: m.BacklogTooLarge}
 }
 
 // BeforeNewPage returns what to release before a page of the given size is made. Idle small segments stay while they
 // are a small part of the peak, because each would take two driver calls to release and to map again.
-func (Paging) BeforeNewPage(m Miss, size device.Size) Plan {
-	excess := m.Usage.Reserved + size - m.Budget.Ceiling(m.Usage, false)
+func (p Paging) BeforeNewPage(m Miss, size device.Size) Plan {
+	excess := m.Usage.Reserved + size - p.Ceiling(m.Budget, m.Usage)
 	keepSmall := m.Surplus.smallBytes < m.Usage.Peak/keptSmallDivisor
 	return m.Surplus.Shed(excess, func(s Idle) bool { return !(keepSmall && s.SizePool == sizes.Small) && m.Usable(s) })
 }

@@ -22,7 +22,7 @@ type params struct {
 }
 
 var (
-	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3, paging: Paging{holeDivisor: 10}}
+	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3, paging: Paging{holeDivisor: 10, hasAllowance: true}}
 	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4, paging: Paging{holeDivisor: 24}}
 )
 
@@ -38,6 +38,13 @@ const (
 	mostPages = 4096
 	// reuseFactor says how much larger than a new page an idle one may be, and still be mapped again rather than released.
 	reuseFactor = 4
+	// mergeFactor says how much smaller than its place an idle page may be. Smaller ones are released for a new page, or else they would multiply the maps.
+	mergeFactor = 2
+	// Remapping is churn while more than one in allocationsPerRemap large blocks need it. After toleratedChurn such
+	// misses each raises the allowance for pages, up to the leeway over pageLeewayDivisor.
+	allocationsPerRemap = 100
+	toleratedChurn      = 64
+	pageLeewayDivisor   = 2
 	// keptSmallDivisor gives the part of the peak that idle small segments may take while new pages are made.
 	keptSmallDivisor = 100
 	// A heap turns to pages once its whole segments have more free bytes than toleratedFragments, and than the peak over

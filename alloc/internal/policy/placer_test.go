@@ -60,8 +60,8 @@ func TestTheBoundsOfABlockFromAnUnknownSite(t *testing.T) {
 		{"a shared segment is never charged", leanPolicy, noAllowance, 2, 16 + 2, 16 + 2},
 		{"tight shares smaller segments", tightPolicy, noAllowance, 2, 8 + 2, 8 * 2},
 		{"a pool that never splits neither shares nor spends", noSplitPolicy, withAllowance, 8, 8 + 1 + 2, 8 * 8},
-		{"a block pins at most a sixteenth of the headroom", leanPolicy, PlacerBudget{0.125, 320 * MiB}, 64, 64 + 8 + 2, 64 + 20},
-		{"at a limit lean is as strict as tight", leanPolicy, PlacerBudget{0.125, 0}, 64, 64 + 4 + 2, 64 + 4 + 2},
+		{"a block pins at most a sixteenth of the headroom", leanPolicy, PlacerBudget{AllowanceFraction: 0.125, Headroom: 320 * MiB}, 64, 64 + 8 + 2, 64 + 20},
+		{"at a limit lean is as strict as tight", leanPolicy, PlacerBudget{AllowanceFraction: 0.125}, 64, 64 + 4 + 2, 64 + 4 + 2},
 	} {
 		want := Bounds{Uncharged: c.uncharged * MiB, Largest: c.pin * MiB}
 		assert.Equal(t, want, newPlacer(c.policy, c.budget).Bounds(c.size*MiB, 0), c.name)

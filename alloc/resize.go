@@ -1,0 +1,227 @@
+package alloc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/segalloc/segalloc/alloc/internal/arena"
+	"github.com/segalloc/segalloc/alloc/internal/label"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// Resize returns a block of the given size that starts with b's contents, and has its pool, stream and label.
+// It counts as a free of b and an allocation, so b is refused from then on, and the address may change. After an error b is as it was.
+// The caller owns the result; [Scope.Add] hands it to a scope.
+//
+// Where the pool may use pages, a large block grows without a copy and needs only the memory that it adds, so it can grow to
+// nearly the whole limit. It gets pages after its end, or its pages are mapped at new addresses, and only those that it shares with
+// its neighbours are copied. Elsewhere, and in debug mode, it is copied to a new block. A block shrinks in place unless it would pin much more than it needs.
+//
+// Resize is ordered like work on b's own stream, or on the default stream if that one has been closed. Before
+// it moves pages it waits for the other streams that were recorded for b, and for collectives on b.
+// It refuses slices, pinned host memory, and a stream that is being captured.
+func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
+	if b.block == nil {
+		return a.Alloc(size, nil)
+	}
+	z, err := a.newResizing(b, size)
+	switch {
+	case err != nil:
+		return Block{}, err
+	case size == 0:
+		return Block{}, a.Free(b)
+	case a.debug != nil || size < 0 || size >= sizes.MaxRequest:
+		return z.copyToNewBlock()
+	}
+	if resized := z.withinBlock(); resized.block != nil {
+		return resized, nil
+	}
+	resized, err := z.inPages()
+	if errors.Is(err, errNoRange) {
+		return z.copyToNewBlock()
+	}
+	return resized, err
+}
+
+// resizing is a call to Resize, with what was true of the block when it began.
+type resizing struct {
+	alloc   *Allocator
+	old     Block
+	size    device.Size // This is the size that was asked for.
+	heap    *heap
+	pool    *Pool // This is the default pool if that has borrowed the block.
+	stream  *Stream
+	label   *label.Label
+	rounded device.Size
+	growth  device.Size // This is how far the new size, rounded, exceeds all that the block has.
+}
+
+func (a *Allocator) newResizing(b Block, size device.Size) (*resizing, error) {
+	z := &resizing{alloc: a, old: b, size: size, rounded: sizes.Align(size)}
+	err := a.withUsableBlock(b, func(h *heap, b *block) {
+		z.heap, z.pool, z.stream, z.growth = h, h.pool, h.stream, z.rounded-b.Size()
+		if b.Data.borrowed {
+			z.pool = a.defaultPool
+		}
+		if b.Data.meta != nil {
+			z.label = b.Data.meta.Label
+		}
+	})
+	switch {
+	case err != nil:
+		return nil, err
+	case b.generation&sliceMark != 0:
+		return nil, fmt.Errorf("alloc: %w: %v is a slice; resize the whole block", ErrInvalid, b)
+	case b.onHost():
+		return nil, errOnHost(b)
+	case a.callbacks.Inside(reentry.Subscriber):
+		return nil, errInSubscriber
+	case z.stream.closing.Load():
+		return z, z.moveToDefaultStream()
+	}
+	return z, z.stream.checkNotCapturing()
+}
+
+// moveToDefaultStream is for a block whose stream has been closed, or is being closed.
+func (z *resizing) moveToDefaultStream() error {
+	closed := z.stream
+	z.stream = z.alloc.defaultStream
+	return z.alloc.await(context.Background(), workOn(closed).poll)
+}
+
+// checkUnchanged returns an error if another goroutine has freed the block, or has moved it to another heap. The caller holds the lock of z.heap.
+func (z *resizing) checkUnchanged() error {
+	if z.old.block.Data.heap.Load() != z.heap {
+		return errNoRange
+	}
+	return z.alloc.checkLive(z.heap, z.old)
+}
+
+// copyToNewBlock works in any pool, and needs memory for both blocks.
+func (z *resizing) copyToNewBlock() (Block, error) {
+	a := z.alloc
+	resized, err := z.pool.allocate(z.size, z.stream, z.label)
+	if err != nil {
+		return Block{}, err
+	}
+	kept, err := z.old.Slice(0, min(z.size, z.old.size))
+	if err == nil {
+		err = z.stream.Copy(resized, kept)
+	}
+	if err == nil {
+		a.freeOnPanic(&resized, func() { err = a.Free(z.old) })
+	}
+	if err != nil && !errors.Is(err, ErrCorrupt) { // The block has been freed despite an overrun, which Check and Close report.
+		return Block{}, errors.Join(err, a.Free(resized))
+	}
+	return resized, nil
+}
+
+// withinBlock resizes a block that needs no more than it has. It returns the empty block if the contents are better moved.
+func (z *resizing) withinBlock() (resized Block) {
+	h, b := z.heap, z.old.block
+	var tail Block
+	z.alloc.freeOnPanic(&resized, func() {
+		defer func() { _ = z.alloc.Free(tail) }() // That fails only once the allocator has closed, which frees every block.
+		h.update(func() {
+			if z.growth > 0 || z.checkUnchanged() != nil || h.pool.paused || b.Segment().SizePool() != sizes.PoolOf(z.rounded) {
+				return
+			}
+			if segmentOf(b) != nil && z.rounded < b.Size()/2 {
+				return
+			}
+			meta := h.endLife(b)
+			rest := h.cutOff(b, z.rounded)
+			resized = h.beginLife(b, z.size, meta)
+			if rest != nil {
+				tail = h.beginLife(rest, rest.Size(), nil)
+			}
+		})
+	})
+	return resized
+}
+
+// endLife takes a live block from the program and from the statistics, and leaves it in use. It returns what beginLife needs to keep its label.
+func (h *heap) endLife(b *block) *label.Meta {
+	meta := b.Data.meta
+	h.requestFree(b)
+	h.record(b, trace.FreeRequested, trace.FreeCompleted)
+	h.shard.Free(b.Segment().SizePool(), b.Size(), b.Data.requested, arena.Fragments{})
+	b.Data.meta, b.Data.allocRecord = nil, policy.AllocRecord{}
+	return meta
+}
+
+// cutOff splits a block that is in use after size bytes, and returns the rest, which has the same uses. It returns nil if the rest is too small to serve a request.
+func (h *heap) cutOff(b *block, size device.Size) *block {
+	sizePool := b.Segment().SizePool()
+	if spare := b.Size() - size; spare < h.pool.traits.LeastRest[sizePool] || sizes.PoolOf(spare) != sizePool {
+		return nil
+	}
+	rest := h.arena.Split(b, size)
+	if b.Data.uses != nil {
+		rest.Data.uses = b.Data.uses.Clone()
+	}
+	if segmentOf(b) == nil {
+		h.paged.table.Split(rest.Addr())
+		h.notePageChanges()
+	}
+	return rest
+}
+
+// inPages grows a block in its heap's range. It is a miss that searches no cache. The error is errNoRange if the block must be copied instead.
+func (z *resizing) inPages() (Block, error) {
+	h := z.heap
+	if z.growth <= 0 || sizes.PoolOf(z.rounded) == sizes.Small || z.pool != h.pool || z.stream.heapIn(z.pool) != h || !h.pool.traits.Paging.Enabled() {
+		return Block{}, errNoRange
+	}
+	r := request{alloc: z.alloc, pool: z.pool, stream: z.stream, heap: h, tuning: &untuned, size: z.size, resizing: z}
+	r.rounded = policy.Request{Size: z.growth, SizePool: sizes.Large}
+	r.meta = z.label.Meta(z.alloc.stacks.Capture())
+	var err error
+	z.alloc.freeOnPanic(&r.block, func() { err = r.serve() })
+	return r.block, err
+}
+
+// growInPages is what a request that resizes does in place of mapping memory for a new block.
+func (r *request) growInPages() error {
+	return r.inRange(func() error {
+		err := r.place(r.resizing.growth, r.resizing.afterBlock, r.appendToBlock)
+		if errors.Is(err, errNoRange) || errors.Is(err, errBlocked) {
+			err = r.relocate()
+		}
+		if errors.Is(err, errBlocked) {
+			return errNoRange
+		}
+		return err
+	})
+}
+
+// afterBlock is the locator of the addresses that follow the block.
+func (z *resizing) afterBlock(_ *pageRange, size device.Size) (*block, device.Ptr) {
+	b := z.old.block
+	if z.checkUnchanged() != nil || segmentOf(b) != nil {
+		return nil, 0
+	}
+	if next := b.Next(); next != nil && next.Free() && next.Size() >= size {
+		return next, next.Addr()
+	}
+	return nil, 0
+}
+
+// appendToBlock joins the block with the addresses after it, which have their pages.
+func (r *request) appendToBlock(tail *block) error {
+	h, b := r.heap, r.resizing.old.block
+	if err := r.resizing.checkUnchanged(); err != nil {
+		return err
+	}
+	meta := h.endLife(b)
+	h.paged.table.Join(tail.Addr())
+	h.paged.blocks.Join(b)
+	r.block = h.beginLife(b, r.size, meta)
+	return nil
+}
