@@ -16,6 +16,9 @@ type forHooks = friend.Methods[hooksAPI]
 // hooksAPI is what package hooks needs of an allocator.
 type hooksAPI struct{ alloc *Allocator }
 
+// PoolOf returns the pool of a block that is not empty.
+func (hooksAPI) PoolOf(b Block) *Pool { return b.pool() }
+
 // watch is a watcher's subscription to segments.
 type watch struct {
 	alloc   *Allocator
@@ -123,6 +126,9 @@ func (w *watch) Covers(b Block) bool {
 	_, err := w.alloc.SegmentOf(b)
 	return !errors.Is(err, ErrSpans)
 }
+
+// TakesPool reports whether the watcher is offered the segments of one of the allocator's pools.
+func (w *watch) TakesPool(p *Pool) bool { return w.takes(p) }
 
 func (w *watch) takes(p *Pool) bool { return w.wouldTake(*w.named.Load(), p) }
 

@@ -19,6 +19,8 @@ var ErrAborted = errors.New("aborted")
 
 // Attachment is one target's connection to the allocator.
 type Attachment struct {
+	attachmentForComm
+
 	hooks  *Hooks
 	name   string
 	target Target
@@ -47,6 +49,7 @@ type Attachment struct {
 
 // watch is the attachment's subscription to the allocator's segments. Package alloc documents the methods.
 type watch interface {
+	takenPools
 	Add(*alloc.Pool) error
 	Covers(alloc.Block) bool
 	Captured(alloc.Block) error

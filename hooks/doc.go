@@ -15,6 +15,13 @@
 //  7. A target that is stuck stops neither allocation nor other targets. At the
 //     memory limit, a bounded wait for it ends in an error that names it.
 //
+// # Pages
+//
+// A target needs each block in one registration. So while it is attached, the
+// pools that it takes make no new pages, and place new blocks in whole segments.
+// Each mapping of a page from before is a segment, and is registered like any other.
+// A block from before may span several, and [Attachment.Covers] is then false.
+//
 // # How
 //
 // NCCL allows one thread in a communicator, and any call may block on a peer. So

@@ -141,6 +141,7 @@ func (h *Hooks) add(at *Attachment) (err error) {
 		at.name = fmt.Sprintf("%s (%d)", name, n)
 	}
 	if at.watch, err = friend.Of(h.alloc).Watch(at.name, (*watcher)(at), h.filter, h.pools...); err == nil {
+		at.attachmentForComm = friend.Offer[takenPools](at.watch)
 		h.attached = append(h.attached, at)
 	}
 	return err

@@ -81,11 +81,22 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 	return at.Sync(ctx)
 }
 
-// Covers reports whether b is in a pool that the target takes.
+// attachmentForComm hides takenPools from the public API. Package comm reaches it with friend.Of.
+type attachmentForComm = friend.Methods[takenPools]
+
+// takenPools is the part of a watch that says which pools the target takes. It needs no lock.
+type takenPools interface {
+	Takes(alloc.Block) bool
+	TakesPool(*alloc.Pool) bool
+}
+
+// Covers reports whether b lies in one segment of a pool that the target takes, and so in one registration.
+// It is false for a block that spans pages, although each of those is registered; see [alloc.ErrSpans].
 func (at *Attachment) Covers(b alloc.Block) bool { return at.watch.Covers(b) }
 
 // Captured says that a graph has captured the target's work on the live block b. Until the target
 // has been destroyed, the block's segment cannot be paused, and if it is released, its addresses are not used again.
+// If b spans pages of a pool that the target takes, the error matches [alloc.ErrSpans].
 func (at *Attachment) Captured(b alloc.Block) error { return at.watch.Captured(b) }
 
 // Gone says that the application has destroyed a communicator that Close only
