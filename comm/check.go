@@ -3,12 +3,14 @@ package comm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // position is where a batch goes in the device's work.
@@ -22,6 +24,7 @@ type checked struct {
 	Op
 	send, recv Buffer
 	share      device.Size // one rank's
+	staging    *staging    // nil unless the engine gets other memory in place of a block
 }
 
 func invalid(format string, args ...any) error {
@@ -172,14 +175,18 @@ func (op *checked) checkSizes(sends, receives, rank int) error {
 	return nil
 }
 
-// lookUp fills in a zero Buffer.
+// lookUp fills in a zero Buffer. It leaves the segment zero if the block spans pages.
 func (c *Comm) lookUp(into *Buffer, b alloc.Block) (err error) {
 	if b.Size() == 0 {
 		return nil
 	}
-	into.Ptr, into.Size, into.Registered = b.Ptr(), b.Size(), c.attachment.Covers(b)
-	if into.Segment, err = c.alloc.SegmentOf(b); into.Segment.Pool == alloc.HostPoolName {
+	into.Ptr, into.Size, into.Registered = b.Ptr(), b.Size(), friend.Of(c.attachment).Takes(b)
+	into.Segment, err = c.alloc.SegmentOf(b)
+	switch {
+	case into.Segment.Pool == alloc.HostPoolName:
 		return invalid("%v is host memory", b)
+	case errors.Is(err, alloc.ErrSpans):
+		return nil
 	}
 	return err
 }

@@ -170,9 +170,9 @@ func TestAbortFailsUnfinishedWorkOnly(t *testing.T) {
 	assert.ErrorIs(t, hung.Wait(t.Context()), comm.ErrAborted, "though its stream ended without an error")
 	require.NoError(t, errors.Join(r.Free(good), r.Free(bad)))
 	for _, want := range []int{1, 3} {
-		seg, err := r.SegmentOf(r.block())
+		segments, err := r.SegmentsOf(r.block()) // With the group gone, the second block may be in pages.
 		require.NoError(t, err)
-		assert.EqualValues(t, want, seg.ID, "the failed work's segment, 2, is not used again")
+		assert.EqualValues(t, want, segments[0].ID, "the failed work's segment, 2, is not used again")
 	}
 	_, err := r.comm.AllGather(t.Context(), alloc.Block{}, alloc.Block{}, nil)
 	assert.ErrorIs(t, err, comm.ErrAborted)

@@ -7,6 +7,7 @@
 // An operation goes like this:
 //
 //	check the arguments    a mistake is an error, and changes nothing
+//	stage                  a block that spans pages gets a registered one to stand in for it
 //	take the lock          which registers the segments that were waiting
 //	hold the blocks        they may be freed at once, but are not reused
 //	order the stream       the group's own unless [Inline], after the caller's and the device's last operation
@@ -22,6 +23,12 @@
 // must agree on that order too. [Run] overlaps those that package overlap finds safe.
 // A launch may block until the peers launch too, so give each rank in a process its
 // own goroutine, or use [Together].
+//
+// # Staging
+//
+// A block from before the communicator may span pages, and so lie in no one registration. Whether it does
+// differs between ranks, and NCCL hangs if one rank's buffer is registered and its peer's is not. So
+// the engine gets a staging block in its place, and the launch copies to and from that on its own stream.
 //
 // # Failure
 //

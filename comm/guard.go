@@ -3,6 +3,7 @@ package comm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -45,6 +46,9 @@ func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
 // for a block allocated under the lock. It also keeps the blocks from being reused
 // until the work has ended, and lets Close wait for it.
 //
+// A block that spans pages of a pool that the communicator takes is refused, with an error that
+// matches [alloc.ErrSpans]. The library would treat it as unregistered, while its peers' may not be.
+//
 // If s is being captured, their memory is kept for as long as the graph lives, and
 // the Work is done at once: the collective runs when the graph is launched.
 func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
@@ -58,6 +62,11 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 	s, err := c.alloc.Resolve(s)
 	if err != nil {
 		return c.named(err)
+	}
+	for _, b := range blocks {
+		if _, err := c.alloc.SegmentOf(b); errors.Is(err, alloc.ErrSpans) && friend.Of(c.attachment).Takes(b) {
+			return c.named(err)
+		}
 	}
 	if graph := s.Capturing(); graph != nil {
 		if r := (recording{s, graph}); !slices.Contains(g.work.recordedOn, r) {

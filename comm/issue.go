@@ -75,7 +75,7 @@ func (c *Comm) lock(ctx context.Context) (hooks.Guard, error) {
 // lower needs the attachment's lock, like all that follows.
 func (c *Comm) lower(ops []checked) error {
 	l := &c.launcher.lowered
-	l.tasks, l.zeros = l.tasks[:0], l.zeros[:0]
+	l.reset()
 	for i := range ops {
 		op := &ops[i]
 		if op.Kind == Barrier {
@@ -144,6 +144,11 @@ func (c *Comm) equip(w *Work, ops []checked) error {
 				return err
 			}
 		}
+		for _, b := range op.stagingBlocks() {
+			if err := c.alloc.Hold(b, w.hold); err != nil {
+				return err
+			}
+		}
 	}
 	err := w.addEnd()
 	if err == nil && c.timing {
@@ -188,6 +193,9 @@ func (c *Comm) enqueueBound(o device.Orderer) error {
 
 func (c *Comm) runLowered(ctx context.Context, s device.Stream, captured bool) error {
 	l := &c.launcher
+	if err := enqueueCopies(s, l.copiesIn); err != nil {
+		return err
+	}
 	if len(l.tasks) > 0 {
 		if err := c.engine.Launch(ctx, Launch{l.tasks, s, captured}); err != nil {
 			return err
@@ -198,14 +206,20 @@ func (c *Comm) runLowered(ctx context.Context, s device.Stream, captured bool) e
 			return err
 		}
 	}
-	return nil
+	return enqueueCopies(s, l.copiesOut)
 }
 
 // record adds the lowered batch to a graph, on the caller's stream.
 func (c *Comm) record(ctx context.Context, hold hooks.Guard, ops []checked, at position, graph *alloc.Graph) (*Work, error) {
 	blocks := make([]alloc.Block, 0, 2*len(ops))
 	for i := range ops {
-		blocks = append(blocks, ops[i].Send, ops[i].Recv)
+		op := &ops[i]
+		// The graph must keep a staged block for its copies, although the engine never sees that block.
+		if err := cmp.Or(c.alloc.RecordStream(op.Send, at.after), c.alloc.RecordStream(op.Recv, at.after)); err != nil {
+			return nil, err
+		}
+		send, recv := op.engineBlocks()
+		blocks = append(blocks, send, recv)
 	}
 	if err := c.capture(hold, graph, at.after, blocks); err != nil {
 		return nil, err

@@ -145,6 +145,10 @@ func (c *Comm) batch(ctx context.Context, s *alloc.Stream, room []checked, ops [
 	if err != nil {
 		return nil, err
 	}
+	defer c.unstage(room)
+	if err := c.stage(room, at.after); err != nil {
+		return nil, err
+	}
 	return c.issue(ctx, room, at)
 }
 

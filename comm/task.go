@@ -9,8 +9,8 @@ import (
 type Buffer struct {
 	Ptr     device.Ptr
 	Size    device.Size
-	Segment alloc.Segment
-	// Registered is false outside the pools that the communicator takes.
+	Segment alloc.Segment // zero if it spans pages
+	// Registered is false outside the pools that the communicator takes. A buffer that is registered lies in one segment.
 	Registered bool
 }
 
@@ -75,15 +75,24 @@ func checkMix(ops []Op) error {
 	return nil
 }
 
-// lowered is a batch as tasks, and the memory that they leave to be zeroed.
+// lowered is a batch as tasks, the memory that they leave to be zeroed, and the copies to and from their staging blocks.
 type lowered struct {
-	tasks []Task
-	zeros []Buffer
+	tasks               []Task
+	zeros               []Buffer
+	copiesIn, copiesOut []stagingCopy
+}
+
+func (l *lowered) reset() {
+	l.tasks, l.zeros = l.tasks[:0], l.zeros[:0]
+	l.copiesIn, l.copiesOut = l.copiesIn[:0], l.copiesOut[:0]
 }
 
 func (l *lowered) add(op *checked, rank, size int) {
 	if op.share == 0 {
 		return
+	}
+	if op.staging != nil {
+		l.addCopies(op, rank)
 	}
 	send, recv, root := op.send, op.recv, op.Peer
 	switch op.Kind {

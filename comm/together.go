@@ -34,6 +34,22 @@ func (call Call) prepare(ctx context.Context) (r request, err error) {
 	return r, err
 }
 
+// stageAll stages the request of each call, so that none is issued unless all have their memory.
+func stageAll(calls []Call, requests []request) error {
+	for i, r := range requests {
+		if err := calls[i].Comm.stage(r.ops, r.after); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func unstageAll(calls []Call, requests []request) {
+	for i, r := range requests {
+		calls[i].Comm.unstage(r.ops)
+	}
+}
+
 // issueOrFail is issue for one of several calls, the rest of which go ahead.
 func (c *Comm) issueOrFail(ctx context.Context, r request) (*Work, error) {
 	w, err := c.issue(ctx, r.ops, r.position)
@@ -45,7 +61,8 @@ func (c *Comm) issueOrFail(ctx context.Context, r request) (*Work, error) {
 // another can hang, since a launch may block until the peers launch too. The calls of
 // one device are issued in the order given. It returns a Work for each call.
 //
-// If one is not well formed, none is issued. If one cannot be issued after that, its group fails.
+// If one is not well formed, or cannot get its staging memory, none is issued.
+// If one cannot be issued after that, its group fails.
 func Together(ctx context.Context, calls ...Call) ([]*Work, error) {
 	requests, devices := make([]request, len(calls)), map[*lane][]int{}
 	for i, call := range calls {
@@ -54,6 +71,10 @@ func Together(ctx context.Context, calls ...Call) ([]*Work, error) {
 			return nil, err
 		}
 		devices[call.Comm.lane] = append(devices[call.Comm.lane], i)
+	}
+	defer unstageAll(calls, requests)
+	if err := stageAll(calls, requests); err != nil {
+		return nil, err
 	}
 	works, errs := make([]*Work, len(calls)), make([]error, len(calls))
 	var wg sync.WaitGroup
@@ -78,6 +99,10 @@ func Together(ctx context.Context, calls ...Call) ([]*Work, error) {
 func Run(ctx context.Context, plan *overlap.Plan, calls ...Call) ([]*Work, error) {
 	requests, err := preparePlan(ctx, plan, calls)
 	if err != nil {
+		return nil, err
+	}
+	defer unstageAll(calls, requests)
+	if err := stageAll(calls, requests); err != nil {
 		return nil, err
 	}
 	works, errs := make([]*Work, len(calls)), make([]error, len(calls))

@@ -41,6 +41,7 @@ func Run(t *testing.T, c *comm.Comm) {
 		{"mistakes are refused before anything is sent", mistakes},
 		{"streams order a chain whose blocks are freed at once", chain},
 		{"memory that is not registered works", unregistered},
+		{"blocks that span pages work, on all ranks or on some", spanning},
 		{"split", split},
 		{"shrink", shrink},
 		{"a plan overlaps groups", plan},
@@ -66,6 +67,7 @@ type fixture struct {
 	rank, size int
 	mem        *alloc.Allocator
 	s          *alloc.Stream
+	source     func(device.Size) alloc.Block // If it is not nil, blocks come from it.
 }
 
 // on returns the fixture of a child, which it closes at the end of the test.
@@ -124,10 +126,19 @@ const stale = 0xee
 
 // block returns one that the test frees, filled with what no result is.
 func (f fixture) block(n int) alloc.Block {
-	b, err := f.mem.Alloc(device.Size(n), f.s)
+	source := f.source
+	if source == nil {
+		source = f.allocate
+	}
+	b := source(device.Size(n))
+	require.NoError(f, f.s.Fill(b, stale))
+	return b
+}
+
+func (f fixture) allocate(n device.Size) alloc.Block {
+	b, err := f.mem.Alloc(n, f.s)
 	require.NoError(f, err)
 	f.Cleanup(func() { assert.NoError(f, f.mem.Free(b)) })
-	require.NoError(f, f.s.Fill(b, stale))
 	return b
 }
 

@@ -2,7 +2,7 @@
 // devices. It moves real bytes, through host memory.
 //
 // It is strict where NCCL is silent. An operation fails if the ranks disagree about it,
-// if its memory is not registered, or if the registration is of an earlier segment at that
+// if its memory is not in one registration, or if that is of an earlier segment at that
 // address. That makes it the test of the hooks on machines without a GPU. Memory of a pool
 // that the communicator does not take is allowed, if that is so on every rank.
 //

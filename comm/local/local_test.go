@@ -16,6 +16,7 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/pagetest"
 )
 
 type rank struct {
@@ -168,6 +169,23 @@ func TestItCatchesFaultyHooks(t *testing.T) {
 			}
 			assert.ErrorIs(t, err, c.want)
 		})
+	}
+}
+
+func TestItRefusesABufferThatSpansAndIsMarkedRegistered(t *testing.T) {
+	m, e := open(t, segalloc.Sim, 0), newEngine(nil, newGroup("", 1), 0)
+	b := pagetest.Across(t, m.Allocator, pagetest.Spanning(t, m.Allocator, m.DefaultPool(), nil), 64)
+	segments, err := m.SegmentsOf(b)
+	require.NoError(t, err)
+	for _, seg := range segments {
+		_, err := e.Register(seg)
+		require.NoError(t, err)
+	}
+	for registered, want := range map[bool]error{false: nil, true: ErrUnregistered} {
+		buffer := comm.Buffer{Ptr: b.Ptr(), Size: b.Size(), Segment: segments[0], Registered: registered}
+		tasks := []comm.Task{{Kind: comm.AllReduce, Send: buffer, Recv: buffer, Type: comm.Uint8}}
+		e.group = newGroup("", 1) // A refusal fails the group.
+		assert.ErrorIs(t, e.Launch(t.Context(), comm.Launch{Tasks: tasks, Stream: m.DefaultStream().Raw()}), want)
 	}
 }
 

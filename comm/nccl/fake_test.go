@@ -56,6 +56,7 @@ type fakeNCCL struct {
 	noCache bool              // registration is switched off
 	stall   chan struct{}     // if not nil, set-up waits for it
 	base    device.Ptr        // if not 0, calls show their buffers' offsets from it
+	buffers []device.Ptr      // that operations were given
 
 	grouping bool   // a group of calls is open
 	grouped  Handle // the communicator of its last call
@@ -147,6 +148,7 @@ func (f *fakeNCCL) locked(edit func()) {
 // placed adds the buffers to the name of a call, as in "gather@8@0".
 func (f *fakeNCCL) placed(name string, s device.StreamID, buffers ...device.Ptr) string {
 	assert.NotZero(f.t, s, "%s on the default stream", name)
+	f.locked(func() { f.buffers = append(f.buffers, buffers...) })
 	for _, p := range buffers {
 		if f.base != 0 && p == 0 {
 			name += "@null"

@@ -20,6 +20,7 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/gputest"
+	"github.com/segalloc/segalloc/internal/pagetest"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -127,6 +128,45 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				assert.ErrorIs(r, graphs[0].Launch(r.Stream), comm.ErrAborted)
 				assert.NotContains(r, r.NCCLLog(), leftover)
 				assert.Regexp(r, fmt.Sprintf("rank %d nRanks .* Abort START", r.Index), r.NCCLLog(), "it is freed, not abandoned")
+			})
+		})
+	}
+}
+
+// Only rank 0's blocks span pages. NCCL would hang if they reached it as they are, beside rank 1's registered ones.
+func TestGPUOneRankStagesItsBlocks(t *testing.T) {
+	for _, l := range []gputest.Layout{threads, processes} {
+		t.Run(string(l), func(t *testing.T) {
+			runPair(t, l, func(r *rank) {
+				var in, out alloc.Block
+				if r.Index == 0 {
+					in = pagetest.Spanning(r, r.Mem.Allocator, r.Mem.DefaultPool(), r.Stream)
+					out = pagetest.Spanning(r, r.Mem.Allocator, r.Mem.DefaultPool(), r.Stream)
+				}
+				check, c := r.newChecker(), r.create()
+				if r.Index == 1 {
+					in, out = r.Alloc(pagetest.Size), r.Alloc(pagetest.Size)
+				}
+				sum := func(*alloc.Graph) error {
+					w, err := c.AllReduce(r.Context(), in, out, comm.Int32, comm.Sum, r.Stream)
+					if err != nil {
+						return err
+					}
+					return w.Before(r.Stream)
+				}
+				require.NoError(r, errors.Join(r.Stream.Fill(in, byte(1+r.Index)), sum(nil)))
+				check.expect(out, 3, 0)
+				require.Zero(r, check.failures())
+
+				r.Barrier() // Ranks in one context: the driver may make a graph only while no collective waits on the GPU.
+				g, err := r.Mem.Capture(r.Stream, nil, sum)
+				require.NoError(r, err)
+				r.Barrier()
+				require.NoError(r, errors.Join(r.Stream.Fill(in, byte(2+r.Index)), g.Launch(r.Stream)))
+				check.expect(out, 5, 0)
+				assert.Zero(r, check.failures())
+				r.Barrier()
+				require.NoError(r, errors.Join(g.Close(), c.Close(r.Context())))
 			})
 		})
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/pagetest"
 )
 
 // middleRank returns rank 1 of 3, and a way to slice a block that is registered with it.
@@ -76,6 +77,45 @@ func TestTheCallsOfEveryKind(t *testing.T) {
 		f.base = 0
 		require.NoError(t, c.Barrier(t.Context(), nil))
 		assert.Equal(t, []string{"reduce[1 1 2]"}, f.script())
+	}
+}
+
+// The fake moves no bytes, so it cannot run the conformance suite. It shows which memory NCCL is given.
+func TestNCCLNeverSeesABlockThatSpansPages(t *testing.T) {
+	f, h := newFake(t, RevokeVersion), newHooks(t)
+	a := h.Allocator()
+	first, second := pagetest.Spanning(t, a, a.DefaultPool(), nil), pagetest.Spanning(t, a, a.DefaultPool(), nil)
+	x, y := pagetest.Across(t, a, first, 64), pagetest.Across(t, a, second, 64)
+	threeX, threeY := pagetest.Across(t, a, first, 3*64), pagetest.Across(t, a, second, 3*64)
+	id, err := f.NewUniqueID()
+	require.NoError(t, err)
+	c, err := f.Create(t.Context(), h, id, 1, 3)
+	require.NoError(t, err)
+	pages := c.Segments()
+
+	for _, op := range []comm.Op{
+		{Kind: comm.AllReduce, Send: x, Recv: x},
+		{Kind: comm.AllGather, Send: x, Recv: threeY},
+		{Kind: comm.ReduceScatter, Send: threeX, Recv: y},
+		{Kind: comm.Broadcast, Recv: x, Peer: 1},
+		{Kind: comm.Reduce, Send: x, Recv: y, Peer: 1},
+		{Kind: comm.Gather, Send: x, Recv: threeY, Peer: 1},
+		{Kind: comm.Scatter, Send: threeX, Recv: y, Peer: 1},
+		{Kind: comm.AllToAll, Send: threeX, Recv: threeY},
+		{Kind: comm.Permute, Send: x, Recv: y, Pairs: []comm.Pair{{From: 0, To: 1}, {From: 1, To: 2}}},
+		{Kind: comm.Send, Send: x},
+		{Kind: comm.Recv, Recv: y},
+	} {
+		f.buffers = nil
+		w, err := c.Batch(t.Context(), nil, op)
+		require.NoError(t, err, op.Kind)
+		require.NoError(t, w.Wait(t.Context()))
+		require.NotEmpty(t, f.buffers, op.Kind)
+		for _, p := range f.buffers {
+			seg, _, _ := a.Lookup(p)
+			assert.Contains(t, c.Segments(), seg, op.Kind)
+			assert.NotContains(t, pages, seg, op.Kind)
+		}
 	}
 }
 
