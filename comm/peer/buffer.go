@@ -52,10 +52,10 @@ type Buffer struct {
 
 // remote is what this rank has of another.
 type remote struct {
-	segment device.Ptr    // 0 outside the domain
-	board   *board        // nil unless transfers go by copy
-	line    *net.UnixConn // to another process; it ends when that does
-	gone    bool          // the line has ended
+	memory imported      // zero outside the domain
+	board  *board        // nil unless transfers go by copy
+	line   *net.UnixConn // to another process; it ends when that does
+	gone   bool          // the line has ended
 }
 
 func newBuffer(g group, block alloc.Block) *Buffer {
@@ -110,7 +110,7 @@ func (b *Buffer) Memory(rank int) (device.Ptr, device.Size, error) {
 		return b.block.Ptr(), b.block.Size(), nil
 	}
 	c := b.layout.cards[rank]
-	return b.peers[rank].segment.Add(c.Offset), c.Size, nil
+	return b.peers[rank].memory.start.Add(c.Offset), c.Size, nil
 }
 
 // DetectStuck switches the stuck-copy detector, for the permutes that follow. With it,

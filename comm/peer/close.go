@@ -101,10 +101,7 @@ func (b *Buffer) drop(r *remote) error {
 	had := *r
 	*r = remote{}
 	b.mu.Unlock()
-	var errs []error
-	if had.segment != 0 {
-		errs = append(errs, b.alloc.Device().Unmap(had.segment))
-	}
+	errs := []error{had.memory.unmap(b.alloc.Device())}
 	if had.board != nil {
 		errs = append(errs, b.sharer.UnmapHost(had.board.ptr))
 	}

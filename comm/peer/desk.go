@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -17,6 +18,9 @@ import (
 )
 
 const network = "unixpacket"
+
+// descriptorsPerMessage is the most that Linux takes in one (SCM_MAX_FD). A block can have more pages than that.
+const descriptorsPerMessage = 253
 
 // address is what it takes to collect from a desk. Anyone on the machine can list
 // Name; only the group's ranks are told the passwords.
@@ -56,21 +60,23 @@ func openDesk(p parcel) (*desk, error) {
 			if err != nil {
 				return
 			}
-			d.running.Go(func() { d.serve(ctx, conn, unix.UnixRights(fds...)) })
+			d.running.Go(func() { d.serve(ctx, conn, fds) })
 		}
 	})
 	return d, nil
 }
 
-func (d *desk) serve(ctx context.Context, conn *net.UnixConn, rights []byte) {
+func (d *desk) serve(ctx context.Context, conn *net.UnixConn, fds []int) {
 	err := converse(ctx, conn, func() error {
 		word := make([]byte, len(d.Ask)+1)
 		n, err := conn.Read(word)
 		if err == nil {
 			err = checkPassword(word[:n], d.Ask)
 		}
-		if err == nil {
-			_, _, err = conn.WriteMsgUnix([]byte(d.Answer), rights, nil)
+		for some := range slices.Chunk(fds, descriptorsPerMessage) {
+			if err == nil {
+				_, _, err = conn.WriteMsgUnix([]byte(d.Answer), unix.UnixRights(some...), nil)
+			}
 		}
 		return err
 	})
@@ -110,38 +116,50 @@ func checkPassword(got []byte, want string) error {
 	return nil
 }
 
-// collect gets a parcel of handles with the given sizes, and a connection on which nothing more is sent.
-func collect(ctx context.Context, from address, sizes []device.Size) (*net.UnixConn, parcel, error) {
+// collect gives each handle of a blank parcel its descriptor, and returns a connection on
+// which nothing more is sent. If it fails, it has closed the descriptors that came.
+func collect(ctx context.Context, from address, into parcel) (*net.UnixConn, error) {
 	dialed, err := new(net.Dialer).DialContext(ctx, network, from.Name)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	conn := dialed.(*net.UnixConn)
-	var p parcel
 	err = converse(ctx, conn, func() error {
 		if _, err := conn.Write([]byte(from.Ask)); err != nil {
 			return err
 		}
-		word, control := make([]byte, len(from.Answer)+1), make([]byte, unix.CmsgSpace(4*len(sizes)))
-		n, controlBytes, _, _, err := conn.ReadMsgUnix(word, control)
-		if err != nil {
-			return err
+		for some := range slices.Chunk(into, descriptorsPerMessage) {
+			if err := receive(conn, from.Answer, some); err != nil {
+				return err
+			}
 		}
-		if p = unpack(control[:controlBytes]); len(p) != len(sizes) {
-			return fmt.Errorf("%d of %d descriptors came: is the limit on open files reached?", len(p), len(sizes))
-		}
-		return checkPassword(word[:n], from.Answer)
+		return nil
 	})
 	if err == nil {
 		err = context.Cause(ctx) // the connection may have its deadline
 	}
 	if err != nil {
-		return nil, nil, errors.Join(fmt.Errorf("collecting descriptors: %w", err), p.close(), conn.Close())
+		return nil, errors.Join(fmt.Errorf("collecting descriptors: %w", err), into.close(), conn.Close())
 	}
-	for i := range p {
-		p[i].Size, p[i].Host = sizes[i], i > 0
+	return conn, nil
+}
+
+// receive reads one message, which must have the password, and a descriptor for each handle.
+func receive(conn *net.UnixConn, password string, into parcel) error {
+	word, control := make([]byte, len(password)+1), make([]byte, unix.CmsgSpace(4*len(into)))
+	n, controlBytes, _, _, err := conn.ReadMsgUnix(word, control)
+	if err != nil {
+		return err
 	}
-	return conn, p, nil
+	came := unpack(control[:controlBytes])
+	if len(came) != len(into) {
+		err := fmt.Errorf("%d of %d descriptors came: is the limit on open files reached?", len(came), len(into))
+		return errors.Join(err, came.close())
+	}
+	for i, h := range came {
+		into[i].File = h.File
+	}
+	return checkPassword(word[:n], password)
 }
 
 func unpack(control []byte) (p parcel) {
@@ -149,7 +167,7 @@ func unpack(control []byte) (p parcel) {
 	for _, m := range messages {
 		fds, _ := unix.ParseUnixRights(&m)
 		for _, fd := range fds {
-			p = append(p, device.Handle{Route: device.ByDescriptor, File: os.NewFile(uintptr(fd), "a peer's memory")})
+			p = append(p, device.Handle{File: os.NewFile(uintptr(fd), "a peer's memory")})
 		}
 	}
 	return p

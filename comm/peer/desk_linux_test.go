@@ -4,14 +4,13 @@ import (
 	"context"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/segalloc/segalloc/device"
 )
 
 func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
@@ -21,7 +20,6 @@ func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
 	d, err := openDesk(parcel{{File: write}})
 	require.NoError(t, err)
 	assert.True(t, strings.HasPrefix(d.listener.Addr().String(), "@"), "it is in no file system")
-	sizes := []device.Size{8}
 
 	silent, err := net.DialUnix(network, nil, d.listener.Addr().(*net.UnixAddr))
 	require.NoError(t, err)
@@ -29,15 +27,16 @@ func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
 	assert.ErrorContains(t, checkUser(silent, os.Geteuid()+1), "belongs to user")
 
 	for _, ask := range []string{"x", d.Ask[1:], d.Ask + "x", d.Answer} {
-		_, _, err := collect(t.Context(), address{d.Name, ask, d.Answer}, sizes)
+		_, err := collect(t.Context(), address{d.Name, ask, d.Answer}, make(parcel, 1))
 		assert.ErrorContains(t, err, "EOF")
 	}
-	_, _, err = collect(t.Context(), address{d.Name, d.Ask, d.Ask}, sizes)
+	_, err = collect(t.Context(), address{d.Name, d.Ask, d.Ask}, make(parcel, 1))
 	assert.ErrorContains(t, err, "wrong password")
-	_, _, err = collect(t.Context(), d.address, []device.Size{8, 8})
+	_, err = collect(t.Context(), d.address, make(parcel, 2))
 	assert.ErrorContains(t, err, "1 of 2 descriptors")
 
-	line, got, err := collect(t.Context(), d.address, sizes)
+	got := make(parcel, 1)
+	line, err := collect(t.Context(), d.address, got)
 	require.NoError(t, err)
 	_, err = got[0].File.WriteString("ok")
 	require.NoError(t, err)
@@ -48,7 +47,7 @@ func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
 
 	callers := d.close()
 	assert.Len(t, callers, 3)
-	_, _, err = collect(t.Context(), d.address, sizes)
+	_, err = collect(t.Context(), d.address, make(parcel, 1))
 	assert.ErrorContains(t, err, "connection refused")
 	for _, conn := range append(callers, line, silent) {
 		assert.NoError(t, conn.Close())
@@ -62,6 +61,28 @@ func TestCollectingFromASilentDeskEndsWithItsContext(t *testing.T) {
 	defer func() { assert.NoError(t, silent.Close()) }()
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	_, _, err = collect(ctx, address{silent.Addr().String(), "ask", "answer"}, []device.Size{8})
+	_, err = collect(ctx, address{silent.Addr().String(), "ask", "answer"}, make(parcel, 1))
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
+}
+
+func TestMoreDescriptorsThanAMessageTakesComeInOrder(t *testing.T) {
+	read, write, err := os.Pipe()
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, parcel{{File: read}, {File: write}}.close()) }()
+	sent := slices.Repeat(parcel{{File: read}}, descriptorsPerMessage+2)
+	sent[descriptorsPerMessage].File = write
+	d, err := openDesk(sent)
+	require.NoError(t, err)
+
+	got := make(parcel, len(sent))
+	line, err := collect(t.Context(), d.address, got)
+	require.NoError(t, err)
+	for i, h := range got {
+		_, err := h.File.WriteString("x")
+		assert.Equal(t, i == descriptorsPerMessage, err == nil, "only the writing end takes bytes, and this is descriptor %d", i)
+	}
+	for _, conn := range append(d.close(), line) {
+		assert.NoError(t, conn.Close())
+	}
+	assert.NoError(t, got.close())
 }

@@ -200,6 +200,23 @@ func TestGPUClosingGivesTheMemoryBack(t *testing.T) {
 	}
 }
 
+func TestGPUBlocksThatSpanPagesAreMappedAndPermuted(t *testing.T) {
+	for layout, route := range map[gputest.Layout]device.Route{gputest.Threads: device.Direct, gputest.Processes: device.ByDescriptor} {
+		t.Run(string(layout), func(t *testing.T) {
+			gputest.Job{Layout: layout, Quiet: true, Timeout: 4 * gpuTimeout}.Run(t, func(g *gputest.Rank) {
+				r := &rank{Allocator: g.Mem.Allocator, t: g.T, index: g.Index, comm: joinNCCL(g), stream: g.Stream}
+				r.takeSpanning(48 * device.MiB)
+				var err error
+				r.buffer, err = peer.Map(g.Context(), r.comm, r.recv)
+				require.NoError(g, err)
+				require.Equal(g, route, r.buffer.Route(1-r.index))
+				r.swapNoise()
+				r.leave()
+			})
+		})
+	}
+}
+
 func TestGPUPermutesMixCopiesAndNCCL(t *testing.T) {
 	gputest.Job{Layout: gputest.Processes, Size: 4, Quiet: true, Timeout: 4 * gpuTimeout}.Run(t, func(g *gputest.Rank) {
 		r := mapOnGPU(g, device.MiB, peer.At(fmt.Sprint(g.Index/2), fmt.Sprint(g.Index)))

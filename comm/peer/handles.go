@@ -10,7 +10,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// parcel is a rank's handles for one route: its segment's, then its board's if it has one.
+// parcel is a rank's handles for one route: its segments', then its board's if it has one.
 type parcel []device.Handle
 
 func (p parcel) close() error {
@@ -25,11 +25,23 @@ func (p parcel) close() error {
 
 // offer tells the other ranks how to get a rank's parcels.
 type offer struct {
-	Reach  device.Route  // the furthest that it has not been refused
-	Sizes  []device.Size // of the handles
-	Key    string        // in shelf
-	Desk   address
-	Fabric [64]byte
+	Reach    device.Route  // the furthest that it has not been refused
+	Segments []device.Size // the size of each
+	Board    device.Size   // 0 if it has none
+	Key      string        // in shelf
+	Desk     address
+	Fabric   [][64]byte // by segment
+}
+
+// blank returns the parcel that the offer describes, without what carries the memory.
+func (o offer) blank(r device.Route) (p parcel) {
+	for _, size := range o.Segments {
+		p = append(p, device.Handle{Route: r, Size: size})
+	}
+	if o.Board != 0 && r != device.ByFabric {
+		p = append(p, device.Handle{Route: r, Size: o.Board, Host: true})
+	}
+	return p
 }
 
 // shelf has, by key, the direct parcels of the ranks that are inside Map. Ranks
@@ -50,6 +62,9 @@ func (s *setup) refused(r device.Route, err error) bool {
 // export fills in s.offer, for the routes that some rank needs.
 func (s *setup) export() error {
 	s.exports = map[device.Route]parcel{}
+	for _, seg := range s.segments {
+		s.offer.Segments = append(s.offer.Segments, seg.Size)
+	}
 	for r := device.Direct; r <= device.ByFabric && s.sharer != nil; r++ {
 		if s.layout.uses(s.rank, r) {
 			if err := s.exportBy(r); err != nil {
@@ -65,18 +80,21 @@ func (s *setup) export() error {
 }
 
 func (s *setup) exportBy(r device.Route) (err error) {
-	mappings := []device.Ptr{s.segment.Addr}
+	var mappings []device.Ptr
+	for _, seg := range s.segments {
+		mappings = append(mappings, seg.Addr)
+	}
 	if s.board != nil && r != device.ByFabric {
 		mappings = append(mappings, s.board.ptr)
 	}
-	for i, p := range mappings {
+	for _, p := range mappings {
 		h, err := s.sharer.Export(p, r)
 		if err != nil {
 			return err
 		}
 		s.exports[r] = append(s.exports[r], h)
-		if i == len(s.offer.Sizes) {
-			s.offer.Sizes = append(s.offer.Sizes, h.Size)
+		if h.Host {
+			s.offer.Board = h.Size
 		}
 	}
 	switch r {
@@ -88,7 +106,9 @@ func (s *setup) exportBy(r device.Route) (err error) {
 			s.offer.Desk = s.desk.address
 		}
 	case device.ByFabric:
-		s.offer.Fabric = s.exports[r][0].Fabric
+		for _, h := range s.exports[r] {
+			s.offer.Fabric = append(s.offer.Fabric, h.Fabric)
+		}
 	}
 	return err
 }
@@ -124,7 +144,7 @@ func (s *setup) importAll(ctx context.Context, offers []offer) (device.Route, er
 
 func (s *setup) importFrom(ctx context.Context, rank int, r device.Route, o offer) (err error) {
 	p := &s.peers[rank]
-	var handles parcel
+	handles := o.blank(r)
 	switch r {
 	case device.Direct:
 		found, _ := shelf.Load(o.Key)
@@ -132,17 +152,19 @@ func (s *setup) importFrom(ctx context.Context, rank int, r device.Route, o offe
 			return errors.New("it has given up")
 		}
 	case device.ByDescriptor:
-		if p.line, handles, err = collect(ctx, o.Desk, o.Sizes); err != nil {
+		if p.line, err = collect(ctx, o.Desk, handles); err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, handles.close()) }()
 	case device.ByFabric:
-		handles = parcel{{Route: r, Size: o.Sizes[0], Fabric: o.Fabric}}
+		for i := range handles {
+			handles[i].Fabric = o.Fabric[i]
+		}
 	}
-	if p.segment, err = s.sharer.Import(handles[0]); err != nil || !s.layout.copies(s.rank, rank) {
+	if err = p.memory.importAll(s.sharer, handles[:len(o.Segments)]); err != nil || !s.layout.copies(s.rank, rank) {
 		return err
 	}
-	at, err := s.sharer.Import(handles[1])
+	at, err := s.sharer.Import(handles[len(o.Segments)])
 	if err == nil {
 		p.board, err = viewBoard(s.sharer, at, len(s.peers))
 	}

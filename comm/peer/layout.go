@@ -9,7 +9,7 @@ type card struct {
 	Place        device.Place
 	Process      string
 	Nonce        string      // rank 0's tells the buffer from any other
-	Offset, Size device.Size // of the block, in its segment
+	Offset, Size device.Size // of the block, from the start of its first segment
 	Counts       bool        // it has a board
 }
 

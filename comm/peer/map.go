@@ -50,7 +50,7 @@ var thisProcess = sync.OnceValue(rand.Text)
 // must call it, in the same order as its other collectives. Sizes may differ.
 //
 // The block keeps its memory until the buffer is closed, even if it is freed, and
-// its pool cannot be paused. Peers map the whole segment that it is in.
+// its pool cannot be paused. Peers map the whole segment that it is in, or each page that it spans.
 //
 // What fails on one rank is a [*MapError] on the others, and c can still be used.
 // If ctx ends after the ranks have begun to talk, c fails.
@@ -86,10 +86,10 @@ func mapOver(ctx context.Context, g group, block alloc.Block, options []Option) 
 type setup struct {
 	*Buffer
 	config
-	segment alloc.Segment
-	offer   offer
-	exports map[device.Route]parcel
-	desk    *desk // nil unless another process needs descriptors
+	segments []alloc.Segment // under the block, side by side
+	offer    offer
+	exports  map[device.Route]parcel
+	desk     *desk // nil unless another process needs descriptors
 
 	round  int
 	lost   bool // the ranks no longer know how far each has got
@@ -160,10 +160,10 @@ func agree[T any](ctx context.Context, s *setup, value T, failure error) ([]T, e
 // introduce checks and holds the block, and makes what this rank needs of its own.
 func (s *setup) introduce() (c card, err error) {
 	a, info := s.alloc, s.alloc.Device().Info()
-	if s.segment, err = a.SegmentOf(s.block); err != nil {
+	if s.segments, err = a.SegmentsOf(s.block); err != nil {
 		return c, err
 	}
-	if s.block.Size() == 0 || s.segment.Pool == alloc.HostPoolName {
+	if s.block.Size() == 0 || s.segments[0].Pool == alloc.HostPoolName {
 		return c, invalid("the block is empty, or is host memory")
 	}
 	if err = a.Hold(s.block, s.hold); err != nil {
@@ -180,7 +180,7 @@ func (s *setup) introduce() (c card, err error) {
 	}
 	c = card{
 		Place: device.Place{Machine: info.Backend + " " + s.machine}, Process: s.process, Nonce: rand.Text(),
-		Offset: device.Size(s.block.Ptr() - s.segment.Addr), Size: s.block.Size(), Counts: s.board != nil,
+		Offset: device.Size(s.block.Ptr() - s.segments[0].Addr), Size: s.block.Size(), Counts: s.board != nil,
 	}
 	if s.fabric != nil {
 		if fabric, err := s.fabric(info); err != nil {

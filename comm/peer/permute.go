@@ -68,6 +68,9 @@ func (b *Buffer) Permute(ctx context.Context, send, recv alloc.Block, pairs []co
 func (b *Buffer) checkPermute(send, recv alloc.Block, pairs []comm.Pair, s *alloc.Stream) (*alloc.Stream, error) {
 	s, streamErr := b.alloc.Resolve(s)
 	segment, sendErr := b.alloc.SegmentOf(send)
+	if errors.Is(sendErr, alloc.ErrSpans) { // A copy reads across pages, and the communicator stages the block.
+		sendErr = nil
+	}
 	if err := cmp.Or(streamErr, sendErr, comm.CheckPairs(pairs, len(b.peers))); err != nil {
 		return nil, err
 	}
@@ -211,7 +214,7 @@ func (p permute) push(ctx context.Context) error {
 		}
 		mine.watched.Store(w.seq)
 	}
-	dst := p.peers[w.to].segment.Add(p.layout.cards[w.to].Offset + device.Size(theirs.offset.Load()))
+	dst := p.peers[w.to].memory.start.Add(p.layout.cards[w.to].Offset + device.Size(theirs.offset.Load()))
 	if err := p.stream.Raw().Copy(dst, p.send.Ptr(), p.send.Size()); err != nil {
 		return err
 	}

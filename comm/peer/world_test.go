@@ -35,6 +35,8 @@ type gpu struct {
 	fabric *sync.Map                               // the world's direct handles, by fabric handle
 	fault  func(call string, r device.Route) error // set before use
 	held   sync.Map                                // from address to *atomic.Int32
+
+	reservations atomic.Int32 // the allocator's too
 }
 
 func (g *gpu) check(call string, r device.Route) error {
@@ -93,11 +95,34 @@ func (g *gpu) Import(h device.Handle) (device.Ptr, error) {
 	if err := g.check("import", h.Route); err != nil {
 		return 0, err
 	}
-	if direct, ok := g.fabric.Load(h.Fabric); ok {
-		h = direct.(device.Handle)
-	}
-	return g.hold(g.Device.Import(h))
+	return g.hold(g.Device.Import(g.resolve(h)))
 }
+
+func (g *gpu) ImportAt(at device.Ptr, h device.Handle) error {
+	if err := g.check("import", h.Route); err != nil {
+		return err
+	}
+	_, err := g.hold(at, g.Device.ImportAt(at, g.resolve(h)))
+	return err
+}
+
+// resolve returns the direct handle that a fabric handle stands for, and any other as it is.
+func (g *gpu) resolve(h device.Handle) device.Handle {
+	if direct, ok := g.fabric.Load(h.Fabric); ok {
+		return direct.(device.Handle)
+	}
+	return h
+}
+
+func (g *gpu) Reserve(n device.Size) (device.Ptr, error) {
+	if err := g.check("reserve", 0); err != nil {
+		return 0, err
+	}
+	g.reservations.Add(1)
+	return g.Device.Reserve(n)
+}
+
+func (g *gpu) Unreserve(p device.Ptr) error { g.reservations.Add(-1); return g.Device.Unreserve(p) }
 
 // rank is one of a world, with a block to map and one to send from.
 type rank struct {
@@ -141,6 +166,7 @@ func newWorld(t *testing.T, places string) world {
 		w.end()
 		for _, r := range w {
 			assert.Zero(t, r.gpu.mappings(), "rank %d", r.index)
+			assert.Zero(t, r.gpu.reservations.Load(), "rank %d", r.index)
 			assert.NoError(t, r.gpu.Close())
 		}
 		assert.Zero(t, peer.Shelved())
