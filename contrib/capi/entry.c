@@ -103,6 +103,14 @@ segalloc_status segalloc_free(segalloc_allocator a, void *block) { return ENTER(
 
 segalloc_status segalloc_free_later(void *block) { return forked ? SEGALLOC_FORKED : free_later((uintptr_t)block); }
 
+/* A block that grows may need the memory of the frees before it. */
+segalloc_status segalloc_resize(segalloc_allocator a, void *block, size_t size, void **out) {
+  uintptr_t resized = 0;
+  segalloc_status status = ENTER_SETTLED(a, goResize(a, (uintptr_t)block, size, out ? &resized : NULL));
+  if (out) *out = (void *)resized;
+  return status;
+}
+
 segalloc_status segalloc_lookup(segalloc_allocator a, const void *address, void **block, size_t *size) {
   uintptr_t start = 0;
   if (size) *size = 0;

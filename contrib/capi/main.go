@@ -81,7 +81,7 @@ var statuses = []struct {
 	{C.SEGALLOC_ABORTED, []error{comm.ErrAborted}},
 	{C.SEGALLOC_BUSY, []error{context.DeadlineExceeded}},
 	{C.SEGALLOC_UNAVAILABLE, []error{cuda.ErrUnavailable, nccl.ErrNotFound, nccl.ErrTooOld}},
-	{C.SEGALLOC_INVALID, []error{alloc.ErrInvalid, alloc.ErrClosed, alloc.ErrFreed, alloc.ErrForeign, alloc.ErrCapturing}},
+	{C.SEGALLOC_INVALID, []error{alloc.ErrInvalid, alloc.ErrClosed, alloc.ErrFreed, alloc.ErrForeign, alloc.ErrCapturing, alloc.ErrSpans}},
 }
 
 func statusOf(err error) C.segalloc_status {

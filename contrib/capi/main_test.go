@@ -17,7 +17,7 @@ import (
 // The numbers are part of the ABI.
 func TestStatuses(t *testing.T) {
 	for want, errs := range map[int][]error{
-		1: {alloc.ErrInvalid, alloc.ErrClosed, alloc.ErrFreed, alloc.ErrCapturing},
+		1: {alloc.ErrInvalid, alloc.ErrClosed, alloc.ErrFreed, alloc.ErrCapturing, alloc.ErrSpans},
 		2: {&alloc.OOMError{Cause: &alloc.BusyError{}}},
 		3: {&alloc.BusyError{}, context.DeadlineExceeded, errors.Join(alloc.ErrOutOfMemory, comm.ErrAborted, session.ErrUnfinished)},
 		4: {nccl.ErrNotFound, nccl.ErrTooOld},

@@ -30,6 +30,18 @@ func goFree(a C.segalloc_allocator, block C.uintptr_t) C.segalloc_status {
 	return with(a, func(s *session.Session) error { return s.Free(device.Ptr(block)) })
 }
 
+//export goResize
+func goResize(a C.segalloc_allocator, block C.uintptr_t, size C.size_t, out *C.uintptr_t) C.segalloc_status {
+	return with(a, func(s *session.Session) error {
+		if out == nil {
+			return errNull("out")
+		}
+		p, err := s.Resize(device.Ptr(block), sizeOf(size))
+		*out = C.uintptr_t(p)
+		return err
+	})
+}
+
 //export goLookup
 func goLookup(a C.segalloc_allocator, address C.uintptr_t, block *C.uintptr_t, size *C.size_t) C.segalloc_status {
 	return with(a, func(s *session.Session) error {

@@ -101,6 +101,13 @@ segalloc_status segalloc_free(segalloc_allocator allocator, void *block);
  * waits only once it has failed, which counts in num_ooms, and then tries again. */
 segalloc_status segalloc_free_later(void *block);
 
+/* Changes a live block's size and keeps its contents, up to the smaller of the two sizes. It is ordered on the
+ * stream that the block was allocated for, and copies only where pages do not allow otherwise. The block may
+ * move: use the address at out from now on. After a failure the old block is as it was, and out is NULL, so do not
+ * pass the only copy of its address as out. Unlike realloc, it refuses a NULL block and a size of zero.
+ * Before it moves pages, it waits for the other streams that were recorded for the block. */
+segalloc_status segalloc_resize(segalloc_allocator allocator, void *block, size_t size, void **out);
+
 /* Finds the live block that holds an address, and the size that was asked for. If there is none, they are NULL and 0. */
 segalloc_status segalloc_lookup(segalloc_allocator allocator, const void *address, void **block, size_t *size);
 
@@ -188,7 +195,8 @@ segalloc_status segalloc_nccl_attach(segalloc_allocator allocator, segalloc_comm
 segalloc_status segalloc_nccl_lock(segalloc_allocator allocator, segalloc_comm comm);
 
 /* Says, under the lock and before the NCCL call, that work on the stream touches the block that holds
- * an address. It registers what is new, and keeps the block from reuse until that work has ended. */
+ * an address. It registers what is new, and keeps the block from reuse until that work has ended.
+ * A block that spans pages, as one from before the attach may, gives SEGALLOC_INVALID. */
 segalloc_status segalloc_nccl_use(segalloc_allocator allocator, segalloc_comm comm, const void *address,
                                   segalloc_stream stream);
 

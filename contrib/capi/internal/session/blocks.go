@@ -27,6 +27,15 @@ func (b *blocks) lock(p device.Ptr) *shard {
 	return s
 }
 
+func (b *blocks) add(block alloc.Block) {
+	s := b.lock(block.Ptr())
+	if s.live == nil {
+		s.live = map[device.Ptr]alloc.Block{}
+	}
+	s.live[block.Ptr()] = block
+	s.mu.Unlock()
+}
+
 // remove must come before the free, since another thread may then get the address at once.
 func (b *blocks) remove(p device.Ptr) (alloc.Block, bool) {
 	s := b.lock(p)
@@ -54,13 +63,26 @@ func (s *Session) Alloc(size device.Size, id device.StreamID) (device.Ptr, error
 	if err != nil || size == 0 {
 		return 0, err
 	}
-	shard := s.blocks.lock(b.Ptr())
-	if shard.live == nil {
-		shard.live = map[device.Ptr]alloc.Block{}
-	}
-	shard.live[b.Ptr()] = b
-	shard.mu.Unlock()
+	s.blocks.add(b)
 	return b.Ptr(), nil
+}
+
+// Resize changes the size of the block that starts at p, and returns its new address. After an error it is still at p.
+func (s *Session) Resize(p device.Ptr, size device.Size) (device.Ptr, error) {
+	if size == 0 {
+		return 0, invalid("a block cannot be resized to zero bytes: free it")
+	}
+	old, found := s.blocks.remove(p)
+	if !found {
+		return 0, errNoBlock(p)
+	}
+	resized, err := s.Memory.Resize(old, size)
+	if err != nil {
+		s.blocks.add(old)
+		return 0, err
+	}
+	s.blocks.add(resized)
+	return resized.Ptr(), nil
 }
 
 // Free frees the block that starts at p, if p is not 0.

@@ -74,6 +74,18 @@ func assertSettled(t *testing.T, err error, text string) {
 	}
 }
 
+func TestABlockThatSpansIsNotUsedAsIfItWereRegistered(t *testing.T) {
+	r := newRig(t, segalloc.Sim, "")
+	require.NoError(t, r.Free(r.alloc(whole, 0)))
+	spanning := r.alloc(4*whole, 0) // The idle segment is too small for it, so the pool turns to pages.
+	r.attach()
+	require.NoError(t, r.Lock(handle))
+	assert.ErrorIs(t, r.Use(handle, spanning, 0), alloc.ErrSpans)
+	assert.NoError(t, r.Use(handle, r.alloc(4*whole, 0), 0))
+	require.NoError(t, r.Unlock(handle))
+	require.NoError(t, r.Detach(handle))
+}
+
 func TestACommunicatorsLife(t *testing.T) {
 	eachBackend(t, "patience_ms:1", func(t *testing.T, r *rig) {
 		s := r.newStream()

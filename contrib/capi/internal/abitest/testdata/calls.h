@@ -10,6 +10,7 @@ CALL(segalloc_stream_synchronize(a, NULL));
 CALL(segalloc_host_launch(a, NULL, free, NULL));
 CALL(segalloc_alloc(a, 1, NULL, &block));
 CALL(segalloc_free(a, NULL));
+CALL(segalloc_resize(a, &stats, 1, &block));
 CALL(segalloc_record_stream(a, NULL, NULL));
 CALL(segalloc_empty_cache(a));
 CALL(segalloc_get_stats(a, &stats, sizeof stats));
