@@ -113,6 +113,23 @@ func TestOnlyPagesWithNoBlockAreIdle(t *testing.T) {
 	assert.Equal(t, want, found, "an idle page goes to any stream, and the rest of one in use does not")
 }
 
+func TestABlockThatGrowsByResizingLeavesNoGapInTheTrace(t *testing.T) {
+	p := newProgram(t)
+	b := p.take(100, nil)
+	for mib := device.Size(200); mib <= 1000; mib += 100 {
+		var err error
+		b, err = p.Resize(b, mib*device.MiB)
+		require.NoError(t, err)
+		p.take(3, nil) // The block cannot always grow in place.
+	}
+	s, err := analysis.Stats(p.Snapshot(), analysis.StatsOptions{})
+	require.NoError(t, err)
+	assert.Empty(t, s.Notes)
+	assert.Equal(t, p.Stats().ReservedBytes.All.Peak, s.Devices[0].PeakReserved)
+	assert.Equal(t, p.Stats().AllocatedBytes.All.Peak, s.Devices[0].PeakAllocated)
+	assert.True(t, explainUnder(t, p.Snapshot(), 1200*device.MiB).Trials[0].Fits)
+}
+
 func TestStatsAndDiffCountEachPageOnce(t *testing.T) {
 	p := newProgram(t)
 	before := p.Snapshot()
