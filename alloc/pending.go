@@ -34,7 +34,7 @@ func (a *Allocator) freeSlowly(b Block) error {
 		h.unlock()
 		return err
 	}
-	if freedAt != nil {
+	if freedAt != nil && b.block.Data.meta != nil { // The tail that Resize cuts off has none.
 		b.block.Data.meta.FreedAt = freedAt
 	}
 	var buffer [2]fence.Point
