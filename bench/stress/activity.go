@@ -24,6 +24,15 @@ const (
 	renewPool
 	capture
 	outOfMemory
+	resize
+
+	churnPages
+	mapPage
+	aliasPage
+	spanningBlock
+	resizeInPages
+	attachToPages
+	collectiveOnSpan
 
 	emptyCache
 	pauseKeeping
@@ -61,7 +70,9 @@ var activityNames = [activities]string{
 	allocate: "allocate", free: "free", verify: "verify", reuse: "reuse_in_flight", crossStream: "cross_stream_free",
 	crossGoroutine: "cross_goroutine_free", pin: "pin", spoil: "spoil", upload: "upload", uploadPinned: "upload_pinned",
 	borrow: "borrow", scope: "scope", staleFree: "stale_free", racingFrees: "racing_frees", renewStream: "close_stream",
-	renewPool: "close_pool", capture: "capture", outOfMemory: "out_of_memory",
+	renewPool: "close_pool", capture: "capture", outOfMemory: "out_of_memory", resize: "resize",
+	churnPages: "page_churn", mapPage: "page_map", aliasPage: "page_alias", spanningBlock: "spanning_block",
+	resizeInPages: "resize_in_pages", attachToPages: "target_attach_to_pages", collectiveOnSpan: "collective_on_span",
 	emptyCache: "empty_cache", pauseKeeping: "pause_keeping", pauseDiscarding: "pause_discarding", takeSnapshot: "snapshot", audit: "audit",
 	attachTarget: "target_attach", useTarget: "target_use", closeTarget: "target_close", attachOrder: "target_order",
 	stuckTarget: "target_stuck", stuckAtLimit: "target_stuck_at_limit",
@@ -75,6 +86,14 @@ func (a activity) String() string { return activityNames[a] }
 
 func (t *tally) countFault(f witness.Fault) { t.count(driverFailure+activity(f), nil) }
 
+func (t *tally) countPage(isAlias bool) {
+	if isAlias {
+		t.count(aliasPage, nil)
+	} else {
+		t.count(mapPage, nil)
+	}
+}
+
 // require lists the activities that the run can do, and so must.
 func (t *tally) require(faults bool, ranks int) {
 	for a := range activities {
@@ -83,9 +102,11 @@ func (t *tally) require(faults bool, ranks int) {
 		case uploadPinned:
 			can = t.can.pins
 		case pauseKeeping:
-			can = t.can.pages && t.can.pins
+			can = t.can.evicts && t.can.pins
 		case pauseDiscarding:
-			can = t.can.pages
+			can = t.can.evicts
+		case churnPages, mapPage, aliasPage, spanningBlock, resizeInPages, attachToPages, collectiveOnSpan:
+			can = t.can.aliases
 		case capture:
 			can = t.can.captures
 		case abortHung:

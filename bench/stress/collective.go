@@ -41,8 +41,11 @@ type part struct {
 	blocks []*block // the one that it receives in is first
 }
 
+// supply returns a buffer that is being filled.
+type supply func(*side, device.Size) (*block, error)
+
 // prepare allocates and fills the buffers.
-func (s *side) prepare(sh shape, ranks int) (p part, err error) {
+func (s *side) prepare(sh shape, buffer supply, ranks int) (p part, err error) {
 	whole := sh.share * device.Size(ranks)
 	sizes := map[comm.Kind][]device.Size{
 		comm.AllGather: {whole, sh.share}, comm.AllReduce: {sh.share, sh.share}, comm.ReduceScatter: {sh.share, whole},
@@ -52,7 +55,7 @@ func (s *side) prepare(sh shape, ranks int) (p part, err error) {
 		s.lag(s.stream.Stream)
 	}
 	for _, size := range sizes {
-		b, err := s.buffer(size)
+		b, err := buffer(s, size)
 		if err != nil {
 			s.release(&p, 0)
 			return part{}, err
@@ -105,20 +108,41 @@ func (sh shape) result(parts []part) (tags []byte) {
 // errCutShort is a collective that was issued, and that an abort of the leader's has ended.
 var errCutShort = errors.New("cut short")
 
-// collective issues one on all ranks, enqueues reading it back, frees its buffers, and then calls meanwhile, if
+// prepare returns every rank's part, or holds nothing.
+func (l *leader) prepare(sh shape, buffer supply) (parts []part, err error) {
+	for _, s := range l.sides {
+		p, err := s.prepare(sh, buffer, len(l.sides))
+		if err != nil {
+			l.release(parts)
+			return nil, err
+		}
+		parts = append(parts, p)
+	}
+	return parts, nil
+}
+
+func (l *leader) release(parts []part) {
+	for i := range parts {
+		l.sides[i].release(&parts[i], 0)
+		l.sides[i].discard()
+	}
+}
+
+// collective issues one on new buffers.
+func (l *leader) collective(sh shape, meanwhile func()) error {
+	parts, err := l.prepare(sh, (*side).buffer)
+	if err != nil {
+		return err
+	}
+	return l.issue(sh, parts, meanwhile)
+}
+
+// issue issues a collective on all ranks, enqueues reading it back, frees its buffers, and then calls meanwhile, if
 // that is not nil. Whatever has happened by then, work that says it has succeeded must have the right bytes.
-func (l *leader) collective(sh shape, meanwhile func()) (err error) {
-	parts, calls := make([]part, len(l.sides)), make([]comm.Call, len(l.sides))
-	defer func() {
-		for i, s := range l.sides {
-			s.release(&parts[i], 0)
-			s.discard()
-		}
-	}()
+func (l *leader) issue(sh shape, parts []part, meanwhile func()) (err error) {
+	defer l.release(parts)
+	calls := make([]comm.Call, len(l.sides))
 	for i, s := range l.sides {
-		if parts[i], err = s.prepare(sh, len(l.sides)); err != nil {
-			return err
-		}
 		calls[i] = comm.Call{Comm: l.group[i], After: s.stream.Stream, Ops: []comm.Op{parts[i].op}}
 	}
 	var works []*comm.Work

@@ -53,6 +53,11 @@ func (h *hand) anySize() device.Size {
 	return h.size(512 * device.KiB)
 }
 
+// largeSize is that of a block that can go in pages.
+func (h *hand) largeSize() device.Size {
+	return device.MiB + 1 + device.Size(h.random.Int64N(int64(h.size(8)*device.MiB)))
+}
+
 // anyPool is mostly the default one.
 func (h *hand) anyPool() pool {
 	if h.oneIn(3) {

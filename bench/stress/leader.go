@@ -61,7 +61,7 @@ func (g *round) lead(ctx context.Context, a *actor) {
 		l.sides = append(l.sides, s)
 	}
 	for first := true; first || ctx.Err() == nil; first = false {
-		if !l.do(attachGroup, l.attach) {
+		if !l.form() {
 			continue
 		}
 		ending, life := l.ending(), longestLife
@@ -74,6 +74,26 @@ func (g *round) lead(ctx context.Context, a *actor) {
 		l.runCollectives(ctx, 1+l.random.IntN(life))
 		l.do(ending, func() error { return l.end(ending) })
 	}
+}
+
+// form reports whether it has made a group. Now and then, that first runs a collective on blocks that span.
+// Those are allocated beforehand, since the group keeps their pool whole.
+func (l *leader) form() bool {
+	if !l.can.aliases || !l.wants(collectiveOnSpan) && !l.oneIn(6) {
+		return l.do(attachGroup, func() error { return l.attach(false) })
+	}
+	l.begin("preparing buffers that span")
+	sh := l.largeShape()
+	parts, err := l.prepare(sh, (*side).spanningBuffer)
+	l.tolerate(err)
+	if !l.do(attachGroup, func() error { return l.attach(true) }) {
+		l.release(parts)
+		return false
+	}
+	if err == nil {
+		l.do(collectiveOnSpan, func() error { return l.judge(l.issue(sh, parts, nil)) })
+	}
+	return true
 }
 
 // ending returns one of those that have been done least.
@@ -116,13 +136,18 @@ func (l *leader) becalm() (release func()) {
 	return l.round.calm.Unlock
 }
 
-func (l *leader) attach() (err error) {
+func (l *leader) attach(takesPaged bool) (err error) {
 	defer l.becalm()()
 	var all []*hooks.Hooks
 	var missed []func(*witness.Registrar) *block
 	for _, s := range l.sides {
 		s.engine = nil
-		all, missed = append(all, s.rank.hooks.WithAllPools()), append(missed, s.rank.noteLive())
+		var invited []*alloc.Pool
+		if takesPaged {
+			invited = append(invited, s.rank.paged.Pool)
+		}
+		all = append(all, s.rank.hooks.WithAllPools(invited...))
+		missed = append(missed, s.rank.noteLive(func(p pool) bool { return isPublic(p) || slices.Contains(invited, p.Pool) }))
 	}
 	options := []comm.Option{comm.WithDumpDir(l.dumps), comm.WithTimeout(l.Timeout / 2)}
 	if l.oneIn(4) {
@@ -217,7 +242,7 @@ func (l *leader) hang(abort func()) error {
 		return err
 	}
 	s := l.sides[0]
-	p, err := s.prepare(sh, len(l.sides))
+	p, err := s.prepare(sh, (*side).buffer, len(l.sides))
 	if err != nil {
 		return err
 	}

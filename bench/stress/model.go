@@ -27,6 +27,8 @@ type block struct {
 	tag    byte          // what every byte holds
 }
 
+func (b *block) spans() bool { return len(b.mappings) > 1 }
+
 // sharesMemory reports whether the two lie on one physical allocation, at least in part.
 func (b *block) sharesMemory(other *block) bool {
 	for _, mine := range b.mappings {
@@ -114,7 +116,15 @@ func (k *rank) enter(p pool, size device.Size, s *alloc.Stream, got alloc.Block,
 	if err != nil {
 		return nil, err
 	}
+	return k.admit(p, size, s, got), nil
+}
+
+// admit checks a block that has been handed out, and enters it in the model.
+func (k *rank) admit(p pool, size device.Size, s *alloc.Stream, got alloc.Block) *block {
 	b := &block{Block: got, pool: p, mappings: k.dev.MappingsOf(got.Ptr(), size), stream: s}
+	if b.spans() {
+		k.count(spanningBlock, nil)
+	}
 	clash := k.model.add(b)
 	twin := k.model.through(k.dev.AliasesOf(b.mappings))
 	var wrong string
@@ -130,10 +140,10 @@ func (k *rank) enter(p pool, size device.Size, s *alloc.Stream, got alloc.Block,
 	case twin != nil:
 		wrong = fmt.Sprintf("and %v have a page in use through two mappings", twin)
 	default:
-		return b, nil
+		return b
 	}
 	k.violation("%s: %v of pool %q %s", k.name, b, p.Name(), wrong)
-	return b, nil
+	return b
 }
 
 // free frees a block, which nothing may prevent.

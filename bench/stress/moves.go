@@ -144,10 +144,10 @@ func (w *worker) scope() (err error) {
 }
 
 // refused checks that a block that has been freed is of no use, whoever has its address now.
-func (w *worker) refused(b alloc.Block) {
-	for call, err := range map[string]error{"Free": w.rank.mem.Free(b), "RecordStream": w.rank.mem.RecordStream(b, nil)} {
+func (h *hand) refused(b alloc.Block) {
+	for call, err := range map[string]error{"Free": h.rank.mem.Free(b), "RecordStream": h.rank.mem.RecordStream(b, nil)} {
 		if !errors.Is(err, alloc.ErrFreed) {
-			w.violation("%s: %s of the freed %v returns %v", w.name, call, b, err)
+			h.violation("%s: %s of the freed %v returns %v", h.name, call, b, err)
 		}
 	}
 }
@@ -209,7 +209,11 @@ func (w *worker) capture() error {
 		return errNotNow
 	}
 	defer k.calm.RUnlock()
-	in, err := w.filled(w.anyPool(), w.size(8*window), s)
+	from, size := w.anyPool(), w.size(8*window)
+	if w.oneIn(4) {
+		from, size = k.paged, w.largeSize()
+	}
+	in, err := w.filled(from, size, s)
 	if err != nil {
 		return err
 	}

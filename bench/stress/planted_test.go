@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -103,6 +104,56 @@ func TestPlantedEarlyReuseShowsWithoutBytes(t *testing.T) {
 		}
 	})})
 	requireFinding(t, r, stress.Violation, "memory is reused early: a write of 64 B")
+}
+
+// crossed is a device whose aliases are of the wrong page: the one that was aliased the time before, which is likely
+// to be in use. That fools the witness too, so only the bytes can tell.
+type crossed struct {
+	*host.Device
+	aliaser device.Aliaser
+	last    *atomic.Uintptr
+}
+
+func (d crossed) Alias(at, source device.Ptr) error {
+	wrong := device.Ptr(d.last.Swap(uintptr(at)))
+	if d.aliaser.Alias(at, wrong) == nil {
+		return nil
+	}
+	return d.aliaser.Alias(at, source)
+}
+
+func TestPlantedPageInUseTwiceShowsInTheBytes(t *testing.T) {
+	dev := openHost(t)
+	aliaser, ok := any(dev).(device.Aliaser)
+	if !ok {
+		t.Skip("needs Linux")
+	}
+	r := run(t, stress.Config{Devices: []device.Device{crossed{dev, aliaser, new(atomic.Uintptr)}}, Duration: untilFound})
+	requireFinding(t, r, stress.Corruption, "")
+}
+
+// A second mapping is made of a live block's page, and another stream writes other bytes through it.
+func TestPlantedPageInUseTwiceShowsWithoutBytes(t *testing.T) {
+	r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: before(func(h *hooks.Hooks) {
+		mem := h.Allocator()
+		pool, err := mem.NewPool(rand.Text())
+		assert.NoError(t, err)
+		other, err := mem.NewStream()
+		assert.NoError(t, err)
+		b, err := pool.Alloc(64, nil)
+		if err != nil {
+			return
+		}
+		seg, err := mem.SegmentOf(b)
+		assert.NoError(t, err)
+		aliaser := mem.Device().(device.Aliaser)
+		at, err := aliaser.Reserve(seg.Size)
+		assert.NoError(t, err)
+		assert.NoError(t, aliaser.Alias(at, seg.Addr))
+		assert.NoError(t, other.Raw().Fill(at.Add(seg.Size-8), 1, 8))
+		assert.NoError(t, mem.DefaultStream().Fill(b, 2))
+	})})
+	requireFinding(t, r, stress.Violation, "a page is in use through two mappings")
 }
 
 // forgetful tells the hooks that it has deregistered what it has not.

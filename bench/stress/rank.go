@@ -35,7 +35,7 @@ var tunings = []string{
 type pool struct {
 	*alloc.Pool
 	pausable bool // the janitor may pause it, so only calls that check for that may touch its blocks
-	private  bool // targets do not register it
+	private  bool // only targets that ask for it register it
 }
 
 // rank is one device in one round.
@@ -50,6 +50,7 @@ type rank struct {
 	model  model
 
 	standard, lent, pinned pool
+	paged                  pool        // seldom has a target, which would keep it whole
 	pools                  []pool      // of device memory, for anyone's use
 	parcels                chan parcel // on their way from one worker to another
 	ballast                device.Ptr  // see hand.lag
@@ -87,8 +88,9 @@ func (g *round) open(a *actor, index int) (_ *rank, err error) {
 	k.standard = pool{Pool: k.mem.DefaultPool(), pausable: true}
 	k.lent = pool{Pool: newPool("lent", alloc.Lent(), alloc.PoolPolicy(alloc.Lean)), pausable: true}
 	k.pinned = pool{Pool: k.mem.HostPool(), private: true}
+	k.paged = pool{Pool: newPool("paged", alloc.ByInvitation(), alloc.PoolPolicy(pick(a, pagingPolicies))), pausable: a.oneIn(2), private: true}
 	k.pools = []pool{
-		k.standard, k.lent,
+		k.standard, k.lent, k.paged,
 		{Pool: newPool("lean", alloc.PoolPolicy(alloc.Lean)), pausable: true},
 		{Pool: newPool("lockstep", alloc.Lockstep(), alloc.PoolLimit(g.limit/6)), pausable: true},
 		{Pool: newPool("tight", alloc.PoolPolicy(alloc.Tight))},

@@ -9,7 +9,10 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 )
 
-var policies = []alloc.Policy{alloc.Lean, alloc.Tight, alloc.Torch}
+var (
+	policies       = []alloc.Policy{alloc.Lean, alloc.Tight, alloc.Torch}
+	pagingPolicies = []alloc.Policy{alloc.Lean, alloc.Tight}
+)
 
 // round is the life of one allocator on each device.
 type round struct {
@@ -44,11 +47,21 @@ func (r *run) play(a *actor, number int, length time.Duration) {
 	defer stop()
 	working, rest := context.WithCancel(context.Background())
 	defer rest()
-	meddlers := []*actor{g.start("the leader", func(a *actor) { g.lead(meddling, a) })}
+	// A target keeps its pools whole. So every other round has none in its first half, and all its pools can turn to pages.
+	lull, endLull := context.WithTimeout(meddling, length/2*time.Duration(number%2))
+	defer endLull()
+	afterLull := func(f func(context.Context, *actor)) func(*actor) {
+		return func(a *actor) {
+			a.await(lull.Done())
+			a.begin("starting")
+			f(meddling, a)
+		}
+	}
+	meddlers := []*actor{g.start("the leader", afterLull(g.lead))}
 	for _, k := range g.ranks {
 		meddlers = append(meddlers,
 			g.start(k.name+"'s janitor", func(a *actor) { k.tidy(meddling, a) }),
-			g.start(k.name+"'s registrar", func(a *actor) { k.register(meddling, a) }))
+			g.start(k.name+"'s registrar", afterLull(k.register)))
 	}
 	var workers []*actor
 	for i := range r.Goroutines {

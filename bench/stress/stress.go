@@ -4,7 +4,7 @@
 // A run is a series of rounds. Each opens an allocator on every device, under a tight
 // limit, and sets these going at once:
 //
-//	workers     allocate, fill, verify and free, across streams and pools
+//	workers     allocate, fill, verify, resize and free, across streams and pools
 //	janitors    empty the cache, pause pools and take snapshots; one a device
 //	registrars  attach targets, use them, get them stuck and close them; one a device
 //	a leader    makes groups of all the devices, runs collectives, and closes or aborts them
@@ -130,6 +130,7 @@ func Run(ctx context.Context, c Config) (*Report, error) {
 	defer halt()
 	r := &run{Config: c, tally: &tally{halt: halt}, halted: halted}
 	r.witness = witness.New(witness.NewFaults(c.Seed, r.countFault), r.found)
+	r.witness.OnPage = r.countPage
 	if err := r.survey(); err != nil {
 		return nil, fmt.Errorf("stress: %w", err)
 	}

@@ -69,7 +69,8 @@ allocate free verify reuse_in_flight cross_stream_free cross_goroutine_free pin 
 stale_free racing_frees close_stream close_pool capture out_of_memory empty_cache pause_keeping pause_discarding snapshot
 audit target_attach target_use target_close target_order target_stuck target_stuck_at_limit group_attach collective
 group_close group_close_in_flight group_abort group_abort_in_flight group_abort_hung fault_driver_failure fault_driver_stall
-fault_register_failure fault_deregister_failure fault_target_stall`
+fault_register_failure fault_deregister_failure fault_target_stall
+resize page_churn page_map page_alias spanning_block resize_in_pages target_attach_to_pages collective_on_span`
 
 func TestHostWithFaults(t *testing.T) {
 	t.Parallel()
@@ -136,7 +137,7 @@ func TestAUsersDeviceAndTarget(t *testing.T) {
 			return closingCard{card{}, &open}, nil
 		},
 	})
-	for _, name := range []string{"capture", "upload_pinned", "pause_keeping", "pause_discarding", "group_abort_hung"} {
+	for _, name := range []string{"capture", "upload_pinned", "pause_keeping", "pause_discarding", "group_abort_hung", "page_map"} {
 		assert.NotContains(t, done, name)
 	}
 	assert.Zero(t, open.Load())

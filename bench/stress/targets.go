@@ -55,7 +55,10 @@ type registrar struct {
 
 func (k *rank) register(ctx context.Context, a *actor) {
 	r := &registrar{hand: hand{actor: a, rank: k}}
-	moves := []move{{attachTarget, 40, r.renew}, {useTarget, 200, r.use}, {stuckTarget, 3, r.stick}, {stuckAtLimit, 2, r.stickAtLimit}}
+	moves := []move{
+		{attachTarget, 40, r.renew}, {useTarget, 200, r.use}, {stuckTarget, 3, r.stick}, {stuckAtLimit, 2, r.stickAtLimit},
+		{attachToPages, 20, r.attachToPages},
+	}
 	for ctx.Err() == nil {
 		r.choose(moves)
 		time.Sleep(r.upTo(registrarRest))
@@ -111,7 +114,7 @@ func (r *registrar) renew() error {
 		return err
 	}
 	r.targets = append(r.targets, t)
-	return r.check(t, seedRule)
+	return r.check(t, seedRule, isPublic)
 }
 
 func (r *registrar) use() error {
@@ -119,7 +122,7 @@ func (r *registrar) use() error {
 		return r.renew()
 	}
 	i := r.random.IntN(len(r.targets))
-	err := r.check(r.targets[i], "rule 1: under its lock")
+	err := r.check(r.targets[i], "rule 1: under its lock", isPublic)
 	if err != nil { // it has failed for good, and may hold memory until it is closed
 		r.close(r.targets[i])
 		r.targets = slices.Delete(r.targets, i, i+1)
@@ -128,8 +131,8 @@ func (r *registrar) use() error {
 }
 
 // check takes a target's lock, as an application does to use it.
-func (r *registrar) check(t *target, rule string) error {
-	failed, missed := t.witness.Failed(), r.rank.noteLive()
+func (r *registrar) check(t *target, rule string, takes func(pool) bool) error {
+	failed, missed := t.witness.Failed(), r.rank.noteLive(takes)
 	guard, err := t.Lock(context.Background())
 	if err != nil {
 		return err
@@ -144,13 +147,15 @@ func (r *registrar) check(t *target, rule string) error {
 	return nil
 }
 
-// noteLive returns a function that finds a block that is live now, still is then, and is not registered.
-func (k *rank) noteLive() (missed func(*witness.Registrar) *block) {
+func isPublic(p pool) bool { return !p.private }
+
+// noteLive returns a function that finds a block of the pools that a target takes, which is live now, still is then, and is not registered.
+func (k *rank) noteLive(takes func(pool) bool) (missed func(*witness.Registrar) *block) {
 	pauses, live := k.pauses.Load(), k.model.live()
 	return func(r *witness.Registrar) *block {
 		for _, b := range live {
 			// In this order, since a block may be freed or paused at any moment.
-			if !b.pool.private && !r.Holds(b.Ptr(), b.Size()) && !b.freed.Load() && (!b.pool.pausable || pauses%2 == 0 && k.pauses.Load() == pauses) {
+			if takes(b.pool) && !r.Holds(b.Ptr(), b.Size()) && !b.freed.Load() && (!b.pool.pausable || pauses%2 == 0 && k.pauses.Load() == pauses) {
 				return b
 			}
 		}

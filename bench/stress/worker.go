@@ -44,6 +44,7 @@ func (k *rank) work(ctx context.Context, a *actor, onDefault bool) {
 		{upload, 20, w.upload}, {uploadPinned, 60, w.uploadPinned}, {borrow, 3, w.borrow}, {scope, 40, w.scope},
 		{staleFree, 100, w.burst}, {racingFrees, 20, w.raceFrees},
 		{renewStream, 3, w.renewStream}, {renewPool, 3, w.renewPool}, {capture, 5, w.capture},
+		{churnPages, 80, w.churnPages}, {resize, 20, w.resize},
 	}
 	for ctx.Err() == nil {
 		if k.squeezed.Load() {
