@@ -79,18 +79,16 @@ func (g *round) lead(ctx context.Context, a *actor) {
 // form reports whether it has made a group. Now and then, that first runs a collective on blocks that span.
 // Those are allocated beforehand, since the group keeps their pool whole.
 func (l *leader) form() bool {
-	if !l.can.aliases || !l.wants(collectiveOnSpan) && !l.oneIn(6) {
-		return l.do(attachGroup, func() error { return l.attach(false) })
-	}
-	l.begin("preparing buffers that span")
 	sh := l.largeShape()
-	parts, err := l.prepare(sh, (*side).spanningBuffer)
-	l.tolerate(err)
-	if !l.do(attachGroup, func() error { return l.attach(true) }) {
+	var parts []part
+	if l.can.aliases && (l.wants(collectiveOnSpan) || l.oneIn(4)) {
+		parts = l.prepareSpans(sh)
+	}
+	if !l.do(attachGroup, func() error { return l.attach(parts != nil) }) {
 		l.release(parts)
 		return false
 	}
-	if err == nil {
+	if parts != nil {
 		l.do(collectiveOnSpan, func() error { return l.judge(l.issue(sh, parts, nil)) })
 	}
 	return true

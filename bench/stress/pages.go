@@ -74,6 +74,16 @@ func (l *leader) largeShape() shape {
 	}
 }
 
+// prepareSpans returns nil, and counts a failure, unless it gets buffers that all span.
+func (l *leader) prepareSpans(sh shape) []part {
+	l.begin("preparing buffers that span")
+	parts, err := l.prepare(sh, (*side).spanningBuffer)
+	if !l.tolerate(err) {
+		l.count(collectiveOnSpan, err)
+	}
+	return parts
+}
+
 // spanningBuffer grows a block, since that puts it in pages even on a stream that still has whole segments.
 func (s *side) spanningBuffer(size device.Size) (*block, error) {
 	b, err := s.rank.alloc(s.rank.paged, 2*device.MiB, s.stream.Stream)

@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -106,20 +105,21 @@ func TestPlantedEarlyReuseShowsWithoutBytes(t *testing.T) {
 	requireFinding(t, r, stress.Violation, "memory is reused early: a write of 64 B")
 }
 
-// crossed is a device whose aliases are of the wrong page: the one that was aliased the time before, which is likely
-// to be in use. That fools the witness too, so only the bytes can tell.
-type crossed struct {
+// stingy is a device that has one page of each size, and maps it again whenever it is asked
+// for a new one. That fools the witness too, so only the bytes can tell.
+type stingy struct {
 	*host.Device
 	aliaser device.Aliaser
-	last    *atomic.Uintptr
+	pages   *sync.Map // from size to address
 }
 
-func (d crossed) Alias(at, source device.Ptr) error {
-	wrong := device.Ptr(d.last.Swap(uintptr(at)))
-	if d.aliaser.Alias(at, wrong) == nil {
-		return nil
+func (d stingy) MapAt(at device.Ptr, size device.Size) error {
+	fresh, err := d.Map(size)
+	if err != nil {
+		return err
 	}
-	return d.aliaser.Alias(at, source)
+	first, _ := d.pages.LoadOrStore(size, fresh)
+	return d.aliaser.Alias(at, first.(device.Ptr))
 }
 
 func TestPlantedPageInUseTwiceShowsInTheBytes(t *testing.T) {
@@ -128,7 +128,7 @@ func TestPlantedPageInUseTwiceShowsInTheBytes(t *testing.T) {
 	if !ok {
 		t.Skip("needs Linux")
 	}
-	r := run(t, stress.Config{Devices: []device.Device{crossed{dev, aliaser, new(atomic.Uintptr)}}, Duration: untilFound})
+	r := run(t, stress.Config{Devices: []device.Device{stingy{dev, aliaser, new(sync.Map)}}, Duration: untilFound})
 	requireFinding(t, r, stress.Corruption, "")
 }
 
