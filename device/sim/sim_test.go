@@ -154,7 +154,7 @@ func TestPagesAreSeenByTheHookAndCountOnce(t *testing.T) {
 	require.NoError(t, errors.Join(d.Unmap(p), d.Unmap(q), d.Unreserve(p)))
 	assert.Zero(t, d.Usage())
 	assert.Equal(t, []sim.Call{
-		{Op: sim.OpReserve, Size: 2 * page}, {Op: sim.OpMap, Ptr: p, Size: page}, {Op: sim.OpAlias, Ptr: q},
+		{Op: sim.OpReserve, Size: 2 * page}, {Op: sim.OpMap, Ptr: p, Size: page}, {Op: sim.OpAlias, Ptr: q, Source: p},
 		{Op: sim.OpUnmap, Ptr: p}, {Op: sim.OpUnmap, Ptr: q}, {Op: sim.OpUnreserve, Ptr: p},
 	}, seen)
 }
