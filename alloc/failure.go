@@ -71,7 +71,9 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 			switch stateOf(part.block) {
 			case snapshot.Allocated:
 				s.Allocated += part.size
-				live = append(live, oom.Live[*block]{Block: part.block, Size: part.block.Size()})
+				if part.size == part.block.Size() { // A block that spans pages is not what pins them.
+					live = append(live, oom.Live[*block]{Block: part.block, Size: part.size})
+				}
 			case snapshot.PendingFree:
 				s.Pending += part.size
 			case snapshot.Inactive:

@@ -142,6 +142,7 @@ func (h *heap) refresh() {
 func (h *heap) updateBudget(u policy.Usage) {
 	budget := h.alloc.budget.ForPlacers(u)
 	budget.MayPage = h.mayPage()
+	budget.Growing = budget.MayPage && len(h.pool.pagedHeaps) == 0
 	h.placer.SetBudget(budget)
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/segalloc/segalloc/alloc/internal/fence"
 	"github.com/segalloc/segalloc/alloc/internal/lockrank"
@@ -78,14 +79,13 @@ func cheapestHole(in *pageRange, size device.Size) (best *block, addr device.Ptr
 	return best, addr
 }
 
-// aboveAllMappings picks addresses that need no unmap, and so no wait for a stream.
-func aboveAllMappings(in *pageRange, size device.Size) (*block, device.Ptr) {
-	for hole := in.blocks.FirstFit(size); hole != nil; hole = in.blocks.NextFit(hole, size) {
-		if addr := max(hole.Addr(), in.table.Top()); addr.Add(size) <= endOf(hole) {
-			return hole, addr
-		}
+// unmappedAddresses picks addresses that need no unmap, and so no wait for a stream.
+func unmappedAddresses(in *pageRange, size device.Size) (*block, device.Ptr) {
+	addr, room := in.table.LargestGap(in.start, in.middle())
+	if room < size {
+		return nil, 0
 	}
-	return nil, 0
+	return in.holeAt(addr, size), addr
 }
 
 // placeInPages serves the request from its heap's range. The error is errNoRange if it needs a whole segment instead.
@@ -97,13 +97,24 @@ func (r *request) placeInPages() error {
 		}
 		err := r.place(r.rounded.Size, locate, r.handOut)
 		if errors.Is(err, errBlocked) {
-			err = r.place(r.rounded.Size, aboveAllMappings, r.handOut)
+			err = r.place(r.rounded.Size, unmappedAddresses, r.handOut)
 		}
 		if errors.Is(err, errBlocked) {
 			return errNoRange
 		}
 		return err
 	})
+}
+
+// prepareForPages does what the policy wants done before a block is given pages. That may serve the request.
+func (r *request) prepareForPages() (served bool, err error) {
+	p := r.consult(obstacles{seeding: r.alloc.seedingWatchers()}, r.pool.traits.Paging.BeforePlacing)
+	if served, err = r.completeFreesFor(p); served || err != nil || len(p.candidates) == 0 {
+		return served, err
+	}
+	running := r.alloc.onBusyStreams(p.candidates)
+	r.releaser.releaseBestEffort(slices.DeleteFunc(p.candidates, func(c candidate) bool { return slices.Contains(running, c) }))
+	return false, nil
 }
 
 // inRange calls f once the heap has a range, if it can get one. Meanwhile the heap keeps the range, and Pause and Close wait.
@@ -310,13 +321,17 @@ func (p *placement) next() (step pages.Step[*segment], err error) {
 // rules is called under the locks of the pool's ranges.
 func (p *placement) rules(usage policy.Usage) pages.Rules[*segment] {
 	pool, paging := p.pool, p.pool.traits.Paging
-	rules := pages.Rules[*segment]{Unused: paging.Unused(p.alloc.budget, usage), Merge: paging.Merge(), Exact: p.lastResort || p.largestPage != sizes.Unlimited, Busy: p.busy}
+	pool.surveyRanges()
+	rules := pages.Rules[*segment]{
+		PageSize: min(paging.PageSize(usage, p.rounded.Size, pool.ranges), p.largestPage), LastPage: sizes.Unlimited,
+		Unused: paging.Unused(p.alloc.budget, usage), Exact: p.lastResort || p.largestPage != sizes.Unlimited, Busy: p.busy,
+	}
+	if p.released {
+		rules.LastPage = paging.LastPage(usage, pool.ranges)
+	}
 	for _, h := range pool.pagedHeaps {
 		rules.Tables = append(rules.Tables, h.paged.table)
-		pool.mostHoles = max(pool.mostHoles, h.paged.blocks.Holes())
 	}
-	rules.PageSize, rules.LargestReused = paging.PageSizes(usage, p.rounded.Size, pool.mostHoles*len(pool.pagedHeaps))
-	rules.PageSize = min(rules.PageSize, p.largestPage)
 	if p.aliasesLeft <= 0 {
 		rules.Unused = sizes.Unlimited
 	}

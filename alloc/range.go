@@ -9,6 +9,8 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/history"
 	"github.com/segalloc/segalloc/alloc/internal/lockrank"
 	"github.com/segalloc/segalloc/alloc/internal/pages"
+	"github.com/segalloc/segalloc/alloc/internal/policy"
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/trace"
@@ -23,7 +25,7 @@ const (
 )
 
 // holesPerHit bounds the holes that a hit tries. To take a later hole that has its pages saves the driver calls for the first.
-const holesPerHit = 16
+const holesPerHit = 3
 
 // mapping is a page at an address. Its Data is its segment, which is nil until the driver has made the mapping.
 type mapping = pages.Mapping[*segment]
@@ -36,13 +38,14 @@ type pageRange struct {
 	start  device.Ptr
 	size   device.Size
 
-	sinceRemap int64 // This counts the searches since a miss last had to remap a page.
+	turnover   device.Size // This sums the sizes of the searches since a miss last took it.
+	sinceRemap int64       // This counts the searches since a miss last had to remap a page.
 }
 
 // poolPaging is what a pool knows of its pages. The allocator's lock guards it.
 type poolPaging struct {
-	pagedHeaps []*heap // These have a range.
-	mostHoles  int     // This is the most holes that a miss has seen in one of those ranges.
+	pagedHeaps []*heap       // These have a range.
+	ranges     policy.Ranges // This is what misses have seen of those.
 	// addressKeepers are the watchers that may remember the addresses of pages. No page is remapped while one of them exists.
 	addressKeepers []*lease.Holder
 }
@@ -105,7 +108,7 @@ func (h *heap) dropRangeIfEmpty() {
 	a.segments.unusedRanges = append(a.segments.unusedRanges, r.start)
 	p.pagedHeaps = slices.DeleteFunc(p.pagedHeaps, func(other *heap) bool { return other == h })
 	if len(p.pagedHeaps) == 0 {
-		p.mostHoles = 0
+		p.ranges = policy.Ranges{}
 	}
 }
 
@@ -130,16 +133,29 @@ func (a *Allocator) freeRanges() error {
 	return errors.Join(errs...)
 }
 
+// middle divides the range. Blocks that Resize has moved lie above it, and others go there only when they must.
+func (r *pageRange) middle() device.Ptr { return r.start.Add((r.size / 2).RoundUp(pages.Unit)) }
+
+// holeAt returns the hole that has the given addresses, or nil.
+func (r *pageRange) holeAt(addr device.Ptr, size device.Size) *block {
+	hole := r.blocks.FirstFit(size)
+	for hole != nil && (hole.Addr() > addr || endOf(hole) < addr.Add(size)) {
+		hole = r.blocks.NextFit(hole, size)
+	}
+	return hole
+}
+
 // backedHole returns the first hole whose pages the stream can use at once, or nil. It
 // has counted the block on those pages, so the caller must go on to allocate it.
 func (r *pageRange) backedHole(size device.Size) *block {
 	r.sinceRemap++
+	r.turnover += size
 	hole := r.blocks.FirstFit(size)
 	for tries := 1; hole != nil && !r.table.Use(hole.Addr(), hole.Addr().Add(size)); tries++ {
-		if tries == holesPerHit {
+		hole = r.blocks.NextFit(hole, size)
+		if tries == holesPerHit || hole != nil && hole.Addr() >= r.middle() {
 			return nil
 		}
-		hole = r.blocks.NextFit(hole, size)
 	}
 	return hole
 }
@@ -208,6 +224,17 @@ func (p *Pool) unlockRanges() {
 		h.notePageChanges()
 		h.unlock()
 	}
+}
+
+// surveyRanges brings p.ranges up to date. The caller holds the locks of the pool's ranges.
+func (p *Pool) surveyRanges() {
+	holes := 0
+	for _, h := range p.pagedHeaps {
+		holes += h.paged.blocks.Holes()
+		p.ranges.Turnover = min(p.ranges.Turnover+max(h.paged.turnover, 0), sizes.Unlimited)
+		h.paged.turnover = 0
+	}
+	p.ranges.Count, p.ranges.MostHoles = len(p.pagedHeaps), max(p.ranges.MostHoles, holes)
 }
 
 // retireSpare retires those of the mappings that are spare, and that their streams have finished with.

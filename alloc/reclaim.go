@@ -70,7 +70,7 @@ func (r *request) consult(avoid obstacles, ask func(policy.Miss) policy.Plan) pl
 	m := policy.Miss{
 		Request: r.rounded, HeapID: h.serial, PoolID: r.pool.serial, EmptyHeap: h.segments.Len() == 0,
 		Usage: r.pool.usage(), Budget: a.budget, Tuning: r.tuning,
-		Surplus: &a.idle.surplus, Retained: &a.idle.retained, Usable: a.usable(avoid),
+		Surplus: &a.idle.surplus, Retained: &a.idle.retained, Usable: a.usable(avoid), Ranges: r.pool.ranges,
 	}
 	if r.pool.traits.FirstFit {
 		h.lock()

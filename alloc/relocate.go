@@ -77,20 +77,29 @@ func (z *resizing) awaitUses() error {
 	return err
 }
 
-// roomToGrow is the locator of the middle of the largest stretch without mappings, in the upper half of the range. First fit seldom
-// gets there, so the block can go on to grow in place. The block keeps its offset in a unit, as its pages need.
+// roomToGrow is the locator of the middle of the largest stretch without mappings, in the upper half of the range if there is one. First
+// fit seldom gets there, so the block can go on to grow in place. The block keeps its offset in a unit, as its pages need.
 func (z *resizing) roomToGrow(in *pageRange, size device.Size) (*block, device.Ptr) {
-	start, room := in.table.LargestGap(in.start.Add((in.size / 2).RoundUp(pages.Unit)))
-	addr := start.Add((room-size)/2&^(pages.Unit-1) + device.Size(z.old.ptr)%pages.Unit)
-	if room < size+2*pages.Unit {
-		return nil, 0
-	}
-	for hole := in.blocks.FirstFit(size); hole != nil; hole = in.blocks.NextFit(hole, size) {
-		if hole.Addr() <= addr && addr.Add(size) <= endOf(hole) {
-			return hole, addr
+	for _, from := range []device.Ptr{in.middle(), in.start} {
+		if start, room := in.table.LargestGap(from, in.start.Add(in.size)); room >= size+2*pages.Unit {
+			addr := start.Add((room-size)/2&^(pages.Unit-1) + device.Size(z.old.ptr)%pages.Unit)
+			return in.holeAt(addr, size), addr
 		}
 	}
 	return nil, 0
+}
+
+// unmapSpares unmaps the aliases in the heap's range, such as earlier moves have left, if its stream finishes with them in time.
+func (r *request) unmapSpares() {
+	a := r.alloc
+	a.awaitPoint(r.stream.timeline.Now())
+	a.lock()
+	var retired []*segment
+	if in := r.heap.paged; in != nil {
+		retired = a.retireSpare(in.table.All()...)
+	}
+	a.unlock()
+	a.withdrawAll(retired)
 }
 
 // shifted returns the new address of a byte of the block.

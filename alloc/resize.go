@@ -194,6 +194,10 @@ func (r *request) growInPages() error {
 		if errors.Is(err, errNoRange) || errors.Is(err, errBlocked) {
 			err = r.relocate()
 		}
+		if errors.Is(err, errNoRange) {
+			r.unmapSpares()
+			err = r.relocate()
+		}
 		if errors.Is(err, errBlocked) {
 			return errNoRange
 		}

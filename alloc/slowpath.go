@@ -147,7 +147,7 @@ func (r *request) growOrBorrow(want device.Size) (served bool, err error) {
 	case r.pool.options.lockstep:
 		served, err = r.catchUp(want)
 	case r.inPages:
-		served, err = r.completeFreesFor(r.consult(obstacles{}, r.pool.traits.Paging.BeforePlacing))
+		served, err = r.prepareForPages()
 	default:
 		served, err = r.reclaim(want)
 	}

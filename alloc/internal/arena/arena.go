@@ -10,8 +10,8 @@
 //	best fit    the smallest block that is large enough (bestfit.go). Small blocks always use it.
 //	first fit   the lowest block in the oldest segment that is large enough (firstfit.go)
 //
-// A [Range] is divided in the same way, and has an index of its own (range.go). No order depends on the addresses of the segments, so the same calls give the same
-// placement on every device.
+// A [Range] is divided in the same way, and has an index of its own (range.go). No order depends on
+// the addresses of the segments, so the same calls give the same placement on every device.
 //
 // An arena knows nothing of streams, statistics or devices, and has no lock. Its owner keeps
 // what it knows of each block and segment in their Data fields, whose types are B and S.
@@ -50,6 +50,9 @@ func (b *Block[B, S]) Size() device.Size { return b.size }
 
 // Free reports whether the block is free.
 func (b *Block[B, S]) Free() bool { return b.free }
+
+// Next returns the block after b, or nil if b is the last.
+func (b *Block[B, S]) Next() *Block[B, S] { return b.next }
 
 // Segment returns the segment that the block is in.
 func (b *Block[B, S]) Segment() *Segment[B, S] { return b.segment }

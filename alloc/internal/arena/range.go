@@ -38,9 +38,6 @@ func (r *Range[B, S]) Blocks() iter.Seq[*Block[B, S]] { return r.blocks.Blocks()
 // Holes returns how many free blocks could hold a large block.
 func (r *Range[B, S]) Holes() int { return r.holes }
 
-// Next returns the block after b, or nil if b is the last.
-func (b *Block[B, S]) Next() *Block[B, S] { return b.next }
-
 func (r *Range[B, S]) zoneOf(b *Block[B, S]) int { return int((b.addr - r.start) >> zoneBits) }
 
 // FirstFit returns the lowest hole of at least size bytes, or nil.

@@ -28,7 +28,7 @@ type Live[B any] struct {
 }
 
 // Pinning returns live blocks that are small beside the free bytes of their segments, from the segments with the most of those.
-func Pinning[B comparable](segments []Pinned[B]) (list []B) {
+func Pinning[B any](segments []Pinned[B]) (list []B) {
 	slices.SortStableFunc(segments, func(x, y Pinned[B]) int { return cmp.Compare(y.Free, x.Free) })
 	for _, s := range segments {
 		enough := min(len(list)+mostPerSegment, mostPinning)
@@ -36,7 +36,7 @@ func Pinning[B comparable](segments []Pinned[B]) (list []B) {
 			if len(list) == enough {
 				break
 			}
-			if b.Size/pinningRatio <= s.Free && !slices.Contains(list, b.Block) { // A block may span several segments.
+			if b.Size/pinningRatio <= s.Free {
 				list = append(list, b.Block)
 			}
 		}

@@ -18,7 +18,7 @@ func pinned(free device.Size, blocks ...device.Size) Pinned[device.Size] {
 }
 
 func TestPinningNamesAFewSmallBlocksOfTheEmptiestSegmentsFirst(t *testing.T) {
-	got := Pinning([]Pinned[device.Size]{pinned(100, 900, 30), pinned(5000, 1, 2, 3, 4, 5), pinned(0, 64), pinned(50, 30)})
+	got := Pinning([]Pinned[device.Size]{pinned(100, 900, 30), pinned(5000, 1, 2, 3, 4, 5), pinned(0, 64)})
 	assert.Equal(t, []device.Size{1, 2, 3, 4, 30}, got)
 }
 

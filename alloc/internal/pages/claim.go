@@ -45,9 +45,8 @@ type Step[D any] struct {
 type Rules[D any] struct {
 	// PageSize is the size of a new page, a power of two. A page is smaller where its neighbours leave less room.
 	PageSize device.Size
-	// LargestReused is the largest idle page that is worth another mapping.
-	LargestReused device.Size
-	Merge         device.Size
+	// LastPage is how small a new page gets so as not to reach far beyond the end of the block.
+	LastPage device.Size
 	// Unused is how many bytes of new pages are preferred to idle ones.
 	Unused device.Size
 	// Exact keeps a page from reaching beyond the units that the block touches.
@@ -118,22 +117,9 @@ func (c *Claim[D]) Next(rules Rules[D]) Step[D] {
 		return Step[D]{Action: Settle, Mapping: m}
 	}
 
-	step := Step[D]{Action: Create, Size: c.room(p, rules.PageSize, rules)}
-	if step.Size > rules.Unused {
-		var least device.Size
-		if slot := t.slotOf(p, step.Size); slot.to <= c.gaps[0].to && !rules.Exact && rules.Merge > 0 {
-			least = step.Size / rules.Merge
-		}
-		source := c.idlePage(least, step.Size, rules)
-		if source == nil {
-			source = c.idlePage(least, c.room(p, rules.LargestReused, rules), rules)
-		}
-		if source != nil && source.table != t && !source.since.Passed() {
-			return Step[D]{Action: Await, Mapping: source, Since: source.since}
-		}
-		if source != nil {
-			step = Step[D]{Action: Alias, Mapping: source, Size: source.Size()}
-		}
+	step := c.choosePage(p, rules)
+	if source := step.Mapping; source != nil && source.table != t && !source.since.Passed() {
+		return Step[D]{Action: Await, Mapping: source, Since: source.since}
 	}
 	slot := t.slotOf(p, step.Size)
 	if inTheWay := t.Between(slot.from, slot.to); len(inTheWay) > 0 {
@@ -141,6 +127,25 @@ func (c *Claim[D]) Next(rules Rules[D]) Step[D] {
 	}
 	step.Addr = slot.from
 	return step
+}
+
+// choosePage returns a step that is Alias or Create, without its address, for the first address of the first gap.
+func (c *Claim[D]) choosePage(p device.Ptr, rules Rules[D]) Step[D] {
+	t, end := c.table, c.gaps[0].to
+	size := c.room(p, rules)
+	if size > rules.Unused {
+		var least device.Size // Small pages in a large gap would multiply the maps, now and each time that they move.
+		if t.slotOf(p, size).to <= end && !rules.Exact {
+			least = size / 2
+		}
+		if source := c.idlePage(least, size, rules); source != nil {
+			return Step[D]{Action: Alias, Mapping: source, Size: source.Size()}
+		}
+	}
+	for size > rules.LastPage && t.slotOf(p, size).to >= end.Add(rules.LastPage) {
+		size /= 2
+	}
+	return Step[D]{Action: Create, Size: size}
 }
 
 // takeMapped counts the block on the mappings in its gaps whose pages can be had. They come before all else, so that none of those
@@ -192,9 +197,9 @@ func (t *Table[D]) slotOf(p device.Ptr, size device.Size) span {
 	return span{from, from.Add(size)}
 }
 
-// room returns the size of the largest slot round p, up to a bound, in which every mapping can be unmapped.
-func (c *Claim[D]) room(p device.Ptr, size device.Size, rules Rules[D]) device.Size {
-	t := c.table
+// room returns the size of the largest slot round p, up to PageSize, in which every mapping can be unmapped.
+func (c *Claim[D]) room(p device.Ptr, rules Rules[D]) device.Size {
+	t, size := c.table, rules.PageSize
 	bounds := span{t.start, t.end}
 	if rules.Exact {
 		bounds = t.unitsOf(c.block)
@@ -209,7 +214,7 @@ func (c *Claim[D]) room(p device.Ptr, size device.Size, rules Rules[D]) device.S
 	return size
 }
 
-// idlePage returns the current mapping of an idle page of at most the given size, or nil. The stream's own pages
+// idlePage returns the current mapping of an idle page between two sizes, or nil. The stream's own pages
 // come first. Among them the highest does, because first fit will need its addresses last.
 func (c *Claim[D]) idlePage(least, most device.Size, rules Rules[D]) *Mapping[D] {
 	fits := func(m *Mapping[D]) bool {

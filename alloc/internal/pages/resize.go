@@ -28,21 +28,6 @@ func (t *Table[D]) Within(from, to device.Ptr) []*Mapping[D] {
 	return slices.DeleteFunc(slices.Clone(t.Between(from, to)), func(m *Mapping[D]) bool { return m.start < from || m.end > to })
 }
 
-// LargestGap returns the longest stretch of the range that has no mapping, from an address on.
-func (t *Table[D]) LargestGap(from device.Ptr) (start device.Ptr, size device.Size) {
-	consider := func(end device.Ptr) {
-		if end > from && device.Size(end-from) > size {
-			start, size = from, device.Size(end-from)
-		}
-	}
-	for _, m := range t.Between(from, t.end) {
-		consider(m.start)
-		from = m.end
-	}
-	consider(t.end)
-	return start, size
-}
-
 // Outside returns the current mapping of a page that is in no range, so that a step can map it in one. It is never idle.
 func Outside[D any](start device.Ptr, size device.Size, data D) *Mapping[D] {
 	m := NewTable[D](start, size, nil).Begin(Step[D]{Action: Create, Addr: start, Size: size})

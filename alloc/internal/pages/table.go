@@ -115,12 +115,19 @@ func (t *Table[D]) At(p device.Ptr) *Mapping[D] {
 // All returns the mappings in the order of their addresses. The caller must not change the slice.
 func (t *Table[D]) All() []*Mapping[D] { return t.mappings }
 
-// Top returns the lowest address above all mappings.
-func (t *Table[D]) Top() device.Ptr {
-	if len(t.mappings) == 0 {
-		return t.start
+// LargestGap returns the longest stretch of the range that has no mapping, between two addresses.
+func (t *Table[D]) LargestGap(from, to device.Ptr) (start device.Ptr, size device.Size) {
+	consider := func(end device.Ptr) {
+		if end > from && device.Size(end-from) > size {
+			start, size = from, device.Size(end-from)
+		}
 	}
-	return t.mappings[len(t.mappings)-1].end
+	for _, m := range t.Between(from, to) {
+		consider(m.start)
+		from = m.end
+	}
+	consider(to)
+	return start, size
 }
 
 // Between returns the part of All that overlaps the addresses from one up to another.

@@ -71,6 +71,8 @@ type PlacerBudget struct {
 	Headroom device.Size
 	// MayPage says that the heap can turn to pages. Those save more driver calls than the placer can, so it spends nothing.
 	MayPage bool
+	// Growing says that it can, and that no heap of its pool has.
+	Growing bool
 }
 
 // ForPlacers returns what placers may spend. They spend the allowance on a guess of how long blocks will live.

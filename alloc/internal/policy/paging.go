@@ -13,23 +13,40 @@ import (
 // has only a part of cannot be used elsewhere. There is about one such page for each hole between blocks.
 type Paging struct {
 	// holeDivisor bounds the waste: a page for each hole adds up to at most the peak over holeDivisor.
-	holeDivisor  device.Size
+	holeDivisor device.Size
+	// smallPage is as far as holes bring the pages down, unless the program is small, has many streams, or is near a limit.
+	smallPage    device.Size
 	hasAllowance bool
 }
-
-func (Paging) Merge() device.Size { return mergeFactor }
 
 // Enabled reports whether the pool may use pages at all.
 func (p Paging) Enabled() bool { return p.holeDivisor != 0 }
 
-// PageSizes returns the size of a new page, and the largest idle page that is worth mapping again. Both are powers of two.
-// The caller gives the size of the request, and the most holes that the pool's ranges may be expected to have.
-func (p Paging) PageSizes(u Usage, request device.Size, holes int) (fresh, reused device.Size) {
-	peak, count := max(u.Peak, request), device.Size(max(holes, 1))
-	fresh = min(max(commonPage, peak/pagesPerPeak), peak/p.holeDivisor/count)
-	affordable := u.Headroom / headroomPerHole / count
-	fresh = max(min(fresh, affordable), peak/mostPages)
-	return pageOf(fresh), pageOf(max(fresh, min(fresh*reuseFactor, affordable)))
+// Ranges describes the ranges of a pool.
+type Ranges struct {
+	Count     int
+	MostHoles int         // This is the most holes that they have been seen to have together.
+	Turnover  device.Size // This is the sum of all the blocks that they have been asked for.
+}
+
+// PageSize returns the size of a page for a request, which is a power of two.
+func (p Paging) PageSize(u Usage, request device.Size, in Ranges) device.Size {
+	peak := max(u.Peak, request)
+	// A stream cannot fill another's holes, and pages pass between streams, so each further stream multiplies the holes that a page may meet.
+	others := device.Size(max(in.Count-1, 1))
+	holes := device.Size(max(in.MostHoles, 1)) * others
+	size := min(max(commonPage, peak/pagesPerPeak), peak/p.holeDivisor/holes)
+	size = max(size, min(p.smallPage, peak/fewestPages)/(others*others))
+	size = min(size, u.Headroom/headroomPerHole/holes)
+	return pageOf(max(size, peak/mostPages))
+}
+
+// LastPage returns the size of a new page at the end of a block, if that takes the reserved bytes to a new high.
+func (Paging) LastPage(u Usage, in Ranges) device.Size {
+	if in.Turnover/settledTurnover < u.Peak {
+		return sizes.Unlimited
+	}
+	return lastPage
 }
 
 // pageOf returns the largest page that is no larger than a size, or else the smallest.
@@ -53,10 +70,17 @@ func (p Paging) Ceiling(b Budget, u Usage) device.Size {
 	return max(b.Ceiling(u, false), p.target(b, u))
 }
 
-// BeforePlacing returns whether to complete pending frees before a block is given pages. The plan names no segment.
+// BeforePlacing returns what to do before a block is given pages. It releases the idle
+// pages that have become too large, since hits would go on using them, and wasting much of each.
 func (p Paging) BeforePlacing(m Miss) Plan {
 	inUse := m.Usage.Reserved - m.Surplus.Bytes()
-	return Plan{OverBudget: inUse+m.Size > p.Ceiling(m.Budget, m.Usage), AwaitBacklog: m.BacklogTooLarge}
+	plan := Plan{OverBudget: inUse+m.Size > p.Ceiling(m.Budget, m.Usage), AwaitBacklog: m.BacklogTooLarge}
+	for s := range m.Surplus.between(sizes.Large, p.PageSize(m.Usage, m.Size, m.Ranges)+1, sizes.Unlimited) {
+		if s.Page && s.PoolID == m.PoolID && m.Usable(s) {
+			plan.Release = append(plan.Release, s)
+		}
+	}
+	return plan
 }
 
 // BeforeNewPage returns what to release before a page of the given size is made. Idle small segments stay while they

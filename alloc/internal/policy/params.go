@@ -3,7 +3,7 @@ package policy
 import "github.com/segalloc/segalloc/device"
 
 // This file has every tuned number of lean and tight. They were chosen together, by replaying the traces
-// that docs/benchmarks.md lists, for the fewest driver calls at about 90% efficiency.
+// that docs/benchmarks.md lists, for the fewest driver calls at about 97% efficiency in pages, and 90% in whole segments.
 // Run bench/memory after changing any.
 
 // params is what differs between lean and tight.
@@ -22,31 +22,43 @@ type params struct {
 }
 
 var (
-	leanParams  = params{hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3, paging: Paging{holeDivisor: 10, hasAllowance: true}}
-	tightParams = params{sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4, paging: Paging{holeDivisor: 24}}
+	leanParams = params{
+		hasAllowance: true, sharedSegment: 16 * device.MiB, sharedDivisor: 200, slopShift: 3,
+		paging: Paging{holeDivisor: 10, smallPage: 16 * device.MiB, hasAllowance: true},
+	}
+	tightParams = params{
+		sharedSegment: 8 * device.MiB, sharedDivisor: 400, slopShift: 4,
+		paging: Paging{holeDivisor: 32, smallPage: 4 * device.MiB},
+	}
 )
 
 // These numbers are those of [Paging].
 const (
-	// A page is commonPage bytes, or the peak over pagesPerPeak if that is more, unless there are too many holes for that. So a
-	// program has one or two hundred pages, which take about as many driver calls as PyTorch's segments do.
-	commonPage   = 32 * device.MiB
+	// A page is commonPage bytes, or the peak over pagesPerPeak if that is more, unless there are too many holes for that.
+	// So a program has a few hundred pages at most, which take about as many driver calls as PyTorch's segments do.
+	commonPage   = 64 * device.MiB
 	pagesPerPeak = 48
-	// headroomPerHole keeps a page for each hole to a part of the memory that is left above the peak.
-	headroomPerHole = 4
+	// fewestPages keeps the pages of a small program small.
+	fewestPages = 16
 	// mostPages bounds the driver calls that it takes to map the peak, however many holes there are.
 	mostPages = 4096
-	// reuseFactor says how much larger than a new page an idle one may be, and still be mapped again rather than released.
-	reuseFactor = 4
-	// mergeFactor says how much smaller than its place an idle page may be. Smaller ones are released for a new page, or else they would multiply the maps.
-	mergeFactor = 2
+	// headroomPerHole keeps a page for each hole to a part of the memory that is left above the peak.
+	headroomPerHole = 4
+	// A pool has settled once it has allocated settledTurnover times its peak, which takes a few steps. Its peak then rises seldom
+	// and by little, so it is worth ending a block on a page of lastPage bytes. While the pool grows, that takes too many maps.
+	settledTurnover = 8
+	lastPage        = 16 * device.MiB
+	// keptSmallDivisor gives the part of the peak that idle small segments may take while new pages are made.
+	keptSmallDivisor = 100
 	// Remapping is churn while more than one in allocationsPerRemap large blocks need it. After toleratedChurn such
-	// misses each raises the allowance for pages, up to the leeway over pageLeewayDivisor.
+	// misses, each raises the allowance for pages, up to the leeway over pageLeewayDivisor.
 	allocationsPerRemap = 100
 	toleratedChurn      = 64
 	pageLeewayDivisor   = 2
-	// keptSmallDivisor gives the part of the peak that idle small segments may take while new pages are made.
-	keptSmallDivisor = 100
+	// While a pool has only grown, its blocks are mostly weights, which stay. So they can share segments of up to
+	// startSegment bytes, or the heap's peak over startDivisor if that is less.
+	startSegment = 32 * device.MiB
+	startDivisor = 16
 	// A heap turns to pages once its whole segments have more free bytes than toleratedFragments, and than the peak over
 	// fragmentDivisor. The rounding of a model's weights stays below that, so they lie in segments that any target can register.
 	toleratedFragments = 64 * device.MiB

@@ -85,6 +85,9 @@ func (p *Placer) SetBudget(budget PlacerBudget) {
 	p.slopShift = inForce.slopShift
 	if !p.noSplit && p.params.sharedDivisor != 0 {
 		p.shared = max(inForce.sharedSegment, p.peak/inForce.sharedDivisor)
+		if budget.Growing && inForce.hasAllowance {
+			p.shared = max(p.shared, min(startSegment, p.peak/startDivisor))
+		}
 	}
 }
 
@@ -131,7 +134,9 @@ func (p *Placer) BacklogTooLarge(size, live, pending device.Size) bool {
 func (p *Placer) SharedSize() device.Size { return p.shared }
 
 // Snug returns the largest whole segment that a block may be in once its heap has turned to pages.
-func (p *Placer) Snug(size device.Size) device.Size { return max(p.shared, size) + p.segmentUnit }
+func (p *Placer) Snug(size device.Size) device.Size {
+	return max(p.shared, startSegment, size) + p.segmentUnit
+}
 
 // largestFitting returns the largest segment that wastes little when a block of the given size has it alone.
 func (p *Placer) largestFitting(size device.Size) device.Size {

@@ -121,6 +121,7 @@ type Miss struct {
 	EmptyHeap       bool        // The heap has no segment.
 	MayPage         bool        // The block is large, and its heap could turn to pages now.
 	Paged           bool        // So it could, and it has.
+	Ranges          Ranges
 	Fragments       device.Size // These are the free bytes in the heap's large segments that are in use. It is zero unless the policy has FirstFit.
 	Usage           Usage
 	Budget          Budget
