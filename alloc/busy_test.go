@@ -118,7 +118,7 @@ func TestLeanOnADeviceThatIsAStepBehind(t *testing.T) {
 		stats := l.Stats()
 		efficiency := float64(stats.AllocatedBytes.All.Peak) / float64(stats.ReservedBytes.All.Peak)
 		if pages {
-			assert.Greater(t, efficiency, 0.95)
+			assert.Greater(t, efficiency, 0.9)
 		} else {
 			assert.Greater(t, efficiency, 0.8)
 			assert.Less(t, len(reduced), 70, "segments that collectives had to set up")

@@ -34,7 +34,7 @@ func (r *rig) released() (ids []int) {
 }
 
 func TestAReclaimTakesTheNewestOfManySmallSegments(t *testing.T) {
-	r := newRig(t)
+	r := newRig(t, noPages)
 	pairs := r.fillSmall(nil)
 	r.alloc(2 * device.GiB)
 	r.free(slices.Concat(pairs...)...)

@@ -32,6 +32,9 @@ type Ranges struct {
 // PageSize returns the size of a page for a request, which is a power of two.
 func (p Paging) PageSize(u Usage, request device.Size, in Ranges) device.Size {
 	peak := max(u.Peak, request)
+	if limitInReach(u.Headroom, peak) {
+		p = tightParams.paging
+	}
 	// A stream cannot fill another's holes, and pages pass between streams, so each further stream multiplies the holes that a page may meet.
 	others := device.Size(max(in.Count-1, 1))
 	holes := device.Size(max(in.MostHoles, 1)) * others
@@ -40,6 +43,10 @@ func (p Paging) PageSize(u Usage, request device.Size, in Ranges) device.Size {
 	size = min(size, u.Headroom/headroomPerHole/holes)
 	return pageOf(max(size, peak/mostPages))
 }
+
+// limitInReach reports whether one larger step could take the program to its limit. A page that
+// is in use cannot be made smaller then, so a heap that can have pages gets strict long before.
+func limitInReach(headroom, peak device.Size) bool { return headroom < peak }
 
 // LastPage returns the size of a new page at the end of a block, if that takes the reserved bytes to a new high.
 func (Paging) LastPage(u Usage, in Ranges) device.Size {

@@ -27,11 +27,12 @@ type Placer struct {
 
 	budget PlacerBudget
 	// These follow from the budget and the peak. They are kept because every large request needs them.
-	nearLimit bool // The placer then places as tight does, and ignores its sites.
-	slopShift uint8
-	allowance device.Size
-	shortLife uint32      // A block is short-lived if its site's life is below this.
-	shared    device.Size // Blocks below this size share a segment of about this size.
+	nearLimit  bool // The placer then places as tight does, and ignores its sites.
+	slopShift  uint8
+	allowance  device.Size
+	shortLife  uint32      // A block is short-lived if its site's life is below this.
+	shared     device.Size // Blocks below this size share a segment of about this size.
+	snugShared device.Size // Once the heap has turned to pages, blocks may still share segments up to this size.
 }
 
 const (
@@ -77,10 +78,14 @@ func (p *Placer) SetBudget(budget PlacerBudget) {
 	p.budget = budget
 	p.allowance = partOf(p.peak, budget.AllowanceFraction)
 	p.shortLife = scaleDown(p.allowance * shortLifeFactor)
-	p.nearLimit = budget.Headroom < p.peak/nearLimitDivisor
+	p.nearLimit = budget.Headroom < p.peak/nearLimitDivisor || budget.MayPage && limitInReach(budget.Headroom, p.peak)
 	inForce := p.params
 	if p.nearLimit {
 		inForce = tightParams
+	}
+	p.snugShared = 0
+	if inForce.hasAllowance {
+		p.snugShared = max(startSegment, p.peak/inForce.sharedDivisor)
 	}
 	p.slopShift = inForce.slopShift
 	if !p.noSplit && p.params.sharedDivisor != 0 {
@@ -134,9 +139,7 @@ func (p *Placer) BacklogTooLarge(size, live, pending device.Size) bool {
 func (p *Placer) SharedSize() device.Size { return p.shared }
 
 // Snug returns the largest whole segment that a block may be in once its heap has turned to pages.
-func (p *Placer) Snug(size device.Size) device.Size {
-	return max(p.shared, startSegment, size) + p.segmentUnit
-}
+func (p *Placer) Snug(size device.Size) device.Size { return max(p.snugShared, size) + p.segmentUnit }
 
 // largestFitting returns the largest segment that wastes little when a block of the given size has it alone.
 func (p *Placer) largestFitting(size device.Size) device.Size {
