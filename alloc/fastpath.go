@@ -76,15 +76,20 @@ func (a *Allocator) freeOnPanic(b *Block, f func()) {
 	returned = true
 }
 
-// fit is a free block that can serve a request. If it is in a range, the request has been counted on its pages, and must take it.
+// fit is a block that can serve a request.
 type fit struct {
 	block *block
+	// taken says that the block has been cut to size and put in use already, as one in a range is when it is counted on its pages.
+	// That changes no fragment: as in PyTorch's expandable segments, the holes of a range count as none.
+	taken bool
 	// longLived says that the block is expected to live long. Its segment's bytes beyond uncharged are then waste.
 	longLived bool
 	uncharged device.Size
 }
 
-func newFit(b *block, bounds policy.Bounds) fit { return fit{b, !bounds.ShortLived, bounds.Uncharged} }
+func newFit(b *block, bounds policy.Bounds) fit {
+	return fit{block: b, longLived: !bounds.ShortLived, uncharged: bounds.Uncharged}
+}
 
 // bounds returns the placer's bounds for the heap's next request.
 func (h *heap) bounds(size device.Size) policy.Bounds {
@@ -107,35 +112,25 @@ func (h *heap) firstFit(in *heap, size device.Size) fit {
 func (h *heap) allocateFrom(found fit, requested, rounded, leastRest device.Size, meta *label.Meta) Block {
 	h.mu.AssertHeld()
 	b, d, seg := found.block, &found.block.Data, found.block.Segment()
-	if seg.Data == nil {
-		h.paged.blocks.Take(b, rounded)
-		return h.beginLife(b, requested, meta)
+	var fragments arena.Fragments
+	if !found.taken {
+		if seg.InUse() == 0 {
+			h.noteChanged(seg.Data)
+		}
+		fragments = h.arena.Take(b, rounded, leastRest)
 	}
-	if seg.InUse() == 0 {
-		h.noteChanged(seg.Data)
-	}
-	fragments := h.arena.Take(b, rounded, leastRest)
 	if found.longLived {
 		h.arena.MarkLongLived(b, found.uncharged)
 	}
 	h.shard.Allocate(seg.SizePool(), b.Size(), requested, fragments)
-	if seg.SizePool() == sizes.Large {
+	switch {
+	case found.taken:
+		d.allocRecord = policy.AllocRecord{}
+		h.placer.RaisePeak(h.shard.AllocatedBytes())
+	case seg.SizePool() == sizes.Large:
 		d.allocRecord = h.placer.NextRecord(b.Size(), h.shard.AllocatedBytes())
 	}
 	h.placer.Allocated(b.Size())
-	return h.makeLive(b, requested, meta)
-}
-
-// beginLife hands out a block that is in use already, which changes no fragment. As in PyTorch's expandable segments, the holes of a range count as none.
-func (h *heap) beginLife(b *block, requested device.Size, meta *label.Meta) Block {
-	h.shard.Allocate(b.Segment().SizePool(), b.Size(), requested, arena.Fragments{})
-	h.placer.RaisePeak(h.shard.AllocatedBytes())
-	b.Data.allocRecord = policy.AllocRecord{}
-	return h.makeLive(b, requested, meta)
-}
-
-func (h *heap) makeLive(b *block, requested device.Size, meta *label.Meta) Block {
-	d := &b.Data
 	if d.heap.Load() != h { // The arena has not used this structure before.
 		d.heap.Store(h)
 	}
@@ -147,6 +142,11 @@ func (h *heap) makeLive(b *block, requested device.Size, meta *label.Meta) Block
 		h.record(b, trace.Alloc, trace.Alloc)
 	}
 	return handleOf(b)
+}
+
+// beginLife hands out a block that is in use already.
+func (h *heap) beginLife(b *block, requested device.Size, meta *label.Meta) Block {
+	return h.allocateFrom(fit{block: b, taken: true}, requested, 0, 0, meta)
 }
 
 // Free gives a block of any pool back. It does not wait: work that is already

@@ -145,30 +145,34 @@ func (r *pageRange) holeAt(addr device.Ptr, size device.Size) *block {
 	return hole
 }
 
-// backedHole returns the first hole whose pages the stream can use at once, or nil. It
-// has counted the block on those pages, so the caller must go on to allocate it.
-func (r *pageRange) backedHole(size device.Size) *block {
+// takeBacked puts a block in use in the first hole whose pages the stream can use at once. It returns nil if it finds none.
+func (r *pageRange) takeBacked(size device.Size) *block {
 	r.sinceRemap++
 	r.turnover += size
 	hole := r.blocks.FirstFit(size)
-	for tries := 1; hole != nil && !r.table.Use(hole.Addr(), hole.Addr().Add(size)); tries++ {
+	for tries := 1; hole != nil; tries++ {
+		if r.table.Use(hole.Addr(), hole.Addr().Add(size)) {
+			r.blocks.Take(hole, size)
+			return hole
+		}
 		hole = r.blocks.NextFit(hole, size)
 		if tries == holesPerHit || hole != nil && hole.Addr() >= r.middle() {
-			return nil
+			break
 		}
 	}
-	return hole
+	return nil
 }
 
-// pagedFit searches a heap that uses pages. The whole segments from its start serve only the blocks that fill them, such as those that they were made for.
+// pagedFit searches a heap that uses pages. The caller must allocate what it finds. The whole segments
+// from the heap's start serve only blocks that waste little of them, such as those that they were made for.
 func (h *heap) pagedFit(size device.Size) fit {
 	snug := h.placer.Snug(size)
 	if b := h.arena.FirstFit(size, snug, snug); b != nil {
 		return fit{block: b}
 	}
-	hole := h.paged.backedHole(size)
+	b := h.paged.takeBacked(size)
 	h.notePageChanges()
-	return fit{block: hole}
+	return fit{block: b, taken: true}
 }
 
 // returnToRange frees a block of the heap's range, whose uses have ended.

@@ -16,6 +16,8 @@ type firstFitIndex[B, S any] struct {
 	slots   []*Segment[B, S] // The oldest comes first. A segment that has gone leaves nil.
 	vacant  int              // This counts the nil slots.
 	largest maxtree.Tree     // It has the size of each slot's largest free block.
+	// bound is no less than any free block. It spares the tree in a heap whose large blocks have gone to its range.
+	bound device.Size
 }
 
 // isHole reports whether a free block belongs in its segment's list.
@@ -29,6 +31,7 @@ func (x *firstFitIndex[B, S]) addSegment(s *Segment[B, S]) {
 			*link = b
 			link = &b.right
 			x.largest.Raise(int(s.slot), b.size)
+			x.bound = max(x.bound, b.size)
 		}
 	}
 }
@@ -53,7 +56,7 @@ func (x *firstFitIndex[B, S]) removeSegment(s *Segment[B, S]) {
 		return
 	}
 	old := *x
-	*x = firstFitIndex[B, S]{}
+	*x = firstFitIndex[B, S]{bound: old.bound}
 	for i, kept := range old.slots {
 		if kept != nil {
 			x.addSlot(kept)
@@ -98,11 +101,19 @@ func (x *firstFitIndex[B, S]) extend(b *Block[B, S]) {
 	b.right = next
 	*link = b
 	x.largest.Raise(int(s.slot), b.size)
+	x.bound = max(x.bound, b.size)
 }
 
 // findFirst implements [Arena.FirstFit].
 func (x *firstFitIndex[B, S]) findFirst(size, alone, shared device.Size) *Block[B, S] {
-	for slot := x.largest.Next(0, size); slot >= 0; slot = x.largest.Next(slot+1, size) {
+	if size > x.bound {
+		return nil
+	}
+	slot := x.largest.Next(0, size)
+	if slot < 0 {
+		x.bound = size - 1
+	}
+	for ; slot >= 0; slot = x.largest.Next(slot+1, size) {
 		s := x.slots[slot]
 		if s.size > alone && (s.longLived == 0 || s.size > shared) {
 			continue

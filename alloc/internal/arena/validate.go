@@ -36,7 +36,7 @@ func (r *Range[B, S]) Validate() error {
 	indexed := map[*Block[B, S]]bool{}
 	for zone, hole := range r.zones {
 		for last := (*Block[B, S])(nil); hole != nil; last, hole = hole, hole.right {
-			if r.zoneOf(hole) != zone || hole.left != last || last != nil && last.addr >= hole.addr || hole.size > r.largest.At(zone) {
+			if r.zoneOf(hole.addr) != zone || hole.left != last || last != nil && last.addr >= hole.addr || hole.size > r.largest.At(zone) {
 				return fmt.Errorf("the hole at %v is wrongly listed", hole.addr)
 			}
 			indexed[hole] = true

@@ -43,9 +43,10 @@ type page[D any] struct {
 type Mapping[D any] struct {
 	// What a hit uses comes first.
 	end         device.Ptr
-	blocks      int32 // This counts the blocks that overlap it, and the claims that depend on it.
-	ready       bool  // It is current and not in transit, so a hit can use it as it is.
-	changed     bool  // It is in its table's list of changes.
+	next        *Mapping[D] // This is the mapping that starts where this one ends, if there is one.
+	blocks      int32       // This counts the blocks that overlap it, and the claims that depend on it.
+	ready       bool        // It is current and not in transit, so a hit can use it as it is.
+	changed     bool        // It is in its table's list of changes.
 	inTransit   bool
 	since       fence.Point
 	page        *page[D]
@@ -144,32 +145,27 @@ func (t *Table[D]) indexOf(p device.Ptr) int {
 
 // Use counts a new block on the mappings under it. It reports false, and counts nothing, if an address has no page that the stream can use at once.
 func (t *Table[D]) Use(from, to device.Ptr) bool {
-	for p := from; p < to; {
-		m := t.At(p)
-		if m == nil || !m.ready && !t.moveWithin(m) {
-			t.undoUse(from, p)
-			return false
-		}
+	first := t.At(from)
+	m := first
+	for ; m != nil && (m.ready || t.moveWithin(m)); m = m.next {
 		m.hold()
-		p = m.end
+		if m.end >= to {
+			return true
+		}
 	}
-	return true
-}
-
-func (t *Table[D]) undoUse(from, to device.Ptr) {
-	for from < to {
-		m := t.At(from)
-		m.blocks--
-		from = m.end
+	for held := first; held != m; held = held.next {
+		held.blocks--
 	}
+	return false
 }
 
 // Release undoes Use for a block that has been freed. Work on the range's stream may use the block up to the given point.
 func (t *Table[D]) Release(from, to device.Ptr, now fence.Point) {
-	for from < to {
-		m := t.At(from)
+	for m := t.At(from); ; m = m.next {
 		m.release(now)
-		from = m.end
+		if m.end >= to {
+			return
+		}
 	}
 }
 
@@ -236,15 +232,19 @@ func (t *Table[D]) add(start device.Ptr, size device.Size, p *page[D]) *Mapping[
 	p.mappings = append(p.mappings, m)
 	t.mappings = slices.Insert(t.mappings, t.indexOf(start), m)
 	t.fill(m, m)
+	m.next = t.At(m.end)
 	return m
 }
 
-// fill sets the slots of a mapping's addresses.
+// fill sets the slots of a mapping's addresses, and the link of the mapping below.
 func (t *Table[D]) fill(at, with *Mapping[D]) {
 	end := int(at.end-t.start) >> unitBits
 	t.slots = append(t.slots, make([]*Mapping[D], max(end-len(t.slots), 0))...)
 	for slot := int(at.start-t.start) >> unitBits; slot < end; slot++ {
 		t.slots[slot] = with
+	}
+	if below := t.At(at.start - 1); below != nil {
+		below.next = with
 	}
 }
 
@@ -259,8 +259,8 @@ func (m *Mapping[D]) Leave() { m.inTransit, m.ready = true, false }
 
 // Remove forgets a mapping in transit, which the driver has unmapped or has failed to make.
 func (m *Mapping[D]) Remove() {
-	t, isThis := m.table, func(other *Mapping[D]) bool { return other == m }
-	m.page.mappings = slices.DeleteFunc(m.page.mappings, isThis)
+	t := m.table
+	m.page.mappings = slices.DeleteFunc(m.page.mappings, func(other *Mapping[D]) bool { return other == m })
 	i := t.indexOf(m.start)
 	t.mappings = slices.Delete(t.mappings, i, i+1)
 	t.fill(m, nil)
