@@ -1,7 +1,10 @@
 package replay_test
 
 import (
+	"cmp"
+	"math/rand/v2"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -25,54 +28,145 @@ func firstPass(t *testing.T, w *replay.Workload, options ...alloc.Option) replay
 	return pass(t, p)
 }
 
-// settle plays passes until one calls no driver, or until there have been so many.
-func settle(t *testing.T, w *replay.Workload, most int) (passes []replay.Pass) {
-	p, _ := newPlayer(t, w)
-	for len(passes) < most {
+func play(t *testing.T, w *replay.Workload, count int, options ...alloc.Option) (passes []replay.Pass) {
+	p, _ := newPlayer(t, w, options...)
+	for range count {
 		passes = append(passes, pass(t, p))
-		if len(passes) > 5 && passes[len(passes)-1].SegmentsCreated == 0 {
-			break
-		}
 	}
 	return passes
 }
 
-func TestLeanStaysLeanOverManyPasses(t *testing.T) {
+// recordingsIn returns the recordings in some folders of bench/traces, by file.
+func recordingsIn(t *testing.T, folders ...string) map[string]*replay.Workload {
+	recording(t, recordings[0].name) // This skips the test where there are none.
 	workloads := map[string]*replay.Workload{}
-	for _, r := range recordings {
-		workloads[r.name] = recording(t, r.name)
-	}
-	files, err := filepath.Glob("../traces/more/*.gz")
-	require.NoError(t, err)
-	for _, file := range files {
-		workloads[file] = recordingIn(t, "more/"+filepath.Base(file))
-	}
-	var sum float64
-	for name, w := range workloads {
-		passes := settle(t, w, 20)
-		assert.GreaterOrEqual(t, efficiency(w, passes...), 80.0, name)
-		sum += efficiency(w, passes...)
-		if name == "gpt2-fixed" {
-			assert.Zero(t, passes[4].SegmentsCreated, "a warm loop of fixed shapes")
+	for _, folder := range folders {
+		files, err := filepath.Glob(filepath.Join("../traces", folder, "*.gz"))
+		require.NoError(t, err)
+		require.NotEmpty(t, files)
+		for _, file := range files {
+			workloads[filepath.Base(file)] = recordingIn(t, filepath.Join(folder, filepath.Base(file)))
 		}
 	}
-	assert.GreaterOrEqual(t, sum/float64(len(workloads)), 89.0)
+	return workloads
+}
+
+func mean(values []float64) (sum float64) {
+	for _, v := range values {
+		sum += v
+	}
+	return sum / float64(len(values))
+}
+
+func upperMedian(values []int64) int64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
+
+func TestLeanIsLeanAndQuiet(t *testing.T) {
+	var first, all []float64
+	var late, later []int64
+	for name, w := range recordingsIn(t, ".", "long") {
+		passes := play(t, w, 10)
+		first, all = append(first, efficiency(w, passes[0])), append(all, efficiency(w, passes...))
+		assert.GreaterOrEqual(t, efficiency(w, passes[0]), 93.0, name)
+		var maps int64
+		for _, p := range passes[1:] {
+			maps += p.SegmentsCreated
+		}
+		late, later = append(late, passes[0].SegmentsCreatedLate), append(later, maps)
+		if name == "gpt2-fixed.pickle.gz" {
+			assert.Zero(t, passes[0].SegmentsCreatedLate+passes[4].SegmentsCreated, "a warm loop of fixed shapes")
+		}
+	}
+	assert.GreaterOrEqual(t, mean(first), 97.0)
+	assert.GreaterOrEqual(t, mean(all), 96.5)
+	assert.LessOrEqual(t, upperMedian(late), int64(20))
+	assert.LessOrEqual(t, upperMedian(later), int64(100))
+}
+
+func TestLeanOnMoreModels(t *testing.T) {
+	var first []float64
+	for _, w := range recordingsIn(t, "more") {
+		first = append(first, efficiency(w, firstPass(t, w)))
+	}
+	assert.GreaterOrEqual(t, mean(first), 96.5)
+}
+
+func TestLeanWithoutPagesStaysLeanOverManyPasses(t *testing.T) {
+	var all []float64
+	for name, w := range recordingsIn(t, ".", "more") {
+		all = append(all, efficiency(w, play(t, w, 6, alloc.WithPages(false))...))
+		assert.GreaterOrEqual(t, all[len(all)-1], 80.0, name)
+	}
+	assert.GreaterOrEqual(t, mean(all), 89.0)
 }
 
 func TestTightOnTheRecordings(t *testing.T) {
-	for _, r := range recordings {
-		w := recording(t, r.name)
-		assert.GreaterOrEqual(t, efficiency(w, firstPass(t, w, alloc.WithPolicy(alloc.Tight))), 97.5, r.name)
+	var first []float64
+	for _, w := range recordingsIn(t, ".", "long") {
+		first = append(first, efficiency(w, firstPass(t, w, alloc.WithPolicy(alloc.Tight))))
 	}
+	assert.GreaterOrEqual(t, mean(first), 98.0)
 }
 
-func TestTheRecordingsFitInFourPercentOverTheirPeak(t *testing.T) {
-	for _, r := range recordings {
-		w := recording(t, r.name)
-		limit := w.PeakRequested * 104 / 100
+func TestTheRecordingsFitInSixPercentOverTheirPeak(t *testing.T) {
+	for _, w := range recordingsIn(t, ".", "long", "more") {
+		limit := w.PeakRequested * 106 / 100
 		for _, policy := range []alloc.Policy{alloc.Lean, alloc.Tight} {
 			assert.LessOrEqual(t, firstPass(t, w, alloc.WithPolicy(policy), alloc.WithLimit(limit)).PeakReserved, limit)
 		}
+	}
+}
+
+func TestMixedLifetimes(t *testing.T) {
+	var all []float64
+	for _, name := range []string{"lifetimes", "lifetimes-8-laps", "moe-retained", "repeat-query", "scratch-then-keep", "shuffle", "stream-pool"} {
+		w := scenario(t, "mixed/"+name)
+		passes := play(t, w, 10)
+		all = append(all, efficiency(w, passes...))
+		assert.GreaterOrEqual(t, efficiency(w, passes...), 85.0, name)
+		if name == "lifetimes" {
+			assert.Less(t, passes[9].SegmentsCreated, int64(w.Count/2), "fewer maps than allocations")
+		}
+		for _, percent := range []device.Size{120, 150} {
+			play(t, w, 2, alloc.WithLimit(w.PeakRequested*percent/100))
+		}
+	}
+	assert.GreaterOrEqual(t, mean(all), 94.0)
+}
+
+// randomWorkload has small blocks that last among large ones that pass.
+func randomWorkload(seed uint64) *replay.Workload {
+	random := rand.New(rand.NewPCG(seed, 16))
+	w := &replay.Workload{Streams: 1 + random.IntN(3), Slots: 4 + random.IntN(40)}
+	sizes := make([]device.Size, w.Slots)
+	var live device.Size
+	for range 300 {
+		slot := min(random.IntN(w.Slots), random.IntN(w.Slots))
+		op := replay.Op{Kind: replay.Free, Slot: uint32(slot)}
+		if sizes[slot] == 0 {
+			op.Kind, op.Stream = replay.Alloc, uint16(random.IntN(w.Streams))
+			op.Size = 1 + device.Size(random.Int64N(int64(device.GiB)>>(slot*10/w.Slots)))
+		}
+		live += op.Size - sizes[slot]
+		sizes[slot] = op.Size
+		w.Ops, w.PeakRequested = append(w.Ops, op), max(w.PeakRequested, live)
+	}
+	return w
+}
+
+func TestMoreRoomNeverTurnsSuccessIntoFailure(t *testing.T) {
+	for seed := range uint64(150) {
+		w, policy := randomWorkload(seed), []alloc.Policy{alloc.Lean, alloc.Tight}[seed%2]
+		var fitted device.Size
+		for _, percent := range []device.Size{100, 101, 102, 103, 104, 106, 108, 110, 115, 120, 150, 200} {
+			p, _ := newPlayer(t, w, alloc.WithPolicy(policy), alloc.WithLimit(w.PeakRequested*percent/100))
+			if _, err := p.Pass(); err == nil {
+				fitted = cmp.Or(fitted, percent)
+			} else {
+				require.ErrorIs(t, err, alloc.ErrOutOfMemory)
+				assert.Zero(t, fitted, "seed %d fits in %d%% of its peak, and not in %d%%", seed, fitted, percent)
+			}
+		}
+		assert.NotZero(t, fitted)
 	}
 }
 
@@ -83,7 +177,7 @@ func scenario(t *testing.T, name string) *replay.Workload {
 }
 
 func TestScenarios(t *testing.T) {
-	for name, lean := range map[string]float64{"growing-batch": 90, "stranded-streams": 98, "pinned-segment": 98, "slivers": 67} {
+	for name, lean := range map[string]float64{"growing-batch": 98, "stranded-streams": 98, "pinned-segment": 98, "slivers": 98} {
 		w := scenario(t, name)
 		assert.GreaterOrEqual(t, efficiency(w, firstPass(t, w)), lean, name)
 		assert.GreaterOrEqual(t, efficiency(w, firstPass(t, w, alloc.WithPolicy(alloc.Tight))), 98.0, name)

@@ -1,0 +1,80 @@
+package policy
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/segalloc/segalloc/alloc/internal/sizes"
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/settings"
+)
+
+func TestWhichPoolsMayHavePages(t *testing.T) {
+	for _, c := range []struct {
+		policy settings.Policy
+		pool   PoolConfig
+		want   bool
+	}{
+		{settings.Lean, PoolConfig{Pages: true}, true},
+		{settings.Tight, PoolConfig{Pages: true}, true},
+		{settings.TorchPolicy, PoolConfig{Pages: true}, false},
+		{settings.Lean, PoolConfig{}, false},
+		{settings.Lean, PoolConfig{Pages: true, Lockstep: true}, false},
+		{settings.Lean, PoolConfig{Pages: true, NoSplit: true}, false},
+	} {
+		c.pool.Granularity = 2 * MiB
+		assert.Equal(t, c.want, New(c.policy, c.pool).Traits().Paging.Enabled(), "%v in %+v", c.policy, c.pool)
+	}
+}
+
+func TestPageSizes(t *testing.T) {
+	const plenty = 1 << 30
+	lean, tight := leanParams.paging, tightParams.paging
+	for _, c := range []struct {
+		name                 string
+		paging               Paging
+		streams, holes       int
+		peak, headroom, want device.Size // These are in MiB.
+	}{
+		{"a common page", lean, 1, 2, 2000, plenty, 64},
+		{"a large program has larger pages", lean, 1, 2, 50_000, plenty, 1024},
+		{"a small program has smaller ones", lean, 1, 2, 100, plenty, 4},
+		{"holes make them smaller", lean, 1, 30, 12_000, plenty, 32},
+		{"but only so far", lean, 1, 300, 12_000, plenty, 16},
+		{"unless there are many streams", lean, 9, 30, 12_000, plenty, 4},
+		{"tight has smaller pages", tight, 1, 30, 12_000, plenty, 8},
+		{"and so has lean once a limit is in reach", lean, 1, 30, 12_000, 11_000, 8},
+		{"at the limit they are the smallest", lean, 1, 30, 12_000, 100, 2},
+		{"unless that would make too many", lean, 1, 30, 70_000, 100, 16},
+	} {
+		u := Usage{Peak: c.peak * MiB, Headroom: c.headroom * MiB}
+		assert.Equal(t, c.want*MiB, c.paging.PageSize(u, 2*MiB, Ranges{Count: c.streams, MostHoles: c.holes}), c.name)
+	}
+}
+
+func TestOnlyASettledPoolEndsBlocksOnSmallPages(t *testing.T) {
+	u := Usage{Peak: device.GiB}
+	assert.Equal(t, sizes.Unlimited, leanParams.paging.LastPage(u, Ranges{Turnover: 7 * device.GiB}))
+	assert.Equal(t, 16*MiB, leanParams.paging.LastPage(u, Ranges{Turnover: 8 * device.GiB}))
+}
+
+func TestOnlyChurnEarnsAnAllowanceForPages(t *testing.T) {
+	u := Usage{Peak: 1000 * MiB, Reserved: 1000 * MiB, Headroom: device.TiB, Room: device.TiB}
+	for allocationsBetween, want := range map[int64]device.Size{100: 0, 10: 50 * MiB} {
+		b := Budget{Leeway: 0.1}
+		for range 1000 {
+			b.Remapped(allocationsBetween)
+		}
+		assert.Equal(t, want, leanParams.paging.Unused(b, u))
+		assert.Zero(t, tightParams.paging.Unused(b, u))
+	}
+}
+
+func TestTheSignsOfFragmentation(t *testing.T) {
+	m := Miss{Usage: Usage{Peak: 10_000 * MiB}, Fragments: 200 * MiB}
+	assert.False(t, showsFragmentation(m, Plan{Release: []Idle{small(1)}}))
+	assert.True(t, showsFragmentation(m, Plan{Release: []Idle{large(1, 20)}}))
+	m.Fragments++
+	assert.True(t, showsFragmentation(m, Plan{}))
+}
