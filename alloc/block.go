@@ -68,6 +68,7 @@ type blockData struct {
 	pending     bool // The block has been freed, and its free has not completed.
 	unbacked    bool // A miss has set the block's addresses aside, and is putting pages under them.
 	borrowed    bool // The default pool has borrowed the block from a lent pool.
+	orphaned    bool // The block's stream has closed, so its heap's stream may be another that has inherited it.
 }
 
 func handleOf(b *block) Block { return Block{b, b.Data.generation, b.Addr(), b.Data.requested} }

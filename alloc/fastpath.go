@@ -199,6 +199,7 @@ func (h *heap) returnToCache(b *block) {
 	if b.Data.meta != nil {
 		b.Data.meta = nil
 	}
+	b.Data.orphaned = false
 	if seg == nil {
 		h.shard.Free(sizes.Large, size, requested, arena.Fragments{})
 		h.returnToRange(b)

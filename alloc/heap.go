@@ -210,6 +210,9 @@ func (h *heap) makeOrphan() {
 		h.noteChanged(seg)
 	}
 	h.small.Forget()
+	for b := range h.blocks {
+		b.Data.orphaned = isLive(b)
+	}
 	h.dropIfDone()
 }
 

@@ -65,6 +65,9 @@ func (a *Allocator) newResizing(b Block, size device.Size) (*resizing, error) {
 	z := &resizing{alloc: a, old: b, size: size, rounded: sizes.Align(size)}
 	err := a.withUsableBlock(b, func(h *heap, b *block) {
 		z.heap, z.pool, z.stream, z.growth = h, h.pool, h.stream, z.rounded-b.Size()
+		if b.Data.orphaned {
+			z.stream = a.defaultStream
+		}
 		if b.Data.borrowed {
 			z.pool = a.defaultPool
 		}

@@ -1,0 +1,38 @@
+package alloc_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/sim"
+)
+
+// The program cannot tell which stream has inherited the block's memory, so it could not order its work after a copy there.
+func TestResizeCopiesABlockOfAClosedStreamOnTheDefaultStream(t *testing.T) {
+	for name, heirIsNew := range map[string]bool{"heap adopted": true, "segment taken over": false} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			closed, heir := r.stream(), r.stream()
+			if !heirIsNew {
+				r.allocOn(4*MiB, heir)
+			}
+			b := r.allocOn(KiB, closed)
+			require.NoError(t, closed.Close())
+			require.Equal(t, b.Ptr().Add(KiB), r.allocOn(KiB, heir).Ptr())
+
+			var copiedOn []device.StreamID
+			r.dev.Intercept(func(c sim.Call) error {
+				if c.Op == sim.OpCopy {
+					copiedOn = append(copiedOn, c.Stream)
+				}
+				return nil
+			})
+			_, err := r.Resize(b, 8*KiB)
+			require.NoError(t, err)
+			assert.Equal(t, []device.StreamID{r.DefaultStream().ID()}, copiedOn)
+		})
+	}
+}
