@@ -50,15 +50,16 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 
 // resizing is a call to Resize, with what was true of the block when it began.
 type resizing struct {
-	alloc   *Allocator
-	old     Block
-	size    device.Size // This is the size that was asked for.
-	heap    *heap
-	pool    *Pool // This is the default pool if that has borrowed the block.
-	stream  *Stream
-	label   *label.Label
-	rounded device.Size
-	growth  device.Size // This is how far the new size, rounded, exceeds all that the block has.
+	alloc    *Allocator
+	old      Block
+	size     device.Size // This is the size that was asked for.
+	heap     *heap
+	pool     *Pool // This is the default pool if that has borrowed the block.
+	stream   *Stream
+	label    *label.Label
+	rounded  device.Size
+	growth   device.Size // This is how far the new size, rounded, exceeds all that the block has.
+	mustCopy bool        // There was no memory for pages, and the request has taken a free block of the new size instead.
 }
 
 func (a *Allocator) newResizing(b Block, size device.Size) (*resizing, error) {
@@ -107,11 +108,16 @@ func (z *resizing) checkUnchanged() error {
 
 // copyToNewBlock works in any pool, and needs memory for both blocks.
 func (z *resizing) copyToNewBlock() (Block, error) {
-	a := z.alloc
 	resized, err := z.pool.allocate(z.size, z.stream, z.label)
 	if err != nil {
 		return Block{}, err
 	}
+	return z.copyTo(resized)
+}
+
+// copyTo copies the contents to a new block, and frees the old one. After an error it frees the new one instead.
+func (z *resizing) copyTo(resized Block) (Block, error) {
+	a := z.alloc
 	kept, err := z.old.Slice(0, min(z.size, z.old.size))
 	if err == nil {
 		err = z.stream.Copy(resized, kept)
@@ -176,7 +182,7 @@ func (h *heap) cutOff(b *block, size device.Size) *block {
 	return rest
 }
 
-// inPages grows a block in its heap's range. It is a miss that searches no cache. The error is errNoRange if the block must be copied instead.
+// inPages grows a block in its heap's range. It is a miss that searches the cache only as a last resort. The error is errNoRange if the block must be copied instead.
 func (z *resizing) inPages() (Block, error) {
 	h := z.heap
 	if z.growth <= 0 || sizes.PoolOf(z.rounded) == sizes.Small || z.pool != h.pool || z.stream.heapIn(z.pool) != h || !h.pool.traits.Paging.Enabled() {
@@ -187,7 +193,19 @@ func (z *resizing) inPages() (Block, error) {
 	r.meta = z.label.Meta(z.alloc.stacks.Capture())
 	var err error
 	z.alloc.freeOnPanic(&r.block, func() { err = r.serve() })
+	if err == nil && z.mustCopy {
+		return z.copyTo(r.block)
+	}
 	return r.block, err
+}
+
+// searchForCopy is the last resort of a request that resizes. A free block of the whole new size needs no more memory.
+func (r *request) searchForCopy() (served bool, err error) {
+	z, whole := r.resizing, *r
+	whole.resizing, whole.rounded = nil, r.pool.policy.Request(r.size, r.tuning)
+	defer func() { r.block = whole.block }() // The block must be freed if a subscriber panics.
+	z.mustCopy, err = whole.searchEverywhere()
+	return z.mustCopy, err
 }
 
 // growInPages is what a request that resizes does in place of mapping memory for a new block.

@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
 )
@@ -35,4 +36,19 @@ func TestResizeCopiesABlockOfAClosedStreamOnTheDefaultStream(t *testing.T) {
 			assert.Equal(t, []device.StreamID{r.DefaultStream().ID()}, copiedOn)
 		})
 	}
+}
+
+func TestResizeAtTheLimitCopiesToAFreeBlock(t *testing.T) {
+	r := newRig(t, alloc.WithLimit(64*MiB), shortWaits)
+	neighbour, err := r.Resize(r.alloc(64*MiB), 36*MiB)
+	require.NoError(t, err)
+	b := r.alloc(4 * MiB)
+	require.Equal(t, 64*MiB, r.reserved())
+
+	grown, err := r.Resize(b, 16*MiB)
+	require.NoError(t, err)
+	assert.Equal(t, 16*MiB, grown.Size())
+	assert.ErrorIs(t, r.Free(b), alloc.ErrFreed)
+	assert.Zero(t, r.Stats().OOMs)
+	r.free(grown, neighbour)
 }

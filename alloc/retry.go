@@ -92,6 +92,9 @@ func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (serv
 
 // searchEverywhere takes any free block that the stream can have, whatever it pins.
 func (r *request) searchEverywhere() (served bool, err error) {
+	if r.resizing != nil {
+		return r.searchForCopy()
+	}
 	if served, err = r.search(r.anywhere); served || err != nil {
 		return served, err
 	}
