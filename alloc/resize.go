@@ -38,12 +38,17 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 	case a.debug != nil || size < 0 || size >= sizes.MaxRequest:
 		return z.copyToNewBlock()
 	}
-	if resized := z.withinBlock(); resized.block != nil {
+	if resized := z.withinBlock(false); resized.block != nil {
 		return resized, nil
 	}
 	resized, err := z.inPages()
 	if errors.Is(err, errNoRange) {
-		return z.copyToNewBlock()
+		resized, err = z.copyToNewBlock()
+	}
+	if errors.Is(err, ErrOutOfMemory) {
+		if resized := z.withinBlock(true); resized.block != nil {
+			return resized, nil
+		}
 	}
 	return resized, err
 }
@@ -131,21 +136,22 @@ func (z *resizing) copyTo(resized Block) (Block, error) {
 	return resized, nil
 }
 
-// withinBlock resizes a block that needs no more than it has. It returns the empty block if the contents are better moved.
-func (z *resizing) withinBlock() (resized Block) {
+// withinBlock resizes a block that needs no more than it has. It returns the empty block if the contents are better moved, unless they cannot be.
+func (z *resizing) withinBlock(cannotMove bool) (resized Block) {
 	h, b := z.heap, z.old.block
 	var tail Block
 	z.alloc.freeOnPanic(&resized, func() {
 		defer func() { _ = z.alloc.Free(tail) }() // That fails only once the allocator has closed, which frees every block.
 		h.update(func() {
-			if z.growth > 0 || z.checkUnchanged() != nil || h.pool.paused || b.Segment().SizePool() != sizes.PoolOf(z.rounded) {
+			if z.growth > 0 || z.checkUnchanged() != nil || h.pool.paused || !cannotMove && z.isBetterMoved(b) {
 				return
 			}
-			if segmentOf(b) != nil && z.rounded < b.Size()/2 {
-				return
+			kept := z.rounded
+			if b.Segment().SizePool() != sizes.PoolOf(kept) { // A block among large ones must stay large.
+				kept = max(kept, sizes.Align(sizes.LargestSmall+1))
 			}
 			meta := h.endLife(b)
-			rest := h.cutOff(b, z.rounded)
+			rest := h.cutOff(b, kept)
 			resized = h.beginLife(b, z.size, meta)
 			if rest != nil {
 				tail = h.beginLife(rest, rest.Size(), nil)
@@ -153,6 +159,11 @@ func (z *resizing) withinBlock() (resized Block) {
 		})
 	})
 	return resized
+}
+
+// isBetterMoved reports whether the block would pin much more than it needs if it shrank in place. The caller holds the lock of z.heap.
+func (z *resizing) isBetterMoved(b *block) bool {
+	return b.Segment().SizePool() != sizes.PoolOf(z.rounded) || segmentOf(b) != nil && z.rounded < b.Size()/2
 }
 
 // endLife takes a live block from the program and from the statistics, and leaves it in use. It returns what beginLife needs to keep its label.

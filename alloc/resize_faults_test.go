@@ -52,3 +52,15 @@ func TestResizeAtTheLimitCopiesToAFreeBlock(t *testing.T) {
 	assert.Zero(t, r.Stats().OOMs)
 	r.free(grown, neighbour)
 }
+
+func TestABlockShrinksInPlaceIfThereIsNoMemoryToMoveIt(t *testing.T) {
+	for _, size := range []device.Size{8 * MiB, KiB} {
+		r := newRig(t, alloc.WithLimit(64*MiB), shortWaits)
+		b := r.alloc(64 * MiB)
+		shrunk, err := r.Resize(b, size)
+		require.NoError(t, err)
+		assert.Equal(t, b.Ptr(), shrunk.Ptr())
+		assert.Equal(t, size, shrunk.Size())
+		r.free(r.alloc(56*MiB), shrunk)
+	}
+}
