@@ -163,7 +163,15 @@ func (z *resizing) withinBlock(cannotMove bool) (resized Block) {
 
 // isBetterMoved reports whether the block would pin much more than it needs if it shrank in place. The caller holds the lock of z.heap.
 func (z *resizing) isBetterMoved(b *block) bool {
-	return b.Segment().SizePool() != sizes.PoolOf(z.rounded) || segmentOf(b) != nil && z.rounded < b.Size()/2
+	if b.Segment().SizePool() != sizes.PoolOf(z.rounded) {
+		return true
+	}
+	if segmentOf(b) != nil {
+		return z.rounded < b.Size()/2
+	}
+	// A page that was a whole segment can be of any size, so it pins as a whole segment does.
+	last := z.heap.paged.table.At(b.Addr().Add(z.rounded - 1))
+	return last.FromOutside() && z.rounded < min(b.Size(), last.Size())/2
 }
 
 // endLife takes a live block from the program and from the statistics, and leaves it in use. It returns what beginLife needs to keep its label.

@@ -64,3 +64,13 @@ func TestABlockShrinksInPlaceIfThereIsNoMemoryToMoveIt(t *testing.T) {
 		r.free(r.alloc(56*MiB), shrunk)
 	}
 }
+
+func TestABlockThatShrinksDoesNotPinThePageThatItsSegmentBecame(t *testing.T) {
+	r := newRig(t)
+	b, err := r.Resize(r.alloc(1000*MiB), 1010*MiB)
+	require.NoError(t, err)
+	_, err = r.Resize(b, 2*MiB)
+	require.NoError(t, err)
+	require.NoError(t, r.EmptyCache())
+	assert.Less(t, r.reserved(), 100*MiB)
+}

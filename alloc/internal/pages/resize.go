@@ -32,8 +32,12 @@ func (t *Table[D]) Within(from, to device.Ptr) []*Mapping[D] {
 func Outside[D any](start device.Ptr, size device.Size, data D) *Mapping[D] {
 	m := NewTable[D](start, size, nil).Begin(Step[D]{Action: Create, Addr: start, Size: size})
 	m.inTransit, m.Data = false, data
+	m.page.fromOutside = true
 	return m
 }
+
+// FromOutside reports whether the mapping's page has come from [Outside].
+func (m *Mapping[D]) FromOutside() bool { return m.page.fromOutside }
 
 // Take makes an alias current, and counts a block on it. The page's current mapping has no blocks, and work on the same stream may use it up to the given point.
 func (m *Mapping[D]) Take(now fence.Point) {

@@ -36,7 +36,8 @@ type page[D any] struct {
 	// current changes under the locks of the tables of the old mapping and the new. Hits in other tables read it.
 	current atomic.Pointer[Mapping[D]]
 	// mappings changes on misses alone, under a lock that all tables share.
-	mappings []*Mapping[D]
+	mappings    []*Mapping[D]
+	fromOutside bool // It never changes.
 }
 
 // Mapping is a page at an address. D is what its owner knows of it.
