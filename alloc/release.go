@@ -133,7 +133,7 @@ func (a *Allocator) unmapAliases(seg *segment, found *wait.Blockers) (waiting bo
 	a.unlock()
 	a.withdrawAll(retired)
 	var own wait.Blockers
-	a.reportUnmapBlockers(leaving, &own)
+	a.retryUnmaps(leaving, &own) // An old failure must not keep the page, since the caller looks at it only once.
 	found.Add(own)
 	return own.Waiting
 }
