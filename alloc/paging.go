@@ -134,7 +134,10 @@ func (r *request) inRange(f func() error) error {
 			h.addIncoming(-1)
 			h.dropIfDone()
 		})
-		_ = a.freeRanges() // EmptyCache and Close try again what fails here, and report it.
+		_ = a.freeRanges()        // EmptyCache and Close try again what fails here, and report it.
+		if r.placed.heap != nil { // This comes last, because a subscriber may call Pause or Close, which wait for this function.
+			r.placed.run()
+		}
 	}()
 	h.ensureRange()
 	return f()
@@ -206,6 +209,7 @@ func (p *placement) commit(f func(*block) error) (err error) {
 		if err == nil {
 			p.unbacked.Data.unbacked = false
 			p.unbacked = nil
+			p.heap.takeEffects(&p.placed)
 		}
 	})
 	return err

@@ -2,12 +2,15 @@ package alloc_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/pagetest"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // withAnAlias leaves an idle page that has a second mapping, because a block has moved.
@@ -34,4 +37,19 @@ func TestAnAliasWhoseUnmapHasFailedIsTriedAgainBeforeItsPage(t *testing.T) {
 			assert.Zero(t, r.dev.Usage().Bytes)
 		})
 	}
+}
+
+// Only during a segment's event are the calls refused that wait for segments.
+func TestASubscriberCanPauseThePoolWhenABlockHasGotNewPages(t *testing.T) {
+	r := newRig(t, alloc.WithTimeout(time.Second))
+	pagetest.Fragment(t, r.Allocator, r.DefaultPool(), nil)
+	var errs []error
+	cancel := r.Subscribe(func(trace.Event) {
+		errs = append(errs, r.DefaultPool().Pause(t.Context(), alloc.DiscardContents))
+	}, trace.Alloc)
+	b := r.alloc(2 * pagetest.Size)
+	cancel()
+	assert.Equal(t, []error{nil}, errs)
+	require.NoError(t, r.DefaultPool().Resume(t.Context()))
+	r.free(b)
 }

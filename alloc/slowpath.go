@@ -37,6 +37,7 @@ type request struct {
 	resizing *resizing // Unless it is nil, the request is for what a block grows by, and no cache can serve it.
 
 	block   Block
+	placed  effects       // These are the effects of handing out a block in new pages, which inRange runs.
 	checked *checkedBlock // In debug mode, it is the block whose guard must be written.
 }
 
