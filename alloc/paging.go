@@ -31,6 +31,7 @@ type placement struct {
 	claim    *pages.Claim[*segment]
 
 	busy        map[*fence.Timeline]bool // These streams have not finished in the time that they were given.
+	awaited     map[*fence.Timeline]int  // This counts the waits for each other stream.
 	largestPage device.Size              // Each page that a limit or the device refuses lowers this bound.
 	remapped    bool                     // It has unmapped a page that was in the way.
 	released    bool                     // Nothing is left to release for the sake of the budget.
@@ -191,7 +192,8 @@ func (r *request) beginPlacement(size device.Size, locate locator) (*placement, 
 	b.Data.unbacked = true
 	return &placement{
 		request: r, unbacked: b, addr: addr, claim: in.table.NewClaim(addr, endOf(b)),
-		busy: map[*fence.Timeline]bool{}, largestPage: sizes.Unlimited, aliasesLeft: 2 * int(size/pages.Unit+2),
+		busy: map[*fence.Timeline]bool{}, awaited: map[*fence.Timeline]int{},
+		largestPage: sizes.Unlimited, aliasesLeft: 2 * int(size/pages.Unit+2),
 	}, nil
 }
 
@@ -364,8 +366,10 @@ func (p *placement) awaitOwner(step pages.Step[*segment]) {
 	if len(running) > 0 && a.fullness() >= scarce {
 		a.awaitPoint(step.Since)
 	}
-	if !step.Since.Passed() {
-		p.busy[step.Since.Timeline()] = true
+	// A stream that uses its pages again after each wait would keep the request waiting for ever.
+	owner := step.Since.Timeline()
+	if p.awaited[owner]++; !step.Since.Passed() || p.awaited[owner] > mostReplans {
+		p.busy[owner] = true
 	}
 }
 

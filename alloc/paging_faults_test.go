@@ -1,6 +1,8 @@
 package alloc_test
 
 import (
+	"errors"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -52,4 +54,25 @@ func TestASubscriberCanPauseThePoolWhenABlockHasGotNewPages(t *testing.T) {
 	assert.Equal(t, []error{nil}, errs)
 	require.NoError(t, r.DefaultPool().Resume(t.Context()))
 	r.free(b)
+}
+
+// Each time that the miss has seen the other stream finish with its pages, that stream has used them again.
+func TestAMissStopsWaitingForPagesThatAnotherStreamKeepsUsing(t *testing.T) {
+	r := newRig(t)
+	owner, other := r.stream(), r.stream()
+	for _, s := range []*alloc.Stream{other, owner} {
+		pagetest.Fragment(t, r.Allocator, r.DefaultPool(), s)
+	}
+	const forEver = 1000
+	var hits atomic.Int32
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpRecord && c.Stream == owner.ID() && hits.Add(1) < forEver {
+			b, err := r.Alloc(pagetest.Size, owner)
+			assert.NoError(t, errors.Join(err, r.Free(b)))
+		}
+		return nil
+	})
+	r.allocOn(pagetest.Size, other)
+	assert.Positive(t, hits.Load())
+	assert.Less(t, hits.Load(), int32(10))
 }
