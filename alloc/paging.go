@@ -406,7 +406,7 @@ func (p *placement) awaitTransit(m *mapping) error {
 		return wait.Until(ctx, func(found *wait.Blockers) {
 			var leaving []*segment
 			h.updateSegments(func() {
-				settled = h.paged.table.At(m.Addr()) != m || !m.InTransit()
+				settled = h.paged.table.At(m.Addr()) != m || m.Settled()
 				if m.Data != nil && a.isRetired(m.Data) {
 					leaving = append(leaving, m.Data)
 				}

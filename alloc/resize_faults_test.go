@@ -2,6 +2,7 @@ package alloc_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -9,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/pagetest"
 )
 
 // The program cannot tell which stream has inherited the block's memory, so it could not order its work after a copy there.
@@ -73,4 +75,32 @@ func TestABlockThatShrinksDoesNotPinThePageThatItsSegmentBecame(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, r.EmptyCache())
 	assert.Less(t, r.reserved(), 100*MiB)
+}
+
+// The old mapping of the moved block is neither in transit nor spare, for as long as the driver is making an alias of it.
+func TestAMissDoesNotSpinOnAMovedPageThatAnotherStreamIsMapping(t *testing.T) {
+	r := newRig(t, alloc.WithPatience(time.Millisecond))
+	owner, other := r.stream(), r.stream()
+	pagetest.Spanning(t, r.Allocator, r.DefaultPool(), other)
+	pagetest.Fragment(t, r.Allocator, r.DefaultPool(), owner)
+	done := make(chan struct{})
+	r.onCall(sim.OpAlias, 1, func() error {
+		go func() {
+			defer close(done)
+			b := r.allocOn(pagetest.Size, owner)
+			r.allocOn(2*MiB, owner)
+			moved, err := r.Resize(b, 2*pagetest.Size)
+			assert.NoError(t, err)
+			assert.NotEqual(t, b.Ptr(), moved.Ptr())
+			r.allocOn(pagetest.Size, owner)
+		}()
+		select {
+		case <-done:
+		case <-time.After(5 * time.Second):
+			t.Error("a miss is waiting for another stream's driver call")
+		}
+		return nil
+	})
+	r.allocOn(pagetest.Size, other)
+	<-done
 }

@@ -27,7 +27,7 @@ const (
 	Done   Action = iota // Every address has a page, and the block is counted as by Use.
 	Await                // Wait for Since of the mapping, whose page is idle on another stream.
 	Unmap                // Unmap the mapping, which is spare and in the way, once its Since has passed.
-	Settle               // Wait until the mapping is no longer in transit.
+	Settle               // Wait until the mapping has settled.
 	Alias                // Map the page of the source at the addresses.
 	Create               // Map a new page at the addresses.
 )

@@ -76,6 +76,10 @@ func (m *Mapping[D]) Spare() bool { return !m.Current() && !m.inTransit && m.blo
 // InTransit reports whether the driver is mapping or unmapping it, or is about to.
 func (m *Mapping[D]) InTransit() bool { return m.inTransit }
 
+// Settled reports whether a claim can take the mapping or unmap it. It can do neither to one in
+// transit, nor to one whose page Resize has moved while the driver is making an alias of it.
+func (m *Mapping[D]) Settled() bool { return m.ready || m.Spare() }
+
 // Since returns the point on the range's stream after which no work uses a mapping that has no blocks.
 // If the mapping is current, no work uses the page through another mapping after that point either.
 func (m *Mapping[D]) Since() fence.Point { return m.since }
