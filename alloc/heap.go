@@ -28,6 +28,8 @@ type heap struct {
 	segments ordered.Set[*segment]
 	paged    *pageRange // It is nil while the heap has only whole segments.
 	incoming int        // This many misses are mapping segments for the heap. The allocator's lock alone guards it.
+	// rangeBackoff is how many whole segments the heap maps before it asks for a range again, after the device has refused one.
+	rangeBackoff int
 
 	// The lock guards all the fields after it.
 	mu lockrank.Mutex

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
 	"github.com/segalloc/segalloc/internal/pagetest"
 	"github.com/segalloc/segalloc/trace"
@@ -75,4 +76,19 @@ func TestAMissStopsWaitingForPagesThatAnotherStreamKeepsUsing(t *testing.T) {
 	r.allocOn(pagetest.Size, other)
 	assert.Positive(t, hits.Load())
 	assert.Less(t, hits.Load(), int32(10))
+}
+
+func TestAHeapThatGetsNoAddressesStillReleasesIdleSegments(t *testing.T) {
+	r := newRig(t)
+	r.dev.Intercept(func(c sim.Call) error {
+		if c.Op == sim.OpReserve {
+			return device.ErrOutOfMemory
+		}
+		return nil
+	})
+	const largest = 1024 * MiB
+	for size := 32 * MiB; size <= largest; size += 32 * MiB {
+		r.free(r.alloc(size))
+	}
+	assert.Less(t, r.Stats().ReservedBytes.All.Peak, 3*largest)
 }

@@ -24,6 +24,9 @@ const (
 	mostRanges   = 32
 )
 
+// segmentsPerRangeAttempt keeps a heap whole for a while after it has got no addresses, because a miss that means to turn to pages releases nothing.
+const segmentsPerRangeAttempt = 16
+
 // holesPerHit bounds the holes that a hit tries. To take a later hole that has its pages saves the driver calls for the first.
 const holesPerHit = 3
 
@@ -64,7 +67,7 @@ func (p *Pool) addressesKept() bool {
 // mayPage reports whether the heap has a range that takes blocks, or could get one. The caller holds the allocator's lock and the heap's.
 func (h *heap) mayPage() bool {
 	if h.paged == nil {
-		return h.pool.mayPage() && h.alloc.segments.ranges < mostRanges
+		return h.pool.mayPage() && h.alloc.segments.ranges < mostRanges && h.rangeBackoff == 0
 	}
 	return h.pool.mayPage() && !h.paged.table.Withheld
 }
@@ -83,6 +86,7 @@ func (h *heap) ensureRange() {
 	lockrank.AssertNoneHeld()
 	start, err := a.aliaser.Reserve(size)
 	if err != nil {
+		h.updateSegments(func() { h.rangeBackoff = segmentsPerRangeAttempt })
 		a.config.log.Debug("no addresses for pages", "pool", h.pool.name, "error", err)
 		return
 	}

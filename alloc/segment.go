@@ -208,6 +208,7 @@ func (h *heap) addIncoming(n int) {
 // closed meanwhile, and the segment is then released like any idle one. The caller holds the allocator's lock and the heap's.
 func (h *heap) receive(seg *segment) {
 	h.addIncoming(-1)
+	h.rangeBackoff = max(h.rangeBackoff-1, 0)
 	seg.blocks.Data = seg
 	h.arena.Add(&seg.blocks, uint64(seg.ID), seg.Addr, seg.Size, seg.sizePool)
 	h.attach(seg)
