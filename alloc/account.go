@@ -17,7 +17,7 @@ type account struct {
 	heaps    ordered.Set[*heap]
 	limit    device.Size // It is 0 if there is no limit.
 	promised device.Size // These bytes are being mapped, and do not count as reserved yet.
-	mapping  int         // This many segments are being mapped or announced, and are in no heap yet.
+	mapping  int         // This many misses are mapping or announcing segments, which are in no heap yet.
 
 	counters      Counters
 	segmentCount  stats.Readings

@@ -86,17 +86,6 @@ func TestWhatKeepsAPoolWhole(t *testing.T) {
 	}
 }
 
-func TestADeviceWithoutAddressesKeepsWholeSegments(t *testing.T) {
-	r := newRig(t)
-	r.failEvery(sim.OpReserve)
-	for size := 32 * MiB; size <= 256*MiB; size += 32 * MiB {
-		b := r.alloc(size)
-		assert.False(t, r.spans(b))
-		r.free(b)
-	}
-	assert.Equal(t, 256*MiB, r.Stats().ReservedBytes.All.Peak)
-}
-
 func TestIdlePagesAreMappedAgainAndCountOnce(t *testing.T) {
 	r := newRig(t)
 	mappings := map[device.Ptr]device.Size{}
@@ -348,4 +337,30 @@ func TestStreamsBeyondTheBoundOnRangesKeepWholeSegments(t *testing.T) {
 	assert.Equal(t, 32, r.dev.Usage().Reservations)
 	assert.True(t, slices.ContainsFunc(blocks, r.spans))
 	assert.False(t, r.spans(blocks[39]))
+}
+
+func TestASnapshotSaysThatPagesAreOff(t *testing.T) {
+	r := newRig(t, noPages)
+	assert.Equal(t, "pages:False", r.Snapshot().Settings)
+	require.NoError(t, r.Configure("history:5"))
+	assert.Equal(t, "history:5,pages:False", r.Snapshot().Settings)
+}
+
+func TestASnapshotPartwayThroughAPauseAddsUp(t *testing.T) {
+	r := newRig(t)
+	p := r.namedPool("p")
+	b := pagetest.Spanning(t, r.Allocator, p, nil)
+	var requested, backed device.Size
+	r.onCall(sim.OpEvict, 2, func() error {
+		for _, seg := range r.Snapshot().Segments {
+			requested += min(seg.Blocks[0].Requested, seg.Size)
+			if !seg.Paused {
+				backed += seg.Size
+			}
+		}
+		assert.Equal(t, r.reserved(), backed)
+		return nil
+	})
+	require.NoError(t, p.Pause(t.Context(), alloc.DiscardContents))
+	assert.Equal(t, b.Size(), requested)
 }

@@ -131,7 +131,7 @@ func (p *Pool) preparePause(ctx context.Context, contents Contents) (err error) 
 	}()
 	err = p.quiesce(ctx)
 	if err == nil {
-		err = p.unmapAliases(ctx)
+		err = p.unsharePages(ctx)
 	}
 	if err == nil && contents == KeepContents {
 		a.debug.flush() // Debug mode may be writing a guard, and begins no other in a paused pool.
@@ -143,8 +143,8 @@ func (p *Pool) preparePause(ctx context.Context, contents Contents) (err error) 
 	return err
 }
 
-// unmapAliases leaves each page of a pool that nothing touches with one mapping, because memory that is shared cannot be evicted.
-func (p *Pool) unmapAliases(ctx context.Context) error {
+// unsharePages leaves each page of a pool that nothing touches with one mapping, because memory that is shared cannot be evicted.
+func (p *Pool) unsharePages(ctx context.Context) error {
 	a := p.alloc
 	return a.await(ctx, func(found *wait.Blockers) {
 		var aliases []*mapping

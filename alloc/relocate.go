@@ -55,7 +55,7 @@ func (r *request) relocate() error {
 }
 
 // awaitUses waits for the block's uses on other streams and under holds, because after a move nothing would keep its old
-// addresses mapped for them. The error is errNoRange if one lasts or has failed, so that the block must stay where it is.
+// addresses mapped for them. The error is errNoPages if one lasts or has failed, so that the block must stay where it is.
 func (z *resizing) awaitUses() error {
 	var uses *fence.Uses
 	err := z.alloc.withUsableBlock(z.old, func(_ *heap, b *block) {
@@ -68,11 +68,11 @@ func (z *resizing) awaitUses() error {
 		return err
 	}
 	if uses.LastingHold() != nil {
-		return errNoRange
+		return errNoPages
 	}
 	err = z.alloc.await(context.Background(), uses.Poll)
 	if err == nil && uses.Tainted() {
-		return errNoRange
+		return errNoPages
 	}
 	return err
 }
@@ -89,8 +89,8 @@ func (z *resizing) roomToGrow(in *pageRange, size device.Size) (*block, device.P
 	return nil, 0
 }
 
-// unmapSpares unmaps the aliases in the heap's range, such as earlier moves have left, if its stream finishes with them in time.
-func (r *request) unmapSpares() {
+// clearRange unmaps the aliases in the heap's range, such as earlier moves have left, if its stream finishes with them in time.
+func (r *request) clearRange() {
 	a := r.alloc
 	a.awaitPoint(r.stream.timeline.Now())
 	a.lock()
@@ -153,7 +153,7 @@ func (l *relocation) switchOver(moved *block) error {
 		return err
 	}
 	if l.whole != nil && !l.whole.isFilledBy(b) {
-		return errNoRange
+		return errNoPages
 	}
 	meta := b.Data.meta
 	b.Data.uses = nil
@@ -162,7 +162,7 @@ func (l *relocation) switchOver(moved *block) error {
 	h.returnToCache(b)
 	for _, move := range l.moves {
 		move.complete()
-		move.mapping.Take(h.stream.timeline.Now())
+		move.mapping.MakeCurrent(h.stream.timeline.Now())
 	}
 	if seg := l.whole; seg != nil {
 		h.arena.Remove(&seg.blocks)

@@ -22,7 +22,7 @@ import (
 // nearly the whole limit. It gets pages after its end, or its pages are mapped at new addresses, and only those that it shares with
 // its neighbours are copied. Elsewhere, and in debug mode, it is copied to a new block. A block shrinks in place unless it would pin much more than it needs.
 //
-// Resize is ordered like work on b's own stream, or on the default stream if that one has been closed. Before
+// Resize is ordered like work on b's own stream, or on the default stream if that one has been closed; a copy is then the default stream's. Before
 // it moves pages it waits for the other streams that were recorded for b, and for collectives on b.
 // It refuses slices, pinned host memory, and a stream that is being captured.
 func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
@@ -42,7 +42,7 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 		return resized, nil
 	}
 	resized, err := z.inPages()
-	if errors.Is(err, errNoRange) {
+	if errors.Is(err, errNoPages) {
 		resized, err = z.copyToNewBlock()
 	}
 	if errors.Is(err, ErrOutOfMemory) {
@@ -106,7 +106,7 @@ func (z *resizing) moveToDefaultStream() error {
 // checkUnchanged returns an error if another goroutine has freed the block, or has moved it to another heap. The caller holds the lock of z.heap.
 func (z *resizing) checkUnchanged() error {
 	if z.old.block.Data.heap.Load() != z.heap {
-		return errNoRange
+		return errNoPages
 	}
 	return z.alloc.checkLive(z.heap, z.old)
 }
@@ -201,11 +201,11 @@ func (h *heap) cutOff(b *block, size device.Size) *block {
 	return rest
 }
 
-// inPages grows a block in its heap's range. It is a miss that searches the cache only as a last resort. The error is errNoRange if the block must be copied instead.
+// inPages grows a block in its heap's range. It is a miss that searches the cache only as a last resort. The error is errNoPages if the block must be copied instead.
 func (z *resizing) inPages() (Block, error) {
 	h := z.heap
 	if z.growth <= 0 || sizes.PoolOf(z.rounded) == sizes.Small || z.pool != h.pool || z.stream.heapIn(z.pool) != h || !h.pool.traits.Paging.Enabled() {
-		return Block{}, errNoRange
+		return Block{}, errNoPages
 	}
 	r := request{alloc: z.alloc, pool: z.pool, stream: z.stream, heap: h, tuning: &untuned, size: z.size, resizing: z}
 	r.rounded = policy.Request{Size: z.growth, SizePool: sizes.Large}
@@ -231,15 +231,15 @@ func (r *request) searchForCopy() (served bool, err error) {
 func (r *request) growInPages() error {
 	return r.inRange(func() error {
 		err := r.place(r.resizing.growth, r.resizing.afterBlock, r.appendToBlock)
-		if errors.Is(err, errNoRange) || errors.Is(err, errBlocked) {
+		if errors.Is(err, errNoPages) || errors.Is(err, errBlocked) {
 			err = r.relocate()
 		}
-		if errors.Is(err, errNoRange) {
-			r.unmapSpares()
+		if errors.Is(err, errNoPages) {
+			r.clearRange()
 			err = r.relocate()
 		}
 		if errors.Is(err, errBlocked) {
-			return errNoRange
+			return errNoPages
 		}
 		return err
 	})

@@ -44,11 +44,13 @@ type segment struct {
 
 	// These fields never change.
 	Segment
-	pool    *Pool
-	mapping *mapping     // It is nil in a whole segment. A page's segment has no blocks of its own: they are in its heap's range.
-	stack   *trace.Stack // This is the stack of the request that the segment was mapped for.
+	pool  *Pool
+	stack *trace.Stack // This is the stack of the request that the segment was mapped for.
 
 	heap *heap // It changes under the allocator's lock and the locks of both heaps.
+	// mapping is nil in a whole segment. A page's segment has no blocks of its own: they are in its heap's
+	// range. It changes only when Resize makes a page of a whole segment, under the allocator's lock and the heap's.
+	mapping *mapping
 
 	// The allocator's lock guards these fields.
 	state   lifecycle.State

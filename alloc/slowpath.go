@@ -268,14 +268,14 @@ func (r *request) searchOrphans(h *heap, most int, find finder) (served bool, er
 
 // grow serves the request from pages, or from a new whole segment of the given size. It reports false, with no error, if there is no room.
 func (r *request) grow(size device.Size) (served bool, err error) {
-	err = errNoRange
+	err = errNoPages
 	switch {
 	case r.resizing != nil:
 		err = r.growInPages()
 	case r.inPages:
 		err = r.placeInPages()
 	}
-	if errors.Is(err, errNoRange) && r.resizing == nil {
+	if errors.Is(err, errNoPages) && r.resizing == nil {
 		err = r.placeInNewSegment(size)
 	}
 	r.racedWithMap = errors.Is(err, errPromised)

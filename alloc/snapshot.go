@@ -3,6 +3,7 @@ package alloc
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"github.com/segalloc/segalloc/alloc/internal/reentry"
 	"github.com/segalloc/segalloc/alloc/internal/sizes"
@@ -16,7 +17,9 @@ import (
 // Pinned host memory is seen a moment later.
 //
 // Its Settings is the last settings string. If that alone would not give the
-// [TorchSettings] in force, it is a string that does.
+// [TorchSettings] in force, it is a string that does. It has pages:False if pages are off.
+//
+// It shows each page once, where it is or was last in use. Neighbouring pages are one expandable segment.
 func (a *Allocator) Snapshot() *snapshot.Snapshot {
 	// A subscriber that took a snapshot on every event would never return if it were told of its own.
 	inSubscriber := a.callbacks.Inside(reentry.Subscriber)
@@ -59,8 +62,12 @@ func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 	for _, p := range a.pools {
 		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.Policy().String(), Limit: p.limit})
 	}
-	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{d}, Settings: a.tuning.Load().Text()}
+	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{d}, Settings: a.settingsText()}
+	insideBlock := map[device.Ptr]bool{}
 	for seg, parts := range a.layout() {
+		if len(parts) > 0 && parts[0].addr != parts[0].block.Addr() {
+			insideBlock[seg.Addr] = true
+		}
 		snap.Segments = append(snap.Segments, seg.describe(parts, false))
 	}
 	for seg := range a.segments.releasing.All() {
@@ -69,11 +76,21 @@ func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 		}
 	}
 	slices.SortFunc(snap.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
-	snap.Segments = joinPages(snap.Segments)
+	snap.Segments = joinPages(snap.Segments, insideBlock)
 	if history, ok := a.events.Trace(a.logs()); ok {
 		snap.Traces = []snapshot.Trace{history}
 	}
 	return snap
+}
+
+// settingsText says if pages are off, however they were turned off, so that a replay of the snapshot does without them too.
+func (a *Allocator) settingsText() string {
+	const noPages = "pages:False"
+	text := a.tuning.Load().Text()
+	if a.config.Pages || strings.Contains(text, noPages) {
+		return text
+	}
+	return strings.TrimPrefix(text+","+noPages, ",")
 }
 
 // limitInForce returns the lower of the limit and the memory fraction, or 0 if there is neither.
@@ -92,8 +109,8 @@ func (s *segment) describe(parts []part, releasing bool) snapshot.Segment {
 	for _, part := range parts {
 		b := part.block
 		described := snapshot.Block{Addr: part.addr, Size: part.size, State: stateOf(b), Label: b.Data.meta.Name(), Stack: b.Data.meta.Stack()}
-		if described.State != snapshot.Inactive && part.addr == b.Addr() {
-			described.Requested = b.Data.requested
+		if described.State != snapshot.Inactive {
+			described.Requested = min(max(b.Data.requested-device.Size(part.addr-b.Addr()), 0), part.size)
 		}
 		d.Blocks = append(d.Blocks, described)
 	}
@@ -104,8 +121,9 @@ func (s *segment) describe(parts []part, releasing bool) snapshot.Segment {
 }
 
 // joinPages makes one segment of each run of neighbouring pages, as PyTorch shows an expandable segment,
-// and one block of the parts of each block. Only the first part of a block has a requested size.
-func joinPages(segments []snapshot.Segment) []snapshot.Segment {
+// and one block of the parts of each block. The caller gives the addresses of the pages that start inside a block.
+// Partway through a pause, a block is shown in parts if only some of its pages have memory.
+func joinPages(segments []snapshot.Segment, insideBlock map[device.Ptr]bool) []snapshot.Segment {
 	joined := segments[:0]
 	for _, s := range segments {
 		if len(joined) == 0 || !continuesRun(&joined[len(joined)-1], &s) {
@@ -113,8 +131,9 @@ func joinPages(segments []snapshot.Segment) []snapshot.Segment {
 			continue
 		}
 		run := &joined[len(joined)-1]
-		if last, first := &run.Blocks[len(run.Blocks)-1], s.Blocks[0]; first.Requested == 0 && first.State == last.State {
+		if last, first := &run.Blocks[len(run.Blocks)-1], s.Blocks[0]; insideBlock[s.Addr] {
 			last.Size += first.Size
+			last.Requested += first.Requested
 			s.Blocks = s.Blocks[1:]
 		}
 		run.Size += s.Size

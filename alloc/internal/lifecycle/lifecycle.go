@@ -119,7 +119,7 @@ func (s *State) BeginUnmap(heedWatchers bool) Unmap {
 }
 
 // EndUnmap takes the result of the driver call. It reports whether the segment has lost
-// its memory by this call, which it has not if the call failed or Overtake came first.
+// its memory by this call, which it has not if the call failed or ConfirmUnmapped came first.
 func (s *State) EndUnmap(call Unmap, err error) bool {
 	if s.phase != unmapping {
 		return false

@@ -47,8 +47,8 @@ type Rules[D any] struct {
 	PageSize device.Size
 	// LastPage is how small a new page gets so as not to reach far beyond the end of the block.
 	LastPage device.Size
-	// Unused is how many bytes of new pages are preferred to idle ones.
-	Unused device.Size
+	// Growth is how many bytes of new pages are preferred to idle ones.
+	Growth device.Size
 	// Exact keeps a page from reaching beyond the units that the block touches.
 	Exact bool
 	// Tables has those whose idle pages the claim may take, its own too. The caller holds all their locks.
@@ -133,7 +133,7 @@ func (c *Claim[D]) Next(rules Rules[D]) Step[D] {
 func (c *Claim[D]) choosePage(p device.Ptr, rules Rules[D]) Step[D] {
 	t, end := c.table, c.gaps[0].to
 	size := c.room(p, rules)
-	if size > rules.Unused {
+	if size > rules.Growth {
 		var least device.Size // Small pages in a large gap would multiply the maps, now and each time that they move.
 		if t.slotOf(p, size).to <= end && !rules.Exact {
 			least = size / 2
@@ -191,7 +191,7 @@ func (r *Rules[D]) finishesWith(m *Mapping[D]) bool {
 	return m.since.Passed() || !r.Busy[m.since.Timeline()]
 }
 
-// slotOf returns the addresses of a page of the given size that holds p. A page's offset is a multiple of its size, so pages of all sizes tile the range.
+// slotOf returns the addresses of a page of the given size that holds p. A claim puts a page at a multiple of its size, so that pages of all sizes tile the range.
 func (t *Table[D]) slotOf(p device.Ptr, size device.Size) span {
 	from := t.start.Add(device.Size(p-t.start) &^ (size - 1))
 	return span{from, from.Add(size)}
@@ -235,8 +235,8 @@ func (c *Claim[D]) idlePage(least, most device.Size, rules Rules[D]) *Mapping[D]
 	return nil
 }
 
-// Begin enters the mapping of a step that is Alias or Create, in transit. The caller then calls the driver, and after it End, and
-// Arrive or Remove. Until End, the source counts a block, so that it stays mapped. A hit may still take its page, and the alias is then spare.
+// Begin enters the mapping of a step that is Alias or Create, in transit. The caller then calls the driver, and after it ReleaseSource, and
+// Arrive or Remove. Until then, the source counts a block, so that it stays mapped. A hit may still take its page, and the alias is then spare.
 func (t *Table[D]) Begin(s Step[D]) *Mapping[D] {
 	if s.Action == Alias {
 		s.Mapping.hold()
@@ -247,8 +247,8 @@ func (t *Table[D]) Begin(s Step[D]) *Mapping[D] {
 	return m
 }
 
-// End lets go of the step's source, if it has one. It needs the lock of the source's table.
-func (s Step[D]) End() {
+// ReleaseSource lets go of the step's source, if it has one. It needs the lock of the source's table.
+func (s Step[D]) ReleaseSource() {
 	if s.Action == Alias {
 		s.Mapping.blocks--
 		s.Mapping.NoteChanged()

@@ -59,7 +59,7 @@ func (s *scene) place(from, to device.Size) (steps []string) {
 			}
 			steps = append(steps, text)
 			m := s.Begin(step)
-			step.End()
+			step.ReleaseSource()
 			m.Arrive()
 		}
 	}
@@ -134,7 +134,7 @@ func TestWhichIdlePagesAreMappedAgain(t *testing.T) {
 		s := newScene(t, 2)
 		s.place(0, 2)
 		s.free(0, 2)
-		s.rules.PageSize, s.rules.LastPage, s.rules.Unused = c.pageSize*Unit, c.pageSize*Unit, c.unused*Unit
+		s.rules.PageSize, s.rules.LastPage, s.rules.Growth = c.pageSize*Unit, c.pageSize*Unit, c.unused*Unit
 		assert.Equal(t, c.want, s.place(16, c.to)[0], name)
 	}
 }

@@ -39,8 +39,8 @@ func Outside[D any](start device.Ptr, size device.Size, data D) *Mapping[D] {
 // FromOutside reports whether the mapping's page has come from [Outside].
 func (m *Mapping[D]) FromOutside() bool { return m.page.fromOutside }
 
-// Take makes an alias current, and counts a block on it. The page's current mapping has no blocks, and work on the same stream may use it up to the given point.
-func (m *Mapping[D]) Take(now fence.Point) {
+// MakeCurrent makes an alias current, and counts a block on it. The page's current mapping has no blocks, and work on the same stream may use it up to the given point.
+func (m *Mapping[D]) MakeCurrent(now fence.Point) {
 	from := m.page.current.Load()
 	from.since = now
 	m.table.move(from, m)

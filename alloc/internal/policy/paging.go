@@ -40,7 +40,7 @@ func (p Paging) PageSize(u Usage, request device.Size, in Ranges) device.Size {
 	holes := device.Size(max(in.MostHoles, 1)) * others
 	size := min(max(commonPage, peak/pagesPerPeak), peak/p.holeDivisor/holes)
 	size = max(size, min(p.smallPage, peak/fewestPages)/(others*others))
-	size = min(size, u.Headroom/headroomPerHole/holes)
+	size = min(size, u.Headroom/headroomPerHole/holes, (u.Peak+u.Headroom)/pagesPerLimit)
 	return pageOf(max(size, peak/mostPages))
 }
 
@@ -69,8 +69,8 @@ func (p Paging) target(b Budget, u Usage) device.Size {
 	return u.Peak + partOf(u.Peak, min(b.pageFraction, affordable(u)))
 }
 
-// Unused returns how many bytes of new pages are better than idle ones, because the reserved bytes then stay within the peak and the allowance.
-func (p Paging) Unused(b Budget, u Usage) device.Size { return min(p.target(b, u)-u.Reserved, u.Room) }
+// Growth returns how many bytes of new pages are better than idle ones, because the reserved bytes then stay within the peak and the allowance.
+func (p Paging) Growth(b Budget, u Usage) device.Size { return min(p.target(b, u)-u.Reserved, u.Room) }
 
 // Ceiling returns how much may be reserved before idle memory is released for a new page.
 func (p Paging) Ceiling(b Budget, u Usage) device.Size {

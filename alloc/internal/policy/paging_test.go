@@ -66,8 +66,8 @@ func TestOnlyChurnEarnsAnAllowanceForPages(t *testing.T) {
 		for range 1000 {
 			b.Remapped(allocationsBetween)
 		}
-		assert.Equal(t, want, leanParams.paging.Unused(b, u))
-		assert.Zero(t, tightParams.paging.Unused(b, u))
+		assert.Equal(t, want, leanParams.paging.Growth(b, u))
+		assert.Zero(t, tightParams.paging.Growth(b, u))
 	}
 }
 

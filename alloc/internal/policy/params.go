@@ -42,6 +42,8 @@ const (
 	fewestPages = 16
 	// mostPages bounds the driver calls that it takes to map the peak, however many holes there are.
 	mostPages = 4096
+	// pagesPerLimit keeps the pages small that are made long before a program reaches its limit, since a small block may pin one till then.
+	pagesPerLimit = 256
 	// headroomPerHole keeps a page for each hole to a part of the memory that is left above the peak.
 	headroomPerHole = 4
 	// A pool has settled once it has allocated settledTurnover times its peak, which takes a few steps. Its peak then rises seldom
