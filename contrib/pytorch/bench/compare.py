@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass
 
 import torch
-from contest import TURN, ContestError, Result, compete
+from contest import TURN, WARM_UP, ContestError, Result, compete
 from training import WORKLOADS
 
 MIB = 1 << 20
@@ -28,6 +28,7 @@ class Row:
     step_ms: float
     slowdown: float
     noise: float  # Two standard errors of the slowdown.
+    median_slowdown: float  # That of the median turn, which a stall of the machine does not move.
     requested: int
     reserved: int
     efficiency: float
@@ -37,7 +38,7 @@ class Row:
 
 
 def timed(result: Result) -> list[float]:
-    return [turn.seconds for turn in result.turns[1:]]
+    return [turn.seconds for turn in result.turns[WARM_UP:]]
 
 
 def losses(result: Result) -> list[float]:
@@ -70,6 +71,7 @@ def rows_of(results: list[Result]) -> list[Row]:
             step_ms=statistics.mean(timed(r)) / TURN * 1000,
             slowdown=slower,
             noise=noise,
+            median_slowdown=statistics.median(ours / theirs for ours, theirs in zip(timed(r), base, strict=True)) - 1,
             requested=end["requested_bytes.all.peak"],
             reserved=end["reserved_bytes.all.peak"],
             efficiency=needed / end["reserved_bytes.all.peak"],
@@ -104,6 +106,7 @@ def print_workload(rows: list[Row]) -> None:
             "allocator": row.allocator,
             "ms a step": f"{row.step_ms:.2f}",
             f"against {rows[0].allocator}": f"{row.slowdown:+.1%} ± {row.noise:.1%}",
+            "median turn": percent(row.median_slowdown),
             "peak requested, MiB": f"{row.requested // MIB:,}",
             "peak reserved, MiB": f"{row.reserved // MIB:,}",
             "against expandable": percent(against_expandable(row, rows)),
@@ -147,8 +150,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload {min(unknown)!r}: choose from {', '.join(WORKLOADS)}")
-    if args.steps < 3 * TURN or args.steps % TURN:
-        parser.error(f"--steps must be a multiple of {TURN}, from {3 * TURN}")
+    if args.steps < 2 * WARM_UP * TURN or args.steps % TURN:
+        parser.error(f"--steps must be a multiple of {TURN}, from {2 * WARM_UP * TURN}")
     return args
 
 

@@ -16,7 +16,8 @@ import training
 
 import segalloc_torch
 
-TURN = 5  # The number of steps in a turn.
+TURN = 2  # The number of steps in a turn. The host can run ahead in the second.
+WARM_UP = 3  # The number of turns that are not timed.
 TIMEOUT = 120  # The seconds that a process may take to answer.
 
 
@@ -32,7 +33,7 @@ class Turn:
 
 @dataclass
 class Result:
-    """One process's turns. The first is the warm-up, which loads kernels and shares the GPU."""
+    """One process's turns. The first ones load kernels, and the very first shares the GPU."""
 
     allocator: str
     turns: list[Turn]
