@@ -115,14 +115,22 @@ func (a *Allocator) listChanges(h *heap) {
 	}
 }
 
+// relist makes a segment's listing true. Most segments that have been used since the last miss are idle again, and then keep their place in the set.
 func (x *idleIndex) relist(seg *segment) {
-	x.unlist(seg)
+	var now listing
 	if seg.isIdle() && !seg.pool.mustKeepSegments() {
-		x.list(seg)
+		now = x.listingOf(seg)
 	}
+	if now.cache != seg.listing.cache || now.idle != seg.listing.idle {
+		x.unlist(seg)
+		if now.cache != nil {
+			now.cache.Add(now.idle)
+		}
+	}
+	seg.listing = now
 }
 
-func (x *idleIndex) list(seg *segment) {
+func (x *idleIndex) listingOf(seg *segment) listing {
 	h, p := seg.heap, seg.pool
 	kept := p.traits.KeepsSmallSegment && uint64(seg.ID) == h.small.Kept()
 	cache := &x.retained
@@ -136,8 +144,7 @@ func (x *idleIndex) list(seg *segment) {
 		ID: uint64(seg.ID), Size: seg.Size, SizePool: seg.sizePool, HeapID: h.serial, PoolID: p.serial,
 		Page: seg.mapping != nil, Withheld: seg.blocks.Withheld(), Searches: seg.idleSearches,
 	}
-	seg.listing = listing{cache, idle, seg.lastUse()}
-	cache.Add(idle)
+	return listing{cache, idle, seg.lastUse()}
 }
 
 func (x *idleIndex) unlist(seg *segment) {

@@ -55,8 +55,8 @@ func TestPageSizes(t *testing.T) {
 
 func TestOnlyASettledPoolEndsBlocksOnSmallPages(t *testing.T) {
 	u := Usage{Peak: device.GiB}
-	assert.Equal(t, sizes.Unlimited, leanParams.paging.LastPage(u, Ranges{Turnover: 7 * device.GiB}))
-	assert.Equal(t, 16*MiB, leanParams.paging.LastPage(u, Ranges{Turnover: 8 * device.GiB}))
+	assert.Equal(t, sizes.Unlimited, leanParams.paging.LastPage(u, Ranges{Turnover: device.GiB}))
+	assert.Equal(t, 16*MiB, leanParams.paging.LastPage(u, Ranges{Turnover: 2 * device.GiB}))
 }
 
 func TestOnlyChurnEarnsAnAllowanceForPages(t *testing.T) {
