@@ -1,22 +1,27 @@
 // Package alloc is a caching allocator for one device.
 //
 // To map device memory takes a fraction of a millisecond, and to unmap it one must wait for the
-// device. So the allocator maps large segments, keeps them, and carves blocks out of them. A block never
-// crosses a segment, so a communicator that has registered a segment has registered every block in it.
+// device. So the allocator maps large segments, keeps them, and carves blocks out of them.
+// Once those fragment it turns to pages, and maps the idle ones at a second address instead of releasing them. While a
+// communicator is attached, each new block lies in one segment, so to register the segment is to register the block.
 //
 // To use the package, start at [New], [Allocator.Alloc] and [Allocator.Free]. The rest of this comment is about its inside.
 //
 // # Glossary
 //
-//   - A segment is one physical allocation. It is idle while no block in it is in use. Reserved bytes are those in segments.
-//   - A block is a part of a segment. It is live from Alloc to Free, then perhaps pending, and then free.
+//   - A segment is one physical allocation at one address. It is idle while no block in it is in use.
+//     It is either whole, and holds its blocks entirely, or a mapping of a page.
+//   - A range is addresses that one heap has reserved. A page is a physical allocation that is mapped in ranges, perhaps several times.
+//     One of its mappings is current, and the others are aliases. A hole is a free block of a range that a large block could fit in.
+//   - Reserved bytes are those in whole segments and in pages.
+//   - A block is a part of a whole segment, or of a range, where it may span pages. It is live from Alloc to Free, then perhaps pending, and then free.
 //     The statistics use PyTorch's words: allocated means live, and active means live or pending.
 //   - A heap's backlog is its pending frees. They pile up while the host runs ahead of the device.
 //   - To reap is to complete the pending frees whose work has ended.
 //   - A size pool is small (blocks up to 1 MiB) or large. The two never share a segment.
 //   - A stream is a queue of work that the device runs in order, some time after the host has enqueued it.
 //   - A [Pool] is a set of segments with a name, a policy, a limit and statistics.
-//   - A heap has the segments of one stream in one pool. An orphan is a heap whose stream has closed.
+//   - A heap has the segments of one stream in one pool, and at most one range. An orphan is a heap whose stream has closed.
 //   - The cache is all free blocks. A hit is a request that its heap serves from the cache, and a miss is any other.
 //   - To release a segment is to give it back to the driver. To take one over is to move it to another heap, still mapped.
 //     To reclaim is to do either, in order to stay within the budget.
@@ -52,6 +57,7 @@
 //  1. Complete the pending frees that have finished, and search the heap and the pool's orphans.
 //  2. Ask the policy for a plan, wait for the backlog if the plan says so, reclaim what the plan names, and map a segment.
 //     A [Lockstep] pool waits for its older pending frees instead of reclaiming.
+//     If the plan shows fragmentation, or the heap has a range already, put pages under a hole instead (paging.go).
 //  3. In the default pool, borrow a block from a pool that is [Lent]. Then release what the policy names after a refusal, and map again.
 //  4. Release every idle segment that could help, wait for pending frees, map again, and take any free
 //     block, whatever it pins. Repeat that for as long as something in flight could help.
@@ -66,6 +72,9 @@
 //  4. It is withdrawn: subscribers get SEGMENT_FREE, and the leases are recalled.
 //  5. When the last lease has ended, it is unmapped.
 //
+// A page's mapping lives the same life, but for being taken over (placement.go). An alias is retired when it is in the way of
+// another page, and before its own page is. Package pages explains how a page passes between mappings and between streams.
+//
 // To pause a pool withdraws its segments too, but they keep their heaps, blocks and addresses (pause.go).
 //
 // # The parts
@@ -74,6 +83,7 @@
 // packages in alloc/internal each do one job, do not import this one, and are tested alone:
 //
 //	arena       splits and joins one heap's blocks, and finds a free one
+//	pages       the mappings in a range, and the steps that put pages under a block
 //	policy      decides where a block goes, what to map and what to reclaim, from data alone
 //	fence       timelines, points and holds, and the queue of pending frees
 //	lifecycle   the phase of a segment, and its leases

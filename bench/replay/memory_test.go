@@ -124,7 +124,7 @@ func TestMixedLifetimes(t *testing.T) {
 		all = append(all, efficiency(w, passes...))
 		assert.GreaterOrEqual(t, efficiency(w, passes...), 85.0, name)
 		if name == "lifetimes" {
-			assert.Less(t, passes[9].SegmentsCreated, int64(w.Count/2), "fewer maps than allocations")
+			assert.Less(t, passes[9].SegmentsCreated, int64(w.Count), "fewer maps than calls")
 		}
 		for _, percent := range []device.Size{120, 150} {
 			play(t, w, 2, alloc.WithLimit(w.PeakRequested*percent/100))

@@ -217,7 +217,7 @@ func TestGPUAnnouncedCapture(t *testing.T) {
 
 // Rank 0 launches a graph whose collective the peer never joins.
 func TestGPUAbortOfAHungGraph(t *testing.T) {
-	for _, register := range []string{"1", "0"} {
+	for _, register := range []string{"1", ""} {
 		t.Run("NCCL_GRAPH_REGISTER_"+register, func(t *testing.T) {
 			t.Setenv("NCCL_GRAPH_REGISTER", register)
 			runPair(t, processes, func(r *rank) {

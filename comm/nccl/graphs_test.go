@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -145,5 +147,14 @@ func TestACommunicatorThatAGraphOutlastsIsNotFreed(t *testing.T) {
 		require.NoError(t, r.comm.Abort(t.Context()))
 		assert.Empty(t, r.comm.Segments())
 		assert.Equal(t, c.freed, strings.Contains(fmt.Sprint(r.fake.script()), "abort"), "%+v", c)
+	}
+}
+
+func TestLoadTurnsGraphRegistrationOffUnlessItIsSet(t *testing.T) {
+	for setting, want := range map[string]string{"": "0", "1": "1"} {
+		t.Setenv(graphRegister, setting)
+		_, err := Load(filepath.Join(t.TempDir(), "absent.so"))
+		require.ErrorIs(t, err, ErrNotFound)
+		assert.Equal(t, want, os.Getenv(graphRegister))
 	}
 }

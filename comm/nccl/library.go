@@ -20,7 +20,10 @@ import (
 // PathVariable is the environment variable that names the library to load.
 const PathVariable = "SEGALLOC_NCCL"
 
-const defaultName = "libnccl.so.2"
+const (
+	defaultName   = "libnccl.so.2"
+	graphRegister = "NCCL_GRAPH_REGISTER"
+)
 
 // Errors of [Load].
 var (
@@ -69,7 +72,13 @@ type Library struct {
 
 // Load loads the library at path. An empty path means the one that
 // SEGALLOC_NCCL names, or else libnccl.so.2 from the loader's search path.
+//
+// It sets NCCL_GRAPH_REGISTER=0 unless that variable has a value. Otherwise NCCL would
+// register each buffer of a captured collective as one allocation, which a block that spans pages is not.
 func Load(path string) (*Library, error) {
+	if err := os.Setenv(graphRegister, cmp.Or(os.Getenv(graphRegister), "0")); err != nil {
+		return nil, fmt.Errorf("nccl: %w", err)
+	}
 	path = cmp.Or(path, os.Getenv(PathVariable), defaultName)
 	advice := fmt.Sprintf("install NCCL %v or later, or set %s to the path of its %s", MinVersion, PathVariable, defaultName)
 	lib, err := dylib.Open(path)

@@ -39,6 +39,8 @@ type Plan struct {
 	Thrifty bool
 	// Whole says that the program cannot have segalloc's pages, whatever its settings.
 	Whole bool
+	// Capacity is that of the recorded device, or 0 if it is not known.
+	Capacity device.Size
 	// Resume starts the replay of a trace that begins mid-run with the blocks where they were.
 	// Otherwise they are packed together.
 	Resume bool
@@ -84,6 +86,7 @@ type Script struct {
 	extra      device.Size // room above the limit, at first
 	slots      int
 	whole      bool
+	capacity   device.Size
 	fixed      map[timeline.Pool]bool
 	streams    map[device.StreamID]uint16
 	pools      []snapshot.Pool // the default pool first
@@ -94,7 +97,7 @@ type Script struct {
 // NewScript returns the calls in t, or else says why they cannot be replayed.
 func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 	s := &Script{
-		whole: p.Whole, fixed: fixedPools(t), streams: map[device.StreamID]uint16{0: 0},
+		whole: p.Whole, capacity: p.Capacity, fixed: fixedPools(t), streams: map[device.StreamID]uint16{0: 0},
 		pools: []snapshot.Pool{{}}, poolIndex: map[string]int32{"": 0}, caches: map[[2]int32]bool{},
 	}
 	s.Fixed = slices.SortedFunc(maps.Keys(s.fixed), func(x, y timeline.Pool) int { return cmp.Compare(x.String(), y.String()) })

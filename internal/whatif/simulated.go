@@ -21,7 +21,11 @@ type simulated struct {
 }
 
 func newSimulated(s *Script, setup Setup, limit Limit) (*simulated, error) {
-	dev, err := sim.Open(sim.Config{Capacity: capacity})
+	config := sim.Config{Capacity: capacity}
+	if setup.Recorded && setup.Policy != alloc.Torch && s.capacity > limit.Bytes { // The sizes of its pages depended on the device's.
+		config.Capacity = s.capacity
+	}
+	dev, err := sim.Open(config)
 	if err != nil {
 		return nil, err
 	}

@@ -100,6 +100,7 @@ func (q *inquiry) keptWhole() bool {
 
 func (q *inquiry) plan() whatif.Plan {
 	p := whatif.Plan{End: q.t.Now(), Request: q.request, Whole: q.keptWhole(), Resume: q.resumes(), Thrifty: q.policy != torchPolicy || q.tuning.Has(whatif.KeyGC)}
+	p.Capacity = q.own.Capacity
 	if q.request != nil {
 		p.End = q.at
 	}

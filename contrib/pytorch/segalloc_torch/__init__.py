@@ -44,6 +44,7 @@ def install(settings: str = "") -> None:
     in them is raised when a device is first used. A second call must give the same ones.
 
     The first call with a version of PyTorch compiles a shim, which is then cached.
+    It sets NCCL_GRAPH_REGISTER=0 unless that variable is set.
     """
     global _current
     if not isinstance(settings, str):
@@ -65,6 +66,8 @@ def install(settings: str = "") -> None:
         )
         with _build.shim_for(target) as shim:
             _current = _shim.Shim(shim, _build.library(), settings)
+        # NCCL would register each tensor of a captured collective as one allocation, and a tensor may span pages.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def installed() -> bool:

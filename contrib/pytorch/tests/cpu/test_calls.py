@@ -70,6 +70,9 @@ class TestBeforeInstalling:
 
 @pytest.mark.usefixtures("_fake_cuda")
 class TestInstalled:
+    def test_nccl_registers_no_captured_tensor(self) -> None:
+        assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+
     def test_a_second_call(self) -> None:
         segalloc_torch.install("policy:tight")
         with pytest.raises(RuntimeError, match="already, with the settings 'policy:tight'"):
