@@ -364,3 +364,10 @@ func TestASnapshotPartwayThroughAPauseAddsUp(t *testing.T) {
 	require.NoError(t, p.Pause(t.Context(), alloc.DiscardContents))
 	assert.Equal(t, b.Size(), requested)
 }
+
+func TestAPageThatCannotBeMappedAgainIsReplaced(t *testing.T) {
+	r := newRig(t)
+	r.failEvery(sim.OpAlias)
+	r.aliasHole(r.DefaultPool())
+	assert.Equal(t, 100*MiB, r.Stats().ReservedBytes.All.Peak)
+}

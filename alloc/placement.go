@@ -151,10 +151,15 @@ func (p *placement) back() error {
 		default:
 			err = p.mapPage(p.last)
 		}
-		if errors.Is(err, ErrOutOfMemory) && step.Action == pages.Create && step.Size > pages.Unit {
-			p.largestPage, err = step.Size/2, nil
-		}
-		if err != nil {
+		switch {
+		case err == nil:
+		case step.Action == pages.Create && step.Size > pages.Unit && errors.Is(err, ErrOutOfMemory):
+			p.largestPage = step.Size / 2
+		case step.Action == pages.Alias:
+			// Every later miss would choose the same page, so one that the driver will not map again must not fail the request.
+			p.alloc.config.log.Warn("a page could not be mapped again", "pool", p.pool.name, "error", err)
+			p.aliasesLeft = 0
+		default:
 			return err
 		}
 	}

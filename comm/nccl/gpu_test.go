@@ -51,10 +51,11 @@ func (r *rank) available() device.Size {
 }
 
 func (r *rank) lifeCycle(end func(*comm.Comm, context.Context) error) {
-	r.Free(r.Alloc(3 * chunk)) // so that early is in the middle of its segment
-	send, early := r.Alloc(chunk), r.Alloc(worldSize*chunk)
+	send, early := r.Alloc(chunk), r.Alloc((1+worldSize)*chunk)
+	middle, err := early.Slice(chunk, worldSize*chunk) // NCCL must cope with a buffer that does not start its segment.
+	require.NoError(r, err)
 	c := r.create()
-	r.gather(c, send, early, "a segment made before the communicator")
+	r.gather(c, send, middle, "a segment made before the communicator")
 
 	late := r.Alloc(worldSize * chunk)
 	r.gather(c, send, late, "a segment made after it")

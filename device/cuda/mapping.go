@@ -29,7 +29,7 @@ type mapping struct {
 	aliases                           *aliases // nil unless physical has been mapped more than once
 }
 
-// aliases is the mappings of one physical allocation in this process. They are taken down one at a
+// aliases is the mappings of one physical allocation in this process. They are made and taken down one at a
 // time, and the last releases it. CUDA allows a release at any time, but without this care
 // driver 580 aborts the process now and then, in cuMemUnmap of shared host memory.
 type aliases struct {
@@ -88,6 +88,10 @@ func (d *Device) build(m *mapping) error {
 			return err
 		}
 		m.reserved = true
+	}
+	if m.aliases != nil {
+		m.aliases.mu.Lock()
+		defer m.aliases.mu.Unlock()
 	}
 	if !m.mapped {
 		if err := a.check("cuMemMap", a.mapMemory(m.ptr, m.size, 0, m.physical, 0)); err != nil {
