@@ -95,7 +95,10 @@ func (p Paging) BeforePlacing(m Miss) Plan {
 func (p Paging) BeforeNewPage(m Miss, size device.Size) Plan {
 	excess := m.Usage.Reserved + size - p.Ceiling(m.Budget, m.Usage)
 	keepSmall := m.Surplus.smallBytes < m.Usage.Peak/keptSmallDivisor
-	return m.Surplus.Shed(excess, func(s Idle) bool { return !(keepSmall && s.SizePool == sizes.Small) && m.Usable(s) })
+	return m.Surplus.Shed(excess, func(s Idle) bool {
+		kept := keepSmall && s.SizePool == sizes.Small
+		return !kept && m.Usable(s)
+	})
 }
 
 // showsFragmentation reports whether a heap of whole segments should turn to pages, given what it would have to do otherwise:
