@@ -49,10 +49,17 @@ func (h *hand) checkSegments(b *block) error {
 func (r *registrar) attachToPages() error {
 	k := r.rank
 	isPaged := func(p pool) bool { return p == k.paged }
-	spanning := slices.DeleteFunc(k.model.live(), func(b *block) bool { return !isPaged(b.pool) || !b.spans() })
-	if len(spanning) == 0 {
-		return errNotNow
+	s, err := r.newStream()
+	if err != nil {
+		return err
 	}
+	defer r.closeStream(s)
+	own, err := r.spanningBlock(3*device.MiB, s.Stream)
+	if err != nil {
+		return err
+	}
+	defer r.free(own)
+	spanning := slices.DeleteFunc(k.model.live(), func(b *block) bool { return !isPaged(b.pool) || !b.spans() })
 	t, err := r.attach(k.hooks.WithPools(k.paged.Pool), func() {})
 	if err != nil {
 		return err
@@ -84,20 +91,24 @@ func (l *leader) prepareSpans(sh shape) []part {
 	return parts
 }
 
-// spanningBuffer grows a block, since that puts it in pages even on a stream that still has whole segments.
 func (s *side) spanningBuffer(size device.Size) (*block, error) {
-	b, err := s.rank.alloc(s.rank.paged, 2*device.MiB, s.stream.Stream)
+	return s.spanningBlock(size, s.stream.Stream)
+}
+
+// spanningBlock grows a block, since that puts it in pages even on a stream that still has whole segments.
+func (h *hand) spanningBlock(size device.Size, s *alloc.Stream) (*block, error) {
+	b, err := h.rank.alloc(h.rank.paged, 2*device.MiB, s)
 	if err != nil {
 		return nil, err
 	}
-	if b, err = s.resized(b, size); err == nil && !b.spans() {
+	if b, err = h.resized(b, size); err == nil && !b.spans() {
 		err = errNotNow
 	}
 	if err == nil {
-		err = s.fill(b, s.stream.Stream)
+		err = h.fill(b, s)
 	}
 	if err != nil {
-		s.free(b)
+		h.free(b)
 		return nil, err
 	}
 	return b, nil

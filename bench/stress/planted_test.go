@@ -76,6 +76,9 @@ func (d hasty) NewEvent() (device.Event, error) {
 	return e, err
 }
 
+// Reserve hides the device's method, so that hasty is no [device.Aliaser]: a page could not be mapped where the last was never unmapped.
+func (hasty) Reserve() {}
+
 func (hastyEvent) Done() (bool, error)   { return true, nil }
 func (hasty) Unmap(device.Ptr) error     { return nil }
 func (hasty) UnmapHost(device.Ptr) error { return nil }
