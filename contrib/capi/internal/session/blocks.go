@@ -2,56 +2,10 @@ package session
 
 import (
 	"errors"
-	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 )
-
-const shardBits = 6
-
-// blocks finds the live blocks by address. It is in shards, so that threads rarely meet.
-type blocks [1 << shardBits]shard
-
-type shard struct {
-	mu   sync.Mutex
-	live map[device.Ptr]alloc.Block
-	_    [48]byte // a cache line each
-}
-
-// lock returns the shard of p, locked.
-func (b *blocks) lock(p device.Ptr) *shard {
-	const golden = 0x9e3779b97f4a7c15 // addresses differ only in their middle bits
-	s := &b[uint64(p)*golden>>(64-shardBits)]
-	s.mu.Lock()
-	return s
-}
-
-func (b *blocks) add(block alloc.Block) {
-	s := b.lock(block.Ptr())
-	if s.live == nil {
-		s.live = map[device.Ptr]alloc.Block{}
-	}
-	s.live[block.Ptr()] = block
-	s.mu.Unlock()
-}
-
-// remove must come before the free, since another thread may then get the address at once.
-func (b *blocks) remove(p device.Ptr) (alloc.Block, bool) {
-	s := b.lock(p)
-	defer s.mu.Unlock()
-	block, found := s.live[p]
-	delete(s.live, p)
-	return block, found
-}
-
-func (b *blocks) clear() {
-	for i := range b {
-		b[i].mu.Lock()
-		b[i].live = nil
-		b[i].mu.Unlock()
-	}
-}
 
 // Alloc returns the address of a new block, or 0 for no bytes.
 func (s *Session) Alloc(size device.Size, id device.StreamID) (device.Ptr, error) {
@@ -122,9 +76,7 @@ func errNoBlock(p device.Ptr) error { return invalid("no live block starts at %v
 
 // Lookup returns the live block that holds p, or the empty one.
 func (s *Session) Lookup(p device.Ptr) alloc.Block {
-	shard := s.blocks.lock(p)
-	b, found := shard.live[p]
-	shard.mu.Unlock()
+	b, found := s.blocks.find(p)
 	if !found {
 		_, b, _ = s.Memory.Lookup(p)
 	}

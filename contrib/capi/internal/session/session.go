@@ -24,12 +24,13 @@ func newID() ID { return ID(lastID.Add(1)) }
 
 // Session is one open device. It is safe for concurrent use.
 type Session struct {
+	blocks byAddress // It comes first, so that each of its shards lies in one cache line.
+
 	Memory *segalloc.Memory
 
 	id     ID
 	closed atomic.Bool
 
-	blocks  blocks
 	streams index[device.StreamID, *knownStream]
 	graphs  index[ID, *alloc.Graph]
 	unbegun index[ID, *alloc.Graph] // whose BeginCapture failed, so that the caller cannot close them
