@@ -81,9 +81,9 @@ func compile(t *testing.T, source string, link []string) string {
 }
 
 func TestFromC(t *testing.T) {
-	for _, name := range []string{"memory", "pages", "later", "batches", "stats", "input", "threads", "fork"} {
+	for _, name := range []string{"memory", "pages", "later", "batches", "stats", "input", "threads", "slack", "fork"} {
 		t.Run(name, func(t *testing.T) {
-			assert.Empty(t, run(t, t.TempDir(), compile(t, "testdata/"+name+".c", linkTo(prefix))))
+			assert.Empty(t, run(t, t.TempDir(), compile(t, "testdata/"+name+".c", append(linkTo(prefix), "-ldl"))))
 		})
 	}
 }
