@@ -61,6 +61,9 @@ func (p *placement) unmapObstacle(step pages.Step[*segment]) error {
 	a.lock()
 	retired := a.retireSpare(step.Mapping)
 	p.remapped = true
+	if p.heap.paged.remaps.Add(step.Mapping.Addr()) {
+		a.budget.GrantPage(p.pool.usage(), step.Mapping.Size())
+	}
 	a.unlock()
 	a.withdrawAll(retired)
 	return nil

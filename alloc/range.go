@@ -41,8 +41,9 @@ type pageRange struct {
 	start  device.Ptr
 	size   device.Size
 
-	turnover   device.Size // This sums the sizes of the searches since a miss last took it.
-	sinceRemap int64       // This counts the searches since a miss last had to remap a page.
+	turnover   device.Size   // This sums the sizes of the searches since a miss last took it.
+	sinceRemap int64         // This counts the searches since a miss last had to remap a page.
+	remaps     policy.Remaps // The allocator's lock alone guards it.
 }
 
 // poolPaging is what a pool knows of its pages. The allocator's lock guards it.

@@ -82,6 +82,15 @@ func TestLeanIsLeanAndQuiet(t *testing.T) {
 	assert.LessOrEqual(t, upperMedian(later), int64(100))
 }
 
+func TestALoopThatRemapsOnlyAFewAddressesSettles(t *testing.T) {
+	for _, file := range []string{"gather-streams.pickle.gz", "more/gan.csv.gz", "more/bert-varlen.csv.gz"} {
+		w := recordingIn(t, file)
+		passes := play(t, w, 15)
+		assert.Zero(t, passes[14].SegmentsCreated, file)
+		assert.GreaterOrEqual(t, efficiency(w, passes...), 95.0, file)
+	}
+}
+
 func TestLeanOnMoreModels(t *testing.T) {
 	var first []float64
 	for _, w := range recordingsIn(t, "more") {

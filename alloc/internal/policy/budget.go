@@ -28,10 +28,20 @@ func (b *Budget) Reclaimed() { b.fraction = min(b.fraction+risePerReclaim, b.Lee
 // Remapped records a miss that had to unmap one page for another, after so many large blocks were allocated without that. A program
 // whose holes repeat soon stops remapping. In one with random lifetimes they never do, so more pages are granted, which leaves fewer to move.
 func (b *Budget) Remapped(allocations int64) {
-	b.churn = min(max(b.churn-float64(allocations)/float64(allocationsPerRemap), 0)+1, float64(toleratedChurn))
-	if b.churn == float64(toleratedChurn) {
-		b.pageFraction = min(b.pageFraction+risePerReclaim, b.Leeway/float64(pageLeewayDivisor))
+	b.churn = min(max(b.churn-float64(allocations)/allocationsPerRemap, 0)+1, toleratedChurn)
+	if b.churn == toleratedChurn {
+		b.raisePageFraction(b.pageFraction+risePerReclaim, b.Leeway/pageLeewayDivisor)
 	}
+}
+
+// GrantPage raises the allowance for pages so that one more page of the given size can be made, if the leeway is enough for that.
+func (b *Budget) GrantPage(u Usage, size device.Size) {
+	excess := u.Reserved + size - u.Peak + 1 // The last byte makes up for rounding.
+	b.raisePageFraction(float64(excess)/float64(max(u.Peak, 1)), b.Leeway)
+}
+
+func (b *Budget) raisePageFraction(to, most float64) {
+	b.pageFraction = max(b.pageFraction, min(to, most))
 }
 
 // Grew records the bytes in the segments that could not be reclaimed, after a new one has been mapped.

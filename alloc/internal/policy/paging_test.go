@@ -71,6 +71,34 @@ func TestOnlyChurnEarnsAnAllowanceForPages(t *testing.T) {
 	}
 }
 
+func TestOnlyRemapsAtFewAddressesEarnPages(t *testing.T) {
+	for addresses, want := range map[device.Ptr]int{1: 10, fewAddresses: 10 * fewAddresses, fewAddresses + 1: 0} {
+		var remaps Remaps
+		earned := 0
+		for range 10 * toleratedRemaps {
+			for addr := range addresses {
+				if remaps.Add(addr) {
+					earned++
+				}
+			}
+		}
+		assert.Equal(t, want, earned, "%d addresses", addresses)
+	}
+}
+
+func TestGrantedPagesStayWithinTheLeeway(t *testing.T) {
+	b := Budget{Leeway: 0.1}
+	u := Usage{Peak: 1000 * MiB, Reserved: 1060 * MiB, Headroom: 10_000 * MiB, Room: 10_000 * MiB}
+	b.GrantPage(u, 16*MiB)
+	for range 1000 {
+		b.Remapped(0) // Churn earns less, and must not take the page back.
+	}
+	assert.InDelta(t, int64(16*MiB), int64(leanParams.paging.Growth(b, u)), 1)
+	b.GrantPage(u, 64*MiB)
+	assert.Equal(t, 40*MiB, leanParams.paging.Growth(b, u))
+	assert.Negative(t, tightParams.paging.Growth(b, u))
+}
+
 func TestTheSignsOfFragmentation(t *testing.T) {
 	m := Miss{Usage: Usage{Peak: 10_000 * MiB}, Fragments: 200 * MiB}
 	assert.False(t, showsFragmentation(m, Plan{Release: []Idle{small(1)}}))

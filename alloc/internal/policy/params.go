@@ -57,6 +57,10 @@ const (
 	allocationsPerRemap = 100
 	toleratedChurn      = 64
 	pageLeewayDivisor   = 2
+	// An address gets a page of its own once it has been remapped toleratedRemaps times, while at most fewAddresses
+	// have been remapped at all. Lower tolerance, or more addresses, would spend memory on loops that never settle.
+	toleratedRemaps = 12
+	fewAddresses    = 8
 	// While a pool has only grown, its blocks are mostly weights, which stay. So they can share segments of up to
 	// startSegment bytes, or the heap's peak over startDivisor if that is less.
 	startSegment = 32 * device.MiB
