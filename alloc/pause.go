@@ -143,7 +143,7 @@ func (p *Pool) preparePause(ctx context.Context, contents Contents) (err error) 
 	return err
 }
 
-// unsharePages leaves each page of a pool that nothing touches with one mapping, because memory that is shared cannot be evicted.
+// unsharePages leaves each page of a pool that nothing touches with one mapping, because each evicted mapping gets memory of its own at the resume.
 func (p *Pool) unsharePages(ctx context.Context) error {
 	a := p.alloc
 	return a.await(ctx, func(found *wait.Blockers) {

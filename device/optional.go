@@ -26,7 +26,7 @@ type Pager interface {
 // leaves its addresses reserved. A physical allocation counts once towards the capacity, until its last mapping is removed.
 // Work sees what earlier work wrote through another mapping only if it is ordered after that work.
 //
-// A mapping in a reservation can be exported like any other, and can be evicted while no other mapping shares its memory.
+// A mapping in a reservation can be exported and evicted like any other. To evict one mapping leaves the memory to the others.
 // Addresses and sizes are multiples of Info.Granularity. A call that fails holds nothing new.
 type Aliaser interface {
 	// Reserve sets addresses aside, with no memory under them. If there are none left, the error matches [ErrOutOfMemory].

@@ -124,6 +124,28 @@ func TestPagesThatACaptureHasSeenAreNotRemapped(t *testing.T) {
 	assert.True(t, w.spans(w.block(4*pagetest.Size)))
 }
 
+func TestACaptureKeepsTheAddressesThatResizeHasLeftAsAnAlias(t *testing.T) {
+	w := newWorld(t)
+	old := w.block(100 * MiB)
+	_, err := w.alloc.Resize(old, 200*MiB)
+	require.NoError(t, err)
+	require.True(t, w.dev.Mapped(old.Ptr(), 8), "the whole segment has become an alias")
+
+	s, err := w.alloc.NewStream()
+	require.NoError(t, err)
+	var f *fake
+	g, err := w.alloc.Capture(s, nil, func(*alloc.Graph) error {
+		f = w.attach("f", func(f *fake) { f.adopted = true })
+		return nil
+	})
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(g.Close(), f.Close(t.Context()), w.alloc.DefaultPool().Pause(t.Context(), alloc.KeepContents)))
+	assert.Zero(t, w.dev.Usage().Bytes)
+	kept := w.dev.Usage().Mappings
+	require.NoError(t, errors.Join(f.Gone(), w.alloc.EmptyCache()))
+	assert.Equal(t, kept-1, w.dev.Usage().Mappings, "the old addresses go only after the communicator")
+}
+
 func TestAttachWhileOthersPlaceBlocksInPages(t *testing.T) {
 	for seed := range uint64(20) {
 		w := newWorld(t)

@@ -43,6 +43,40 @@ func TestPagesMakeNoNeedlessCallAndAFaultLeaksNothing(t *testing.T) {
 	assert.Equal(t, []string{"unreserve"}, f.callsOf(t, unreserve))
 }
 
+// Driver 580 fails now and then if one mapping of a physical allocation is made while another is taken down.
+func TestTheMappingsOfOnePageChangeOneAtATime(t *testing.T) {
+	f, d, _ := openFake(t)
+	p, err := d.Reserve(3 * unit)
+	require.NoError(t, err)
+	require.NoError(t, d.MapAt(p, unit))
+	require.NoError(t, d.Alias(p.Add(unit), p))
+	shared := d.entries()[0].Value.aliases
+
+	calls := 0
+	checkLocked := func() {
+		calls++
+		if !assert.False(t, shared.mu.TryLock(), "call %d", calls) {
+			shared.mu.Unlock()
+		}
+	}
+	mapMemory, setAccess, unmapMemory := f.mapMemory, f.setAccess, f.unmapMemory
+	f.mapMemory = func(p device.Ptr, size, offset device.Size, h physicalID, flags uint64) result {
+		checkLocked()
+		return mapMemory(p, size, offset, h, flags)
+	}
+	f.setAccess = func(p device.Ptr, size device.Size, list *access, n uintptr) result {
+		checkLocked()
+		return setAccess(p, size, list, n)
+	}
+	f.unmapMemory = func(p device.Ptr, size device.Size) result {
+		checkLocked()
+		return unmapMemory(p, size)
+	}
+	require.NoError(t, d.Alias(p.Add(2*unit), p))
+	require.NoError(t, d.Unmap(p))
+	assert.Equal(t, 3, calls)
+}
+
 func TestAPeerGetsPagesAndAliases(t *testing.T) {
 	f, d, _ := openFake(t)
 	p, err := d.Reserve(4 * unit)

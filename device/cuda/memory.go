@@ -119,13 +119,13 @@ func (d *Device) unmapAll() error {
 }
 
 // Evict implements [device.Pager].
-func (d *Device) Evict(p device.Ptr) error { return d.page(p, d.maps.Evictable, d.strip) }
+func (d *Device) Evict(p device.Ptr) error { return d.page(p, d.strip) }
 
 // Restore implements [device.Pager]. When it fails, the mapping has no memory.
 func (d *Device) Restore(p device.Ptr) error {
 	d.granting.RLock()
 	defer d.granting.RUnlock()
-	return d.page(p, d.maps.Pageable, func(m *mapping) error {
+	return d.page(p, func(m *mapping) error {
 		if m.usable {
 			return nil
 		}
@@ -136,11 +136,11 @@ func (d *Device) Restore(p device.Ptr) error {
 	})
 }
 
-// page calls f on a mapping of device memory that passes check, and notes in the table how far it got.
-func (d *Device) page(p device.Ptr, check func(*entry) error, f func(*mapping) error) error {
+// page calls f on a mapping of device memory that is its own, and notes in the table how far it got.
+func (d *Device) page(p device.Ptr, f func(*mapping) error) error {
 	return d.Do(func() error {
 		return d.change(mappings.OnDevice, p, func(e *entry) error {
-			if err := d.locked(func() error { return check(e) }); err != nil {
+			if err := d.locked(func() error { return d.maps.Pageable(e) }); err != nil {
 				return err
 			}
 			err := f(e.Value)

@@ -114,10 +114,14 @@ func sharedMemoryStays(f fixture) {
 	aliaser, pager, s, at := f.aliaser(), f.pager(), f.stream(), f.reserve(3)
 	require.NoError(f, aliaser.MapAt(at(0), f.unit))
 	require.NoError(f, aliaser.Alias(at(1), at(0)))
-	for _, p := range []device.Ptr{at(0), at(1)} {
-		assert.ErrorIs(f, pager.Evict(p), device.ErrInvalid)
-		assert.NoError(f, pager.Restore(p))
-	}
+	f.write(s, at(0), 1, f.unit)
+	require.NoError(f, pager.Evict(at(0)))
+	f.expect(s, at(1), []byte{1})
+	require.NoError(f, pager.Restore(at(0)))
+	f.write(s, at(0), 2, f.unit)
+	require.NoError(f, pager.Restore(at(1)))
+	f.expect(s, at(1), []byte{1})
+
 	require.NoError(f, f.Unmap(at(0)))
 	require.NoError(f, pager.Evict(at(1)))
 	assert.ErrorIs(f, aliaser.Alias(at(2), at(1)), device.ErrInvalid)

@@ -118,7 +118,7 @@ func (d *Device) unreserve(p device.Ptr) error {
 // Evict implements [device.Pager].
 func (d *Device) Evict(p device.Ptr) error {
 	return d.change(mappings.OnDevice, p, func(e *entry) error {
-		if err := d.maps.Evictable(e); err != nil {
+		if err := d.maps.Pageable(e); err != nil {
 			return err
 		}
 		if err := d.renew(e.Value); err != nil {

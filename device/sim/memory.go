@@ -98,7 +98,7 @@ func (d *Device) Evict(p device.Ptr) error {
 		if err != nil {
 			return err
 		}
-		if err := d.maps.Evictable(e); err != nil {
+		if err := d.maps.Pageable(e); err != nil {
 			return err
 		}
 		d.maps.Set(e, mappings.Evicted)

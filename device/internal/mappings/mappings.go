@@ -165,14 +165,6 @@ func (t *Table[V]) Pageable(e *Entry[V]) error {
 	return nil
 }
 
-// Evictable is Pageable, and also refuses memory that another mapping shares.
-func (t *Table[V]) Evictable(e *Entry[V]) error {
-	if e.shared() {
-		return fmt.Errorf("%v: %w: the memory at %v has another mapping", t.info, device.ErrInvalid, e.Start)
-	}
-	return t.Pageable(e)
-}
-
 // Exportable returns the mapping that starts at p, if it has memory of its own.
 func (t *Table[V]) Exportable(p device.Ptr) (*Entry[V], error) {
 	if e, ok := t.entries.Get(p); ok && (e.Value.State == OnDevice || e.Value.State == OnHost) {

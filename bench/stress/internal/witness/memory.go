@@ -190,10 +190,6 @@ func (d *Device) takeAway(f func(device.Ptr) error, p device.Ptr, keepAddresses 
 	}
 	m := e.Value
 	safe, wasEvicted := d.mayGo(m), m.evicted
-	if keepAddresses && len(m.memory.mappings) > 1 {
-		d.found(Violation, "%v is evicted while its memory has another mapping", m)
-		safe = false
-	}
 	d.setEvicted(m, true)
 	if !keepAddresses {
 		d.mappings.Delete(p)
