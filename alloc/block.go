@@ -76,6 +76,9 @@ func handleOf(b *block) Block { return Block{b, b.Data.generation, b.Addr(), b.D
 // segmentOf returns the whole segment that a block is in, or nil if it is in a range.
 func segmentOf(b *block) *segment { return b.Segment().Data }
 
+// liesInRange reports whether a block is in its heap's range, where it may span pages.
+func liesInRange(b *block) bool { return segmentOf(b) == nil }
+
 func endOf(b *block) device.Ptr { return b.Addr().Add(b.Size()) }
 
 func stateOf(b *block) snapshot.State {

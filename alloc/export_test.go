@@ -80,7 +80,7 @@ func (h *heap) validateRange() error {
 	for b := range r.blocks.Blocks() {
 		for p := b.Addr(); stateOf(b) != snapshot.Inactive && p < endOf(b); {
 			m := r.table.At(p)
-			if m == nil || !m.Current() || m.Idle() || m.InTransit() {
+			if m == nil || !m.Current() || m.Idle() || !m.Settled() {
 				return fmt.Errorf("the block at %v has no page in use at %v", b.Addr(), p)
 			}
 			inUse[m] = true
@@ -88,7 +88,7 @@ func (h *heap) validateRange() error {
 		}
 	}
 	for _, m := range r.table.All() {
-		if h.pool.mapping == 0 && !inUse[m] && !m.Idle() && !m.Spare() && !m.InTransit() {
+		if h.pool.mapping == 0 && !inUse[m] && !m.Idle() && !m.Spare() && !h.alloc.isRetired(m.Data) {
 			return fmt.Errorf("the mapping at %v counts a block that is not there", m.Addr())
 		}
 	}

@@ -99,7 +99,7 @@ func (h *heap) completeFree(b *block) {
 		b.Data.uses = nil
 		h.spareUses.Put(uses)
 	}
-	if tainted && segmentOf(b) == nil {
+	if tainted && liesInRange(b) {
 		h.withholdRange()
 		tainted = false
 	}

@@ -42,7 +42,7 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 		return resized, nil
 	}
 	resized, err := z.inPages()
-	if errors.Is(err, errNoPages) {
+	if errors.Is(err, errNoPages) || errors.Is(err, errChangedHeaps) {
 		resized, err = z.copyToNewBlock()
 	}
 	if errors.Is(err, ErrOutOfMemory) {
@@ -103,10 +103,13 @@ func (z *resizing) moveToDefaultStream() error {
 	return z.alloc.await(context.Background(), workOn(closed).poll)
 }
 
+// errChangedHeaps means that another stream has taken the block's segment over since the call began, so that the block must be copied.
+var errChangedHeaps = errors.New("the block has moved to another heap")
+
 // checkUnchanged returns an error if another goroutine has freed the block, or has moved it to another heap. The caller holds the lock of z.heap.
 func (z *resizing) checkUnchanged() error {
 	if z.old.block.Data.heap.Load() != z.heap {
-		return errNoPages
+		return errChangedHeaps
 	}
 	return z.alloc.checkLive(z.heap, z.old)
 }
@@ -166,7 +169,7 @@ func (z *resizing) isBetterMoved(b *block) bool {
 	if b.Segment().SizePool() != sizes.PoolOf(z.rounded) {
 		return true
 	}
-	if segmentOf(b) != nil {
+	if !liesInRange(b) {
 		return z.rounded < b.Size()/2
 	}
 	// A page that was a whole segment can be of any size, so it pins as a whole segment does.
@@ -194,7 +197,7 @@ func (h *heap) cutOff(b *block, size device.Size) *block {
 	if b.Data.uses != nil {
 		rest.Data.uses = b.Data.uses.Clone()
 	}
-	if segmentOf(b) == nil {
+	if liesInRange(b) {
 		h.paged.table.Split(rest.Addr())
 		h.notePageChanges()
 	}
@@ -248,7 +251,7 @@ func (r *request) growInPages() error {
 // afterBlock is the locator of the addresses that follow the block.
 func (z *resizing) afterBlock(_ *pageRange, size device.Size) (*block, device.Ptr) {
 	b := z.old.block
-	if z.checkUnchanged() != nil || segmentOf(b) != nil {
+	if z.checkUnchanged() != nil || !liesInRange(b) {
 		return nil, 0
 	}
 	if next := b.Next(); next != nil && next.Free() && next.Size() >= size {

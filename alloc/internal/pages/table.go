@@ -48,7 +48,7 @@ type Mapping[D any] struct {
 	blocks      int32       // This counts the blocks that overlap it, and the claims that depend on it.
 	ready       bool        // It is current and not in transit, so a hit can use it as it is.
 	changed     bool        // It is in its table's list of changes.
-	inTransit   bool
+	inTransit   bool        // The driver is mapping or unmapping it, or is about to.
 	since       fence.Point
 	page        *page[D]
 	table       *Table[D]
@@ -72,9 +72,6 @@ func (m *Mapping[D]) Idle() bool { return m.ready && m.blocks == 0 }
 
 // Spare reports whether the mapping is an alias that nothing depends on, so that it can be unmapped once Since has passed.
 func (m *Mapping[D]) Spare() bool { return !m.Current() && !m.inTransit && m.blocks == 0 }
-
-// InTransit reports whether the driver is mapping or unmapping it, or is about to.
-func (m *Mapping[D]) InTransit() bool { return m.inTransit }
 
 // Settled reports whether a claim can take the mapping or unmap it. It can do neither to one in
 // transit, nor to one whose page Resize has moved while the driver is making an alias of it.
