@@ -111,9 +111,9 @@ func WithTimeout(d time.Duration) Option { return func(c *config) { c.Timeout = 
 // grows instead, and for a while does not wait at all.
 func WithPatience(d time.Duration) Option { return func(c *config) { c.Patience = d } }
 
-// WithLeeway bounds the allowance of [Lean]: the memory that it may spend on making fewer driver calls for whole segments.
+// WithLeeway bounds the allowance of [Lean]: the memory that it may spend on making fewer driver calls.
 // The bound is a part of the peak, from 0 to 1. The allowance starts at zero, grows
-// each time that idle segments have to be released, and shrinks near a limit.
+// each time that idle segments have to be released or while pages keep being remapped, and shrinks near a limit.
 func WithLeeway(part float64) Option { return func(c *config) { c.Leeway = part } }
 
 // WithPages says whether [Lean] and [Tight] may turn to pages once memory fragments, which by default they may.

@@ -253,7 +253,7 @@ func (p *placement) mapPage(step arrival) error {
 		return fmt.Errorf("alloc: mapping a page of %v: %w", step.Size, err)
 	}
 	seg := p.heap.newSegment(step.Addr, step.Size, sizes.Large, p.meta.Stack())
-	seg.mapping, seg.inRange = step.mapping, true
+	seg.mapping, seg.addressesFromRange = step.mapping, true
 	step.mapping.Data = seg
 	n := a.admitSegment(seg)
 	a.unlock()

@@ -46,8 +46,8 @@ type segment struct {
 	Segment
 	pool  *Pool
 	stack *trace.Stack // This is the stack of the request that the segment was mapped for.
-	// inRange says that the addresses are a range's. A whole segment that Resize has made a page of still has its own.
-	inRange bool
+	// addressesFromRange says that a range has reserved the addresses. A whole segment that Resize has made a page of still has its own.
+	addressesFromRange bool
 
 	heap *heap // It changes under the allocator's lock and the locks of both heaps.
 	// mapping is nil in a whole segment. A page's segment has no blocks of its own: they are in its heap's
@@ -317,7 +317,7 @@ func (a *Allocator) unmap(seg *segment) {
 	pager, canKeepAddresses := a.dev.(device.Pager)
 	a.lock()
 	// Addresses in a range stay reserved in any case, and the range is kept for as long as a watcher remembers them.
-	call := seg.state.BeginUnmap(canKeepAddresses && !a.closed.Load() && !seg.inRange)
+	call := seg.state.BeginUnmap(canKeepAddresses && !a.closed.Load() && !seg.addressesFromRange)
 	if call == lifecycle.WithAddresses {
 		a.segments.unmapping = append(a.segments.unmapping, seg)
 	}

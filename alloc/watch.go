@@ -64,7 +64,7 @@ func (a *Allocator) refreshPagedHeaps() {
 // keepAddresses keeps a segment's addresses from being used again until the watcher has been destroyed.
 func (w *watch) keepAddresses(seg *segment, captured bool) {
 	seg.state.KeepAddressesFor(w.holder, captured)
-	if p := seg.pool; seg.inRange && !slices.Contains(p.addressKeepers, w.holder) {
+	if p := seg.pool; seg.addressesFromRange && !slices.Contains(p.addressKeepers, w.holder) {
 		p.addressKeepers = append(slices.DeleteFunc(p.addressKeepers, (*lease.Holder).Destroyed), w.holder)
 	}
 }

@@ -11,7 +11,7 @@ import (
 // Pager is a [Device] that can take the memory from under a mapping and keep its
 // addresses. [Device.Unmap] works on a mapping in any state.
 type Pager interface {
-	// Evict gives back the physical memory of what Map returned. Like Unmap, it
+	// Evict takes the physical memory from under a mapping, and gives it back unless an [Aliaser] has mapped it elsewhere too. Like Unmap, it
 	// does not wait for work. When it fails, it may be called again, and so may Restore.
 	Evict(p Ptr) error
 	// Restore puts new physical memory, with undefined contents, under a mapping
@@ -26,7 +26,7 @@ type Pager interface {
 // leaves its addresses reserved. A physical allocation counts once towards the capacity, until its last mapping is removed.
 // Work sees what earlier work wrote through another mapping only if it is ordered after that work.
 //
-// A mapping in a reservation can be exported and evicted like any other. To evict one mapping leaves the memory to the others.
+// A mapping in a reservation can be exported and evicted like any other.
 // Addresses and sizes are multiples of Info.Granularity. A call that fails holds nothing new.
 type Aliaser interface {
 	// Reserve sets addresses aside, with no memory under them. If there are none left, the error matches [ErrOutOfMemory].

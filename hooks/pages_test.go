@@ -154,19 +154,24 @@ func TestAttachWhileOthersPlaceBlocksInPages(t *testing.T) {
 		var f *fake
 		var paging, running sync.WaitGroup
 		paging.Add(workers)
-		for worker := range uint64(workers) {
+		var streams []*alloc.Stream
+		for range workers {
 			s, err := w.alloc.NewStream()
 			require.NoError(t, err)
 			w.free(pagetest.Spanning(t, w.alloc, w.alloc.DefaultPool(), s))
+			streams = append(streams, s)
+		}
+		for worker, s := range streams {
 			running.Go(func() {
-				random := rand.New(rand.NewPCG(seed, worker))
+				random := rand.New(rand.NewPCG(seed, uint64(worker)))
 				var live [4]alloc.Block
 				replace := func() alloc.Block {
 					i := random.IntN(len(live))
 					assert.NoError(t, w.alloc.Free(live[i]))
-					live[i], err = w.alloc.Alloc(device.Size(2+random.IntN(100))*MiB, s)
+					b, err := w.alloc.Alloc(device.Size(2+random.IntN(100))*MiB, s)
 					assert.NoError(t, err)
-					return live[i]
+					live[i] = b
+					return b
 				}
 				for round := range rounds {
 					if round == int(seed) {

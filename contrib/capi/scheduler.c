@@ -10,7 +10,7 @@
 #include <stdatomic.h>
 #include <sys/prctl.h>
 
-/* Go makes its threads in this order. */
+/* In a library, Go makes its first threads in this order. Should that change, one of its other threads would have late timers. */
 enum { MAIN_THREAD, MONITOR_THREAD };
 
 enum { MONITOR_SLACK_NS = 10 * 1000 * 1000 };

@@ -8,9 +8,10 @@ import (
 	"runtime"
 )
 
-// leastProcessors is how many threads can take turns at calling the library without a wait. A thread keeps one of Go's
-// processors after its call has returned, until the runtime's monitor takes it back, and scheduler.c makes that slow.
-const leastProcessors = 64
+// leastProcessors is the least GOMAXPROCS, and so how many threads can take turns at calling the library without a wait. A thread
+// keeps one of those processors after its call has returned, until the runtime's monitor takes it back, and scheduler.c makes
+// that slow. More would cost threads, since Go's collector starts one for every four.
+const leastProcessors = 16
 
 func init() {
 	if os.Getenv("GOMAXPROCS") == "" {

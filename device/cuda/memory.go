@@ -136,7 +136,7 @@ func (d *Device) Restore(p device.Ptr) error {
 	})
 }
 
-// page calls f on a mapping of device memory that is its own, and notes in the table how far it got.
+// page calls f on a mapping of device memory that is not imported, and notes in the table how far it got.
 func (d *Device) page(p device.Ptr, f func(*mapping) error) error {
 	return d.Do(func() error {
 		return d.change(mappings.OnDevice, p, func(e *entry) error {

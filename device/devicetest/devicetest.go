@@ -56,7 +56,7 @@ func Run(t *testing.T, b Backend) {
 		{"copies span neighbouring mappings and their aliases", copiesSpan},
 		{"memory counts once, and lasts until its last mapping is removed", aliasesShareMemory},
 		{"unmapped addresses stay reserved", addressesStayReserved},
-		{"to evict a mapping leaves its memory to the others", sharedMemoryStays},
+		{"evicting a mapping leaves its memory to the others", sharedMemoryStays},
 		{"mapping in a reservation does not wait for a busy stream", aliasingDoesNotWait},
 		{"any goroutine may alias and unmap", anyGoroutineAliases},
 		{"bad reservations and aliases are refused", badAliasing},

@@ -18,8 +18,9 @@ type Budget struct {
 	needed     device.Size
 	mostPaused device.Size
 
-	pageFraction float64 // This is the allowance for pages so far.
-	churn        float64 // This counts the misses that have remapped pages, less those that the hits between them excuse.
+	pageFraction float64     // This is the allowance for pages that churn has earned, as a part of the peak.
+	granted      device.Size // This is the allowance for pages that GrantPage has given. It does not grow with the peak.
+	churn        float64     // This counts the misses that have remapped pages, less those that the hits between them excuse.
 }
 
 // Reclaimed records that a miss has released or taken over idle segments.
@@ -30,18 +31,18 @@ func (b *Budget) Reclaimed() { b.fraction = min(b.fraction+risePerReclaim, b.Lee
 func (b *Budget) Remapped(allocations int64) {
 	b.churn = min(max(b.churn-float64(allocations)/allocationsPerRemap, 0)+1, toleratedChurn)
 	if b.churn == toleratedChurn {
-		b.raisePageFraction(b.pageFraction+risePerReclaim, b.Leeway/pageLeewayDivisor)
+		b.pageFraction = min(b.pageFraction+risePerReclaim, b.Leeway/pageLeewayDivisor)
 	}
 }
 
 // GrantPage raises the allowance for pages so that one more page of the given size can be made, if the leeway is enough for that.
 func (b *Budget) GrantPage(u Usage, size device.Size) {
-	excess := u.Reserved + size - u.Peak + 1 // The last byte makes up for rounding.
-	b.raisePageFraction(float64(excess)/float64(max(u.Peak, 1)), b.Leeway)
+	b.granted = max(b.granted, min(u.Reserved+size-u.Peak, partOf(u.Peak, b.Leeway)))
 }
 
-func (b *Budget) raisePageFraction(to, most float64) {
-	b.pageFraction = max(b.pageFraction, min(to, most))
+// pageAllowance returns how far pages may take the reserved bytes beyond the peak.
+func (b *Budget) pageAllowance(u Usage) device.Size {
+	return min(max(partOf(u.Peak, b.pageFraction), b.granted), partOf(u.Peak, affordable(u)))
 }
 
 // Grew records the bytes in the segments that could not be reclaimed, after a new one has been mapped.

@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"iter"
 
 	"github.com/google/btree"
@@ -32,7 +31,13 @@ type IdleSet struct {
 const treeDegree = 16
 
 func smaller(x, y Idle) bool {
-	return cmp.Or(cmp.Compare(x.SizePool, y.SizePool), cmp.Compare(x.Size, y.Size), cmp.Compare(x.ID, y.ID)) < 0
+	if x.SizePool != y.SizePool {
+		return x.SizePool < y.SizePool
+	}
+	if x.Size != y.Size {
+		return x.Size < y.Size
+	}
+	return x.ID < y.ID
 }
 
 // Add takes in a segment that the set does not have.

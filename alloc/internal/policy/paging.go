@@ -66,7 +66,7 @@ func (p Paging) target(b Budget, u Usage) device.Size {
 	if !p.hasAllowance {
 		return u.Peak
 	}
-	return u.Peak + partOf(u.Peak, min(b.pageFraction, affordable(u)))
+	return u.Peak + b.pageAllowance(u)
 }
 
 // Growth returns how many bytes of new pages are better than idle ones, because the reserved bytes then stay within the peak and the allowance.

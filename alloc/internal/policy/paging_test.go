@@ -90,13 +90,13 @@ func TestGrantedPagesStayWithinTheLeeway(t *testing.T) {
 	b := Budget{Leeway: 0.1}
 	u := Usage{Peak: 1000 * MiB, Reserved: 1060 * MiB, Headroom: 10_000 * MiB, Room: 10_000 * MiB}
 	b.GrantPage(u, 16*MiB)
-	for range 1000 {
-		b.Remapped(0) // Churn earns less, and must not take the page back.
-	}
-	assert.InDelta(t, int64(16*MiB), int64(leanParams.paging.Growth(b, u)), 1)
+	assert.Equal(t, 16*MiB, leanParams.paging.Growth(b, u))
 	b.GrantPage(u, 64*MiB)
 	assert.Equal(t, 40*MiB, leanParams.paging.Growth(b, u))
 	assert.Negative(t, tightParams.paging.Growth(b, u))
+
+	u.Peak, u.Reserved = 5000*MiB, 5000*MiB
+	assert.Equal(t, 100*MiB, leanParams.paging.Growth(b, u), "a higher peak grants no more")
 }
 
 func TestTheSignsOfFragmentation(t *testing.T) {

@@ -57,7 +57,7 @@ const (
 	allocationsPerRemap = 100
 	toleratedChurn      = 64
 	pageLeewayDivisor   = 2
-	// An address gets a page of its own once it has been remapped toleratedRemaps times, while at most fewAddresses
+	// A new page is granted for an address once it has been remapped toleratedRemaps times, while at most fewAddresses
 	// have been remapped at all. Lower tolerance, or more addresses, would spend memory on loops that never settle.
 	toleratedRemaps = 12
 	fewAddresses    = 8

@@ -2,7 +2,8 @@ package policy
 
 import "github.com/segalloc/segalloc/device"
 
-// Remaps counts how often a range's addresses have lately had one page unmapped for another. The zero Remaps is ready.
+// Remaps counts how often a range's addresses have had one page unmapped for another. It starts again when there are too many addresses.
+// The zero Remaps is ready.
 //
 // A loop may settle everywhere but at a few addresses, for which no page is idle at all the moments when they are in use.
 // Those would be remapped in every turn of the loop, for ever. A new page for each of them ends that.
@@ -10,7 +11,7 @@ type Remaps struct {
 	counts map[device.Ptr]int
 }
 
-// Add counts a remap, and reports whether the address should now get a new page.
+// Add counts a remap, and reports whether a new page should now be granted for the address.
 func (r *Remaps) Add(addr device.Ptr) bool {
 	tooScattered := r.counts[addr] == 0 && len(r.counts) == fewAddresses
 	if r.counts == nil || tooScattered {

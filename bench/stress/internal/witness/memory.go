@@ -14,6 +14,7 @@ type Mapping struct {
 	size          device.Size
 	memory        *memory
 	host, evicted bool
+	leftShared    bool // its memory had another mapping when it was last evicted
 	leaked        bool // it has been reported
 	holders       map[*Registrar]bool
 }
@@ -190,6 +191,9 @@ func (d *Device) takeAway(f func(device.Ptr) error, p device.Ptr, keepAddresses 
 	}
 	m := e.Value
 	safe, wasEvicted := d.mayGo(m), m.evicted
+	if !wasEvicted {
+		m.leftShared = len(m.memory.mappings) > 1
+	}
 	d.setEvicted(m, true)
 	if !keepAddresses {
 		d.mappings.Delete(p)
@@ -247,6 +251,9 @@ func (g pager) Restore(p device.Ptr) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if e, ok := d.mappings.Get(p); ok {
+		if e.Value.leftShared {
+			d.found(Violation, "%v was evicted while its memory had another mapping, and now gets memory of its own", e.Value)
+		}
 		d.setEvicted(e.Value, false)
 	}
 	return nil

@@ -198,11 +198,15 @@ func TestRulesOfPages(t *testing.T) {
 		}), "spans several registrations"},
 		"memory that an alias keeps":  {paged(func(s *scene, _, _ device.Ptr) { _ = s.Unmap(s.p); _, _ = s.Map(size) }), "the limit is 4 MiB"},
 		"memory with no mapping left": {paged(func(s *scene, _, alias device.Ptr) { _ = s.Unmap(s.p); _ = s.Unmap(alias); _, _ = s.Map(size) }), ""},
-		"a page over a page":          {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().MapAt(page, size) }), "not vacant"},
-		"an alias past the end":       {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Alias(page.Add(3*size), page) }), "not vacant"},
-		"an alias of nothing":         {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Alias(page.Add(2*size), 8) }), "no mapping with memory"},
-		"unreserved under a page":     {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Unreserve(page) }), "not an empty reservation"},
-		"a reservation left":          {paged(func(s *scene, _, _ device.Ptr) { s.ReportReserved("now") }), "still reserved now"},
+		"a restore of shared memory": {paged(func(s *scene, _, alias device.Ptr) {
+			_ = s.Outer().(device.Pager).Evict(alias)
+			_ = s.Outer().(device.Pager).Restore(alias)
+		}), "had another mapping"},
+		"a page over a page":      {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().MapAt(page, size) }), "not vacant"},
+		"an alias past the end":   {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Alias(page.Add(3*size), page) }), "not vacant"},
+		"an alias of nothing":     {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Alias(page.Add(2*size), 8) }), "no mapping with memory"},
+		"unreserved under a page": {paged(func(s *scene, page, _ device.Ptr) { _ = s.aliaser().Unreserve(page) }), "not an empty reservation"},
+		"a reservation left":      {paged(func(s *scene, _, _ device.Ptr) { s.ReportReserved("now") }), "still reserved now"},
 		"all given back": {paged(func(s *scene, page, alias device.Ptr) {
 			assert.NoError(s, errors.Join(s.Unmap(page), s.Unmap(alias), s.aliaser().Unreserve(page)))
 			s.ReportReserved("now")
