@@ -80,7 +80,7 @@ func (h *heap) validateRange() error {
 	for b := range r.blocks.Blocks() {
 		for p := b.Addr(); stateOf(b) != snapshot.Inactive && p < endOf(b); {
 			m := r.table.At(p)
-			if m == nil || !m.Current() || m.Idle() || !m.Settled() {
+			if m == nil || !m.Current() || m.Idle() || !m.Claimable() {
 				return fmt.Errorf("the block at %v has no page in use at %v", b.Addr(), p)
 			}
 			inUse[m] = true

@@ -72,21 +72,21 @@ func (p *placement) unmapObstacle(step pages.Step[*segment]) error {
 // awaitTransit waits for a mapping that another goroutine is making, or that is on its way out.
 func (p *placement) awaitTransit(m *mapping) error {
 	a, h := p.alloc, p.heap
-	settled := false
+	transitEnded := false
 	a.waitToSaveMemory(func(ctx context.Context) wait.Blockers {
 		return wait.Until(ctx, func(found *wait.Blockers) {
 			var leaving []*segment
 			h.updateSegments(func() {
-				settled = h.paged.table.At(m.Addr()) != m || m.Settled()
+				transitEnded = h.paged.table.At(m.Addr()) != m || m.Claimable()
 				if m.Data != nil && a.isRetired(m.Data) {
 					leaving = append(leaving, m.Data)
 				}
 			})
 			a.retryUnmaps(leaving, found)
-			found.Waiting = !settled && found.Failure == nil
+			found.Waiting = !transitEnded && found.Failure == nil
 		})
 	})
-	if !settled {
+	if !transitEnded {
 		return errBlocked
 	}
 	return nil

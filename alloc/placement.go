@@ -146,7 +146,7 @@ func (p *placement) back() error {
 			p.awaitOwner(step)
 		case step.Action == pages.Unmap:
 			err = p.unmapObstacle(step)
-		case step.Action == pages.Settle:
+		case step.Action == pages.AwaitTransit:
 			err = p.awaitTransit(step.Mapping)
 		default:
 			err = p.mapPage(p.last)

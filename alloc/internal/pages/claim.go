@@ -24,12 +24,12 @@ type Action uint8
 
 // The actions.
 const (
-	Done   Action = iota // Every address has a page, and the block is counted as by Use.
-	Await                // Wait for Since of the mapping, whose page is idle on another stream.
-	Unmap                // Unmap the mapping, which is spare and in the way, once its Since has passed.
-	Settle               // Wait until the mapping has settled.
-	Alias                // Map the page of the source at the addresses.
-	Create               // Map a new page at the addresses.
+	Done         Action = iota // Every address has a page, and the block is counted as by Use.
+	Await                      // Wait for Since of the mapping, whose page is idle on another stream.
+	Unmap                      // Unmap the mapping, which is spare and in the way, once its Since has passed.
+	AwaitTransit               // Wait until the mapping is claimable, or has gone.
+	Alias                      // Map the page of the source at the addresses.
+	Create                     // Map a new page at the addresses.
 )
 
 // Step is the next thing to do for a claim.
@@ -114,7 +114,7 @@ func (c *Claim[D]) Next(rules Rules[D]) Step[D] {
 	if m := t.At(p); m != nil && m.Spare() {
 		return Step[D]{Action: Unmap, Mapping: m, Since: m.since}
 	} else if m != nil {
-		return Step[D]{Action: Settle, Mapping: m}
+		return Step[D]{Action: AwaitTransit, Mapping: m}
 	}
 
 	step := c.choosePage(p, rules)

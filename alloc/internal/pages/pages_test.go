@@ -50,7 +50,7 @@ func (s *scene) place(from, to device.Size) (steps []string) {
 			steps = append(steps, fmt.Sprintf("unmap %d", unitOf(step.Mapping.Addr())))
 			step.Mapping.Leave()
 			step.Mapping.Remove()
-		case Settle:
+		case AwaitTransit:
 			return append(steps, fmt.Sprintf("settle %d", unitOf(step.Mapping.Addr())))
 		case Alias, Create:
 			text := fmt.Sprintf("create %d+%d", unitOf(step.Addr), step.Size/Unit)

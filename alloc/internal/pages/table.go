@@ -73,9 +73,9 @@ func (m *Mapping[D]) Idle() bool { return m.ready && m.blocks == 0 }
 // Spare reports whether the mapping is an alias that nothing depends on, so that it can be unmapped once Since has passed.
 func (m *Mapping[D]) Spare() bool { return !m.Current() && !m.inTransit && m.blocks == 0 }
 
-// Settled reports whether a claim can take the mapping or unmap it. It can do neither to one in
+// Claimable reports whether a claim can take the mapping or unmap it. It can do neither to one in
 // transit, nor to one whose page Resize has moved while the driver is making an alias of it.
-func (m *Mapping[D]) Settled() bool { return m.ready || m.Spare() }
+func (m *Mapping[D]) Claimable() bool { return m.ready || m.Spare() }
 
 // Since returns the point on the range's stream after which no work uses a mapping that has no blocks.
 // If the mapping is current, no work uses the page through another mapping after that point either.

@@ -27,7 +27,7 @@ type Budget struct {
 func (b *Budget) Reclaimed() { b.fraction = min(b.fraction+risePerReclaim, b.Leeway) }
 
 // Remapped records a miss that had to unmap one page for another, after so many large blocks were allocated without that. A program
-// whose holes repeat soon stops remapping. In one with random lifetimes they never do, so more pages are granted, which leaves fewer to move.
+// whose holes repeat soon stops remapping. In one with random lifetimes they never do, so the allowance for pages rises, which leaves fewer to move.
 func (b *Budget) Remapped(allocations int64) {
 	b.churn = min(max(b.churn-float64(allocations)/allocationsPerRemap, 0)+1, toleratedChurn)
 	if b.churn == toleratedChurn {

@@ -50,7 +50,7 @@ func limitInReach(headroom, peak device.Size) bool { return headroom < peak }
 
 // LastPage returns the size of a new page at the end of a block, if that takes the reserved bytes to a new high.
 func (Paging) LastPage(u Usage, in Ranges) device.Size {
-	if in.Turnover/settledTurnover < u.Peak {
+	if in.Turnover/grownTurnover < u.Peak {
 		return sizes.Unlimited
 	}
 	return lastPage

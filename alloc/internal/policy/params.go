@@ -46,10 +46,10 @@ const (
 	pagesPerLimit = 256
 	// headroomPerHole keeps a page for each hole to a part of the memory that is left above the peak.
 	headroomPerHole = 4
-	// A pool has settled once it has allocated settledTurnover times its peak, which takes about a step. Its peak then rises seldom,
+	// A pool is taken to have stopped growing once it has allocated grownTurnover times its peak, which takes about a step. Its peak then rises seldom,
 	// so it is worth ending a block on a page of lastPage bytes. While the pool grows, that takes too many maps.
-	settledTurnover = 2
-	lastPage        = 16 * device.MiB
+	grownTurnover = 2
+	lastPage      = 16 * device.MiB
 	// keptSmallDivisor gives the part of the peak that idle small segments may take while new pages are made.
 	keptSmallDivisor = 100
 	// Remapping is churn while more than one in allocationsPerRemap large blocks need it. After toleratedChurn such
