@@ -6,13 +6,13 @@
 // # Structure
 //
 // Rank 0 hosts the rendezvous, and hands out every rank's address and a key. From
-// then on it is a rank like any other. Ranks send each other notes, one to a
-// connection. A note needs no handshake, so the kernel takes it in even for a
+// then on it is a rank like any other. Ranks send each other messages, one to a
+// connection. A message needs no handshake, so the kernel takes it in even for a
 // stopped process, and keeps it after the sender has gone. A rank drains those
-// notes before it draws a conclusion from silence.
+// messages before it draws a conclusion from silence.
 //
 // Each rank holds idle connections to about a dozen others. One that finds a port
-// closed, and no farewell among its notes, tells everyone of the death. No timeout
+// closed, and no farewell among its messages, tells everyone of the death. No timeout
 // makes a rank dead, other than TCP's keep-alive and the dials that follow its failure.
 //
 // The lowest member gathers a meeting. With patience, another can take over: see
@@ -20,5 +20,5 @@
 //
 // # Locks
 //
-// Job.mu guards all that notes change. No I/O is done and no callback runs under it.
+// Job.mu guards all that messages change. No I/O is done and no callback runs under it.
 package job

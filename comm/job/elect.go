@@ -8,7 +8,7 @@ import (
 )
 
 // A meeting with patience has no majority to rely on: one survivor is enough. It
-// relies instead on notes reaching stopped ranks. A leader, under a ballot above all it has heard of:
+// relies instead on messages reaching stopped ranks. A leader, under a ballot above all it has heard of:
 //
 //	calls every member      then drains, and takes over the highest proposal that it finds
 //	proposes to every one   then drains, and steps down if it finds a higher ballot
@@ -19,7 +19,7 @@ import (
 // Timeouts only choose who leads.
 
 // elect takes part in a meeting with patience, until it is over or this rank is left out.
-func (a *attendance) elect(ctx context.Context, deadline time.Time) error {
+func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 	passed := map[int]bool{} // leaders that did not answer under this ballot
 	leader, ballot := a.members[0], 0
 	for {
@@ -47,7 +47,7 @@ func (a *attendance) elect(ctx context.Context, deadline time.Time) error {
 			continue
 		}
 		overdue := !time.Now().Before(deadline)
-		r, _ := a.send(ctx, leader, a.about(arriving, note{}), a.own)
+		r, _ := a.send(ctx, leader, a.about(msgArrive, message{}), a.own)
 		a.heed(r)
 		if !r.Here && (overdue || r.Over) {
 			passed[leader] = true
@@ -64,7 +64,7 @@ func (a *attendance) elect(ctx context.Context, deadline time.Time) error {
 }
 
 // leader returns the owner of the highest ballot, or else the lowest member that may lead. It needs a.mu.
-func (a *attendance) leader(passed map[int]bool) int {
+func (a *meetingCall) leader(passed map[int]bool) int {
 	able := func(r int) bool { return a.fates[r] == living && !passed[r] }
 	if owner := a.m.ballot % a.env.Size; a.m.ballot > 0 && able(owner) {
 		return owner
@@ -73,12 +73,12 @@ func (a *attendance) leader(passed map[int]bool) int {
 }
 
 // leftOut needs a.mu.
-func (a *attendance) leftOut() bool { return a.m.offer != nil && !a.m.offer.Ranks.has(a.env.Rank) }
+func (a *meetingCall) leftOut() bool { return a.m.offer != nil && !a.m.offer.Ranks.has(a.env.Rank) }
 
-func (a *attendance) late() error { return fmt.Errorf("%w: %s", ErrLate, a.name) }
+func (a *meetingCall) late() error { return fmt.Errorf("%w: %s", ErrLate, a.name) }
 
 // unfinished is the error for a context that ended. Only a leader knows who came.
-func (a *attendance) unfinished(ctx context.Context, leader int) error {
+func (a *meetingCall) unfinished(ctx context.Context, leader int) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if leader == a.env.Rank {
@@ -90,7 +90,7 @@ func (a *attendance) unfinished(ctx context.Context, leader int) error {
 }
 
 // awaited returns the living members that have not come. It needs a.mu.
-func (a *attendance) awaited() (missing []int) {
+func (a *meetingCall) awaited() (missing []int) {
 	for _, r := range a.m.lacks(a.members) {
 		if a.fates[r] == living {
 			missing = append(missing, r)
@@ -100,7 +100,7 @@ func (a *attendance) awaited() (missing []int) {
 }
 
 // lead tries for a decision under one ballot. It may return nil without one.
-func (a *attendance) lead(ctx context.Context, deadline time.Time) error {
+func (a *meetingCall) lead(ctx context.Context, deadline time.Time) error {
 	var ballot int
 	a.locked(func() {
 		ballot = (a.m.ballot/a.env.Size+1)*a.env.Size + a.env.Rank
@@ -118,7 +118,7 @@ func (a *attendance) lead(ctx context.Context, deadline time.Time) error {
 	if !stillLeads() {
 		return nil
 	}
-	var offer *note
+	var offer *message
 	if a.locked(func() { offer = a.m.offer }); offer == nil {
 		if settled { // its proposal never got here
 			return a.late()
@@ -133,7 +133,7 @@ func (a *attendance) lead(ctx context.Context, deadline time.Time) error {
 		a.await(wait, func() bool { return a.m.loading == 0 }) // arrivals that the drain found
 		cancel()
 		a.locked(func() {
-			offer = &note{Ranks: setOf(slices.DeleteFunc(slices.Clone(a.members), func(r int) bool {
+			offer = &message{Ranks: setOf(slices.DeleteFunc(slices.Clone(a.members), func(r int) bool {
 				_, came := a.m.data[r]
 				return !came || a.fates[r] != living
 			}))}
@@ -145,7 +145,7 @@ func (a *attendance) lead(ctx context.Context, deadline time.Time) error {
 	if err != nil {
 		return err
 	}
-	proposal, all := a.about(proposing, note{Ballot: ballot, Ranks: offer.Ranks}), sharesOf(ranks, data)
+	proposal, all := a.about(msgPropose, message{Ballot: ballot, Ranks: offer.Ranks}), sharesOf(ranks, data)
 	a.hearOwn(proposal)
 	a.fanOut(a.members, func(to int) {
 		if proposal.Ranks.has(to) {
@@ -155,7 +155,7 @@ func (a *attendance) lead(ctx context.Context, deadline time.Time) error {
 		}
 	})
 	if stillLeads() {
-		result := a.about(deciding, note{Ranks: proposal.Ranks})
+		result := a.about(msgDecide, message{Ranks: proposal.Ranks})
 		a.decide(result)
 		a.tell(a.open, ranks, result, nil)
 	}
@@ -163,9 +163,9 @@ func (a *attendance) lead(ctx context.Context, deadline time.Time) error {
 }
 
 // call claims the lead, takes the data of those who are waiting, and reports whether any has finished.
-func (a *attendance) call(ctx context.Context, ballot int) (settled bool) {
+func (a *meetingCall) call(ctx context.Context, ballot int) (settled bool) {
 	a.fanOut(a.members, func(to int) {
-		r, _ := a.send(ctx, to, a.about(calling, note{Ballot: ballot}), nil)
+		r, _ := a.send(ctx, to, a.about(msgCall, message{Ballot: ballot}), nil)
 		a.heed(r)
 		a.locked(func() {
 			if settled = settled || r.Settled; r.Here {
@@ -176,7 +176,7 @@ func (a *attendance) call(ctx context.Context, ballot int) (settled bool) {
 	return settled
 }
 
-func (a *attendance) hearOwn(n note) {
-	m, _ := a.hearMeeting(n)
-	a.takeShares(m, n, nil)
+func (a *meetingCall) hearOwn(msg message) {
+	m, _ := a.hearMeeting(msg)
+	a.takeShares(m, msg, nil)
 }

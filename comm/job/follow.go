@@ -86,16 +86,16 @@ func (j *Job) Announce(ctx context.Context, group string, members []int, notice 
 	ctx, cancel := j.whileOpen(ctx)
 	defer cancel()
 	notice.Reason = notice.Reason[:min(len(notice.Reason), maxReason)]
-	n := note{Kind: announcing, Group: digestOf(group), Notice: &notice}
-	j.fanOut(members, func(to int) { j.insist(ctx, to, n, nil) })
+	msg := message{Kind: msgAnnounce, Group: digestOf(group), Notice: &notice}
+	j.fanOut(members, func(to int) { j.insist(ctx, to, msg, nil) })
 }
 
 // hearNotice returns channels that close as the group's followers return.
-func (j *Job) hearNotice(from int, n note) (running []chan struct{}) {
-	if n.Notice == nil {
+func (j *Job) hearNotice(from int, msg message) (running []chan struct{}) {
+	if msg.Notice == nil {
 		return nil
 	}
-	a := announcement{group: n.Group, from: from, notice: *n.Notice}
+	a := announcement{group: msg.Group, from: from, notice: *msg.Notice}
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if len(j.notices) == maxNotices {

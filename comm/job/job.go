@@ -72,7 +72,7 @@ func (j *Job) Close() error {
 		j.mu.Lock()
 		j.shut()
 		j.mu.Unlock()
-		j.tell(j.alive, j.everyone(), note{Kind: leaving}, nil)
+		j.tell(j.alive, j.everyone(), message{Kind: msgLeave}, nil)
 		j.halt()
 	})
 	return nil
@@ -159,7 +159,7 @@ func (j *Job) hasLeft(rank int) bool {
 	return j.fates[rank] == left
 }
 
-// record notes that a rank is gone, and reports whether that is news. It needs j.mu.
+// record sets down that a rank is gone, and reports whether that is news. It needs j.mu.
 func (j *Job) record(rank int, f fate) bool {
 	if rank >= j.env.Size || rank == j.env.Rank || j.fates[rank] != living {
 		return false

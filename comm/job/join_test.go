@@ -112,8 +112,8 @@ func TestOutsidersDoNotDisturbAJob(t *testing.T) {
 	strangers(jobs[0].peers[0])
 	other := newJob(envs[1])
 	other.peers = jobs[0].peers
-	_, answered := other.send(bounded(t), 0, note{Kind: mourning, Ranks: setOf([]int{2})}, nil)
-	assert.False(t, answered, "a note without the job's key")
+	_, answered := other.send(bounded(t), 0, message{Kind: msgDied, Ranks: setOf([]int{2})}, nil)
+	assert.False(t, answered, "a message without the job's key")
 	allGet(t, []int{0, 1, 2}, meetSoon(bounded(t), jobs, forever))
 }
 

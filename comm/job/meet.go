@@ -10,8 +10,8 @@ import (
 // MaxData is the most bytes that a member may hand to Meet.
 const MaxData = 8 << 10
 
-// attendance is one call of Meet.
-type attendance struct {
+// meetingCall is one call of Meet.
+type meetingCall struct {
 	*Job
 	m       *meeting
 	id      meetingID
@@ -48,7 +48,7 @@ func (j *Job) Meet(ctx context.Context, key string, members []int, patience time
 	a := j.enter(key, members, patience > 0, data)
 	switch {
 	case len(members) == 1:
-		a.decide(note{Ranks: setOf(members)})
+		a.decide(message{Ranks: setOf(members)})
 	case patience > 0:
 		err = a.elect(ctx, time.Now().Add(patience))
 	case members[0] == j.env.Rank:
@@ -67,8 +67,8 @@ func (j *Job) Meet(ctx context.Context, key string, members []int, patience time
 	return all, err
 }
 
-func (j *Job) enter(key string, members []int, patient bool, data []byte) *attendance {
-	a := &attendance{
+func (j *Job) enter(key string, members []int, patient bool, data []byte) *meetingCall {
+	a := &meetingCall{
 		Job: j, id: meetingID{Key: digestOf(key)}, name: fmt.Sprintf("meeting %.100q", key),
 		members: members, terms: digestOf(fmt.Sprintf("%t %x", patient, setOf(members))),
 	}
@@ -86,7 +86,7 @@ func (j *Job) enter(key string, members []int, patient bool, data []byte) *atten
 	return a
 }
 
-func (a *attendance) exit(completed bool) {
+func (a *meetingCall) exit(completed bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	delete(a.meetings, a.id)
@@ -96,14 +96,14 @@ func (a *attendance) exit(completed bool) {
 	}
 }
 
-// about addresses a note to this meeting.
-func (a *attendance) about(k kind, n note) note {
+// about addresses a message to this meeting.
+func (a *meetingCall) about(k kind, n message) message {
 	n.Kind, n.Meeting, n.Terms = k, a.id, a.terms
 	return n
 }
 
 // decide sets this rank's result, unless it has one.
-func (a *attendance) decide(result note) {
+func (a *meetingCall) decide(result message) {
 	a.locked(func() {
 		if a.m.result == nil {
 			a.m.result = &result
@@ -111,7 +111,7 @@ func (a *attendance) decide(result note) {
 	})
 }
 
-func (a *attendance) heed(r receipt) {
+func (a *meetingCall) heed(r receipt) {
 	if r.Clash {
 		a.locked(func() {
 			a.m.clash = true
@@ -121,10 +121,10 @@ func (a *attendance) heed(r receipt) {
 }
 
 // over reports whether there is no more to wait for. It needs a.mu.
-func (a *attendance) over() bool { return a.m.result != nil || a.m.clash }
+func (a *meetingCall) over() bool { return a.m.result != nil || a.m.clash }
 
 // losses returns the members that are gone. It needs a.mu.
-func (a *attendance) losses() (lost absence, some bool) {
+func (a *meetingCall) losses() (lost absence, some bool) {
 	var by [died + 1][]int
 	for _, r := range a.members {
 		if f := a.fates[r]; f != living {
@@ -143,12 +143,12 @@ func blame(why absence, missing []int) *absence {
 }
 
 // gather leads a meeting without patience.
-func (a *attendance) gather(ctx context.Context) {
+func (a *meetingCall) gather(ctx context.Context) {
 	a.await(ctx, func() bool {
 		_, lost := a.losses()
 		return lost || a.over() || a.m.quit != nil || len(a.m.data) >= len(a.members)
 	})
-	var result note
+	var result message
 	var all *shares
 	var clash bool
 	a.locked(func() {
@@ -166,18 +166,18 @@ func (a *attendance) gather(ctx context.Context) {
 		}
 	})
 	if !clash {
-		a.tell(a.open, a.members, a.about(deciding, result), all)
+		a.tell(a.open, a.members, a.about(msgDecide, result), all)
 	}
 }
 
 // attend follows in a meeting without patience.
-func (a *attendance) attend(ctx context.Context) {
+func (a *meetingCall) attend(ctx context.Context) {
 	leader := a.members[0]
 	arrival, cancel := context.WithCancel(a.open)
 	arrived := make(chan struct{})
 	go func() {
 		defer close(arrived)
-		r, _ := a.insist(arrival, leader, a.about(arriving, note{}), a.own)
+		r, _ := a.insist(arrival, leader, a.about(msgArrive, message{}), a.own)
 		a.heed(r)
 	}()
 	defer func() {
@@ -203,7 +203,7 @@ func (a *attendance) attend(ctx context.Context) {
 	case <-arrived:
 	case <-time.After(grace):
 	}
-	r, answered := a.send(brief, leader, a.about(quitting, note{Failed: &why}), nil)
+	r, answered := a.send(brief, leader, a.about(msgQuit, message{Failed: &why}), nil)
 	a.heed(r)
 	missing := []int{leader}
 	if answered && !r.Over {
@@ -226,13 +226,13 @@ func (a *attendance) attend(ctx context.Context) {
 		if !a.over() {
 			why, _ = a.losses()
 			why.Ending = endingOf(ctx)
-			a.m.result = &note{Failed: blame(why, missing)}
+			a.m.result = &message{Failed: blame(why, missing)}
 		}
 	})
 }
 
 // load waits for shares that are on their way, and returns the data of ranks.
-func (a *attendance) load(ctx context.Context, ranks []int) (map[int][]byte, error) {
+func (a *meetingCall) load(ctx context.Context, ranks []int) (map[int][]byte, error) {
 	var missing []int
 	a.await(ctx, func() bool {
 		missing = a.m.lacks(ranks)
@@ -254,12 +254,12 @@ func (a *attendance) load(ctx context.Context, ranks []int) (map[int][]byte, err
 }
 
 // collect turns the meeting's result into Meet's.
-func (a *attendance) collect(ctx context.Context) (map[int][]byte, error) {
-	var result *note
+func (a *meetingCall) collect(ctx context.Context) (map[int][]byte, error) {
+	var result *message
 	a.locked(func() { result = a.m.result })
 	switch {
 	case result == nil:
-		a.tell(a.open, a.members, note{Kind: arriving, Meeting: a.id}, nil) // empty terms clash with everyone's
+		a.tell(a.open, a.members, message{Kind: msgArrive, Meeting: a.id}, nil) // empty terms clash with everyone's
 		return nil, invalid("%s: the ranks disagree on its members, or on whether it has patience", a.name)
 	case result.Failed != nil:
 		return nil, result.Failed.err(a.name)

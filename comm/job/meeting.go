@@ -20,12 +20,12 @@ type meeting struct {
 	clash   bool   // someone has other terms
 	entered bool
 	data    map[int][]byte
-	loading int // notes whose shares are still being read
+	loading int // messages whose shares are still being read
 
 	quit   *absence // without patience: why a member stopped waiting. Nobody arrives after that.
 	ballot int      // with patience: the highest heard of
-	offer  *note    // and the proposal with the highest ballot
-	result *note
+	offer  *message // and the proposal with the highest ballot
+	result *message
 }
 
 // meetingFor finds or makes a meeting's record. It needs j.mu.
@@ -39,35 +39,35 @@ func (j *Job) meetingFor(id meetingID, terms digest) *meeting {
 	return m
 }
 
-// hearMeeting takes in a note about a meeting. It returns nil if the note's shares are of no use.
-func (j *Job) hearMeeting(n note) (*meeting, receipt) {
+// hearMeeting takes in a message about a meeting. It returns nil if the message's shares are of no use.
+func (j *Job) hearMeeting(msg message) (*meeting, receipt) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if s := j.series[n.Meeting.Key]; n.Meeting.N <= s.entered && j.meetings[n.Meeting] == nil {
-		return nil, receipt{Over: true, Settled: n.Meeting.N <= s.completed}
+	if s := j.series[msg.Meeting.Key]; msg.Meeting.N <= s.entered && j.meetings[msg.Meeting] == nil {
+		return nil, receipt{Over: true, Settled: msg.Meeting.N <= s.completed}
 	}
 	defer j.wake()
-	m := j.meetingFor(n.Meeting, n.Terms)
+	m := j.meetingFor(msg.Meeting, msg.Terms)
 	if m.clash {
 		return nil, receipt{Clash: true}
 	}
 	r := receipt{Here: m.entered, Over: m.result != nil}
-	m.ballot = max(m.ballot, n.Ballot)
-	switch n.Kind {
-	case quitting:
+	m.ballot = max(m.ballot, msg.Ballot)
+	switch msg.Kind {
+	case msgQuit:
 		if m.quit == nil {
-			m.quit = n.Failed
+			m.quit = msg.Failed
 		}
 		r.Came = setOf(slices.Collect(maps.Keys(m.data)))
-	case calling:
+	case msgCall:
 		r.Data = slices.Clone(m.data[j.env.Rank]) // Meet may hand the original to its caller
-	case proposing:
-		if m.offer == nil || m.offer.Ballot < n.Ballot {
-			m.offer = &n
+	case msgPropose:
+		if m.offer == nil || m.offer.Ballot < msg.Ballot {
+			m.offer = &msg
 		}
-	case deciding:
+	case msgDecide:
 		if m.result == nil {
-			m.result = &n
+			m.result = &msg
 		}
 	}
 	m.loading++
@@ -75,13 +75,13 @@ func (j *Job) hearMeeting(n note) (*meeting, receipt) {
 }
 
 // takeShares follows hearMeeting. A member's data is the same whoever relays it.
-func (j *Job) takeShares(m *meeting, n note, data map[int][]byte) {
+func (j *Job) takeShares(m *meeting, msg message, data map[int][]byte) {
 	if m == nil {
 		return
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if n.Kind != arriving || m.quit == nil {
+	if msg.Kind != msgArrive || m.quit == nil {
 		maps.Copy(m.data, data)
 	}
 	m.loading--

@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// caller is a connection whose note has not been read yet.
+// caller is a connection whose message has not been read yet.
 type caller struct {
 	order   uint64
 	raw     syscall.RawConn
@@ -68,42 +68,42 @@ func (j *Job) serve(conn net.Conn, c *caller) {
 		return
 	}
 	in := bufio.NewReader(steady{conn})
-	n, err := readFrame[note](in, maxFrame)
+	msg, err := readFrame[message](in, maxFrame)
 	if err != nil {
 		return
 	}
 
 	var r receipt
-	switch n.Kind {
-	case watching:
+	switch msg.Kind {
+	case msgWatch:
 		heard()
 		_ = writeFrame(conn, r)
 		_ = conn.SetReadDeadline(time.Time{})
 		_, _ = conn.Read(pass[:1])
 		return
-	case draining:
+	case msgDrain:
 		heard()
 		j.awaitCallers(c.order)
-	case leaving:
+	case msgLeave:
 		j.locked(func() { j.record(from, left) })
-	case mourning:
+	case msgDied:
 		j.locked(func() {
-			for _, rank := range n.Ranks.list() {
+			for _, rank := range msg.Ranks.list() {
 				j.record(rank, died)
 			}
 		})
-	case announcing:
-		running := j.hearNotice(from, n)
+	case msgAnnounce:
+		running := j.hearNotice(from, msg)
 		heard()
 		for _, done := range running {
 			<-done
 		}
 	default:
 		var m *meeting
-		m, r = j.hearMeeting(n)
+		m, r = j.hearMeeting(msg)
 		heard()
-		data, err := readShares(in, n.Shares, j.env.Size)
-		j.takeShares(m, n, data)
+		data, err := readShares(in, msg.Shares, j.env.Size)
+		j.takeShares(m, msg, data)
 		if err != nil {
 			return
 		}
@@ -112,7 +112,7 @@ func (j *Job) serve(conn net.Conn, c *caller) {
 	_ = writeFrame(conn, r)
 }
 
-// awaitCallers waits until the notes of those admitted before this one have been read.
+// awaitCallers waits until the messages of those admitted before this one have been read.
 func (j *Job) awaitCallers(before uint64) {
 	var earlier []*caller
 	j.locked(func() {

@@ -13,31 +13,31 @@ import (
 // width is how many ranks a fan-out talks to at once, not counting the slow ones.
 const width = 32
 
-// post writes a note on c.
-func (j *Job) post(c net.Conn, to int, n note, s *shares) error {
+// post writes a message on c.
+func (j *Job) post(c net.Conn, to int, msg message, s *shares) error {
 	if s == nil {
 		s = &shares{}
 	}
-	n.Shares = s.count
-	_, err := steady{c}.Write(append(j.pass(j.env.Rank, to), frame(n)...))
+	msg.Shares = s.count
+	_, err := steady{c}.Write(append(j.pass(j.env.Rank, to), frame(msg)...))
 	if err == nil {
 		_, err = steady{c}.Write(s.bytes)
 	}
 	return err
 }
 
-// errUnanswered means that a note was delivered, to a process that is stopped or slow.
+// errUnanswered means that a message was delivered, to a process that is stopped or slow.
 var errUnanswered = errors.New("no answer")
 
-// exchange delivers a note, and waits for the receipt: for as long as ctx lasts if wait is 0.
-func (j *Job) exchange(ctx context.Context, to int, n note, s *shares, wait time.Duration) (receipt, error) {
+// exchange delivers a message, and waits for the receipt: for as long as ctx lasts if wait is 0.
+func (j *Job) exchange(ctx context.Context, to int, msg message, s *shares, wait time.Duration) (receipt, error) {
 	c, err := j.dial(ctx, j.peers[to])
 	if err != nil {
 		return receipt{}, err
 	}
 	defer closeWith(ctx, c)()
 	var r receipt
-	if err = j.post(c, to, n, s); err == nil {
+	if err = j.post(c, to, msg, s); err == nil {
 		if wait > 0 {
 			_ = c.SetReadDeadline(time.Now().Add(wait))
 		}
@@ -49,13 +49,13 @@ func (j *Job) exchange(ctx context.Context, to int, n note, s *shares, wait time
 	return r, err
 }
 
-// send delivers a note unless the rank cannot be reached, and waits briefly for the receipt.
-func (j *Job) send(ctx context.Context, to int, n note, s *shares) (r receipt, answered bool) {
+// send delivers a message unless the rank cannot be reached, and waits briefly for the receipt.
+func (j *Job) send(ctx context.Context, to int, msg message, s *shares) (r receipt, answered bool) {
 	for try := range 3 {
 		if j.gone(to) || !sleep(ctx, time.Duration(try)*backoff) {
 			break
 		}
-		r, err := j.exchange(ctx, to, n, s, grace)
+		r, err := j.exchange(ctx, to, msg, s, grace)
 		if err == nil || errors.Is(err, errUnanswered) || errors.Is(err, syscall.ECONNREFUSED) {
 			return r, err == nil
 		}
@@ -63,10 +63,10 @@ func (j *Job) send(ctx context.Context, to int, n note, s *shares) (r receipt, a
 	return receipt{}, false
 }
 
-// insist sends a note until it is answered, the rank is gone, or ctx ends.
-func (j *Job) insist(ctx context.Context, to int, n note, s *shares) (r receipt, answered bool) {
+// insist sends a message until it is answered, the rank is gone, or ctx ends.
+func (j *Job) insist(ctx context.Context, to int, msg message, s *shares) (r receipt, answered bool) {
 	for pause := backoff; !j.gone(to); pause = min(2*pause, grace) {
-		r, err := j.exchange(ctx, to, n, s, 0)
+		r, err := j.exchange(ctx, to, msg, s, 0)
 		if err == nil || errors.Is(err, syscall.ECONNREFUSED) || !sleep(ctx, pause) {
 			return r, err == nil
 		}
@@ -74,9 +74,9 @@ func (j *Job) insist(ctx context.Context, to int, n note, s *shares) (r receipt,
 	return receipt{}, false
 }
 
-// tell sends a note to the other living ranks among these.
-func (j *Job) tell(ctx context.Context, ranks []int, n note, s *shares) {
-	j.fanOut(ranks, func(to int) { j.send(ctx, to, n, s) })
+// tell sends a message to the other living ranks among these.
+func (j *Job) tell(ctx context.Context, ranks []int, msg message, s *shares) {
+	j.fanOut(ranks, func(to int) { j.send(ctx, to, msg, s) })
 }
 
 // fanOut calls f for the other living ranks among these, side by side, and waits for
@@ -100,8 +100,8 @@ func (j *Job) fanOut(ranks []int, f func(to int)) {
 	wg.Wait()
 }
 
-// drain reports whether every note that had reached this machine has been read. Their shares may not have been.
+// drain reports whether every message that had reached this machine has been read. Their shares may not have been.
 func (j *Job) drain(ctx context.Context) bool {
-	_, answered := j.insist(ctx, j.env.Rank, note{Kind: draining}, nil)
+	_, answered := j.insist(ctx, j.env.Rank, message{Kind: msgDrain}, nil)
 	return answered
 }

@@ -83,7 +83,7 @@ func (j *Job) watch(rank int, suspect *bool) (lost bool) {
 		}
 		*suspect = false
 		hangUp := closeWith(j.open, c)
-		if err = j.post(c, rank, note{Kind: watching}, nil); err == nil {
+		if err = j.post(c, rank, message{Kind: msgWatch}, nil); err == nil {
 			_, err = readFrame[receipt](c, maxHello)
 		}
 		if err == nil {
@@ -107,9 +107,9 @@ func (j *Job) spread() {
 	for j.await(j.open, func() bool { return j.untold != nil }) {
 		var dead []int
 		j.locked(func() { dead, j.untold = j.untold, nil })
-		n := note{Kind: mourning, Ranks: setOf(dead)}
+		msg := message{Kind: msgDied, Ranks: setOf(dead)}
 		// The next death is not kept waiting by a rank that is slow to answer.
-		j.wg.Go(func() { j.tell(j.open, j.everyone(), n, nil) })
+		j.wg.Go(func() { j.tell(j.open, j.everyone(), msg, nil) })
 		sleep(j.open, time.Duration(j.env.Size)*20*time.Microsecond) // deaths come in heaps
 	}
 }

@@ -60,7 +60,7 @@ func TestEveryRankOfALostMachineDies(t *testing.T) {
 		near, far := net.Pipe()
 		go func() {
 			_, _ = io.ReadFull(far, make([]byte, passSize))
-			_, _ = readFrame[note](far, maxFrame)
+			_, _ = readFrame[message](far, maxFrame)
 			_ = writeFrame(far, receipt{})
 			_ = far.Close()
 		}()

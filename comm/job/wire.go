@@ -109,24 +109,24 @@ func (c steady) Write(p []byte) (done int, err error) {
 	return done, nil
 }
 
-type message interface {
-	challenge | hello | answer | outcome | note | receipt
+type wireType interface {
+	challenge | hello | answer | outcome | message | receipt
 }
 
 // frame is a length, then JSON.
-func frame[M message](m M) []byte {
+func frame[M wireType](m M) []byte {
 	text, _ := json.Marshal(m) // no message holds anything that can fail
 	return append(binary.BigEndian.AppendUint32(nil, uint32(len(text))), text...)
 }
 
-func writeFrame[M message](c net.Conn, m M) error {
+func writeFrame[M wireType](c net.Conn, m M) error {
 	_, err := steady{c}.Write(frame(m))
 	return err
 }
 
 var errGarbled = errors.New("not a message of this protocol")
 
-func readFrame[M message](r io.Reader, limit uint32) (m M, err error) {
+func readFrame[M wireType](r io.Reader, limit uint32) (m M, err error) {
 	var length [4]byte
 	if _, err := io.ReadFull(r, length[:]); err != nil {
 		return m, err
@@ -156,7 +156,7 @@ func sign(key []byte, purpose string, parts ...[]byte) []byte {
 	return mac.Sum(nil)
 }
 
-// rankSet is a bitmap, so that a note which names thousands of ranks stays small.
+// rankSet is a bitmap, so that a message which names thousands of ranks stays small.
 type rankSet []byte
 
 func setOf(ranks []int) (s rankSet) {

@@ -8,26 +8,26 @@ import (
 	"github.com/segalloc/segalloc/comm"
 )
 
-// kind is what a note says.
+// kind is what a message says.
 type kind string
 
 const (
-	watching   kind = "watch"    // keep this connection open
-	draining   kind = "drain"    // to oneself: answer when earlier notes have been read
-	leaving    kind = "leave"    // the sender is closing
-	mourning   kind = "died"     // Ranks have died
-	announcing kind = "announce" // Notice, for Group
+	msgWatch    kind = "watch"    // keep this connection open
+	msgDrain    kind = "drain"    // to oneself: answer when earlier messages have been read
+	msgLeave    kind = "leave"    // the sender is closing
+	msgDied     kind = "died"     // Ranks have died
+	msgAnnounce kind = "announce" // Notice, for Group
 
-	arriving  kind = "arrive"  // the sender has come, with its data
-	quitting  kind = "quit"    // the sender wants to stop waiting, because of Failed
-	calling   kind = "call"    // the sender leads, under Ballot
-	proposing kind = "propose" // Ranks and their data, under Ballot
-	deciding  kind = "decide"  // the result is Ranks, or Failed
+	msgArrive  kind = "arrive"  // the sender has come, with its data
+	msgQuit    kind = "quit"    // the sender wants to stop waiting, because of Failed
+	msgCall    kind = "call"    // the sender leads, under Ballot
+	msgPropose kind = "propose" // Ranks and their data, under Ballot
+	msgDecide  kind = "decide"  // the result is Ranks, or Failed
 )
 
-// A connection carries a pass, a note and its shares one way, and a receipt back.
+// A connection carries a pass, a message and its shares one way, and a receipt back.
 type (
-	note struct {
+	message struct {
 		Kind    kind
 		Ranks   rankSet         `json:",omitzero"`
 		Group   digest          `json:",omitzero"`
