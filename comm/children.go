@@ -7,7 +7,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"time"
 )
@@ -58,43 +57,11 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, options ...Option) (*C
 		}
 		gone[rank] = true
 	}
-	return c.keep(ctx, slices.DeleteFunc(upTo(c.size), func(rank int) bool { return gone[rank] }), options)
+	return c.keep(ctx, c.id, slices.DeleteFunc(upTo(c.size), func(rank int) bool { return gone[rank] }), options)
 }
 
-// Regroup aborts the group, and makes a new one of the ranks that also call it. It does not
-// wait for those that have died, and for the others only so long; see [WithPatience]. It needs a [Link].
-//
-// The ranks may have got to different points: an operation can finish on some and fail on others.
-// One that comes too late gets an error, and the same one if it calls again.
-func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
-	if c.link == nil {
-		return nil, c.named(invalid("regrouping needs a link; see WithLink"))
-	}
-	if err := c.leftOut.Load(); err != nil { // another meeting would make it a group of its own
-		return nil, *err
-	}
-	// The meeting goes on beside the abort, whose length differs between ranks.
-	aborted := make(chan error, 1)
-	go func() { aborted <- c.Abort(ctx) }()
-	came, err := c.link.Meet(ctx, c.id+" regroup", c.Members(), cmp.Or(c.patience, 2*min(c.timeout, math.MaxInt64/2)), nil)
-	if abortErr := <-aborted; abortErr != nil {
-		c.alloc.Logger().Warn("regrouping after an abort that did not end well", "communicator", c.name, "error", abortErr)
-	}
-	if err != nil {
-		err = fmt.Errorf("%s: regrouping: %w", c.name, err)
-		if ctx.Err() == nil && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded) {
-			c.leftOut.Store(&err)
-		}
-		return nil, err
-	}
-	return c.keep(ctx, slices.DeleteFunc(upTo(c.size), func(rank int) bool {
-		_, ok := came[c.members[rank]]
-		return !ok
-	}), options)
-}
-
-// keep makes a child of some ranks, with no help from the others.
-func (c *Comm) keep(ctx context.Context, ranks []int, options []Option) (*Comm, error) {
+// keep makes a child of some ranks, with no help from the others. They all give the same key.
+func (c *Comm) keep(ctx context.Context, key string, ranks []int, options []Option) (*Comm, error) {
 	ctx, cancel := c.settingUp(ctx)
 	defer cancel()
 	ticket, ticketErr := c.ticketFor(ranks)
@@ -104,7 +71,7 @@ func (c *Comm) keep(ctx context.Context, ranks []int, options []Option) (*Comm, 
 	} else {
 		members := c.membersOf(ranks)
 		var tickets map[int][]byte
-		tickets, err = c.link.Meet(ctx, fmt.Sprintf("%s shrink %.8x", c.id, sha256.Sum256(fmt.Append(nil, members))), members, 0, ticket)
+		tickets, err = c.link.Meet(ctx, fmt.Sprintf("%s shrink %.8x", key, sha256.Sum256(fmt.Append(nil, members))), members, 0, ticket)
 		ticket, err = tickets[members[0]], c.named(err)
 	}
 	if err = cmp.Or(ticketErr, err); err != nil {

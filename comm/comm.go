@@ -39,14 +39,14 @@ type Comm struct {
 
 	armed       atomic.Bool // a failure aborts it
 	failure     atomic.Pointer[failure]
-	failed      chan struct{}         // closed when that is set
-	waiting     atomic.Int32          // callers who wait for their turn
-	interrupted atomic.Bool           // a launch has failed in the engine
-	looking     chan struct{}         // closed when the last look has ended; guarded by backlog.mu
-	added       []*alloc.Pool         // by AddPool; guarded by backlog.mu
-	unfollow    func()                // stops the link's notices
-	leftOut     atomic.Pointer[error] // of a Regroup
-	gaveBack    atomic.Bool           // the stream, the events and the scratch memory
+	failed      chan struct{} // closed when that is set
+	waiting     atomic.Int32  // callers who wait for their turn
+	interrupted atomic.Bool   // a launch has failed in the engine
+	looking     chan struct{} // closed when the last look has ended; guarded by backlog.mu
+	added       []*alloc.Pool // by AddPool; guarded by backlog.mu
+	unfollow    func()        // stops the link's notices
+	succession  succession
+	gaveBack    atomic.Bool // the stream, the events and the scratch memory
 
 	revoked      atomic.Bool
 	graphs       atomic.Pointer[[]*alloc.Graph] // that have captured its collectives; replaced, never changed

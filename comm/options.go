@@ -27,6 +27,8 @@ type settings struct {
 	inline    bool
 	dumpDir   string
 	link      Link
+
+	allowMinority bool
 }
 
 // WithName names the group in errors, snapshots and dumps. Give all its ranks the same.

@@ -11,12 +11,14 @@
 // stopped process, and keeps it after the sender has gone. A rank drains those
 // messages before it draws a conclusion from silence.
 //
-// Each rank holds idle connections to about a dozen others. One that finds a port
-// closed, and no farewell among its messages, tells everyone of the death. No timeout
-// makes a rank dead, other than TCP's keep-alive and the dials that follow its failure.
+// Each rank holds idle connections to about a dozen others. One that finds a port closed, and
+// no farewell among its messages, tells everyone that the rank has died. One whose connection
+// TCP's keep-alive ends tells everyone that the machine is unreachable. Both fail the
+// rank's groups, but only a death or a farewell is proof that the rank has ended.
 //
 // The lowest member gathers a meeting. With patience, another can take over: see
-// [Job.Meet] for the contract, and elect.go for why all agree.
+// [Job.Meet] for the contract, and elect.go for why all agree. majority.go explains why
+// [Job.MeetMajority] has one result even in a partition, and lease.go why [Job.Leased] can trust silence.
 //
 // # Locks
 //

@@ -18,14 +18,20 @@ import (
 // the call and does not decide, or the later one sees the proposal and repeats it.
 // Timeouts only choose who leads.
 
-// elect takes part in a meeting with patience, until it is over or this rank is left out.
+// elect takes part in a meeting with patience or by majority, until it is over or this rank is left out.
 func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 	passed := map[int]bool{} // leaders that did not answer under this ballot
 	leader, ballot := a.members[0], 0
+	lead := a.lead
+	if a.id.byMajority() {
+		lead = a.leadMajority
+	}
 	for {
 		var over, late bool
+		var shortfall error
 		a.locked(func() {
-			if over, late = a.over(), a.leftOut(); a.m.ballot != ballot {
+			over, late, shortfall = a.over(), a.leftOut(), a.shortfall(deadline)
+			if a.m.ballot != ballot {
 				ballot = a.m.ballot
 				clear(passed)
 			}
@@ -38,10 +44,12 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 			return nil
 		case late:
 			return a.late()
+		case shortfall != nil:
+			return shortfall
 		case ctx.Err() != nil:
 			return a.unfinished(ctx, leader)
 		case leader == a.env.Rank:
-			if err := a.lead(ctx, deadline); err != nil {
+			if err := lead(ctx, deadline); err != nil {
 				return err
 			}
 			continue
@@ -58,7 +66,7 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 			pause = grace
 		}
 		wait, cancel := context.WithTimeout(ctx, pause)
-		a.await(wait, func() bool { return a.over() || a.leftOut() || a.m.ballot != ballot || a.fates[leader] != living })
+		a.await(wait, func() bool { return a.deposed(ballot) || a.fates[leader] != living || a.shortfall(deadline) != nil })
 		cancel()
 	}
 }
@@ -72,8 +80,10 @@ func (a *meetingCall) leader(passed map[int]bool) int {
 	return a.members[slices.IndexFunc(a.members, able)] // this rank is always able
 }
 
-// leftOut needs a.mu.
-func (a *meetingCall) leftOut() bool { return a.m.offer != nil && !a.m.offer.Ranks.has(a.env.Rank) }
+// leftOut reports whether a proposal leaves this rank out for good. In a majority meeting only the result does. It needs a.mu.
+func (a *meetingCall) leftOut() bool {
+	return !a.id.byMajority() && a.m.offer != nil && !a.m.offer.Ranks.has(a.env.Rank)
+}
 
 func (a *meetingCall) late() error { return fmt.Errorf("%w: %s", ErrLate, a.name) }
 
@@ -99,23 +109,32 @@ func (a *meetingCall) awaited() (missing []int) {
 	return missing
 }
 
+// claim takes a ballot of this rank's own, above all that it has heard of.
+func (a *meetingCall) claim() (ballot int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.m.ballot = (a.m.ballot/a.env.Size+1)*a.env.Size + a.env.Rank
+	return a.m.ballot
+}
+
+// deposed reports whether nothing more can be decided under ballot. It needs a.mu.
+func (a *meetingCall) deposed(ballot int) bool {
+	return a.m.ballot != ballot || a.over() || a.leftOut()
+}
+
+// stillLeads reads the messages that have arrived, and reports whether ballot is still the highest.
+func (a *meetingCall) stillLeads(ctx context.Context, ballot int) (yes bool) {
+	if a.drain(ctx) {
+		a.locked(func() { yes = !a.deposed(ballot) })
+	}
+	return yes && ctx.Err() == nil
+}
+
 // lead tries for a decision under one ballot. It may return nil without one.
 func (a *meetingCall) lead(ctx context.Context, deadline time.Time) error {
-	var ballot int
-	a.locked(func() {
-		ballot = (a.m.ballot/a.env.Size+1)*a.env.Size + a.env.Rank
-		a.m.ballot = ballot
-	})
-	deposed := func() bool { return a.m.ballot != ballot || a.over() || a.leftOut() }
-	stillLeads := func() (yes bool) {
-		if a.drain(ctx) {
-			a.locked(func() { yes = !deposed() })
-		}
-		return yes && ctx.Err() == nil
-	}
-
+	ballot := a.claim()
 	settled := a.call(ctx, ballot)
-	if !stillLeads() {
+	if !a.stillLeads(ctx, ballot) {
 		return nil
 	}
 	var offer *message
@@ -124,9 +143,9 @@ func (a *meetingCall) lead(ctx context.Context, deadline time.Time) error {
 			return a.late()
 		}
 		wait, cancel := context.WithDeadline(ctx, deadline)
-		a.await(wait, func() bool { return deposed() || a.awaited() == nil })
+		a.await(wait, func() bool { return a.deposed(ballot) || a.awaited() == nil })
 		cancel()
-		if !stillLeads() {
+		if !a.stillLeads(ctx, ballot) {
 			return nil
 		}
 		wait, cancel = context.WithTimeout(ctx, grace)
@@ -154,7 +173,7 @@ func (a *meetingCall) lead(ctx context.Context, deadline time.Time) error {
 			a.send(ctx, to, proposal, nil)
 		}
 	})
-	if stillLeads() {
+	if a.stillLeads(ctx, ballot) {
 		result := a.about(msgDecide, message{Ranks: proposal.Ranks})
 		a.decide(result)
 		a.tell(a.open, ranks, result, nil)

@@ -1,16 +1,13 @@
 package job
 
 import (
-	"context"
 	"slices"
 
 	"github.com/segalloc/segalloc/comm"
 )
 
-const (
-	maxNotices = 4096 // kept for those who follow later
-	maxReason  = 1024
-)
+// maxNotices is how many notices are kept for those who follow later.
+const maxNotices = 4096
 
 type follower struct {
 	group   digest
@@ -19,13 +16,10 @@ type follower struct {
 	done    chan struct{} // made when ended is called, and closed when it returns
 }
 
-type announcement struct {
-	group  digest
-	from   int
-	notice comm.PeerError
+type heardNotice struct {
+	announcement
+	from int
 }
-
-func deathOf(rank int) comm.PeerError { return comm.PeerError{Member: rank, Died: true, Fault: true} }
 
 // Follow has ended called, at most once and in a goroutine of its own, when another
 // member dies or announces the end of group, even if it did so earlier. Of earlier
@@ -43,12 +37,12 @@ func (j *Job) Follow(group string, members []int, ended func(comm.PeerError)) (s
 	j.followers[f] = struct{}{}
 	for _, a := range j.notices {
 		if f.hears(a) {
-			j.fire(f, a.notice)
+			j.fire(f, a.Notice)
 		}
 	}
 	for _, r := range members {
-		if j.fates[r] == died {
-			j.fire(f, deathOf(r))
+		if fate := j.fates[r]; fate == died || fate == unreachable {
+			j.fire(f, fate.notice(r))
 		}
 	}
 	return func() {
@@ -60,7 +54,7 @@ func (j *Job) Follow(group string, members []int, ended func(comm.PeerError)) (s
 	}
 }
 
-func (f *follower) hears(a announcement) bool { return f.group == a.group && f.members.has(a.from) }
+func (f *follower) hears(a heardNotice) bool { return f.group == a.Group && f.members.has(a.from) }
 
 // fire calls ended, unless it has been called. It needs j.mu.
 func (j *Job) fire(f *follower, why comm.PeerError) {
@@ -68,43 +62,42 @@ func (j *Job) fire(f *follower, why comm.PeerError) {
 		return
 	}
 	f.done = make(chan struct{})
+	j.firing++
 	j.wg.Go(func() {
 		f.ended(why)
-		j.locked(func() { delete(j.followers, f) })
+		j.locked(func() {
+			delete(j.followers, f)
+			j.firing--
+		})
 		close(f.done)
 	})
 }
 
-// Announce hands notice to the other members' followers of group, with its reason cut
-// to 1 KiB. It returns once each one's ended has returned or it is gone, or when ctx
-// ends. With bad arguments it does nothing.
-func (j *Job) Announce(ctx context.Context, group string, members []int, notice comm.PeerError) {
-	members, err := j.sorted(members)
-	if err != nil || j.open.Err() != nil {
-		return
+// fireAll tells the followers of a member of its death. It needs j.mu.
+func (j *Job) fireAll(death comm.PeerError) {
+	for f := range j.followers {
+		if f.members.has(death.Member) {
+			j.fire(f, death)
+		}
 	}
-	ctx, cancel := j.whileOpen(ctx)
-	defer cancel()
-	notice.Reason = notice.Reason[:min(len(notice.Reason), maxReason)]
-	msg := message{Kind: msgAnnounce, Group: digestOf(group), Notice: &notice}
-	j.fanOut(members, func(to int) { j.insist(ctx, to, msg, nil) })
 }
 
-// hearNotice returns channels that close as the group's followers return.
-func (j *Job) hearNotice(from int, msg message) (running []chan struct{}) {
-	if msg.Notice == nil {
-		return nil
-	}
-	a := announcement{group: msg.Group, from: from, notice: *msg.Notice}
+// hearNotices returns channels that close as the groups' followers return.
+func (j *Job) hearNotices(from int, notices []announcement) (running []chan struct{}) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if len(j.notices) == maxNotices {
-		j.notices = slices.Delete(j.notices, 0, 1)
-	}
-	j.notices = append(j.notices, a)
-	for f := range j.followers {
-		if f.hears(a) {
-			if j.fire(f, a.notice); f.done != nil {
+	for _, notice := range notices {
+		a := heardNotice{notice, from}
+		if len(j.notices) == maxNotices {
+			j.notices = slices.Delete(j.notices, 0, 1)
+		}
+		j.notices = append(j.notices, a)
+		for f := range j.followers {
+			if !f.hears(a) {
+				continue
+			}
+			j.fire(f, a.Notice)
+			if f.done != nil {
 				running = append(running, f.done)
 			}
 		}

@@ -142,3 +142,5 @@ func receive[T any](t *testing.T, c <-chan T) (v T) {
 	}
 	return v
 }
+
+func deathOf(rank int) comm.PeerError { return died.notice(rank) }

@@ -5,17 +5,9 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/segalloc/segalloc/comm"
-)
-
-// fate is what has become of a rank. Once it is not living, it never changes.
-type fate uint8
-
-const (
-	living fate = iota
-	left
-	died
 )
 
 // Job is one process's membership of a job. It is safe from any goroutine.
@@ -24,22 +16,31 @@ type Job struct {
 	key   []byte                                          // signs passes
 	peers []string                                        // addresses, by rank
 	dial  func(context.Context, string) (net.Conn, error) // reaches a peer
+	born  time.Time
+
+	silenceLimit  time.Duration // how long a member may keep a lease from being renewed
+	farewellLimit time.Duration // how long Close may take to tell the others, or 0 for no limit
 
 	open, alive     context.Context // end as Close begins, and once the others have been told
 	shut, disappear context.CancelFunc
 	closing         sync.Once
 	wg              sync.WaitGroup
 
-	mu        sync.Mutex
-	changed   chan struct{} // closed and replaced on each change to a fate or a meeting
-	fates     []fate
-	untold    []int // deaths that this rank has found and not yet spread
-	callers   map[*caller]struct{}
-	admitted  uint64
-	meetings  map[meetingID]*meeting
-	series    map[digest]series
-	followers map[*follower]struct{}
-	notices   []announcement
+	mu         sync.Mutex
+	changed    chan struct{} // closed and replaced on each change to a fate or a meeting
+	fates      []fate
+	lost       []int         // the ranks that are unreachable
+	lastLoss   time.Duration // when the latest of them was recorded, by clock
+	untold     []int         // ranks that this rank has found gone, and has yet to tell the others of
+	callers    map[*caller]struct{}
+	admitted   uint64
+	meetings   map[meetingID]*meeting
+	series     map[digest]series
+	followers  map[*follower]struct{}
+	firing     int // followers whose callback has been started and has not returned
+	notices    []heardNotice
+	deliveries map[*delivery]struct{}
+	leases     leases
 }
 
 var _ comm.Link = (*Job)(nil)
@@ -49,6 +50,8 @@ func newJob(env Env) *Job {
 		env: env, dial: dial, changed: make(chan struct{}), fates: make([]fate, env.Size),
 		callers: map[*caller]struct{}{}, followers: map[*follower]struct{}{},
 		meetings: map[meetingID]*meeting{}, series: map[digest]series{},
+		deliveries: map[*delivery]struct{}{}, leases: newLeases(env.Size),
+		born: time.Now(), silenceLimit: lostAfter,
 	}
 	j.alive, j.disappear = context.WithCancel(context.Background())
 	j.open, j.shut = context.WithCancel(j.alive)
@@ -65,14 +68,17 @@ func (j *Job) Rank() int { return j.env.Rank }
 func (j *Job) Size() int { return j.env.Size }
 
 // Close leaves the job. A process that exits without it has died, as the others see it.
-// Calls in progress end, a Meet with [ErrClosed]. Close waits for callbacks
+// Meetings in progress end with [ErrClosed]. Close waits for callbacks
 // of Follow that are running, so they must not call it. Closing again does nothing.
 func (j *Job) Close() error {
 	j.closing.Do(func() {
 		j.mu.Lock()
 		j.shut()
 		j.mu.Unlock()
-		j.tell(j.alive, j.everyone(), message{Kind: msgLeave}, nil)
+		if j.farewellLimit > 0 {
+			defer time.AfterFunc(j.farewellLimit, j.disappear).Stop()
+		}
+		j.fanOut(j.everyone(), func(to int) { j.send(j.alive, to, j.farewell(to), nil) })
 		j.halt()
 	})
 	return nil
@@ -145,33 +151,4 @@ func (j *Job) locked(f func()) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	f()
-}
-
-func (j *Job) gone(rank int) bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.fates[rank] != living
-}
-
-func (j *Job) hasLeft(rank int) bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.fates[rank] == left
-}
-
-// record sets down that a rank is gone, and reports whether that is news. It needs j.mu.
-func (j *Job) record(rank int, f fate) bool {
-	if rank >= j.env.Size || rank == j.env.Rank || j.fates[rank] != living {
-		return false
-	}
-	j.fates[rank] = f
-	if f == died {
-		for fol := range j.followers {
-			if fol.members.has(rank) {
-				j.fire(fol, deathOf(rank))
-			}
-		}
-	}
-	j.wake()
-	return true
 }

@@ -17,7 +17,7 @@ import (
 
 const (
 	defaultTimeout = 5 * time.Minute
-	protocol       = "segalloc job 1"
+	protocol       = "segalloc job 2"
 	joining        = "joining"
 )
 

@@ -1,6 +1,7 @@
 package job
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -10,7 +11,7 @@ import (
 // MaxData is the most bytes that a member may hand to Meet.
 const MaxData = 8 << 10
 
-// meetingCall is one call of Meet.
+// meetingCall is one call of Meet or MeetMajority.
 type meetingCall struct {
 	*Job
 	m       *meeting
@@ -30,7 +31,8 @@ type meetingCall struct {
 //
 // With patience it leaves out those that are gone, and those that have not come that long
 // after its leader did. They get [ErrLate]. It survives the death or stop of any members,
-// at any point; one that fails after it came may still be in the result.
+// at any point; one that fails after it came may still be in the result. It needs no
+// majority, so each side of a partition goes on; [Job.MeetMajority] lets only one.
 func (j *Job) Meet(ctx context.Context, key string, members []int, patience time.Duration, data []byte) (map[int][]byte, error) {
 	members, err := j.sorted(members)
 	switch {
@@ -67,23 +69,34 @@ func (j *Job) Meet(ctx context.Context, key string, members []int, patience time
 	return all, err
 }
 
-func (j *Job) enter(key string, members []int, patient bool, data []byte) *meetingCall {
-	a := &meetingCall{
+// newCall prepares a call, which meets only those with the same members and manner.
+func (j *Job) newCall(key string, members []int, manner string) *meetingCall {
+	return &meetingCall{
 		Job: j, id: meetingID{Key: digestOf(key)}, name: fmt.Sprintf("meeting %.100q", key),
-		members: members, terms: digestOf(fmt.Sprintf("%t %x", patient, setOf(members))),
+		members: members, terms: digestOf(fmt.Sprintf("%s %x", manner, setOf(members))),
 	}
+}
+
+// enter joins the next meeting with this key.
+func (j *Job) enter(key string, members []int, patient bool, data []byte) *meetingCall {
+	a := j.newCall(key, members, fmt.Sprint("patient=", patient))
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	s := j.series[a.id.Key]
 	s.entered++
 	j.series[a.id.Key], a.id.N = s, s.entered
-	a.m = j.meetingFor(a.id, a.terms)
-	a.m.entered = true
-	if a.m.quit == nil { // or else this rank is the one that came too late
-		a.m.data[j.env.Rank] = append([]byte{}, data...)
-	}
-	a.own = sharesOf([]int{j.env.Rank}, a.m.data)
+	a.arrive(data)
 	return a
+}
+
+// arrive puts this rank and its data in the meeting's record. It needs a.mu.
+func (a *meetingCall) arrive(data []byte) {
+	a.m = a.meetingFor(a.id, a.terms)
+	a.m.callers++
+	if a.m.quit == nil { // or else this rank is the one that came too late
+		a.m.data[a.env.Rank] = append([]byte{}, data...)
+	}
+	a.own = sharesOf([]int{a.env.Rank}, a.m.data)
 }
 
 func (a *meetingCall) exit(completed bool) {
@@ -111,12 +124,16 @@ func (a *meetingCall) decide(result message) {
 	})
 }
 
+// heed takes in what a receipt says of the meeting.
 func (a *meetingCall) heed(r receipt) {
-	if r.Clash {
-		a.locked(func() {
-			a.m.clash = true
-			a.wake()
-		})
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.m.consider(r.Offer)
+	if r.Clash || r.Ballot > a.m.ballot || r.Result != nil {
+		a.m.clash = a.m.clash || r.Clash
+		a.m.ballot = max(a.m.ballot, r.Ballot)
+		a.m.result = cmp.Or(a.m.result, r.Result)
+		a.wake()
 	}
 }
 
@@ -125,13 +142,13 @@ func (a *meetingCall) over() bool { return a.m.result != nil || a.m.clash }
 
 // losses returns the members that are gone. It needs a.mu.
 func (a *meetingCall) losses() (lost absence, some bool) {
-	var by [died + 1][]int
+	var by [unreachable + 1][]int
 	for _, r := range a.members {
 		if f := a.fates[r]; f != living {
 			by[f], some = append(by[f], r), true
 		}
 	}
-	return absence{Died: setOf(by[died]), Left: setOf(by[left])}, some
+	return absence{Died: setOf(append(by[died], by[unreachable]...)), Left: setOf(by[left])}, some
 }
 
 // blame adds to why the members that have not come, if it is a context that has ended.
@@ -255,6 +272,15 @@ func (a *meetingCall) load(ctx context.Context, ranks []int) (map[int][]byte, er
 
 // collect turns the meeting's result into Meet's.
 func (a *meetingCall) collect(ctx context.Context) (map[int][]byte, error) {
+	ranks, err := a.result()
+	if err != nil {
+		return nil, err
+	}
+	return a.load(ctx, ranks)
+}
+
+// result returns the ranks that met, once the meeting is over.
+func (a *meetingCall) result() ([]int, error) {
 	var result *message
 	a.locked(func() { result = a.m.result })
 	switch {
@@ -264,5 +290,5 @@ func (a *meetingCall) collect(ctx context.Context) (map[int][]byte, error) {
 	case result.Failed != nil:
 		return nil, result.Failed.err(a.name)
 	}
-	return a.load(ctx, result.Ranks.list())
+	return result.Ranks.list(), nil
 }

@@ -3,13 +3,17 @@ package job
 import (
 	"maps"
 	"slices"
+	"time"
 )
 
-// meetingID names the N-th meeting with a key, counting from 1.
+// meetingID names the N-th meeting with a key, counting from 1. A key has
+// only one majority meeting, whose N is 0.
 type meetingID struct {
 	Key digest
 	N   uint64
 }
+
+func (id meetingID) byMajority() bool { return id.N == 0 }
 
 // series has the numbers of the latest meetings with a key that this rank entered, and completed.
 type series struct{ entered, completed uint64 }
@@ -18,7 +22,7 @@ type series struct{ entered, completed uint64 }
 type meeting struct {
 	terms   digest // of the members, and whether there is patience
 	clash   bool   // someone has other terms
-	entered bool
+	callers int    // calls of this rank that are in the meeting
 	data    map[int][]byte
 	loading int // messages whose shares are still being read
 
@@ -26,6 +30,9 @@ type meeting struct {
 	ballot int      // with patience: the highest heard of
 	offer  *message // and the proposal with the highest ballot
 	result *message
+
+	tooFew   rankSet   // by majority: who had come when a leader last gave up
+	tooFewAt time.Time // and when this rank heard of that
 }
 
 // meetingFor finds or makes a meeting's record. It needs j.mu.
@@ -43,7 +50,7 @@ func (j *Job) meetingFor(id meetingID, terms digest) *meeting {
 func (j *Job) hearMeeting(msg message) (*meeting, receipt) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if s := j.series[msg.Meeting.Key]; msg.Meeting.N <= s.entered && j.meetings[msg.Meeting] == nil {
+	if s := j.series[msg.Meeting.Key]; !msg.Meeting.byMajority() && msg.Meeting.N <= s.entered && j.meetings[msg.Meeting] == nil {
 		return nil, receipt{Over: true, Settled: msg.Meeting.N <= s.completed}
 	}
 	defer j.wake()
@@ -51,24 +58,27 @@ func (j *Job) hearMeeting(msg message) (*meeting, receipt) {
 	if m.clash {
 		return nil, receipt{Clash: true}
 	}
-	r := receipt{Here: m.entered, Over: m.result != nil}
+	r := receipt{Here: m.callers > 0, Over: m.result != nil}
 	m.ballot = max(m.ballot, msg.Ballot)
 	switch msg.Kind {
 	case msgQuit:
 		if m.quit == nil {
 			m.quit = msg.Failed
 		}
-		r.Came = setOf(slices.Collect(maps.Keys(m.data)))
+		r.Came = m.came()
 	case msgCall:
 		r.Data = slices.Clone(m.data[j.env.Rank]) // Meet may hand the original to its caller
 	case msgPropose:
-		if m.offer == nil || m.offer.Ballot < msg.Ballot {
-			m.offer = &msg
-		}
+		m.consider(&msg)
+	case msgTooFew:
+		m.tooFew, m.tooFewAt = msg.Ranks, time.Now()
 	case msgDecide:
 		if m.result == nil {
 			m.result = &msg
 		}
+	}
+	if msg.Meeting.byMajority() {
+		r.Ballot, r.Offer, r.Result = m.ballot, m.offer, m.result
 	}
 	m.loading++
 	return m, r
@@ -87,6 +97,16 @@ func (j *Job) takeShares(m *meeting, msg message, data map[int][]byte) {
 	m.loading--
 	j.wake()
 }
+
+// consider keeps a proposal if it has the highest ballot so far.
+func (m *meeting) consider(proposal *message) {
+	if proposal != nil && (m.offer == nil || m.offer.Ballot < proposal.Ballot) {
+		m.offer = proposal
+	}
+}
+
+// came returns the ranks whose data is here.
+func (m *meeting) came() rankSet { return setOf(slices.Collect(maps.Keys(m.data))) }
 
 // lacks returns those of ranks whose data is not here.
 func (m *meeting) lacks(ranks []int) (missing []int) {

@@ -4,8 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"io"
-
-	"github.com/segalloc/segalloc/comm"
+	"time"
 )
 
 // kind is what a message says.
@@ -14,29 +13,33 @@ type kind string
 const (
 	msgWatch    kind = "watch"    // keep this connection open
 	msgDrain    kind = "drain"    // to oneself: answer when earlier messages have been read
-	msgLeave    kind = "leave"    // the sender is closing
-	msgDied     kind = "died"     // Ranks have died
-	msgAnnounce kind = "announce" // Notice, for Group
+	msgLeave    kind = "leave"    // the sender is closing, after announcing Notices
+	msgDied     kind = "died"     // Ranks have died, and Lost are unreachable
+	msgAnnounce kind = "announce" // the sender announces Notices
+
+	msgRenew   kind = "renew"   // to a keeper: the sender wants the promises of Ranks
+	msgPromise kind = "promise" // from a keeper: the sender wants the receiver's promise
 
 	msgArrive  kind = "arrive"  // the sender has come, with its data
 	msgQuit    kind = "quit"    // the sender wants to stop waiting, because of Failed
 	msgCall    kind = "call"    // the sender leads, under Ballot
 	msgPropose kind = "propose" // Ranks and their data, under Ballot
 	msgDecide  kind = "decide"  // the result is Ranks, or Failed
+	msgTooFew  kind = "too few" // the sender stops leading, since Ranks are no majority
 )
 
 // A connection carries a pass, a message and its shares one way, and a receipt back.
 type (
 	message struct {
 		Kind    kind
-		Ranks   rankSet         `json:",omitzero"`
-		Group   digest          `json:",omitzero"`
-		Notice  *comm.PeerError `json:",omitzero"`
-		Meeting meetingID       `json:",omitzero"`
-		Terms   digest          `json:",omitzero"`
-		Ballot  int             `json:",omitzero"`
-		Failed  *absence        `json:",omitzero"`
-		Shares  int             `json:",omitzero"`
+		Ranks   rankSet        `json:",omitzero"`
+		Lost    rankSet        `json:",omitzero"`
+		Notices []announcement `json:",omitzero"`
+		Meeting meetingID      `json:",omitzero"`
+		Terms   digest         `json:",omitzero"`
+		Ballot  int            `json:",omitzero"`
+		Failed  *absence       `json:",omitzero"`
+		Shares  int            `json:",omitzero"`
 	}
 	receipt struct {
 		Here    bool    `json:",omitzero"` // the receiver is in the meeting
@@ -45,6 +48,17 @@ type (
 		Over    bool    `json:",omitzero"` // the receiver has the meeting's result, or is past it
 		Settled bool    `json:",omitzero"` // it has completed this meeting, or a later one of the key
 		Clash   bool    `json:",omitzero"` // it knows the meeting under other terms
+
+		// In a majority meeting, these are the fields of the receiver's record.
+		Ballot int      `json:",omitzero"`
+		Offer  *message `json:",omitzero"`
+		Result *message `json:",omitzero"`
+
+		Promised   rankSet       `json:",omitzero"` // in answer to a renewal: whose promises cover the sender
+		Lease      time.Duration `json:",omitzero"` // and how long they all last
+		Uninformed rankSet       `json:",omitzero"` // in answer to a keeper: whom the promise excludes
+
+		Shunned bool `json:",omitzero"` // in answer to a watch: the receiver has found the sender unreachable
 	}
 )
 

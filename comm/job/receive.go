@@ -77,7 +77,7 @@ func (j *Job) serve(conn net.Conn, c *caller) {
 	switch msg.Kind {
 	case msgWatch:
 		heard()
-		_ = writeFrame(conn, r)
+		_ = writeFrame(conn, receipt{Shunned: j.fateOf(from) == unreachable})
 		_ = conn.SetReadDeadline(time.Time{})
 		_, _ = conn.Read(pass[:1])
 		return
@@ -85,15 +85,17 @@ func (j *Job) serve(conn net.Conn, c *caller) {
 		heard()
 		j.awaitCallers(c.order)
 	case msgLeave:
+		j.hearNotices(from, msg.Notices)
 		j.locked(func() { j.record(from, left) })
 	case msgDied:
-		j.locked(func() {
-			for _, rank := range msg.Ranks.list() {
-				j.record(rank, died)
-			}
-		})
+		j.hearDeaths(from, msg)
+	case msgRenew:
+		heard()
+		r = j.collectPromises(from, msg.Ranks.list())
+	case msgPromise:
+		j.locked(func() { r.Uninformed = j.uninformed() })
 	case msgAnnounce:
-		running := j.hearNotice(from, msg)
+		running := j.hearNotices(from, msg.Notices)
 		heard()
 		for _, done := range running {
 			<-done

@@ -74,6 +74,17 @@ func (j *Job) insist(ctx context.Context, to int, msg message, s *shares) (r rec
 	return receipt{}, false
 }
 
+// persist sends a message until it is delivered, the rank is gone, or ctx ends. It waits so long for the receipt.
+func (j *Job) persist(ctx context.Context, to int, msg message, wait time.Duration) (r receipt, answered bool) {
+	for !j.gone(to) {
+		r, err := j.exchange(ctx, to, msg, nil, wait)
+		if err == nil || errors.Is(err, errUnanswered) || !sleep(ctx, backoff) {
+			return r, err == nil
+		}
+	}
+	return receipt{}, false
+}
+
 // tell sends a message to the other living ranks among these.
 func (j *Job) tell(ctx context.Context, ranks []int, msg message, s *shares) {
 	j.fanOut(ranks, func(to int) { j.send(ctx, to, msg, s) })

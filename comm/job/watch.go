@@ -31,18 +31,23 @@ func (j *Job) watchFrom(first int) {
 		if rank == j.env.Rank || j.gone(rank) {
 			continue
 		}
-		dead := []int{rank}
-		if j.watch(rank, &suspect) {
-			dead, suspect = j.machineOf(rank), true
-		} else if j.gone(rank) {
+		fate, machineLost := j.watch(rank, &suspect)
+		if fate == living {
+			if j.open.Err() != nil {
+				return
+			}
 			continue
+		}
+		found := []int{rank}
+		if machineLost {
+			found, suspect = j.machineOf(rank), true
 		}
 		if !j.drain(j.open) { // a farewell may be waiting
 			return
 		}
 		j.locked(func() {
-			for _, r := range dead {
-				if j.record(r, died) {
+			for _, r := range found {
+				if j.record(r, fate) {
 					j.untold = append(j.untold, r)
 				}
 			}
@@ -62,54 +67,86 @@ func (j *Job) machineOf(rank int) []int {
 	return slices.DeleteFunc(j.everyone(), func(r int) bool { return hostOf(r) != hostOf(rank) })
 }
 
-// watch returns when the rank's port is closed or this rank closes, or when its machine is lost.
+// watch returns the rank's fate when its port is closed or its machine is lost.
+// It returns living if this rank closes first, or hears of the fate from another.
 //
 // A stopped process with a full backlog does not answer a dial either. So unanswered dials
 // count only while suspect: this rank's watchers may have been on the machine that was lost.
-func (j *Job) watch(rank int, suspect *bool) (lost bool) {
+func (j *Job) watch(rank int, suspect *bool) (f fate, machineLost bool) {
 	var pause time.Duration
-	for rebuffs, unanswered := 0, 0; rebuffs < 5 && !j.gone(rank) && sleep(j.open, pause); {
+	for rebuffs, unanswered := 0, 0; !j.gone(rank) && sleep(j.open, pause); {
 		c, err := j.dial(j.open, j.peers[rank])
-		if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EHOSTUNREACH) {
-			return false
-		} else if err != nil {
-			if *suspect && (os.IsTimeout(err) || errors.Is(err, syscall.ENETUNREACH)) {
-				if unanswered++; unanswered == 5 { // as long as keep-alive takes
-					return true
-				}
+		switch {
+		case errors.Is(err, syscall.ECONNREFUSED) && !*suspect && unanswered == 0:
+			return died, false
+		case errors.Is(err, syscall.ECONNREFUSED):
+			// The rank may have regrouped while it was out of reach, so its end must not count as proof. See majority.go.
+			return unreachable, false
+		case errors.Is(err, syscall.EHOSTUNREACH):
+			return unreachable, false
+		case err != nil:
+			if os.IsTimeout(err) || errors.Is(err, syscall.ENETUNREACH) {
+				unanswered++
+			}
+			if *suspect && unanswered >= int(lostAfter/stall) {
+				return unreachable, true
 			}
 			pause = backoff
 			continue
 		}
-		*suspect = false
-		hangUp := closeWith(j.open, c)
-		if err = j.post(c, rank, message{Kind: msgWatch}, nil); err == nil {
-			_, err = readFrame[receipt](c, maxHello)
+		*suspect, unanswered = false, 0
+		r, answered, err := j.hold(c, rank)
+		if r.Shunned || timedOut(err) {
+			return unreachable, !r.Shunned
 		}
-		if err == nil {
+		if answered {
 			rebuffs = 0
-			_, err = c.Read(make([]byte, 1))
-		} else {
-			rebuffs++ // another program may have the port now
+		} else if j.open.Err() == nil {
+			rebuffs++
 		}
-		hangUp()
-		// Keep-alive ends with the last routing error that it met, if it met one.
-		if errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH) {
-			return true
+		if rebuffs == 5 { // another program has the port now
+			return died, false
 		}
 		pause = time.Duration(rebuffs) * backoff / 4
 	}
-	return false
+	return living, false
 }
 
-// spread tells everyone of the deaths that this rank finds.
+// hold keeps a connection to rank open until it ends, and returns why it ended.
+func (j *Job) hold(c net.Conn, rank int) (r receipt, answered bool, err error) {
+	defer closeWith(j.open, c)()
+	if err := j.post(c, rank, message{Kind: msgWatch}, nil); err != nil {
+		return r, false, err
+	}
+	if r, err = readFrame[receipt](c, maxHello); err != nil {
+		return r, false, err
+	}
+	if !r.Shunned {
+		_, err = c.Read(make([]byte, 1))
+	}
+	return r, true, err
+}
+
+// timedOut reports whether keep-alive has ended a connection. Keep-alive gives the
+// last error that a router or a firewall sent, if one did, and that can be a refusal.
+func timedOut(err error) bool {
+	errno, _ := errors.AsType[syscall.Errno](err)
+	return slices.Contains([]syscall.Errno{syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.EHOSTDOWN, syscall.ENETUNREACH, syscall.ECONNREFUSED}, errno)
+}
+
+// spread tells everyone of the ranks that this rank finds gone.
 func (j *Job) spread() {
 	for j.await(j.open, func() bool { return j.untold != nil }) {
-		var dead []int
-		j.locked(func() { dead, j.untold = j.untold, nil })
-		msg := message{Kind: msgDied, Ranks: setOf(dead)}
+		var by [unreachable + 1][]int
+		j.locked(func() {
+			for _, r := range j.untold {
+				by[j.fates[r]] = append(by[j.fates[r]], r)
+			}
+			j.untold = nil
+		})
+		msg := message{Kind: msgDied, Ranks: setOf(by[died]), Lost: setOf(by[unreachable])}
 		// The next death is not kept waiting by a rank that is slow to answer.
 		j.wg.Go(func() { j.tell(j.open, j.everyone(), msg, nil) })
-		sleep(j.open, time.Duration(j.env.Size)*20*time.Microsecond) // deaths come in heaps
+		sleep(j.open, time.Duration(j.env.Size)*20*time.Microsecond) // so that deaths close together share a message
 	}
 }

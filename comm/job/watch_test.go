@@ -66,8 +66,8 @@ func TestEveryRankOfALostMachineDies(t *testing.T) {
 		}()
 		return fading{near}, nil
 	})
-	assert.Equal(t, deathOf(12), receive(t, follow(j, 0, 12)), "on a machine that was watched")
-	assert.Equal(t, deathOf(24), receive(t, follow(j, 0, 24)), "on the next, lost with it")
+	assert.Equal(t, unreachable.notice(12), receive(t, follow(j, 0, 12)), "on a machine that was watched")
+	assert.Equal(t, unreachable.notice(24), receive(t, follow(j, 0, 24)), "on the next, lost with it")
 	assert.Zero(t, dials[12].Load(), "its machine was known to be lost")
 }
 

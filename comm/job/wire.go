@@ -28,7 +28,14 @@ const (
 	chunk    = 64 << 10 // the most that one write must get through within stall
 )
 
-// keepAlive gives up on a machine after 15 seconds of silence.
+const (
+	// lostAfter is how long keepAlive lets a machine be silent.
+	lostAfter = 15 * time.Second
+	// lossSpread is how much later one side of a partition may notice it than the other.
+	// It is keepAlive's idle time, and a second for the news to spread.
+	lossSpread = 6 * time.Second
+)
+
 var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 2 * time.Second, Count: 5}
 
 func listen(host, port string) (net.Listener, error) {

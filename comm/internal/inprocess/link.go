@@ -15,7 +15,7 @@ import (
 
 // Links returns the link of each of size ranks.
 func Links(size int) []comm.Link {
-	h := &hub{size: size, calls: map[caller]int{}, meetings: map[occasion]*meeting{}, groups: map[string]*group{}}
+	h := &hub{size: size, calls: map[caller]int{}, meetings: map[occasion]*meeting{}, votes: map[string]*vote{}, groups: map[string]*group{}}
 	links := make([]comm.Link, size)
 	for rank := range links {
 		links[rank] = link{h, rank}
@@ -29,6 +29,7 @@ type hub struct {
 	mu       sync.Mutex
 	calls    map[caller]int
 	meetings map[occasion]*meeting
+	votes    map[string]*vote
 	groups   map[string]*group
 }
 
@@ -93,9 +94,13 @@ func (l link) Meet(ctx context.Context, key string, members []int, patience time
 		return nil, m.err
 	}
 	if _, came := m.data[l.rank]; !came {
-		return nil, fmt.Errorf("rank %d came too late, and ranks %v have gone on without it", l.rank, slices.Sorted(maps.Keys(m.data)))
+		return nil, l.late(slices.Sorted(maps.Keys(m.data)))
 	}
 	return maps.Clone(m.data), nil
+}
+
+func (l link) late(others []int) error {
+	return fmt.Errorf("rank %d came too late, and ranks %v have gone on without it", l.rank, others)
 }
 
 func (l link) arrive(key string, size int, data []byte) *meeting {
@@ -144,6 +149,9 @@ func (l link) Follow(name string, _ []int, ended func(comm.PeerError)) (stop fun
 		}
 	}
 }
+
+// Leased is always true, since Announce tells every member before it returns.
+func (link) Leased([]int) (bool, error) { return true, nil }
 
 // Announce tells them under the lock, so that a second announcer does not return before the first has told all.
 func (l link) Announce(_ context.Context, name string, _ []int, notice comm.PeerError) {
