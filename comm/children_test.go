@@ -119,7 +119,7 @@ func TestChildrenInheritAddedPools(t *testing.T) {
 func TestRegroupWaitsOnlyAsLongAsItsPatience(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g, start := newWorld(t, 2).groupWith([]int{0, 1}, comm.WithPatience(3*time.Second)), time.Now()
-		alone, err := g[1].Regroup(t.Context())
+		alone, err := g[1].Regroup(t.Context(), comm.AllowMinority())
 		require.NoError(t, err)
 		assert.Equal(t, []int{1}, alone.Members())
 		assert.Equal(t, 3*time.Second, time.Since(start)) // by the fake clock

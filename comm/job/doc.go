@@ -1,7 +1,7 @@
 // Package job starts the processes of a job, and keeps them in touch when some fail.
 //
 // [FromEnv] reads what a launcher has set. [Join] waits for every rank, and returns
-// a [Job], which is a comm.Link.
+// a [Job], which is a comm.Link. [Form] makes one for ranks that have no launcher.
 //
 // # Structure
 //

@@ -34,37 +34,24 @@ const (
 type Env struct {
 	Rank, Size int
 	// LocalRank and LocalSize count on this machine. LocalSize is 0 if the launcher does not say.
+	// LocalRank is for choosing a GPU, and need not be unique: with torchrun's
+	// virtual local rank, it is 0 on every rank, and each rank sees only its own GPU.
 	LocalRank, LocalSize int
 	// Master is the host:port where rank 0 awaits the others.
 	Master string
 	// ID tells jobs apart. It is not a secret.
 	ID string
-	// Secret, if any rank has one, must be the same on all. It is never sent.
+	// Secret must be the same on all ranks. It is never sent. If it is empty and the job
+	// listens beyond loopback, Join takes it from ~/.segalloc/secret, which it makes if need be.
 	Secret   Secret
 	Launcher Launcher
 }
 
-// Secret is a string that does not show when it is printed or logged.
-type Secret string
-
-// String hides the secret.
-func (s Secret) String() string {
-	if s == "" {
-		return ""
-	}
-	return "(hidden)"
-}
-
-// GoString hides the secret.
-func (s Secret) GoString() string { return strconv.Quote(s.String()) }
-
-// MarshalText hides the secret.
-func (s Secret) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
-
 // FromEnv reads the variables of the innermost launcher. With none, it returns [ErrNoLauncher].
 //
 // SEGALLOC_MASTER (host:port) overrides the master's address, SEGALLOC_JOB is added
-// to the job's identity, and SEGALLOC_SECRET is the secret.
+// to the job's identity, and SEGALLOC_SECRET is the secret. Where the launcher gives
+// the job no identity, as in a launch by hand, one of those two must be set.
 func FromEnv() (Env, error) { return fromVars(os.Getenv) }
 
 func fromVars(getenv func(string) string) (Env, error) {
@@ -86,10 +73,12 @@ func fromVars(getenv func(string) string) (Env, error) {
 	if v.err != nil {
 		return Env{}, v.err
 	}
+	env.Secret = parseSecret(getenv("SEGALLOC_SECRET"))
+	anonymous := env.ID == "" && !v.has("SEGALLOC_JOB") && env.Secret == ""
+	env.ID = cmp.Or(env.ID, "manual")
 	if name := v.get("SEGALLOC_JOB"); name != "" {
 		env.ID += "/" + name
 	}
-	env.Secret = Secret(getenv("SEGALLOC_SECRET"))
 	if env.Size == 1 || env.Size == env.LocalSize {
 		host = loopback
 	}
@@ -113,6 +102,9 @@ func fromVars(getenv func(string) string) (Env, error) {
 	if err := env.check(); err != nil {
 		return Env{}, err
 	}
+	if anonymous && env.Size > 1 {
+		return Env{}, invalid("%s: nothing tells this job from another; set SEGALLOC_JOB on every rank to a name that no other launch has, or use segalloc launch", env.Launcher)
+	}
 	if env.Launcher == Manual && !v.has("LOCAL_RANK") {
 		env.LocalRank = v.localRank(env) % cmp.Or(env.LocalSize, env.Size)
 	}
@@ -127,6 +119,19 @@ func portFor(id string) string {
 }
 
 func (e Env) check() error {
+	if err := e.checkRanks(); err != nil {
+		return err
+	}
+	switch {
+	case len(e.ID) > maxID:
+		return invalid("the job's identity is longer than %d bytes", maxID)
+	case e.Size > 1 && !isAddress(e.Master):
+		return invalid("the master's address %q is not host:port", e.Master)
+	}
+	return nil
+}
+
+func (e Env) checkRanks() error {
 	switch {
 	case e.Size < 1 || e.Size > maxSize:
 		return invalid("a world size of %d is not from 1 to %d", e.Size, maxSize)
@@ -136,10 +141,6 @@ func (e Env) check() error {
 		return invalid("a local size of %d does not fit a world of %d", e.LocalSize, e.Size)
 	case e.LocalRank < 0 || e.LocalRank >= cmp.Or(e.LocalSize, e.Size):
 		return invalid("local rank %d is outside the %d ranks of its machine", e.LocalRank, cmp.Or(e.LocalSize, e.Size))
-	case len(e.ID) > maxID:
-		return invalid("the job's identity is longer than %d bytes", maxID)
-	case e.Size > 1 && !isAddress(e.Master):
-		return invalid("the master's address %q is not host:port", e.Master)
 	}
 	return nil
 }
@@ -159,6 +160,12 @@ func isPort(port string) bool {
 func isAddress(address string) bool {
 	host, port, err := net.SplitHostPort(address)
 	return err == nil && isHost(host) && isPort(port)
+}
+
+// onLoopback reports whether the ranks listen only on loopback.
+func (e Env) onLoopback() bool {
+	_, _, listen := e.route()
+	return listen != ""
 }
 
 // route returns the master's host and port, and the host to listen on, which is empty for all interfaces.

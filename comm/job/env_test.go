@@ -19,9 +19,10 @@ const (
 		"SLURM_PROCID=5 SLURM_NODEID=2 SLURM_LOCALID=1 "
 	mpirun = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2 " +
 		"PMIX_NAMESPACE=prterun-a-9@1 "
-	manual   = "RANK=2 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500 "
-	torchrun = manual + "LOCAL_RANK=2 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0 "
-	launched = manual + "LOCAL_RANK=2 LOCAL_WORLD_SIZE=8 SEGALLOC_LAUNCH_ID=abc SEGALLOC_LAUNCH_PORT=4000 SEGALLOC_SECRET=s "
+	unnamed  = "RANK=2 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500 "
+	manual   = unnamed + "SEGALLOC_JOB=x "
+	torchrun = unnamed + "LOCAL_RANK=2 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0 "
+	launched = unnamed + "LOCAL_RANK=2 LOCAL_WORLD_SIZE=8 SEGALLOC_LAUNCH_ID=abc SEGALLOC_LAUNCH_PORT=4000 SEGALLOC_SECRET=s "
 )
 
 // parse reads settings that spaces part. The last of a name counts.
@@ -52,23 +53,47 @@ func TestLaunchers(t *testing.T) {
 		"one machine restarted":  {torchrun + "TORCHELASTIC_RESTART_COUNT=1", torch},
 		"the only one restarted": {torchrun + "LOCAL_WORLD_SIZE=8 TORCHELASTIC_RESTART_COUNT=1",
 			Env{2, 8, 2, 8, derived(loopback, torch.ID+"/1"), torch.ID + "/1", "", Torchrun}},
-		"mpirun through srun":       {srun + mpirun + "MASTER_ADDR=a", Env{3, 4, 1, 2, derived("a", mpi), mpi, "", OpenMPI}},
-		"mpirun, one machine":       {sbatch + mpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=4", Env{3, 4, 1, 4, derived(loopback, mpi), mpi, "", OpenMPI}},
-		"launch under srun":         {srun + launched, Env{2, 8, 2, 8, "127.0.0.1:4000", "launch/abc", "s", Launch}},
-		"manual":                    {manual, Env{2, 8, 0, 0, "head:29500", "manual", "", Manual}},
-		"manual, on loopback":       {manual + "MASTER_ADDR=localhost", Env{2, 8, 2, 0, "localhost:29500", "manual", "", Manual}},
-		"manual, with a local rank": {manual + "MASTER_ADDR=::1 LOCAL_RANK=0", Env{2, 8, 0, 0, "[::1]:29500", "manual", "", Manual}},
-		"manual, one machine":       {manual + "LOCAL_WORLD_SIZE=8", Env{2, 8, 2, 8, "127.0.0.1:29500", "manual", "", Manual}},
-		"copied from srun":          {srun + manual + "RANK=5", Env{5, 8, 1, 0, "head:29500", "manual/77", "", Manual}},
-		"copied from mpirun":        {mpirun + manual + "RANK=3", Env{3, 8, 1, 0, "head:29500", "manual", "", Manual}},
-		"not copied from srun":      {srun + manual, Env{2, 8, 0, 0, "head:29500", "manual/77", "", Manual}},
-		"from a CRLF file":          {"RANK=02\r WORLD_SIZE=8\r MASTER_ADDR=[::2]\r MASTER_PORT=5\r", Env{2, 8, 0, 0, "[::2]:5", "manual", "", Manual}},
-		"overrides":                 {mpirun + "SEGALLOC_MASTER=b:6 SEGALLOC_JOB=x", Env{3, 4, 1, 2, "b:6", mpi + "/x", "", OpenMPI}},
+		"mpirun through srun":        {srun + mpirun + "MASTER_ADDR=a", Env{3, 4, 1, 2, derived("a", mpi), mpi, "", OpenMPI}},
+		"mpirun, one machine":        {sbatch + mpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=4", Env{3, 4, 1, 4, derived(loopback, mpi), mpi, "", OpenMPI}},
+		"launch under srun":          {srun + launched, Env{2, 8, 2, 8, "127.0.0.1:4000", "launch/abc", "s", Launch}},
+		"manual":                     {manual, Env{2, 8, 0, 0, "head:29500", "manual/x", "", Manual}},
+		"manual, on loopback":        {manual + "MASTER_ADDR=localhost", Env{2, 8, 2, 0, "localhost:29500", "manual/x", "", Manual}},
+		"manual, with a local rank":  {manual + "MASTER_ADDR=::1 LOCAL_RANK=0", Env{2, 8, 0, 0, "[::1]:29500", "manual/x", "", Manual}},
+		"manual, one machine":        {manual + "LOCAL_WORLD_SIZE=8", Env{2, 8, 2, 8, "127.0.0.1:29500", "manual/x", "", Manual}},
+		"copied from srun":           {srun + unnamed + "RANK=5 WORLD_SIZE=7", Env{5, 7, 1, 0, "head:29500", "srun/77.2", "", Manual}},
+		"copied from mpirun":         {mpirun + unnamed + "RANK=3 WORLD_SIZE=4", Env{3, 4, 1, 0, "head:29500", mpi, "", Manual}},
+		"not copied from srun":       {srun + manual, Env{2, 8, 0, 0, "head:29500", "manual/x", "", Manual}},
+		"from a CRLF file":           {"RANK=02\r WORLD_SIZE=8\r MASTER_ADDR=[::2]\r MASTER_PORT=5\r SEGALLOC_JOB=x\r", Env{2, 8, 0, 0, "[::2]:5", "manual/x", "", Manual}},
+		"manual, with only a secret": {unnamed + "SEGALLOC_SECRET=s\r\n", Env{2, 8, 0, 0, "head:29500", "manual", "s", Manual}},
+		"manual, alone":              {"RANK=0 WORLD_SIZE=1 MASTER_PORT=5", Env{0, 1, 0, 0, "127.0.0.1:5", "manual", "", Manual}},
+		"overrides":                  {mpirun + "SEGALLOC_MASTER=b:6 SEGALLOC_JOB=x", Env{3, 4, 1, 2, "b:6", mpi + "/x", "", OpenMPI}},
 	} {
 		got, err := parse(c.settings)
 		assert.NoError(t, err, name)
 		assert.Equal(t, c.want, got, name)
 	}
+}
+
+func TestTorchrunsWithTheDefaultRunIDDiffer(t *testing.T) {
+	identity := func(settings string) string {
+		env, err := parse(torchrun + settings)
+		require.NoError(t, err)
+		return env.ID
+	}
+	assert.NotEqual(t, identity(""), identity("MASTER_PORT=29501"))
+
+	const first, second = "TORCHELASTIC_ERROR_FILE=/tmp/torchelastic_a/none_b/attempt_0/", "TORCHELASTIC_ERROR_FILE=/tmp/torchelastic_c/none_d/attempt_0/"
+	const alone = " LOCAL_WORLD_SIZE=8"
+	assert.NotEqual(t, identity(first+"2/error.json"+alone), identity(second+"2/error.json"+alone), "two launches on one machine and port")
+	assert.Equal(t, identity(first+"2/error.json"+alone), identity(first+"3/error.json"+alone), "two ranks of a launch")
+	assert.Equal(t, identity(first+"2/error.json"), identity(second+"2/error.json"), "two machines of a launch")
+}
+
+// Each rank then sees one GPU, so a program that opens GPU LocalRank needs the 0.
+func TestAVirtualLocalRankStaysZero(t *testing.T) {
+	env, err := parse(torchrun + "LOCAL_RANK=0 CUDA_VISIBLE_DEVICES=2")
+	require.NoError(t, err)
+	assert.Equal(t, []int{2, 0, 4}, []int{env.Rank, env.LocalRank, env.LocalSize})
 }
 
 func TestDerivedPorts(t *testing.T) {
@@ -108,6 +133,10 @@ func TestBadVariables(t *testing.T) {
 		manual + "MASTER_ADDR=":                  "set MASTER_ADDR",
 		torchrun + "LOCAL_RANK=4":                "local rank 4",
 		torchrun + "LOCAL_WORLD_SIZE=9":          "local size of 9",
+		unnamed:                                  "set SEGALLOC_JOB",
+		unnamed + "SEGALLOC_SECRET=\n":           "set SEGALLOC_JOB",
+		srun + unnamed:                           "set SEGALLOC_JOB",
+		mpirun + "MASTER_ADDR=a PMIX_NAMESPACE=": "set SEGALLOC_JOB",
 		sbatch + mpirun:                          "-x MASTER_ADDR",
 		srun + "SLURM_NODEID=4":                  "SLURM_STEP_TASKS_PER_NODE",
 		srun + "SLURM_STEP_TASKS_PER_NODE=2(x":   "SLURM_STEP_TASKS_PER_NODE",

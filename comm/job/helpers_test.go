@@ -4,8 +4,11 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net"
+	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -144,3 +147,35 @@ func receive[T any](t *testing.T, c <-chan T) (v T) {
 }
 
 func deathOf(rank int) comm.PeerError { return died.notice(rank) }
+
+// cuts makes dials between chosen ranks time out. Connections that are open stay so.
+type cuts struct {
+	isolated atomic.Pointer[[]int]
+	dials    atomic.Int32
+}
+
+// isolate cuts these ranks off from the others. With none, it heals the network.
+func (c *cuts) isolate(ranks ...int) { c.isolated.Store(&ranks) }
+
+// startWithCuts returns once every rank is watched, so that a cut does not look like a lost machine.
+func startWithCuts(t *testing.T, size int) ([]*Job, *cuts) {
+	c := new(cuts)
+	c.isolate()
+	var joins []func() (*Job, error)
+	for _, env := range places(t, size) {
+		j := newJob(env)
+		t.Cleanup(j.halt)
+		j.dial = func(ctx context.Context, address string) (net.Conn, error) {
+			defer c.dials.Add(1)
+			side := *c.isolated.Load()
+			if slices.Contains(side, env.Rank) != slices.Contains(side, slices.Index(j.peers, address)) {
+				return nil, os.ErrDeadlineExceeded
+			}
+			return dial(ctx, address)
+		}
+		joins = append(joins, soon(func() (*Job, error) { return j, j.join(bounded(t)) }))
+	}
+	jobs := results(t, joins)
+	require.Eventually(t, func() bool { return int(c.dials.Load()) >= size*min(size-1, 8) }, time.Minute, time.Millisecond)
+	return jobs, c
+}

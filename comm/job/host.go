@@ -31,19 +31,10 @@ type lobby struct {
 
 // host is rank 0's part. It returns the IP at which it finds its own machine.
 func (j *Job) host(ctx context.Context, port uint16) (outcome, netip.Addr, error) {
-	_, masterPort, local := j.env.route()
-	self, _ := netip.ParseAddr(cmp.Or(local, loopback))
-	l, err := listen(local, masterPort)
+	self, _ := netip.ParseAddr(cmp.Or(j.listenAt, loopback))
+	l, err := j.openLobby(ctx, port)
 	if err != nil {
-		// If a job has the port, it can say whether it is ours.
-		brief, cancel := context.WithTimeout(ctx, grace)
-		defer cancel()
-		if _, _, why := j.visitOnce(brief, port); errors.Is(why, ErrRefused) {
-			return outcome{}, self, why
-		}
-		if l, err = listen(local, masterPort); err != nil { // its holder may have been ending
-			return outcome{}, self, fmt.Errorf("job: rank 0 needs another port, in SEGALLOC_MASTER: %w", err)
-		}
+		return outcome{}, self, err
 	}
 	b := &lobby{env: j.env, left: j.hasLeft, settled: make(chan struct{}), peers: make([]netip.AddrPort, j.env.Size), present: 1}
 	b.peers[0] = netip.AddrPortFrom(netip.IPv4Unspecified(), port)
@@ -65,6 +56,28 @@ func (j *Job) host(ctx context.Context, port uint16) (outcome, netip.Addr, error
 		return b.out, self, missing
 	}
 	return b.out, self, nil
+}
+
+// openLobby listens at the master's port, unless Form has done so.
+func (j *Job) openLobby(ctx context.Context, port uint16) (net.Listener, error) {
+	if j.lobby != nil {
+		return j.lobby, nil
+	}
+	_, masterPort, _ := j.env.route()
+	l, err := listen(j.listenAt, masterPort)
+	if err == nil {
+		return l, nil
+	}
+	// If a job has the port, it can say whether it is ours.
+	brief, cancel := context.WithTimeout(ctx, grace)
+	defer cancel()
+	if _, _, why := j.visitOnce(brief, port); errors.Is(why, ErrRefused) {
+		return nil, why
+	}
+	if l, err = listen(j.listenAt, masterPort); err != nil { // its holder may have been ending
+		return nil, fmt.Errorf("job: rank 0 needs another port, in SEGALLOC_MASTER: %w", err)
+	}
+	return l, nil
 }
 
 // settle fixes the outcome, unless it is fixed. It needs b.mu.
@@ -152,7 +165,7 @@ func (b *lobby) enter(h hello, ch challenge, address netip.AddrPort) answer {
 	case string(h.ID) != b.env.ID:
 		refusal = fmt.Sprintf("the master belongs to another job than %.100q", h.ID)
 	case !hmac.Equal(h.Proof, h.proof(b.env.Secret, "rank", ch)):
-		refusal = "SEGALLOC_SECRET differs from the master's"
+		refusal = "SEGALLOC_SECRET differs from the master's; set it to the same string on every rank, or unset it and give every machine the same ~/" + secretFile
 	case h.Size != b.env.Size:
 		refusal = fmt.Sprintf("the job has %d ranks, not %d", b.env.Size, h.Size)
 	case h.Rank < 0 || h.Rank >= h.Size:

@@ -18,6 +18,9 @@ type Job struct {
 	dial  func(context.Context, string) (net.Conn, error) // reaches a peer
 	born  time.Time
 
+	listenAt string       // the host at which this rank listens, or empty for all interfaces
+	lobby    net.Listener // rank 0's port for joining, if Form has opened it
+
 	silenceLimit  time.Duration // how long a member may keep a lease from being renewed
 	farewellLimit time.Duration // how long Close may take to tell the others, or 0 for no limit
 
@@ -53,6 +56,7 @@ func newJob(env Env) *Job {
 		deliveries: map[*delivery]struct{}{}, leases: newLeases(env.Size),
 		born: time.Now(), silenceLimit: lostAfter,
 	}
+	_, _, j.listenAt = env.route()
 	j.alive, j.disappear = context.WithCancel(context.Background())
 	j.open, j.shut = context.WithCancel(j.alive)
 	return j

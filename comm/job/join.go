@@ -56,19 +56,22 @@ func (h hello) proof(secret Secret, side string, c challenge) []byte {
 //
 // When the first rank gives up, all who came get a [MissingError]. One that does not
 // belong to the job gets [ErrRefused], and the job goes on.
+//
+// A job that listens beyond loopback needs a secret; see [Env].
 func Join(ctx context.Context, env Env) (*Job, error) {
 	if err := env.check(); err != nil {
+		return nil, err
+	}
+	env, err := env.withSecret()
+	if err != nil {
 		return nil, err
 	}
 	j := newJob(env)
 	if env.Size == 1 {
 		return j, nil
 	}
-	if _, ok := ctx.Deadline(); !ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, defaultTimeout)
-		defer cancel()
-	}
+	ctx, cancel := withDefaultDeadline(ctx)
+	defer cancel()
 	if err := j.join(ctx); err != nil {
 		j.halt()
 		return nil, err
@@ -76,9 +79,15 @@ func Join(ctx context.Context, env Env) (*Job, error) {
 	return j, nil
 }
 
+func withDefaultDeadline(ctx context.Context) (context.Context, context.CancelFunc) {
+	if _, ok := ctx.Deadline(); ok {
+		return ctx, func() {}
+	}
+	return context.WithTimeout(ctx, defaultTimeout)
+}
+
 func (j *Job) join(ctx context.Context) error {
-	_, _, local := j.env.route()
-	l, err := listen(local, "0")
+	l, err := listen(j.listenAt, "0")
 	if err != nil {
 		return fmt.Errorf("job: %w", err)
 	}
@@ -97,7 +106,7 @@ func (j *Job) join(ctx context.Context) error {
 	default:
 		j.key = sign([]byte(j.env.Secret), "key", []byte(out.Salt))
 		j.peers = locate(out.Peers, master)
-		j.peers[j.env.Rank] = net.JoinHostPort(cmp.Or(local, loopback), strconv.Itoa(int(port)))
+		j.peers[j.env.Rank] = net.JoinHostPort(cmp.Or(j.listenAt, loopback), strconv.Itoa(int(port)))
 		j.wg.Go(func() { accept(j.alive, l, &j.wg, j.admit) })
 		j.startWatching()
 		return nil

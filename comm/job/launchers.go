@@ -2,12 +2,14 @@ package job
 
 import (
 	"cmp"
+	"regexp"
 	"strconv"
 	"strings"
 )
 
 // vars reads the environment, and keeps the first mistake that it finds there.
 // Each launcher's method returns the master's host and port too, empty where it has none.
+// It leaves the identity empty if the launcher sets nothing that tells one launch from another.
 type vars struct {
 	getenv func(string) string
 	err    error
@@ -47,21 +49,49 @@ func (v *vars) torch() (env Env, host, port string) {
 	switch {
 	case v.has("TORCHELASTIC_RUN_ID"): // launch removes it, so torchrun is the inner one
 		env.Launcher, env.ID = Torchrun, "torchrun/"+v.get("TORCHELASTIC_RUN_ID")+"/"+port
+		// The run id is "none" by default, but no two running jobs have their store at one host and port.
 		// Each machine counts only its own failures, so with several the counts differ.
 		// There, no worker starts until every agent has stopped its earlier ones.
 		if env.LocalSize == env.Size {
-			env.ID += "/" + v.get("TORCHELASTIC_RESTART_COUNT")
+			env.ID += "/" + v.get("TORCHELASTIC_RESTART_COUNT") + v.agentName()
 		}
 		return env, host, "" // torchrun's store has MASTER_PORT
 	case v.has("SEGALLOC_LAUNCH_ID"):
 		env.Launcher, env.ID = Launch, "launch/"+v.get("SEGALLOC_LAUNCH_ID")
 		return env, host, v.get("SEGALLOC_LAUNCH_PORT")
 	}
-	env.Launcher, env.ID = Manual, "manual"
-	if v.inSlurmStep() {
-		env.ID += "/" + v.get("SLURM_JOB_ID")
+	env.Launcher = Manual
+	// A wrapper may have copied the variables from mpirun or srun. One of another size
+	// did not start these ranks one for one, and may be around several launches.
+	switch size := strconv.Itoa(env.Size); {
+	case v.get("OMPI_COMM_WORLD_SIZE") == size:
+		env.ID = v.openMPIIdentity()
+	case v.inSlurmStep() && v.get("SLURM_STEP_NUM_TASKS") == size:
+		env.ID = v.slurmIdentity()
 	}
 	return env, host, port
+}
+
+var agentDirectory = regexp.MustCompile(`(/[^/]+)/attempt_\d+/\d+/error\.json$`)
+
+// agentName returns a slash and the random name of the torchrun agent's log directory, if it has one.
+// That tells a launch from the workers that an earlier launch on the same port has left behind.
+func (v *vars) agentName() string {
+	if match := agentDirectory.FindStringSubmatch(v.get("TORCHELASTIC_ERROR_FILE")); match != nil {
+		return match[1]
+	}
+	return ""
+}
+
+func (v *vars) openMPIIdentity() string {
+	if name := cmp.Or(v.get("PMIX_NAMESPACE"), v.get("OMPI_MCA_ess_base_jobid")); name != "" {
+		return "mpirun/" + name
+	}
+	return ""
+}
+
+func (v *vars) slurmIdentity() string {
+	return "srun/" + v.get("SLURM_JOB_ID") + "." + v.get("SLURM_STEP_ID")
 }
 
 // localRank stands in for LOCAL_RANK. A wrapper may have copied RANK from srun or mpirun, and no more.
@@ -71,7 +101,7 @@ func (v *vars) localRank(env Env) int {
 			return v.number(outer[1])
 		}
 	}
-	if _, _, listen := env.route(); listen != "" { // the job is on one machine
+	if env.onLoopback() { // the job is on one machine
 		return env.Rank
 	}
 	return 0
@@ -81,7 +111,7 @@ func (v *vars) openMPI() (env Env, host, port string) {
 	return Env{
 		Rank: v.number("OMPI_COMM_WORLD_RANK"), Size: v.number("OMPI_COMM_WORLD_SIZE"),
 		LocalRank: v.number("OMPI_COMM_WORLD_LOCAL_RANK"), LocalSize: v.number("OMPI_COMM_WORLD_LOCAL_SIZE"),
-		ID:       "mpirun/" + cmp.Or(v.get("PMIX_NAMESPACE"), v.get("OMPI_MCA_ess_base_jobid")),
+		ID:       v.openMPIIdentity(),
 		Launcher: OpenMPI,
 	}, v.get("MASTER_ADDR"), v.get("MASTER_PORT")
 }
@@ -97,7 +127,7 @@ func (v *vars) inSlurmStep() bool {
 func (v *vars) slurm() (env Env, host, port string) {
 	env = Env{
 		Rank: v.number("SLURM_PROCID"), Size: v.number("SLURM_STEP_NUM_TASKS"), LocalRank: v.number("SLURM_LOCALID"),
-		ID:       "srun/" + v.get("SLURM_JOB_ID") + "." + v.get("SLURM_STEP_ID"),
+		ID:       v.slurmIdentity(),
 		Launcher: Slurm,
 	}
 	var ok bool

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -35,7 +36,31 @@ func TestMain(m *testing.M) {
 	}
 }
 
+// commands are what a child process can be asked to do with the whole job. It prints the result.
+var commands = map[string]func(*Job) any{
+	"majority": func(j *Job) any {
+		ranks, err := j.MeetMajority(context.Background(), "key", j.everyone(), time.Second)
+		return fmt.Sprint(ranks, err)
+	},
+	"announce": func(j *Job) any {
+		j.Announce(context.Background(), "group", j.everyone(), comm.PeerError{Member: j.Rank()})
+		return "announced"
+	},
+	// It prints whether it had heard a notice by the time that it held a lease.
+	"lease": func(j *Job) any {
+		var heard atomic.Bool
+		j.Follow("group", j.everyone(), func(comm.PeerError) { heard.Store(true) })
+		for {
+			if ok, err := j.Leased(j.everyone()); ok || err != nil {
+				return fmt.Sprint(heard.Load(), err)
+			}
+			time.Sleep(time.Millisecond)
+		}
+	},
+}
+
 // beRank meets once for each patience in its arguments, and then on its input. It prints who came.
+// A word may also be one of the commands.
 func beRank(patiences []string) error {
 	env, err := FromEnv()
 	if err != nil {
@@ -47,6 +72,10 @@ func beRank(patiences []string) error {
 	}
 	words := bufio.NewScanner(io.MultiReader(strings.NewReader(strings.Join(patiences, " ")+" "), os.Stdin))
 	for words.Split(bufio.ScanWords); words.Scan(); {
+		if command := commands[words.Text()]; command != nil {
+			fmt.Println(command(j))
+			continue
+		}
 		patience, err := time.ParseDuration(words.Text())
 		if err != nil {
 			return err
@@ -76,19 +105,25 @@ func startMixed(t *testing.T, size int, children ...int) (jobs []*Job, processes
 		}
 		cmd := exec.CommandContext(bounded(t), os.Args[0], asRank)
 		cmd.Env = []string{fmt.Sprint("RANK=", r), fmt.Sprint("WORLD_SIZE=", size), "SEGALLOC_MASTER=" + env.Master, "SEGALLOC_SECRET=" + string(env.Secret)}
-		in, err := cmd.StdinPipe()
-		require.NoError(t, err)
-		out, err := cmd.StdoutPipe()
-		require.NoError(t, err)
-		require.NoError(t, cmd.Start())
-		t.Cleanup(func() { _ = cmd.Wait() })
-		processes = append(processes, process{cmd, in, bufio.NewReader(out)})
+		processes = append(processes, startProcess(t, cmd))
 	}
 	return joinAll(t, here), processes
 }
 
-func (p process) meet(t *testing.T) {
-	_, err := fmt.Fprintln(p.in, forever)
+func startProcess(t *testing.T, cmd *exec.Cmd) process {
+	in, err := cmd.StdinPipe()
+	require.NoError(t, err)
+	out, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	t.Cleanup(func() { _ = cmd.Wait() })
+	return process{cmd, in, bufio.NewReader(out)}
+}
+
+func (p process) meet(t *testing.T) { p.say(t, forever.String()) }
+
+func (p process) say(t *testing.T, word string) {
+	_, err := fmt.Fprintln(p.in, word)
 	require.NoError(t, err)
 }
 

@@ -94,3 +94,27 @@ func TestFollowersHearTheFirstNoticeOnce(t *testing.T) {
 	stop()
 	assert.NotContains(t, links[0].(link).groups, "another")
 }
+
+func TestOnlyAMajorityGoesOn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		links := Links(3)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, err := links[0].MeetMajority(ctx, "key", everyone, time.Minute)
+		assert.ErrorIs(t, err, context.DeadlineExceeded)
+		_, err = links[1].MeetMajority(t.Context(), "key", everyone, time.Minute)
+		assert.ErrorIs(t, err, comm.ErrNoMajority, "a rank that gave up was counted")
+
+		results := make(chan []int)
+		for _, l := range links[1:] {
+			go func() {
+				ranks, err := l.MeetMajority(t.Context(), "key", everyone, time.Minute)
+				assert.NoError(t, err)
+				results <- ranks
+			}()
+		}
+		assert.Equal(t, [][]int{{1, 2}, {1, 2}}, [][]int{<-results, <-results})
+		_, err = links[0].MeetMajority(t.Context(), "key", everyone, time.Minute)
+		assert.ErrorContains(t, err, "rank 0 came too late")
+	})
+}
