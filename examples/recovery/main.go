@@ -42,11 +42,16 @@ func main() {
 	if plan.NCCL {
 		usual = 30 * time.Second // its first collective makes the connections
 	}
+	options := []comm.Option{comm.WithTimeout(cmp.Or(*timeout, usual))}
+	if !plan.Processes && plan.Size == 2 {
+		// A victim that only stops is not known to have ended, and one rank of two is no majority.
+		options = append(options, comm.AllowMinority())
+	}
 	out.Println(plan.Description)
 	err = plan.Run(context.Background(), func(ctx context.Context, c *comm.Comm) error {
 		_, err := survive(ctx, c, *steps, v, out)
 		return err
-	}, comm.WithTimeout(cmp.Or(*timeout, usual)))
+	}, options...)
 	if err != nil {
 		fail.Fatal(err)
 	}

@@ -21,8 +21,7 @@ func launched(env job.Env) (Plan, error) {
 		return Plan{}, fmt.Errorf("ranks that are processes need NCCL and a GPU; start it without %s to run in host memory: %w", env.Launcher, err)
 	}
 	gpu := env.LocalRank % driver.Count()
-	posing, err := configure(env, driver.Count())
-	if err != nil {
+	if err := chooseNetwork(env); err != nil {
 		return Plan{}, err
 	}
 	lib, err := nccl.Load("")
@@ -30,9 +29,6 @@ func launched(env job.Env) (Plan, error) {
 		return Plan{}, err
 	}
 	description := fmt.Sprintf("rank %d of %d, on GPU %d with NCCL %v", env.Rank, env.Size, gpu, lib.Version())
-	if posing {
-		description += "; there are fewer GPUs than ranks here, so it poses as a host of its own"
-	}
 
 	// The group ends first, then the memory that it had registered. The job is
 	// last: it carries word of failures, and a process that exits without closing it has died.
@@ -47,6 +43,13 @@ func launched(env job.Env) (Plan, error) {
 			return err
 		}
 		defer func() { err = errors.Join(err, mem.Close()) }()
+		posing, err := poseIfSharing(ctx, j, mem.Device().Info().UUID)
+		if err != nil {
+			return err
+		}
+		if posing {
+			fmt.Printf("rank %d shares its GPU with another rank, so it poses as a host of its own\n", env.Rank)
+		}
 		c, err := lib.Join(ctx, mem.Hooks, j, options...)
 		if err != nil {
 			return err

@@ -1,25 +1,46 @@
 package group
 
 import (
+	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 
+	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/job"
 )
 
-// configure sets NCCL's variables, which it reads once, for a machine with so many GPUs.
-// NCCL refuses two ranks on one GPU unless it takes them for separate hosts.
-func configure(env job.Env, gpus int) (posing bool, err error) {
+// chooseNetwork keeps NCCL on loopback if all ranks are on this machine.
+func chooseNetwork(env job.Env) error {
 	master, _ := netip.ParseAddrPort(env.Master)
-	if env.LocalSize == env.Size || master.Addr().IsLoopback() { // all ranks are on this machine
-		err = keepOnLoopback()
+	if env.LocalSize == env.Size || master.Addr().IsLoopback() {
+		return keepOnLoopback()
 	}
-	if posing = max(env.LocalSize, env.LocalRank+1) > gpus; posing {
-		err = errors.Join(err, os.Setenv("NCCL_HOSTID", fmt.Sprint("rank", env.Rank)))
+	return nil
+}
+
+// poseIfSharing has this rank pose as a host of its own if another rank has the same GPU, which
+// NCCL refuses within a host. Every rank calls it, before NCCL makes a communicator.
+//
+// The ranks compare their GPUs' UUIDs. Counting would not do: a launcher may show each rank
+// only its own GPU, and ranks that pose as separate hosts lose NVLink.
+func poseIfSharing(ctx context.Context, link comm.Link, gpu [16]byte) (posing bool, err error) {
+	members := make([]int, link.Size())
+	for i := range members {
+		members[i] = i
 	}
-	return posing, err
+	gpus, err := link.Meet(ctx, "gpus", members, 0, gpu[:])
+	if err != nil {
+		return false, err
+	}
+	for rank, other := range gpus {
+		if rank != link.Rank() && bytes.Equal(other, gpu[:]) {
+			return true, os.Setenv("NCCL_HOSTID", fmt.Sprint("rank", link.Rank()))
+		}
+	}
+	return false, nil
 }
 
 // keepOnLoopback keeps NCCL off the network, unless the user has said otherwise.

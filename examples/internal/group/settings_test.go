@@ -1,39 +1,59 @@
 package group
 
 import (
+	"context"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/job"
 )
 
-func TestConfigure(t *testing.T) {
-	here := job.Env{Rank: 1, Size: 4, LocalRank: 1, LocalSize: 4}
+func TestChooseNetwork(t *testing.T) {
+	here := job.Env{Size: 4, LocalSize: 4}
 	for name, c := range map[string]struct {
-		env                      job.Env
-		gpus                     int
-		chosen                   string
-		wantInterface, wantPosed string
+		env          job.Env
+		chosen, want string
 	}{
-		"a GPU each":           {here, 4, "", "lo", ""},
-		"one GPU":              {here, 1, "", "lo", "rank1"},
-		"the user's interface": {here, 1, "eth1", "eth1", "rank1"},
-		"two machines":         {job.Env{Rank: 3, Size: 4, LocalRank: 1, LocalSize: 2, Master: "node0:1"}, 1, "", "", "rank3"},
-		"no local size":        {job.Env{Rank: 1, Size: 2, LocalRank: 1, Master: "127.0.0.1:1"}, 1, "", "lo", "rank1"},
+		"one machine":          {here, "", "lo"},
+		"the user's interface": {here, "eth1", "eth1"},
+		"two machines":         {job.Env{Size: 4, LocalSize: 2, Master: "node0:1"}, "", ""},
+		"no local size":        {job.Env{Size: 2, Master: "127.0.0.1:1"}, "", "lo"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("NCCL_SOCKET_IFNAME", c.chosen)
 			t.Setenv("NCCL_IB_DISABLE", "")
-			t.Setenv("NCCL_HOSTID", "")
-			posing, err := configure(c.env, c.gpus)
-			require.NoError(t, err)
-			assert.Equal(t, c.wantPosed != "", posing)
-			assert.Equal(t, c.wantPosed, os.Getenv("NCCL_HOSTID"))
-			assert.Equal(t, c.wantInterface, os.Getenv("NCCL_SOCKET_IFNAME"))
-			assert.Equal(t, c.wantInterface != "", os.Getenv("NCCL_IB_DISABLE") == "1")
+			require.NoError(t, chooseNetwork(c.env))
+			assert.Equal(t, c.want, os.Getenv("NCCL_SOCKET_IFNAME"))
+			assert.Equal(t, c.want != "", os.Getenv("NCCL_IB_DISABLE") == "1")
 		})
+	}
+}
+
+// secondRank is the link of rank 1 of 2, whose peer has the given GPU.
+type secondRank struct {
+	comm.Link
+	peerGPU [16]byte
+}
+
+func (secondRank) Rank() int { return 1 }
+func (secondRank) Size() int { return 2 }
+
+func (l secondRank) Meet(_ context.Context, _ string, _ []int, _ time.Duration, data []byte) (map[int][]byte, error) {
+	return map[int][]byte{0: l.peerGPU[:], 1: data}, nil
+}
+
+func TestOnlyRanksThatShareAGPUPoseAsHosts(t *testing.T) {
+	mine := [16]byte{1}
+	for peerGPU, want := range map[[16]byte]string{mine: "rank1", {2}: ""} {
+		t.Setenv("NCCL_HOSTID", "")
+		posing, err := poseIfSharing(t.Context(), secondRank{peerGPU: peerGPU}, mine)
+		require.NoError(t, err)
+		assert.Equal(t, want != "", posing)
+		assert.Equal(t, want, os.Getenv("NCCL_HOSTID"))
 	}
 }
