@@ -2,6 +2,7 @@ package job
 
 import (
 	"errors"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -74,9 +75,12 @@ func (j *Job) machineOf(rank int) []int {
 // count only while suspect: this rank's watchers may have been on the machine that was lost.
 func (j *Job) watch(rank int, suspect *bool) (f fate, machineLost bool) {
 	var pause time.Duration
+	var hungUp bool // the rank's kernel has closed the last connection
 	for rebuffs, unanswered := 0, 0; !j.gone(rank) && sleep(j.open, pause); {
 		c, err := j.dial(j.open, j.peers[rank])
 		switch {
+		case err != nil && hungUp: // its address may have gone with it, as a container's does
+			return died, false
 		case errors.Is(err, syscall.ECONNREFUSED) && !*suspect && unanswered == 0:
 			return died, false
 		case errors.Is(err, syscall.ECONNREFUSED):
@@ -99,6 +103,7 @@ func (j *Job) watch(rank int, suspect *bool) (f fate, machineLost bool) {
 		if r.Shunned || timedOut(err) {
 			return unreachable, !r.Shunned
 		}
+		hungUp = answered && errors.Is(err, io.EOF)
 		if answered {
 			rebuffs = 0
 		} else if j.open.Err() == nil {
