@@ -66,9 +66,16 @@ const (
 	streamPerThread device.StreamID = 2
 )
 
-// fatal reports whether r is one of the errors of a crashed kernel, after which a context runs nothing.
+// fatal reports whether r means that work has crashed, so that the context cannot be used any more.
 func (r result) fatal() bool {
-	return r == 226 || r == 700 || r == 702 || r == 710 || r >= 714 && r <= 719
+	switch r {
+	case 214, 220: // These are the uncorrectable errors of ECC memory and of NVLink.
+		return true
+	case 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911: // After these, cuda.h says that the process must restart.
+		return true
+	default:
+		return false
+	}
 }
 
 // misuse reports whether r blames the arguments, or a call that a capture forbids.

@@ -275,7 +275,10 @@ func TestRefusals(t *testing.T) {
 }
 
 func TestErrorsMatchThoseOfPackageDevice(t *testing.T) {
-	kinds := map[int]error{1: device.ErrInvalid, 2: device.ErrOutOfMemory, 700: device.ErrFault, 719: device.ErrFault, 800: nil, 401: device.ErrInvalid, 901: device.ErrInvalid}
+	kinds := map[int]error{1: device.ErrInvalid, 2: device.ErrOutOfMemory, 720: nil, 800: nil, 401: device.ErrInvalid, 901: device.ErrInvalid}
+	for _, code := range []int{214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911} {
+		kinds[code] = device.ErrFault
+	}
 	for code, want := range kinds {
 		for _, kind := range []error{device.ErrInvalid, device.ErrOutOfMemory, device.ErrFault} {
 			assert.Equal(t, errors.Is(want, kind), errors.Is(&Error{Code: code}, kind), "%d as %v", code, kind)
