@@ -1,4 +1,11 @@
 // Package atomicfile writes files that appear whole or not at all.
+//
+// A writer that is killed should leave nothing behind. So where Linux and the file system allow it, a file has no
+// name until it is complete. Elsewhere, as on NFS, it is written as a draft, which is a file with a temporary
+// name that its writer keeps locked. The next writer in the directory removes the drafts whose locks are free.
+//
+// A network file system may keep its locks apart for each machine, so a free lock proves nothing about a writer
+// on another. A draft's name therefore says which running system and which mount it came from, and no other removes it.
 package atomicfile
 
 import (
@@ -6,6 +13,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -13,6 +21,9 @@ import (
 )
 
 const ownerOnly = 0o600
+
+// unlockedDraft is the pattern for the name of a draft that cannot be locked. No other writer removes such a draft.
+const unlockedDraft = ".segalloc-*.tmp"
 
 // Replace puts what write produces in place of whatever has the name path, and
 // makes its directory if need be. Only the owner can read the file.
@@ -77,26 +88,51 @@ func replace(path string, mode fs.FileMode, write func(io.Writer) error) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	f, err := os.CreateTemp(dir, ".segalloc-*.tmp")
+	unnamed := createUnnamed(dir)
+	if unnamed == nil {
+		return replaceByDraft(dir, path, mode, write)
+	}
+	defer unnamed.Close() //nolint:errcheck // Sync has reported any failure to write.
+	if err := fill(unnamed, mode, write); err != nil {
+		return err
+	}
+	if giveName(unnamed, dir, path) == nil {
+		return nil
+	}
+	// Some file systems and sandboxes make files without a name and then refuse to link them. The contents must not be lost.
+	return replaceByDraft(dir, path, mode, func(w io.Writer) error {
+		_, err := io.Copy(w, io.NewSectionReader(unnamed, 0, math.MaxInt64))
+		return err
+	})
+}
+
+// replaceByDraft writes a file under a temporary name in dir, and renames it to path.
+func replaceByDraft(dir, path string, mode fs.FileMode, write func(io.Writer) error) error {
+	f, unlock, err := createDraft(dir)
 	if err != nil {
 		return err
 	}
+	defer unlock()
 	done := false
 	defer func() { // also if write panics
 		if !done {
 			_, _ = f.Close(), os.Remove(f.Name()) // the first error is the one to report
 		}
 	}()
-	_ = f.Chmod(mode) // some file systems have no modes
-	if err := write(f); err != nil {
-		return err
-	}
-	if err := cmp.Or(f.Sync(), f.Close()); err != nil {
+	if err := cmp.Or(fill(f, mode, write), f.Close()); err != nil {
 		return err
 	}
 	err = os.Rename(f.Name(), path)
 	done = err == nil
 	return err
+}
+
+func fill(f *os.File, mode fs.FileMode, write func(io.Writer) error) error {
+	_ = f.Chmod(mode) // some file systems have no modes
+	if err := write(f); err != nil {
+		return err
+	}
+	return f.Sync()
 }
 
 // named makes an error of the file system's name path, and not the temporary file.

@@ -99,10 +99,9 @@ def dump(path: str | os.PathLike[str]) -> None:
 
 def snapshot() -> dict[str, Any]:
     """Return a snapshot, in the form of torch.cuda.memory._snapshot."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "snapshot.pickle")
-        dump(path)
-        taken: dict[str, Any] = pickle.loads(path.read_bytes())
+    with tempfile.TemporaryFile() as file:  # It has no name, so a process that is killed leaves nothing behind.
+        dump(f"/proc/self/fd/{file.fileno()}")
+        taken: dict[str, Any] = pickle.load(file)
     return taken
 
 
