@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"sync"
 	"time"
 
 	"github.com/segalloc/segalloc/comm/flight"
+	"github.com/segalloc/segalloc/comm/internal/flightfile"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -93,29 +93,11 @@ func (c *Comm) collapse(f *failure, d *flight.Dump, byChoice bool) {
 
 // writeDump returns the file's path, or nothing if it could not be written in time.
 func (c *Comm) writeDump(d *flight.Dump) string {
-	path := filepath.Join(c.dumpDir, fmt.Sprintf("segalloc-%s-rank%d.json", fileSafe(c.id), c.members[c.rank]))
-	written := make(chan error, 1)
-	go func() { written <- d.WriteFile(path) }()
-	err := context.DeadlineExceeded
-	select {
-	case err = <-written:
-	case <-time.After(noticeWait):
-	}
+	path, err := flightfile.Save(c.dumpDir, flightfile.Group{ID: c.id, Member: c.members[c.rank], Born: c.born}, d, noticeWait)
 	if err != nil {
-		c.alloc.Logger().Error("cannot write a dump", "communicator", c.name, "path", path, "error", err)
-		return ""
+		c.alloc.Logger().Error("cannot write a dump, or remove old ones", "communicator", c.name, "error", err)
 	}
 	return path
-}
-
-func fileSafe(name string) string {
-	safe := []byte(name[:min(len(name), 100)])
-	for i, b := range safe {
-		if (b < '0' || b > '9') && (b|0x20 < 'a' || b|0x20 > 'z') {
-			safe[i] = '-'
-		}
-	}
-	return string(safe)
 }
 
 // explain returns the group's failure if it has one, and otherwise err, with the group's name.

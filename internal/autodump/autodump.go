@@ -9,11 +9,13 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/atomicfile"
+	"github.com/segalloc/segalloc/internal/dumpdir"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
@@ -23,6 +25,9 @@ const dirVariable = "SEGALLOC_DUMP_DIR"
 
 // longestWait is how long after its start a run of dumps holds anyone up. The writes then go on by themselves.
 const longestWait = 30 * time.Second
+
+// latestRuns is how many of the latest runs of a program keep their snapshots of each cause.
+const latestRuns = 4
 
 // Source is what is dumped.
 type Source interface {
@@ -46,12 +51,15 @@ type dumper struct {
 	Config
 	log       *slog.Logger
 	cause     string // for names and the log
+	source    dumpdir.Source
+	mostFiles int // The dumper keeps this many of its own files.
 	writeFile func(path string, snap *snapshot.Snapshot) error
 
 	mu      sync.Mutex
 	last    *attempt // never nil
 	stopped bool
-	ration  *ration // nil if there is no bound
+	ration  *ration  // nil if dumps need no pauses
+	files   []string // These are the dumper's own files, oldest first.
 }
 
 // attempt is the writing of one file. It starts when the one before it has ended.
@@ -78,7 +86,7 @@ func isClosed(c <-chan struct{}) bool {
 }
 
 // newDumper tries the directory, so that a bad one is found now and not when the job fails.
-func newDumper(src Source, c Config, cause string) (*dumper, error) {
+func newDumper(src Source, c Config, cause string, mostFiles int) (*dumper, error) {
 	if Missing(src) {
 		return nil, fmt.Errorf("dump: %w: nothing to dump", alloc.ErrInvalid)
 	}
@@ -92,7 +100,10 @@ func newDumper(src Source, c Config, cause string) (*dumper, error) {
 	c.Dir = dir
 	none := &attempt{ended: make(chan struct{})}
 	close(none.ended)
-	return &dumper{Config: c, log: src.Logger(), cause: cause, writeFile: snapfile.WriteFile, last: none}, nil
+	return &dumper{
+		Config: c, log: src.Logger(), cause: cause, mostFiles: mostFiles, writeFile: snapfile.WriteFile, last: none,
+		source: dumpdir.Source{Dir: dir, Kind: cause, Began: time.Now(), Latest: latestRuns},
+	}, nil
 }
 
 // dump takes a snapshot at once and writes it in its turn, unless there is to be no dump. It returns the path, if the file was
@@ -104,7 +115,7 @@ func (d *dumper) dump(take func() *snapshot.Snapshot) string {
 		return ""
 	}
 	began, snap := time.Now(), take()
-	path, reported := filepath.Join(d.Dir, FileName(d.cause, snap, d.Format)), make(chan struct{})
+	path, reported := d.source.NewPath(stem(d.cause, snap), Extension(d.Format)), make(chan struct{})
 	var err error
 	go func() {
 		defer close(reported)
@@ -138,15 +149,27 @@ func (d *dumper) begin() (before, a *attempt) {
 	return before, d.last
 }
 
-// settle books an attempt, and removes the file that is one too many.
+// settle books an attempt. It removes the dumper's own file that is one too many, and the files of old runs.
+// The dumper's first file is kept, since the history of a program that retries fills up with its failures.
 func (d *dumper) settle(took time.Duration, path string, err error) {
+	var surplus string
 	d.mu.Lock()
-	surplus := d.ration.spend(took, path, err == nil)
+	d.ration.pause(took)
+	if err == nil {
+		d.files = append(d.files, path)
+	}
+	if len(d.files) > d.mostFiles {
+		surplus = d.files[1]
+		d.files = slices.Delete(d.files, 1, 2)
+	}
 	d.mu.Unlock()
 	if surplus != "" {
 		if err := os.Remove(surplus); err != nil && !os.IsNotExist(err) {
 			d.log.Warn("cannot remove an earlier snapshot", "path", surplus, "error", err)
 		}
+	}
+	if err := d.source.Prune(); err != nil {
+		d.log.Warn("cannot remove the snapshots of earlier runs", "error", err)
 	}
 }
 

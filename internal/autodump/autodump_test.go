@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -25,7 +26,7 @@ func failing(t *testing.T, dir string, disk func() error) (fail func() string) {
 	require.NoError(t, err)
 	a, err := alloc.New(dev, alloc.WithLimit(device.MiB))
 	require.NoError(t, err)
-	d, err := newDumper(a, Config{Dir: dir}, "oom")
+	d, err := newDumper(a, Config{Dir: dir}, "oom", mostOOMFiles)
 	require.NoError(t, err)
 	d.writeFile = func(path string, _ *snapshot.Snapshot) error {
 		if err := disk(); err != nil {
@@ -70,6 +71,50 @@ func TestALoopOfFailuresIsRationed(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestRestartsLeaveTheFirstRunAndTheLatest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir := t.TempDir()
+		byName := filepath.Join(dir, FileName("oom", nil, snapfile.Format{}))
+		require.NoError(t, os.WriteFile(byName, nil, 0o600))
+		want := []string{byName}
+		const runs, ranks = 20, 8
+		for run := range runs {
+			var job []func() string
+			for range ranks {
+				job = append(job, failing(t, dir, func() error { return nil }))
+			}
+			for _, fail := range job {
+				if path := fail(); run == 0 || run >= runs-latestRuns {
+					want = append(want, path)
+				}
+				time.Sleep(time.Millisecond)
+			}
+		}
+		left, err := filepath.Glob(filepath.Join(dir, "*"))
+		require.NoError(t, err)
+		assert.ElementsMatch(t, want, left)
+	})
+}
+
+func TestSignalsLeaveTheFirstFileAndTheLatest(t *testing.T) {
+	dev, err := sim.Open(sim.Config{})
+	require.NoError(t, err)
+	a, err := alloc.New(dev)
+	require.NoError(t, err)
+	dir, written := t.TempDir(), make(chan string)
+	stop, err := OnSignal(a, syscall.SIGUSR2, Config{Dir: dir, Notify: func(path string, _ error) { written <- path }})
+	require.NoError(t, err)
+	defer stop()
+	var paths []string
+	for range mostSignalFiles + 2 {
+		require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGUSR2))
+		paths = append(paths, <-written)
+	}
+	left, err := filepath.Glob(filepath.Join(dir, "*"))
+	require.NoError(t, err)
+	assert.ElementsMatch(t, append(paths[3:], paths[0]), left)
 }
 
 func TestADiskThatHangsHoldsTheProgramUpOnce(t *testing.T) {

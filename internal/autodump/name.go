@@ -18,9 +18,14 @@ func stamp() string { return time.Now().UTC().Format("20060102T150405Z") }
 
 var unsafeInName = regexp.MustCompile(`[^\w-]+`)
 
-// FileName returns a name such as segalloc-oom-node7-rank3-pid812-dev0-20260102T150405Z-9f3c01ab.pickle.
+// FileName returns a name such as segalloc-http-node7-rank3-pid812-dev0-20260102T150405Z-9f3c01ab.pickle, for a file that is never removed.
 // The random part is for containers, which can share a host name and a process ID. snap may be nil.
 func FileName(cause string, snap *snapshot.Snapshot, format snapfile.Format) string {
+	return fmt.Sprintf("%s-%08x.%s", stem(cause, snap), rand.Uint32(), Extension(format))
+}
+
+// stem returns the part of a name that tells a person where a snapshot is from.
+func stem(cause string, snap *snapshot.Snapshot) string {
 	parts := []string{"segalloc", cause}
 	if host, err := os.Hostname(); err == nil {
 		host, _, _ = strings.Cut(host, ".")
@@ -33,8 +38,7 @@ func FileName(cause string, snap *snapshot.Snapshot, format snapfile.Format) str
 	if snap != nil && len(snap.Devices) == 1 {
 		parts = append(parts, fmt.Sprint("dev", snap.Devices[0].Ordinal))
 	}
-	parts = append(parts, stamp(), fmt.Sprintf("%08x", rand.Uint32()))
-	return strings.Join(parts, "-") + "." + Extension(format)
+	return strings.Join(append(parts, stamp()), "-")
 }
 
 // FreeName returns a name that no file in the working directory has, for a snapshot

@@ -1,7 +1,6 @@
 package autodump
 
 import (
-	"slices"
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
@@ -10,16 +9,15 @@ import (
 
 // What a program that keeps failing may cost.
 const (
-	mostFiles   = 3           // kept, and written without a pause
-	leastPause  = time.Minute // between later dumps
-	pauseFactor = 20          // the pause is also so many times as long as the last dump took
+	mostOOMFiles = 3           // kept, and written without a pause
+	leastPause   = time.Minute // between later dumps
+	pauseFactor  = 20          // the pause is also so many times as long as the last dump took
 )
 
-// ration bounds the time and the disk that dumps take. A nil one bounds nothing.
+// ration bounds the time that dumps take. A nil one bounds nothing.
 type ration struct {
 	attempts int
 	resume   time.Time
-	files    []string
 }
 
 // grant counts an attempt, if one may begin. busy says that another is under way.
@@ -27,33 +25,23 @@ func (r *ration) grant(busy bool) bool {
 	if r == nil {
 		return true
 	}
-	if r.attempts >= mostFiles && (busy || time.Now().Before(r.resume)) {
+	if r.attempts >= mostOOMFiles && (busy || time.Now().Before(r.resume)) {
 		return false
 	}
 	r.attempts++
 	return true
 }
 
-// spend starts the pause after an attempt, and returns a file to remove, if there is one too many. The first is
-// kept, since the history of a program that retries fills up with its failures.
-func (r *ration) spend(took time.Duration, path string, written bool) (surplus string) {
-	if r == nil {
-		return ""
+// pause starts the pause after an attempt.
+func (r *ration) pause(took time.Duration) {
+	if r != nil {
+		r.resume = time.Now().Add(max(leastPause, pauseFactor*took))
 	}
-	r.resume = time.Now().Add(max(leastPause, pauseFactor*took))
-	if written {
-		r.files = append(r.files, path)
-	}
-	if len(r.files) > mostFiles {
-		surplus = r.files[1]
-		r.files = slices.Delete(r.files, 1, 2)
-	}
-	return surplus
 }
 
 // OnOOM writes a snapshot when an allocation fails, until stop is called.
 func OnOOM(src Source, c Config) (stop func(), err error) {
-	d, err := newDumper(src, c, "oom")
+	d, err := newDumper(src, c, "oom", mostOOMFiles)
 	if err != nil {
 		return func() {}, err
 	}

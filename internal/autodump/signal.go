@@ -13,6 +13,9 @@ import (
 
 const lastSignal = 64
 
+// mostSignalFiles bounds the files of a program that is sent a signal again and again.
+const mostSignalFiles = 16
+
 // unusable are the signals that cannot be caught, and those that the runtime keeps for itself.
 // It preempts goroutines with SIGURG, so dumps on that would fill the disk.
 var unusable = []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP, syscall.SIGPROF, syscall.SIGURG}
@@ -22,7 +25,7 @@ func OnSignal(src Source, sig os.Signal, c Config) (stop func(), err error) {
 	if n, ok := sig.(syscall.Signal); !ok || n <= 0 || n > lastSignal || slices.Contains(unusable, n) {
 		return func() {}, fmt.Errorf("dump: %w: cannot dump on the signal %v; choose one such as SIGUSR1", alloc.ErrInvalid, sig)
 	}
-	d, err := newDumper(src, c, "signal")
+	d, err := newDumper(src, c, "signal", mostSignalFiles)
 	if err != nil {
 		return func() {}, err
 	}

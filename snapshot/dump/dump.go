@@ -6,6 +6,7 @@
 //
 // Files appear whole or not at all, and only their owner can read them. Their names hold the
 // cause, host, rank, process, device and time, and a random part, so a job can share a directory.
+// The files of a program's first run and of its latest runs are kept, and the others are removed. To keep a file, rename it.
 package dump
 
 import (
@@ -19,7 +20,7 @@ import (
 )
 
 // Source is what is dumped: a *segalloc.Memory, a segalloc.Devices, a *hooks.Hooks,
-// or an [*alloc.Allocator], which alone does not know of communicators.
+// or an [*alloc.Allocator], which alone leaves each segment's Registered empty.
 type Source interface {
 	Snapshot() *snapshot.Snapshot
 	ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func())
@@ -69,6 +70,7 @@ func OnOOM(src Source, options ...Option) (stop func(), err error) {
 
 // OnSignal writes a snapshot each time the process gets sig, such as syscall.SIGUSR1, until stop is
 // called. Meanwhile the signal does not have its usual effect. stop waits for a dump that is under way.
+// The first file and the latest 15 are kept, and the others removed.
 //
 // It returns an error if the directory cannot be written to. stop is never nil.
 func OnSignal(src Source, sig os.Signal, options ...Option) (stop func(), err error) {
