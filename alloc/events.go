@@ -7,6 +7,7 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/history"
 	"github.com/segalloc/segalloc/alloc/internal/lockrank"
 	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -51,6 +52,7 @@ func (a *Allocator) publishEvents(events ...*trace.Event) {
 // [WithHistory] does the same from the start.
 //
 // The history has a SegmentFree when the memory is gone, which is later than subscribers are told.
+// It also has the registrations of segments with communicators. Those do not count towards n, and subscribers are not told of them.
 func (a *Allocator) RecordHistory(n int) {
 	for _, each := range a.both() {
 		each.lockAll()
@@ -58,6 +60,13 @@ func (a *Allocator) RecordHistory(n int) {
 		each.unlockAll()
 	}
 }
+
+// RecordRegistration tells the history that a watcher has registered the segment of a lease that it has claimed.
+func (api hooksAPI) RecordRegistration(l *lease.Lease) { api.alloc.events.Registered(l) }
+
+// RecordDeregistration tells the history that the registration has ended. The watcher calls it
+// before it releases the lease, so that the history never shows a holder of memory that is gone.
+func (api hooksAPI) RecordDeregistration(l *lease.Lease) { api.alloc.events.Deregistered(l) }
 
 // logs yields the log of each heap. The caller holds every lock.
 func (a *Allocator) logs() iter.Seq[*history.Log] {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/poll"
 )
@@ -146,6 +147,7 @@ func (at *Attachment) register(l *lease.Lease) {
 		at.mu.Lock()
 		at.held[l] = handle
 		at.mu.Unlock()
+		friend.Of(at.hooks.alloc).RecordRegistration(l)
 	}
 	if err := at.report(Event{Target: at.name, Segment: segment, Err: err}); err != nil {
 		at.fail(err, false)
@@ -182,5 +184,6 @@ func (at *Attachment) drop(l *lease.Lease) {
 	at.mu.Lock()
 	delete(at.held, l)
 	at.mu.Unlock()
+	friend.Of(at.hooks.alloc).RecordDeregistration(l)
 	l.Release()
 }

@@ -2,6 +2,8 @@ package hooks
 
 import (
 	"log/slog"
+	"slices"
+	"sort"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/snapshot"
@@ -27,14 +29,25 @@ func (h *Hooks) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snaps
 func (h *Hooks) Logger() *slog.Logger { return h.alloc.Logger() }
 
 func (h *Hooks) withHolders(snap *snapshot.Snapshot) *snapshot.Snapshot {
-	holders := map[snapshot.SegmentID][]string{}
 	for _, at := range h.all() {
 		for _, seg := range at.Segments() {
-			holders[seg.ID] = append(holders[seg.ID], at.name)
+			if shown := shownAs(snap.Segments, seg); shown != nil && !slices.Contains(shown.Registered, at.name) {
+				shown.Registered = append(shown.Registered, at.name)
+			}
 		}
 	}
-	for i := range snap.Segments {
-		snap.Segments[i].Registered = holders[snap.Segments[i].ID]
-	}
 	return snap
+}
+
+// shownAs returns the segment of a snapshot that is seg, or the run of pages that seg is a part of. It returns nil if there is neither.
+func shownAs(segments []snapshot.Segment, seg alloc.Segment) *snapshot.Segment {
+	above := sort.Search(len(segments), func(i int) bool { return segments[i].Addr > seg.Addr })
+	if above == 0 {
+		return nil
+	}
+	shown := &segments[above-1]
+	if shown.ID == seg.ID || shown.Expandable && seg.Addr < shown.Addr.Add(shown.Size) {
+		return shown
+	}
+	return nil
 }

@@ -70,6 +70,11 @@ type Trace struct {
 	Device  int
 	Events  []trace.Event
 	Dropped uint64 // earlier events that were not kept, where that is known
+	// Registrations lists those that were in force at any time from the first event on, oldest first.
+	// They are kept apart from Events because PyTorch has no action for them. See [Trace.Holders].
+	Registrations []Registration
+	// RegistrationsFrom is the Seq from which on no registration is missing. It is 0 if they were not recorded.
+	RegistrationsFrom uint64
 }
 
 // Annotation is the start or the end of a range that a PyTorch program named with record_function.
@@ -102,7 +107,7 @@ type Segment struct {
 	Paused bool
 	// Releasing marks a segment that has left the cache and is not yet unmapped.
 	Releasing bool
-	// Registered names the communicators that hold it. Package hooks fills it in.
+	// Registered names the communicators that hold it, or any of its pages. Package hooks fills it in.
 	Registered []string
 	Stack      *trace.Stack // of the request that it was made for, if stacks are recorded
 	Blocks     []Block      // they tile the segment, in address order

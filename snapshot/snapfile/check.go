@@ -54,7 +54,7 @@ func check(snap *snapshot.Snapshot) error {
 			return fmt.Errorf("device %d has two traces", t.Device)
 		}
 		seen[t.Device] = true
-		if err := checkEvents(t.Events, &sum); err != nil {
+		if err := cmp.Or(checkEvents(t.Events, &sum), checkRegistrations(t.Registrations, &sum)); err != nil {
 			return fmt.Errorf("device %d: %w", t.Device, err)
 		}
 	}
@@ -92,6 +92,18 @@ func checkEvents(events []trace.Event, sum *total) error {
 		}
 		if err := sum.add(e.Size); err != nil {
 			return fmt.Errorf("event %d: %w", i, err)
+		}
+	}
+	return nil
+}
+
+func checkRegistrations(registrations []snapshot.Registration, sum *total) error {
+	for i, r := range registrations {
+		if err := sum.add(r.Size); err != nil {
+			return fmt.Errorf("registration %d: %w", i, err)
+		}
+		if r.Until != 0 && r.Until < r.From {
+			return fmt.Errorf("registration %d ends before it begins", i)
 		}
 	}
 	return nil

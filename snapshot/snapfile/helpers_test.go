@@ -69,8 +69,20 @@ func python(t *testing.T, script string, args ...string) string {
 	return string(out)
 }
 
-// everything returns a snapshot that has each field of the model set somewhere. The files testdata/v1.* hold it.
+// everything returns a snapshot that has each field of the model set somewhere.
 func everything() *snapshot.Snapshot {
+	snap := firstRelease()
+	snap.Traces[0].RegistrationsFrom = 41
+	snap.Traces[0].Registrations = []snapshot.Registration{
+		{Holder: "world", Segment: 3, Addr: 0xff00000000200000, Size: 8 * device.GiB, From: 1},
+		{Holder: "tp", Segment: 7, Addr: 0x7f0000000000, Size: 2 * device.MiB, From: 42, Until: 51, FromUnixMicro: 1798174666059868, UntilUnixMicro: 1798174666059870},
+	}
+	snap.Traces[1].RegistrationsFrom = 4
+	return snap
+}
+
+// firstRelease returns the snapshot that the files testdata/v1.* hold. It has each field that the model had when they were written.
+func firstRelease() *snapshot.Snapshot {
 	const base, stream = 0x7f0000000000, math.MaxUint64 - 1
 	main := trace.Frame{Function: "main.main", File: "/src/main.go", Line: 12}
 	deep := trace.NewStack(trace.Frame{Function: "naïve \"<f>\"\\\n\x1b😀", File: "??", Line: -1, Extra: `{"fx_node_op":"call_function"}`}, main)

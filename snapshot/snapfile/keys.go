@@ -41,10 +41,15 @@ const (
 	// The rest are ours.
 	keyBackend
 	keyCapacity
+	keyCompleteFrom
 	keyDevices
 	keyDropped
 	keyEvents
+	keyFrom
+	keyFromTime
 	keyHeader
+	keyHeld
+	keyHolder
 	keyLabel
 	keyLimit
 	keyPaused
@@ -52,10 +57,13 @@ const (
 	keyPoolName
 	keyPools
 	keyRegistered
+	keyRegistrations
 	keyReleasing
 	keySegmentID
 	keySeq
 	keySource
+	keyUntil
+	keyUntilTime
 	keyVersion
 
 	keyCount // at most 64, for keySet
@@ -77,6 +85,8 @@ var keyNames = [keyCount]string{
 	keyEvents: "events", keyHeader: "segalloc", keyLabel: "label", keyLimit: "limit", keyPaused: "paused",
 	keyPolicy: "policy", keyPoolName: "pool_name", keyPools: "pools", keyRegistered: "registered",
 	keyReleasing: "releasing", keySegmentID: "segment_id", keySeq: "seq", keySource: "source", keyVersion: "version",
+	keyRegistrations: "registrations", keyCompleteFrom: "complete_from_seq", keyHeld: "held", keyHolder: "holder",
+	keyFrom: "from_seq", keyUntil: "until_seq", keyFromTime: "from_us", keyUntilTime: "until_us",
 }
 
 // String returns the key as a file spells it.

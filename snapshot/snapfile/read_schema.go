@@ -22,16 +22,16 @@ func (w *walker) snapshot(root tree.Value) *snapshot.Snapshot {
 		return snap
 	}
 	r := w.record("its top level", root)
-	var dropped []snapshot.Trace
+	byDevice := map[int]snapshot.Trace{}
 	if r.left.has(keyHeader) {
-		dropped = w.header(snap, r.peek(keyHeader))
+		w.header(snap, r.peek(keyHeader), byDevice)
 		r.left.remove(keyHeader)
 	}
 	if !r.left.has(keySegments) && !r.left.has(keyDeviceTraces) {
 		w.fail(fmt.Errorf(`it has neither "segments" nor "device_traces"%s`, w.firstKeys(root)))
 	}
 	snap.Segments = w.segments(r.list(keySegments), 0)
-	w.traces(snap, r.list(keyDeviceTraces), dropped)
+	w.traces(snap, r.list(keyDeviceTraces), byDevice)
 	if v := r.peek(keySettings); v.Kind() == tree.Dict {
 		if w.settings(snap, v); snap.Settings != "" || snap.SettingsExtra != "" {
 			r.left.remove(keySettings)
@@ -58,8 +58,8 @@ func (w *walker) firstKeys(dict tree.Value) string {
 	return "; its keys begin " + strings.Join(names, ", ")
 }
 
-// header reads what only our files have, and returns the counts of dropped events.
-func (w *walker) header(snap *snapshot.Snapshot, v tree.Value) []snapshot.Trace {
+// header reads what only our files have. It puts what that says of the traces in byDevice.
+func (w *walker) header(snap *snapshot.Snapshot, v tree.Value, byDevice map[int]snapshot.Trace) {
 	r := w.record(`"segalloc"`, v)
 	switch version := r.int(keyVersion, required); {
 	case version > Version:
@@ -74,10 +74,37 @@ func (w *walker) header(snap *snapshot.Snapshot, v tree.Value) []snapshot.Trace 
 		}
 	}
 	snap.Devices = each(w, r.list(keyDevices), w.device)
-	return each(w, r.list(keyDropped), func(t *snapshot.Trace, v tree.Value) {
-		r := w.record("a count of dropped events", v)
-		t.Device, t.Dropped = int(r.int(keyDevice, required)), r.bits(keyEvents, required)
+	for _, t := range each(w, r.list(keyDropped), w.dropped) {
+		byDevice[t.Device] = t
+	}
+	for _, t := range each(w, r.list(keyRegistrations), w.registrations) {
+		t.Dropped = byDevice[t.Device].Dropped
+		byDevice[t.Device] = t
+	}
+}
+
+func (w *walker) dropped(t *snapshot.Trace, v tree.Value) {
+	r := w.record("a count of dropped events", v)
+	t.Device, t.Dropped = int(r.int(keyDevice, required)), r.bits(keyEvents, required)
+	w.fail(checkOrdinal(t.Device, 0))
+}
+
+func (w *walker) registrations(t *snapshot.Trace, v tree.Value) {
+	r := w.record("a device's registrations", v)
+	t.Device, t.RegistrationsFrom = int(r.int(keyDevice, required)), r.bits(keyCompleteFrom, required)
+	w.fail(checkOrdinal(t.Device, 0))
+	one := &record{walker: w, what: "a registration"}
+	t.Registrations = each(w, r.list(keyHeld), func(held *snapshot.Registration, v tree.Value) {
+		one.load(v)
+		one.registration(held)
 	})
+}
+
+func (r *record) registration(held *snapshot.Registration) {
+	held.Holder, held.Segment = r.text(keyHolder, required), snapshot.SegmentID(r.bits(keySegmentID, usual))
+	held.Addr, held.Size = device.Ptr(r.bits(keyAddr, required)), r.size(keySize, required, maxSize)
+	held.From, held.Until = r.bits(keyFrom, required), r.bits(keyUntil, r.ifGiven(keyUntil))
+	held.FromUnixMicro, held.UntilUnixMicro = r.int(keyFromTime, optional), r.int(keyUntilTime, optional)
 }
 
 func (w *walker) device(d *snapshot.Device, v tree.Value) {
@@ -187,13 +214,7 @@ func (r *record) history(b *snapshot.Block, lacksRequested bool) {
 	}
 }
 
-func (w *walker) traces(snap *snapshot.Snapshot, lists tree.Value, dropped []snapshot.Trace) {
-	byDevice := map[int]snapshot.Trace{}
-	for _, t := range dropped {
-		if w.fail(checkOrdinal(t.Device, 0)); t.Dropped > 0 && w.err == nil {
-			byDevice[t.Device] = t
-		}
-	}
+func (w *walker) traces(snap *snapshot.Snapshot, lists tree.Value, byDevice map[int]snapshot.Trace) {
 	for ordinal, v := range w.doc.Items(lists) {
 		if v.Kind() != tree.List && v != 0 {
 			w.wrongKind(fmt.Sprintf("the trace of device %d", ordinal), v, "a list")
@@ -202,9 +223,12 @@ func (w *walker) traces(snap *snapshot.Snapshot, lists tree.Value, dropped []sna
 			return
 		}
 		if events := w.events(v, ordinal); len(events) > 0 {
-			byDevice[ordinal] = snapshot.Trace{Device: ordinal, Events: events, Dropped: byDevice[ordinal].Dropped}
+			t := byDevice[ordinal]
+			t.Device, t.Events = ordinal, events
+			byDevice[ordinal] = t
 		}
 	}
+	maps.DeleteFunc(byDevice, func(_ int, t snapshot.Trace) bool { return len(t.Events)+len(t.Registrations) == 0 && t.Dropped == 0 })
 	snap.Traces = slices.SortedFunc(maps.Values(byDevice), func(x, y snapshot.Trace) int { return cmp.Compare(x.Device, y.Device) })
 	snap.IdleDevices = max(w.doc.Len(lists)-devicesInUse(snap), 0)
 }

@@ -69,6 +69,32 @@ func (w *writer) header(snap *snapshot.Snapshot) {
 		dropped.uint(keyEvents, t.Dropped, required)
 		dropped.end()
 	})
+	recorded := slices.DeleteFunc(slices.Clone(snap.Traces), func(t snapshot.Trace) bool { return t.RegistrationsFrom == 0 && len(t.Registrations) == 0 })
+	if o.key(keyRegistrations, len(recorded) == 0, optional) {
+		list(w, recorded, w.registrations)
+	}
+	o.end()
+}
+
+func (w *writer) registrations(t *snapshot.Trace) {
+	o := w.begin("")
+	o.int(keyDevice, int64(t.Device), required)
+	o.uint(keyCompleteFrom, t.RegistrationsFrom, required)
+	o.key(keyHeld, false, required)
+	list(w, t.Registrations, w.registration)
+	o.end()
+}
+
+func (w *writer) registration(r *snapshot.Registration) {
+	o := w.begin("")
+	o.text(keyHolder, r.Holder, required)
+	o.uint(keySegmentID, uint64(r.Segment), required)
+	o.uint(keyAddr, uint64(r.Addr), required)
+	o.int(keySize, int64(r.Size), required)
+	o.uint(keyFrom, r.From, required)
+	o.uint(keyUntil, r.Until, optional)
+	o.int(keyFromTime, r.FromUnixMicro, optional)
+	o.int(keyUntilTime, r.UntilUnixMicro, optional)
 	o.end()
 }
 

@@ -78,7 +78,26 @@ func TestRoundTrip(t *testing.T) {
 // These files must never be rewritten.
 func TestVersion1StaysReadable(t *testing.T) {
 	for _, name := range []string{"v1.pickle", "v1.json"} {
-		assert.Equal(t, everything(), mustRead(t, load(t, name)), name)
+		assert.Equal(t, firstRelease(), mustRead(t, load(t, name)), name)
+	}
+}
+
+func TestRegistrationsWithoutEventsAreKept(t *testing.T) {
+	snap := &snapshot.Snapshot{Traces: []snapshot.Trace{{Device: 2, RegistrationsFrom: 1, Registrations: everything().Traces[0].Registrations}}}
+	for ending, f := range formats {
+		assert.Equal(t, snap, mustRead(t, written(t, snap, f)), ending)
+	}
+}
+
+func TestAbsurdRegistrationsAreRefused(t *testing.T) {
+	const file = `{"segments": [], "segalloc": {"version": 1, "registrations": [{"device": 0, "complete_from_seq": 1, "held": [{"holder": "a", "addr": 0, `
+	for rest, want := range map[string]string{
+		`"size": 1, "from_seq": 5, "until_seq": 4`:   "registration 0 ends before it begins",
+		`"size": 1, "from_seq": 5, "until_seq": "x"`: `"until_seq" of a registration is not`,
+		`"size": 1`: `a registration has no "from_seq"`,
+		`"size": 4611686018427387904, "from_seq": 5`: "beyond any device",
+	} {
+		assert.ErrorContains(t, refusal(file+rest+"}]}]}}"), want)
 	}
 }
 

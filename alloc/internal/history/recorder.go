@@ -10,6 +10,9 @@
 // A segment's events are recorded twice. Subscribers must be told while the segment is mapped and
 // unused. The history must add up to the reserved bytes, so it has the segment until its memory is
 // gone, which a slow communicator can put off.
+//
+// Registrations are kept beside the events, and are placed among them by the number of the next event. They
+// take no number and no room from the events, so a communicator changes nothing that subscribers or replays see.
 package history
 
 import (
@@ -17,6 +20,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/segalloc/segalloc/internal/lease"
+	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -42,7 +47,8 @@ type Recorder struct {
 	seq atomic.Uint64
 	_   [cacheLine]byte
 
-	mu sync.Mutex // It guards the store, and lets one goroutine at a time replace the listeners.
+	mu      sync.Mutex // It guards the store and inForce, and lets one goroutine at a time replace the listeners.
+	inForce map[*lease.Lease]snapshot.Registration
 }
 
 // listeners is replaced and never changed, so that it can be read without a lock.
@@ -58,7 +64,9 @@ type subscription struct {
 }
 
 // NewRecorder returns a recorder for the device with the given ordinal. It keeps no history yet.
-func NewRecorder(device int) *Recorder { return &Recorder{device: device, clock: newClock()} }
+func NewRecorder(device int) *Recorder {
+	return &Recorder{device: device, clock: newClock(), inForce: map[*lease.Lease]snapshot.Registration{}}
+}
 
 // On reports whether there is a history or a subscriber. If not, the caller need not record anything.
 func (r *Recorder) On() bool { return r.listeners.Load() != nil }

@@ -31,6 +31,9 @@ type store struct {
 	front, back *page // These are the ends of the queue of pages that heaps have filled.
 	spare       *page // These can be filled again, and are linked by next.
 	others      *ring.Ring[trace.Event]
+
+	ended     []snapshot.Registration // These are in the order in which they ended.
+	lostUntil uint64                  // This is the Until of the last registration that was dropped.
 }
 
 // add takes a page that is not empty.
@@ -127,7 +130,9 @@ func (r *Recorder) Trace(logs iter.Seq[*Log]) (snapshot.Trace, bool) {
 		events = slices.DeleteFunc(events, func(e trace.Event) bool { return e.Seq == 0 })
 	}
 	alignTimes(events)
-	return snapshot.Trace{Device: r.device, Events: events, Dropped: s.dropped}, true
+	t := snapshot.Trace{Device: r.device, Events: events, Dropped: s.dropped}
+	r.addRegistrations(&t, s)
+	return t, true
 }
 
 // expandInto writes the page's events from the number oldest on, each at its place in events.
