@@ -30,7 +30,7 @@ func (t *Timeline) Born(from, to Moment) iter.Seq[*Block] {
 	}
 }
 
-// At returns the segments at a moment, by address, with blocks that tile them.
+// At returns the segments at a moment, by address, with their holders and with blocks that tile them.
 // Blocks that lie in no segment are left out. The result must not be changed.
 func (t *Timeline) At(m Moment) []snapshot.Segment {
 	if m >= t.Now() && len(t.final) > 0 {
@@ -38,6 +38,7 @@ func (t *Timeline) At(m Moment) []snapshot.Segment {
 	}
 	m = min(m, t.Now())
 	segments := t.runs(m)
+	t.setHolders(segments, m)
 	blocks := slices.SortedStableFunc(t.Live(m), func(x, y *Block) int { return cmp.Compare(x.Addr, y.Addr) })
 	for i := range segments {
 		s := &segments[i]

@@ -29,6 +29,9 @@ type Timeline struct {
 	// Blocks and Spans are in the order of their From.
 	Blocks []Block
 	Spans  []Span
+	// Registrations is complete from the moment RegistrationsFrom on, which is Now+1 if the trace has not recorded them.
+	Registrations     []Registration
+	RegistrationsFrom Moment
 	// The bytes at each moment, from 0 to Now. Active is Allocated and the pending frees.
 	// Reserved is all zero if the file knows of no segments.
 	Allocated, Active, Reserved []device.Size
@@ -147,11 +150,13 @@ func Choose(snap *snapshot.Snapshot, asked *int) int {
 // New returns the timeline of one device, which is empty if snap has nothing of it.
 func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 	t := &Timeline{Source: snap.Source, Device: ordinal}
-	for _, recorded := range snap.Traces {
-		if recorded.Device == ordinal {
-			t.Events, t.Dropped = recorded.Events, recorded.Dropped
+	var recorded snapshot.Trace
+	for _, each := range snap.Traces {
+		if each.Device == ordinal {
+			recorded = each
 		}
 	}
+	t.Events, t.Dropped = recorded.Events, recorded.Dropped
 	for i := range snap.Segments {
 		if snap.Segments[i].Device == ordinal {
 			t.final = append(t.final, snap.Segments[i])
@@ -163,6 +168,7 @@ func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 	t.index()
 	t.followBlocks()
 	t.followSegments()
+	t.followRegistrations(&recorded)
 	t.findPools()
 	t.sum()
 	return t

@@ -281,6 +281,24 @@ func testRegistrations(t *testing.T, b *browser.Browser) {
 	p.Click(inMap(p, 0x2000_0000))
 	assert.Contains(t, p.Text("#details"), "not known: it was released before the snapshot")
 	assert.Contains(t, p.Text("#map-keys"), "not known")
+
+	for i := range *events {
+		(*events)[i].Seq = uint64(i + 1)
+	}
+	last := uint64(len(*events))
+	snap.Traces[0].RegistrationsFrom = 1
+	snap.Traces[0].Registrations = []snapshot.Registration{
+		{Holder: "pipeline", Addr: 0x1000_0000, Size: 1024 * mib, From: 1, Until: last},
+		{Holder: "late", Addr: shared, Size: mib, From: last},
+	}
+	p = open(t, b, written(t, snap, "recorded"))
+	p.Click(inMap(p, 0x2000_0000))
+	assert.Regexp(t, `Registered\s+pipeline`, p.Text("#details"))
+	assert.NotRegexp(t, "not known|as of the snapshot", p.Text("#details")+p.Text("#map-keys"))
+	p.Click(inMap(p, shared.Add(700*mib)))
+	assert.Regexp(t, `Registered\s+with no communicator`, p.Text("#details"))
+	p.Press("End")
+	assert.Regexp(t, `Registered\s+late`, p.Text("#details"))
 }
 
 func testDevices(t *testing.T, b *browser.Browser) {

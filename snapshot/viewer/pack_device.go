@@ -35,9 +35,12 @@ type deviceData struct {
 	Spans  table `json:"spans"`  // by address
 	// Registrations has the distinct lists of communicators. The first is empty.
 	Registrations [][]string `json:"registrations"`
-	Events        table      `json:"events"`
-	Others        table      `json:"others"` // the events that are not of a block
-	Ranges        table      `json:"ranges"` // the annotations, by depth, then start
+	// Held has each registration that the trace knows of. It is complete from the moment HeldFrom on.
+	Held     table           `json:"held"`
+	HeldFrom timeline.Moment `json:"heldFrom"`
+	Events   table           `json:"events"`
+	Others   table           `json:"others"` // the events that are not of a block
+	Ranges   table           `json:"ranges"` // the annotations, by depth, then start
 }
 
 // The bits of a span's flags.
@@ -76,10 +79,14 @@ func (p *packer) addDevice(t *timeline.Timeline, why *analysis.Explanation) *dev
 	for i := range spans {
 		used = append(used, extent{spans[i].Addr, spans[i].Size})
 	}
+	for _, r := range t.Registrations {
+		used = append(used, extent{r.Addr, r.Size})
+	}
 	d.Banks = newBanks(used)
 
 	p.addBlocks(d, t, blocks)
 	p.addSpans(d, spans)
+	p.addHeld(d, t)
 	p.addEvents(d, t.Events)
 	if why != nil {
 		d.Sound = why.Sound()
@@ -173,6 +180,18 @@ func (p *packer) addSpans(d *deviceData, all []timeline.Span) {
 		"flags":      p.values(n, func(i int) int64 { return flags(&all[i].Segment) }),
 		"stack":      p.values(n, func(i int) int64 { return p.stacks.of(all[i].Stack) }),
 		"registered": p.values(n, func(i int) int64 { return list(all[i].Registered) }),
+	}
+}
+
+func (p *packer) addHeld(d *deviceData, t *timeline.Timeline) {
+	all, n := t.Registrations, len(t.Registrations)
+	d.HeldFrom = t.RegistrationsFrom
+	d.Held = table{
+		"position": p.steps(n, func(i int) int64 { return d.Banks.position(all[i].Addr) }),
+		"size":     p.values(n, func(i int) int64 { return shown(all[i].Size) }),
+		"from":     p.steps(n, func(i int) int64 { return int64(all[i].From) }),
+		"until":    p.values(n, func(i int) int64 { return int64(all[i].Until) }),
+		"holder":   p.values(n, func(i int) int64 { return p.texts.of(all[i].Holder) }),
 	}
 }
 

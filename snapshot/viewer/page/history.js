@@ -9,11 +9,11 @@ const SMALL = 1, EXPANDABLE = 2, PAUSED = 4, RELEASING = 8, PRIVATE = 16;
 class DeviceHistory {
   constructor(recording, packed) {
     Object.assign(this, { failures: [], notes: [], banks: [], culprits: [] }, packed, { recording });
-    for (const name of ['blocks', 'spans', 'events', 'others', 'ranges']) this[name] = recording.table(packed[name]);
+    for (const name of ['blocks', 'spans', 'held', 'events', 'others', 'ranges']) this[name] = recording.table(packed[name]);
     this.ours = recording.source === 'segalloc';
     this.limitBelow = this.explanation?.limit_below_bytes ?? 0;
     this.timed = this.events.micros.at(-1) > 0;
-    this.communicators = [...new Set(this.registrations.flat())].sort();
+    this.communicators = [...new Set([...this.registrations.flat(), ...Array.from(this.held.holder, name => this.recording.texts[name])])].sort();
     this.holderColours = new Map(this.communicators.map((name, i) => [name, HOLDER_COLOURS[i % HOLDER_COLOURS.length]]));
     this.blame = new Map(); // the first finding that names each block
     this.culprits.forEach((named, f) => named?.forEach(b => {
@@ -54,7 +54,7 @@ class DeviceHistory {
     this.reserved = new Series(this.now + 1, add => {
       for (let s = 0; s < spans.length; s++) if (!(spans.flags[s] & PAUSED)) add(spans.from[s], spans.until[s], spans.size[s]);
     });
-    this.spanChanges = Int32Array.from([...spans.from, ...spans.until]).sort();
+    this.spanChanges = Int32Array.from([...spans.from, ...spans.until, ...this.held.from, ...this.held.until, this.heldFrom]).sort();
   }
 
   // The sites that hold most on average, at the peak and at the end get a colour each.
@@ -94,7 +94,7 @@ class DeviceHistory {
 
   // registrationIsLost reports whether a segment may have had communicators that the snapshot does not know of.
   registrationIsLost(segment) {
-    return this.communicators.length > 0 && !segment.loose && segment.spans.every(s => this.spans.until[s] <= this.now);
+    return this.communicators.length > 0 && !segment.loose && !segment.holdersKnown && segment.spans.every(s => this.spans.until[s] <= this.now);
   }
 
   isLive(block, m) {

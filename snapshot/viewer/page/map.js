@@ -26,7 +26,7 @@ class SegmentMap extends Surface {
     this.scale = plotWidth / this.view.span;
     if (this.key?.every((part, i) => part === key[i])) return;
     this.key = key;
-    const stripes = Math.min(this.history.registrations.reduce((most, names) => Math.max(most, names.length), 0), MOST_STRIPES);
+    const stripes = Math.min(this.history.communicators.length, MOST_STRIPES);
     this.layout = layOut(segments, plotWidth, clientHeight, stripes * STRIPE);
     byId('map-extent').style.height = `${Math.max(this.layout.height - clientHeight, 0)}px`;
   }

@@ -57,5 +57,5 @@ function listenToMap(app, map) {
   });
 }
 
-// A snapshot has only the registrations that there were when it was taken.
-const asOfSnapshot = app => app.moment < app.history.now && app.history.events.length ? ' (as of the snapshot)' : '';
+// Where the trace has not recorded the registrations, there are only those of the moment when the snapshot was taken.
+const asOfSnapshot = app => app.moment < Math.min(app.history.now, app.history.heldFrom) && app.history.events.length ? ' (as of the snapshot)' : '';

@@ -64,7 +64,20 @@ class Scene {
         segments.push(last = { position, size, reach: position + size, flags, stream, pool, registered, spans: [s], loose: false, first: 0, end: 0, used: 0 });
       }
     }
+    if (m >= this.history.heldFrom) this.findHolders(segments, m);
     return segments;
+  }
+
+  // findHolders gives each segment the communicators that held any part of it at a moment, in place of those of the snapshot.
+  findHolders(segments, m) {
+    const { held, recording: { texts } } = this.history, names = segments.map(() => new Set());
+    for (let r = 0; r < held.length; r++) {
+      if (held.from[r] > m || held.until[r] <= m) continue;
+      const start = held.position[r], end = start + held.size[r];
+      let s = firstWhere(0, segments.length, i => segments[i].reach > start);
+      for (; s < segments.length && segments[s].position < end; s++) names[s].add(texts[held.holder[r]]);
+    }
+    segments.forEach((segment, s) => Object.assign(segment, { registered: [...names[s]].sort(), holdersKnown: true }));
   }
 
   // shareOut gives each segment its part of live, from first up to end, and returns stand-ins to hold the rest.
