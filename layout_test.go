@@ -54,6 +54,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		{`hooks`, belowAlloc + ` alloc`},
 		{`comm/(flight|overlap)`, `device trace`},
 		{`comm/local`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap device/host`},
+		{`comm/nccl`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap comm/job`},
 		{`comm(/.*)?`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap`},
 		{`\.`, belowAlloc + ` alloc hooks device/cuda device/host device/sim snapshot/snapfile`},
 		{`(bench|cmd|examples)/.*`, `*`},

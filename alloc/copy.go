@@ -53,9 +53,11 @@ func (s *Stream) Upload(dst Block, src []byte) error {
 	return s.enqueueWithGo(dst, len(src), func() error { return s.raw.Upload(dst.ptr, src) })
 }
 
-// Download waits for the work enqueued so far, then fills dst from the start of src.
+// Download waits for the work enqueued so far, then fills dst from the start of src. Like [Stream.Synchronize], it reports a collective that has failed.
 func (s *Stream) Download(ctx context.Context, dst []byte, src Block) error {
-	return s.enqueueWithGo(src, len(dst), func() error { return s.raw.Download(ctx, dst, src.ptr) })
+	return s.awaited.Check(ctx, func() error {
+		return s.enqueueWithGo(src, len(dst), func() error { return s.raw.Download(ctx, dst, src.ptr) })
+	})
 }
 
 // Copy enqueues a copy of all of src to the start of dst. They must not overlap.
@@ -83,6 +85,9 @@ func (s *Stream) Fill(dst Block, value byte) error {
 }
 
 // Synchronize waits for the work enqueued so far. During a capture it is an error.
+//
+// A stream that has waited for a collective goes on if that fails, with wrong data. Synchronize
+// then returns the failure, until the program has dealt with it; see [Stream.ClearFailure].
 func (s *Stream) Synchronize(ctx context.Context) error {
 	if _, err := s.alloc.Resolve(s); err != nil {
 		return err
@@ -90,5 +95,9 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 	if err := s.checkNotCapturing(); err != nil {
 		return err
 	}
-	return s.raw.Synchronize(ctx)
+	return s.awaited.Check(ctx, func() error { return s.raw.Synchronize(ctx) })
 }
+
+// ClearFailure says that the program has dealt with the failed collectives that Download or Synchronize
+// has reported. To regroup says that too, and so does ending a group after one has been given its error.
+func (s *Stream) ClearFailure() { s.awaited.ForgetFailures() }

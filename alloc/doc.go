@@ -3,7 +3,7 @@
 // To map device memory takes a fraction of a millisecond, and to unmap it one must wait for the
 // device. So the allocator maps large segments, keeps them, and carves blocks out of them.
 // Once those fragment it turns to pages, and maps the idle ones at a second address instead of releasing them. While a
-// communicator is attached, each new block lies in one segment, so to register the segment is to register the block.
+// communicator that needs it is attached, each new block lies in one segment, so to register the segment is to register the block.
 //
 // To use the package, start at [New], [Allocator.Alloc] and [Allocator.Free]. The rest of this comment is about its inside.
 //
@@ -31,7 +31,7 @@
 //     grants beyond the peak, so that a loop can stop calling the driver. The leeway is the bound on the allowance.
 //   - A timeline tracks how far the device has got on a stream. A point on it is the work enqueued up to some moment.
 //   - A [Hold] is a use of blocks that no stream shows, such as a collective.
-//     If that work fails, a peer may still write to the blocks. They are then tainted, and are never reused.
+//     If that work fails, a peer may still write to the blocks. They are then tainted, and are not reused until the peers have stopped.
 //   - A capture records a stream's work in a [Graph] instead of running it. The stream is muted meanwhile: no point on it can be checked.
 //   - The timeout bounds a wait that a call cannot succeed without. The patience bounds a wait that only saves memory.
 //   - A watcher, such as a communicator, is offered a lease on each segment. A claimed lease keeps the segment mapped.

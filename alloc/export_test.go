@@ -49,7 +49,6 @@ func (h *heap) validate() error {
 		case !seg.changed && (listable != (seg.listing.cache != nil) || listable && seg.listing.since != seg.lastUse()):
 			return fmt.Errorf("%v is not listed as it is", seg.Segment)
 		}
-		pending -= seg.taintedBlocks
 	}
 	for b := range h.blocks {
 		if stateOf(b) != snapshot.Inactive && b.Data.heap.Load() != h {
@@ -60,8 +59,8 @@ func (h *heap) validate() error {
 		}
 	}
 	switch {
-	case pending != h.pending.Len():
-		return fmt.Errorf("%d blocks are pending, and the queue has %d", pending, h.pending.Len())
+	case pending != h.pendingFrees():
+		return fmt.Errorf("%d blocks are pending, and the queue has %d", pending, h.pendingFrees())
 	case pending > 0 && !h.changes.queued && h.alloc.idle.withPending.Get(h.serial) == nil:
 		return errors.New("no miss would find the heap's pending frees")
 	case h.orphan != (h.pool.orphans.Get(h.serial) != nil) || h.orphan == slices.Contains(h.stream.allHeaps(), h):

@@ -76,6 +76,9 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 				}
 			case snapshot.PendingFree:
 				s.Pending += part.size
+				if uses := part.block.Data.uses; uses != nil && uses.Tainted() {
+					e.Tainted += part.size
+				}
 			case snapshot.Inactive:
 			}
 		}

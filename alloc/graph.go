@@ -2,14 +2,15 @@ package alloc
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/segalloc/segalloc/alloc/internal/fence"
 	"github.com/segalloc/segalloc/alloc/internal/graphexec"
 	"github.com/segalloc/segalloc/alloc/internal/wait"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/friend"
 )
 
@@ -33,6 +34,8 @@ type Graph struct {
 	// The allocator's lock guards these fields.
 	muted      []*Stream // These get no events until the capture ends.
 	expectsAny bool
+
+	groups atomic.Pointer[[]graphGroup] // These have captured collectives. The slice is replaced under the allocator's lock.
 
 	// otherPools has the pools of the blocks that the graph holds. Its lock is taken last.
 	otherPools struct {
@@ -73,6 +76,9 @@ func (g *Graph) Launch(s *Stream) error {
 	defer s.enqueueing.End(call)
 	if err := g.exec.Launch(s.raw, s.timeline, func() error { return g.checkLaunch(s) }); err != nil {
 		return fmt.Errorf("alloc: launching %v: %w", g, err)
+	}
+	for _, group := range g.allGroups() {
+		group.Launched(s)
 	}
 	return nil
 }
@@ -137,10 +143,7 @@ func (g *Graph) close(ctx context.Context) error {
 	if err := g.awaitLaunches(ctx); err != nil {
 		return err
 	}
-	if err := g.exec.CheckRequirements(); err != nil && !errors.Is(err, ErrClosed) {
-		g.blocks.Taint()
-		g.pool.withholdCaptured()
-	}
+	g.taintIfFailed()
 	g.dropClaim()
 	return nil
 }
@@ -153,6 +156,32 @@ func (g *Graph) awaitLaunches(ctx context.Context) error {
 		return err
 	}
 	return g.alloc.await(ctx, g.exec.PollLaunches)
+}
+
+func (g *Graph) allGroups() []graphGroup {
+	if groups := g.groups.Load(); groups != nil {
+		return *groups
+	}
+	return nil
+}
+
+// taintIfFailed keeps the graph's memory from being reused while the peers of a failed group may write to it.
+func (g *Graph) taintIfFailed() {
+	var failures []failure.Record
+	for _, group := range g.allGroups() {
+		if f := group.Failure(); f != nil && f.Peers() != failure.Stopped {
+			failures = append(failures, f)
+		}
+	}
+	switch len(failures) {
+	case 0:
+		return
+	case 1:
+		g.blocks.Fail(failures[0])
+	default: // A hold can follow only one failure.
+		g.blocks.Taint()
+	}
+	g.pool.withholdCaptured()
 }
 
 // withholdCaptured keeps the segments that a watcher's captured work has used from serving any more requests.
@@ -196,11 +225,30 @@ type graphForComm = friend.Methods[graphAPI]
 
 // graphAPI is what package comm needs of a graph that holds its collectives.
 //
-// If a requirement is failing when the graph is closed, other than with [ErrClosed], a peer may still write to the graph's
-// memory. Its blocks from outside its pool are then tainted, and its pool's segments that collectives have used serve no more requests.
+// If a group has failed when the graph is closed, its peers may still write to the graph's memory.
+// The graph's blocks from outside its pool are then tainted, and its pool's segments that collectives have used serve no more requests.
 type graphAPI struct {
 	*graphexec.Exec
 	graph *Graph
+}
+
+// graphGroup is a communicator whose collectives a graph holds.
+type graphGroup interface {
+	// Err says why the graph cannot be launched, or is nil.
+	Err() error
+	// Launched follows each launch that the allocator makes.
+	Launched(*Stream)
+	// Failure returns nil unless the group has failed.
+	Failure() failure.Record
+}
+
+// AddGroup says that the graph holds a group's collectives.
+func (api graphAPI) AddGroup(group graphGroup) {
+	g := api.graph
+	api.Require(group.Err)
+	g.alloc.lock()
+	defer g.alloc.unlock()
+	g.groups.Store(new(append(slices.Clip(g.allGroups()), group)))
 }
 
 // Owned reports whether [Allocator.Capture] made the graph. If not, it is the application's to destroy.

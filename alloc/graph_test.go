@@ -9,6 +9,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/friend"
 )
 
@@ -114,14 +115,22 @@ func TestANamedPoolOutlivesItsGraphs(t *testing.T) {
 	assert.Equal(t, scratch.Ptr(), r.mustAllocIn(p, whole, s).Ptr())
 }
 
+// endedGroup is a communicator that has ended, with or without a failure.
+type endedGroup struct{ failure failure.Record }
+
+func (endedGroup) Err() error                { return errInjected }
+func (endedGroup) Launched(*alloc.Stream)    {}
+func (g endedGroup) Failure() failure.Record { return g.failure }
+
 func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
 	for name, c := range map[string]struct {
-		outcomes []error
+		failures []failure.Record
 		reused   bool
 	}{
-		"closed":             {[]error{alloc.ErrClosed}, true},
-		"failed":             {[]error{errInjected}, false},
-		"closed, and failed": {[]error{alloc.ErrClosed, errInjected}, false},
+		"closed":                 {[]failure.Record{nil}, true},
+		"failed":                 {[]failure.Record{newFailure(failure.MayWrite)}, false},
+		"failed, and stopped":    {[]failure.Record{newFailure(failure.Stopped)}, true},
+		"closed, and two failed": {[]failure.Record{nil, newFailure(failure.MayWrite), newFailure(failure.Unknown)}, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, torch)
@@ -133,10 +142,10 @@ func TestMemoryOfAFailedGraphIsNotReused(t *testing.T) {
 				require.NoError(t, errors.Join(r.RecordStream(outside, s), w.Captured(freed), w.Captured(live)))
 				r.free(freed, untouched)
 			})
-			for _, outcome := range c.outcomes {
-				friend.Of(g).Require(func() error { return outcome })
+			for _, f := range c.failures {
+				friend.Of(g).AddGroup(endedGroup{f})
 			}
-			assert.ErrorIs(t, g.Launch(s), c.outcomes[len(c.outcomes)-1])
+			assert.ErrorIs(t, g.Launch(s), errInjected)
 			require.NoError(t, errors.Join(g.Close(), audit(r.Allocator)))
 			r.free(outside, live)
 			assert.Equal(t, untouched.Ptr(), r.mustAllocIn(p, 2*whole, s).Ptr())

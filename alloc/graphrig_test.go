@@ -139,7 +139,7 @@ func (idleWatcher) Recall(*lease.Lease)        {}
 func (idleWatcher) Ready(context.Context) bool { return true }
 
 func (r *rig) mustWatch() *alloc.Watch {
-	w, err := friend.Of(r.Allocator).Watch("comm", idleWatcher{}, lease.AllPools)
+	w, err := friend.Of(r.Allocator).Watch("comm", idleWatcher{}, lease.AllPools, false)
 	require.NoError(r.t, err)
 	return w
 }

@@ -41,6 +41,7 @@ type heap struct {
 	shard          stats.Shard
 	log            history.Log
 	pending        fence.Queue[*block]
+	tainted        []*block // These are pending too, because failed work has used them.
 	spareUses      fence.SpareUses
 	changes        heapChanges
 	small          policy.SmallSegments
@@ -281,6 +282,7 @@ func (h *heap) takeOver(seg *segment) {
 	}
 	if anyPending {
 		from.pending.MoveTo(&h.pending, func(b *block) bool { return segmentOf(b) == seg })
+		from.moveTainted(h, seg)
 	}
 	from.detach(seg)
 	from.arena.MoveTo(&h.arena, &seg.blocks)

@@ -88,7 +88,7 @@ func (a *Allocator) syncIdle() {
 		next = h.changes.next
 		h.changes.next, h.changes.queued = nil, false
 		a.listChanges(h)
-		if h.pending.Len() > 0 {
+		if h.pendingFrees() > 0 {
 			a.idle.withPending.Put(h.serial, h)
 		}
 		h.unlock()
@@ -222,7 +222,7 @@ func (a *Allocator) someHeapsWithPending(chosen poolFilter) []*heap {
 func (a *Allocator) stillPending(heaps []*heap, chosen poolFilter) (list []*heap) {
 	for _, h := range heaps {
 		h.lock()
-		count := h.pending.Len()
+		count := h.pendingFrees()
 		h.unlock()
 		if count == 0 {
 			a.idle.withPending.Delete(h.serial)

@@ -93,7 +93,7 @@ func (m *meddler) step() error {
 			return errors.Join(q.Pause(ctx, alloc.KeepContents), q.Resume(ctx))
 		}
 	case 8:
-		w, err := friend.Of(m.Allocator).Watch("comm", idleWatcher{}, lease.AllPools)
+		w, err := friend.Of(m.Allocator).Watch("comm", idleWatcher{}, lease.AllPools, false)
 		if err == nil {
 			w = m.watch.Swap(w)
 			w.Stop()

@@ -52,6 +52,9 @@ type OOMError struct {
 	Pending   device.Size // in blocks that are freed, but that other work may still touch
 	Cached    device.Size // free
 
+	// Tainted is the part of Pending that failed collectives have used. It comes back once no peer can write to it.
+	Tainted device.Size
+
 	DeviceFree device.Size // taken by nobody; 0 if the device would not say
 	Outside    device.Size // taken, but not by this allocator: contexts, libraries and other processes
 
@@ -85,6 +88,9 @@ func (e *OOMError) Error() string {
 	fmt.Fprintf(&b, ": %v%s; %v live, %v cached", e.Reason, e.detail(), e.Allocated, e.Cached)
 	if e.Pending > 0 {
 		fmt.Fprintf(&b, ", %v waiting to be freed", e.Pending)
+	}
+	if e.Tainted > 0 {
+		fmt.Fprintf(&b, ", of which %v is in blocks of failed work that a peer may still write to", e.Tainted)
 	}
 	if !host {
 		fmt.Fprintf(&b, "; the device has %v free of %v", e.DeviceFree, e.Device.Capacity)

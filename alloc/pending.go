@@ -90,55 +90,36 @@ func (h *heap) free(b *block, list []fence.Point) (points []fence.Point, checked
 	return list, checked
 }
 
-// completeFree returns a freed block whose uses have ended to the cache. If one of them
-// has failed, a peer may still write to the block, so it stays pending until its segment goes.
+// completeFree returns a freed block whose uses have ended to the cache, unless one of them has failed.
 func (h *heap) completeFree(b *block) {
-	tainted := false
-	if uses := b.Data.uses; uses != nil {
-		tainted = uses.Tainted()
-		b.Data.uses = nil
-		h.spareUses.Put(uses)
-	}
-	if tainted && liesInRange(b) {
-		h.withholdRange()
-		tainted = false
-	}
-	if !tainted {
-		h.record(b, trace.FreeCompleted, trace.FreeCompleted)
-		b.Data.pending = false
-		h.shard.EndPending(b.Segment().SizePool(), b.Size())
-		h.returnToCache(b)
-		return
-	}
-	seg := segmentOf(b)
-	seg.taintedBlocks++
-	if seg.taintedBlocks == seg.blocks.InUse() {
-		h.withholdTainted(seg)
+	if uses := b.Data.uses; uses != nil && uses.Tainted() {
+		h.keepTainted(b)
+	} else {
+		h.finishFree(b)
 	}
 }
 
-// withholdTainted is for a segment in which only tainted blocks are left. It makes the
-// segment idle so that it can be released, and keeps it from serving any request until then.
-func (h *heap) withholdTainted(seg *segment) {
-	var tainted []*block
-	for b := range seg.blocks.Blocks() {
-		if !b.Free() {
-			tainted = append(tainted, b)
-		}
+// finishFree returns a pending block to the cache.
+func (h *heap) finishFree(b *block) {
+	if uses := b.Data.uses; uses != nil {
+		b.Data.uses = nil
+		h.spareUses.Put(uses)
 	}
-	seg.taintedBlocks = 0
-	h.arena.Withhold(&seg.blocks)
-	for _, b := range tainted {
-		h.completeFree(b)
-	}
+	h.record(b, trace.FreeCompleted, trace.FreeCompleted)
+	b.Data.pending = false
+	h.shard.EndPending(b.Segment().SizePool(), b.Size())
+	h.returnToCache(b)
 }
+
+// pendingFrees counts the frees that a reap may complete. The caller holds the heap's lock.
+func (h *heap) pendingFrees() int { return h.pending.Len() + len(h.tainted) }
 
 // reap completes the pending frees whose uses have ended, and records in found what holds up the others. Only the frees up to
 // a ticket are waited for, and in a lockstep pool only those complete. It reports whether one of them waits for a muted stream.
 func (h *heap) reap(ctx context.Context, upTo fence.Ticket, found *wait.Blockers) (muted bool) {
 	for lookAgain := true; lookAgain; {
 		h.lock()
-		count, conditions := h.pending.Len(), h.pending.Conditions()
+		count, conditions := h.pendingFrees(), h.pending.Conditions()
 		h.unlock()
 		if count == 0 {
 			return false
@@ -152,6 +133,9 @@ func (h *heap) reap(ctx context.Context, upTo fence.Ticket, found *wait.Blockers
 				h.pending.Collect(upTo, h.completeFree)
 			} else {
 				h.pending.Collect(fence.AllTickets, h.completeFree)
+			}
+			if !h.pool.inLockstep() || upTo == fence.AllTickets {
+				h.returnTainted()
 			}
 			if !lookAgain {
 				muted = h.pending.ReportBlockers(upTo, failed, found)
@@ -190,36 +174,4 @@ func (a *Allocator) RecordStream(b Block, s *Stream) error {
 			h.usesOf(b).AddStream(s.timeline)
 		}
 	})
-}
-
-// Hold stands for a use of blocks that is on none of the allocator's streams, such as a collective or
-// another library's view. A block under a hold may be freed, but is not reused until the hold has ended.
-type Hold struct{ hold fence.Hold }
-
-// NewHold returns a hold for work that ends by itself. Errors call it by the name holder, and an
-// allocation that has run out of memory waits for it.
-//
-// When the allocator wants a block back it calls poll, unless that is nil. The function should see whether the
-// work has ended, and if so call Release or Taint. It must not wait or call the allocator, and calls can overlap.
-func NewHold(holder string, poll func()) *Hold {
-	return &Hold{fence.Hold{Holder: holder, Poll: poll, Kind: fence.Work}}
-}
-
-// NewExportHold returns a hold for blocks that other devices or libraries have mapped, for as long as the program
-// likes. So no allocation waits for it, and [Pool.Pause] refuses the blocks' pool until it has ended. Close waits for it.
-func NewExportHold(holder string) *Hold { return &Hold{fence.Hold{Holder: holder, Kind: fence.Export}} }
-
-// Release ends the hold after its work has gone well. Only the first Release or Taint counts.
-func (h *Hold) Release() { h.hold.Release() }
-
-// Taint ends the hold after its work has failed: this device is done with the blocks, but a peer may still write
-// to them. Once freed they are never handed out again. Their segment is released when nothing else in it is in use.
-func (h *Hold) Taint() { h.hold.Taint() }
-
-// Hold puts a live block under a hold.
-func (a *Allocator) Hold(b Block, under *Hold) error {
-	if under == nil {
-		return fmt.Errorf("alloc: %w: nil hold", ErrInvalid)
-	}
-	return a.withUsableBlock(b, func(h *heap, b *block) { h.usesOf(b).AddHold(&under.hold) })
 }

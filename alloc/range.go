@@ -57,7 +57,7 @@ type poolPaging struct {
 // mayPage reports whether the pool may make pages now, and place blocks across them.
 func (p *Pool) mayPage() bool {
 	p.alloc.mu.AssertHeld()
-	watched := slices.ContainsFunc(p.alloc.watches, func(w *watch) bool { return w.takes(p) })
+	watched := slices.ContainsFunc(p.alloc.watches, func(w *watch) bool { return w.takes(p) && !w.takesSpans })
 	return p.traits.Paging.Enabled() && p.graphs == 0 && !watched && !p.addressesKept()
 }
 
@@ -67,6 +67,9 @@ func (p *Pool) addressesKept() bool {
 
 // mayPage reports whether the heap has a range that takes blocks, or could get one. The caller holds the allocator's lock and the heap's.
 func (h *heap) mayPage() bool {
+	if h.stream.whole {
+		return false
+	}
 	if h.paged == nil {
 		return h.pool.mayPage() && h.alloc.segments.ranges < mostRanges && h.rangeBackoff == 0
 	}
@@ -252,7 +255,7 @@ func (a *Allocator) retireSpare(mappings ...*mapping) (retired []*segment) {
 	for _, m := range mappings {
 		if seg := m.Data; seg != nil {
 			seg.heap.lock()
-			if m.Spare() && m.Since().Passed() {
+			if m.Spare() && m.Since().Passed() && !seg.neededByGraph() {
 				a.retire(seg)
 				retired = append(retired, seg)
 			}

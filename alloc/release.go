@@ -163,9 +163,9 @@ func (s *segment) canLeaveHeap() bool {
 	return s.isFinished() && (s.mapping == nil || !s.mapping.Shared())
 }
 
-// isFinished reports whether nothing needs the segment's memory: no block, no work on its stream, and not its pool.
+// isFinished reports whether nothing needs the segment's memory: no block, no work on its stream, no graph, and not its pool.
 func (s *segment) isFinished() bool {
-	return s.isIdle() && s.lastUse().Passed() && !s.pool.mustKeepSegments() && !s.state.Pausing()
+	return s.isIdle() && s.lastUse().Passed() && !s.pool.mustKeepSegments() && !s.state.Pausing() && !s.neededByGraph()
 }
 
 // skipUnmapped drops withdrawn segments from the front of a list until it comes to one that is worth waiting

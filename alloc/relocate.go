@@ -7,6 +7,7 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/pages"
 	"github.com/segalloc/segalloc/alloc/internal/sizes"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -71,7 +72,7 @@ func (z *resizing) awaitUses() error {
 		return errNoPages
 	}
 	err = z.alloc.await(context.Background(), uses.Poll)
-	if err == nil && uses.Tainted() {
+	if err == nil && uses.Peers() != failure.Stopped {
 		return errNoPages
 	}
 	return err

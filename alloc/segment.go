@@ -58,6 +58,7 @@ type segment struct {
 	state   lifecycle.State
 	backed  bool // The segment has memory, and counts as reserved.
 	listing listing
+	graphs  []graphUse // These use a registration that includes the segment, although they may have no block in it.
 }
 
 // isIdle reports whether the segment is in its heap and has no block in use. The caller holds the heap's lock.

@@ -23,6 +23,7 @@ type Stream struct {
 	raw      device.Stream
 	id       device.StreamID
 	owned    bool // Close destroys raw.
+	whole    bool // None of the stream's blocks goes in pages.
 	timeline *fence.Timeline
 
 	// heaps has one heap for each pool that the stream has allocated in. The slice is replaced under the allocator's lock.
@@ -31,6 +32,7 @@ type Stream struct {
 	capture       atomic.Pointer[Graph]       // It is written under every lock.
 	beforeCapture atomic.Pointer[fence.Point] // This is the work that was enqueued before the last capture began.
 	closing       atomic.Bool                 // It is set under the allocator's lock.
+	awaited       fence.Awaited               // This is the work of communicators that the stream has waited for.
 	enqueueing    wait.Calls                  // These are the calls that have checked their blocks, and have not reached the device yet.
 }
 
@@ -38,7 +40,7 @@ func (a *Allocator) addStream(raw device.Stream, owned bool) *Stream {
 	a.mu.AssertHeld()
 	a.serials.stream++
 	s := &Stream{alloc: a, serial: a.serials.stream, raw: raw, id: raw.ID(), owned: owned, timeline: fence.NewTimeline(raw)}
-	s.streamForComm = friend.Offer(streamAPI{s.timeline})
+	s.streamForComm = friend.Offer(streamAPI{s})
 	a.muteNewStream(s)
 	a.streams.Put(s.serial, s)
 	a.byRawID[s.id] = s
@@ -225,7 +227,10 @@ func (a *Allocator) allStreams() []*Stream {
 // streamForComm hides streamAPI from the public API. Package comm reaches it with friend.Of.
 type streamForComm = friend.Methods[streamAPI]
 
-type streamAPI struct{ timeline *fence.Timeline }
+type streamAPI struct{ stream *Stream }
 
 // Mark returns the point after all work enqueued so far. A point that is taken during a capture is not done before the capture ends.
-func (api streamAPI) Mark() fence.Point { return api.timeline.Mark() }
+func (api streamAPI) Mark() fence.Point { return api.stream.timeline.Mark() }
+
+// KeepWhole has every block of the stream lie in a whole segment. It must come before the stream's first request.
+func (api streamAPI) KeepWhole() { api.stream.whole = true }

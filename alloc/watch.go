@@ -8,6 +8,7 @@ import (
 
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/lease"
+	"github.com/segalloc/segalloc/snapshot"
 )
 
 // forHooks hides hooksAPI from the public API. Package hooks reaches it with friend.Of.
@@ -19,18 +20,22 @@ type hooksAPI struct{ alloc *Allocator }
 // PoolOf returns the pool of a block that is not empty.
 func (hooksAPI) PoolOf(b Block) *Pool { return b.pool() }
 
+// OnDevice reports whether a block is in the allocator's device memory. An empty block is not.
+func (api hooksAPI) OnDevice(b Block) bool { return b.block != nil && b.pool().alloc == api.alloc }
+
 // watch is a watcher's subscription to segments.
 type watch struct {
-	alloc   *Allocator
-	holder  *lease.Holder
-	filter  lease.PoolFilter
-	named   atomic.Pointer[[]*Pool] // The watcher takes these whatever the filter says. The slice is replaced under the allocator's lock.
-	stopped bool                    // The allocator's lock guards it.
+	alloc      *Allocator
+	holder     *lease.Holder
+	filter     lease.PoolFilter
+	takesSpans bool                    // The watcher can register several pages as one, so its pools go on paging.
+	named      atomic.Pointer[[]*Pool] // The watcher takes these whatever the filter says. The slice is replaced under the allocator's lock.
+	stopped    bool                    // The allocator's lock guards it.
 }
 
 // Watch offers the watcher every segment that passes the filter or is in one of the given pools, and subscribes
 // it to those to come. It does both in one step, so no segment is missed or offered twice. Errors call the watcher by name.
-func (api hooksAPI) Watch(name string, watcher lease.Watcher, filter lease.PoolFilter, pools ...*Pool) (*watch, error) {
+func (api hooksAPI) Watch(name string, watcher lease.Watcher, filter lease.PoolFilter, takesSpans bool, pools ...*Pool) (*watch, error) {
 	a := api.alloc
 	for _, p := range pools {
 		if err := a.checkPool(p); err != nil {
@@ -42,7 +47,7 @@ func (api hooksAPI) Watch(name string, watcher lease.Watcher, filter lease.PoolF
 	if err := a.checkOpen(); err != nil {
 		return nil, err
 	}
-	w := &watch{alloc: a, holder: &lease.Holder{Watcher: watcher, Name: name}, filter: filter}
+	w := &watch{alloc: a, holder: &lease.Holder{Watcher: watcher, Name: name}, filter: filter, takesSpans: takesSpans}
 	w.named.Store(new(slices.Clone(pools)))
 	a.watches = append(slices.Clip(a.watches), w)
 	w.seed(w.takes)
@@ -50,7 +55,7 @@ func (api hooksAPI) Watch(name string, watcher lease.Watcher, filter lease.PoolF
 	return w, nil
 }
 
-// refreshPagedHeaps follows a change to the watchers, because a pool that one of them takes places no block in pages.
+// refreshPagedHeaps follows a change to the watchers, because one that takes no spans keeps its pools from placing blocks in pages.
 func (a *Allocator) refreshPagedHeaps() {
 	for _, p := range a.pools {
 		for _, h := range p.pagedHeaps {
@@ -72,10 +77,34 @@ func (w *watch) keepAddresses(seg *segment, captured bool) {
 // seed offers the segments of the chosen pools, oldest first, as a watcher that had been there all along saw them.
 func (w *watch) seed(chosen poolFilter) {
 	for seg := range w.alloc.segments.byID.All() {
-		if chosen(seg.pool) && seg.state.InService() {
+		if chosen(seg.pool) && w.lacks(seg) {
 			w.offer(seg, true)
 		}
 	}
+}
+
+// lacks reports whether a segment could be offered, and has not been.
+func (w *watch) lacks(seg *segment) bool {
+	return seg.state.InService() && !seg.state.LeasedTo(w.holder)
+}
+
+// Demand offers the watcher the segments under a live block, although it does not take the block's pool.
+func (w *watch) Demand(b Block) error {
+	a := w.alloc
+	a.lock()
+	defer a.unlock()
+	var under []*segment
+	err := a.withUsableBlock(b, func(h *heap, _ *block) {
+		if h.alloc == a && !w.stopped {
+			under = segmentsUnder(nil, b.block, b.ptr, b.size)
+		}
+	})
+	for _, seg := range under {
+		if w.lacks(seg) {
+			w.offer(seg, false)
+		}
+	}
+	return err
 }
 
 func (w *watch) offer(seg *segment, seed bool) {
@@ -127,15 +156,11 @@ func (w *watch) Covers(b Block) bool {
 	return !errors.Is(err, ErrSpans)
 }
 
-// TakesPool reports whether the watcher is offered the segments of one of the allocator's pools.
-func (w *watch) TakesPool(p *Pool) bool { return w.takes(p) }
-
 func (w *watch) takes(p *Pool) bool { return w.wouldTake(*w.named.Load(), p) }
 
 // wouldTake is takes for the given named pools. The blocks of a lent pool go wherever the default pool's do.
 func (w *watch) wouldTake(named []*Pool, p *Pool) bool {
-	passes := w.filter == lease.AllPools || w.filter == lease.LockstepPools && p.options.lockstep
-	return passes && !p.options.invited || slices.Contains(named, p) || p.options.lent && w.wouldTake(named, w.alloc.defaultPool)
+	return w.filter == lease.AllPools && !p.options.invited || slices.Contains(named, p) || p.options.lent && w.wouldTake(named, w.alloc.defaultPool)
 }
 
 // Stop ends the offers. Claimed leases stay, and can still be recalled.
@@ -162,7 +187,7 @@ func (w *watch) Captured(b Block) error {
 		if h.alloc != a {
 			return
 		}
-		if w.takes(h.pool) {
+		if w.takes(h.pool) && !w.takesSpans {
 			if _, spans = b.soleSegment(); spans != nil {
 				return
 			}
@@ -173,6 +198,34 @@ func (w *watch) Captured(b Block) error {
 	})
 	a.refreshPagedHeaps()
 	return errors.Join(err, spans)
+}
+
+// graphUse is a graph that holds a watcher's work.
+type graphUse struct {
+	graph  *Graph
+	holder *lease.Holder
+}
+
+func (u graphUse) ended() bool { return u.graph.closed || u.holder.Destroyed() }
+
+// neededByGraph reports whether a graph keeps the segment from being retired. The caller holds the allocator's lock.
+func (s *segment) neededByGraph() bool {
+	s.graphs = slices.DeleteFunc(s.graphs, graphUse.ended)
+	return len(s.graphs) > 0
+}
+
+// KeepFor keeps segments mapped until a graph is closed, because the graph holds the watcher's work on one registration of them all.
+func (w *watch) KeepFor(g *Graph, ids []snapshot.SegmentID) {
+	a, use := w.alloc, graphUse{g, w.holder}
+	a.lock()
+	defer a.unlock()
+	for _, id := range ids {
+		if seg := a.segments.byID.Get(uint64(id)); seg != nil && !slices.Contains(seg.graphs, use) {
+			seg.graphs = append(seg.graphs, use)
+			w.keepAddresses(seg, true)
+		}
+	}
+	a.refreshPagedHeaps()
 }
 
 // MarkDestroyed says that what stood behind the watcher has been destroyed, and remembers no addresses.

@@ -28,7 +28,7 @@ func (*watcher) Recall(l *lease.Lease)        { go l.Release() }
 func (w *watcher) Ready(context.Context) bool { return w.ready == nil || w.ready() }
 
 func (r *rig) watch(w *watcher) *watcher {
-	_, err := friend.Of(r.Allocator).Watch("watcher", w, lease.AllPools)
+	_, err := friend.Of(r.Allocator).Watch("watcher", w, lease.AllPools, false)
 	require.NoError(r.t, err)
 	return w
 }
@@ -69,7 +69,7 @@ func (w *onOffer) Offer(*lease.Lease) { w.f() }
 func TestAnAddedPoolIsCoveredOnlyOnceItsSegmentsAreOffered(t *testing.T) {
 	r := newRig(t)
 	b, w := r.alloc(20*MiB), new(onOffer)
-	watch, err := friend.Of(r.Allocator).Watch("watcher", w, lease.NoPools)
+	watch, err := friend.Of(r.Allocator).Watch("watcher", w, lease.NoPools, false)
 	require.NoError(t, err)
 	var covered []bool
 	w.f = func() { covered = append(covered, watch.Covers(b)) }

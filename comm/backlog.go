@@ -14,19 +14,20 @@ const reapAfter = 64
 
 // backlog is a group's unfinished work, and the events that it lends to work.
 type backlog struct {
-	// reached is the last place that is known to have finished well.
+	// finishedUpTo is the last place that is known to have finished well.
 	// All before it have too, so one question to the device answers for many.
-	reached atomic.Uint64
-	listed  atomic.Uint64 // work there has been
+	finishedUpTo atomic.Uint64
+	listed       atomic.Uint64 // work there has been
 
-	mu         sync.Mutex
-	unfinished []*Work // oldest first
-	spare      []device.Event
-	released   bool // events that come back are to be destroyed
+	mu           sync.Mutex
+	unfinished   []*Work // oldest first
+	spare        []device.Event
+	reaping      chan struct{} // closed when the last reapBriefly has ended
+	eventsClosed bool          // events that come back are to be destroyed
 }
 
 func (b *backlog) list(w *Work) {
-	b.listed.Add(1)
+	w.serial = b.listed.Add(1)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.unfinished = append(b.unfinished, w)
@@ -69,7 +70,7 @@ func (b *backlog) reap() bool {
 // overtaken reports whether the oldest work is known to have finished, because later work has.
 func (b *backlog) overtaken() bool {
 	w := b.oldest()
-	return w != nil && w.place != 0 && w.place <= b.reached.Load()
+	return w != nil && w.place != 0 && w.place <= b.finishedUpTo.Load()
 }
 
 // takeEvent prefers one that finished work gives back to a new one.
@@ -101,9 +102,9 @@ func (b *backlog) spareEvent() (e device.Event, listed int) {
 func (b *backlog) returnEvents(events ...device.Event) {
 	b.mu.Lock()
 	b.spare = append(b.spare, events...)
-	released := b.released
+	closed := b.eventsClosed
 	b.mu.Unlock()
-	if released {
+	if closed {
 		_ = b.closeEvents() // the group has ended, so nobody is left to tell
 	}
 }
@@ -111,7 +112,7 @@ func (b *backlog) returnEvents(events ...device.Event) {
 func (b *backlog) closeEvents() (err error) {
 	b.mu.Lock()
 	events := b.spare
-	b.spare, b.released = nil, true
+	b.spare, b.eventsClosed = nil, true
 	b.mu.Unlock()
 	for _, e := range events {
 		err = errors.Join(err, unlessGone(e.Close()))

@@ -10,13 +10,13 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/deviceorder"
 )
 
 // position is where a batch goes in the device's work.
 type position struct {
 	after *alloc.Stream
-	step  *planStep // nil outside a plan
+	step  *deviceorder.Step // nil outside a plan
 }
 
 // checked is an operation without the blocks that this rank ignores, and with the others looked up.
@@ -180,15 +180,28 @@ func (c *Comm) lookUp(into *Buffer, b alloc.Block) (err error) {
 	if b.Size() == 0 {
 		return nil
 	}
-	into.Ptr, into.Size, into.Registered = b.Ptr(), b.Size(), friend.Of(c.attachment).Takes(b)
+	into.Ptr, into.Size, into.Registered = b.Ptr(), b.Size(), c.registers(b)
 	into.Segment, err = c.alloc.SegmentOf(b)
 	switch {
 	case into.Segment.Pool == alloc.HostPoolName:
 		return invalid("%v is host memory", b)
 	case errors.Is(err, alloc.ErrSpans):
+		into.needsStaging = into.Registered && !c.canSpan(b)
 		return nil
 	}
 	return err
+}
+
+// canSpan reports whether the engine can take the pages under a block as one registration.
+func (c *Comm) canSpan(b alloc.Block) bool {
+	if !c.TakesSpans() {
+		return false
+	}
+	if mostPages := b.Size()/c.alloc.Device().Info().Granularity + 2; int(mostPages) <= c.features.LongestSpan {
+		return true
+	}
+	segments, _ := c.alloc.SegmentsOf(b) // A block that has been freed is refused when it is held.
+	return len(segments) <= c.features.LongestSpan
 }
 
 // checkSelf returns an error unless what the rank sends to itself is received in the same batch.

@@ -77,7 +77,11 @@ func (c *Comm) keep(ctx context.Context, key string, ranks []int, options []Opti
 	if err = cmp.Or(ticketErr, err); err != nil {
 		return nil, err
 	}
-	return c.child(ctx, ranks, ticket, options)
+	child, err := c.child(ctx, ranks, ticket, options)
+	if err == nil {
+		c.handleFailure()
+	}
+	return child, err
 }
 
 // settingUp bounds the making of a child. A timeout that suits collectives can be too short for that.

@@ -12,49 +12,46 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
-	"github.com/segalloc/segalloc/internal/companion"
-	"github.com/segalloc/segalloc/internal/tap"
+	"github.com/segalloc/segalloc/internal/deviceorder"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/oplog"
 )
 
 // Comm is one rank of a group: a communicator, with a stream and a watchdog of its own.
 // It is safe for concurrent use, but all ranks must issue collectives in the same order.
 type Comm struct {
+	forEngines
+
+	// These fields never change once Attach has set them.
 	settings
 	engine     Engine
+	features   Features
 	hooks      *hooks.Hooks // as given to Attach
 	alloc      *alloc.Allocator
 	attachment *hooks.Attachment
-	made       chan struct{} // closed once Attach has set every field
 	name, id   string
 	rank, size int
 	born       time.Time
+	stream     *alloc.Stream
+	timer      device.Timer // if timing
+	order      *deviceorder.Group
+	log        *oplog.Group
+	peers      *peerWatch
+	unfollow   func() // stops the link's notices
 
-	lane     *lane
-	stream   *alloc.Stream
-	timer    device.Timer // if timing
-	scratch  scratch
-	launcher launcher
-	counts   counts
+	state
 	backlog
+	launcher launcher
+	scratch  scratch
+	graphs   graphSet
 
-	armed       atomic.Bool // a failure aborts it
-	failure     atomic.Pointer[failure]
-	failed      chan struct{} // closed when that is set
-	waiting     atomic.Int32  // callers who wait for their turn
-	interrupted atomic.Bool   // a launch has failed in the engine
-	looking     chan struct{} // closed when the last look has ended; guarded by backlog.mu
-	added       []*alloc.Pool // by AddPool; guarded by backlog.mu
-	unfollow    func()        // stops the link's notices
-	succession  succession
-	gaveBack    atomic.Bool // the stream, the events and the scratch memory
-
-	revoked      atomic.Bool
-	graphs       atomic.Pointer[[]*alloc.Graph] // that have captured its collectives; replaced, never changed
-	goneAtRevoke *[]*alloc.Graph                // graphs then, if all had ended; the hooks order its write before its read
+	waiting    atomic.Int32  // callers who wait for their turn
+	added      []*alloc.Pool // by AddPool; guarded by backlog.mu
+	succession succession
 }
 
 // Attach makes a Comm of an engine, and registers the segments there are now.
-// It takes the pools that h selects, within the rule at [MayUseNVLS]. The name
+// It takes the pools that h selects, unless the engine's [Features] say otherwise. The name
 // says which engine and rank it is, as in "nccl rank 0 of 2".
 // If it fails, an engine that is owned is aborted, and any other is detached.
 func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, options ...Option) (*Comm, error) {
@@ -65,28 +62,18 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, opt
 		err := fmt.Errorf("comm: %w: nil hooks or allocator", alloc.ErrInvalid)
 		return nil, errors.Join(err, abortIfOwned(engine))
 	}
-	if wrap := companion.Of[tap.Point[Engine]](h).Wrap; wrap != nil {
-		engine = wrap(name, engine)
-	}
-	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, born: time.Now(), made: make(chan struct{}), failed: make(chan struct{})}
+	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, born: time.Now()}
+	c.attached, c.failed = make(chan struct{}), make(chan struct{})
+	c.forEngines = friend.Offer(engineAPI{c})
 	err := c.init(options)
 	if err == nil {
-		c.attachment, err = heedNVLS(h, c.name).Attach(c.name, target{engine, c})
+		c.attachment, err = c.features.Registration.restrict(h).Attach(c.name, target{c.engine, c})
 	}
 	if err != nil {
-		err = errors.Join(err, abortIfOwned(engine))
-		if c.launcher.gate != nil {
-			c.lane.part(c)
-			err = errors.Join(err, c.launcher.gate.Close())
-		}
-		if c.stream != nil {
-			err = errors.Join(err, c.stream.Close())
-		}
-		return nil, err
+		return nil, errors.Join(err, abortIfOwned(c.engine), c.undoInit())
 	}
-	c.armed.Store(engine.Owned())
 	c.follow()
-	close(c.made)
+	close(c.attached)
 	go c.watch()
 	if err := c.seed(ctx); err != nil {
 		return nil, &AttachError{cmp.Or(c.attachment.Close(context.WithoutCancel(ctx)), err), c.Done()}
@@ -102,19 +89,16 @@ func abortIfOwned(engine Engine) error {
 	return engine.Abort()
 }
 
-// seed registers the segments, and only then lets the watchdog abort an adopted
-// communicator: one that Attach does not return is the application's to destroy.
+// seed registers the segments, and only then lets the watchdog abort an adopted communicator.
 func (c *Comm) seed(ctx context.Context) error {
 	if err := c.attachment.Sync(ctx); err != nil {
-		c.notice()
+		c.pollFailure()
 		c.fail(err)
 		return c.explain(err)
 	}
-	c.armed.Store(c.watched)
-	if f := c.failure.Load(); f != nil && c.watched {
-		if <-f.ready; !f.aborts { // it came a moment before
-			return c.explain(nil)
-		}
+	c.advance(running)
+	if f := c.failure.Load(); f != nil && c.watched && !f.aborts { // The failure came a moment before.
+		return c.explain(nil)
 	}
 	return nil
 }
@@ -124,12 +108,19 @@ func (c *Comm) init(options []Option) (err error) {
 	if c.settings, err = newSettings(c.engine, options); err != nil {
 		return c.named(err)
 	}
+	for _, wrap := range c.wrappers {
+		c.engine = wrap(c.hooks, c.name, c.engine)
+	}
+	c.rank, c.size = c.engine.Rank(), c.engine.Size()
+	c.features = featuresOf(c.engine, c.settings)
+	c.peers = &peerWatch{stopped: c.features.PeersStopped}
 	if c.label != "" {
 		c.name = c.label + ", " + c.name
 	}
 	if c.stream, err = c.alloc.NewStream(); err != nil {
 		return c.named(err)
 	}
+	friend.Of(c.stream).KeepWhole() // Staging blocks come from this stream's cache.
 	var canTime bool
 	if c.timer, canTime = c.alloc.Device().(device.Timer); c.timing && !canTime {
 		return fmt.Errorf("%s: timing on %v: %w", c.name, c.alloc.Device().Info(), errors.ErrUnsupported)
@@ -137,13 +128,28 @@ func (c *Comm) init(options []Option) (err error) {
 	if c.launcher.gate, err = c.alloc.Device().NewEvent(); err != nil {
 		return c.named(err)
 	}
-	c.rank, c.size, c.lane = c.engine.Rank(), c.engine.Size(), laneOf(c.hooks)
-	if c.id = c.engine.ID(); c.id == "" {
-		c.id = c.lane.unique(c.label)
-	}
-	c.counts.sent, c.counts.received = map[int]uint64{}, map[int]uint64{}
 	c.launcher.enqueue = c.enqueueBound
-	return c.named(c.lane.join(c))
+	c.order = friend.Of(c.hooks).Order().Join()
+	identity := oplog.Identity{ID: c.engine.ID(), Name: c.label, Rank: c.rank, Members: c.members, Unordered: c.unordered}
+	if c.log, err = friend.Of(c.hooks).Recorder().Join(identity); err != nil {
+		return c.named(err)
+	}
+	c.id = c.log.ID()
+	return nil
+}
+
+// undoInit gives back what init has made.
+func (c *Comm) undoInit() (err error) {
+	if c.log != nil {
+		c.log.Leave()
+	}
+	if c.launcher.gate != nil {
+		err = c.launcher.gate.Close()
+	}
+	if c.stream != nil {
+		err = errors.Join(err, c.stream.Close())
+	}
+	return err
 }
 
 func (c *Comm) named(err error) error {
@@ -181,6 +187,9 @@ func (c *Comm) Segments() []alloc.Segment { return c.attachment.Segments() }
 // AddPool has the communicator register p's segments, now and from now on, and
 // so its later children. Every rank should add the same pools.
 func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
+	if c.features.Registration == RegisterNothing {
+		return c.Err()
+	}
 	if err := c.attachment.AddPool(ctx, p); err != nil {
 		return err
 	}
@@ -194,7 +203,7 @@ func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
 
 // Err returns nil while the group can be used, and after that, why not.
 func (c *Comm) Err() error {
-	c.notice()
+	c.pollFailure()
 	err := c.attachment.Err()
 	return cmp.Or(c.explain(nil), err)
 }
@@ -214,7 +223,8 @@ func (c *Comm) Err() error {
 //
 // A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) Close(ctx context.Context) error {
-	c.notice()
+	c.handleReported()
+	c.pollFailure()
 	return c.blameGraphs(c.attachment.Close(ctx))
 }
 
@@ -222,10 +232,35 @@ func (c *Comm) Close(ctx context.Context) error {
 // communicator, deregisters every segment and destroys it, adopted or not.
 // It needs no help from the peers, whose groups fail too. If the watchdog has
 // begun an abort, it waits for that one. Graphs and deadlines are as for Close.
-func (c *Comm) Abort(ctx context.Context) error { return c.blameGraphs(c.attachment.Abort(ctx)) }
+func (c *Comm) Abort(ctx context.Context) error {
+	c.handleReported()
+	return c.blameGraphs(c.attachment.Abort(ctx))
+}
 
 // Done is closed when a Close or an abort has finished, even one that timed out first.
 func (c *Comm) Done() <-chan struct{} { return c.attachment.Done() }
 
 // Gone says that the application has destroyed an adopted communicator. See [hooks.Attachment.Gone].
 func (c *Comm) Gone() error { return c.attachment.Gone() }
+
+// forEngines hides engineAPI from the public API. The packages below this one reach it with friend.Of.
+type forEngines = friend.Methods[engineAPI]
+
+// engineAPI has calls that are not the application's, and so say nothing of whether it knows of a failure.
+type engineAPI struct{ comm *Comm }
+
+// Err is [Comm.Err].
+func (api engineAPI) Err() error {
+	c := api.comm
+	c.pollFailure()
+	err := c.attachment.Err()
+	if f := c.failure.Load(); f != nil {
+		return f.error()
+	}
+	return err
+}
+
+// StartAbort begins [Comm.Abort]. It leaves the outcome for the owner's Close or Abort.
+func (api engineAPI) StartAbort() {
+	go api.comm.attachment.Abort(context.Background()) //nolint:errcheck // see above
+}

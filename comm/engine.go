@@ -38,7 +38,7 @@ type Engine interface {
 
 // Alerter is an [Engine] that can reach some of its peers without a [Link].
 type Alerter interface {
-	// Alert is called before Revoke. Once it returns, their Err gives the notice. It does not block.
+	// Alert is called before Revoke. Once it returns, their Err gives the notice, or they have no lease. It bounds its own wait.
 	Alert(notice PeerError)
 }
 

@@ -6,30 +6,49 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
+// graphSet has the graphs that hold a group's collectives. It is safe for concurrent use, but for add.
+type graphSet struct {
+	all atomic.Pointer[[]*alloc.Graph] // The slice is replaced, and never changed.
+	// endedAtRevoke is what all was at the revoke, if none of those graphs existed or ran by then. The hooks order its write before its read.
+	endedAtRevoke *[]*alloc.Graph
+}
+
+// add reports whether g is new to the set. The attachment's lock makes the caller the only writer.
+func (s *graphSet) add(g *alloc.Graph) bool {
+	open := s.open()
+	if slices.Contains(open, g) {
+		return false
+	}
+	s.all.Store(new(append(open, g)))
+	return true
+}
+
+// outlastedRevoke reports whether a graph existed or ran at the revoke, or has been captured since.
+func (s *graphSet) outlastedRevoke() bool { return s.all.Load() != s.endedAtRevoke }
+
 // capture says that g records work of c's, on a stream in its capture, that touches the blocks.
 func (c *Comm) capture(hold hooks.Guard, g *alloc.Graph, s *alloc.Stream, blocks []alloc.Block) error {
 	for _, b := range blocks {
-		if err := errors.Join(c.alloc.RecordStream(b, s), c.attachment.Captured(b)); err != nil {
+		if err := c.alloc.RecordStream(b, s); err != nil {
+			return err
+		}
+		if err := friend.Of(c.attachment).UseInGraph(hold, b, g); err != nil {
 			return err
 		}
 	}
-	if err := hold.Sync(); err != nil { // their pool may have resumed since the lock was taken
-		return err
+	if c.graphs.add(g) {
+		friend.Of(g).AddGroup(graphGroup{c})
 	}
-	open := c.openGraphs()
-	if !slices.Contains(open, g) {
-		friend.Of(g).Require(c.fitForGraphs)
-		open = append(open, g)
-	}
-	c.graphs.Store(&open) // the attachment's lock makes this the only writer
 	return nil
 }
 
@@ -57,22 +76,52 @@ func (r recording) before(s *alloc.Stream) error {
 	return errors.Join(err, e.Close())
 }
 
-// fitForGraphs is Err, except that it does not wait for the dump.
-func (c *Comm) fitForGraphs() error {
-	c.notice()
-	switch f := c.failure.Load(); {
-	case f == nil:
+// graphGroup is a Comm as a graph that holds its collectives sees it.
+type graphGroup struct{ comm *Comm }
+
+// Err is [Comm.Err], except that it does not wait for the dump.
+func (g graphGroup) Err() error {
+	c := g.comm
+	c.pollFailure()
+	f := c.failure.Load()
+	if f == nil {
 		return c.attachment.Err()
-	case c.armed.Load() && !errors.Is(f.cause, ErrAborted):
-		return c.named(&AbortError{Cause: f.cause})
-	default:
-		return c.named(f.cause)
 	}
+	f.reported.Store(true)
+	if f.aborts && !errors.Is(f.cause, ErrAborted) {
+		return c.named(&AbortError{Cause: f.cause})
+	}
+	return c.named(f.cause)
 }
 
-// openGraphs returns those that hold c's collectives.
-func (c *Comm) openGraphs() []*alloc.Graph {
-	all := c.graphs.Load()
+func (g graphGroup) Failure() failure.Record {
+	g.comm.pollFailure()
+	if f := g.comm.failure.Load(); f != nil {
+		return f
+	}
+	return nil
+}
+
+// Launched makes a launch of the graph work of the group's, so that it has the timeout, and so that the stream reports its failure.
+func (g graphGroup) Launched(s *alloc.Stream) {
+	c := g.comm
+	w := c.blankWork(1)[0].issuedNow()
+	err := w.addEnd()
+	if err == nil {
+		err = w.ends[0].Record(s.Raw())
+	}
+	if err == nil {
+		w.start()
+	} else {
+		w.start(friend.Of(s).Mark())
+	}
+	c.list(w)
+	w.awaitedBy(s)
+}
+
+// open returns the graphs that have not been closed.
+func (s *graphSet) open() []*alloc.Graph {
+	all := s.all.Load()
 	if all == nil {
 		return nil
 	}
@@ -81,10 +130,10 @@ func (c *Comm) openGraphs() []*alloc.Graph {
 
 func isBusy(g *alloc.Graph) bool { return friend.Of(g).Busy() }
 
-// destroyGraphs destroys those that are ours: NCCL cannot end a communicator while such a graph exists.
-func (c *Comm) destroyGraphs() error {
+// destroy destroys the graphs that the allocator has made: NCCL cannot end a communicator while such a graph exists.
+func (s *graphSet) destroy() error {
 	var errs []error
-	for _, g := range c.openGraphs() {
+	for _, g := range s.open() {
 		if friend.Of(g).Owned() {
 			errs = append(errs, friend.Of(g).Destroy())
 		}
@@ -96,23 +145,23 @@ func (c *Comm) destroyGraphs() error {
 // It does that from a thread of its own, and there is no way to wait for it.
 const graphNotice = 100 * time.Millisecond
 
-// endGraphs destroys ours. If that leaves none existing or running, it returns c.graphs.
-func (c *Comm) endGraphs() *[]*alloc.Graph {
-	all := c.graphs.Load()
-	if c.destroyGraphs() != nil || poll.For(lastLook/2, func() (bool, error) {
-		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !friend.Of(g).Destroyed() || isBusy(g) }), nil
+// end calls destroy. If that leaves no graph existing or running, it returns s.all.
+func (s *graphSet) end() *[]*alloc.Graph {
+	all := s.all.Load()
+	if s.destroy() != nil || poll.For(pollTimeout/2, func() (bool, error) {
+		return !slices.ContainsFunc(s.open(), func(g *alloc.Graph) bool { return !friend.Of(g).Destroyed() || isBusy(g) }), nil
 	}) != nil {
 		return nil
 	}
 	return all
 }
 
-// outliveGraphs destroys ours, and waits for the rest. NCCL does not wait for them
+// outlive calls destroy, and waits for the application to destroy the other graphs. NCCL does not wait for them
 // once it has been revoked, and each calls back into the communicator when it is destroyed.
-func (c *Comm) outliveGraphs() error {
-	err := c.destroyGraphs()
+func (s *graphSet) outlive() error {
+	err := s.destroy()
 	return errors.Join(err, poll.Until(context.Background(), func() (bool, error) {
-		return !slices.ContainsFunc(c.openGraphs(), func(g *alloc.Graph) bool { return !friend.Of(g).Destroyed() }), nil
+		return !slices.ContainsFunc(s.open(), func(g *alloc.Graph) bool { return !friend.Of(g).Destroyed() }), nil
 	}))
 }
 
@@ -122,7 +171,7 @@ func (c *Comm) blameGraphs(err error) error {
 		return err
 	}
 	var names []string
-	for _, g := range c.openGraphs() {
+	for _, g := range c.graphs.open() {
 		if !friend.Of(g).Owned() {
 			names = append(names, g.String()+" (the application's)")
 		} else if !friend.Of(g).Destroyed() {

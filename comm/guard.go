@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/oplog"
 )
 
 var errNotHeld = fmt.Errorf("comm: %w: the lock is not held", alloc.ErrInvalid)
@@ -42,11 +43,11 @@ func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
 }
 
 // Use says that calls under this lock enqueue work on s that touches the blocks.
-// Call it before them. It registers segments made since Lock, so it is required
-// for a block allocated under the lock. It also keeps the blocks from being reused
+// Call it before them. It registers what the blocks need, so it is required for a block that was allocated
+// under the lock, spans pages, or is of a pool that the communicator does not take. It also keeps the blocks from being reused
 // until the work has ended, and lets Close wait for it.
 //
-// A block that spans pages of a pool that the communicator takes is refused, with an error that
+// Unless the group takes spans, a block that spans pages is refused, with an error that
 // matches [alloc.ErrSpans]. The library would treat it as unregistered, while its peers' may not be.
 //
 // If s is being captured, their memory is kept for as long as the graph lives, and
@@ -64,7 +65,7 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 		return c.named(err)
 	}
 	for _, b := range blocks {
-		if _, err := c.alloc.SegmentOf(b); errors.Is(err, alloc.ErrSpans) && friend.Of(c.attachment).Takes(b) {
+		if _, err := c.alloc.SegmentOf(b); errors.Is(err, alloc.ErrSpans) && c.registers(b) && !c.canSpan(b) {
 			return c.named(err)
 		}
 	}
@@ -84,8 +85,11 @@ func (g *Guard) Use(s *alloc.Stream, blocks ...alloc.Block) error {
 		if err := c.alloc.Hold(b, g.work.hold); err != nil {
 			return c.named(err)
 		}
+		if err := c.use(g.hold, b, g.work); err != nil {
+			return c.named(err)
+		}
 	}
-	return g.hold.Sync() // their pool may have resumed since the last
+	return nil
 }
 
 // Unlock lets the lock go, and returns the work on the streams given to Use. If
@@ -97,13 +101,17 @@ func (g *Guard) Unlock() (*Work, error) {
 	}
 	c, w := g.comm, g.work
 	if err := c.engine.Settle(); err != nil {
-		c.interrupted.Store(true)
+		c.launcher.cutShort.Store(true)
 		c.fail(err)
 	}
 	if len(g.streams) > 0 {
-		c.lane.logOwn(w)
+		_, counts := c.log.Log(&w.status.Launch, false, oplog.Op{})
+		w.sequence = Sequence(counts)
 	}
 	w.start(g.recordEnds()...)
+	for _, s := range g.streams {
+		w.awaitedBy(s)
+	}
 	g.work = nil
 	g.hold.Unlock()
 	if err := c.explain(nil); err != nil {

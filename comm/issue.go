@@ -6,11 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/deviceorder"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/oplog"
 )
 
 // launcher is the launch under way. The attachment's lock guards it. It is part
@@ -20,14 +23,18 @@ type launcher struct {
 	ctx     context.Context
 	work    *Work
 	after   *alloc.Stream
-	behind  []*Work // the device's step before it
-	entered bool    // the engine has been called
+	behind  []deviceorder.Work // the device's step before it
+	entered bool               // the engine has been called
 
 	gate    device.Event // carries the order from the caller's stream to the group's
 	last    *Work        // the group's launch before it
 	places  uint64       // launches so far
 	blank   []Work       // for the next launches
+	logged  []oplog.Op   // is reused for each launch
 	enqueue func(device.Orderer) error
+
+	// cutShort says that a call has failed in the engine, which may have left work that no Work stands for. It needs no lock.
+	cutShort atomic.Bool
 }
 
 // issue enqueues a batch that has been checked. An error means that the group has failed, or else that nothing was sent.
@@ -40,8 +47,8 @@ func (c *Comm) issue(ctx context.Context, ops []checked, at position) (*Work, er
 	}
 	graph := at.after.Capturing()
 	ordered := graph == nil && (!c.unordered || at.step != nil)
-	if ordered {
-		err = c.lane.enter(ctx, c.failed)
+	if ordered && !c.order.Enter(c.failed, ctx.Done()) {
+		err = cmp.Or(context.Cause(ctx), ErrAborted)
 	}
 	c.waiting.Add(-1)
 	var w *Work
@@ -52,7 +59,7 @@ func (c *Comm) issue(ctx context.Context, ops []checked, at position) (*Work, er
 			w, err = c.launch(ctx, hold, ops, at, ordered)
 		}
 		if ordered {
-			c.lane.leave()
+			c.order.Exit()
 		}
 	}
 	hold.Unlock()
@@ -65,7 +72,7 @@ func (c *Comm) issue(ctx context.Context, ops []checked, at position) (*Work, er
 // lock takes the attachment's lock, which registers the segments that were waiting.
 func (c *Comm) lock(ctx context.Context) (hooks.Guard, error) {
 	hold, err := c.attachment.Lock(ctx)
-	if err != nil || c.failure.Load() != nil {
+	if err != nil || c.hasFailed() {
 		hold.Unlock()
 		return hooks.Guard{}, cmp.Or(c.Err(), err)
 	}
@@ -85,48 +92,48 @@ func (c *Comm) lower(ops []checked) error {
 			}
 			op.recv, op.share = scratch.slice(0, 1), 1
 		}
-		l.add(op, c.rank, c.size)
+		l.add(op, c.rank, c.size, c.features.AllToAll)
 	}
 	return nil
 }
 
-// launch enqueues the lowered batch. If ordered, the caller is in the lane.
+// launch enqueues the lowered batch. If ordered, the caller has entered the device's order.
 func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at position, ordered bool) (*Work, error) {
 	w := newWork(c)
 	err := c.equip(w, ops)
 	if err == nil {
-		err = hold.Sync() // the blocks' pool may have resumed since the lock was taken
+		err = c.useAll(hold, w, ops)
 	}
 	if err != nil {
-		w.hold.Release()
-		w.recycle()
+		w.discard()
 		return nil, err
 	}
 	l := &c.launcher
 	l.ctx, l.work, l.after, l.behind, l.entered = ctx, w, at.after, nil, false
-	if ordered {
-		l.behind = c.lane.admit(w, at.step)
+	sameStep := false
+	if w.ordered = ordered; ordered {
+		l.behind, sameStep = c.order.Admit(w.status, at.step)
 	}
 	l.places++
 	if w.place, w.stream = l.places, c.stream; c.inline {
 		w.stream = at.after
 	}
-	c.lane.log(w, ops, ordered && len(c.lane.front) > 1)
+	c.logOps(w, ops, sameStep)
 	c.list(w)
 
 	err = device.Bind(c.alloc.Device(), l.enqueue)
 	l.ctx, l.work, l.behind, l.last = nil, nil, nil, w
+	if c.inline {
+		defer w.awaitedBy(w.stream)
+	}
 	if err != nil {
-		c.interrupted.Store(l.entered)
+		l.cutShort.Store(l.entered)
 		c.fail(err) // the ranks no longer agree on what has been issued
 		w.start(friend.Of(w.stream).Mark())
-		if ordered {
-			c.lane.withdraw()
-		}
 		return nil, err
 	}
 	w.start()
-	if c.failure.Load() != nil { // a call that a revoke has released says that it worked
+	if c.hasFailed() { // a call that a revoke has released says that it worked
 		return nil, ErrAborted
 	}
 	return w, nil
@@ -157,6 +164,35 @@ func (c *Comm) equip(w *Work, ops []checked) error {
 	return err
 }
 
+// useAll calls use for the blocks that the engine gets.
+func (c *Comm) useAll(hold hooks.Guard, w *Work, ops []checked) error {
+	for i := range ops {
+		smaller, larger := ops[i].engineBlocks()
+		if smaller.Size() > larger.Size() {
+			smaller, larger = larger, smaller
+		}
+		// The larger block goes first, since its span serves the other too if they are in place.
+		if err := c.use(hold, larger, w); err != nil {
+			return err
+		}
+		if err := c.use(hold, smaller, w); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// use has a block that is under the work's hold lie in one registration until the work has ended, if the group registers the block.
+func (c *Comm) use(hold hooks.Guard, b alloc.Block, w *Work) (err error) {
+	if c.registers(b) {
+		_, err = hold.Use(b, w.status)
+	}
+	return err
+}
+
+// registers reports whether the engine is given a block as registered memory.
+func (c *Comm) registers(b alloc.Block) bool { return friend.Of(c.attachment).Registers(b) }
+
 // enqueueBound is the device's side of launch.
 func (c *Comm) enqueueBound(o device.Orderer) error {
 	l := &c.launcher
@@ -169,13 +205,13 @@ func (c *Comm) enqueueBound(o device.Orderer) error {
 			return err
 		}
 	}
-	if l.last != nil && !slices.Contains(l.behind, l.last) {
+	if l.last != nil && !slices.Contains(l.behind, deviceorder.Work(l.last.status)) {
 		if err := l.last.holdBack(o, on); err != nil {
 			return err
 		}
 	}
 	for _, earlier := range l.behind {
-		if err := earlier.holdBack(o, on); err != nil {
+		if err := earlier.HoldBack(o, on); err != nil {
 			return err
 		}
 	}
@@ -219,7 +255,7 @@ func (c *Comm) record(ctx context.Context, hold hooks.Guard, ops []checked, at p
 			return nil, err
 		}
 		send, recv := op.engineBlocks()
-		blocks = append(blocks, send, recv)
+		blocks = append(blocks, recv, send)
 	}
 	if err := c.capture(hold, graph, at.after, blocks); err != nil {
 		return nil, err
@@ -232,9 +268,10 @@ func (c *Comm) record(ctx context.Context, hold hooks.Guard, ops []checked, at p
 		w.start()
 		return nil, fmt.Errorf("capturing: %w", err)
 	}
-	c.lane.log(w, ops, false)
+	w.status.Captured = true
+	c.logOps(w, ops, false)
 	if err != nil {
-		c.interrupted.Store(true)
+		c.launcher.cutShort.Store(true)
 		c.fail(err)
 	}
 	w.start()

@@ -5,6 +5,9 @@ import (
 	"os"
 	"slices"
 	"time"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
 )
 
 // DefaultTimeout is how long a group's oldest operation may take, unless [WithTimeout] says otherwise.
@@ -28,7 +31,10 @@ type settings struct {
 	dumpDir   string
 	link      Link
 
-	allowMinority bool
+	allowMinority               bool
+	noRegistration, copyEngines bool
+	fabric                      func(device.Info) (device.Fabric, error)
+	wrappers                    []EngineWrapper
 }
 
 // WithName names the group in errors, snapshots and dumps. Give all its ranks the same.
@@ -69,14 +75,43 @@ func Inline() Option { return func(s *settings) { s.inline = true } }
 // group, and none waits for it. The caller must see that they cannot deadlock; package overlap has the rule.
 func Unordered() Option { return func(s *settings) { s.unordered = true } }
 
+// NoRegistration has the group register nothing, so that NCCL copies through its own buffers and the pools go on paging.
+// With NCCL, it is enough that one rank asks for it.
+func NoRegistration() Option { return func(s *settings) { s.noRegistration = true } }
+
+// CopyEngines has all-gathers and all-to-alls into windows run on the GPU's copy engines, which leaves the multiprocessors
+// to other work; see [Comm.RegisterWindows]. Give it to every rank. Where NCCL cannot do that, it has no effect.
+//
+// NCCL cannot revoke such a collective. If a peer never joins it, the streams that wait for it hang until the process ends.
+func CopyEngines() Option { return func(s *settings) { s.copyEngines = true } }
+
+// WithFabric has the engine ask f, such as topology.Fabric, which multi-node NVLink fabric the GPU is in.
+// Before 2.32.3, NCCL can register all pools on such a fabric, although the GPUs have multicast.
+func WithFabric(f func(device.Info) (device.Fabric, error)) Option {
+	return func(s *settings) { s.fabric = f }
+}
+
+// EngineWrapper returns what is to stand between a communicator and the engine that is being attached to h.
+// The result should pass on the methods of [Alerter], [Abandoner] and [Featured].
+type EngineWrapper func(h *hooks.Hooks, name string, e Engine) Engine
+
+// WithEngineWrapper wraps the engine, to check or to trace its calls. A later wrapper goes around an earlier one.
+func WithEngineWrapper(wrap EngineWrapper) Option {
+	return func(s *settings) { s.wrappers = append(slices.Clip(s.wrappers), wrap) }
+}
+
+func (s *settings) apply(options []Option) {
+	for _, option := range options {
+		if option != nil {
+			option(s)
+		}
+	}
+}
+
 func newSettings(engine Engine, options []Option) (settings, error) {
 	rank, size := engine.Rank(), engine.Size()
 	s := settings{timeout: DefaultTimeout, watched: engine.Owned()}
-	for _, option := range options {
-		if option != nil {
-			option(&s)
-		}
-	}
+	s.apply(options)
 	s.dumpDir = cmp.Or(s.dumpDir, os.Getenv(DumpDirVariable), os.TempDir())
 	if s.members == nil {
 		s.members = upTo(size)

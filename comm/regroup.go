@@ -97,11 +97,7 @@ func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
 // meetSurvivors returns the members of g that go on, in ascending order.
 func (c *Comm) meetSurvivors(ctx context.Context, g generation, options []Option) ([]int, error) {
 	wanted := c.settings
-	for _, option := range options {
-		if option != nil {
-			option(&wanted)
-		}
-	}
+	wanted.apply(options)
 	patience := cmp.Or(c.patience, 2*min(c.timeout, math.MaxInt64/2))
 	if !wanted.allowMinority {
 		return c.link.MeetMajority(ctx, g.key(), g.members, patience)

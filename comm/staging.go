@@ -17,9 +17,6 @@ type staging struct {
 	allocated  []alloc.Block // There is one for each block that is staged, or one for both if they are in place.
 }
 
-// needsStaging reports whether the buffer spans pages, while its counterparts on the other ranks may be registered.
-func (b *Buffer) needsStaging() bool { return b.Registered && b.Segment.Size == 0 }
-
 // engineBlocks returns the blocks that the engine works on.
 func (op *checked) engineBlocks() (send, recv alloc.Block) {
 	if op.staging == nil {
@@ -40,7 +37,7 @@ func (op *checked) stagingBlocks() []alloc.Block {
 func (c *Comm) stage(ops []checked, after *alloc.Stream) error {
 	for i := range ops {
 		op := &ops[i]
-		if !op.send.needsStaging() && !op.recv.needsStaging() {
+		if !op.send.needsStaging && !op.recv.needsStaging {
 			continue
 		}
 		if err := c.stageOne(op, after); err != nil {
@@ -65,16 +62,17 @@ func (c *Comm) stageOne(op *checked, after *alloc.Stream) error {
 	if op.send.overlaps(&op.recv) {
 		err = s.replaceInPlace(standIn)
 	} else {
-		if op.send.needsStaging() {
+		if op.send.needsStaging {
 			s.send, err = standIn(op.Send)
 		}
-		if err == nil && op.recv.needsStaging() {
+		if err == nil && op.recv.needsStaging {
 			s.recv, err = standIn(op.Recv)
 		}
 	}
 	if err != nil {
 		return err
 	}
+	op.send, op.recv = Buffer{}, Buffer{}
 	return cmp.Or(c.lookUp(&op.send, s.send), c.lookUp(&op.recv, s.recv))
 }
 
@@ -93,7 +91,7 @@ func (s *staging) replaceInPlace(standIn func(alloc.Block) (alloc.Block, error))
 	return err
 }
 
-// allocateStaging returns a block of b's size that lies in one registered segment.
+// allocateStaging returns a block of b's size that lies in one segment.
 func (c *Comm) allocateStaging(b alloc.Block, after *alloc.Stream) (alloc.Block, error) {
 	graph := after.Capturing()
 	var first error
@@ -123,9 +121,7 @@ func (c *Comm) stagingPools(b alloc.Block, graph *alloc.Graph) []*alloc.Pool {
 		pools = append(pools, graph.Pool())
 	}
 	pools = append(pools, friend.Of(c.alloc).PoolOf(b), c.alloc.DefaultPool())
-	return slices.DeleteFunc(slices.Compact(pools), func(p *alloc.Pool) bool {
-		return p.IsLockstep() || !friend.Of(c.attachment).TakesPool(p)
-	})
+	return slices.DeleteFunc(slices.Compact(pools), (*alloc.Pool).IsLockstep)
 }
 
 // unstage frees the staging blocks. The work or the graph that uses them keeps them from being reused until it has ended.

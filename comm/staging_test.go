@@ -42,6 +42,16 @@ func (s stage) spanningIn(options ...alloc.PoolOption) (*alloc.Pool, alloc.Block
 	return p, pagetest.Spanning(s.t, s.Allocator, p, nil)
 }
 
+// featured is an engine with other features than its own.
+type featured struct {
+	comm.Engine
+	features comm.Features
+}
+
+func (e featured) Features() comm.Features { return e.features }
+
+var withoutSpans = comm.WithEngineWrapper(func(_ *hooks.Hooks, _ string, e comm.Engine) comm.Engine { return featured{Engine: e} })
+
 // fill leaves no room in a pool.
 func fill(t *testing.T, p *alloc.Pool) {
 	require.NoError(t, p.EmptyCache())
@@ -82,27 +92,35 @@ func TestWhereABlockIsStaged(t *testing.T) {
 	}
 }
 
-func TestWhatNeedsNoStagingGoesAsItIs(t *testing.T) {
+func TestABlockOfAPoolThatIsNotTakenIsRegisteredOrStaged(t *testing.T) {
 	s := newStage(t)
 	p, b := s.spanningIn(alloc.ByInvitation())
 	c, engine := s.witnessVia(s.Hooks)
-	require.NoError(t, second(c.Batch(t.Context(), nil, reduction(b))))
-	assert.Equal(t, comm.Buffer{Ptr: b.Ptr(), Size: b.Size()}, engine.last.Recv, "a pool that is not taken")
-
-	require.NoError(t, c.AddPool(t.Context(), p))
 	inOnePage, err := b.Slice(0, 8)
 	require.NoError(t, errors.Join(err, second(c.Batch(t.Context(), nil, reduction(inOnePage)))))
 	assert.Equal(t, b.Ptr(), engine.last.Recv.Ptr)
 	assert.True(t, engine.last.Recv.Registered)
+	assert.Equal(t, []alloc.Segment{engine.last.Recv.Segment}, c.Segments(), "the pool's other pages are not registered")
+
+	require.NoError(t, second(c.Batch(t.Context(), nil, reduction(b))))
+	assert.NotEqual(t, b.Ptr(), engine.last.Recv.Ptr)
+	assert.Contains(t, c.Segments(), engine.last.Recv.Segment)
+	next, err := p.Alloc(b.Size(), nil)
+	require.NoError(t, err)
+	assert.ErrorIs(t, second(s.SegmentOf(next)), alloc.ErrSpans, "the pool goes on paging")
 }
 
 func TestWithoutStagingMemoryNothingIsSent(t *testing.T) {
 	s := newStage(t)
 	p, b := s.spanningIn()
 	c, engine := s.witnessVia(s.Hooks.WithPools(p))
-	small := pagetest.Across(t, s.Allocator, pagetest.Spanning(t, s.Allocator, s.DefaultPool(), nil), 64)
+	roomy, err := s.NewPool("roomy")
+	require.NoError(t, err)
+	small := pagetest.Across(t, s.Allocator, pagetest.Spanning(t, s.Allocator, roomy, nil), 64)
+	s.block(8)
 	other, _ := s.witnessVia(s.Hooks)
 	fill(t, p)
+	fill(t, s.DefaultPool())
 	allocated := s.Stats().AllocatedBytes.All.Current
 	calls := []comm.Call{{Comm: other, Ops: []comm.Op{reduction(small)}}, {Comm: c, Ops: []comm.Op{reduction(b)}}}
 	both := overlap.Collective{Groups: []overlap.Group{{0, 1}}}
@@ -163,7 +181,7 @@ func TestAPausedBlockIsNotStaged(t *testing.T) {
 	assert.NoError(t, errors.Join(w.Wait(t.Context()), p.Pause(t.Context(), alloc.DiscardContents)))
 }
 
-func TestUseRefusesABlockThatSpansPagesOfATakenPool(t *testing.T) {
+func TestUseRefusesABlockThatSpansPagesUnlessTheGroupTakesSpans(t *testing.T) {
 	s := newStage(t)
 	p, b := s.spanningIn(alloc.ByInvitation())
 	c, _ := s.witnessVia(s.Hooks)
@@ -172,7 +190,7 @@ func TestUseRefusesABlockThatSpansPagesOfATakenPool(t *testing.T) {
 		require.NoError(t, err)
 		return errors.Join(g.Use(nil, b), second(g.Unlock()))
 	}
-	assert.NoError(t, use())
+	assert.ErrorIs(t, use(), alloc.ErrSpans)
 	require.NoError(t, c.AddPool(t.Context(), p))
 	assert.ErrorIs(t, use(), alloc.ErrSpans)
 	assert.NoError(t, c.Err())
@@ -184,7 +202,7 @@ func TestStagedWorkKeepsItsOrder(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, 2)
 			blocks := []alloc.Block{w.spanning(0, 64), w.block(1, 64)}
-			first, next := w.groupWith([]int{0, 1}, option), w.groupWith([]int{0, 1}, option)
+			first, next := w.groupWith([]int{0, 1}, option, withoutSpans), w.groupWith([]int{0, 1}, option, withoutSpans)
 			both := overlap.Collective{Groups: []overlap.Group{{0, 1}}}
 			plan, err := overlap.NewPlan(both, both)
 			require.NoError(t, err)
@@ -205,27 +223,27 @@ func TestStagedWorkKeepsItsOrder(t *testing.T) {
 }
 
 func TestAGraphStagesAtEachLaunch(t *testing.T) {
-	for name, takesGraphPool := range map[string]bool{"in the graph's pool": true, "in the block's pool": false} {
+	for name, inGraphPool := range map[string]bool{"in the graph's pool": true, "in the block's pool": false} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, 2)
 			blocks := []alloc.Block{w.spanning(0, 64), w.block(1, 64)}
-			if !takesGraphPool {
-				for _, m := range w.Devices {
-					m.Hooks = m.Hooks.WithPools(m.DefaultPool())
-				}
-			}
 			var graphs []*alloc.Graph
-			for member, c := range w.groupWith([]int{0, 1}) {
+			for member, c := range w.groupWith([]int{0, 1}, withoutSpans) {
 				m, op := w.Devices[member], reduction(blocks[member])
 				s, err := m.NewStream()
 				require.NoError(t, err)
-				g, err := m.Capture(s, nil, func(*alloc.Graph) error {
+				var pool *alloc.Pool
+				if !inGraphPool {
+					pool, err = m.NewPool("lockstep", alloc.Lockstep())
+					require.NoError(t, err)
+				}
+				g, err := m.Capture(s, pool, func(*alloc.Graph) error {
 					return errors.Join(second(c.Batch(t.Context(), s, op)), second(c.Batch(t.Context(), s, op)))
 				})
 				require.NoError(t, err)
 				graphs = append(graphs, g)
 			}
-			assert.Equal(t, takesGraphPool, graphs[0].Pool().Stats().ReservedBytes.All.Current > 0)
+			assert.Equal(t, inGraphPool, graphs[0].Pool().Stats().ReservedBytes.All.Current > 0)
 			for round := range byte(2) {
 				for member, g := range graphs {
 					m := w.Devices[member]

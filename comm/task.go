@@ -10,12 +10,14 @@ type Buffer struct {
 	Ptr     device.Ptr
 	Size    device.Size
 	Segment alloc.Segment // zero if it spans pages
-	// Registered is false outside the pools that the communicator takes. A buffer that is registered lies in one segment.
+	// Registered says that the buffer lies in one registration: its segment's, or a span. See [Registration].
 	Registered bool
+
+	needsStaging bool // It spans pages that the engine cannot register as one, while its counterparts on the other ranks are registered.
 }
 
 func (b *Buffer) slice(i int, share device.Size) Buffer {
-	return Buffer{b.Ptr.Add(share * device.Size(i)), share, b.Segment, b.Registered}
+	return Buffer{Ptr: b.Ptr.Add(share * device.Size(i)), Size: share, Segment: b.Segment, Registered: b.Registered}
 }
 
 func (b *Buffer) overlaps(other *Buffer) bool {
@@ -25,7 +27,7 @@ func (b *Buffer) overlaps(other *Buffer) bool {
 // Task is an operation as an engine gets it: checked, and not empty.
 //
 // Its Kind is AllReduce, AllGather, ReduceScatter, Broadcast, Reduce, Send or Recv;
-// the other kinds are made of these. A rank may send to itself, within one launch.
+// the other kinds are made of these, unless the engine has [Features.AllToAll]. A rank may send to itself, within one launch.
 // A broadcast has both buffers on every rank, and a reduce has Recv on the root alone.
 // Type is never Bool, and is Uint8 where nothing is reduced.
 type Task struct {
@@ -87,7 +89,7 @@ func (l *lowered) reset() {
 	l.copiesIn, l.copiesOut = l.copiesIn[:0], l.copiesOut[:0]
 }
 
-func (l *lowered) add(op *checked, rank, size int) {
+func (l *lowered) add(op *checked, rank, size int, wholeAllToAll bool) {
 	if op.share == 0 {
 		return
 	}
@@ -129,6 +131,10 @@ func (l *lowered) add(op *checked, rank, size int) {
 			l.pair(rank, peer, send.slice(peer, op.share), recv, true, peer == rank)
 		}
 	case AllToAll:
+		if wholeAllToAll {
+			l.tasks = append(l.tasks, Task{Kind: AllToAll, Send: send, Recv: recv, Type: Uint8})
+			return
+		}
 		for peer := range size {
 			l.pair(rank, peer, send.slice(peer, op.share), recv.slice(peer, op.share), true, true)
 		}

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -17,11 +19,17 @@ type target struct {
 	comm *Comm
 }
 
+func (t target) TakesSpans() bool { return t.comm.TakesSpans() }
+
+func (t target) RegisterSpan(segments []alloc.Segment) (hooks.Handle, error) {
+	return t.comm.features.RegisterSpan(segments)
+}
+
 // Err passes no failure on, since the Comm tells the attachment of those that matter.
 func (t target) Err() error {
 	select {
-	case <-t.comm.made:
-		t.comm.notice()
+	case <-t.comm.attached:
+		t.comm.pollFailure()
 	default:
 	}
 	return nil
@@ -29,36 +37,36 @@ func (t target) Err() error {
 
 func (t target) Busy() bool {
 	c := t.comm
-	if !c.reap() || slices.ContainsFunc(c.openGraphs(), isBusy) {
+	if !c.reap() || slices.ContainsFunc(c.graphs.open(), isBusy) {
 		return true
 	}
 	// After a launch that was cut short, or the application's own calls, there
 	// may be work that no Work stands for.
-	return c.revoked.Load() && (c.interrupted.Load() || !t.Owned())
+	return c.reached(revoked) && (c.launcher.cutShort.Load() || !t.Owned())
 }
 
 func (t target) Revoke() error {
 	c := t.comm
-	<-c.made
+	<-c.attached
 	// Work that has finished by now has not failed.
-	looked := make(chan struct{})
+	reaped := make(chan struct{})
 	var gone atomic.Pointer[[]*alloc.Graph]
 	go func() {
-		defer close(looked)
+		defer close(reaped)
 		c.reap()
-		gone.Store(c.endGraphs())
+		gone.Store(c.graphs.end())
 	}()
-	ctx, cancel := context.WithTimeout(context.Background(), lastLook)
+	ctx, cancel := context.WithTimeout(context.Background(), pollTimeout)
 	defer cancel()
-	_ = poll.Closed(ctx, looked)
+	_ = poll.Closed(ctx, reaped)
 
-	c.notice()
+	c.pollFailure()
 	c.fail(errByChoice)
 	f := c.failure.Load()
 	<-f.ready
 	c.alert(f)
-	c.revoked.Store(true)
-	if c.goneAtRevoke = gone.Load(); c.goneAtRevoke != nil {
+	c.advance(revoked)
+	if c.graphs.endedAtRevoke = gone.Load(); c.graphs.endedAtRevoke != nil {
 		time.Sleep(graphNotice)
 	}
 	return t.Engine.Revoke()
@@ -67,35 +75,56 @@ func (t target) Revoke() error {
 func (t target) Abort() error {
 	c := t.comm
 	defer c.end()
-	err := c.outliveGraphs()
-	abandoner, ok := t.Engine.(Abandoner)
-	if !ok || c.graphs.Load() == c.goneAtRevoke {
-		return errors.Join(err, t.Engine.Abort())
+	graphsErr := c.graphs.outlive()
+	err := c.abortEngine()
+	if err == nil {
+		c.peers.destroyed.Store(true)
+		c.awaitPeers()
 	}
-	leaked, abandonErr := abandoner.Abandon()
+	return errors.Join(graphsErr, err)
+}
+
+func (c *Comm) abortEngine() error {
+	abandoner, ok := c.engine.(Abandoner)
+	if !ok || !c.graphs.outlastedRevoke() {
+		return c.engine.Abort()
+	}
+	leaked, err := abandoner.Abandon()
 	if leaked {
 		c.alloc.Logger().Warn("a graph outlasted the revoke, so the communicator's own memory cannot be freed",
 			"communicator", c.name, "to_avoid", "set NCCL_GRAPH_REGISTER=0")
 	}
-	return errors.Join(err, abandonErr)
+	return err
+}
+
+// peersWait is how long an abort waits for the peers to stop. They began theirs at about the same time.
+const peersWait = time.Second
+
+// awaitPeers lets an application that is near its memory limit have the blocks of failed work back when its abort returns.
+func (c *Comm) awaitPeers() {
+	f := c.failure.Load()
+	for start := time.Now(); f.fault && f.Peers() == failure.MayWrite && time.Since(start) < peersWait; {
+		time.Sleep(time.Millisecond)
+	}
 }
 
 func (t target) Close() error {
 	c := t.comm
-	<-c.made
+	<-c.attached
 	c.unfollow() // its work is over, so what the peers do now is no failure
 	defer c.end()
 	if !t.Owned() { // it lives on, and so may the application's graphs
-		return errors.Join(c.destroyGraphs(), t.Engine.Close())
+		return errors.Join(c.graphs.destroy(), t.Engine.Close())
 	}
-	return errors.Join(c.outliveGraphs(), t.Engine.Close())
+	return errors.Join(c.graphs.outlive(), t.Engine.Close())
 }
 
 // end follows the engine's. If the stream is still behind other work, the watchdog does the release.
 func (c *Comm) end() {
 	c.unfollow()
-	c.lane.part(c)
-	_ = poll.For(lastLook, func() (bool, error) { return c.release(), nil })
+	c.log.Leave()
+	c.advance(destroyed)
+	_ = poll.For(pollTimeout, func() (bool, error) { return c.release(), nil })
 }
 
 // releaseTries bounds the attempts of a release that the driver fails. Nobody else could make another.
@@ -103,7 +132,7 @@ const releaseTries = 3
 
 // release gives back the stream, the events and the scratch memory, if the device is done with them.
 func (c *Comm) release() bool {
-	if c.gaveBack.Load() {
+	if c.reached(released) {
 		return true
 	}
 	if !c.reap() || !c.scratch.turn.TryLock() {
@@ -122,7 +151,7 @@ func (c *Comm) release() bool {
 			return false
 		}
 	}
-	c.gaveBack.Store(true)
+	c.advance(released)
 	c.returnEvents(c.launcher.gate)
 	if err = errors.Join(unlessGone(err), c.closeEvents()); err != nil {
 		c.alloc.Logger().Error("cannot release what a communicator held", "communicator", c.name, "error", err)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm/overlap"
+	"github.com/segalloc/segalloc/internal/deviceorder"
 	"github.com/segalloc/segalloc/internal/fanout"
 )
 
@@ -64,13 +65,13 @@ func (c *Comm) issueOrFail(ctx context.Context, r request) (*Work, error) {
 // If one is not well formed, or cannot get its staging memory, none is issued.
 // If one cannot be issued after that, its group fails.
 func Together(ctx context.Context, calls ...Call) ([]*Work, error) {
-	requests, devices := make([]request, len(calls)), map[*lane][]int{}
+	requests, devices := make([]request, len(calls)), map[*alloc.Allocator][]int{}
 	for i, call := range calls {
 		var err error
 		if requests[i], err = call.prepare(ctx); err != nil {
 			return nil, err
 		}
-		devices[call.Comm.lane] = append(devices[call.Comm.lane], i)
+		devices[call.Comm.alloc] = append(devices[call.Comm.alloc], i)
 	}
 	defer unstageAll(calls, requests)
 	if err := stageAll(calls, requests); err != nil {
@@ -124,7 +125,7 @@ func preparePlan(ctx context.Context, plan *overlap.Plan, calls []Call) ([]reque
 	requests := make([]request, len(calls))
 	first := slices.IndexFunc(calls, func(call Call) bool { return call.Comm != nil })
 	for _, indices := range plan.Steps() {
-		step := new(planStep)
+		step := new(deviceorder.Step)
 		var spans []span
 		for _, i := range indices {
 			var err error
@@ -159,7 +160,7 @@ func checkPart(groups []overlap.Group, c, first *Comm) error {
 		given = slices.Sorted(slices.Values(c.members))
 	}
 	switch {
-	case c != nil && (c.lane != first.lane || c.members[c.rank] != member):
+	case c != nil && (c.alloc != first.alloc || c.members[c.rank] != member):
 		return invalid("%s and %s are not the same member on the same device", c.name, first.name)
 	case !slices.Equal(planned, given):
 		return invalid("rank %d is planned for the group %v, and the call is on %v", member, planned, given)

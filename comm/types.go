@@ -21,7 +21,7 @@ const (
 	Float32
 	Float64
 	BFloat16
-	Float8E4M3 // to reduce the two 8-bit floats, NCCL needs version 2.24 and compute capability 9.0
+	Float8E4M3 // to reduce the two 8-bit floats, NCCL needs compute capability 9.0
 	Float8E5M2
 
 	// Bool is a byte that is 0 or 1. Sum and Max are OR; Product and Min are AND.
@@ -101,9 +101,8 @@ func (k Kind) String() string {
 	}[k-AllReduce]
 }
 
-func (k Kind) reduces() bool      { return k == AllReduce || k == ReduceScatter || k == Reduce }
-func (k Kind) pointToPoint() bool { return k == Send || k == Recv }
+func (k Kind) reduces() bool { return k == AllReduce || k == ReduceScatter || k == Reduce }
 
 func (k Kind) hasPeer() bool {
-	return k == Broadcast || k == Reduce || k == Gather || k == Scatter || k.pointToPoint()
+	return k == Broadcast || k == Reduce || k == Gather || k == Scatter || k == Send || k == Recv
 }

@@ -9,15 +9,9 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/oplog"
 	"github.com/segalloc/segalloc/internal/poll"
-)
-
-// The stages of a Work. In the last two it is over: the device is done with it.
-const (
-	launching uint32 = iota
-	enqueued
-	finished
-	tainted
 )
 
 // Work is operations that have been enqueued. Until it ends, its blocks must not be
@@ -25,21 +19,16 @@ const (
 // the host. The blocks may be freed at once, and it need not be waited for.
 type Work struct {
 	comm    *Comm
+	status  *workStatus // Its stage changes under mu.
 	hold    *alloc.Hold
-	age     time.Duration // the group's, when it was issued
+	serial  uint64        // among all the group's work, from 1
 	place   uint64        // among the group's launches, which end in order, from 1; 0 for other work
 	stream  *alloc.Stream // that a launch is on
 	ordered bool          // it is in the device's order of issue
 	// recordedOn is where captures have taken it in.
 	recordedOn []recording
-
-	// Written under the recorder's lock, before the Work is handed out.
-	sequence Sequence
-	kind     Kind   // of the first operation
-	number   uint64 // and its sequence number
-
-	stage    atomic.Uint32 // changed under mu
-	duration time.Duration // read once finished
+	sequence   Sequence
+	first      atomic.Uint64 // the kind and the number of its first operation, which the watchdog may read during the launch
 
 	mu      sync.Mutex
 	begin   device.Event   // if timed
@@ -49,29 +38,93 @@ type Work struct {
 	readers int    // who need the events to stay its own
 }
 
-// newWork needs the attachment's lock. It makes many at a time, since
-// fresh memory is slow to touch line by line, between locks.
+// workStatus is the part of a Work that blocks, streams, spans and the device's order and recorder keep.
+// It lets go of the Work once that is over, so that none of them keeps an ended communicator from being collected.
+type workStatus struct {
+	oplog.Launch
+	work atomic.Pointer[Work]
+}
+
+func (s *workStatus) poll() {
+	if w := s.work.Load(); w != nil {
+		_, _ = w.poll()
+	}
+}
+
+// Ended implements [hooks.Work].
+func (s *workStatus) Ended() bool {
+	s.poll()
+	return s.Stage() == oplog.Finished
+}
+
+// HoldBack implements [deviceorder.Work].
+func (s *workStatus) HoldBack(o device.Orderer, stream *alloc.Stream) error {
+	if w := s.work.Load(); w != nil {
+		return w.holdBack(o, stream)
+	}
+	return nil
+}
+
+// blankWork makes many at a time, since fresh memory is slow to touch line by line, between locks.
+func (c *Comm) blankWork(n int) []Work {
+	works, statuses := make([]Work, n), make([]workStatus, n)
+	for i := range works {
+		w := &works[i]
+		w.comm, w.status, w.ends = c, &statuses[i], w.room[:0]
+		w.hold = alloc.NewHold(c.name, w.status.poll)
+	}
+	return works
+}
+
+// newWork needs the attachment's lock.
 func newWork(c *Comm) *Work {
 	l := &c.launcher
 	if len(l.blank) == 0 {
-		l.blank = make([]Work, 32)
-		for i := range l.blank {
-			w := &l.blank[i]
-			w.comm, w.ends = c, w.room[:0]
-			w.hold = alloc.NewHold(c.name, func() { _, _ = w.poll() })
-		}
+		l.blank = c.blankWork(32)
 	}
 	w := &l.blank[0]
-	l.blank, w.age = l.blank[1:], time.Since(c.born)
+	l.blank = l.blank[1:]
+	return w.issuedNow()
+}
+
+func (w *Work) issuedNow() *Work {
+	w.status.Issued = time.Now()
+	w.status.work.Store(w)
 	return w
+}
+
+func (w *Work) setFirstOperation(kind Kind, number uint64) { w.first.Store(number<<8 | uint64(kind)) }
+
+func (w *Work) firstOperation() (Kind, uint64) {
+	first := w.first.Load()
+	return Kind(first), first >> 8
 }
 
 // mark is a point in a stream's work, as the allocator keeps it.
 type mark interface{ Done() (bool, error) }
 
-func (w *Work) issued() time.Time { return w.comm.born.Add(w.age) }
+func (w *Work) over() bool { return w.status.Stage() >= oplog.Finished }
 
-func (w *Work) over() bool { return w.stage.Load() >= finished }
+func (w *Work) succeeded() bool { return w.status.Stage() == oplog.Finished }
+
+func (w *Work) end(stage oplog.Stage) {
+	w.status.SetStage(stage)
+	w.status.work.Store(nil)
+}
+
+// discard ends work that was never launched or listed.
+func (w *Work) discard() {
+	w.hold.Release()
+	w.recycle()
+	w.end(oplog.Finished)
+}
+
+// awaitedBy has s report it if the work fails.
+func (w *Work) awaitedBy(s *alloc.Stream) {
+	if !w.succeeded() {
+		friend.Of(w.hold).AwaitedBy(s)
+	}
+}
 
 func (w *Work) addEnd() error {
 	e, err := w.comm.takeEvent()
@@ -89,7 +142,7 @@ func (w *Work) start(marks ...mark) {
 		w.marks = append(w.marks, marks...)
 		w.mu.Unlock()
 	}
-	w.stage.Store(enqueued)
+	w.status.SetStage(oplog.Enqueued)
 }
 
 // recycle needs w.mu, unless nobody else knows of w.
@@ -103,8 +156,8 @@ func (w *Work) recycle() {
 
 // poll reports whether w is over. If it is not, the error is why the device could not be asked.
 func (w *Work) poll() (over bool, err error) {
-	if stage := w.stage.Load(); stage != enqueued {
-		return stage >= finished, nil
+	if stage := w.status.Stage(); stage != oplog.Enqueued {
+		return stage > oplog.Enqueued, nil
 	}
 	c := w.comm
 	w.mu.Lock()
@@ -112,24 +165,28 @@ func (w *Work) poll() (over bool, err error) {
 	if w.over() {
 		return true, nil
 	}
-	good := w.place != 0 && w.place <= c.reached.Load()
+	good := w.place != 0 && w.place <= c.finishedUpTo.Load()
 	if !good {
 		if done, err := w.ask(); !done {
 			return false, err
 		}
 		// A kernel that a revoke has ended, here or on a peer, looks like one that worked.
 		// So this is asked after the events: if all is still well, the work ended before any revoke.
+		upToDate := c.hasFailed() || c.upToDate()
 		c.fail(c.engine.Err())
-		good = c.failure.Load() == nil
+		good = !c.hasFailed()
+		if good && !upToDate {
+			return false, nil
+		}
 	}
 	if good {
 		w.finish()
 	} else {
-		w.hold.Taint()
-		w.stage.Store(tainted)
+		friend.Of(w.hold).Fail(c.failure.Load())
+		w.end(oplog.Failed)
 	}
 	if w.ordered {
-		c.lane.ended.Add(1)
+		c.order.NoteEnded()
 	}
 	if w.readers == 0 {
 		w.recycle()
@@ -156,17 +213,17 @@ func (w *Work) ask() (done bool, err error) {
 // finish needs w.mu.
 func (w *Work) finish() {
 	c := w.comm
-	for seen := c.reached.Load(); seen < w.place && !c.reached.CompareAndSwap(seen, w.place); {
-		seen = c.reached.Load()
+	for seen := c.finishedUpTo.Load(); seen < w.place && !c.finishedUpTo.CompareAndSwap(seen, w.place); {
+		seen = c.finishedUpTo.Load()
 	}
-	w.duration = -1
+	w.status.Duration = -1
 	if w.begin != nil {
 		if elapsed, err := c.timer.Elapsed(w.begin, w.ends[0]); err == nil {
-			w.duration = elapsed
+			w.status.Duration = elapsed
 		}
 	}
 	w.hold.Release()
-	w.stage.Store(finished)
+	w.end(oplog.Finished)
 }
 
 // Done reports, without waiting for the device, whether the work has finished well.
@@ -177,10 +234,10 @@ func (w *Work) Done() (bool, error) {
 	if !over {
 		c.fail(c.engine.Err())
 	}
-	if c.failure.Load() != nil {
+	if c.hasFailed() {
 		_, _ = w.poll() // another goroutine may have seen later work finish first
 	}
-	if w.stage.Load() == finished {
+	if w.succeeded() {
 		return true, nil
 	}
 	return false, c.explain(err)
@@ -194,8 +251,8 @@ func (w *Work) Wait(ctx context.Context) error {
 
 // Before makes what is enqueued on s from now on wait for the work. It does not block.
 //
-// The stream also goes on if the work fails, with wrong data. So before results leave
-// the device, wait for them and then check [Comm.Err], or call Wait.
+// The stream also goes on if the work fails, with wrong data. Its Download and Synchronize then return
+// the failure; see [alloc.Stream.ClearFailure]. If results leave the device in any other way, call one of those, or Wait.
 //
 // While the capture that recorded the work goes on, s must be in it; see [alloc.Graph.Include].
 func (w *Work) Before(s *alloc.Stream) error {
@@ -215,8 +272,9 @@ func (w *Work) Before(s *alloc.Stream) error {
 		}
 		return c.named(invalid("a capture cannot wait for work from outside it; call Wait first"))
 	}
+	w.awaitedBy(s)
 	err = device.Bind(c.alloc.Device(), func(o device.Orderer) error { return w.holdBack(o, s) })
-	if err == nil && c.failure.Load() != nil {
+	if err == nil && c.hasFailed() {
 		_, err = w.Done()
 		return err
 	}
@@ -249,8 +307,8 @@ func (w *Work) Sequence() Sequence { return w.sequence }
 // Duration returns the time that the work took on the device, with any wait for
 // its peers. It reports false unless the group is [WithTiming], and Done or Wait has seen it finish.
 func (w *Work) Duration() (time.Duration, bool) {
-	if w.stage.Load() != finished || w.duration < 0 {
+	if !w.succeeded() || w.status.Duration < 0 {
 		return 0, false
 	}
-	return w.duration, true
+	return w.status.Duration, true
 }

@@ -50,6 +50,8 @@ type Info struct {
 	HoldsData   bool // false where memory is only addresses
 	// Multicast says that one write can reach several devices, which NCCL uses for NVLS.
 	Multicast bool
+	// SharesAcrossMachines says that GPUs on other machines may be able to map the device's memory, over NVLink.
+	SharesAcrossMachines bool
 	// UUID identifies a GPU across processes and libraries. It is zero on other devices.
 	UUID [16]byte
 }

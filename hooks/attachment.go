@@ -5,13 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/turn"
+	"github.com/segalloc/segalloc/snapshot"
 )
 
 // ErrAborted means that the target has been aborted.
@@ -21,20 +21,24 @@ var ErrAborted = errors.New("aborted")
 type Attachment struct {
 	attachmentForComm
 
-	hooks  *Hooks
-	name   string
-	target Target
-	comm   Communicator // the target, if it is one
-	owned  bool         // it is one, and is owned
-	watch  watch
+	hooks      *Hooks
+	name       string
+	target     Target
+	comm       Communicator // the target, if it is one
+	owned      bool         // it is one, and is owned
+	spanTarget SpanTarget   // the target, if it takes spans
+	watch      watch
 
 	// turn is the target's lock. It serves its waiters in order, so neither the worker nor the application starves.
-	turn turn.Lock
+	turn  turn.Lock
+	spans spanTable // The holder of the target's lock may use it.
+
+	wake chan struct{} // A value in it ends the worker's nap.
 
 	mu      sync.Mutex
 	offers  []*lease.Lease // to register, oldest first
 	recalls []*lease.Lease // to deregister
-	held    map[*lease.Lease]Handle
+	held    map[snapshot.SegmentID]registration
 	offered uint64 // offers ever made
 	handled uint64 // and dealt with
 	working bool   // the worker goroutine exists
@@ -47,9 +51,17 @@ type Attachment struct {
 	teardown
 }
 
+// registration is one segment's.
+type registration struct {
+	lease  *lease.Lease
+	handle Handle
+}
+
 // watch is the attachment's subscription to the allocator's segments. Package alloc documents the methods.
 type watch interface {
-	takenPools
+	Takes(alloc.Block) bool
+	Demand(alloc.Block) error
+	KeepFor(*alloc.Graph, []snapshot.SegmentID)
 	Add(*alloc.Pool) error
 	Covers(alloc.Block) bool
 	Captured(alloc.Block) error
@@ -59,9 +71,14 @@ type watch interface {
 
 func newAttachment(h *Hooks, name string, t Target) *Attachment {
 	comm, _ := t.(Communicator)
+	spanTarget, ok := t.(SpanTarget)
+	if ok && !spanTarget.TakesSpans() {
+		spanTarget = nil
+	}
 	return &Attachment{
-		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(),
-		held:     map[*lease.Lease]Handle{},
+		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(), spanTarget: spanTarget,
+		held:     map[snapshot.SegmentID]registration{},
+		wake:     make(chan struct{}, 1),
 		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
 	}
 }
@@ -78,9 +95,19 @@ func (at *Attachment) Segments() []alloc.Segment {
 	return segments
 }
 
+func (at *Attachment) registrationOf(id snapshot.SegmentID) (r registration, found bool) {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	r, found = at.held[id]
+	return r, found
+}
+
 func (at *Attachment) leases() []*lease.Lease {
 	at.mu.Lock()
-	leases := slices.Collect(maps.Keys(at.held))
+	leases := make([]*lease.Lease, 0, len(at.held))
+	for _, r := range at.held {
+		leases = append(leases, r.lease)
+	}
 	at.mu.Unlock()
 	slices.SortFunc(leases, func(x, y *lease.Lease) int { return cmp.Compare(x.Segment().ID, y.Segment().ID) })
 	return leases

@@ -4,7 +4,8 @@
 //
 // # Rules
 //
-//  1. Whoever holds a target's lock finds every segment registered with it, once.
+//  1. Whoever holds a target's lock finds every segment of its pools registered with it, once.
+//     [Guard.Use] registers what a block of any other pool needs.
 //  2. A segment is deregistered everywhere before it is unmapped. Until then it
 //     stays mapped and counted.
 //  3. Attaching takes the segments there are and subscribes to the rest in one step.
@@ -17,10 +18,16 @@
 //
 // # Pages
 //
-// A target needs each block in one registration. So while it is attached, the
-// pools that it takes make no new pages, and place new blocks in whole segments.
-// Each mapping of a page from before is a segment, and is registered like any other.
-// A block from before may span several, and [Attachment.Covers] is then false.
+// A target needs each block in one registration. Each mapping of a page is a segment, and
+// is registered like any other, but a block may lie across several.
+//
+// A [SpanTarget] can register those as one span. [Guard.Use] makes a span when a block
+// first needs it, of that block's pages alone, since a span's first use has a cost for each page.
+// The span then serves every block inside it. When one of its pages is to be unmapped, the span is
+// deregistered first, and that waits for the work that may use it, on whichever of its pages.
+//
+// While any other target is attached, the pools that it takes make no new pages, and place
+// new blocks in whole segments. A block from before may still span pages, and Use then refuses it.
 //
 // # How
 //

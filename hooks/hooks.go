@@ -10,9 +10,10 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/internal/companion"
+	"github.com/segalloc/segalloc/internal/deviceorder"
 	"github.com/segalloc/segalloc/internal/fanout"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/oplog"
 )
 
 // Handle is a target's name for one registration.
@@ -24,6 +25,17 @@ type Handle uintptr
 type Target interface {
 	Register(alloc.Segment) (Handle, error)
 	Deregister(Handle) error
+}
+
+// SpanTarget is a target that can take adjacent page mappings as one registration, which is called a span.
+// The pools that it takes go on paging. It is given each mapping by Register too, and a span only when [Guard.Use] needs one.
+type SpanTarget interface {
+	Target
+	// TakesSpans is asked once, when the target attaches. If it says no, the target is an ordinary one.
+	TakesSpans() bool
+	// RegisterSpan registers two or more adjacent segments, which come in the order of their addresses. Spans
+	// can overlap, but a new one never lies inside an older one. Deregister ends a span before any of its segments.
+	RegisterSpan([]alloc.Segment) (Handle, error)
 }
 
 // Communicator is a target that runs work on the memory, and that can hang on its peers.
@@ -47,16 +59,21 @@ type Communicator interface {
 // Event is one call to a target.
 type Event struct {
 	Target     string
-	Deregister bool // false for a registration
-	Segment    alloc.Segment
-	Err        error // nil if the call worked
+	Deregister bool          // false for a registration
+	Segment    alloc.Segment // for a span, its addresses and its pool, with no ID
+	Span       int           // the number of segments in a span, and otherwise 0
+	Err        error         // nil if the call worked
 }
 
 // String formats e as in `register segment 3 (0x7f0000000000, 2 MiB) with "nccl rank 0"`.
 func (e Event) String() string {
-	text := fmt.Sprintf("register %v with %q", e.Segment, e.Target)
+	what := e.Segment.String()
+	if e.Span > 0 {
+		what = fmt.Sprintf("a span of %d segments (%v, %v)", e.Span, e.Segment.Addr, e.Segment.Size)
+	}
+	text := fmt.Sprintf("register %s with %q", what, e.Target)
 	if e.Deregister {
-		text = fmt.Sprintf("deregister %v from %q", e.Segment, e.Target)
+		text = fmt.Sprintf("deregister %s from %q", what, e.Target)
 	}
 	if e.Err != nil {
 		text += ": " + e.Err.Error()
@@ -93,11 +110,10 @@ type registry struct {
 	attached []*Attachment
 	closed   bool
 
-	shared //nolint:unused // companion.Of reaches it
+	// The communicators of one device share these two, and the hooks are all that they have in common.
+	order    deviceorder.Order
+	recorder oplog.Recorder
 }
-
-// shared is what the packages above keep for all their targets on this device.
-type shared = companion.Set //nolint:unused // companion.Of reaches it
 
 // New returns hooks for a, with nothing attached.
 // What attaches takes all pools but those that are [alloc.ByInvitation].
@@ -140,8 +156,8 @@ func (h *Hooks) add(at *Attachment) (err error) {
 	for n, name := 2, at.name; slices.ContainsFunc(h.attached, func(other *Attachment) bool { return other.name == at.name }); n++ {
 		at.name = fmt.Sprintf("%s (%d)", name, n)
 	}
-	if at.watch, err = friend.Of(h.alloc).Watch(at.name, (*watcher)(at), h.filter, h.pools...); err == nil {
-		at.attachmentForComm = friend.Offer[takenPools](at.watch)
+	if at.watch, err = friend.Of(h.alloc).Watch(at.name, (*watcher)(at), h.filter, at.spanTarget != nil, h.pools...); err == nil {
+		at.attachmentForComm = friend.Offer(attachmentAPI{at})
 		h.attached = append(h.attached, at)
 	}
 	return err

@@ -17,37 +17,21 @@ type selection struct {
 	filter   lease.PoolFilter
 	pools    []*alloc.Pool
 	askedAll bool // the user has chosen AllPools, and not just left it
-	lockstep bool // no other kind of pool may be added
+	lockstep bool // no other kind of pool may be added, and nothing is registered on demand
 }
 
 // WithPools returns the same hooks, except that what attaches through the result
 // takes only the given pools. With none, it takes none until [Attachment.AddPool].
+// A segment of any other pool is registered only when work needs it; see [Guard.Use].
 func (h *Hooks) WithPools(pools ...*alloc.Pool) *Hooks {
 	return h.with(selection{filter: lease.NoPools, pools: slices.Clone(pools)})
 }
 
 // WithAllPools returns the same hooks, except that what attaches through the
-// result takes all pools even where it would keep to those in lockstep. Pools that
+// result takes all pools even where NVLS would keep it from that. Pools that
 // are [alloc.ByInvitation] must still be named, here or later.
 func (h *Hooks) WithAllPools(invited ...*alloc.Pool) *Hooks {
 	return h.with(selection{pools: slices.Clone(invited), askedAll: true})
-}
-
-// forComm hides commAPI from the public API. Package comm reaches it with friend.Of.
-type forComm = friend.Methods[commAPI]
-
-type commAPI struct{ hooks *Hooks }
-
-// InLockstep is for a target whose ranks must pair the same segments. It returns
-// hooks that give it lockstep pools only, unless these are from WithAllPools, and reports which.
-func (api commAPI) InLockstep() (_ *Hooks, restricted bool) {
-	h := api.hooks
-	if h.askedAll {
-		return h, false
-	}
-	s := h.selection
-	s.filter, s.lockstep = max(s.filter, lease.LockstepPools), true
-	return h.with(s), true
 }
 
 func (r *registry) with(s selection) *Hooks {
@@ -81,22 +65,13 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 	return at.Sync(ctx)
 }
 
-// attachmentForComm hides takenPools from the public API. Package comm reaches it with friend.Of.
-type attachmentForComm = friend.Methods[takenPools]
-
-// takenPools is the part of a watch that says which pools the target takes. It needs no lock.
-type takenPools interface {
-	Takes(alloc.Block) bool
-	TakesPool(*alloc.Pool) bool
-}
-
 // Covers reports whether b lies in one segment of a pool that the target takes, and so in one registration.
-// It is false for a block that spans pages, although each of those is registered; see [alloc.ErrSpans].
+// It is false for a block that spans pages, although each of those is registered; see [Guard.Use].
 func (at *Attachment) Covers(b alloc.Block) bool { return at.watch.Covers(b) }
 
 // Captured says that a graph has captured the target's work on the live block b. Until the target
 // has been destroyed, the block's segment cannot be paused, and if it is released, its addresses are not used again.
-// If b spans pages of a pool that the target takes, the error matches [alloc.ErrSpans].
+// If b spans pages of a pool that the target takes, and the target takes no spans, the error matches [alloc.ErrSpans].
 func (at *Attachment) Captured(b alloc.Block) error { return at.watch.Captured(b) }
 
 // Gone says that the application has destroyed a communicator that Close only

@@ -41,7 +41,7 @@ func TestTargetsTakeTheirChosenPools(t *testing.T) {
 	standard, plain, lent := w.alloc.DefaultPool(), w.pool("plain"), w.pool("lent", alloc.Lent())
 	lockstep, invited := w.pool("lockstep", alloc.Lockstep()), w.pool("invited", alloc.ByInvitation(), alloc.Lockstep())
 	all := []*alloc.Pool{standard, plain, lent, lockstep, invited, w.alloc.HostPool()}
-	inLockstep := func(h *hooks.Hooks) *hooks.Hooks { h, _ = friend.Of(h).InLockstep(); return h }
+	inLockstep := func(h *hooks.Hooks) *hooks.Hooks { return friend.Of(h).InLockstep(true) }
 	cases := []struct {
 		view *hooks.Hooks
 		want []*alloc.Pool
@@ -51,9 +51,9 @@ func TestTargetsTakeTheirChosenPools(t *testing.T) {
 		{w.hooks.WithPools(plain, invited, plain), []*alloc.Pool{plain, invited}},
 		{w.hooks.WithPools(standard), []*alloc.Pool{standard, lent}},
 		{w.hooks.WithAllPools(invited), all[:5]},
-		{inLockstep(w.hooks), []*alloc.Pool{lockstep}},
+		{inLockstep(w.hooks), nil},
 		{inLockstep(w.hooks.WithPools(invited)), []*alloc.Pool{invited}},
-		{inLockstep(w.hooks.WithAllPools()), all[:4]},
+		{friend.Of(w.hooks.WithPools(invited)).InLockstep(false), nil},
 	}
 	blocks := w.fill(all...)
 	var fakes []*fake
@@ -76,7 +76,7 @@ func TestTargetsTakeTheirChosenPools(t *testing.T) {
 func TestAddPool(t *testing.T) {
 	w, other, ctx := newWorld(t), newWorld(t), t.Context()
 	plain, lockstep := w.pool("plain"), w.pool("lockstep", alloc.Lockstep())
-	view, _ := friend.Of(w.hooks.WithPools()).InLockstep()
+	view := friend.Of(w.hooks).InLockstep(false)
 	free, strict := w.attachVia(w.hooks.WithPools(), "free"), w.attachVia(view, "strict")
 	w.fill(plain, lockstep)
 	require.NoError(t, errors.Join(free.AddPool(ctx, plain), free.AddPool(ctx, plain), strict.AddPool(ctx, lockstep)))

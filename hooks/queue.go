@@ -15,6 +15,9 @@ import (
 // Going on without is safe, since the next to take the lock registers it.
 const defaultGrace = 100 * time.Millisecond
 
+// While recalls wait for work, the worker asks after it at intervals that grow from shortestNap to longestNap.
+const shortestNap, longestNap = 50 * time.Microsecond, 2 * time.Millisecond
+
 // watcher is the side of an Attachment that the allocator sees.
 type watcher Attachment
 
@@ -40,6 +43,10 @@ func (w *watcher) Flush() {
 	offered := at.offered
 	at.startWorker()
 	at.mu.Unlock()
+	select {
+	case at.wake <- struct{}{}:
+	default:
+	}
 	if poll.For(at.hooks.grace, func() (bool, error) {
 		at.mu.Lock()
 		defer at.mu.Unlock()
@@ -90,18 +97,57 @@ func (at *Attachment) startWorker() {
 // work empties the queues. It takes the lock anew for each deregistration, so
 // that a long run of them does not keep the application out.
 func (at *Attachment) work() {
+	nap := shortestNap
 	for more := true; more; {
-		if at.acquire(context.Background()) {
-			at.registerOffers()
-			if l := at.next(&at.recalls); l != nil {
-				at.serveRecall(l)
-			}
-			at.release()
+		if at.workOnce() {
+			nap = shortestNap
+		} else {
+			at.nap(nap)
+			nap = min(2*nap, longestNap)
 		}
 		at.mu.Lock()
 		more = at.hasWork()
 		at.working, at.stalled = more, at.stalled && more
 		at.mu.Unlock()
+	}
+}
+
+// workOnce registers what is on offer, and serves one recall. It reports false if there are recalls, and all must wait for work on a span.
+func (at *Attachment) workOnce() bool {
+	if !at.acquire(context.Background()) {
+		return true
+	}
+	defer at.release()
+	at.registerOffers()
+	l, waiting := at.nextRecall()
+	if l != nil {
+		at.serveRecall(l)
+	}
+	return l != nil || !waiting
+}
+
+// nextRecall takes the first recall off the queue that no work stands in the way of. It needs the target's lock.
+func (at *Attachment) nextRecall() (_ *lease.Lease, waiting bool) {
+	at.mu.Lock()
+	count := len(at.recalls)
+	at.mu.Unlock()
+	for range count {
+		l := at.next(&at.recalls)
+		if l == nil || at.spans.recall(alloc.Segment(l.Segment())) {
+			return l, waiting
+		}
+		waiting = true
+		(*watcher)(at).Recall(l)
+	}
+	return nil, waiting
+}
+
+// nap waits before the worker asks again whether work has ended. A new segment ends the wait, since an allocation waits for its registration.
+func (at *Attachment) nap(d time.Duration) {
+	select {
+	case <-at.wake:
+	case <-at.detached:
+	case <-time.After(d):
 	}
 }
 
@@ -145,7 +191,7 @@ func (at *Attachment) register(l *lease.Lease) {
 	})
 	if err == nil {
 		at.mu.Lock()
-		at.held[l] = handle
+		at.held[segment.ID] = registration{l, handle}
 		at.mu.Unlock()
 		friend.Of(at.hooks.alloc).RecordRegistration(l)
 	}
@@ -166,13 +212,14 @@ func (at *Attachment) serveRecall(l *lease.Lease) {
 
 // deregister needs the target's lock.
 func (at *Attachment) deregister(l *lease.Lease) error {
-	at.mu.Lock()
-	handle, ok := at.held[l]
-	at.mu.Unlock()
-	if !ok {
+	r, ok := at.registrationOf(l.Segment().ID)
+	if !ok || r.lease != l {
 		return nil // recalled while a registration that then failed was under way
 	}
-	err := catchPanic(func() error { return at.target.Deregister(handle) })
+	if err := at.deregisterSpans(at.spans.over(alloc.Segment(l.Segment()))); err != nil {
+		return err
+	}
+	err := catchPanic(func() error { return at.target.Deregister(r.handle) })
 	if err := at.report(Event{Target: at.name, Deregister: true, Segment: alloc.Segment(l.Segment()), Err: err}); err != nil {
 		return err
 	}
@@ -182,7 +229,7 @@ func (at *Attachment) deregister(l *lease.Lease) error {
 
 func (at *Attachment) drop(l *lease.Lease) {
 	at.mu.Lock()
-	delete(at.held, l)
+	delete(at.held, l.Segment().ID)
 	at.mu.Unlock()
 	friend.Of(at.hooks.alloc).RecordDeregistration(l)
 	l.Release()

@@ -144,6 +144,8 @@ func (at *Attachment) tearDown() {
 	if destroyed || at.comm == nil {
 		at.watch.MarkDestroyed()
 	}
+	// The allocator may remember the attachment for long, and that must not keep the target from being collected.
+	at.target, at.comm, at.spanTarget, at.spans = nil, nil, nil, spanTable{}
 	at.result = errors.Join(append(errs, err)...)
 	at.hooks.remove(at)
 	close(at.done)

@@ -1,5 +1,5 @@
-// Collectives times each collective between two NCCL ranks, on memory that is registered
-// and on memory that is not, and what a call costs beside NCCL's own. It prints Markdown tables.
+// Collectives times each collective between two NCCL ranks, on memory that is not registered, registered and
+// in windows. It also times matrix products beside all-gathers, and what a call costs beside NCCL's own. It prints Markdown tables.
 //
 // It uses two GPUs. With one, the ranks share it, which needs NCCL 2.30.3.
 package main
@@ -21,7 +21,7 @@ import (
 const ranks = 2
 
 func main() {
-	only := flag.String("only", "", "print one table: registration or overhead")
+	only := flag.String("only", "", "print one table: registration, overlap or overhead")
 	peer := flag.String("peer", "", "be the second process of the communicators with these ids")
 	flag.Parse()
 	if err := run(*only, *peer); err != nil {
@@ -31,7 +31,7 @@ func main() {
 }
 
 func run(only, peer string) error {
-	if !slices.Contains([]string{"", "registration", "overhead"}, only) {
+	if !slices.Contains([]string{"", "registration", "overlap", "overhead"}, only) {
 		return fmt.Errorf("no table %q", only)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
@@ -47,10 +47,14 @@ func run(only, peer string) error {
 		return m.playPeer(ctx, peer)
 	}
 	fmt.Printf("NCCL %v, two ranks; GPUs: %d.\n\n", m.lib.Version(), min(m.gpus, ranks))
-	if only != "overhead" {
-		err = m.registration(ctx)
+	wanted := func(table string) bool { return err == nil && (only == "" || only == table) }
+	if wanted("registration") {
+		err = m.eachRank(ctx, timeRows)
 	}
-	if only != "registration" && err == nil {
+	if wanted("overlap") {
+		err = m.eachRank(ctx, timeOverlap)
+	}
+	if wanted("overhead") {
 		err = m.overhead(ctx)
 	}
 	return err

@@ -58,8 +58,31 @@ func (r row) op(b buffers, share device.Size, rank int) (comm.Op, error) {
 	return op, errors.Join(sendErr, recvErr)
 }
 
-// registration runs the ranks as threads, since processes that share a GPU take turns on it.
-func (m machine) registration(ctx context.Context) (err error) {
+// mode is a way for a group to take its memory.
+type mode struct {
+	name    string
+	option  comm.Option
+	windows bool
+}
+
+var modes = []mode{
+	{"not registered", comm.NoRegistration(), false},
+	{"registered", nil, false},
+	{"window", nil, true},
+	{"copy engines", comm.CopyEngines(), true},
+}
+
+// rig is one rank, with a group for each mode. All of them use the same blocks.
+type rig struct {
+	buffers
+	mem     *segalloc.Memory
+	stream  *alloc.Stream
+	groups  []*comm.Comm
+	meeting chan struct{}
+}
+
+// eachRank runs the ranks as threads, since processes that share a GPU take turns on it.
+func (m machine) eachRank(ctx context.Context, f func(context.Context, *rig) error) (err error) {
 	var devices segalloc.Devices
 	defer func() { err = errors.Join(err, devices.Close()) }()
 	for rank := range ranks {
@@ -69,58 +92,115 @@ func (m machine) registration(ctx context.Context) (err error) {
 		}
 		devices = append(devices, mem)
 	}
-	comms, err := m.lib.CreateAll(ctx, devices.Hooks(), comm.WithTimeout(30*time.Second))
+	groups := make([]comm.Ranks, len(modes))
+	for i, mode := range modes {
+		if groups[i], err = m.lib.CreateAll(ctx, devices.Hooks(), comm.WithTimeout(30*time.Second), mode.option); err != nil {
+			return err
+		}
+	}
+	meeting := make(chan struct{})
+	return groups[0].Each(ctx, func(ctx context.Context, c *comm.Comm) error {
+		r := &rig{mem: devices[c.Rank()], meeting: meeting}
+		for _, g := range groups {
+			r.groups = append(r.groups, g[c.Rank()])
+		}
+		if err := r.prepare(ctx); err != nil {
+			return err
+		}
+		return f(ctx, r)
+	})
+}
+
+func (r *rig) prepare(ctx context.Context) (err error) {
+	if r.stream, err = r.mem.NewStream(); err != nil {
+		return err
+	}
+	pool, err := r.mem.NewPool("buffers", alloc.Lockstep())
 	if err != nil {
 		return err
 	}
-	fmt.Print("Microseconds an operation, registered / not registered, and the speed-up, by the size of one rank's share.\n\n| |")
-	for _, size := range sizes {
-		fmt.Printf(" %v |", size)
-	}
-	fmt.Print("\n|---|", strings.Repeat("--:|", len(sizes)), "\n")
-	defer fmt.Println()
-	return comms.Each(ctx, timeRows)
-}
-
-func timeRows(ctx context.Context, c *comm.Comm) error {
-	mem := c.Allocator()
-	s, streamErr := mem.NewStream()
-	apart, poolErr := mem.NewPool("not registered", alloc.ByInvitation())
-	if err := errors.Join(streamErr, poolErr); err != nil {
-		return err
-	}
-	var memory [2]buffers
-	for i, pool := range []*alloc.Pool{mem.DefaultPool(), apart} {
-		send, sendErr := pool.Alloc(ranks*sizes[len(sizes)-1], s)
-		recv, recvErr := pool.Alloc(send.Size(), s)
-		if err := errors.Join(sendErr, recvErr, s.Fill(send, 0), s.Fill(recv, 0), s.Synchronize(ctx)); err != nil {
+	for _, b := range []*alloc.Block{&r.send, &r.recv} {
+		if *b, err = pool.Alloc(ranks*sizes[len(sizes)-1], r.stream); err != nil {
 			return err
 		}
-		memory[i] = buffers{send, recv}
-	}
-	for _, r := range rows {
-		line := "| " + r.name + " |"
-		for _, size := range sizes {
-			var times [2][]time.Duration
-			for round := range 2 * (rounds + 1) { // the two kinds of memory take turns
-				op, err := r.op(memory[round%2], size, c.Rank())
-				if err != nil {
-					return err
-				}
-				took, err := timeRound(ctx, c, s, op)
-				if err != nil {
-					return err
-				}
-				times[round%2] = append(times[round%2], took)
-			}
-			with, without := microseconds(quantile(times[0][1:], 0.5)), microseconds(quantile(times[1][1:], 0.5))
-			line += fmt.Sprintf(" %.0f / %.0f, %.2f |", with, without, without/with)
+		if err := errors.Join(r.stream.Fill(*b, 0), r.stream.Synchronize(ctx)); err != nil {
+			return err
 		}
-		if c.Rank() == ranks-1 { // not the root, which may be done before its data has arrived
+	}
+	for i, c := range r.groups {
+		if !modes[i].windows {
+			continue
+		}
+		made, err := c.RegisterWindows(ctx, pool)
+		if err != nil {
+			return err
+		}
+		if !made && r.prints() {
+			fmt.Printf("NCCL has no windows here, so %q is the same as \"registered\".\n\n", modes[i].name)
+		}
+	}
+	return nil
+}
+
+// meet waits for the other rank without a kernel. One that spins would keep a rank on the same GPU from loading its kernels.
+func (r *rig) meet(ctx context.Context) error {
+	select {
+	case r.meeting <- struct{}{}:
+	case <-r.meeting:
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
+
+// prints is not true of the root, which may be done before its data has arrived.
+func (r *rig) prints() bool { return r.groups[0].Rank() == ranks-1 }
+
+func timeRows(ctx context.Context, r *rig) error {
+	if r.prints() {
+		fmt.Print("Microseconds an operation, not registered / registered / window / copy engines, by the size of one rank's share.\n\n| |")
+		for _, size := range sizes {
+			fmt.Printf(" %v |", size)
+		}
+		fmt.Print("\n|---|", strings.Repeat("--:|", len(sizes)), "\n")
+		defer fmt.Println()
+	}
+	for _, row := range rows {
+		line := "| " + row.name + " |"
+		for _, size := range sizes {
+			op, err := row.op(r.buffers, size, r.groups[0].Rank())
+			if err != nil {
+				return err
+			}
+			cell, err := r.timeModes(ctx, op)
+			if err != nil {
+				return err
+			}
+			line += " " + cell + " |"
+		}
+		if r.prints() {
 			fmt.Println(line)
 		}
 	}
 	return nil
+}
+
+// timeModes has the modes take turns, and leaves out the first round of each.
+func (r *rig) timeModes(ctx context.Context, op comm.Op) (string, error) {
+	times := make([][]time.Duration, len(modes))
+	for range rounds + 1 {
+		for i, c := range r.groups {
+			took, err := timeRound(ctx, c, r.stream, op)
+			if err != nil {
+				return "", err
+			}
+			times[i] = append(times[i], took)
+		}
+	}
+	var medians []string
+	for _, each := range times {
+		medians = append(medians, fmt.Sprintf("%.0f", microseconds(quantile(each[1:], 0.5))))
+	}
+	return strings.Join(medians, " / "), nil
 }
 
 // timeRound returns the wall time of one operation, from the first call to the end of the last.

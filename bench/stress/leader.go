@@ -15,9 +15,7 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
-	"github.com/segalloc/segalloc/internal/companion"
 	"github.com/segalloc/segalloc/internal/poll"
-	"github.com/segalloc/segalloc/internal/tap"
 )
 
 const (
@@ -54,10 +52,6 @@ func (g *round) lead(ctx context.Context, a *actor) {
 			return
 		}
 		defer s.closeStream(s.stream)
-		companion.Of[tap.Point[comm.Engine]](k.hooks).Wrap = func(name string, e comm.Engine) comm.Engine {
-			s.engine = k.dev.NewEngine(k.newName(name+" in group"), e)
-			return s.engine
-		}
 		l.sides = append(l.sides, s)
 	}
 	for first := true; first || ctx.Err() == nil; first = false {
@@ -77,7 +71,7 @@ func (g *round) lead(ctx context.Context, a *actor) {
 }
 
 // form reports whether it has made a group. Now and then, that first runs a collective on blocks that span.
-// Those are allocated beforehand, since the group keeps their pool whole.
+// Those are allocated beforehand, since the group may keep their pool whole.
 func (l *leader) form() bool {
 	sh := l.largeShape()
 	var parts []part
@@ -90,6 +84,12 @@ func (l *leader) form() bool {
 	}
 	if parts != nil {
 		l.do(collectiveOnSpan, func() error { return l.judge(l.issue(sh, parts, nil)) })
+	}
+	// These blocks are newer than the group, which has perhaps not taken their pool, and the workers move pages meanwhile.
+	for n := l.random.IntN(4); n > 0 && l.can.aliases && l.group[0].TakesSpans(); n-- {
+		if parts = l.prepareSpans(sh); parts != nil {
+			l.do(collectiveOnSpan, func() error { return l.judge(l.issue(sh, parts, nil)) })
+		}
 	}
 	return true
 }
@@ -134,6 +134,20 @@ func (l *leader) becalm() (release func()) {
 	return l.round.calm.Unlock
 }
 
+// witnessEngines puts a witness between each rank and its engine. Without spans, the group stages the blocks that span pages.
+func (l *leader) witnessEngines(spans bool) comm.Option {
+	return comm.WithEngineWrapper(func(h *hooks.Hooks, name string, e comm.Engine) comm.Engine {
+		i := slices.IndexFunc(l.sides, func(s *side) bool { return s.rank.mem == h.Allocator() })
+		if i < 0 { // The leader reports a group that is on other hooks than it was given.
+			return e
+		}
+		s := l.sides[i]
+		s.engine = s.rank.dev.NewEngine(s.rank.newName(name+" in group"), e)
+		s.engine.NoSpans = !spans
+		return s.engine
+	})
+}
+
 func (l *leader) attach(takesPaged bool) (err error) {
 	defer l.becalm()()
 	var all []*hooks.Hooks
@@ -147,7 +161,7 @@ func (l *leader) attach(takesPaged bool) (err error) {
 		all = append(all, s.rank.hooks.WithAllPools(invited...))
 		missed = append(missed, s.rank.noteLive(func(p pool) bool { return isPublic(p) || slices.Contains(invited, p.Pool) }))
 	}
-	options := []comm.Option{comm.WithDumpDir(l.dumps), comm.WithTimeout(l.Timeout / 2)}
+	options := []comm.Option{comm.WithDumpDir(l.dumps), comm.WithTimeout(l.Timeout / 2), l.witnessEngines(l.oneIn(2))}
 	if l.oneIn(4) {
 		options = append(options, comm.Inline())
 	}

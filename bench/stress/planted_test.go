@@ -24,8 +24,6 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/hooks"
-	"github.com/segalloc/segalloc/internal/companion"
-	"github.com/segalloc/segalloc/internal/tap"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -54,11 +52,12 @@ func before(f func(*hooks.Hooks)) newGroup {
 // between returns local groups in which f stands between rank 0's hooks and the witness.
 func between(f func(comm.Engine, *hooks.Hooks) comm.Engine) newGroup {
 	return func(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
-		point := companion.Of[tap.Point[comm.Engine]](ranks[0])
-		watch := point.Wrap
-		defer func() { point.Wrap = watch }()
-		point.Wrap = func(name string, e comm.Engine) comm.Engine { return f(watch(name, e), ranks[0]) }
-		return local.New(ctx, ranks, options...)
+		return local.New(ctx, ranks, append(options, comm.WithEngineWrapper(func(h *hooks.Hooks, _ string, e comm.Engine) comm.Engine {
+			if h != ranks[0] {
+				return e
+			}
+			return f(e, h)
+		}))...)
 	}
 }
 

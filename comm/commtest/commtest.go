@@ -40,7 +40,7 @@ func Run(t *testing.T, c *comm.Comm) {
 		{"hosts exchange bytes", exchange},
 		{"mistakes are refused before anything is sent", mistakes},
 		{"streams order a chain whose blocks are freed at once", chain},
-		{"memory that is not registered works", unregistered},
+		{"blocks of pools that are not taken work, on all ranks or on one", poolsThatAreNotTaken},
 		{"blocks that span pages work, on all ranks or on some", spanning},
 		{"split", split},
 		{"shrink", shrink},

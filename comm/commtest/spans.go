@@ -13,8 +13,8 @@ import (
 // spanning runs every kind of operation on blocks from before the group took their pool, which span pages.
 func spanning(f fixture) {
 	_, aliases := f.mem.Device().(device.Aliaser)
-	if !aliases || comm.MayUseNVLS(f.mem.Device().Info()) {
-		f.Skip("the device has no pages, or the group may take lockstep pools only")
+	if !aliases || f.c.Registration() != comm.RegisterAll {
+		f.Skip("the device has no pages, or the group does not register all pools")
 	}
 	p, err := f.mem.NewPool(f.Name(), alloc.ByInvitation(), alloc.PoolPolicy(alloc.Lean), alloc.PoolPages(true))
 	require.NoError(f, err)

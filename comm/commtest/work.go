@@ -92,7 +92,7 @@ func chain(f fixture) {
 	}
 }
 
-func unregistered(f fixture) {
+func poolsThatAreNotTaken(f fixture) {
 	p, err := f.mem.NewPool(f.Name(), alloc.ByInvitation())
 	require.NoError(f, err)
 	n := f.large()
@@ -100,8 +100,15 @@ func unregistered(f fixture) {
 	require.NoError(f, err)
 	f.finish(f.c.AllGather(f.ctx, f.fill(f.slice(recv, f.rank, n), pattern(n, f.rank)), recv, f.s))
 	f.expect(recv, f.joined(func(rank int) []byte { return pattern(n, rank) }))
-	for _, seg := range f.c.Segments() {
-		assert.NotEqual(f, p.Name(), seg.Pool)
+
+	// Only one rank's block is in such a pool now, and the engine must not get a mix of registered and unregistered memory.
+	mixed := recv
+	if f.rank > 0 {
+		mixed = f.allocate(recv.Size())
+	}
+	if r := f.c.Registration(); r == comm.RegisterAll || r == comm.RegisterNothing {
+		f.finish(f.c.AllGather(f.ctx, f.fill(f.slice(mixed, f.rank, n), pattern(n, f.rank+1)), mixed, f.s))
+		f.expect(mixed, f.joined(func(rank int) []byte { return pattern(n, rank+1) }))
 	}
 	require.NoError(f, errors.Join(f.mem.Free(recv), p.Close()))
 }

@@ -167,7 +167,8 @@ func TestAbortFreesAReplayThatWaitsForItsPeer(t *testing.T) {
 	require.NoError(t, g.Launch(s))
 	assert.True(t, friend.Of(g.Graph).Busy())
 	assert.Equal(t, flight.Captured, r.comm.Dump().Ops[0].State)
-	require.NoError(t, errors.Join(r.comm.Abort(ctx), s.Synchronize(ctx)))
+	require.NoError(t, r.comm.Abort(ctx))
+	assert.ErrorIs(t, s.Synchronize(ctx), comm.ErrAborted, "what the replay has left is no result")
 	assert.ErrorIs(t, g.Launch(s), comm.ErrAborted)
 	assert.NoError(t, g.Close())
 }

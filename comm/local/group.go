@@ -13,21 +13,25 @@ import (
 
 // shape is what the ranks of a collective must agree on.
 type shape struct {
-	kind                           comm.Kind
-	size                           device.Size
-	dataType                       comm.DataType
-	reduction                      comm.Reduction
-	root                           int
-	sendRegistered, recvRegistered bool // NCCL leaves a mix undefined
+	kind       comm.Kind
+	size       device.Size
+	dataType   comm.DataType
+	reduction  comm.Reduction
+	root       int
+	send, recv memoryKind
 }
 
-func shapeOf(t comm.Task) shape {
-	s := shape{t.Kind, t.Send.Size, t.Type, t.Reduction, -1, t.Send.Registered, t.Recv.Registered}
-	switch t.Kind { // the root's own buffer has no counterpart
-	case comm.Broadcast:
-		s.root, s.sendRegistered = t.Peer, true
+func shapeOf(t task) shape {
+	s := shape{t.Kind, t.Send.Size, t.Type, t.Reduction, -1, t.send.memoryKind, t.recv.memoryKind}
+	switch t.Kind {
+	case comm.AllGather: // In place, each rank's share has its own offset.
+		s.send.offset = 0
+	case comm.ReduceScatter:
+		s.recv.offset = 0
+	case comm.Broadcast: // The root's own buffer has no counterpart.
+		s.root, s.send = t.Peer, memoryKind{}
 	case comm.Reduce:
-		s.root, s.recvRegistered = t.Peer, true
+		s.root, s.recv = t.Peer, memoryKind{}
 	}
 	return s
 }
@@ -40,11 +44,11 @@ func (s shape) String() string {
 	if s.root >= 0 {
 		text += fmt.Sprintf(" with root %d", s.root)
 	}
-	if !s.sendRegistered {
-		text += " from an unregistered pool"
+	if s.send != (memoryKind{}) {
+		text += " from " + s.send.String()
 	}
-	if !s.recvRegistered {
-		text += " into an unregistered pool"
+	if s.recv != (memoryKind{}) {
+		text += " into " + s.recv.String()
 	}
 	return text
 }
@@ -55,6 +59,8 @@ type group struct {
 	size   int
 	joined int                            // guarded by family.mu
 	notice atomic.Pointer[comm.PeerError] // of the first rank to abort
+
+	running *atomic.Int64 // ranks that have not ended; apart from the group, since it is asked for longer
 
 	mu      sync.Mutex
 	changed chan struct{} // closed and replaced at each change
@@ -75,12 +81,15 @@ type route struct{ from, to int }
 
 type message struct {
 	route
-	data  []byte
-	taken bool
+	data         []byte
+	unregistered bool
+	taken        bool
 }
 
 func newGroup(id string, size int) *group {
-	return &group{id: id, size: size, changed: make(chan struct{}), mail: map[route][]*message{}}
+	running := new(atomic.Int64)
+	running.Store(int64(size))
+	return &group{id: id, size: size, running: running, changed: make(chan struct{}), mail: map[route][]*message{}}
 }
 
 // change calls f under the lock, and wakes all who wait.
@@ -128,6 +137,8 @@ func (g *group) meet(ctx context.Context, rank int, s shape, data []byte) (_ [][
 		case err != nil:
 		case m.data[rank] != nil: // a graph's, beside another
 			err = fmt.Errorf("rank %d runs two collectives of one group at once", rank)
+		case s.send.unregistered != m.shape.send.unregistered || s.recv.unregistered != m.shape.recv.unregistered:
+			err = fmt.Errorf("ranks disagree: %w: rank %d called %v, and rank %d %v", ErrMixed, m.first, m.shape, rank, s)
 		case s != m.shape:
 			err = fmt.Errorf("ranks disagree: rank %d called %v, and rank %d %v", m.first, m.shape, rank, s)
 		}
@@ -145,13 +156,13 @@ func (g *group) meet(ctx context.Context, rank int, s shape, data []byte) (_ [][
 	return m.data, err
 }
 
-func (g *group) post(r route, data []byte) *message {
-	m := &message{route: r, data: data}
+func (g *group) post(r route, data []byte, unregistered bool) *message {
+	m := &message{route: r, data: data, unregistered: unregistered}
 	g.change(func() { g.mail[r] = append(g.mail[r], m) })
 	return m
 }
 
-func (g *group) take(ctx context.Context, r route, size device.Size) (data []byte, err error) {
+func (g *group) take(ctx context.Context, r route, size device.Size, unregistered bool) (data []byte, err error) {
 	if err := g.await(ctx, r.from, func() bool { return g.err == nil && len(g.mail[r]) > 0 }); err != nil {
 		return nil, err
 	}
@@ -159,6 +170,10 @@ func (g *group) take(ctx context.Context, r route, size device.Size) (data []byt
 		m := g.mail[r][0]
 		if data = m.data; device.Size(len(data)) != size {
 			err = fmt.Errorf("ranks disagree: rank %d sent %d bytes, and rank %d received %d", r.from, len(data), r.to, size)
+			return
+		}
+		if m.unregistered != unregistered {
+			err = fmt.Errorf("ranks disagree: %w: in a send from rank %d to rank %d", ErrMixed, r.from, r.to)
 			return
 		}
 		m.taken, g.mail[r] = true, slices.Delete(g.mail[r], 0, 1)

@@ -11,15 +11,25 @@ import (
 	"github.com/segalloc/segalloc/device/host"
 )
 
+// task is a task with the registrations that its buffers had at the launch.
+type task struct {
+	comm.Task
+	send, recv found
+}
+
 func (e *engine) Launch(ctx context.Context, l comm.Launch) error {
-	for _, t := range l.Tasks {
-		if err := errors.Join(e.verify(t.Send), e.verify(t.Recv)); err != nil {
+	tasks := make([]task, len(l.Tasks))
+	for i, t := range l.Tasks {
+		send, sendErr := e.find(t.Send)
+		recv, recvErr := e.find(t.Recv)
+		if err := errors.Join(sendErr, recvErr); err != nil {
 			return e.tell(err)
 		}
+		tasks[i] = task{t, send, recv}
 	}
 	if stream, ok := l.Stream.(*host.Stream); ok {
 		// Like NCCL's kernels, it reports a failure through Err, and leaves the stream alive.
-		tasks, memory := slices.Clone(l.Tasks), direct{stream.Device().(*host.Device)}
+		memory := direct{stream.Device().(*host.Device)}
 		return stream.Launch(func() error {
 			if err := e.tell(e.run(e.revoked, memory, tasks)); err != nil {
 				e.failure.CompareAndSwap(nil, &err)
@@ -33,7 +43,7 @@ func (e *engine) Launch(ctx context.Context, l comm.Launch) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(e.revoked, cancel)()
-	return e.tell(e.run(ctx, l.Stream, l.Tasks))
+	return e.tell(e.run(ctx, l.Stream, tasks))
 }
 
 // tell passes a failure on to the other ranks.
@@ -67,7 +77,7 @@ func (d direct) Download(_ context.Context, dst []byte, src device.Ptr) error {
 
 // run posts the sends, runs the collectives in order, takes the receives, and waits
 // for the sends to be taken. So no send or receive waits for another.
-func (e *engine) run(ctx context.Context, m memory, tasks []comm.Task) error {
+func (e *engine) run(ctx context.Context, m memory, tasks []task) error {
 	var posted []*message
 	for _, phase := range []func(comm.Kind) bool{
 		func(k comm.Kind) bool { return k == comm.Send },
@@ -83,11 +93,14 @@ func (e *engine) run(ctx context.Context, m memory, tasks []comm.Task) error {
 			switch {
 			case err != nil:
 			case t.Kind == comm.Send:
-				posted = append(posted, e.group.post(route{e.rank, t.Peer}, data))
+				posted = append(posted, e.group.post(route{e.rank, t.Peer}, data, t.send.unregistered))
 			case t.Kind == comm.Recv:
-				data, err = e.group.take(ctx, route{t.Peer, e.rank}, t.Recv.Size)
+				data, err = e.group.take(ctx, route{t.Peer, e.rank}, t.Recv.Size, t.recv.unregistered)
 			default:
 				data, err = e.collective(ctx, t, data)
+			}
+			if err == nil {
+				err = errors.Join(t.send.checkLive(), t.recv.checkLive())
 			}
 			if err == nil && t.Recv.Size > 0 {
 				err = m.Upload(t.Recv.Ptr, data)
@@ -101,7 +114,7 @@ func (e *engine) run(ctx context.Context, m memory, tasks []comm.Task) error {
 }
 
 // collective returns what goes in t.Recv.
-func (e *engine) collective(ctx context.Context, t comm.Task, mine []byte) ([]byte, error) {
+func (e *engine) collective(ctx context.Context, t task, mine []byte) ([]byte, error) {
 	if t.Reduction == comm.ScaledSum {
 		mine = scale(t.Type, t.Scale, mine)
 	}

@@ -2,9 +2,9 @@
 // devices. It moves real bytes, through host memory.
 //
 // It is strict where NCCL is silent. An operation fails if the ranks disagree about it,
-// if its memory is not in one registration, or if that is of an earlier segment at that
-// address. That makes it the test of the hooks on machines without a GPU. Memory of a pool
-// that the communicator does not take is allowed, if that is so on every rank.
+// if its memory is not in one registration until it ends, if that is of an earlier segment at that
+// address, or if one rank's memory is registered or in a window and its peer's is not. That
+// makes it the test of the hooks on machines without a GPU. It takes spans, and has windows.
 //
 // On the host back end an operation is work on a stream, as on a GPU: it can hang there,
 // and it can be captured. On any other, the call blocks until the operation is over.
@@ -16,20 +16,19 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"sync/atomic"
 
-	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/internal/inprocess"
-	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
-	"github.com/segalloc/segalloc/internal/extent"
 )
 
 // Errors of an operation on memory that the hooks should have registered.
 var (
 	ErrUnregistered = errors.New("memory is not registered")
+	ErrMixed        = errors.New("one rank's memory is registered and its peer's is not")
 	ErrStale        = errors.New("registration is of an earlier segment")
 )
 
@@ -70,16 +69,17 @@ func (f *family) Create(ctx context.Context, h *hooks.Hooks, ticket []byte, rank
 // engine is one rank. It has no lock, so the race detector reports a caller that lacks the hooks' one.
 type engine struct {
 	*family
-	group      *group
-	rank       int
-	registered extent.Map[alloc.Segment]
-	revoked    context.Context
-	revoke     context.CancelFunc
-	failure    atomic.Pointer[error] // of work on a stream
+	group *group
+	rank  int
+	registrations
+	stopOnce sync.Once
+	revoked  context.Context
+	revoke   context.CancelFunc
+	failure  atomic.Pointer[error] // of work on a stream
 }
 
 func newEngine(f *family, g *group, rank int) *engine {
-	e := &engine{family: f, group: g, rank: rank, registered: extent.New[alloc.Segment]()}
+	e := &engine{family: f, group: g, rank: rank, registrations: newRegistrations()}
 	e.revoked, e.revoke = context.WithCancel(context.Background())
 	return e
 }
@@ -91,6 +91,14 @@ func (e *engine) Owned() bool   { return true }
 func (e *engine) Settle() error { return nil }
 
 func (e *engine) CanReduce(comm.DataType, comm.Reduction) error { return nil }
+
+func (e *engine) Features() comm.Features {
+	running := e.group.running
+	return comm.Features{
+		OneMachine: true, RegisterSpan: e.registerSpan, LongestSpan: math.MaxInt, RegisterWindow: e.registerWindow,
+		PeersStopped: func() bool { return running.Load() == 0 },
+	}
+}
 
 func (e *engine) Alert(notice comm.PeerError) { e.group.notice.CompareAndSwap(nil, &notice) }
 
@@ -104,42 +112,22 @@ func (e *engine) Err() error {
 	return nil
 }
 
-func (e *engine) Register(seg alloc.Segment) (hooks.Handle, error) {
-	if old, ok := e.registered.Covering(seg.Addr, 1); ok {
-		return 0, fmt.Errorf("%w: %v is still registered there", ErrStale, old.Value)
-	}
-	e.registered.Put(seg.Addr, seg.Size, seg)
-	return hooks.Handle(seg.Addr), nil
-}
-
-func (e *engine) Deregister(h hooks.Handle) error {
-	if _, ok := e.registered.Delete(device.Ptr(h)); !ok {
-		return ErrUnregistered
-	}
-	return nil
-}
-
-func (e *engine) verify(b comm.Buffer) error {
-	switch found, ok := e.registered.Covering(b.Ptr, b.Size); {
-	case !b.Registered:
-	case !ok:
-		return fmt.Errorf("%w: %v at %v", ErrUnregistered, b.Size, b.Ptr)
-	case found.Value != b.Segment:
-		return fmt.Errorf("%w: %v, not %v", ErrStale, found.Value, b.Segment)
-	}
-	return nil
-}
-
-func (e *engine) Revoke() error { return e.Abort() }
-
-func (e *engine) Abort() error {
+func (e *engine) Revoke() error {
 	e.group.fail(fmt.Errorf("rank %d has aborted", e.rank))
 	e.revoke()
 	return nil
 }
 
+func (e *engine) Abort() error {
+	defer e.stop()
+	return e.Revoke()
+}
+
+func (e *engine) stop() { e.stopOnce.Do(func() { e.group.running.Add(-1) }) }
+
 func (e *engine) Close() error {
 	e.group.leave(e.rank)
 	e.revoke()
+	e.stop()
 	return nil
 }

@@ -4,27 +4,47 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"runtime"
+	"sync"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 )
 
-// alarm is a word that the ranks of a communicator on one machine share.
+// alarm is a little memory that the ranks of a communicator on one machine share. A nil alarm is one that could not be made.
 //
 // They share NCCL's buffers too, and a kernel that is revoked releases its peers'
 // with wrong data and no error. So a rank raises the alarm before it revokes, and work counts
 // only if the alarm is still clear after it. Unlike a message, that holds for a peer that was stopped.
+//
+// The alarm also tells when no rank can write to another's memory any more. Each rank counts itself as running, and has
+// a shared lock on the file, until its kernels have ended. If it is killed, the count stays, but the system drops its lock.
 type alarm struct {
-	path   string
-	memory []byte // nil if it could not be made, and once closed
+	path string
+
+	mu            sync.RWMutex // It is held for writing to change the fields after it.
+	file          *os.File     // It is nil once nothing more is to be learnt.
+	shared        *sharedWords
+	unmap         runtime.Cleanup
+	left          bool      // This rank's kernels have ended.
+	unlockedSince time.Time // This is when the file was first seen to have no lock.
 }
 
-// The word holds the member that raised it, above these.
+type sharedWords struct {
+	notice   atomic.Uint64
+	identity atomic.Uint64 // The first rank sets it at random.
+	running  atomic.Int64
+}
+
+// The notice holds the member that raised it, above these.
 const (
 	alarmRaised = 1 << iota
 	alarmDied
@@ -32,44 +52,99 @@ const (
 	alarmBits = iota
 )
 
+const (
+	alarmPrefix = "segalloc-alarm-"
+	alarmSize   = int(unsafe.Sizeof(sharedWords{}))
+	// exitTime is how long the driver gets to stop a killed process's kernels, after the process has lost its lock.
+	exitTime = 2 * time.Second
+	// staleAge keeps a file from being taken for a killed rank's between its creation and its first lock.
+	staleAge = time.Minute
+)
+
 // openAlarm is called before the communicator is made, so that the file can go as soon as it has been.
-func openAlarm(id UniqueID) (a alarm, err error) {
+func openAlarm(id UniqueID) (a *alarm, err error) {
 	// Ranks that pose as different hosts share nothing.
-	name := fmt.Sprintf("segalloc-%.16x", sha256.Sum256(append(id[:], os.Getenv("NCCL_HOSTID")...)))
+	name := fmt.Sprintf("%s%.16x", alarmPrefix, sha256.Sum256(append(id[:], ncclenv.Get("NCCL_HOSTID")...)))
 	for _, dir := range []string{"/dev/shm", os.TempDir()} {
-		a.path = filepath.Join(dir, name)
-		if a.memory, err = mapWord(a.path); err == nil {
-			return a, nil
+		removeStaleAlarms(dir)
+		if a, err = openAlarmAt(filepath.Join(dir, name)); err == nil {
+			break
 		}
 	}
-	return alarm{}, err
+	return a, err
 }
 
-func mapWord(path string) ([]byte, error) {
+func openAlarmAt(path string) (*alarm, error) {
 	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	defer f.Close() //nolint:errcheck // the mapping does not need it
-	// To write a byte takes the page now. On a full disk, the first touch of a hole would be a crash.
 	var memory []byte
-	if _, err = f.WriteAt([]byte{0}, 8); err == nil {
-		memory, err = unix.Mmap(int(f.Fd()), 0, 8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	// To write a byte takes the page now. On a full disk, the first touch of a hole would be a crash.
+	if _, err = f.WriteAt([]byte{0}, int64(alarmSize)); err == nil {
+		err = unix.Flock(int(f.Fd()), unix.LOCK_SH)
+	}
+	if err == nil {
+		memory, err = unix.Mmap(int(f.Fd()), 0, alarmSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	}
 	if err != nil {
-		return nil, errors.Join(err, os.Remove(path))
+		return nil, errors.Join(err, f.Close(), os.Remove(path))
 	}
-	return memory, nil
+	a := &alarm{path: path, file: f, shared: (*sharedWords)(unsafe.Pointer(&memory[0]))}
+	a.unmap = runtime.AddCleanup(a, unmap, memory) // A peer may never stop, and the file closes itself in the same way.
+	a.shared.identity.CompareAndSwap(0, rand.Uint64()|1)
+	a.shared.running.Add(1)
+	return a, nil
+}
+
+// unmap fails only for memory that is not mapped.
+func unmap(memory []byte) { _ = unix.Munmap(memory) }
+
+// removeStaleAlarms removes the files of ranks that were all killed during their set-up. What it cannot remove is another user's.
+func removeStaleAlarms(dir string) {
+	paths, _ := filepath.Glob(filepath.Join(dir, alarmPrefix+"*"))
+	for _, path := range paths {
+		f, err := os.OpenFile(path, os.O_RDWR|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
+		if err != nil {
+			continue
+		}
+		if info, err := f.Stat(); err == nil && time.Since(info.ModTime()) > staleAge && isUnlocked(f) {
+			_ = os.Remove(path)
+		}
+		_ = f.Close()
+	}
+}
+
+// isUnlocked reports whether no other open file has a lock. It leaves f without one.
+func isUnlocked(f *os.File) bool {
+	err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	return errors.Join(err, unix.Flock(int(f.Fd()), unix.LOCK_UN)) == nil
 }
 
 // unlink removes the file's name, unless another rank has.
 func (a *alarm) unlink() {
-	if a.path != "" {
+	if a != nil {
 		_ = os.Remove(a.path)
 	}
 }
 
-func (a *alarm) word() *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(&a.memory[0])) }
+// with calls f, unless there is no shared memory.
+func (a *alarm) with(f func(*sharedWords)) {
+	if a == nil {
+		return
+	}
+	a.mu.RLock()
+	defer a.mu.RUnlock()
+	if a.file != nil {
+		f(a.shared)
+	}
+}
+
+// identity returns a number that is equal on the ranks that share the alarm. It is 0 without an alarm.
+func (a *alarm) identity() (n uint64) {
+	a.with(func(w *sharedWords) { n = w.identity.Load() })
+	return n
+}
 
 // raise keeps the first notice.
 func (a *alarm) raise(notice comm.PeerError) {
@@ -80,25 +155,63 @@ func (a *alarm) raise(notice comm.PeerError) {
 	if notice.Fault {
 		word |= alarmFault
 	}
-	if a.memory != nil {
-		a.word().CompareAndSwap(0, word)
-	}
+	a.with(func(w *sharedWords) { w.notice.CompareAndSwap(0, word) })
 }
 
 func (a *alarm) err() error {
-	if a.memory == nil {
-		return nil
-	}
-	word := a.word().Load()
+	var word uint64
+	a.with(func(w *sharedWords) { word = w.notice.Load() })
 	if word == 0 {
 		return nil
 	}
 	return &comm.PeerError{Member: int(word >> alarmBits), Died: word&alarmDied != 0, Fault: word&alarmFault != 0}
 }
 
-func (a *alarm) close() {
-	if a.memory != nil {
-		_ = unix.Munmap(a.memory) // it fails only for a range that is not mapped
-		a.memory = nil
+// leave says that this rank's kernels have ended. Unless the rank has failed, it has no more use for the alarm.
+func (a *alarm) leave(failed bool) {
+	if a == nil {
+		return
 	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.left {
+		return
+	}
+	a.left = true
+	running := a.shared.running.Add(-1)
+	_ = unix.Flock(int(a.file.Fd()), unix.LOCK_UN) // If that fails, the peers only go on waiting.
+	if !failed || running == 0 {
+		a.close()
+	}
+}
+
+// stoppedFunc returns [comm.Features.PeersStopped] for the ranks that share the alarm.
+func (a *alarm) stoppedFunc() func() bool {
+	if a == nil {
+		return nil
+	}
+	return a.allStopped
+}
+
+func (a *alarm) allStopped() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.file == nil || !a.left {
+		return a.left
+	}
+	if a.unlockedSince.IsZero() && isUnlocked(a.file) {
+		a.unlockedSince = time.Now()
+	}
+	if a.shared.running.Load() == 0 || !a.unlockedSince.IsZero() && time.Since(a.unlockedSince) >= exitTime {
+		a.close()
+	}
+	return a.file == nil
+}
+
+// close is called with the lock held for writing.
+func (a *alarm) close() {
+	a.unmap.Stop()
+	unmap(unsafe.Slice((*byte)(unsafe.Pointer(a.shared)), alarmSize))
+	_ = a.file.Close() // Nothing that was written needs to last.
+	a.file, a.shared = nil, nil
 }

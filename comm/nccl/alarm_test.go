@@ -68,7 +68,7 @@ func TestAnAlarmKeepsTheFirstNoticeAndStaysOnItsHost(t *testing.T) {
 		a, err := openAlarm(id)
 		require.NoError(t, err)
 		t.Cleanup(func() { a.unlink(); a.close() })
-		return &a
+		return a
 	}
 	first, elsewhere := open("a"), open("b")
 	first.raise(comm.PeerError{Died: true})

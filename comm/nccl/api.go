@@ -39,19 +39,28 @@ type config struct {
 	version  uint32
 	blocking int32
 
-	cgaClusterSize, minCTAs, maxCTAs int32
-	netName                          uintptr
-	splitShare, padding              int32
+	cgaClusterSize, minCTAs, maxCTAs                int32
+	netName                                         uintptr
+	splitShare, trafficClass                        int32
+	commName                                        uintptr
+	collnetEnable, ctaPolicy, shrinkShare, nvlsCTAs int32
 }
 
-func newConfig(blocking bool) *config {
+// noMultiprocessors is NCCL_CTA_POLICY_ZERO: a collective uses the copy engines wherever it can.
+const noMultiprocessors = 2
+
+func newConfig(blocking, copyEngines bool) *config {
 	const unset = math.MinInt32
 	c := &config{
 		size: unsafe.Sizeof(config{}), magic: 0xcafebeef, version: uint32(MinVersion),
-		cgaClusterSize: unset, minCTAs: unset, maxCTAs: unset, splitShare: unset, padding: unset,
+		cgaClusterSize: unset, minCTAs: unset, maxCTAs: unset, splitShare: unset, trafficClass: unset,
+		collnetEnable: unset, ctaPolicy: unset, shrinkShare: unset, nvlsCTAs: unset,
 	}
 	if blocking {
 		c.blocking = 1
+	}
+	if copyEngines {
+		c.ctaPolicy = noMultiprocessors
 	}
 	return c
 }
@@ -71,6 +80,10 @@ type api struct {
 	revoke      func(c Handle, flags int32) result // nil before 2.28.7
 	abort       func(c Handle) result
 	destroy     func(c Handle) result
+
+	allToAll         func(send, recv device.Ptr, count uintptr, dataType int32, c Handle, s device.StreamID) result // nil before 2.28
+	registerWindow   func(c Handle, p device.Ptr, size device.Size, w *window, flags int32) result
+	deregisterWindow func(c Handle, w window) result
 
 	groupStart, groupEnd func() result
 	allGather            func(send, recv device.Ptr, count uintptr, dataType int32, c Handle, s device.StreamID) result
@@ -94,8 +107,11 @@ func bind(l *dylib.Library) (*api, error) {
 	dylib.Bind(l, &a.device, "ncclCommCuDevice")
 	dylib.Bind(l, &a.register, "ncclCommRegister")
 	dylib.Bind(l, &a.deregister, "ncclCommDeregister")
+	dylib.Bind(l, &a.registerWindow, "ncclCommWindowRegister")
+	dylib.Bind(l, &a.deregisterWindow, "ncclCommWindowDeregister")
 	dylib.Bind(l, &a.createScaledSum, "ncclRedOpCreatePreMulSum")
 	dylib.Bind(l, &a.destroyReduction, "ncclRedOpDestroy")
+	dylib.BindOptional(l, &a.allToAll, "ncclAlltoAll")
 	dylib.BindOptional(l, &a.revoke, "ncclCommRevoke")
 	dylib.Bind(l, &a.abort, "ncclCommAbort")
 	dylib.Bind(l, &a.destroy, "ncclCommDestroy")

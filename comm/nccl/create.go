@@ -31,7 +31,10 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 	if !ok {
 		return nil, fmt.Errorf("nccl: %w: %v is not a GPU; package local runs on any device", alloc.ErrInvalid, dev.Info())
 	}
-	return &engine{lib: l, api: l.api, gpu: g, siblings: &siblings{members: 1}}, nil
+	return &engine{
+		lib: l, api: l.api, gpu: g, siblings: &siblings{members: 1},
+		segments: map[hooks.Handle]device.Ptr{}, windows: map[device.Ptr]window{},
+	}, nil
 }
 
 // Create makes one rank of a communicator of size ranks, on the GPU of h.
@@ -41,8 +44,8 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 // If ctx ends first, it returns at once; one without a deadline gets [comm.DefaultTimeout]. NCCL's set-up
 // cannot always be interrupted; it is then left on a thread of its own, and aborted if it ever ends.
 //
-// Across machines, give it [comm.WithLink], or use [Library.Join]. Without a link, work
-// can seem to succeed after a rank on another machine has aborted.
+// The ranks agree on what they register, in a small all-gather, so all must come from this package. Across machines they
+// must hear of each other's aborts. Without [comm.WithLink], rank 0 listens for that on a free port of the network that NCCL uses.
 func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank, size int, options ...comm.Option) (*comm.Comm, error) {
 	if rank < 0 || rank >= size || size > math.MaxInt32 {
 		return nil, fmt.Errorf("nccl: %w: no rank %d among %d", alloc.ErrInvalid, rank, size)
@@ -56,8 +59,13 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 	}
 	e.rank, e.size, e.owned, e.siblings = rank, size, true, l.join(id)
 	e.id = fmt.Sprintf("%.6x", sha256.Sum256(id[:]))
+	given := comm.ReadOptions(options...)
+	if e.member = rank; rank < len(given.Members) {
+		e.member = given.Members[rank]
+	}
+	e.copyEngines = given.CopyEngines && l.version >= copyEngineVersion
 	if e.alarm, err = openAlarm(id); err != nil {
-		h.Allocator().Logger().Warn("the ranks on this machine cannot share an alarm, so one may see success after another has aborted", "communicator", e.name(), "error", err)
+		h.Logger().Warn("the ranks on this machine cannot share memory, so they use a link, and never reuse the blocks of failed work", "communicator", e.name(), "error", err)
 	}
 	defer e.alarm.unlink()
 
@@ -66,13 +74,16 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 	made := make(chan error)
 	go func() {
 		err := e.init(ctx, id)
+		if err == nil {
+			err = e.agree(ctx, h, id, given)
+		}
 		if err != nil {
-			err = errors.Join(err, e.Abort())
+			err = errors.Join(err, e.abortSetUp())
 		}
 		select {
 		case made <- err:
 		case <-ctx.Done():
-			_ = e.Abort() // nobody is left to tell
+			_ = e.abortSetUp() // nobody is left to tell
 		}
 	}()
 	select {
@@ -108,6 +119,7 @@ func (l *Library) CreateAll(ctx context.Context, ranks []*hooks.Hooks, options .
 //
 // From now on the application must hold [comm.Comm.Lock] round its own calls on
 // the handle. [comm.Comm.Close] detaches, and leaves the communicator alive.
+// The ranks cannot agree on what they register, so give them the same pools, options and settings. They take no spans.
 // If several of its ranks are in this process, abort them all, side by side.
 // After a [*comm.AttachError], wait for its Done before you destroy the handle.
 func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle, options ...comm.Option) (*comm.Comm, error) {
@@ -122,6 +134,7 @@ func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle, opti
 	if err := e.describe(ctx); err != nil {
 		return nil, fmt.Errorf("nccl: adopting %#x: %w", handle, err)
 	}
+	e.assumeTerms(h, comm.ReadOptions(options...))
 	return l.attach(ctx, h, e, options)
 }
 

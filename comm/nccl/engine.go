@@ -9,21 +9,33 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // engine implements [comm.Engine] on an ncclComm_t, blocking or not.
 type engine struct {
-	lib        *Library
-	api        *api
-	gpu        gpu
-	handle     Handle
-	id         string
-	rank, size int
-	owned      bool
-	siblings   *siblings
-	done       <-chan struct{} // the Comm's; guarded by Library.mu
+	lib         *Library
+	api         *api
+	gpu         gpu
+	handle      Handle
+	id          string
+	rank, size  int
+	member      int // its number in the job
+	copyEngines bool
+	owned       bool
+	siblings    *siblings
+	done        <-chan struct{} // the Comm's; guarded by Library.mu
+
+	// The ranks agree on these during set-up.
+	terms      Terms
+	oneMachine bool
+	alarm      *alarm
+	link       *ownLink // nil unless the ranks need one
+
+	segments map[hooks.Handle]device.Ptr // the addresses of the registered segments
+	windows  map[device.Ptr]window       // by the address of their segment
 
 	scaled     []int32     // the reductions that the launch under way has made
 	ready      bool        // set-up succeeded
@@ -31,10 +43,9 @@ type engine struct {
 	revoked    atomic.Bool // Revoke has been called
 	giveUp     atomic.Bool // an abort has begun: stop waiting for calls in progress
 
-	// life keeps Err and Alert, which take no other lock, away from a handle and an alarm that are being destroyed.
+	// life keeps Err, which takes no other lock, away from a handle that is being destroyed.
 	life  sync.RWMutex
 	ended bool
-	alarm alarm
 }
 
 func (e *engine) Rank() int   { return e.rank }
@@ -51,7 +62,7 @@ func (e *engine) detached() bool { return poll.IsClosed(e.done) }
 // it. Otherwise only a non-blocking one can be aborted safely.
 func (e *engine) init(ctx context.Context, id UniqueID) error {
 	err := e.call(ctx, "ncclCommInitRankConfig", func() result {
-		return e.api.initRank(&e.handle, int32(e.size), rawID{bytes: id}, int32(e.rank), newConfig(e.lib.CanRevoke()))
+		return e.api.initRank(&e.handle, int32(e.size), rawID{bytes: id}, int32(e.rank), newConfig(e.lib.CanRevoke(), e.copyEngines))
 	})
 	e.ready = err == nil
 	return err
@@ -114,19 +125,6 @@ func (e *engine) await(ctx context.Context, name string) error {
 	})
 }
 
-func (e *engine) Register(seg alloc.Segment) (hooks.Handle, error) {
-	var h hooks.Handle // stays null where NCCL has registration switched off
-	err := e.call(context.Background(), "ncclCommRegister", func() result { return e.api.register(e.handle, seg.Addr, seg.Size, &h) })
-	return h, err
-}
-
-func (e *engine) Deregister(h hooks.Handle) error {
-	if h == 0 {
-		return nil
-	}
-	return e.call(context.Background(), "ncclCommDeregister", func() result { return e.api.deregister(e.handle, h) })
-}
-
 func (e *engine) Settle() error { return e.await(context.Background(), "ncclCommGetAsyncError") }
 
 func (e *engine) Err() error {
@@ -140,6 +138,9 @@ func (e *engine) Err() error {
 	if err := e.alarm.err(); err != nil {
 		return err
 	}
+	if e.link != nil && e.link.err() != nil {
+		return e.link.err()
+	}
 	if state := e.state(); state != inProgress {
 		return e.api.check("ncclCommGetAsyncError", state)
 	}
@@ -147,7 +148,8 @@ func (e *engine) Err() error {
 }
 
 func (e *engine) Alert(notice comm.PeerError) {
-	e.life.RLock()
-	defer e.life.RUnlock()
 	e.alarm.raise(notice)
+	if e.link != nil {
+		e.link.announce(notice)
+	}
 }

@@ -3,6 +3,7 @@ package nccl
 import (
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"fmt"
 	"sync"
 	"testing"
@@ -57,6 +58,8 @@ type fakeNCCL struct {
 	stall   chan struct{}     // if not nil, set-up waits for it
 	base    device.Ptr        // if not 0, calls show their buffers' offsets from it
 	buffers []device.Ptr      // that operations were given
+
+	peers func(rank int, o *offer) // if not nil, it changes what the other ranks offer
 
 	grouping bool   // a group of calls is open
 	grouped  Handle // the communicator of its last call
@@ -136,7 +139,27 @@ func newFake(t *testing.T, version Version) *fakeNCCL {
 		a.revoke = f.revoke
 	}
 	f.Library = newLibrary(a, "fake", version)
+	f.gather = f.peersLikeThis
 	return f
+}
+
+// peersLikeThis stands in for the other ranks at set-up. Each offers the same as this one, from a process of its own.
+func (f *fakeNCCL) peersLikeThis(e *engine, _ context.Context, mine []byte) (all [][]byte, _ error) {
+	for rank := range e.size {
+		var o offer
+		_, err := binary.Decode(mine, binary.LittleEndian, &o)
+		require.NoError(f.t, err)
+		if rank != e.rank {
+			o.Process = identityOf(fmt.Sprint(rank))
+			if f.peers != nil {
+				f.peers(rank, &o)
+			}
+		}
+		theirs, err := binary.Append(nil, binary.LittleEndian, o)
+		require.NoError(f.t, err)
+		all = append(all, theirs)
+	}
+	return all, nil
 }
 
 func (f *fakeNCCL) locked(edit func()) {

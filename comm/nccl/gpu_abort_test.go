@@ -76,7 +76,8 @@ func eachAbortTrial(t *testing.T, play func(s *abortScene, trial int)) {
 			}
 			t.Parallel()
 			runPair(t, processes, func(r *rank) {
-				s := &abortScene{rank: r, comm: r.create(), send: r.Alloc(chunk), recv: r.Alloc(worldSize * chunk), spare: r.Alloc(worldSize * chunk)}
+				s := &abortScene{rank: r, comm: r.create(), send: r.Alloc(chunk)}
+				s.recv, s.spare = s.receiveBlock(), s.receiveBlock()
 				r.gather(s.comm, s.send, s.recv, "the buffer that will hang")
 				r.gather(s.comm, s.send, s.spare, "the spare buffer")
 				s.churn = r.startChurn()
@@ -85,6 +86,14 @@ func eachAbortTrial(t *testing.T, play func(s *abortScene, trial int)) {
 			})
 		})
 	}
+}
+
+// receiveBlock returns a block for an all-gather's result. It spans pages if the group takes spans.
+func (s *abortScene) receiveBlock() alloc.Block {
+	if s.comm.TakesSpans() {
+		return s.spanning(worldSize * chunk)
+	}
+	return s.Alloc(worldSize * chunk)
 }
 
 // launch starts an all-gather, and returns a channel for its outcome.
@@ -121,6 +130,8 @@ func (s *abortScene) checkAftermath() {
 	s.churn.stop()
 	assert.Empty(s, s.comm.Segments())
 	if s.lib.CanRevoke() {
+		stats := s.Mem.Hooks.Stats()
+		assert.Equal(s, stats.Registrations, stats.Deregistrations)
 		assert.NotContains(s, s.NCCLLog(), leftover)
 	}
 	b, got := s.Alloc(4), make([]byte, 4)
@@ -188,7 +199,7 @@ func TestGPUAbortWithAStoppedPeer(t *testing.T) {
 		case 0: // the kernel hangs
 			s.abortHung(s.launch(s.recv))
 		case 1: // the launch itself blocks, to set up a new registration with the peer
-			fresh := s.Alloc(worldSize * chunk)
+			fresh := s.receiveBlock()
 			s.abortHung(s.launch(fresh))
 			s.Free(fresh)
 		case 2: // a deregistration blocks on the peer, and the launch waits behind it

@@ -34,7 +34,11 @@ type rank struct {
 }
 
 func runPair(t *testing.T, l gputest.Layout, scenario func(*rank)) {
-	gputest.Job{Layout: l}.Run(t, func(r *gputest.Rank) {
+	runJob(t, gputest.Job{Layout: l}, scenario)
+}
+
+func runJob(t *testing.T, j gputest.Job, scenario func(*rank)) {
+	j.Run(t, func(r *gputest.Rank) {
 		lib, err := loadOnce()
 		require.NoError(r, err)
 		scenario(&rank{Rank: r, lib: lib})
@@ -53,8 +57,8 @@ func (r *rank) uniqueID() (id UniqueID) {
 	return UniqueID(r.Exchange(id[:])[0])
 }
 
-func (r *rank) create() *comm.Comm {
-	c, err := r.lib.Create(r.Context(), r.Mem.Hooks, r.uniqueID(), r.Index, r.Size)
+func (r *rank) create(options ...comm.Option) *comm.Comm {
+	c, err := r.lib.Create(r.Context(), r.Mem.Hooks, r.uniqueID(), r.Index, r.Size, options...)
 	require.NoError(r, err)
 	return c
 }
@@ -76,12 +80,14 @@ func (r *rank) checkGather(send, recv alloc.Block, launch func()) (zeroCopy bool
 	return strings.Contains(r.NCCLLog()[before:], fmt.Sprintf("rank %d - IPC reuse buffer %v ", r.Index, recv.Ptr()))
 }
 
+func (r *rank) gatherOnce(c *comm.Comm, send, recv alloc.Block) {
+	work, err := c.AllGather(r.Context(), send, recv, r.Stream)
+	require.NoError(r, err)
+	require.NoError(r, work.Wait(r.Context()))
+}
+
 // gather runs checked all-gathers on c, and requires zero copy where it is possible.
 func (r *rank) gather(c *comm.Comm, send, recv alloc.Block, what string) {
-	zeroCopy := r.checkGather(send, recv, func() {
-		work, err := c.AllGather(r.Context(), send, recv, r.Stream)
-		require.NoError(r, err)
-		require.NoError(r, work.Wait(r.Context()))
-	})
+	zeroCopy := r.checkGather(send, recv, func() { r.gatherOnce(c, send, recv) })
 	require.Equal(r, r.Shared, zeroCopy, "IPC reuse buffer for %s", what)
 }

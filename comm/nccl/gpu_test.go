@@ -68,7 +68,7 @@ func (r *rank) lifeCycle(end func(*comm.Comm, context.Context) error) {
 	r.gather(c, send, again, "a segment made after emptying the cache")
 
 	r.Barrier()
-	require.Len(r, c.Segments(), 2)
+	require.Len(r, c.Segments(), int(r.Mem.Stats().Segment.All.Current))
 	require.NoError(r, end(c, r.Context()))
 	require.Empty(r, c.Segments())
 	r.Free(send, again)

@@ -3,10 +3,13 @@
 package nccl
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os" //TMP
+	"regexp"
 	"slices"
-	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -17,7 +20,9 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/gputest"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -52,6 +57,8 @@ type trainer struct {
 	weights      []tensor
 	moments      [][2]tensor
 	gradientTags byte
+	gathered     map[device.Ptr]int // all-gathers, by the address of their result
+	spanning     int                // gradients that have spanned pages
 }
 
 // write reads the inputs, and writes a new tensor.
@@ -85,7 +92,11 @@ func (t *trainer) drop(tensors ...tensor) {
 func (t *trainer) gradient(weight tensor, flops float64, inputs ...tensor) tensor {
 	t.gradientTags = (t.gradientTags + 1) % 120
 	g := t.write(weight.Size(), t.gradientTags+byte(t.Index), flops, inputs...)
+	if _, err := t.Mem.SegmentOf(g.Block); errors.Is(err, alloc.ErrSpans) {
+		t.spanning++
+	}
 	if t.collective == comm.AllGather {
+		t.gathered[g.Ptr()]++
 		share := g.Size() / worldSize
 		mine, err := g.Slice(share*device.Size(t.Index), share)
 		require.NoError(t, err)
@@ -160,10 +171,12 @@ func (t *trainer) step(tokens device.Size) {
 
 // training is the outcome of a run.
 type training struct {
-	took       time.Duration
-	efficiency float64
-	ahead      int // steps that the host finished enqueueing before the GPU had finished the one before
-	stats      alloc.Stats
+	took                       time.Duration
+	efficiency                 float64
+	ahead                      int // steps that the host finished enqueueing before the GPU had finished the one before
+	stats                      alloc.Stats
+	takesSpans                 bool
+	spanning, spans, spanPages int
 }
 
 // train runs steps from an empty cache and a new communicator.
@@ -173,8 +186,16 @@ func (r *rank) train(how regime, policy alloc.Policy, steps int) (result trainin
 	r.Mem, err = segalloc.Open(segalloc.CUDA, r.Mem.Device().Info().Ordinal, alloc.WithPolicy(policy))
 	require.NoError(r, err)
 	r.Stream = r.newStream()
-	t := &trainer{checker: r.newChecker(), regime: how}
+	t := &trainer{checker: r.newChecker(), regime: how, gathered: map[device.Ptr]int{}}
+	var spans, spanPages atomic.Int64
+	r.Mem.Hooks.Observe(func(e hooks.Event) {
+		if e.Span > 0 && !e.Deregister {
+			spans.Add(1)
+			spanPages.Add(int64(e.Span))
+		}
+	})
 	t.comm = r.create()
+	logged := len(r.NCCLLog())
 	first := t.op(4*device.MiB, 0) // NCCL connects at its first collective, whoever allocates
 	t.drop(t.gradient(first, 0), first)
 	require.NoError(r, t.last.Wait(r.Context()))
@@ -199,6 +220,11 @@ func (r *rank) train(how regime, policy alloc.Policy, steps int) (result trainin
 	assert.Zero(r, t.failures(), "wrong contents under %v", policy)
 	result.took, result.stats = time.Since(start), r.Mem.Stats()
 	result.efficiency = 100 * float64(t.peak) / float64(result.stats.ReservedBytes.All.Peak)
+	result.takesSpans, result.spanning = t.comm.TakesSpans(), t.spanning
+	result.spans, result.spanPages = int(spans.Load()), int(spanPages.Load())
+	if r.Shared {
+		t.checkZeroCopy(r.NCCLLog()[logged:])
+	}
 
 	t.expect(t.weights[0].Block, t.weights[0].tag+1, 0)
 	assert.NotZero(r, t.failures(), "the check can fail")
@@ -206,6 +232,18 @@ func (r *rank) train(how regime, policy alloc.Policy, steps int) (result trainin
 	require.NoError(r, t.comm.Close(r.Context()))
 	r.Barrier()
 	return result
+}
+
+// checkZeroCopy checks that NCCL has used the registration of each all-gather's own result.
+func (t *trainer) checkZeroCopy(log string) {
+	used := map[string]int{}
+	for _, match := range regexp.MustCompile(fmt.Sprintf(`rank %d - IPC (?:reuse|register) buffer (0x[0-9a-f]+) `, t.Index)).FindAllStringSubmatch(log, -1) {
+		used[match[1]]++
+	}
+	for ptr, count := range t.gathered {
+		assert.GreaterOrEqual(t, used[ptr.String()], count, "all-gathers into %v with zero copy", ptr)
+	}
+	assert.NotContains(t, log, "failed to IPC register")
 }
 
 func (r *rank) newStream() *alloc.Stream {
@@ -225,8 +263,14 @@ func TestGPUTraining(t *testing.T) {
 	}
 }
 
+// Ranks in processes of their own can take spans. They take turns on a GPU that they share, so the runs are longer.
+func TestGPUTrainingInProcesses(t *testing.T) {
+	runJob(t, gputest.Job{Layout: processes, Timeout: 8 * time.Minute}, func(r *rank) { r.compareTraining(regime{2 * sharedRate, comm.AllGather}) })
+}
+
 func (r *rank) compareTraining(how regime) {
-	const steps = 200
+	steps := 200
+	fmt.Sscan(os.Getenv("STEPS"), &steps) //TMP
 	keepContext, err := segalloc.Open(segalloc.CUDA, r.Mem.Device().Info().Ordinal)
 	require.NoError(r, err)
 	defer func() { assert.NoError(r, keepContext.Close()) }()
@@ -235,13 +279,14 @@ func (r *rank) compareTraining(how regime) {
 		run := r.train(how, policy, steps)
 		r.Note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
 			policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)
-		if policy == alloc.Lean {
+		if policy == alloc.Lean && run.takesSpans {
+			r.Note("%d gradients spanned pages, in %d spans of %d pages in all", run.spanning, run.spans, run.spanPages)
+			assert.GreaterOrEqual(r, run.efficiency, 95.0)
+			assert.Positive(r, run.spanning)
+		} else if policy == alloc.Lean {
 			assert.GreaterOrEqual(r, run.efficiency, 80.0)
 		} else if how.teraflops <= sharedRate { // beyond it, the host can barely keep up
 			assert.Greater(r, run.ahead, steps/4, "the loop must outrun the GPU for this to mean anything")
 		}
-	}
-	if how.collective == comm.AllGather {
-		assert.Positive(r, strings.Count(r.NCCLLog(), "IPC reuse buffer"), "zero copy")
 	}
 }

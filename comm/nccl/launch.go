@@ -3,22 +3,13 @@ package nccl
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/internal/element"
 	"github.com/segalloc/segalloc/device"
 )
 
-// float8Version is the first that has the 8-bit floats.
-const float8Version Version = 22400
-
-func (e *engine) CanReduce(t comm.DataType, _ comm.Reduction) error {
-	if (t == comm.Float8E4M3 || t == comm.Float8E5M2) && e.lib.version < float8Version {
-		return fmt.Errorf("%w: %v needs NCCL %v, and this is %v", errors.ErrUnsupported, t, float8Version, e.lib.version)
-	}
-	return nil
-}
+func (e *engine) CanReduce(comm.DataType, comm.Reduction) error { return nil }
 
 // Launch relies on its caller for the context, and for staying on one thread, which a group of calls needs.
 //
@@ -49,12 +40,21 @@ func (e *engine) Launch(_ context.Context, l comm.Launch) (err error) {
 	return err
 }
 
+// scaleOf returns the factor of a task that is to be a scaled sum. That includes an average of floats in a window, for
+// which NCCL 2.32.3 chooses a symmetric kernel that it does not have. Outside windows, NCCL takes the average in this way itself.
+func (e *engine) scaleOf(t *comm.Task) (scale float64, scaled bool) {
+	if t.Reduction == comm.Average && t.Type.IsFloat() && e.windows[t.Send.Segment.Addr]|e.windows[t.Recv.Segment.Addr] != 0 {
+		return 1 / float64(e.size), true
+	}
+	return t.Scale, t.Reduction == comm.ScaledSum
+}
+
 func (e *engine) enqueue(t *comm.Task, s device.StreamID) (call string, _ result) {
 	a, dataType, reduction, peer := e.api, int32(t.Type), int32(t.Reduction), int32(t.Peer)
 	send, recv := t.Send.Ptr, t.Recv.Ptr
 	sendCount, recvCount := uintptr(t.Send.Size/t.Type.Size()), uintptr(t.Recv.Size/t.Type.Size())
-	if t.Reduction == comm.ScaledSum {
-		scalar, made := element.Append(make([]byte, 0, 8), t.Type, t.Scale), new(int32)
+	if scale, scaled := e.scaleOf(t); scaled {
+		scalar, made := element.Append(make([]byte, 0, 8), t.Type, scale), new(int32)
 		if r := a.createScaledSum(made, &scalar[0], dataType, scalarOnHost, e.handle); r != success {
 			return "ncclRedOpCreatePreMulSum", r
 		}
@@ -71,6 +71,8 @@ func (e *engine) enqueue(t *comm.Task, s device.StreamID) (call string, _ result
 		return "ncclBroadcast", a.broadcast(send, recv, recvCount, dataType, peer, e.handle, s)
 	case comm.Reduce:
 		return "ncclReduce", a.reduce(send, recv, sendCount, dataType, reduction, peer, e.handle, s)
+	case comm.AllToAll:
+		return "ncclAlltoAll", a.allToAll(send, recv, sendCount/uintptr(e.size), dataType, e.handle, s)
 	case comm.Send:
 		return "ncclSend", a.send(send, sendCount, dataType, peer, e.handle, s)
 	default:

@@ -1,7 +1,6 @@
 package nccl
 
 import (
-	"errors"
 	"strings"
 	"testing"
 
@@ -116,20 +115,6 @@ func TestNCCLNeverSeesABlockThatSpansPages(t *testing.T) {
 			assert.Contains(t, c.Segments(), seg, op.Kind)
 			assert.NotContains(t, pages, seg, op.Kind)
 		}
-	}
-}
-
-func TestAnOldVersionMovesFloat8ButCannotReduceIt(t *testing.T) {
-	for version, want := range map[Version]error{float8Version - 1: errors.ErrUnsupported, float8Version: nil} {
-		f := newFake(t, version)
-		c, at := f.middleRank()
-		for _, dataType := range []comm.DataType{comm.Float8E4M3, comm.Float8E5M2} {
-			_, err := c.AllReduce(t.Context(), at(0, 8), at(0, 8), dataType, comm.Sum, nil)
-			assert.ErrorIs(t, err, want)
-			assert.Equal(t, want != nil, f.script() == nil)
-		}
-		_, err := c.Batch(t.Context(), nil, comm.Op{Kind: comm.Broadcast, Recv: at(0, 8), Type: comm.Float8E4M3})
-		assert.NoError(t, err)
 	}
 }
 

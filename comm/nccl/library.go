@@ -9,11 +9,14 @@ package nccl
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 
+	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 	"github.com/segalloc/segalloc/internal/dylib"
 )
 
@@ -36,13 +39,20 @@ type Version int
 
 // The versions that matter here.
 const (
-	// MinVersion is the first that registers buffers.
-	MinVersion Version = 21900
+	// MinVersion is the first whose set-up is safe from any goroutine.
+	MinVersion Version = 22703
 	// RevokeVersion is the first in which an abort is safe for the peers.
 	RevokeVersion Version = 22807
 	// SharedGPUVersion is the first that allows two ranks on one GPU, for tests,
 	// given NCCL_MULTI_RANK_GPU_ENABLE=1 and NCCL_NVLS_ENABLE=0.
 	SharedGPUVersion Version = 23003
+	// SpanVersion is the first that can register several pages as one, and in which NVLS is safe with any registered memory.
+	SpanVersion Version = 23203
+
+	// bindsInProcessVersion is the first that can be told to bind user buffers to multicast where ranks share a process.
+	bindsInProcessVersion Version = 22800
+	// copyEngineVersion is the first in which the first collective on the copy engines cannot hang.
+	copyEngineVersion Version = 23102
 )
 
 func (v Version) String() string {
@@ -64,6 +74,7 @@ type Library struct {
 	api     *api
 	path    string
 	version Version
+	gather  func(*engine, context.Context, []byte) ([][]byte, error) // Tests of one rank stand in for its peers here.
 
 	mu       sync.Mutex
 	live     map[Handle]*engine
@@ -73,13 +84,15 @@ type Library struct {
 // Load loads the library at path. An empty path means the one that
 // SEGALLOC_NCCL names, or else libnccl.so.2 from the loader's search path.
 //
-// It sets NCCL_GRAPH_REGISTER=0 unless that variable has a value. Otherwise NCCL would
-// register each buffer of a captured collective as one allocation, which a block that spans pages is not.
+// It gives two of NCCL's settings a default of 0, in the environment. A value of your own, there or in nccl.conf, stays:
+//
+//   - With NCCL_GRAPH_REGISTER, NCCL would register the buffers of captured collectives by itself, whatever the ranks have agreed on.
+//   - With NCCL_NVLS_UB_SIZE, each NVLS operation would wait for the machine's other ranks in a loop that no abort can end.
 func Load(path string) (*Library, error) {
-	if err := os.Setenv(graphRegister, cmp.Or(os.Getenv(graphRegister), "0")); err != nil {
+	path = cmp.Or(path, os.Getenv(PathVariable), defaultName)
+	if err := setDefaults(dylib.IsLoaded(path)); err != nil {
 		return nil, fmt.Errorf("nccl: %w", err)
 	}
-	path = cmp.Or(path, os.Getenv(PathVariable), defaultName)
 	advice := fmt.Sprintf("install NCCL %v or later, or set %s to the path of its %s", MinVersion, PathVariable, defaultName)
 	lib, err := dylib.Open(path)
 	if err != nil {
@@ -100,8 +113,27 @@ func Load(path string) (*Library, error) {
 	return newLibrary(a, path, Version(version)), nil
 }
 
+// graphRegisterSetLate says that the application had loaded NCCL before Load switched NCCL_GRAPH_REGISTER off.
+// NCCL reads the variable once for the process, so it may have the old value.
+var graphRegisterSetLate atomic.Bool
+
+func setDefaults(loaded bool) error {
+	set, err := ncclenv.SetDefault(graphRegister, "0")
+	if err != nil {
+		return err
+	}
+	if set && loaded {
+		graphRegisterSetLate.Store(true)
+	}
+	_, err = ncclenv.SetDefault("NCCL_NVLS_UB_SIZE", "0")
+	return err
+}
+
+// mayRegisterGraphs reports whether NCCL may register the buffers of captured collectives by itself.
+func mayRegisterGraphs() bool { return graphRegisterSetLate.Load() || !ncclenv.Is(graphRegister, 0) }
+
 func newLibrary(a *api, path string, version Version) *Library {
-	return &Library{api: a, path: path, version: version, live: map[Handle]*engine{}, siblings: map[UniqueID]*siblings{}}
+	return &Library{api: a, path: path, version: version, gather: (*engine).gatherBytes, live: map[Handle]*engine{}, siblings: map[UniqueID]*siblings{}}
 }
 
 // Path returns the path or name that was loaded.

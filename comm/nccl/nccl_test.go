@@ -217,9 +217,9 @@ func TestLoadRefusesTheWrongLibrary(t *testing.T) {
 		want     error
 		text     string
 	}{
-		{"ncclGetVersion", 21805, ErrTooOld, "version 2.18.5; install NCCL 2.19.0 or later"},
+		{"ncclGetVersion", 22702, ErrTooOld, "version 2.27.2; install NCCL 2.27.3 or later"},
 		{"ncclGetVersion", 2804, ErrTooOld, "version 2.8.4"},
-		{"ncclGetVersion", 21900, ErrNotFound, "ncclCommRegister"},
+		{"ncclGetVersion", 22703, ErrNotFound, "ncclCommRegister"},
 		{"other", 0, ErrNotFound, "some other library"},
 	} {
 		path := filepath.Join(t.TempDir(), "lib")
@@ -234,6 +234,6 @@ func TestLoadRefusesTheWrongLibrary(t *testing.T) {
 // The figures are those of nccl.h.
 func TestConfigLayout(t *testing.T) {
 	var c config
-	assert.Equal(t, []uintptr{8, 12, 16, 32, 40, 48},
-		[]uintptr{unsafe.Offsetof(c.magic), unsafe.Offsetof(c.version), unsafe.Offsetof(c.blocking), unsafe.Offsetof(c.netName), unsafe.Offsetof(c.splitShare), unsafe.Sizeof(c)})
+	assert.Equal(t, []uintptr{8, 12, 16, 32, 40, 60, 72},
+		[]uintptr{unsafe.Offsetof(c.magic), unsafe.Offsetof(c.version), unsafe.Offsetof(c.blocking), unsafe.Offsetof(c.netName), unsafe.Offsetof(c.splitShare), unsafe.Offsetof(c.ctaPolicy), unsafe.Sizeof(c)})
 }

@@ -1,10 +1,10 @@
 package nccl
 
 import (
-	"context"
 	"sync"
 
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // siblings are the ranks of one communicator that are in this process.
@@ -48,7 +48,7 @@ func (s *siblings) add(c *comm.Comm) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.comms = append(s.comms, c); s.aborting {
-		startAbort(c)
+		friend.Of(c).StartAbort()
 	}
 }
 
@@ -59,15 +59,12 @@ func (s *siblings) abort() (parked []Handle) {
 	if !s.aborting {
 		s.aborting = true
 		for _, c := range s.comms {
-			startAbort(c)
+			friend.Of(c).StartAbort()
 		}
 	}
 	parked, s.parked = s.parked, nil
 	return parked
 }
-
-// startAbort leaves the outcome for c's owner, whose own Abort or Close returns it.
-func startAbort(c *comm.Comm) { go c.Abort(context.Background()) } //nolint:errcheck // see above
 
 // park takes over a member that closes, unless an abort has begun. The last
 // to close gets all their handles back, to destroy.
@@ -79,7 +76,7 @@ func (s *siblings) park(h Handle) (destroy []Handle, ok bool) {
 	}
 	s.parked = append(s.parked, h)
 	if s.members--; s.members == 0 {
-		destroy, s.parked = s.parked, nil
+		destroy, s.parked, s.comms = s.parked, nil, nil
 	}
 	return destroy, true
 }
@@ -88,5 +85,7 @@ func (s *siblings) park(h Handle) (destroy []Handle, ok bool) {
 func (s *siblings) leave() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.members--
+	if s.members--; s.members == 0 {
+		s.comms = nil
+	}
 }

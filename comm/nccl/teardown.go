@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"sync"
-
-	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 )
 
 // Revoke also aborts the siblings that are parked, since it cannot return without them.
@@ -53,12 +51,13 @@ func (e *engine) Abort() error {
 // registration, and a revoke is NCCL's last look at which graphs are gone. An abort
 // would clean up the rest through state that it has freed, and crash.
 func (e *engine) Abandon() (leaked bool, err error) {
-	if !e.lib.CanRevoke() || ncclenv.IsOff(graphRegister) {
+	if !e.lib.CanRevoke() || !mayRegisterGraphs() {
 		return false, e.Abort()
 	}
 	if !e.end() {
 		return false, nil
 	}
+	e.alarm.leave(true) // The revoke has ended its kernels.
 	e.siblings.leave()
 	return true, e.siblingErr
 }
@@ -68,13 +67,18 @@ func (e *engine) abort() (err error) {
 	if !e.revoked.Load() { // the siblings' revokes wait for this one
 		err = unlessUnsupported(e.Revoke())
 	}
-	return errors.Join(err, e.siblingErr, e.last("ncclCommAbort", e.api.abort, e.handle))
+	abortErr := e.last("ncclCommAbort", e.api.abort, e.handle)
+	if abortErr == nil {
+		e.alarm.leave(true)
+	}
+	return errors.Join(err, e.siblingErr, abortErr)
 }
 
 func (e *engine) Close() error {
 	if !e.end() || !e.owned {
 		return nil
 	}
+	e.alarm.leave(false) // Its work has ended.
 	handles, parked := e.siblings.park(e.handle)
 	if !parked {
 		return e.abort()
@@ -89,10 +93,12 @@ func (e *engine) Close() error {
 // end shuts Err out, and reports whether this is the first call.
 func (e *engine) end() bool {
 	e.life.Lock()
-	defer e.life.Unlock()
 	first := !e.ended
 	e.ended = true
-	e.alarm.close()
+	e.life.Unlock()
+	if first && e.link != nil {
+		e.link.close()
+	}
 	return first
 }
 

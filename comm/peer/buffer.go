@@ -42,10 +42,11 @@ type Buffer struct {
 	closed     chan struct{}
 	outcome    error // of closing
 
-	mu         sync.Mutex // the holder of turn may read board and peers without it
-	board      *board     // nil if the device has no counters
-	peers      []remote   // by rank
-	unfinished []*Work    // oldest first
+	mu         sync.Mutex      // the holder of turn may read board and peers without it
+	failure    *permuteFailure // nil until a permute has failed
+	board      *board          // nil if the device has no counters
+	peers      []remote        // by rank
+	unfinished []*Work         // oldest first
 	spare      []device.Event
 	failedAt   time.Time
 }

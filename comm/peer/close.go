@@ -31,6 +31,9 @@ func (b *Buffer) Close(ctx context.Context) error {
 	if err := poll.Closed(ctx, b.closed); err != nil {
 		return errors.Join(context.Cause(b.alive), fmt.Errorf("%s: %w: %w", b.name, alloc.ErrBusy, err))
 	}
+	if b.failure != nil { // The buffer has closed, so nothing else changes the field.
+		b.failure.handled.Store(true)
+	}
 	return b.outcome
 }
 

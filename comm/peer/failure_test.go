@@ -61,7 +61,7 @@ func TestAnAbortFreesTheStreamsAndSpoilsTheBlock(t *testing.T) {
 	r := w[1]
 	require.NoError(t, works[1].Before(r.stream))
 	require.NoError(t, r.comm.Abort(t.Context()))
-	require.NoError(t, r.stream.Synchronize(t.Context()), "the sender is still stuck")
+	require.ErrorIs(t, r.stream.Synchronize(t.Context()), comm.ErrAborted, "the sender is still stuck")
 	assert.ErrorIs(t, works[1].Wait(t.Context()), comm.ErrAborted)
 	assert.Error(t, works[0].Wait(t.Context()))
 	assert.ErrorIs(t, outcome(t)(r.permute(swap...)), comm.ErrAborted)
@@ -99,7 +99,7 @@ func TestAfterAFailureACopyWaitsAWhileForItsReceiver(t *testing.T) {
 		assert.EqualValues(t, 1, first)
 	}
 	expire(0)
-	assert.NoError(t, w[0].stream.Synchronize(t.Context()))
+	assert.ErrorIs(t, w[0].stream.Synchronize(t.Context()), errInjected)
 }
 
 func TestWhatAFreedStreamPassesOnIsNoSuccess(t *testing.T) {
@@ -126,7 +126,7 @@ func TestWhatAFreedStreamPassesOnIsNoSuccess(t *testing.T) {
 			if err := got.Wait(t.Context()); time.Since(start) < time.Second {
 				assert.ErrorIs(t, err, comm.ErrAborted)
 			}
-			assert.NoError(t, w[1].stream.Synchronize(t.Context()))
+			assert.ErrorIs(t, w[1].stream.Synchronize(t.Context()), comm.ErrTimeout)
 		})
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // group is the part of a [comm.Comm] that a buffer uses.
@@ -29,6 +30,11 @@ type group interface {
 	Permute(ctx context.Context, send, recv alloc.Block, pairs []comm.Pair, s *alloc.Stream) (*comm.Work, error)
 	Batch(ctx context.Context, s *alloc.Stream, ops ...comm.Op) (*comm.Work, error)
 }
+
+// communicator is a [group]. The monitor asks for its failure, and that does not tell the application of it.
+type communicator struct{ *comm.Comm }
+
+func (c communicator) Err() error { return friend.Of(c.Comm).Err() }
 
 // Option changes what [Map] does.
 type Option func(*config)
@@ -58,7 +64,7 @@ func Map(ctx context.Context, c *comm.Comm, block alloc.Block, options ...Option
 	if c == nil {
 		return nil, fmt.Errorf("peer: %w", invalid("no communicator"))
 	}
-	return mapOver(ctx, c, block, options)
+	return mapOver(ctx, communicator{c}, block, options)
 }
 
 func mapOver(ctx context.Context, g group, block alloc.Block, options []Option) (*Buffer, error) {

@@ -183,6 +183,7 @@ func (b *Buffer) settle(finished uint64, outcome error) {
 		b.spare = append(b.spare, w.end)
 		w.hold.Release() // peers write only to b's own block, which has its own hold
 		w.err = outcome
+		w.endOutcome()
 		w.over.Store(true)
 		if len(b.unfinished) > 0 {
 			b.unfinished[0].since = time.Now()

@@ -121,6 +121,7 @@ func (b *Buffer) begin(send, recv alloc.Block, pairs []comm.Pair, s *alloc.Strea
 			w.hold.Release()
 		}
 	})
+	w.outcome = alloc.NewHold(b.name, func() { _ = b.poll() })
 	err := cmp.Or(b.alloc.Hold(send, w.hold), b.alloc.Hold(recv, w.hold))
 	if err == nil {
 		err = device.Bind(b.alloc.Device(), func(o device.Orderer) error {

@@ -10,6 +10,8 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/failure"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -20,7 +22,8 @@ type Work struct {
 	from, to int       // ranks, or nobody
 	since    time.Time // when it became the oldest; guarded by Buffer.mu
 	hold     *alloc.Hold
-	relayed  *comm.Work // nil if the communicator has no part in it
+	outcome  *alloc.Hold // It holds no block, and tells the streams that have waited whether the permute has failed.
+	relayed  *comm.Work  // nil if the communicator has no part in it
 
 	detect        bool
 	senderDetects atomic.Bool
@@ -55,7 +58,8 @@ func (w *Work) Wait(ctx context.Context) error {
 }
 
 // Before has later work on s wait for the permute, where nil is the default stream.
-// It does not block. If the permute fails, s goes on, with undefined bytes in recv.
+// It does not block. If the permute fails, s goes on, with undefined bytes in recv. Its Download and
+// Synchronize then return the failure, until [Buffer.Close] has returned it too; see [alloc.Stream.ClearFailure].
 func (w *Work) Before(s *alloc.Stream) error {
 	b := w.buffer
 	s, err := b.alloc.Resolve(s)
@@ -64,6 +68,12 @@ func (w *Work) Before(s *alloc.Stream) error {
 	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", b.name, err)
+	}
+	friend.Of(w.outcome).AwaitedBy(s)
+	if w.relayed != nil {
+		if err := w.relayed.Before(s); err != nil {
+			return err
+		}
 	}
 	// If w ends meanwhile, s may wait for a later permute, which has been enqueued whole.
 	if !w.over.Load() {
@@ -76,3 +86,26 @@ func (w *Work) Before(s *alloc.Stream) error {
 	}
 	return w.err
 }
+
+// endOutcome follows the setting of w.err. It needs the buffer's lock.
+func (w *Work) endOutcome() {
+	if w.err == nil {
+		w.outcome.Release()
+		return
+	}
+	b := w.buffer
+	if b.failure == nil {
+		b.failure = &permuteFailure{err: w.err}
+	}
+	friend.Of(w.outcome).Fail(b.failure)
+}
+
+// permuteFailure is the [failure.Record] of a buffer's failed permutes.
+type permuteFailure struct {
+	err     error
+	handled atomic.Bool
+}
+
+func (f *permuteFailure) Report() error        { return f.err }
+func (f *permuteFailure) Handled() bool        { return f.handled.Load() }
+func (f *permuteFailure) Peers() failure.Peers { return failure.Unknown }

@@ -58,6 +58,7 @@ func (d *Device) tryFabric() error {
 		return nil
 	}
 	d.form.props = props
+	d.info.SharesAcrossMachines = true
 	return d.strip(&mapping{physical: h, created: true})
 }
 

@@ -59,6 +59,7 @@ type Library struct {
 	Path      string
 	Version   nccl.Version
 	CanRevoke bool
+	TermsOn   func(info device.Info, gpus int) nccl.Terms
 }
 
 // Machine is what the checks look at.
@@ -68,7 +69,7 @@ type Machine interface {
 	GPU(ctx context.Context, ordinal int) (info device.Info, available device.Size, err error)
 	Fabric(info device.Info) (device.Fabric, error)
 	NCCL() (Library, error)
-	// Probe runs an all-gather with one rank on each of the GPUs, and returns NCCL's log.
+	// Probe runs an all-gather with a process on each of the GPUs, and returns NCCL's log.
 	Probe(ctx context.Context, gpus []int) (log string, err error)
 }
 
@@ -81,12 +82,13 @@ func Examine(ctx context.Context, m Machine) *Report {
 		r.add("zero copy", Skipped, "the probe needs a working GPU and NCCL", "")
 		return r
 	}
+	r.checkTerms(lib.TermsOn(gpus[0], len(gpus)))
 	r.checkZeroCopy(ctx, m, lib, gpus)
 	return r
 }
 
 // checkGPUs returns those that work.
-func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
+func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []device.Info) {
 	version, count, err := m.Driver()
 	if err != nil {
 		advice := "Install NVIDIA's driver, or put its libcuda.so.1 on LD_LIBRARY_PATH; start a container with --gpus all. Without a GPU, use the host back end."
@@ -97,8 +99,6 @@ func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
 		return nil
 	}
 	r.add("driver", OK, fmt.Sprintf("CUDA %v; GPUs visible: %d", version, count), "")
-	var multicast, nvls bool
-	var infos []device.Info
 	for ordinal := range count {
 		name := fmt.Sprintf("GPU %d", ordinal)
 		info, available, err := m.GPU(ctx, ordinal)
@@ -109,21 +109,10 @@ func (r *Report) checkGPUs(ctx context.Context, m Machine) (working []int) {
 			r.add(name, Failure, err.Error(), "Segments need CUDA's virtual memory management. Update the driver; on a vGPU, enable unified memory; check the compute mode with nvidia-smi.")
 		default:
 			r.add(name, OK, fmt.Sprintf("%s, %v free of %v; segments work", info.Name, available, info.Capacity), "")
-			working, infos = append(working, ordinal), append(infos, info)
-			multicast = multicast || info.Multicast
-			nvls = nvls || comm.MayUseNVLS(info)
+			working = append(working, info)
 		}
 	}
-	switch {
-	case nvls:
-		r.add("NVLS", Warning, "NCCL may use multicast here, so communicators register lockstep pools only",
-			"Put the buffers of collectives in a pool made with alloc.Lockstep. To register all pools, set NCCL_NVLS_ENABLE=0, or use Hooks.WithAllPools if every rank places its blocks alike.")
-	case multicast:
-		r.add("NVLS", OK, "NCCL_NVLS_ENABLE is 0, so communicators register all pools", "")
-	case len(working) > 0:
-		r.add("NVLS", OK, "there is no multicast, so communicators register all pools", "")
-	}
-	r.checkFabric(m, infos)
+	r.checkFabric(m, working)
 	return working
 }
 
@@ -141,8 +130,28 @@ func (r *Report) checkNCCL(m Machine) (Library, bool) {
 	return lib, err == nil
 }
 
-func (r *Report) checkZeroCopy(ctx context.Context, m Machine, lib Library, working []int) {
+// checkTerms says what a group with a process for each GPU registers.
+func (r *Report) checkTerms(terms nccl.Terms) {
+	const name = "registers"
+	switch {
+	case terms.Spans:
+		r.add(name, OK, "pages, where each rank has its own process; whole segments where ranks share one", "")
+	case terms.Registration == comm.RegisterAll:
+		r.add(name, OK, "whole segments, which take more memory than pages: "+terms.Reason, "")
+	case terms.Registration == comm.RegisterNothing:
+		r.add(name, Warning, "nothing: "+terms.Reason, "Unset the variable, in the environment and in nccl.conf.")
+	default:
+		r.add(name, Warning, "nothing, where each rank has its own process: "+terms.Reason,
+			fmt.Sprintf("Upgrade to %v, set NCCL_NVLS_ENABLE=0, or put the buffers of collectives in a lockstep pool and name it with Hooks.WithPools.", nccl.SpanVersion))
+	}
+}
+
+func (r *Report) checkZeroCopy(ctx context.Context, m Machine, lib Library, infos []device.Info) {
 	const name = "zero copy"
+	var working []int
+	for _, info := range infos {
+		working = append(working, info.Ordinal)
+	}
 	gpus, where := working[:1], "one rank"
 	switch {
 	case len(working) > 1:
@@ -164,13 +173,16 @@ func (r *Report) checkZeroCopy(ctx context.Context, m Machine, lib Library, work
 		r.add(name, Failure, fmt.Sprintf("an all-gather (%s) failed: %v", where, err),
 			"Check that NCCL was built for this driver's CUDA version, and that /dev/shm has room. Run your program with NCCL_DEBUG=INFO for NCCL's own account.")
 	case logged("Skipping registration") || !logged("register comm"):
-		r.add(name, Failure, "NCCL does not record registrations", "Unset NCCL_LOCAL_REGISTER=0 and NCCL_P2P_USE_CUDA_MEMCPY=1, in the environment and in nccl.conf.")
+		r.add(name, Failure, "NCCL does not record registrations", "Unset NCCL_LOCAL_REGISTER=0, NCCL_CUMEM_ENABLE=0 and NCCL_P2P_USE_CUDA_MEMCPY=1, in the environment and in nccl.conf.")
 	case len(gpus) == 1:
 		r.add(name, Warning, "NCCL records registrations, but one rank cannot show whether it uses them",
 			fmt.Sprintf("To find out, run with two GPUs visible, or with NCCL %v or later.", nccl.SharedGPUVersion))
-	case logged("failed to IPC register", "failed to NET register", "failed to NVLS register"):
-		r.add(name, Failure, fmt.Sprintf("NCCL refused the registered memory (%s)", where), "Unset NCCL_CUMEM_ENABLE=0, and update NCCL and the driver.")
-	case logged("IPC reuse buffer", "NET reuse buffer", "reuse registered NVLS"):
+	case logged("failed to IPC register", "failed to NET register"):
+		r.add(name, Failure, fmt.Sprintf("NCCL refused the registered memory (%s)", where), "Update NCCL and the driver.")
+	case logged("IPC reuse buffer", "NET reuse buffer"):
+		if logged(spanNote) {
+			where += ", across pages"
+		}
 		r.add(name, OK, fmt.Sprintf("NCCL used the registered memory in an all-gather (%s)", where), "")
 	default:
 		r.add(name, Failure, fmt.Sprintf("the all-gather (%s) was right, but NCCL copied through its own buffers", where),

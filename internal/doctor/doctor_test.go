@@ -7,6 +7,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/cuda"
@@ -19,7 +20,7 @@ type machine struct {
 	gpus                []error
 	version             nccl.Version
 	log                 string
-	multicast           bool
+	terms               nccl.Terms
 	probed              []int
 	fabric              device.Fabric
 	fabricErr           error
@@ -30,14 +31,14 @@ func (m *machine) Fabric(device.Info) (device.Fabric, error) { return m.fabric, 
 func (m *machine) Driver() (cuda.Version, int, error) { return 13000, len(m.gpus), m.driverErr }
 
 func (m *machine) GPU(_ context.Context, ordinal int) (device.Info, device.Size, error) {
-	return device.Info{Multicast: m.multicast}, 0, m.gpus[ordinal]
+	return device.Info{Ordinal: ordinal}, 0, m.gpus[ordinal]
 }
 
 func (m *machine) NCCL() (doctor.Library, error) {
 	if m.version == 0 {
 		return doctor.Library{}, nccl.ErrNotFound
 	}
-	return doctor.Library{Version: m.version, CanRevoke: m.version >= nccl.RevokeVersion}, nil
+	return doctor.Library{Version: m.version, CanRevoke: m.version >= nccl.RevokeVersion, TermsOn: func(device.Info, int) nccl.Terms { return m.terms }}, nil
 }
 
 func (m *machine) Probe(_ context.Context, gpus []int) (string, error) {
@@ -55,6 +56,7 @@ func TestFindings(t *testing.T) {
 		want    string
 	}{
 		"one GPU":           {machine{gpus: one, version: recent, log: used}, true, []int{0, 0}, "ok    zero copy"},
+		"across pages":      {machine{gpus: one, version: recent, log: used + "the probe's block spans pages"}, true, []int{0, 0}, "(two ranks on GPU 0, across pages)"},
 		"two GPUs":          {machine{gpus: []error{nil, nil}, version: 22809, log: used}, true, []int{0, 1}, "(GPUs 0 and 1)"},
 		"a full GPU":        {machine{gpus: []error{device.ErrOutOfMemory, nil}, version: recent, log: used}, false, []int{1, 1}, "memory is full"},
 		"an unfit GPU":      {machine{gpus: []error{cuda.ErrUnavailable}, version: recent}, false, nil, "virtual memory management"},
@@ -77,18 +79,14 @@ func TestFindings(t *testing.T) {
 	}
 }
 
-func TestNVLS(t *testing.T) {
-	for _, c := range []struct {
-		multicast     bool
-		setting, want string
-	}{
-		{true, "", "warn  NVLS       NCCL may use multicast here, so communicators register lockstep pools only"},
-		{true, "1", "warn  NVLS"},
-		{true, "0", "ok    NVLS       NCCL_NVLS_ENABLE is 0"},
-		{false, "1", "ok    NVLS       there is no multicast"},
+func TestItSaysWhatIsRegisteredAndWhy(t *testing.T) {
+	for want, terms := range map[string]nccl.Terms{
+		"ok    registers  pages, where each rank has its own process":                  {Spans: true},
+		"ok    registers  whole segments, which take more memory than pages: too old":  {Reason: "too old"},
+		"warn  registers  nothing, where each rank has its own process: NVLS can hang": {Registration: comm.RegisterAddedPools, Reason: "NVLS can hang"},
+		"warn  registers  nothing: switched off":                                       {Registration: comm.RegisterNothing, Reason: "switched off"},
 	} {
-		t.Setenv("NCCL_NVLS_ENABLE", c.setting)
-		assert.Contains(t, doctor.Examine(t.Context(), &machine{gpus: []error{nil}, multicast: c.multicast}).String(), c.want)
+		assert.Contains(t, doctor.Examine(t.Context(), &machine{gpus: []error{nil}, version: nccl.SpanVersion, terms: terms}).String(), want)
 	}
 }
 

@@ -26,6 +26,16 @@ func Open(name string) (*Library, error) {
 	return &Library{handle: handle}, nil
 }
 
+// IsLoaded reports whether the process has a library already.
+func IsLoaded(name string) bool {
+	noLoad := 4 // This is RTLD_NOLOAD, which purego does not name.
+	if runtime.GOOS == "darwin" {
+		noLoad = 0x10
+	}
+	_, err := purego.Dlopen(name, purego.RTLD_LAZY|noLoad)
+	return err == nil
+}
+
 // Bind points *fn at a C function. If there is none, Err reports it.
 func Bind[F any](l *Library, fn *F, name string) {
 	if !BindOptional(l, fn, name) {

@@ -46,10 +46,9 @@ type Watcher interface {
 // PoolFilter says which pools a watcher takes without naming them. No filter takes a pool that is by invitation.
 type PoolFilter uint8
 
-// The filters, from the widest to the narrowest.
+// The filters.
 const (
 	AllPools PoolFilter = iota
-	LockstepPools
 	NoPools
 )
 

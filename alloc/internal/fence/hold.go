@@ -1,6 +1,10 @@
 package fence
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/segalloc/segalloc/internal/failure"
+)
 
 // HoldKind says who ends a hold, and so whether it is worth waiting for.
 type HoldKind uint8
@@ -16,11 +20,20 @@ const (
 // lasting reports whether a hold of this kind lasts for as long as the program likes.
 func (k HoldKind) lasting() bool { return k == Graph || k == Export }
 
-const (
-	held uint32 = iota
-	released
-	tainted
-)
+// outcome is how a hold has ended.
+type outcome struct {
+	tainted bool
+	failure failure.Record // It is nil if nothing more is known of the work that has tainted the blocks.
+}
+
+var released, taintedForGood = &outcome{}, &outcome{tainted: true}
+
+func (o *outcome) peers() failure.Peers {
+	if o.failure == nil {
+		return failure.Unknown
+	}
+	return o.failure.Peers()
+}
 
 // Hold stands for a use of blocks that no timeline shows. It is safe for concurrent use.
 type Hold struct {
@@ -30,19 +43,36 @@ type Hold struct {
 	Poll func()
 	Kind HoldKind
 
-	state atomic.Uint32
+	outcome atomic.Pointer[outcome] // It is nil while the hold has not ended.
 }
 
-// Release ends the hold after its work has gone well. Only the first Release or Taint counts.
-func (h *Hold) Release() { h.state.CompareAndSwap(held, released) }
+// Release ends the hold after its work has gone well. Only the first Release, Taint or Fail counts.
+func (h *Hold) Release() { h.outcome.CompareAndSwap(nil, released) }
 
 // Taint ends the hold after its work has failed. A peer may still write to the blocks, so they must never be reused.
-func (h *Hold) Taint() { h.state.CompareAndSwap(held, tainted) }
+func (h *Hold) Taint() { h.outcome.CompareAndSwap(nil, taintedForGood) }
+
+// Fail is Taint until the failure says that the peers have stopped. Streams that have waited for the work report the failure.
+func (h *Hold) Fail(f failure.Record) { h.outcome.CompareAndSwap(nil, &outcome{true, f}) }
 
 // Held reports whether the hold has not ended.
-func (h *Hold) Held() bool { return h.state.Load() == held }
+func (h *Hold) Held() bool { return h.outcome.Load() == nil }
 
-func (h *Hold) isTainted() bool { return h.state.Load() == tainted }
+// taint returns the outcome of a hold that has ended in failure, and otherwise nil.
+func (h *Hold) taint() *outcome {
+	if o := h.outcome.Load(); o != nil && o.tainted {
+		return o
+	}
+	return nil
+}
+
+// failure returns what was given to Fail, or nil.
+func (h *Hold) failure() failure.Record {
+	if o := h.taint(); o != nil {
+		return o.failure
+	}
+	return nil
+}
 
 // poll is Held, after the owner has had a chance to end the hold.
 func (h *Hold) poll() bool {

@@ -4,13 +4,14 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc/internal/wait"
+	"github.com/segalloc/segalloc/internal/failure"
 )
 
 // Uses lists what touches a block besides the block's own stream. The lock of the block's heap guards it.
 type Uses struct {
-	points  []Point // Their epochs mean nothing until Freed.
-	holds   []*Hold
-	tainted bool // A hold that is no longer listed was tainted.
+	points []Point // Their epochs mean nothing until Freed.
+	holds  []*Hold
+	taints []*outcome // These are the outcomes of tainted holds that are no longer listed.
 }
 
 // AddStream records that work on another stream uses the block.
@@ -27,13 +28,23 @@ func (u *Uses) AddHold(h *Hold) {
 	}
 	if len(u.holds) == cap(u.holds) { // A long-lived block sees a hold in every step, so those that have ended must go.
 		u.holds = slices.DeleteFunc(u.holds, func(old *Hold) bool {
-			ended := !old.Held()
-			u.tainted = u.tainted || ended && old.isTainted()
-			return ended
+			if old.Held() {
+				return false
+			}
+			u.keepTaint(old.taint())
+			return true
 		})
 		u.holds = slices.Grow(u.holds, len(u.holds))
 	}
 	u.holds = append(u.holds, h)
+}
+
+// keepTaint remembers an outcome, unless it is nil. It keeps one for each failure whose peers have not stopped.
+func (u *Uses) keepTaint(o *outcome) {
+	if o != nil {
+		u.taints = slices.DeleteFunc(u.taints, func(old *outcome) bool { return *old == *o || old.peers() == failure.Stopped })
+		u.taints = append(u.taints, o)
+	}
 }
 
 // Freed fixes the point on each stream, and returns the points. Work that is enqueued later does not count as a use.
@@ -88,7 +99,22 @@ func (u *Uses) Ended() bool {
 }
 
 // Tainted reports whether failed work has used the block.
-func (u *Uses) Tainted() bool { return u.tainted || slices.ContainsFunc(u.holds, (*Hold).isTainted) }
+func (u *Uses) Tainted() bool {
+	return len(u.taints) > 0 || slices.ContainsFunc(u.holds, func(h *Hold) bool { return h.taint() != nil })
+}
+
+// Peers says whether the peers of that work can still write to the block.
+func (u *Uses) Peers() (worst failure.Peers) {
+	for _, o := range u.taints {
+		worst = max(worst, o.peers())
+	}
+	for _, h := range u.holds {
+		if o := h.taint(); o != nil {
+			worst = max(worst, o.peers())
+		}
+	}
+	return worst
+}
 
 // OnlyStream reports whether the one use is that of the given stream.
 func (u *Uses) OnlyStream(t *Timeline) bool {
@@ -96,7 +122,9 @@ func (u *Uses) OnlyStream(t *Timeline) bool {
 }
 
 // Clone returns a copy, which can be polled without the heap's lock.
-func (u *Uses) Clone() *Uses { return &Uses{slices.Clone(u.points), slices.Clone(u.holds), u.tainted} }
+func (u *Uses) Clone() *Uses {
+	return &Uses{slices.Clone(u.points), slices.Clone(u.holds), slices.Clone(u.taints)}
+}
 
 // Poll asks the streams and then the holds, and records in found those that have not finished.
 // It makes driver calls, so it is for a clone of the uses of a freed block.
@@ -120,5 +148,5 @@ func (u *Uses) PollHolds(found *wait.Blockers) {
 func (u *Uses) Reset() {
 	u.points = slices.Delete(u.points, 0, len(u.points))
 	u.holds = slices.Delete(u.holds, 0, len(u.holds))
-	u.tainted = false
+	u.taints = nil
 }

@@ -57,19 +57,17 @@ func (x *Exec) Require(check func() error) {
 	x.requirements = append(x.requirements, check)
 }
 
-// CheckRequirements returns the failure of a requirement. It is [device.ErrClosed] only if every failure is.
-func (x *Exec) CheckRequirements() (closed error) {
+// CheckRequirements returns the failure of a requirement.
+func (x *Exec) CheckRequirements() error {
 	x.mu.Lock()
 	requirements := x.requirements
 	x.mu.Unlock()
 	for _, check := range requirements {
-		if err := check(); errors.Is(err, device.ErrClosed) {
-			closed = err
-		} else if err != nil {
+		if err := check(); err != nil {
 			return err
 		}
 	}
-	return closed
+	return nil
 }
 
 // Launch enqueues the graph on a stream with the given timeline, unless a requirement or allowed returns an error.

@@ -65,11 +65,11 @@ func TestALaunchIsBusyWhileItIsCheckedAndNotAfterItIsRefused(t *testing.T) {
 	assert.ErrorIs(t, newRig(t).launch(), device.ErrInvalid, "nothing has been captured")
 }
 
-func TestAFailedRequirementOutranksAClosedOne(t *testing.T) {
+func TestALaunchNeedsEveryRequirement(t *testing.T) {
 	for _, c := range []struct{ first, second, want error }{
 		{nil, nil, nil},
 		{device.ErrClosed, nil, device.ErrClosed},
-		{device.ErrClosed, errBroken, errBroken},
+		{nil, errBroken, errBroken},
 		{errBroken, device.ErrClosed, errBroken},
 	} {
 		r := captured(t)

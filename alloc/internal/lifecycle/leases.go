@@ -14,6 +14,11 @@ func (s *State) Offer(l *lease.Lease) {
 	l.Holder().Offer(l)
 }
 
+// LeasedTo reports whether the watcher has a lease that has not ended.
+func (s *State) LeasedTo(holder *lease.Holder) bool {
+	return slices.ContainsFunc(s.leases, func(l *lease.Lease) bool { return l.Holder() == holder && !l.Ended() })
+}
+
 // DropEndedLeases forgets the leases that have ended. The segment may then be ready for BeginUnmap.
 func (s *State) DropEndedLeases() { s.leases = slices.DeleteFunc(s.leases, (*lease.Lease).Ended) }
 

@@ -15,6 +15,7 @@ type Engine struct {
 	comm.Engine
 	Registrar *Registrar
 	Launches  atomic.Int64 // that have reached the engine inside
+	NoSpans   bool         // it hides that the engine inside takes spans
 
 	revoking    context.Context
 	revoke      context.CancelFunc
@@ -34,7 +35,20 @@ func (e *Engine) Register(seg alloc.Segment) (hooks.Handle, error) { return e.Re
 // Deregister implements [comm.Engine].
 func (e *Engine) Deregister(h hooks.Handle) error { return e.Registrar.Deregister(h) }
 
-// Launch implements [comm.Engine]. It takes every buffer to be of a pool that the communicator registers.
+// Features implements [comm.Featured].
+func (e *Engine) Features() (f comm.Features) {
+	if featured, ok := e.Engine.(comm.Featured); ok {
+		f = featured.Features()
+	}
+	inner := f.RegisterSpan
+	f.RegisterSpan = nil
+	if inner != nil && !e.NoSpans {
+		f.RegisterSpan = func(segments []alloc.Segment) (hooks.Handle, error) { return e.Registrar.registerSpan(segments, inner) }
+	}
+	return f
+}
+
+// Launch implements [comm.Engine]. It takes the group to register all its blocks.
 func (e *Engine) Launch(ctx context.Context, l comm.Launch) error {
 	r, s := e.Registrar, l.Stream.(*Stream)
 	defer r.leave()
@@ -55,7 +69,7 @@ func (e *Engine) Launch(ctx context.Context, l comm.Launch) error {
 		case !r.Holds(sp.start, sp.size):
 			r.dev.found(Violation, "rule 1: %q runs a collective on %v at %v, which it has not registered", r.name, sp.size, sp.start)
 			return errStopped
-		case len(r.dev.MappingsOf(sp.start, sp.size)) > 1:
+		case len(r.dev.MappingsOf(sp.start, sp.size)) > 1 && !r.holdsInOneSpan(sp.start, sp.size):
 			r.dev.found(Violation, "rule 5: %q runs a collective on %v at %v, which spans several registrations", r.name, sp.size, sp.start)
 			return errStopped
 		}

@@ -25,7 +25,8 @@ type Registrar struct {
 }
 
 type registration struct {
-	mapping *Mapping
+	mapping *Mapping // nil for a span
+	span    []*Mapping
 	handle  hooks.Handle // the target's
 }
 
@@ -127,11 +128,19 @@ func (r *Registrar) Deregister(h hooks.Handle) error {
 	}
 	d.mu.Lock()
 	reg := r.held[h]
+	if reg != nil && reg.span != nil {
+		d.mu.Unlock()
+		return r.deregisterSpan(h, reg)
+	}
+	inSpan := reg != nil && r.anySpan(func(span []*Mapping) bool { return slices.Contains(span, reg.mapping) })
 	inUse := reg != nil && !r.revoked && slices.ContainsFunc(reg.mapping.running(), func(a access) bool { return a.by == r })
 	d.mu.Unlock()
 	if reg == nil {
 		d.found(Violation, "%q is asked to deregister what it does not hold", r.name)
 		return errStopped
+	}
+	if inSpan {
+		d.found(Violation, "rule 2: %v is deregistered from %q before a span that includes it", reg.mapping, r.name)
 	}
 	if inUse {
 		d.found(Violation, "%v is deregistered from %q under a collective that has neither finished nor been revoked", reg.mapping, r.name)
@@ -181,6 +190,9 @@ func (r *Registrar) End() {
 // end needs Device.mu.
 func (r *Registrar) end(leaks bool) {
 	for _, reg := range r.held {
+		if reg.span != nil { // Its segments are registered too, and are reported.
+			continue
+		}
 		if delete(reg.mapping.holders, r); leaks {
 			r.dev.found(LeakedRegistration, "rule 4: %q has ended with %v registered", r.name, reg.mapping)
 		}

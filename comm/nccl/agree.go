@@ -1,0 +1,110 @@
+package nccl
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/ncclenv"
+	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/friend"
+)
+
+// offerFor returns the offer of a rank on the given hooks.
+func (e *engine) offerFor(h *hooks.Hooks, options comm.EngineOptions) offer {
+	info := e.gpu.Info()
+	o := e.lib.newOffer(info)
+	o.Alarm, o.CopyEngines, o.HasLink = e.alarm.identity(), e.copyEngines, options.Link != nil
+	switch {
+	case o.Wish == wishNothing || options.NoRegistration:
+		o.Wish = wishNothing
+	case friend.Of(h).AsksForAll():
+		o.Wish = wishAllPools
+	case friend.Of(h).NamesPools():
+		o.Wish = wishNamedPools
+	}
+	if options.Fabric != nil && info.SharesAcrossMachines && !ncclenv.Is("NCCL_MNNVL_ENABLE", 0) {
+		if fabric, err := options.Fabric(info); err == nil { // A GPU that is taken to be in no fabric only registers less.
+			o.Fabric = fabric
+		}
+	}
+	return o
+}
+
+// agree has the ranks of a new communicator settle what they register, and how they tell each other of an abort.
+func (e *engine) agree(ctx context.Context, h *hooks.Hooks, id UniqueID, options comm.EngineOptions) error {
+	all, err := e.exchangeOffers(ctx, e.offerFor(h, options))
+	if err == nil {
+		err = all.check()
+	}
+	if err != nil {
+		return fmt.Errorf("agreeing on what to register: %w", err)
+	}
+	e.adoptTerms(all, h.Logger())
+	e.oneMachine = all.shareAnAlarm()
+	if e.oneMachine || options.Link != nil {
+		return nil
+	}
+	if e.link, err = e.formLink(ctx, id, options.Members); err != nil {
+		return fmt.Errorf("linking ranks on several machines, which have no comm.WithLink: %w", err)
+	}
+	return nil
+}
+
+func (e *engine) exchangeOffers(ctx context.Context, mine offer) (offers, error) {
+	if e.size == 1 {
+		return offers{mine}, nil
+	}
+	encoded, err := binary.Append(nil, binary.LittleEndian, mine)
+	if err != nil {
+		return nil, err
+	}
+	gathered, err := e.lib.gather(e, ctx, encoded)
+	all := make(offers, len(gathered))
+	for rank, theirs := range gathered {
+		_, decodeErr := binary.Decode(theirs, binary.LittleEndian, &all[rank])
+		err = errors.Join(err, decodeErr)
+	}
+	return all, err
+}
+
+// assumeTerms is for an adopted communicator, on which this package makes no collective call of its own. So it assumes the worst of the other ranks.
+func (e *engine) assumeTerms(h *hooks.Hooks, options comm.EngineOptions) {
+	e.adoptTerms(inSeparateProcesses(e.offerFor(h, options), min(e.size, 2)), h.Logger())
+	e.terms.Spans = false
+}
+
+func (e *engine) adoptTerms(all offers, log *slog.Logger) {
+	e.terms = termsOf(all)
+	log = log.With("communicator", e.name())
+	switch {
+	case e.terms.Registration == comm.RegisterAddedPools:
+		log.Warn("nothing is registered unless you add a lockstep pool", "reason", e.terms.Reason,
+			"to_register_all", fmt.Sprintf("use NCCL %v, or set NCCL_NVLS_ENABLE=0", SpanVersion))
+	case e.terms.Registration == comm.RegisterNamedPools:
+		log.Warn("only the named pools are registered, so in each operation all ranks must pass blocks of those, or none", "reason", e.terms.Reason)
+	case e.terms.Registration == comm.RegisterAll && all.nvlsCanHang():
+		log.Warn("NVLS may be used and all pools are registered, so ranks that place blocks differently can hang")
+	case !e.terms.Spans:
+		log.Debug("spans are not registered", "reason", e.terms.Reason)
+	}
+}
+
+// Features implements [comm.Featured].
+func (e *engine) Features() comm.Features {
+	f := comm.Features{Registration: e.terms.Registration, OneMachine: e.oneMachine, RegisterWindow: e.registerWindow, AllToAll: e.copyEngines}
+	if e.terms.Spans {
+		f.RegisterSpan, f.LongestSpan = e.registerSpan, longestSpan()
+	}
+	if e.link != nil {
+		f.Leased = e.link.leased
+	}
+	// Ranks that share no memory with this one reach it only through its network card, unless there is NVLink between the machines.
+	if e.oneMachine || !e.gpu.Info().SharesAcrossMachines {
+		f.PeersStopped = e.alarm.stoppedFunc()
+	}
+	return f
+}

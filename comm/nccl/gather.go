@@ -1,0 +1,83 @@
+package nccl
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/device"
+)
+
+// gatherBytes all-gathers slices of one length on a communicator that is not attached yet. After an error the communicator has been aborted.
+func (e *engine) gatherBytes(ctx context.Context, mine []byte) (_ [][]byte, err error) {
+	sealed := e.seal(e.rank, mine)
+	gathered := make([]byte, len(sealed)*e.size)
+	room, err := e.gpu.Map(device.Size(len(gathered)).RoundUp(e.gpu.Info().Granularity))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, e.gpu.Unmap(room)) }()
+	stream, err := e.gpu.NewStream()
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, stream.Close()) }()
+
+	done := make(chan error, 1)
+	go func() { done <- e.gatherInto(ctx, gathered, sealed, room, stream) }()
+	select {
+	case err = <-done:
+	case <-ctx.Done():
+		err = errors.Join(context.Cause(ctx), unlessUnsupported(e.giveUpSetUp())) // That frees a launch that is blocked on a peer.
+		<-done
+	}
+	if err != nil { // The kernel must have ended before its memory goes.
+		return nil, errors.Join(err, e.abortSetUp(), stream.Synchronize(context.WithoutCancel(ctx)))
+	}
+	var all [][]byte
+	for theirs := range slices.Chunk(gathered, len(sealed)) {
+		data := theirs[:len(mine)]
+		if !bytes.Equal(theirs, e.seal(len(all), data)) {
+			return nil, fmt.Errorf("rank %d has given up, or does not make its communicator through this package", len(all))
+		}
+		all = append(all, data)
+	}
+	return all, nil
+}
+
+// seal appends a checksum, since a peer's revoke ends the kernel with wrong bytes and no error.
+func (e *engine) seal(rank int, data []byte) []byte {
+	sum := sha256.Sum256(fmt.Append(nil, e.id, rank, data))
+	return slices.Concat(data, sum[:8])
+}
+
+func (e *engine) gatherInto(ctx context.Context, gathered, mine []byte, room device.Ptr, stream device.Stream) error {
+	own := room.Add(device.Size(e.rank * len(mine)))
+	if err := stream.Upload(own, mine); err != nil {
+		return err
+	}
+	if err := e.call(ctx, "ncclAllGather", func() result {
+		return e.api.allGather(own, room, uintptr(len(mine)), int32(comm.Uint8), e.handle, stream.ID())
+	}); err != nil {
+		return err
+	}
+	return stream.Download(ctx, gathered, room)
+}
+
+// giveUpSetUp revokes a communicator that is not attached yet. The ranks that have finished their set-up must hear of it first.
+func (e *engine) giveUpSetUp() error {
+	e.Alert(comm.PeerError{Member: e.member, Fault: true, Reason: "its set-up has failed"})
+	return e.Revoke()
+}
+
+// abortSetUp ends a communicator that is not attached yet. It can be called again.
+func (e *engine) abortSetUp() (err error) {
+	if !e.revoked.Load() {
+		err = unlessUnsupported(e.giveUpSetUp())
+	}
+	return errors.Join(err, e.Abort())
+}

@@ -1,0 +1,49 @@
+package hooks
+
+import (
+	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/deviceorder"
+	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/lease"
+	"github.com/segalloc/segalloc/internal/oplog"
+)
+
+// These aliases hide the methods in this file from the public API. Package comm reaches them with friend.Of.
+type (
+	forComm           = friend.Methods[commAPI]
+	attachmentForComm = friend.Methods[attachmentAPI]
+)
+
+type commAPI struct{ hooks *Hooks }
+
+// Order returns the order of issue of the device's groups.
+func (api commAPI) Order() *deviceorder.Order { return &api.hooks.order }
+
+// Recorder returns the record of the device's recent operations.
+func (api commAPI) Recorder() *oplog.Recorder { return &api.hooks.recorder }
+
+// AsksForAll reports whether the hooks are from WithAllPools.
+func (api commAPI) AsksForAll() bool { return api.hooks.askedAll }
+
+// NamesPools reports whether the hooks are from WithPools, with at least one pool.
+func (api commAPI) NamesPools() bool { return !api.hooks.askedAll && len(api.hooks.pools) > 0 }
+
+// InLockstep is for a target whose ranks must pair the same segments. It returns hooks that give
+// the target nothing but lockstep pools that are asked for: those added later, and if keepNamed is set, those that these hooks name.
+func (api commAPI) InLockstep(keepNamed bool) *Hooks {
+	s := selection{filter: lease.NoPools, lockstep: true}
+	if keepNamed {
+		s.pools = api.hooks.pools
+	}
+	return api.hooks.with(s)
+}
+
+type attachmentAPI struct{ at *Attachment }
+
+// Registers reports whether the target is given a block that is not empty as registered memory. It needs no lock.
+func (api attachmentAPI) Registers(b alloc.Block) bool { return api.at.registers(b) }
+
+// UseInGraph is [Guard.Use] for work that a graph captures. It includes [Attachment.Captured].
+func (attachmentAPI) UseInGraph(g Guard, b alloc.Block, graph *alloc.Graph) error {
+	return g.useInGraph(b, graph)
+}
