@@ -6,11 +6,8 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"strconv"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -185,16 +182,13 @@ func TestGPUAbortAmongThreads(t *testing.T) {
 
 func TestGPUAbortWithAStoppedPeer(t *testing.T) {
 	eachAbortTrial(t, func(s *abortScene, trial int) {
-		peer, err := strconv.Atoi(string(s.swap([]byte(strconv.Itoa(os.Getpid())))))
-		require.NoError(s, err)
+		peer := s.peerPID()
 		if s.Index == 1 {
 			s.Fetch("aborted")
 			require.NoError(s, s.comm.Abort(s.Context()))
 			return
 		}
-		require.NoError(s, syscall.Kill(peer, syscall.SIGSTOP))
-		defer func() { assert.NoError(s, syscall.Kill(peer, syscall.SIGCONT)) }()
-		time.Sleep(50 * time.Millisecond) // for the signal to reach all its threads
+		defer s.stopPeer(peer)()
 		switch trial % 3 {
 		case 0: // the kernel hangs
 			s.abortHung(s.launch(s.recv))

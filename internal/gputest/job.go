@@ -50,6 +50,7 @@ type Job struct {
 	Env     []string      // added to the ranks' environment
 	Killed  []int         // the ranks whose processes must end by SIGKILL
 	Timeout time.Duration // 90 s if zero
+	Apart   bool          // each process poses as a machine in any case
 	Quiet   bool          // NCCL logs warnings only, as timings need
 	// After is called in the test's own process once the ranks have ended, with their directory.
 	After func(dir string)
@@ -74,6 +75,9 @@ func ranksPerHost(t *testing.T) (ranks, gpus int) {
 func (j Job) Run(t *testing.T, scenario func(*Rank)) {
 	j.Size, j.Timeout = cmp.Or(j.Size, 2), cmp.Or(j.Timeout, 90*time.Second)
 	perHost, gpus := ranksPerHost(t)
+	if j.Apart {
+		perHost = 1
+	}
 	var wg sync.WaitGroup
 	if ranks := os.Getenv(envRanks); ranks != "" {
 		for _, digit := range ranks {
