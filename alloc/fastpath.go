@@ -40,7 +40,7 @@ func (p *Pool) allocate(size device.Size, s *Stream, l *label.Label) (Block, err
 	h.lock()
 	var found fit
 	switch {
-	case h.fastPathStream != s || h.pending.Len() > 0 && p.traits.PollBeforeSearch:
+	case h.fastPathStream != s || h.pending.Len() > 0 && (p.traits.PollBeforeSearch || h.awaited.tooLarge):
 	case sizePool == sizes.Large && h.usesPages:
 		found = h.pagedFit(rounded)
 	case sizePool == sizes.Large && h.arena.UseFirstFit:

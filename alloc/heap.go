@@ -41,6 +41,7 @@ type heap struct {
 	shard          stats.Shard
 	log            history.Log
 	pending        fence.Queue[*block]
+	awaited        awaitedBacklog
 	tainted        []*block // These are pending too, because failed work has used them.
 	spareUses      fence.SpareUses
 	changes        heapChanges

@@ -58,5 +58,8 @@ type holdAPI struct{ hold *fence.Hold }
 // Fail is Taint, except that the blocks come back once the failure says that the peers have stopped.
 func (api holdAPI) Fail(f failure.Record) { api.hold.Fail(f) }
 
+// Precede records that s has waited for the hold's work or for later work, and reports whether that is news. The stream's requests may then wait for the work too.
+func (api holdAPI) Precede(s *Stream) bool { return api.hold.Precede(s.timeline) }
+
 // AwaitedBy records that s has waited for the hold's work. If that ends in Fail, the stream reports the failure.
 func (api holdAPI) AwaitedBy(s *Stream) { s.awaited.Add(api.hold) }

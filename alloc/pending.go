@@ -86,6 +86,7 @@ func (h *heap) free(b *block, list []fence.Point) (points []fence.Point, checked
 	}
 	h.arena.UnmarkLongLived(b) // Otherwise new long-lived blocks would join it, and keep its segment in use.
 	h.pending.Add(b, uses)
+	h.notePending(b)
 	h.noteHeapChanged()
 	return list, checked
 }

@@ -129,6 +129,7 @@ func (r *request) serve() error {
 func (r *request) searchCache() (served bool, err error) {
 	if !r.pool.options.lockstep {
 		r.heap.reapFinished()
+		r.heap.awaitOwnBacklog()
 	}
 	if r.tuning.PinnedMaxCached != 0 && r.alloc.isHost() {
 		r.heap.releaseUncached()

@@ -6,7 +6,9 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // reapAfter is how much work may be listed before a launch looks for events to reuse.
@@ -27,10 +29,27 @@ type backlog struct {
 }
 
 func (b *backlog) list(w *Work) {
-	w.serial = b.listed.Add(1)
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	w.serial = b.listed.Add(1)
 	b.unfinished = append(b.unfinished, w)
+}
+
+// precede tells the allocator that s has waited for w, and so for the group's launches before it.
+func (b *backlog) precede(w *Work, s *alloc.Stream) {
+	if !friend.Of(w.hold).Precede(s) || w.place == 0 {
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.unfinished) == 0 || w.serial < b.unfinished[0].serial {
+		return
+	}
+	for _, earlier := range slices.Backward(b.unfinished[:w.serial-b.unfinished[0].serial]) {
+		if earlier.place != 0 && !friend.Of(earlier.hold).Precede(s) {
+			return
+		}
+	}
 }
 
 // oldest drops the work at the front that is over, and returns the next, or nil.

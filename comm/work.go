@@ -123,6 +123,7 @@ func (w *Work) discard() {
 func (w *Work) awaitedBy(s *alloc.Stream) {
 	if !w.succeeded() {
 		friend.Of(w.hold).AwaitedBy(s)
+		w.comm.precede(w, s)
 	}
 }
 

@@ -43,7 +43,8 @@ type Hold struct {
 	Poll func()
 	Kind HoldKind
 
-	outcome atomic.Pointer[outcome] // It is nil while the hold has not ended.
+	precedes atomic.Pointer[Timeline] // This is the last stream to have waited for the work.
+	outcome  atomic.Pointer[outcome]  // It is nil while the hold has not ended.
 }
 
 // Release ends the hold after its work has gone well. Only the first Release, Taint or Fail counts.
@@ -54,6 +55,9 @@ func (h *Hold) Taint() { h.outcome.CompareAndSwap(nil, taintedForGood) }
 
 // Fail is Taint until the failure says that the peers have stopped. Streams that have waited for the work report the failure.
 func (h *Hold) Fail(f failure.Record) { h.outcome.CompareAndSwap(nil, &outcome{true, f}) }
+
+// Precede records that a stream has waited for the work, and reports whether that is news.
+func (h *Hold) Precede(t *Timeline) bool { return h.precedes.Swap(t) != t }
 
 // Held reports whether the hold has not ended.
 func (h *Hold) Held() bool { return h.outcome.Load() == nil }

@@ -116,6 +116,12 @@ func (u *Uses) Peers() (worst failure.Peers) {
 	return worst
 }
 
+// EndsBefore reports whether a stream has waited for all the uses that are not known to have ended.
+func (u *Uses) EndsBefore(t *Timeline) bool {
+	return !slices.ContainsFunc(u.points, func(p Point) bool { return !p.Passed() }) &&
+		!slices.ContainsFunc(u.holds, func(h *Hold) bool { return h.Held() && h.precedes.Load() != t })
+}
+
 // OnlyStream reports whether the one use is that of the given stream.
 func (u *Uses) OnlyStream(t *Timeline) bool {
 	return len(u.holds) == 0 && len(u.points) == 1 && u.points[0].timeline == t

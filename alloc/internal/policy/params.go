@@ -105,4 +105,6 @@ const (
 	survivorDivisor = 2
 	// toleratedBacklog is the largest backlog that a heap's own peak does not bound. To save so little is not worth holding the host back.
 	toleratedBacklog = 32 * device.MiB
+	// awaitedBacklogDivisor gives the part of the peak that may be pending behind work that the heap's stream has waited for. It is about what pages waste.
+	awaitedBacklogDivisor = 32
 )

@@ -135,6 +135,11 @@ func (p *Placer) BacklogTooLarge(size, live, pending device.Size) bool {
 	return pending > toleratedBacklog && size+live+pending > p.peak+p.allowance
 }
 
+// AwaitedBacklogTooLarge reports whether pending frees are worth waiting for before any block is placed, if the heap's stream has waited for their work.
+func (p *Placer) AwaitedBacklogTooLarge(pending device.Size) bool {
+	return pending > max(toleratedBacklog, p.peak/awaitedBacklogDivisor)
+}
+
 // SharedSize returns the size of a segment that several blocks share.
 func (p *Placer) SharedSize() device.Size { return p.shared }
 
