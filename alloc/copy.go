@@ -98,6 +98,6 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 	return s.awaited.Check(ctx, func() error { return s.raw.Synchronize(ctx) })
 }
 
-// ClearFailure says that the program has dealt with the failed collectives that Download or Synchronize
-// has reported. To regroup says that too, and so does ending a group after one has been given its error.
+// ClearFailure says that the program has dealt with all the collectives that have failed so far, of those that the stream has waited for.
+// For one group, Regroup and Shrink say that too. So do Close and Abort, if the program has been given the group's error before.
 func (s *Stream) ClearFailure() { s.awaited.ForgetFailures() }

@@ -25,6 +25,8 @@ func newFailure(peers failure.Peers) *fakeFailure {
 }
 
 func (*fakeFailure) Report() error          { return errInjected }
+func (*fakeFailure) Cause() error           { return errInjected }
+func (*fakeFailure) Reported() bool         { return false }
 func (f *fakeFailure) Handled() bool        { return f.handled.Load() }
 func (f *fakeFailure) Peers() failure.Peers { return failure.Peers(f.peers.Load()) }
 func (f *fakeFailure) stop()                { f.peers.Store(uint32(failure.Stopped)) }
@@ -96,7 +98,7 @@ func TestAStreamReportsAFailureAmongManyThatItHasWaitedFor(t *testing.T) {
 	s, f := r.DefaultStream(), newFailure(failure.Stopped)
 	for i := range 1000 {
 		hold := alloc.NewHold("collective", nil)
-		friend.Of(hold).AwaitedBy(s)
+		friend.Of(hold).AwaitedBy(s, nil, uint64(i))
 		if i == 3 {
 			friend.Of(hold).Fail(f)
 		}
@@ -107,4 +109,54 @@ func TestAStreamReportsAFailureAmongManyThatItHasWaitedFor(t *testing.T) {
 	assert.NoError(t, r.stream().Synchronize(t.Context()))
 	f.handled.Store(true)
 	assert.NoError(t, s.Synchronize(t.Context()))
+}
+
+// Two ranks make the same calls. One learns that the peers have stopped just before EmptyCache, and the other just after.
+func TestInALockstepPoolATaintedBlockComesBackOnlyAtTheLimit(t *testing.T) {
+	for _, early := range []bool{true, false} {
+		r, f := newRig(t), newFailure(failure.MayWrite)
+		p, err := r.NewPool("lockstep", alloc.Lockstep())
+		require.NoError(t, err)
+		failed, neighbour := r.mustAllocIn(p, MiB/2, nil), r.mustAllocIn(p, MiB, nil)
+		r.failOn(t, failed, f)
+		if early {
+			f.stop()
+		}
+		require.NoError(t, p.EmptyCache())
+		f.stop()
+		assert.Equal(t, neighbour.Ptr().Add(MiB), r.mustAllocIn(p, MiB/2, nil).Ptr())
+		require.NoError(t, r.SetLimit(r.reserved()))
+		assert.Equal(t, failed.Ptr(), r.mustAllocIn(p, MiB/2, nil).Ptr())
+	}
+}
+
+// The gradients of a step are freed while their collectives run. Those end in turn, each when the allocator has asked after it a few times.
+func TestARequestWaitsForTheWorkThatItsStreamHasWaitedFor(t *testing.T) {
+	for name, awaited := range map[string]bool{"awaited": true, "running beside the stream": false} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.free(r.alloc(KiB)) // It would serve the last request without a miss.
+			var gradients []alloc.Block
+			ended := 0
+			for i := range 4 {
+				asked := 0
+				var hold *alloc.Hold
+				hold = alloc.NewHold("collective", func() {
+					if asked++; asked > 3*(i+1) {
+						ended++
+						hold.Release()
+					}
+				})
+				gradients = append(gradients, r.alloc(40*MiB))
+				require.NoError(t, r.Hold(gradients[i], hold))
+				t.Cleanup(hold.Release)
+				if awaited {
+					friend.Of(hold).Precede(r.DefaultStream())
+				}
+			}
+			r.free(gradients...)
+			r.alloc(KiB)
+			assert.Equal(t, map[bool]int{true: 3, false: 0}[awaited], ended, "the newest is never waited for")
+		})
+	}
 }

@@ -158,6 +158,16 @@ func (g *Graph) awaitLaunches(ctx context.Context) error {
 	return g.alloc.await(ctx, g.exec.PollLaunches)
 }
 
+// checkGroups returns the error of a group that can no longer run the graph's collectives.
+func (g *Graph) checkGroups() error {
+	for _, group := range g.allGroups() {
+		if err := group.Err(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func (g *Graph) allGroups() []graphGroup {
 	if groups := g.groups.Load(); groups != nil {
 		return *groups
@@ -209,6 +219,7 @@ func (g *Graph) dropClaim() {
 			return nil
 		}
 		g.closed = true
+		g.groups.Store(nil) // A live block can keep the graph, which must not keep a communicator in turn.
 		a.graphs = slices.DeleteFunc(a.graphs, func(other *Graph) bool { return other == g })
 		p.graphs--
 		if p.graphs == 0 {
@@ -245,9 +256,11 @@ type graphGroup interface {
 // AddGroup says that the graph holds a group's collectives.
 func (api graphAPI) AddGroup(group graphGroup) {
 	g := api.graph
-	api.Require(group.Err)
 	g.alloc.lock()
 	defer g.alloc.unlock()
+	if g.allGroups() == nil {
+		api.Require(g.checkGroups)
+	}
 	g.groups.Store(new(append(slices.Clip(g.allGroups()), group)))
 }
 

@@ -136,6 +136,7 @@ type idleWatcher struct{}
 func (idleWatcher) Offer(*lease.Lease)         {}
 func (idleWatcher) Flush()                     {}
 func (idleWatcher) Recall(*lease.Lease)        {}
+func (idleWatcher) Needs(*lease.Lease) bool    { return false }
 func (idleWatcher) Ready(context.Context) bool { return true }
 
 func (r *rig) mustWatch() *alloc.Watch {

@@ -62,4 +62,6 @@ func (api holdAPI) Fail(f failure.Record) { api.hold.Fail(f) }
 func (api holdAPI) Precede(s *Stream) bool { return api.hold.Precede(s.timeline) }
 
 // AwaitedBy records that s has waited for the hold's work. If that ends in Fail, the stream reports the failure.
-func (api holdAPI) AwaitedBy(s *Stream) { s.awaited.Add(api.hold) }
+func (api holdAPI) AwaitedBy(s *Stream, source *failure.Source, serial uint64) {
+	s.awaited.Add(api.hold, source, serial)
+}

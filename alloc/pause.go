@@ -290,7 +290,7 @@ func (p *Pool) quiesce(ctx context.Context) error {
 			u.PollHolds(found)
 		}
 		enqueued.poll(found)
-		for _, holder := range r.slowWatchers(ctx, segments) {
+		for _, holder := range r.slowWatchers(ctx, r.alloc.claimedLeases(segments)) {
 			found.AddHolder(holder.Name)
 		}
 	})

@@ -135,7 +135,7 @@ func (h *heap) reap(ctx context.Context, upTo fence.Ticket, found *wait.Blockers
 			} else {
 				h.pending.Collect(fence.AllTickets, h.completeFree)
 			}
-			if !h.pool.inLockstep() || upTo == fence.AllTickets {
+			if !h.pool.inLockstep() {
 				h.returnTainted()
 			}
 			if !lookAgain {

@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -8,6 +9,7 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/lockrank"
 	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/internal/lease"
+	"github.com/segalloc/segalloc/snapshot"
 )
 
 // releaser gives idle segments back, for one caller. It retires a segment only once the segment's stream
@@ -74,16 +76,19 @@ func splitByStreams(ctx context.Context, candidates []candidate, found *wait.Blo
 // to wait for. It drops a candidate that a watcher has abandoned, and records that as a failure.
 func (r *releaser) splitByWatchers(ctx context.Context, candidates []candidate, found *wait.Blockers) (free, held []candidate) {
 	a := r.alloc
-	slow := r.slowWatchers(ctx, candidates)
+	leases := a.claimedLeases(candidates)
+	slow := r.slowWatchers(ctx, leases)
+	needed := neededSegments(leases)
 	a.lock()
 	defer a.unlock()
 	for _, c := range candidates {
-		holder := c.claimant(slow)
+		holder := cmp.Or(c.claimant(slow), needed[c.ID])
 		// This is asked second, so that a lease that is abandoned meanwhile shows in one look or the other.
 		abandoned := c.state.Abandoned(&c.Segment)
 		switch {
 		case abandoned != nil:
 			found.Fail(abandoned)
+		case c.neededByGraph(): // That lasts for as long as the program likes.
 		case holder != nil:
 			found.AddHolder(holder.Name)
 			held = append(held, c)
@@ -94,15 +99,35 @@ func (r *releaser) splitByWatchers(ctx context.Context, candidates []candidate, 
 	return free, held
 }
 
-// slowWatchers returns the watchers that have claimed a candidate, and that would not let go soon.
-func (r *releaser) slowWatchers(ctx context.Context, candidates []candidate) []*lease.Holder {
-	var claimants []*lease.Holder
-	r.alloc.lock()
+func (a *Allocator) claimedLeases(candidates []candidate) (leases []*lease.Lease) {
+	a.lock()
+	defer a.unlock()
 	for _, c := range candidates {
-		claimants = slices.AppendSeq(claimants, c.state.Claimants())
+		if !c.neededByGraph() {
+			leases = append(leases, c.state.Claimed()...)
+		}
 	}
-	r.alloc.unlock()
-	return r.readiness.Slow(ctx, claimants, briefWait)
+	return leases
+}
+
+// slowWatchers returns the holders of the leases that would not let go soon.
+func (r *releaser) slowWatchers(ctx context.Context, leases []*lease.Lease) []*lease.Holder {
+	holders := make([]*lease.Holder, len(leases))
+	for i, l := range leases {
+		holders[i] = l.Holder()
+	}
+	return r.readiness.Slow(ctx, holders, briefWait)
+}
+
+// neededSegments returns the segments that a watcher's unfinished work needs, each with such a watcher.
+func neededSegments(leases []*lease.Lease) map[snapshot.SegmentID]*lease.Holder {
+	needed := map[snapshot.SegmentID]*lease.Holder{}
+	for _, l := range leases {
+		if l.Holder().Needs(l) {
+			needed[l.Segment().ID] = l.Holder()
+		}
+	}
+	return needed
 }
 
 // claimant returns one of the given watchers that has claimed the segment, or nil. The caller holds the allocator's lock.

@@ -71,6 +71,7 @@ func (r *request) releaseAndTry(ctx context.Context, found *wait.Blockers) (serv
 	a, atOwnLimit := r.alloc, r.isAtPoolLimit()
 	donors := r.donors(atOwnLimit)
 	a.debug.flush()
+	r.heap.update(r.heap.returnTainted) // No reap does that in a lockstep pool.
 	a.reapPools(ctx, func(p *Pool) bool { return donors(p) || r.mayBorrowFrom(p) }, found)
 	if served, err = r.search(r.byPolicy); served || err != nil {
 		return served, false, err

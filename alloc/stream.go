@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/fence"
 	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/friend"
 )
 
@@ -231,6 +232,11 @@ type streamAPI struct{ stream *Stream }
 
 // Mark returns the point after all work enqueued so far. A point that is taken during a capture is not done before the capture ends.
 func (api streamAPI) Mark() fence.Point { return api.stream.timeline.Mark() }
+
+// Awaited returns the newest work of each other source that the stream has waited for, and whose failure would be news to the program.
+func (api streamAPI) Awaited(except *failure.Source) []failure.Work {
+	return api.stream.awaited.Newest(except)
+}
 
 // KeepWhole has every block of the stream lie in a whole segment. It must come before the stream's first request.
 func (api streamAPI) KeepWhole() { api.stream.whole = true }

@@ -12,18 +12,32 @@ import (
 
 // keepTainted takes in a freed block whose uses have ended, one of them in failure.
 func (h *heap) keepTainted(b *block) {
-	seg := segmentOf(b)
+	// In a lockstep pool, timing must not decide where blocks go. So there a block comes back only when a request would fail without it.
+	if !h.pool.inLockstep() && h.mayReturn(b, false) {
+		h.finishFree(b)
+		return
+	}
 	h.tainted = append(h.tainted, b)
 	h.noteHeapChanged()
-	if seg != nil {
-		seg.taintedBlocks++
+	if seg := segmentOf(b); seg != nil {
+		if seg.taintedBlocks++; seg.taintedBlocks == seg.blocks.InUse() {
+			h.withholdTainted(seg)
+		}
 	}
-	if !h.pool.inLockstep() { // In a lockstep pool, timing must not decide when a block comes back.
-		h.returnTainted()
+}
+
+// mayReturn reports whether a tainted block's free can complete. A page cannot be withheld alone, so
+// for that it gives up the whole range, if nothing else is in the range or the wait would have no end.
+func (h *heap) mayReturn(b *block, rangeIsIdle bool) bool {
+	peers := b.Data.uses.Peers()
+	if peers == failure.Stopped {
+		return true
 	}
-	if seg != nil && seg.taintedBlocks > 0 && seg.taintedBlocks == seg.blocks.InUse() {
-		h.withholdTainted(seg)
+	givesUp := liesInRange(b) && (rangeIsIdle || peers == failure.Unknown)
+	if givesUp {
+		h.withholdRange()
 	}
+	return givesUp
 }
 
 // returnTainted completes the frees of the tainted blocks that have nothing left to wait for.
@@ -33,27 +47,23 @@ func (h *heap) returnTainted() {
 		return
 	}
 	rangeIsIdle := h.paged != nil && h.onlyTaintedInRange()
-	due := h.takeTainted(func(b *block) bool {
-		peers := b.Data.uses.Peers()
-		if peers == failure.Stopped {
-			return true
-		}
-		// A page cannot be withheld alone, so a whole range is given up, if nothing else is in it or the wait would have no end.
-		givesUp := liesInRange(b) && (rangeIsIdle || peers == failure.Unknown)
-		if givesUp {
-			h.withholdRange()
-		}
-		return givesUp
-	})
-	for _, b := range due {
+	for _, b := range h.takeTainted(func(b *block) bool { return h.mayReturn(b, rangeIsIdle) }) {
 		h.finishFree(b)
 	}
 }
 
 func (h *heap) onlyTaintedInRange() bool {
+	tainted := 0
+	for _, b := range h.tainted {
+		if liesInRange(b) {
+			tainted++
+		}
+	}
 	for b := range h.paged.blocks.Blocks() {
-		if !b.Free() && (!b.Data.pending || !slices.Contains(h.tainted, b)) {
-			return false
+		if !b.Free() {
+			if tainted--; tainted < 0 {
+				return false
+			}
 		}
 	}
 	return true

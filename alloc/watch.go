@@ -215,17 +215,24 @@ func (s *segment) neededByGraph() bool {
 }
 
 // KeepFor keeps segments mapped until a graph is closed, because the graph holds the watcher's work on one registration of them all.
-func (w *watch) KeepFor(g *Graph, ids []snapshot.SegmentID) {
+// If one of them has been retired, it returns that one's ID, and keeps none. Otherwise it returns 0.
+func (w *watch) KeepFor(g *Graph, ids []snapshot.SegmentID) (retired snapshot.SegmentID) {
 	a, use := w.alloc, graphUse{g, w.holder}
 	a.lock()
 	defer a.unlock()
 	for _, id := range ids {
-		if seg := a.segments.byID.Get(uint64(id)); seg != nil && !slices.Contains(seg.graphs, use) {
+		if a.segments.byID.Get(uint64(id)) == nil {
+			return id
+		}
+	}
+	for _, id := range ids {
+		if seg := a.segments.byID.Get(uint64(id)); !slices.Contains(seg.graphs, use) {
 			seg.graphs = append(seg.graphs, use)
 			w.keepAddresses(seg, true)
 		}
 	}
 	a.refreshPagedHeaps()
+	return 0
 }
 
 // MarkDestroyed says that what stood behind the watcher has been destroyed, and remembers no addresses.

@@ -25,6 +25,7 @@ func (w *watcher) Offer(l *lease.Lease) {
 }
 func (*watcher) Flush()                       {}
 func (*watcher) Recall(l *lease.Lease)        { go l.Release() }
+func (*watcher) Needs(*lease.Lease) bool      { return false }
 func (w *watcher) Ready(context.Context) bool { return w.ready == nil || w.ready() }
 
 func (r *rig) watch(w *watcher) *watcher {

@@ -79,7 +79,7 @@ func (c *Comm) keep(ctx context.Context, key string, ranks []int, options []Opti
 	}
 	child, err := c.child(ctx, ranks, ticket, options)
 	if err == nil {
-		c.handleFailure()
+		c.markHandled()
 	}
 	return child, err
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/deviceorder"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/oplog"
 )
@@ -36,6 +37,7 @@ type Comm struct {
 	timer      device.Timer // if timing
 	order      *deviceorder.Group
 	log        *oplog.Group
+	source     *failure.Source
 	peers      *peerWatch
 	unfollow   func() // stops the link's notices
 
@@ -43,6 +45,7 @@ type Comm struct {
 	backlog
 	launcher launcher
 	scratch  scratch
+	inputs   inputs
 	graphs   graphSet
 
 	waiting    atomic.Int32  // callers who wait for their turn
@@ -113,6 +116,7 @@ func (c *Comm) init(options []Option) (err error) {
 	}
 	c.rank, c.size = c.engine.Rank(), c.engine.Size()
 	c.features = featuresOf(c.engine, c.settings)
+	c.source = new(failure.Source)
 	c.peers = &peerWatch{stopped: c.features.PeersStopped}
 	if c.label != "" {
 		c.name = c.label + ", " + c.name
@@ -223,7 +227,7 @@ func (c *Comm) Err() error {
 //
 // A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) Close(ctx context.Context) error {
-	c.handleReported()
+	c.markHandledIfReported()
 	c.pollFailure()
 	return c.blameGraphs(c.attachment.Close(ctx))
 }
@@ -233,7 +237,7 @@ func (c *Comm) Close(ctx context.Context) error {
 // It needs no help from the peers, whose groups fail too. If the watchdog has
 // begun an abort, it waits for that one. Graphs and deadlines are as for Close.
 func (c *Comm) Abort(ctx context.Context) error {
-	c.handleReported()
+	c.markHandledIfReported()
 	return c.blameGraphs(c.attachment.Abort(ctx))
 }
 

@@ -331,22 +331,20 @@ func TestUseRegistersAPoolThatResumesDuringIt(t *testing.T) {
 	assert.NoError(t, second(g.Unlock()))
 }
 
-func TestALaunchRegistersAPoolThatResumedWhileItWaited(t *testing.T) {
+func TestALaunchThatWaitsForAnotherGroupHoldsItsBlocksAlready(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newStage(t)
-		a, other, b := s.group(), s.group(), s.block(8)
-		require.NoError(t, s.DefaultPool().Pause(t.Context(), alloc.KeepContents))
-		resumed, registered := make(chan struct{}), make(chan int, 1)
-		other.puppet.once("launch", func() error { <-resumed; return nil })
-		a.puppet.once("launch", func() error { registered <- len(a.Segments()); return nil })
+		a, other, b := s.group(), s.group(), s.block(size)
+		proceed, launched := make(chan struct{}), make(chan error, 1)
+		other.puppet.once("launch", func() error { <-proceed; return nil })
 		go func() { assert.NoError(t, second(other.Batch(t.Context(), nil, comm.Op{Kind: comm.Barrier}))) }()
 		synctest.Wait()
-		go func() { assert.NoError(t, second(a.Batch(t.Context(), nil, reduction(b)))) }()
+		go func() { launched <- second(a.Batch(t.Context(), nil, reduction(b))) }()
 		synctest.Wait()
-		require.NoError(t, s.DefaultPool().Resume(t.Context()))
-		close(resumed)
-		assert.Equal(t, 1, <-registered)
-		synctest.Wait()
+		require.NoError(t, s.Free(b))
+		assert.Equal(t, size, s.Stats().ActiveBytes.All.Current)
+		close(proceed)
+		assert.NoError(t, <-launched)
 		other.puppet.finish()
 	})
 }

@@ -59,6 +59,8 @@
 // A stream that has waited for failed work reports it from Download and Synchronize. The blocks of
 // failed work are not handed out again until the peers have stopped, since a peer may still write to them.
 //
+// A group that sends data from such a stream fails too, unless the application already knew (inputs.go).
+//
 // Work succeeds only if no failure is known after its event. Across machines, a peer's word
 // may still be on its way then, so the work also needs the link's lease; see [Link].
 //

@@ -25,7 +25,7 @@ type groupFailure struct {
 	group  string // This is the communicator's name.
 	cause  error
 	fault  bool // The failure is more than a rank that has left with nothing unfinished.
-	aborts bool
+	aborts bool // The communicator is aborted because of it, and not only put out of use.
 
 	ready chan struct{} // It is closed once the dump has been written, and err is set.
 	err   error         // This is what the application gets.
@@ -49,6 +49,10 @@ func (f *groupFailure) Report() error {
 	f.reported.Store(true)
 	return f.error()
 }
+
+func (f *groupFailure) Cause() error { return fmt.Errorf("%s: %w", f.group, f.cause) }
+
+func (f *groupFailure) Reported() bool { return f.reported.Load() }
 
 func (f *groupFailure) Handled() bool { return f.handled.Load() }
 
@@ -136,16 +140,16 @@ func (c *Comm) explain(err error) error {
 	return c.named(err)
 }
 
-// handleReported is for an application that ends the group. If the application has been given the
+// markHandledIfReported is for an application that ends the group. If the application has been given the
 // failure before, it has now dealt with it. If not, as in a signal handler, the streams must still report it.
-func (c *Comm) handleReported() {
+func (c *Comm) markHandledIfReported() {
 	if f := c.failure.Load(); f != nil && f.reported.Load() {
 		f.handled.Store(true)
 	}
 }
 
-// handleFailure is for an application that has made a new group in place of this one.
-func (c *Comm) handleFailure() {
+// markHandled is for an application that has made a new group in place of this one.
+func (c *Comm) markHandled() {
 	if f := c.failure.Load(); f != nil {
 		f.handled.Store(true)
 	}

@@ -39,34 +39,48 @@ type launcher struct {
 
 // issue enqueues a batch that has been checked. An error means that the group has failed, or else that nothing was sent.
 func (c *Comm) issue(ctx context.Context, ops []checked, at position) (*Work, error) {
-	c.waiting.Add(1)
+	c.waiting.Add(1) // The watchdog times this count until the work is listed.
+	defer c.waiting.Add(-1)
 	hold, err := c.lock(ctx)
 	if err != nil {
-		c.waiting.Add(-1)
 		return nil, err
 	}
-	graph := at.after.Capturing()
-	ordered := graph == nil && (!c.unordered || at.step != nil)
-	if ordered && !c.order.Enter(c.failed, ctx.Done()) {
-		err = cmp.Or(context.Cause(ctx), ErrAborted)
-	}
-	c.waiting.Add(-1)
-	var w *Work
-	if err == nil {
-		if err = c.lower(ops); err == nil && graph != nil {
-			w, err = c.record(ctx, hold, ops, at, graph)
-		} else if err == nil {
-			w, err = c.launch(ctx, hold, ops, at, ordered)
-		}
-		if ordered {
-			c.order.Exit()
-		}
-	}
+	w, err := c.issueLocked(ctx, hold, ops, at)
 	hold.Unlock()
 	if err != nil {
 		return nil, c.explain(err)
 	}
 	return w, nil
+}
+
+func (c *Comm) issueLocked(ctx context.Context, hold hooks.Guard, ops []checked, at position) (*Work, error) {
+	if err := c.lower(ops); err != nil {
+		return nil, err
+	}
+	if graph := at.after.Capturing(); graph != nil {
+		return c.record(ctx, hold, ops, at, graph)
+	}
+	w := newWork(c)
+	w.ordered = !c.unordered || at.step != nil
+	// To register can block on a peer, so it comes before the group holds up the device's others.
+	err := c.equip(w, ops)
+	if err == nil {
+		err = c.useAll(hold, w, ops)
+	}
+	if err == nil {
+		err = c.dependOnInputs(ops, at.after)
+	}
+	if err == nil && w.ordered && !c.order.Enter(c.failed, ctx.Done()) {
+		err = cmp.Or(context.Cause(ctx), ErrAborted)
+	}
+	if err != nil {
+		w.discard()
+		return nil, err
+	}
+	if w.ordered {
+		defer c.order.Exit()
+	}
+	return c.launch(ctx, w, ops, at)
 }
 
 // lock takes the attachment's lock, which registers the segments that were waiting.
@@ -97,21 +111,12 @@ func (c *Comm) lower(ops []checked) error {
 	return nil
 }
 
-// launch enqueues the lowered batch. If ordered, the caller has entered the device's order.
-func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at position, ordered bool) (*Work, error) {
-	w := newWork(c)
-	err := c.equip(w, ops)
-	if err == nil {
-		err = c.useAll(hold, w, ops)
-	}
-	if err != nil {
-		w.discard()
-		return nil, err
-	}
+// launch enqueues the lowered batch. If the work is ordered, the caller has entered the device's order.
+func (c *Comm) launch(ctx context.Context, w *Work, ops []checked, at position) (*Work, error) {
 	l := &c.launcher
 	l.ctx, l.work, l.after, l.behind, l.entered = ctx, w, at.after, nil, false
 	sameStep := false
-	if w.ordered = ordered; ordered {
+	if w.ordered {
 		l.behind, sameStep = c.order.Admit(w.status, at.step)
 	}
 	l.places++
@@ -121,7 +126,7 @@ func (c *Comm) launch(ctx context.Context, hold hooks.Guard, ops []checked, at p
 	c.logOps(w, ops, sameStep)
 	c.list(w)
 
-	err = device.Bind(c.alloc.Device(), l.enqueue)
+	err := device.Bind(c.alloc.Device(), l.enqueue)
 	l.ctx, l.work, l.behind, l.last = nil, nil, nil, w
 	if c.inline {
 		defer w.awaitedBy(w.stream)

@@ -65,7 +65,7 @@ func (s *workStatus) HoldBack(o device.Orderer, stream *alloc.Stream) error {
 	return nil
 }
 
-// blankWork makes many at a time, since fresh memory is slow to touch line by line, between locks.
+// blankWork makes many at a time, which is cheaper than to allocate one in each launch.
 func (c *Comm) blankWork(n int) []Work {
 	works, statuses := make([]Work, n), make([]workStatus, n)
 	for i := range works {
@@ -122,7 +122,7 @@ func (w *Work) discard() {
 // awaitedBy has s report it if the work fails.
 func (w *Work) awaitedBy(s *alloc.Stream) {
 	if !w.succeeded() {
-		friend.Of(w.hold).AwaitedBy(s)
+		friend.Of(w.hold).AwaitedBy(s, w.comm.source, w.serial)
 		w.comm.precede(w, s)
 	}
 }
@@ -173,7 +173,7 @@ func (w *Work) poll() (over bool, err error) {
 		}
 		// A kernel that a revoke has ended, here or on a peer, looks like one that worked.
 		// So this is asked after the events: if all is still well, the work ended before any revoke.
-		upToDate := c.hasFailed() || c.upToDate()
+		upToDate := c.hasFailed() || c.inputsHaveEnded(w.place) && c.upToDate()
 		c.fail(c.engine.Err())
 		good = !c.hasFailed()
 		if good && !upToDate {

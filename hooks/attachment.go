@@ -26,7 +26,7 @@ type Attachment struct {
 	target     Target
 	comm       Communicator // the target, if it is one
 	owned      bool         // it is one, and is owned
-	spanTarget SpanTarget   // the target, if it takes spans
+	takesSpans bool         // the target is a SpanTarget, and says so
 	watch      watch
 
 	// turn is the target's lock. It serves its waiters in order, so neither the worker nor the application starves.
@@ -61,7 +61,7 @@ type registration struct {
 type watch interface {
 	Takes(alloc.Block) bool
 	Demand(alloc.Block) error
-	KeepFor(*alloc.Graph, []snapshot.SegmentID)
+	KeepFor(*alloc.Graph, []snapshot.SegmentID) (retired snapshot.SegmentID)
 	Add(*alloc.Pool) error
 	Covers(alloc.Block) bool
 	Captured(alloc.Block) error
@@ -71,12 +71,9 @@ type watch interface {
 
 func newAttachment(h *Hooks, name string, t Target) *Attachment {
 	comm, _ := t.(Communicator)
-	spanTarget, ok := t.(SpanTarget)
-	if ok && !spanTarget.TakesSpans() {
-		spanTarget = nil
-	}
+	spanTarget, isSpanTarget := t.(SpanTarget)
 	return &Attachment{
-		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(), spanTarget: spanTarget,
+		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(), takesSpans: isSpanTarget && spanTarget.TakesSpans(),
 		held:     map[snapshot.SegmentID]registration{},
 		wake:     make(chan struct{}, 1),
 		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},

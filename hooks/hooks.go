@@ -156,7 +156,7 @@ func (h *Hooks) add(at *Attachment) (err error) {
 	for n, name := 2, at.name; slices.ContainsFunc(h.attached, func(other *Attachment) bool { return other.name == at.name }); n++ {
 		at.name = fmt.Sprintf("%s (%d)", name, n)
 	}
-	if at.watch, err = friend.Of(h.alloc).Watch(at.name, (*watcher)(at), h.filter, at.spanTarget != nil, h.pools...); err == nil {
+	if at.watch, err = friend.Of(h.alloc).Watch(at.name, (*watcher)(at), h.filter, at.takesSpans, h.pools...); err == nil {
 		at.attachmentForComm = friend.Offer(attachmentAPI{at})
 		h.attached = append(h.attached, at)
 	}

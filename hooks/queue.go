@@ -78,6 +78,15 @@ func (w *watcher) Ready(ctx context.Context) bool {
 	return !at.frozen
 }
 
+// Needs says no while the target's lock is held. The recall then waits for the work instead.
+func (w *watcher) Needs(l *lease.Lease) bool {
+	if !w.takesSpans || !w.turn.TryLock() {
+		return false
+	}
+	defer w.turn.Unlock()
+	return !w.spans.want(alloc.Segment(l.Segment()))
+}
+
 // usable needs at.mu.
 func (at *Attachment) usable() bool { return at.stage == attached && at.failure == nil }
 
@@ -133,7 +142,7 @@ func (at *Attachment) nextRecall() (_ *lease.Lease, waiting bool) {
 	at.mu.Unlock()
 	for range count {
 		l := at.next(&at.recalls)
-		if l == nil || at.spans.recall(alloc.Segment(l.Segment())) {
+		if l == nil || at.spans.want(alloc.Segment(l.Segment())) {
 			return l, waiting
 		}
 		waiting = true

@@ -11,17 +11,25 @@ import (
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// A span cannot shrink, and a target's library may use it for any block inside it. So one that always has unfinished work would keep a
-// recalled page for ever. Once a recall is overdue, new work on the span waits up to drainTimeout for the older work to end.
-const overdue, drainTimeout = 200 * time.Millisecond, time.Second
+// A span cannot shrink, and a target's library may use it for any block inside it. So a span that always has unfinished work would keep an
+// idle page for ever. Once the allocator has been asking for the page for so long that it is overdue, new work on the span first waits for the older work to end.
+const (
+	overdue = 200 * time.Millisecond
+	// askingGap is the longest time between two questions of an allocator that is still waiting.
+	askingGap = 100 * time.Millisecond
+	// drainTimeout bounds that wait, since the older work may depend on what the caller does next. After it has run out, there is none for drainPause.
+	drainTimeout, drainPause = time.Second, 10 * time.Second
+)
 
 // span is one registration of adjacent segments.
 type span struct {
 	segments   []alloc.Segment
 	start, end device.Ptr
 	handle     Handle
-	work       []Work    // This work may use the span, and was unfinished when it was last asked.
-	recalled   time.Time // This is when a recall first had to wait for the work, or when a drain last gave up.
+	work       []Work // This work may use the span, and was unfinished when it was last asked.
+
+	firstWanted, lastWanted time.Time // The allocator has been asking for one of the span's pages from the one time to the other.
+	drainFailed             time.Time
 }
 
 func (s *span) overlaps(p device.Ptr, size device.Size) bool {
@@ -77,10 +85,11 @@ func (t *spanTable) over(seg alloc.Segment) []*span {
 	return t.where(func(s *span) bool { return s.overlaps(seg.Addr, seg.Size) })
 }
 
-// recalledUnder returns the spans that overlap a block, and that a recall has been waiting for at least so long.
-func (t *spanTable) recalledUnder(b alloc.Block, age time.Duration) []*span {
+// overdueUnder returns the spans that overlap a block, and that are to be drained before they get more work.
+func (t *spanTable) overdueUnder(b alloc.Block) []*span {
 	return t.where(func(s *span) bool {
-		return s.overlaps(b.Ptr(), b.Size()) && !s.recalled.IsZero() && time.Since(s.recalled) >= age
+		return s.overlaps(b.Ptr(), b.Size()) && s.lastWanted.Sub(s.firstWanted) >= overdue &&
+			time.Since(s.lastWanted) <= askingGap && time.Since(s.drainFailed) >= drainPause
 	})
 }
 
@@ -104,16 +113,24 @@ func (t *spanTable) addWork(b alloc.Block, w Work) {
 	}
 }
 
-// recall reports whether the spans that include a segment can all be deregistered now.
-func (t *spanTable) recall(seg alloc.Segment) bool {
+// want says that the allocator is asking for a segment. It reports whether the spans that include it can all be deregistered now.
+func (t *spanTable) want(seg alloc.Segment) bool {
 	ready := true
 	for _, s := range t.over(seg) {
-		ready = s.idle() && ready
-		if s.recalled.IsZero() {
-			s.recalled = time.Now()
+		if s.idle() {
+			continue
 		}
+		now := time.Now()
+		if now.Sub(s.lastWanted) > askingGap {
+			s.firstWanted = now
+		}
+		s.lastWanted, ready = now, false
 	}
 	return ready
+}
+
+func allIdle(spans []*span) bool {
+	return !slices.ContainsFunc(spans, func(s *span) bool { return !s.idle() })
 }
 
 // The remaining methods need the target's lock.
@@ -127,7 +144,7 @@ func (at *Attachment) registerSpan(segments []alloc.Segment) (Handle, error) {
 	}
 	e := s.event(at.name)
 	e.Err = catchPanic(func() (err error) {
-		s.handle, err = at.spanTarget.RegisterSpan(slices.Clone(segments))
+		s.handle, err = at.target.(SpanTarget).RegisterSpan(slices.Clone(segments))
 		return err
 	})
 	if e.Err == nil {
@@ -137,24 +154,18 @@ func (at *Attachment) registerSpan(segments []alloc.Segment) (Handle, error) {
 	return s.handle, at.Err()
 }
 
-// drainOverdue lets an overdue recall be served before a block's new work holds it up again.
-func (at *Attachment) drainOverdue(b alloc.Block) { at.drain(at.spans.recalledUnder(b, overdue)) }
-
 // drain waits a bounded time for the work on spans, and deregisters them if it ends.
-func (at *Attachment) drain(spans []*span) {
+func (at *Attachment) drain(spans []*span, timeout time.Duration) error {
 	if len(spans) == 0 {
-		return
+		return nil
 	}
-	err := poll.For(drainTimeout, func() (bool, error) {
-		return !slices.ContainsFunc(spans, func(s *span) bool { return !s.idle() }), at.Err()
-	})
-	if err == nil {
-		_ = at.dropSpans(spans) // An error fails the target, and the caller finds that.
-		return
+	if err := poll.For(timeout, func() (bool, error) { return allIdle(spans), at.Err() }); err != nil {
+		for _, s := range spans {
+			s.drainFailed = time.Now()
+		}
+		return err
 	}
-	for _, s := range spans { // The work may be waiting for the caller, so not every launch must wait for it.
-		s.recalled = time.Now().Add(drainTimeout)
-	}
+	return at.dropSpans(spans)
 }
 
 // dropSpans deregisters idle spans while the target is in use.

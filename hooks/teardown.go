@@ -63,7 +63,7 @@ func (at *Attachment) abortIfFailed() {
 // the registrations to the abort crashes the peer.
 //
 // A communicator that cannot be revoked has nothing deregistered under unfinished
-// work. For any other target, Abort is Close. Deadlines are as for Close.
+// work. For any other target, Abort is Close without the wait for the work on its spans. Deadlines are as for Close.
 func (at *Attachment) Abort(ctx context.Context) error {
 	at.begin(aborting)
 	return at.named(at.await(ctx))
@@ -80,6 +80,7 @@ func (at *Attachment) begin(to stage) {
 		return
 	}
 	at.stage, at.offers, at.recalls = to, nil, nil
+	comm := at.comm
 	at.mu.Unlock()
 
 	if from == attached {
@@ -89,8 +90,8 @@ func (at *Attachment) begin(to stage) {
 	}
 	if to == aborting {
 		go func() {
-			if at.comm != nil {
-				at.revokeErr = catchPanic(at.comm.Revoke)
+			if comm != nil {
+				at.revokeErr = catchPanic(comm.Revoke)
 			}
 			close(at.revoked)
 		}()
@@ -128,6 +129,8 @@ func (at *Attachment) tearDown() {
 			at.abortIfFailed()
 			return !busy, nil
 		})
+	} else {
+		_ = poll.Until(context.Background(), func() (bool, error) { return at.isAborting() || allIdle(at.spans.all), nil })
 	}
 	// What fails gets a second try, since it would otherwise stay registered for good.
 	errs := at.deregisterAll()
@@ -145,7 +148,9 @@ func (at *Attachment) tearDown() {
 		at.watch.MarkDestroyed()
 	}
 	// The allocator may remember the attachment for long, and that must not keep the target from being collected.
-	at.target, at.comm, at.spanTarget, at.spans = nil, nil, nil, spanTable{}
+	at.mu.Lock()
+	at.target, at.comm, at.spans = nil, nil, spanTable{}
+	at.mu.Unlock()
 	at.result = errors.Join(append(errs, err)...)
 	at.hooks.remove(at)
 	close(at.done)

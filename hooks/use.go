@@ -31,7 +31,10 @@ func (g Guard) Use(b alloc.Block, w Work) (Handle, error) {
 	if !at.registers(b) {
 		return 0, fmt.Errorf("hooks: %w: %v is not in the device's memory", alloc.ErrInvalid, b)
 	}
-	at.drainOverdue(b)
+	_ = at.drain(at.spans.overdueUnder(b), drainTimeout) // A span that stays can still be used.
+	if err := at.Err(); err != nil {
+		return 0, err
+	}
 	handle, err := at.cover(b)
 	if err != nil {
 		return 0, err
@@ -51,7 +54,7 @@ func (at *Attachment) cover(b alloc.Block) (Handle, error) {
 	switch {
 	case err == nil:
 		return at.handleOf(sole, b)
-	case !errors.Is(err, alloc.ErrSpans) || at.spanTarget == nil:
+	case !errors.Is(err, alloc.ErrSpans) || !at.takesSpans:
 		return 0, err
 	}
 	if s := at.spans.holding(b); s != nil {
@@ -93,18 +96,38 @@ func (g Guard) useInGraph(b alloc.Block, graph *alloc.Graph) error {
 	if !at.registers(b) {
 		return at.Captured(b)
 	}
-	at.drain(at.spans.recalledUnder(b, 0)) // A graph would keep their pages from going for as long as it lives.
-	if _, err := g.Use(b, graphWork{graph}); err != nil {
-		return err
+	for kept := false; !kept; {
+		if err := g.Sync(); err != nil {
+			return err
+		}
+		if _, err := at.cover(b); err != nil {
+			return err
+		}
+		var err error
+		if kept, err = at.keepSpans(b, graph); err != nil {
+			return err
+		}
 	}
+	at.spans.addWork(b, graphWork{graph})
+	return at.Captured(b)
+}
+
+// keepSpans has the allocator keep the pages of the spans under a block for as long as a graph lives. If one
+// of those pages is on its way out already, it deregisters that page's spans instead, and reports false.
+func (at *Attachment) keepSpans(b alloc.Block, graph *alloc.Graph) (bool, error) {
 	var needed []snapshot.SegmentID
 	for s := range at.spans.under(b) {
 		for _, seg := range s.segments {
 			needed = append(needed, seg.ID)
 		}
 	}
-	if len(needed) > 0 {
-		at.watch.KeepFor(graph, needed)
+	retired := at.watch.KeepFor(graph, needed)
+	if retired == 0 {
+		return true, nil
 	}
-	return at.Captured(b)
+	r, _ := at.registrationOf(retired) // A span's segments stay registered for as long as the span.
+	if err := at.drain(at.spans.over(alloc.Segment(r.lease.Segment())), at.hooks.alloc.Timeout()); err != nil {
+		return false, fmt.Errorf("hooks: %w: earlier work on the pages around %v has not ended: %w", alloc.ErrBusy, b, err)
+	}
+	return false, nil
 }

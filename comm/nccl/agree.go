@@ -45,6 +45,8 @@ func (e *engine) agree(ctx context.Context, h *hooks.Hooks, id UniqueID, options
 	}
 	e.adoptTerms(all, h.Logger())
 	e.oneMachine = all.shareAnAlarm()
+	// Ranks on other machines reach this one only through its network card, unless there is NVLink between the machines.
+	e.alarmHasAllWriters = e.oneMachine || all.on(all[e.rank].Machine).shareAnAlarm() && !e.gpu.Info().SharesAcrossMachines
 	if e.oneMachine || options.Link != nil {
 		return nil
 	}
@@ -102,8 +104,7 @@ func (e *engine) Features() comm.Features {
 	if e.link != nil {
 		f.Leased = e.link.leased
 	}
-	// Ranks that share no memory with this one reach it only through its network card, unless there is NVLink between the machines.
-	if e.oneMachine || !e.gpu.Info().SharesAcrossMachines {
+	if e.alarmHasAllWriters {
 		f.PeersStopped = e.alarm.stoppedFunc()
 	}
 	return f

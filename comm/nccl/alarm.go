@@ -34,7 +34,8 @@ type alarm struct {
 	file          *os.File     // It is nil once nothing more is to be learnt.
 	shared        *sharedWords
 	unmap         runtime.Cleanup
-	left          bool      // This rank's kernels have ended.
+	left          bool // This rank's kernels have ended.
+	lockTested    time.Time
 	unlockedSince time.Time // This is when the file was first seen to have no lock.
 }
 
@@ -57,6 +58,8 @@ const (
 	alarmSize   = int(unsafe.Sizeof(sharedWords{}))
 	// exitTime is how long the driver gets to stop a killed process's kernels, after the process has lost its lock.
 	exitTime = 2 * time.Second
+	// lockTestInterval spares the system calls, since the allocator asks once for each block of failed work.
+	lockTestInterval = 10 * time.Millisecond
 	// staleAge keeps a file from being taken for a killed rank's between its creation and its first lock.
 	staleAge = time.Minute
 )
@@ -199,8 +202,10 @@ func (a *alarm) allStopped() bool {
 	if a.file == nil || !a.left {
 		return a.left
 	}
-	if a.unlockedSince.IsZero() && isUnlocked(a.file) {
-		a.unlockedSince = time.Now()
+	if a.unlockedSince.IsZero() && time.Since(a.lockTested) >= lockTestInterval {
+		if a.lockTested = time.Now(); isUnlocked(a.file) {
+			a.unlockedSince = a.lockTested
+		}
 	}
 	if a.shared.running.Load() == 0 || !a.unlockedSince.IsZero() && time.Since(a.unlockedSince) >= exitTime {
 		a.close()

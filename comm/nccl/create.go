@@ -65,7 +65,7 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 	}
 	e.copyEngines = given.CopyEngines && l.version >= copyEngineVersion
 	if e.alarm, err = openAlarm(id); err != nil {
-		h.Logger().Warn("the ranks on this machine cannot share memory, so they use a link, and never reuse the blocks of failed work", "communicator", e.name(), "error", err)
+		h.Logger().Warn("this rank shares no memory with the machine's others, so the group uses a link, and the blocks of its failed work are never reused", "communicator", e.name(), "error", err)
 	}
 	defer e.alarm.unlink()
 
@@ -78,6 +78,7 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 			err = e.agree(ctx, h, id, given)
 		}
 		if err != nil {
+			err = e.siblings.firstSetUpError(err)
 			err = errors.Join(err, e.abortSetUp())
 		}
 		select {

@@ -29,10 +29,11 @@ type engine struct {
 	done        <-chan struct{} // the Comm's; guarded by Library.mu
 
 	// The ranks agree on these during set-up.
-	terms      Terms
-	oneMachine bool
-	alarm      *alarm
-	link       *ownLink // nil unless the ranks need one
+	terms              Terms
+	oneMachine         bool
+	alarmHasAllWriters bool // every rank that can write to this one's memory shares its alarm
+	alarm              *alarm
+	link               *ownLink // nil unless the ranks need one
 
 	segments map[hooks.Handle]device.Ptr // the addresses of the registered segments
 	windows  map[device.Ptr]window       // by the address of their segment

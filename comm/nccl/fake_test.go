@@ -29,8 +29,10 @@ func (simGPU) Do(f func() error) error { return f() }
 
 func (g simGPU) Bind(f func(device.Orderer) error) error { return device.Bind(g.Device, f) }
 
-func newHooks(t *testing.T) *hooks.Hooks {
-	dev, err := sim.Open(sim.Config{})
+func newHooks(t *testing.T) *hooks.Hooks { return newHooksOn(t, sim.Config{}) }
+
+func newHooksOn(t *testing.T, config sim.Config) *hooks.Hooks {
+	dev, err := sim.Open(config)
 	require.NoError(t, err)
 	a, err := alloc.New(simGPU{dev})
 	require.NoError(t, err)
@@ -52,12 +54,13 @@ type fakeNCCL struct {
 	changed *sync.Cond
 	calls   []string
 	comms   map[Handle]*fakeComm
-	results map[string]result // by the first word of a call
-	polls   int               // how often a call stays in progress; negative for ever
-	noCache bool              // registration is switched off
-	stall   chan struct{}     // if not nil, set-up waits for it
-	base    device.Ptr        // if not 0, calls show their buffers' offsets from it
-	buffers []device.Ptr      // that operations were given
+	records map[device.Ptr]device.Size // the registrations
+	results map[string]result          // by the first word of a call
+	polls   int                        // how often a call stays in progress; negative for ever
+	noCache bool                       // registration is switched off
+	stall   chan struct{}              // if not nil, set-up waits for it
+	base    device.Ptr                 // if not 0, calls show their buffers' offsets from it
+	buffers []device.Ptr               // that operations were given
 
 	peers func(rank int, o *offer) // if not nil, it changes what the other ranks offer
 
@@ -74,7 +77,7 @@ type fakeComm struct {
 }
 
 func newFake(t *testing.T, version Version) *fakeNCCL {
-	f := &fakeNCCL{t: t, comms: map[Handle]*fakeComm{}, results: map[string]result{}, polls: 2}
+	f := &fakeNCCL{t: t, comms: map[Handle]*fakeComm{}, results: map[string]result{}, records: map[device.Ptr]device.Size{}, polls: 2}
 	f.changed = sync.NewCond(&f.mu)
 	text := func(s string) *byte { return &[]byte(s + "\x00")[0] }
 	query := func(field func(*fakeComm) int32) func(Handle, *int32) result {
@@ -94,10 +97,14 @@ func newFake(t *testing.T, version Version) *fakeNCCL {
 		register: func(h Handle, p device.Ptr, size device.Size, out *hooks.Handle) result {
 			if !f.noCache {
 				*out = hooks.Handle(p)
+				f.locked(func() { f.records[p] = size })
 			}
 			return f.call(h, false, "register", size)
 		},
-		deregister: func(h Handle, _ hooks.Handle) result { return f.call(h, false, "deregister") },
+		deregister: func(h Handle, record hooks.Handle) result {
+			f.locked(func() { delete(f.records, device.Ptr(record)) })
+			return f.call(h, false, "deregister")
+		},
 		allGather: func(send, recv device.Ptr, count uintptr, dataType int32, h Handle, s device.StreamID) result {
 			return f.call(h, true, f.placed("gather", s, send, recv), count, dataType)
 		},
@@ -160,6 +167,18 @@ func (f *fakeNCCL) peersLikeThis(e *engine, _ context.Context, mine []byte) (all
 		all = append(all, theirs)
 	}
 	return all, nil
+}
+
+// recordOf returns the address of the registration that holds p, or 0.
+func (f *fakeNCCL) recordOf(p device.Ptr) (found device.Ptr) {
+	f.locked(func() {
+		for addr, size := range f.records {
+			if addr <= p && p < addr.Add(size) {
+				found = addr
+			}
+		}
+	})
+	return found
 }
 
 func (f *fakeNCCL) locked(edit func()) {

@@ -10,9 +10,10 @@ import (
 
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// gatherBytes all-gathers slices of one length on a communicator that is not attached yet. After an error the communicator has been aborted.
+// gatherBytes all-gathers slices of one length on a communicator that is not attached yet.
 func (e *engine) gatherBytes(ctx context.Context, mine []byte) (_ [][]byte, err error) {
 	sealed := e.seal(e.rank, mine)
 	gathered := make([]byte, len(sealed)*e.size)
@@ -29,11 +30,12 @@ func (e *engine) gatherBytes(ctx context.Context, mine []byte) (_ [][]byte, err 
 
 	done := make(chan error, 1)
 	go func() { done <- e.gatherInto(ctx, gathered, sealed, room, stream) }()
-	select {
-	case err = <-done:
-	case <-ctx.Done():
-		err = errors.Join(context.Cause(ctx), unlessUnsupported(e.giveUpSetUp())) // That frees a launch that is blocked on a peer.
+	// A rank in this process that has given up waits in its revoke for this one, so the alarm is watched too.
+	if err = poll.Until(ctx, func() (bool, error) { return len(done) > 0, e.alarm.err() }); err != nil && len(done) == 0 {
+		err = errors.Join(err, unlessUnsupported(e.giveUpSetUp())) // That frees a launch that is blocked on a peer.
 		<-done
+	} else {
+		err = <-done
 	}
 	if err != nil { // The kernel must have ended before its memory goes.
 		return nil, errors.Join(err, e.abortSetUp(), stream.Synchronize(context.WithoutCancel(ctx)))

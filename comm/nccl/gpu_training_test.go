@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os" //TMP
 	"regexp"
 	"slices"
 	"sync/atomic"
@@ -269,8 +268,7 @@ func TestGPUTrainingInProcesses(t *testing.T) {
 }
 
 func (r *rank) compareTraining(how regime) {
-	steps := 200
-	fmt.Sscan(os.Getenv("STEPS"), &steps) //TMP
+	const steps = 200
 	keepContext, err := segalloc.Open(segalloc.CUDA, r.Mem.Device().Info().Ordinal)
 	require.NoError(r, err)
 	defer func() { assert.NoError(r, keepContext.Close()) }()

@@ -18,12 +18,13 @@ import (
 
 // ownLink carries word of an abort between ranks that share no alarm, and that the application has given no link. It lives as long as the communicator.
 type ownLink struct {
-	job    *job.Job
-	group  string
-	ranks  []int
-	stop   func()
-	notice atomic.Pointer[comm.PeerError]
-	closed atomic.Bool
+	job     *job.Job
+	group   string
+	ranks   []int
+	members []int // If it is not nil, it has each rank's number in notices.
+	stop    func()
+	notice  atomic.Pointer[comm.PeerError]
+	closed  atomic.Bool
 }
 
 // formLink is a collective. The members give each rank's number in notices, unless they are nil.
@@ -33,17 +34,20 @@ func (e *engine) formLink(ctx context.Context, id UniqueID, members []int) (*own
 	if err != nil {
 		return nil, errors.Join(err, addressErr)
 	}
-	l := &ownLink{job: j, group: e.id, ranks: make([]int, e.size)}
+	l := &ownLink{job: j, group: e.id, ranks: make([]int, e.size), members: members}
 	for rank := range l.ranks {
 		l.ranks[rank] = rank
 	}
-	l.stop = j.Follow(l.group, l.ranks, func(notice comm.PeerError) {
-		if notice.Died && notice.Member < len(members) { // The job counts by rank. Any other notice has been written by a group.
-			notice.Member = members[notice.Member]
-		}
-		l.notice.Store(&notice)
-	})
+	l.stop = j.Follow(l.group, l.ranks, func(notice comm.PeerError) { l.notice.Store(l.byMember(notice)) })
 	return l, nil
+}
+
+// byMember renumbers a notice of the job's own, which counts by rank. Any other notice has been written by a rank of the group.
+func (l *ownLink) byMember(notice comm.PeerError) *comm.PeerError {
+	if notice.Died && notice.Member < len(l.members) {
+		notice.Member = l.members[notice.Member]
+	}
+	return &notice
 }
 
 // localAddress returns this machine's address on the network that NCCL sets the communicator up over.
@@ -81,6 +85,9 @@ func (l *ownLink) leased() (bool, error) {
 	leased, err := l.job.Leased(l.ranks)
 	if l.closed.Load() { // The communicator has ended, and has nothing left to hear.
 		return true, nil
+	}
+	if notice, ok := errors.AsType[*comm.PeerError](err); ok {
+		return false, l.byMember(*notice)
 	}
 	return leased, err
 }

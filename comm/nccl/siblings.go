@@ -1,6 +1,7 @@
 package nccl
 
 import (
+	"cmp"
 	"sync"
 
 	"github.com/segalloc/segalloc/comm"
@@ -19,6 +20,7 @@ type siblings struct {
 	comms    []*comm.Comm
 	parked   []Handle
 	aborting bool
+	setUpErr error
 }
 
 // join returns the siblings for id, with one more member.
@@ -41,6 +43,14 @@ func (l *Library) join(id UniqueID) *siblings {
 	defer s.mu.Unlock()
 	s.members++
 	return s
+}
+
+// firstSetUpError returns the first error that it has been given. One member's failure makes the others fail, with errors that say less.
+func (s *siblings) firstSetUpError(err error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setUpErr = cmp.Or(s.setUpErr, err)
+	return s.setUpErr
 }
 
 // add has c aborted along with the others.

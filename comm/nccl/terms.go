@@ -119,6 +119,10 @@ func (all offers) shareAnAlarm() bool {
 	return len(all) == 1 || all.every(func(o offer) bool { return o.Alarm != 0 && o.Alarm == all[0].Alarm })
 }
 
+func (all offers) on(machine identity) offers {
+	return slices.DeleteFunc(slices.Clone(all), func(o offer) bool { return o.Machine != machine })
+}
+
 // onFabric reports whether NCCL uses multi-node NVLink on every rank.
 func (all offers) onFabric() bool {
 	cliques := countBy(all, func(o offer) device.Fabric { return o.Fabric })

@@ -10,6 +10,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -23,6 +24,7 @@ type Buffer struct {
 	sharer   device.Sharer // nil if the device is none
 	block    alloc.Block
 	hold     *alloc.Hold
+	source   *failure.Source
 	layout   *layout
 	stream   *alloc.Stream
 	signaler device.Signaler // stream's
@@ -66,6 +68,7 @@ func newBuffer(g group, block alloc.Block) *Buffer {
 		turn:  make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}),
 	}
 	b.sharer, _ = b.alloc.Device().(device.Sharer)
+	b.source = new(failure.Source)
 	b.hold = alloc.NewExportHold(b.name)
 	b.alive, b.end = context.WithCancelCause(context.Background())
 	return b

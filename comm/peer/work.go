@@ -69,7 +69,7 @@ func (w *Work) Before(s *alloc.Stream) error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", b.name, err)
 	}
-	friend.Of(w.outcome).AwaitedBy(s)
+	friend.Of(w.outcome).AwaitedBy(s, b.source, w.seq)
 	if w.relayed != nil {
 		if err := w.relayed.Before(s); err != nil {
 			return err
@@ -102,10 +102,16 @@ func (w *Work) endOutcome() {
 
 // permuteFailure is the [failure.Record] of a buffer's failed permutes.
 type permuteFailure struct {
-	err     error
-	handled atomic.Bool
+	err               error
+	reported, handled atomic.Bool
 }
 
-func (f *permuteFailure) Report() error        { return f.err }
+func (f *permuteFailure) Report() error {
+	f.reported.Store(true)
+	return f.err
+}
+
+func (f *permuteFailure) Cause() error         { return f.err }
+func (f *permuteFailure) Reported() bool       { return f.reported.Load() }
 func (f *permuteFailure) Handled() bool        { return f.handled.Load() }
 func (f *permuteFailure) Peers() failure.Peers { return failure.Unknown }

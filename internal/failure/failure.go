@@ -16,8 +16,24 @@ const (
 type Record interface {
 	// Report returns the error for the program. It is called with no lock held.
 	Report() error
-	// Handled reports whether the program has dealt with the failure. It must not wait or call the allocator.
+
+	// The other methods must not wait or call the allocator.
+
+	Cause() error
+	// Reported reports whether the program has been given the failure as an error.
+	Reported() bool
+	// Handled reports whether the program has dealt with the failure.
 	Handled() bool
-	// Peers must not wait or call the allocator either.
 	Peers() Peers
+}
+
+// Source tells one communicator, or one peer buffer, from any other. Once a piece of its work has failed, all its later work fails.
+type Source struct{ _ byte }
+
+// Work is work that a stream has waited for.
+type Work interface {
+	// Ended asks the work's owner, without waiting, whether the work has ended.
+	Ended() bool
+	// Failure returns nil unless the work is known to have failed.
+	Failure() Record
 }

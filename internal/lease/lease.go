@@ -41,6 +41,9 @@ type Watcher interface {
 	// Ready reports, by the end of ctx, whether a recall would be served soon.
 	// While it would not, the segments that the watcher has claimed stay in the cache.
 	Ready(ctx context.Context) bool
+	// Needs reports, without waiting, whether unfinished work would hold up the recall of a claimed lease,
+	// although no block in the segment is in use. The segment then stays in the cache. It is called with no lock held.
+	Needs(*Lease) bool
 }
 
 // PoolFilter says which pools a watcher takes without naming them. No filter takes a pool that is by invitation.

@@ -59,6 +59,7 @@ type watcher struct {
 	ready bool
 }
 
+func (*watcher) Needs(*Lease) bool            { return false }
 func (w *watcher) Ready(context.Context) bool { return w.ready }
 
 func TestAWatcherIsSeedingWhileItIsBusyAndHasSeedsToAnswer(t *testing.T) {

@@ -2,6 +2,7 @@ package fence
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -12,12 +13,19 @@ import (
 // Awaited has the holds of the work that one stream has waited for. A stream goes on after
 // such work has failed, so what it has computed is a result only if none has. It is safe for concurrent use.
 type Awaited struct {
-	mu    sync.Mutex
-	holds []*Hold
+	mu     sync.Mutex
+	holds  []*Hold
+	newest []newestHold // It has at most one for each source.
 }
 
-// Add records that the stream has waited for the work that a hold stands for.
-func (a *Awaited) Add(h *Hold) {
+type newestHold struct {
+	hold   *Hold
+	source *failure.Source
+	serial uint64
+}
+
+// Add records that the stream has waited for the work that a hold stands for. The serial numbers the source's work.
+func (a *Awaited) Add(h *Hold, source *failure.Source, serial uint64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if len(a.holds) == cap(a.holds) { // A stream may wait for millions of operations without being synchronized.
@@ -25,6 +33,36 @@ func (a *Awaited) Add(h *Hold) {
 		a.holds = slices.Grow(a.holds, len(a.holds))
 	}
 	a.holds = append(a.holds, h)
+	a.pruneNewest()
+	i := slices.IndexFunc(a.newest, func(n newestHold) bool { return n.source == source })
+	if i < 0 {
+		a.newest = append(a.newest, newestHold{h, source, serial})
+	} else if a.newest[i].serial < serial {
+		a.newest[i] = newestHold{h, source, serial}
+	}
+}
+
+func (a *Awaited) pruneNewest() {
+	a.newest = slices.DeleteFunc(a.newest, func(n newestHold) bool {
+		if n.hold.Held() {
+			return false
+		}
+		f := n.hold.Failure()
+		return f == nil || f.Reported() || f.Handled()
+	})
+}
+
+// Newest returns the newest work of each source but one, unless that work has succeeded, or the program knows that it has failed.
+func (a *Awaited) Newest(except *failure.Source) (list []failure.Work) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.pruneNewest()
+	for _, n := range a.newest {
+		if n.source != except {
+			list = append(list, n.hold)
+		}
+	}
+	return list
 }
 
 // prune drops the holds that have nothing to report, and keeps one for each failure. The caller holds the lock.
@@ -34,7 +72,7 @@ func (a *Awaited) prune() {
 		if h.Held() {
 			return false
 		}
-		f := h.failure()
+		f := h.Failure()
 		if f == nil || f.Handled() || slices.Contains(seen, f) {
 			return true
 		}
@@ -54,13 +92,13 @@ func (a *Awaited) Check(ctx context.Context, wait func() error) error {
 	}
 	// The newest hold goes first. Collectives end in order, so its owner then knows of the others without asking the device.
 	for _, h := range slices.Backward(holds) {
-		if err := poll.Until(ctx, func() (bool, error) { return !h.poll(), nil }); err != nil {
+		if err := poll.Until(ctx, func() (bool, error) { return h.Ended(), nil }); err != nil {
 			return err
 		}
 	}
 	for _, h := range holds {
-		if f := h.failure(); f != nil {
-			return f.Report()
+		if f := h.Failure(); f != nil {
+			return fmt.Errorf("the stream has waited for work that has failed, so it has no results until ClearFailure: %w", f.Report())
 		}
 	}
 	return nil
@@ -71,4 +109,5 @@ func (a *Awaited) ForgetFailures() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.holds = slices.DeleteFunc(a.holds, func(h *Hold) bool { return !h.Held() })
+	a.newest = slices.DeleteFunc(a.newest, func(n newestHold) bool { return !n.hold.Held() })
 }

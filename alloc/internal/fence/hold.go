@@ -70,13 +70,16 @@ func (h *Hold) taint() *outcome {
 	return nil
 }
 
-// failure returns what was given to Fail, or nil.
-func (h *Hold) failure() failure.Record {
+// Failure returns what was given to Fail, or nil.
+func (h *Hold) Failure() failure.Record {
 	if o := h.taint(); o != nil {
 		return o.failure
 	}
 	return nil
 }
+
+// Ended gives the owner a chance to end the hold, and reports whether it has ended.
+func (h *Hold) Ended() bool { return !h.poll() }
 
 // poll is Held, after the owner has had a chance to end the hold.
 func (h *Hold) poll() bool {

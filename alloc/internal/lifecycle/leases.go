@@ -43,6 +43,11 @@ func (s *State) Claimants() iter.Seq[*lease.Holder] {
 	}
 }
 
+// Claimed returns the leases that watchers have claimed.
+func (s *State) Claimed() []*lease.Lease {
+	return slices.DeleteFunc(slices.Clone(s.leases), func(l *lease.Lease) bool { return l.State() != lease.Claimed })
+}
+
 // Abandoned returns an error if a watcher will never let go of the segment, which has the given name.
 func (s *State) Abandoned(name fmt.Stringer) error {
 	for _, l := range s.leases {
