@@ -241,6 +241,9 @@ func (l *leader) end(how activity) (err error) {
 	for _, c := range l.group {
 		<-c.Done()
 	}
+	if l.failure() != nil { // To abort a group whose failure one has been given is to deal with it, so the streams report it no more.
+		_ = l.group.Abort(ctx) // The outcome is in ended already.
+	}
 	l.tolerate(l.judge(ended))
 	return l.judge(err)
 }
@@ -275,6 +278,9 @@ func (l *leader) hang(abort func()) error {
 	<-probed
 	for _, b := range p.blocks {
 		if work != nil && err != nil {
+			for _, writer := range l.sides {
+				b.writers = append(b.writers, writer.engine)
+			}
 			s.rank.freeHeld(l.actor, b) // a peer may still write to it
 		} else {
 			s.free(b)

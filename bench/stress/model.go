@@ -21,6 +21,8 @@ type block struct {
 	pool     pool
 	mappings []*witness.Mapping // several if it spans
 	freed    atomic.Bool        // set before the call to Free
+	// writers are the ranks of failed work that has used it. It is set before freed is.
+	writers []*witness.Engine
 
 	// The rest belongs to whoever has the block.
 	stream *alloc.Stream // all work on it is ordered before this stream's next
@@ -28,6 +30,11 @@ type block struct {
 }
 
 func (b *block) spans() bool { return len(b.mappings) > 1 }
+
+// hasComeBack reports whether the block was freed after failed work, and every rank of that work has stopped since.
+func (b *block) hasComeBack() bool {
+	return b.freed.Load() && b.writers != nil && !slices.ContainsFunc(b.writers, func(e *witness.Engine) bool { return !e.Stopping.Load() })
+}
 
 // sharesMemory reports whether the two lie on one physical allocation, at least in part.
 func (b *block) sharesMemory(other *block) bool {
@@ -42,7 +49,7 @@ func (b *block) sharesMemory(other *block) bool {
 }
 
 // model knows the memory that must not be handed out: live blocks, and those that were
-// freed under a pin or a graph. One that failed work has used stays for as long as its memory.
+// freed under a pin or a graph. One that failed work has used stays until that work's ranks have stopped.
 type model struct {
 	mu    sync.Mutex
 	taken extent.Map[*block]
@@ -55,7 +62,7 @@ func (m *model) add(b *block) (clash *block) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, e := range m.taken.Overlapping(b.Ptr(), b.Size()) {
-		if other := e.Value; b.sharesMemory(other) || !other.freed.Load() {
+		if other := e.Value; b.sharesMemory(other) && !other.hasComeBack() || !other.freed.Load() {
 			clash = other
 		}
 		m.taken.Delete(e.Start)
@@ -70,7 +77,7 @@ func (m *model) through(mappings []*witness.Mapping) *block {
 	defer m.mu.Unlock()
 	for _, mapping := range mappings {
 		for _, e := range m.taken.Overlapping(mapping.Range()) {
-			if slices.Contains(e.Value.mappings, mapping) {
+			if slices.Contains(e.Value.mappings, mapping) && !e.Value.hasComeBack() {
 				return e.Value
 			}
 		}

@@ -64,7 +64,7 @@ func (e *engine) exchangeOffers(ctx context.Context, mine offer) (offers, error)
 	if err != nil {
 		return nil, err
 	}
-	gathered, err := e.lib.gather(e, ctx, encoded)
+	gathered, err := e.lib.gather(ctx, e, encoded)
 	all := make(offers, len(gathered))
 	for rank, theirs := range gathered {
 		_, decodeErr := binary.Decode(theirs, binary.LittleEndian, &all[rank])

@@ -50,7 +50,7 @@ func createPair(t *testing.T, alter func(sent []byte), options [2]comm.Option) (
 		gpu := hostGPU{dev, new(atomic.Pointer[device.Stream])}
 		a, err := alloc.New(gpu)
 		require.NoError(t, err)
-		p.hooks, p.gather = hooks.New(a), (*engine).gatherBytes
+		p.hooks, p.gather = hooks.New(a), gatherBytes
 		t.Cleanup(func() {
 			_ = p.hooks.Close(context.Background()) // It repeats failures that the test has caused.
 			assert.NoError(t, a.Close())
@@ -105,7 +105,7 @@ func TestRanksMustAgreeOnCopyEngines(t *testing.T) {
 
 func TestAThreadWhoseSetUpFailsFreesTheOthers(t *testing.T) {
 	f, good, bad, errFull := newFake(t, RevokeVersion), newHooks(t), newHooks(t), errors.New("the GPU is full")
-	f.gather = (*engine).gatherBytes
+	f.gather = gatherBytes
 	f.api.allGather = func(_, _ device.Ptr, _ uintptr, _ int32, h Handle, _ device.StreamID) result {
 		return f.on(h, func(c *fakeComm) result { // The first collective waits for its peer, until its own revoke.
 			for !c.revoked {
@@ -150,7 +150,7 @@ func TestRanksOnSeveralMachinesMakeALinkOfTheirOwn(t *testing.T) {
 	binary.NativeEndian.PutUint16(id[8:], unix.AF_INET)
 	copy(id[12:], []byte{127, 0, 0, 1})
 	each(t, all, func(rank int, p *process) (err error) {
-		p.gather = func(e *engine, _ context.Context, mine []byte) ([][]byte, error) {
+		p.gather = func(_ context.Context, e *engine, mine []byte) ([][]byte, error) {
 			if e.alarm != nil { // This is the exchange of offers.
 				e.alarm.unlink()
 				e.alarm.leave(false)

@@ -151,7 +151,7 @@ func newFake(t *testing.T, version Version) *fakeNCCL {
 }
 
 // peersLikeThis stands in for the other ranks at set-up. Each offers the same as this one, from a process of its own.
-func (f *fakeNCCL) peersLikeThis(e *engine, _ context.Context, mine []byte) (all [][]byte, _ error) {
+func (f *fakeNCCL) peersLikeThis(_ context.Context, e *engine, mine []byte) (all [][]byte, _ error) {
 	for rank := range e.size {
 		var o offer
 		_, err := binary.Decode(mine, binary.LittleEndian, &o)

@@ -14,7 +14,7 @@ import (
 )
 
 // gatherBytes all-gathers slices of one length on a communicator that is not attached yet.
-func (e *engine) gatherBytes(ctx context.Context, mine []byte) (_ [][]byte, err error) {
+func gatherBytes(ctx context.Context, e *engine, mine []byte) (_ [][]byte, err error) {
 	sealed := e.seal(e.rank, mine)
 	gathered := make([]byte, len(sealed)*e.size)
 	room, err := e.gpu.Map(device.Size(len(gathered)).RoundUp(e.gpu.Info().Granularity))

@@ -48,7 +48,7 @@ func (r *rank) closeAndCheck(c *comm.Comm) {
 	assert.Equal(r, stats.Registrations, stats.Deregistrations)
 }
 
-func (r *rank) reserved() device.Size { return device.Size(r.Mem.Stats().ReservedBytes.All.Current) }
+func (r *rank) reserved() device.Size { return r.Mem.Stats().ReservedBytes.All.Current }
 
 func TestGPUSpans(t *testing.T) {
 	runWithSpans(t, func(r *rank) {

@@ -277,13 +277,14 @@ func (r *rank) compareTraining(how regime) {
 		run := r.train(how, policy, steps)
 		r.Note("%v: %d steps in %.3f s, efficiency %.1f%%, %d segments, %d reclaims, host ahead in %d steps",
 			policy, steps, run.took.Seconds(), run.efficiency, run.stats.DeviceAllocs, run.stats.Reclaims, run.ahead)
-		if policy == alloc.Lean && run.takesSpans {
+		switch {
+		case policy == alloc.Lean && run.takesSpans:
 			r.Note("%d gradients spanned pages, in %d spans of %d pages in all", run.spanning, run.spans, run.spanPages)
-			assert.GreaterOrEqual(r, run.efficiency, 95.0)
+			assert.GreaterOrEqual(r, run.efficiency, 96.0)
 			assert.Positive(r, run.spanning)
-		} else if policy == alloc.Lean {
+		case policy == alloc.Lean:
 			assert.GreaterOrEqual(r, run.efficiency, 80.0)
-		} else if how.teraflops <= sharedRate { // beyond it, the host can barely keep up
+		case how.teraflops <= sharedRate: // beyond it, the host can barely keep up
 			assert.Greater(r, run.ahead, steps/4, "the loop must outrun the GPU for this to mean anything")
 		}
 	}

@@ -74,7 +74,7 @@ type Library struct {
 	api     *api
 	path    string
 	version Version
-	gather  func(*engine, context.Context, []byte) ([][]byte, error) // Tests of one rank stand in for its peers here.
+	gather  func(context.Context, *engine, []byte) ([][]byte, error) // Tests of one rank stand in for its peers here.
 
 	mu       sync.Mutex
 	live     map[Handle]*engine
@@ -133,7 +133,7 @@ func setDefaults(loaded bool) error {
 func mayRegisterGraphs() bool { return graphRegisterSetLate.Load() || !ncclenv.Is(graphRegister, 0) }
 
 func newLibrary(a *api, path string, version Version) *Library {
-	return &Library{api: a, path: path, version: version, gather: (*engine).gatherBytes, live: map[Handle]*engine{}, siblings: map[UniqueID]*siblings{}}
+	return &Library{api: a, path: path, version: version, gather: gatherBytes, live: map[Handle]*engine{}, siblings: map[UniqueID]*siblings{}}
 }
 
 // Path returns the path or name that was loaded.

@@ -30,7 +30,7 @@ type ownLink struct {
 // formLink is a collective. The members give each rank's number in notices, unless they are nil.
 func (e *engine) formLink(ctx context.Context, id UniqueID, members []int) (*ownLink, error) {
 	at, addressErr := id.localAddress(ctx) // Only rank 0 needs the address, and Form tells the others if that rank has none.
-	j, err := job.Form(ctx, e.rank, e.size, at, func(ctx context.Context, mine []byte) ([][]byte, error) { return e.lib.gather(e, ctx, mine) })
+	j, err := job.Form(ctx, e.rank, e.size, at, func(ctx context.Context, mine []byte) ([][]byte, error) { return e.lib.gather(ctx, e, mine) })
 	if err != nil {
 		return nil, errors.Join(err, addressErr)
 	}

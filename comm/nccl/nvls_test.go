@@ -53,7 +53,7 @@ func (c *cluster) start(t *testing.T) {
 	arrived.Add(clusterSize)
 	for range clusterSize {
 		f, h := newFake(t, c.version), newHooksOn(t, sim.Config{Multicast: !c.noMulticast})
-		f.gather = func(e *engine, _ context.Context, mine []byte) ([][]byte, error) {
+		f.gather = func(_ context.Context, e *engine, mine []byte) ([][]byte, error) {
 			offered[e.rank] = c.place(t, e.rank, mine)
 			arrived.Done()
 			arrived.Wait()

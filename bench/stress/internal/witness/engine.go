@@ -15,6 +15,7 @@ type Engine struct {
 	comm.Engine
 	Registrar *Registrar
 	Launches  atomic.Int64 // that have reached the engine inside
+	Stopping  atomic.Bool  // its last call has begun
 	NoSpans   bool         // it hides that the engine inside takes spans
 
 	revoking    context.Context
@@ -107,6 +108,7 @@ func (e *Engine) last(what string, f func() error) error {
 	if !r.enter(what) {
 		return errStopped
 	}
+	e.Stopping.Store(true)
 	err := f()
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
