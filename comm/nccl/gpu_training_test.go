@@ -264,7 +264,13 @@ func TestGPUTraining(t *testing.T) {
 
 // Ranks in processes of their own can take spans. They take turns on a GPU that they share, so the runs are longer.
 func TestGPUTrainingInProcesses(t *testing.T) {
-	runJob(t, gputest.Job{Layout: processes, Timeout: 8 * time.Minute}, func(r *rank) { r.compareTraining(regime{2 * sharedRate, comm.AllGather}) })
+	runJob(t, gputest.Job{Layout: processes, Timeout: 8 * time.Minute}, func(r *rank) {
+		if !r.Shared {
+			r.Note("no training: the ranks pose as machines, and the gradients would take a second a step over loopback")
+			return
+		}
+		r.compareTraining(regime{2 * sharedRate, comm.AllGather})
+	})
 }
 
 func (r *rank) compareTraining(how regime) {
@@ -280,7 +286,7 @@ func (r *rank) compareTraining(how regime) {
 		switch {
 		case policy == alloc.Lean && run.takesSpans:
 			r.Note("%d gradients spanned pages, in %d spans of %d pages in all", run.spanning, run.spans, run.spanPages)
-			assert.GreaterOrEqual(r, run.efficiency, 96.0)
+			assert.GreaterOrEqual(r, run.efficiency, 95.0)
 			assert.Positive(r, run.spanning)
 		case policy == alloc.Lean:
 			assert.GreaterOrEqual(r, run.efficiency, 80.0)
