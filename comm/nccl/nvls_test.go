@@ -253,3 +253,26 @@ func TestASettingThatComesAfterTheLibraryIsNotTrusted(t *testing.T) {
 	require.NoError(t, setDefaults(true))
 	assert.True(t, mayRegisterGraphs())
 }
+
+func TestAnAdoptedCommunicatorAssumesAProcessForEachGPU(t *testing.T) {
+	for name, c := range map[string]struct {
+		version Version
+		size    int32
+		askAll  bool
+		want    comm.Registration
+	}{
+		"an old version": {SharedGPUVersion, 2, false, comm.RegisterAddedPools},
+		"when asked":     {SharedGPUVersion, 2, true, comm.RegisterAll},
+		"one rank":       {SharedGPUVersion, 1, false, comm.RegisterAll},
+		"a new version":  {SpanVersion, 2, false, comm.RegisterAll},
+	} {
+		f, h := newFake(t, c.version), newHooksOn(t, sim.Config{Multicast: true})
+		if f.comms[1] = (&fakeComm{size: c.size}); c.askAll {
+			h = h.WithAllPools()
+		}
+		adopted, err := f.Adopt(t.Context(), h, 1)
+		require.NoError(t, err)
+		assert.Equal(t, c.want, adopted.Registration(), name)
+		assert.False(t, adopted.TakesSpans(), name)
+	}
+}

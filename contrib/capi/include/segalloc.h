@@ -181,8 +181,8 @@ segalloc_status segalloc_graph_close(segalloc_allocator allocator, segalloc_grap
 /* An ncclComm_t of libnccl.so.2, or of the library that SEGALLOC_NCCL names. */
 typedef struct ncclComm *segalloc_comm;
 
-/* NCCL may use NVLS on a GPU with multicast, unless NCCL_NVLS_ENABLE is 0. Ranks whose blocks lie
- * differently can then hang, so nothing is registered there, and NCCL copies. This flag registers anyway. */
+/* NCCL may use NVLS on a GPU with multicast, unless NCCL_NVLS_ENABLE is 0. Before 2.32.3, ranks whose
+ * blocks lie differently can then hang, so nothing is registered there, and NCCL copies. This flag registers anyway. */
 #define SEGALLOC_ATTACH_DESPITE_NVLS 1u
 
 /* Registers every segment with the communicator, now and from now on. NCCL allows one thread in a

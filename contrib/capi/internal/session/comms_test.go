@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"reflect"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,7 +15,6 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/nccl"
-	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/hooks"
 )
 
@@ -27,11 +27,13 @@ type engine struct {
 	registered atomic.Int32
 	destroyed  atomic.Bool
 	revoked    chan struct{}
+	hooks      *hooks.Hooks // as given to adopt
 }
 
 func newEngine() *engine { return &engine{revoked: make(chan struct{})} }
 
 func (e *engine) adopt(ctx context.Context, h *hooks.Hooks, _ nccl.Handle) (*comm.Comm, error) {
+	e.hooks = h
 	return comm.Attach(ctx, h, "fake", e)
 }
 
@@ -121,19 +123,14 @@ func TestACommunicatorsLife(t *testing.T) {
 	})
 }
 
-func TestWithNVLSOnlyTheFlagRegisters(t *testing.T) {
-	t.Setenv("NCCL_NVLS_ENABLE", "1")
-	dev, err := host.Open(host.Config{Multicast: true})
-	require.NoError(t, err)
-	a, err := alloc.New(dev)
-	require.NoError(t, err)
-	s := &Session{Memory: &segalloc.Memory{Allocator: a, Hooks: hooks.New(a)}}
-	_, err = a.Alloc(1, nil)
-	require.NoError(t, err)
+// Package nccl decides from the hooks whether to register where NVLS can hang.
+func TestOnlyTheFlagAsksForAllPools(t *testing.T) {
+	r := newRig(t, segalloc.Sim, "")
 	wary, bold := newEngine(), newEngine()
-	require.NoError(t, errors.Join(s.Attach(wary.adopt, 1, false), s.Attach(bold.adopt, 2, true)))
-	assert.Equal(t, []int32{0, 1}, []int32{wary.registered.Load(), bold.registered.Load()})
-	assert.NoError(t, s.Memory.Close())
+	require.NoError(t, errors.Join(r.Attach(wary.adopt, 1, false), r.Attach(bold.adopt, 2, true)))
+	assert.Same(t, r.Memory.Hooks, wary.hooks)
+	assert.True(t, reflect.DeepEqual(r.Memory.Hooks.WithAllPools(), bold.hooks))
+	require.NoError(t, errors.Join(r.Detach(1), r.Detach(2)))
 }
 
 func TestTheLockExcludesUntilAnAbort(t *testing.T) {
