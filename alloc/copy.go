@@ -99,5 +99,5 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 }
 
 // ClearFailure says that the program has dealt with all the collectives that have failed so far, of those that the stream has waited for.
-// For one group, Regroup and Shrink say that too. So do Close and Abort, if the program has been given the group's error before.
+// For one group, Regroup and Shrink say that too. So do Close and Abort, if the program has been given the group's error before, or makes a new group afterwards.
 func (s *Stream) ClearFailure() { s.awaited.ForgetFailures() }

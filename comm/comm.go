@@ -38,7 +38,7 @@ type Comm struct {
 	order      *deviceorder.Group
 	log        *oplog.Group
 	source     *failure.Source
-	peers      *peerWatch
+	aftermath  *aftermath
 	unfollow   func() // stops the link's notices
 
 	state
@@ -117,7 +117,7 @@ func (c *Comm) init(options []Option) (err error) {
 	c.rank, c.size = c.engine.Rank(), c.engine.Size()
 	c.features = featuresOf(c.engine, c.settings)
 	c.source = new(failure.Source)
-	c.peers = &peerWatch{stopped: c.features.PeersStopped}
+	c.aftermath = &aftermath{peersStopped: c.features.PeersStopped, order: friend.Of(c.hooks).Order()}
 	if c.label != "" {
 		c.name = c.label + ", " + c.name
 	}
@@ -227,7 +227,7 @@ func (c *Comm) Err() error {
 //
 // A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) Close(ctx context.Context) error {
-	c.markHandledIfReported()
+	c.noteEnd()
 	c.pollFailure()
 	return c.blameGraphs(c.attachment.Close(ctx))
 }
@@ -237,7 +237,7 @@ func (c *Comm) Close(ctx context.Context) error {
 // It needs no help from the peers, whose groups fail too. If the watchdog has
 // begun an abort, it waits for that one. Graphs and deadlines are as for Close.
 func (c *Comm) Abort(ctx context.Context) error {
-	c.markHandledIfReported()
+	c.noteEnd()
 	return c.blameGraphs(c.attachment.Abort(ctx))
 }
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/comm/flight"
+	"github.com/segalloc/segalloc/internal/deviceorder"
 	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/poll"
 )
@@ -31,13 +32,23 @@ type groupFailure struct {
 	err   error         // This is what the application gets.
 
 	reported, handled atomic.Bool
-	peers             *peerWatch
+	aftermath         *aftermath
 }
 
-// peerWatch finds out when the peers can no longer write to this rank's memory.
-type peerWatch struct {
-	stopped   func() bool // This is Features.PeersStopped.
-	destroyed atomic.Bool // Until the engine has been destroyed, its own network card may write too.
+// aftermath is what a failure needs to know of its communicator's end, and may outlive the communicator.
+type aftermath struct {
+	peersStopped func() bool // This is Features.PeersStopped.
+	destroyed    atomic.Bool // Until the engine has been destroyed, its own network card may write too.
+
+	order *deviceorder.Order
+	// groupsAtEnd is how many groups the device had ever had when the application first ended this one. It is 0 until then.
+	groupsAtEnd atomic.Uint64
+}
+
+// replaced reports whether the application has ended the group, and has made another on the device since.
+func (a *aftermath) replaced() bool {
+	atEnd := a.groupsAtEnd.Load()
+	return atEnd != 0 && a.order.Joined() > atEnd
 }
 
 func (f *groupFailure) error() error {
@@ -54,13 +65,13 @@ func (f *groupFailure) Cause() error { return fmt.Errorf("%s: %w", f.group, f.ca
 
 func (f *groupFailure) Reported() bool { return f.reported.Load() }
 
-func (f *groupFailure) Handled() bool { return f.handled.Load() }
+func (f *groupFailure) Handled() bool { return f.handled.Load() || f.aftermath.replaced() }
 
 func (f *groupFailure) Peers() failure.Peers {
 	switch {
-	case f.peers.stopped == nil:
+	case f.aftermath.peersStopped == nil:
 		return failure.Unknown
-	case f.peers.destroyed.Load() && f.peers.stopped():
+	case f.aftermath.destroyed.Load() && f.aftermath.peersStopped():
 		return failure.Stopped
 	}
 	return failure.MayWrite
@@ -86,7 +97,7 @@ func (c *Comm) fail(cause error) {
 	orderly := byChoice || peer != nil && !peer.Fault && !peer.Died
 	f := &groupFailure{
 		group: c.name, cause: cause, fault: !orderly || c.oldest() != nil, aborts: byChoice || c.abortsOnFailure(),
-		ready: make(chan struct{}), err: cause, peers: c.peers,
+		ready: make(chan struct{}), err: cause, aftermath: c.aftermath,
 	}
 	if !c.failure.CompareAndSwap(nil, f) {
 		return
@@ -140,9 +151,10 @@ func (c *Comm) explain(err error) error {
 	return c.named(err)
 }
 
-// markHandledIfReported is for an application that ends the group. If the application has been given the
-// failure before, it has now dealt with it. If not, as in a signal handler, the streams must still report it.
-func (c *Comm) markHandledIfReported() {
+// noteEnd is for an application that ends the group. If the application has been given the failure before, it has now
+// dealt with it. If not, as in a signal handler, the streams must still report it, until the application makes a new group.
+func (c *Comm) noteEnd() {
+	c.aftermath.groupsAtEnd.CompareAndSwap(0, c.aftermath.order.Joined())
 	if f := c.failure.Load(); f != nil && f.reported.Load() {
 		f.handled.Store(true)
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/internal/inprocess"
@@ -29,10 +30,14 @@ func TestAStreamReportsFailedWorkUntilTheProgramHasDealtWithIt(t *testing.T) {
 		},
 		"Inline": func(c *comm.Comm, b alloc.Block) error { return second(c.Batch(t.Context(), nil, reduction(b))) },
 	}
+	var devices segalloc.Devices
 	remedies := map[string]func(comm.Ranks, *alloc.Stream){
 		"ClearFailure": func(_ comm.Ranks, s *alloc.Stream) { s.ClearFailure() },
 		"Abort":        func(g comm.Ranks, _ *alloc.Stream) { _ = g[0].Abort(t.Context()) },
 		"Close":        func(g comm.Ranks, _ *alloc.Stream) { _ = g[0].Close(t.Context()) },
+		"a new group": func(g comm.Ranks, _ *alloc.Stream) {
+			require.NoError(t, second(local.New(t.Context(), devices.Hooks())))
+		},
 		"Regroup": func(g comm.Ranks, _ *alloc.Stream) {
 			require.NoError(t, g.Each(t.Context(), func(ctx context.Context, c *comm.Comm) error { return second(c.Regroup(ctx)) }))
 		},
@@ -41,6 +46,7 @@ func TestAStreamReportsFailedWorkUntilTheProgramHasDealtWithIt(t *testing.T) {
 		for remedy, dealWith := range remedies {
 			t.Run(how+"/"+remedy, func(t *testing.T) {
 				w := newWorld(t, 2)
+				devices = w.Devices
 				g := w.groupWith([]int{0, 1}, map[string]comm.Option{"Inline": comm.Inline()}[how])
 				s, b := w.Devices[0].DefaultStream(), w.block(0, 8)
 				require.NoError(t, wait(g[0], b))

@@ -78,7 +78,7 @@ func (t target) Abort() error {
 	graphsErr := c.graphs.outlive()
 	err := c.abortEngine()
 	if err == nil {
-		c.peers.destroyed.Store(true)
+		c.aftermath.destroyed.Store(true)
 		c.awaitPeers()
 	}
 	return errors.Join(graphsErr, err)

@@ -97,7 +97,10 @@ func (e *engine) adoptTerms(all offers, log *slog.Logger) {
 
 // Features implements [comm.Featured].
 func (e *engine) Features() comm.Features {
-	f := comm.Features{Registration: e.terms.Registration, OneMachine: e.oneMachine, RegisterWindow: e.registerWindow, AllToAll: e.copyEngines}
+	f := comm.Features{Registration: e.terms.Registration, OneMachine: e.oneMachine, AllToAll: e.copyEngines}
+	if e.lib.version >= windowVersion {
+		f.RegisterWindow = e.registerWindow
+	}
 	if e.terms.Spans {
 		f.RegisterSpan, f.LongestSpan = e.registerSpan, longestSpan()
 	}

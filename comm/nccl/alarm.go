@@ -57,7 +57,8 @@ const (
 	alarmPrefix = "segalloc-alarm-"
 	alarmSize   = int(unsafe.Sizeof(sharedWords{}))
 	// exitTime is how long the driver gets to stop a killed process's kernels, after the process has lost its lock.
-	exitTime = 2 * time.Second
+	// It counts from this rank's own end, whose revoke has let those kernels run to theirs in any case.
+	exitTime = 300 * time.Millisecond
 	// lockTestInterval spares the system calls, since the allocator asks once for each block of failed work.
 	lockTestInterval = 10 * time.Millisecond
 	// staleAge keeps a file from being taken for a killed rank's between its creation and its first lock.

@@ -61,6 +61,10 @@ func TestGPUAStoppedPeerSeesNoResultAfterAnAbort(t *testing.T) {
 
 func TestGPUBlocksOfFailedWorkComeBackWhenThePeerHasStopped(t *testing.T) {
 	runPair(t, processes, func(r *rank) {
+		if !r.Shared {
+			r.Note("the ranks pose as machines, so neither can write to the other's memory after an abort")
+			return
+		}
 		c, peer := r.create(), r.peerPID()
 		small := r.Alloc(chunk / 32)
 		r.Alloc(small.Size())                                                              // It keeps the segment from being released.

@@ -42,7 +42,7 @@ func (s *windowScene) allocate() {
 	require.NoError(s, errors.Join(errs[:]...))
 	made, err := s.comm.RegisterWindows(s.Context(), s.pool)
 	require.NoError(s, err)
-	assert.True(s, made || s.lib.Version() < SpanVersion, "NCCL has made windows")
+	assert.Equal(s, s.Shared && s.lib.Version() >= windowVersion, made, "NCCL has made windows")
 	s.checkGather(s.send, s.recv, func() { s.gatherOnce(s.comm, s.send, s.recv) })
 }
 
@@ -105,7 +105,9 @@ func TestGPUAbortWithWindows(t *testing.T) {
 		}
 		s.Barrier()
 		require.NoError(s, s.comm.Abort(s.Context()))
-		assert.NotContains(s, s.NCCLLog(), leftover)
+		if s.lib.CanRevoke() {
+			assert.NotContains(s, s.NCCLLog(), leftover)
+		}
 		s.Free(s.send, s.recv, s.both)
 		require.NoError(s, s.pool.EmptyCache())
 		assert.Zero(s, s.reserved())

@@ -51,6 +51,8 @@ const (
 
 	// bindsInProcessVersion is the first that can be told to bind user buffers to multicast where ranks share a process.
 	bindsInProcessVersion Version = 22800
+	// windowVersion is the oldest on which windows have run. Some earlier ones return an ordinary registration in place of a window.
+	windowVersion Version = 23007
 	// copyEngineVersion is the first in which the first collective on the copy engines cannot hang.
 	copyEngineVersion Version = 23102
 )
@@ -114,7 +116,7 @@ func Load(path string) (*Library, error) {
 }
 
 // graphRegisterSetLate says that the application had loaded NCCL before Load switched NCCL_GRAPH_REGISTER off.
-// NCCL reads the variable once for the process, so it may have the old value.
+// NCCL reads the variable once for the process, so the application's own communicators may have made it read the old value.
 var graphRegisterSetLate atomic.Bool
 
 func setDefaults(loaded bool) error {
@@ -130,7 +132,9 @@ func setDefaults(loaded bool) error {
 }
 
 // mayRegisterGraphs reports whether NCCL may register the buffers of captured collectives by itself.
-func mayRegisterGraphs() bool { return graphRegisterSetLate.Load() || !ncclenv.Is(graphRegister, 0) }
+func mayRegisterGraphs(adopted bool) bool {
+	return adopted && graphRegisterSetLate.Load() || !ncclenv.Is(graphRegister, 0)
+}
 
 func newLibrary(a *api, path string, version Version) *Library {
 	return &Library{api: a, path: path, version: version, gather: gatherBytes, live: map[Handle]*engine{}, siblings: map[UniqueID]*siblings{}}

@@ -242,16 +242,17 @@ func TestLoadSwitchesOffWhatWouldGoRoundTheAgreementUnlessTheUserHasSetIt(t *tes
 			_, err := Load(conf + ".so")
 			require.ErrorIs(t, err, ErrNotFound)
 			assert.Equal(t, []string{c.graphs, c.binding}, []string{os.Getenv(graphRegister), os.Getenv(bindSize)})
-			assert.Equal(t, c.registersGraphs, mayRegisterGraphs())
+			assert.Equal(t, c.registersGraphs, mayRegisterGraphs(true))
 		})
 	}
 }
 
-func TestASettingThatComesAfterTheLibraryIsNotTrusted(t *testing.T) {
+func TestASettingThatComesAfterTheLibraryIsNotTrustedForAnAdoptedCommunicator(t *testing.T) {
 	t.Setenv(graphRegister, "")
 	t.Cleanup(func() { graphRegisterSetLate.Store(false) })
 	require.NoError(t, setDefaults(true))
-	assert.True(t, mayRegisterGraphs())
+	assert.True(t, mayRegisterGraphs(true))
+	assert.False(t, mayRegisterGraphs(false))
 }
 
 func TestAnAdoptedCommunicatorAssumesAProcessForEachGPU(t *testing.T) {

@@ -53,6 +53,9 @@ func (e *engine) registerWindow(_ context.Context, seg alloc.Segment) (bool, err
 	err := e.call(context.Background(), "ncclCommWindowRegister", func() result {
 		return e.api.registerWindow(e.handle, seg.Addr, seg.Size, w, symmetricWindow)
 	})
+	if err == nil { // On a non-blocking communicator, the call can say that it has worked before it has written the window.
+		err = e.Settle()
+	}
 	if err != nil || *w == 0 {
 		return false, err
 	}

@@ -51,7 +51,7 @@ func (e *engine) Abort() error {
 // registration, and a revoke is NCCL's last look at which graphs are gone. An abort
 // would clean up the rest through state that it has freed, and crash.
 func (e *engine) Abandon() (leaked bool, err error) {
-	if !e.lib.CanRevoke() || !mayRegisterGraphs() {
+	if !e.lib.CanRevoke() || !mayRegisterGraphs(!e.owned) {
 		return false, e.Abort()
 	}
 	if !e.end() {

@@ -164,7 +164,7 @@ func outliveAPeer(g *gputest.Rank, hung bool) {
 	require.ErrorAs(g, work.Wait(g.Context()), &died)
 	assert.Equal(g, comm.PeerError{Member: 1, Died: true, Fault: true}, *died)
 	failed := time.Now()
-	require.NoError(g, r.stream.Synchronize(g.Context()))
+	require.ErrorAs(g, r.stream.Synchronize(g.Context()), &died)
 	killed, err := time.Parse(time.RFC3339Nano, string(g.Fetch("killed")))
 	require.NoError(g, err)
 	g.Note("the error came after %v, and the stream was free after %v", failed.Sub(killed), time.Since(killed))

@@ -26,8 +26,9 @@ type Step struct{ _ byte }
 
 // Order is safe for concurrent use. The zero Order is ready.
 type Order struct {
-	turn  turn.Lock     // One group at a time launches.
-	ended atomic.Uint64 // This counts the work that has been seen to end.
+	turn   turn.Lock     // One group at a time launches.
+	ended  atomic.Uint64 // This counts the work that has been seen to end.
+	joined atomic.Uint64
 
 	mu            sync.Mutex
 	launching     *Group // It holds the turn.
@@ -44,7 +45,13 @@ type Group struct {
 }
 
 // Join returns the place of a new group.
-func (o *Order) Join() *Group { return &Group{order: o} }
+func (o *Order) Join() *Group {
+	o.joined.Add(1)
+	return &Group{order: o}
+}
+
+// Joined returns how many groups there have been.
+func (o *Order) Joined() uint64 { return o.joined.Load() }
 
 // Enter waits until no other group is launching. It reports false if one of the channels is closed first, or if the group has left.
 func (g *Group) Enter(stop, alsoStop <-chan struct{}) bool {
