@@ -42,7 +42,7 @@ install-test:
 
 # The tests that need a GPU and NCCL. One package at a time, since they measure free memory.
 gpu-test:
-	$(GO) test -tags gpu -run '^TestGPU' -count 1 -p 1 -parallel 3 -v ./...
+	$(GO) test -tags gpu -run '^TestGPU' -count 1 -p 1 -parallel 3 -timeout 30m -v ./...
 
 # The allocator's speed, and on a GPU that of its peers. SPEED takes flags of bench/speed, as in SPEED='-run Pair'.
 # It prints tables, and leaves the samples in bin/speed.txt for benchstat.

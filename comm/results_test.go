@@ -35,7 +35,7 @@ func TestAStreamReportsFailedWorkUntilTheProgramHasDealtWithIt(t *testing.T) {
 		"ClearFailure": func(_ comm.Ranks, s *alloc.Stream) { s.ClearFailure() },
 		"Abort":        func(g comm.Ranks, _ *alloc.Stream) { _ = g[0].Abort(t.Context()) },
 		"Close":        func(g comm.Ranks, _ *alloc.Stream) { _ = g[0].Close(t.Context()) },
-		"a new group": func(g comm.Ranks, _ *alloc.Stream) {
+		"a new group": func(_ comm.Ranks, _ *alloc.Stream) {
 			require.NoError(t, second(local.New(t.Context(), devices.Hooks())))
 		},
 		"Regroup": func(g comm.Ranks, _ *alloc.Stream) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 	"github.com/segalloc/segalloc/hooks"
@@ -17,7 +18,7 @@ import (
 func (e *engine) offerFor(h *hooks.Hooks, options comm.EngineOptions) offer {
 	info := e.gpu.Info()
 	o := e.lib.newOffer(info)
-	o.Alarm, o.CopyEngines, o.HasLink = e.alarm.identity(), e.copyEngines, options.Link != nil
+	o.Alarm, o.CopyEngines = e.alarm.identity(), e.copyEngines
 	switch {
 	case o.Wish == wishNothing || options.NoRegistration:
 		o.Wish = wishNothing
@@ -36,7 +37,7 @@ func (e *engine) offerFor(h *hooks.Hooks, options comm.EngineOptions) offer {
 
 // agree has the ranks of a new communicator settle what they register, and how they tell each other of an abort.
 func (e *engine) agree(ctx context.Context, h *hooks.Hooks, id UniqueID, options comm.EngineOptions) error {
-	all, err := e.exchangeOffers(ctx, e.offerFor(h, options))
+	all, err := e.exchangeOffers(ctx, e.offerFor(h, options), options)
 	if err == nil {
 		err = all.check()
 	}
@@ -56,7 +57,7 @@ func (e *engine) agree(ctx context.Context, h *hooks.Hooks, id UniqueID, options
 	return nil
 }
 
-func (e *engine) exchangeOffers(ctx context.Context, mine offer) (offers, error) {
+func (e *engine) exchangeOffers(ctx context.Context, mine offer, options comm.EngineOptions) (offers, error) {
 	if e.size == 1 {
 		return offers{mine}, nil
 	}
@@ -64,13 +65,46 @@ func (e *engine) exchangeOffers(ctx context.Context, mine offer) (offers, error)
 	if err != nil {
 		return nil, err
 	}
-	gathered, err := e.lib.gather(ctx, e, encoded)
+	var gathered [][]byte
+	if options.Link != nil { // The link needs nothing of the device, and says which ranks are missing.
+		gathered, err = e.gatherOverLink(ctx, encoded, options)
+	} else {
+		gathered, err = e.lib.gather(ctx, e, encoded)
+	}
 	all := make(offers, len(gathered))
 	for rank, theirs := range gathered {
 		_, decodeErr := binary.Decode(theirs, binary.LittleEndian, &all[rank])
 		err = errors.Join(err, decodeErr)
 	}
 	return all, err
+}
+
+func (e *engine) gatherOverLink(ctx context.Context, mine []byte, options comm.EngineOptions) ([][]byte, error) {
+	members := options.Members
+	if members == nil {
+		members = upTo(e.size)
+	}
+	if len(members) != e.size || e.member != options.Link.Rank() {
+		return nil, fmt.Errorf("%w: rank %d of members %v is not rank %d of the link", alloc.ErrInvalid, e.rank, members, options.Link.Rank())
+	}
+	byMember, err := options.Link.Meet(ctx, e.id+" offers", members, 0, mine)
+	if err != nil {
+		return nil, err
+	}
+	all := make([][]byte, e.size)
+	for rank, member := range members {
+		all[rank] = byMember[member]
+	}
+	return all, nil
+}
+
+// upTo returns the ranks of a group of the given size.
+func upTo(size int) []int {
+	ranks := make([]int, size)
+	for rank := range ranks {
+		ranks[rank] = rank
+	}
+	return ranks
 }
 
 // assumeTerms is for an adopted communicator, on which this package makes no collective call of its own. So it assumes the worst of the other ranks.

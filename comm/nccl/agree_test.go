@@ -120,23 +120,31 @@ func TestAThreadWhoseSetUpFailsFreesTheOthers(t *testing.T) {
 		}
 		return nil
 	})
-	_, err := f.CreateAll(t.Context(), []*hooks.Hooks{good, bad})
-	assert.ErrorIs(t, err, errFull)
+	id, err := f.NewUniqueID()
+	require.NoError(t, err)
+	each(t, []*process{{hooks: good}, {hooks: bad}}, func(rank int, p *process) error {
+		_, err := f.Create(t.Context(), p.hooks, id, rank, 2)
+		assert.ErrorIs(t, err, errFull)
+		return nil
+	})
 	assert.NoError(t, poll.For(10*time.Second, func() (bool, error) { return good.Allocator().Device().(simGPU).Usage() == sim.Usage{}, nil }))
 }
 
 func TestAnAlarmDoesNotVouchForAPeerOnTheMachineThatLacksIt(t *testing.T) {
 	for machine, vouches := range map[string]bool{"this": false, "another": true} {
 		f, h := newFake(t, RevokeVersion), newHooks(t)
-		f.peers = func(_ int, o *offer) {
-			if o.Alarm = 0; machine == "another" {
-				o.Machine = identityOf(machine)
-			}
-		}
 		e, err := f.newEngine(h)
 		require.NoError(t, err)
 		e.size, e.alarm = 2, openTestAlarms(t, 1)[0]
-		require.NoError(t, e.agree(t.Context(), h, UniqueID{}, comm.EngineOptions{Link: inprocess.Links(2)[0]}))
+		links, theirs := inprocess.Links(2), f.newOffer(device.Info{})
+		if machine == "another" {
+			theirs.Machine = identityOf(machine)
+		}
+		go func() {
+			_, err := (&engine{rank: 1, member: 1, size: 2}).exchangeOffers(t.Context(), theirs, comm.EngineOptions{Link: links[1]})
+			assert.NoError(t, err)
+		}()
+		require.NoError(t, e.agree(t.Context(), h, UniqueID{}, comm.EngineOptions{Link: links[0]}))
 		assert.False(t, e.Features().OneMachine)
 		assert.Equal(t, vouches, e.Features().PeersStopped != nil, machine)
 	}

@@ -44,8 +44,8 @@ func (l *Library) newEngine(h *hooks.Hooks) (*engine, error) {
 // If ctx ends first, it returns at once; one without a deadline gets [comm.DefaultTimeout]. NCCL's set-up
 // cannot always be interrupted; it is then left on a thread of its own, and aborted if it ever ends.
 //
-// The ranks agree on what they register, in a small all-gather, so all must come from this package. Across machines they
-// must hear of each other's aborts. Without [comm.WithLink], rank 0 listens for that on a free port of the network that NCCL uses.
+// The ranks agree on what they register, so all must come from this package, and either all or none must have [comm.WithLink].
+// Without a link they agree in a small all-gather. Across machines they then make a link of their own, on the network that NCCL uses.
 func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank, size int, options ...comm.Option) (*comm.Comm, error) {
 	if rank < 0 || rank >= size || size > math.MaxInt32 {
 		return nil, fmt.Errorf("nccl: %w: no rank %d among %d", alloc.ErrInvalid, rank, size)

@@ -38,6 +38,7 @@ func gatherBytes(ctx context.Context, e *engine, mine []byte) (_ [][]byte, err e
 		err = <-done
 	}
 	if err != nil { // The kernel must have ended before its memory goes.
+		err = e.siblings.firstSetUpError(err)
 		return nil, errors.Join(err, e.abortSetUp(), stream.Synchronize(context.WithoutCancel(ctx)))
 	}
 	var all [][]byte

@@ -247,7 +247,9 @@ func TestGPUAbortOfAHungGraph(t *testing.T) {
 					}
 					before = r.available()
 				}
-				assert.NotContains(r, r.NCCLLog(), leftover)
+				if r.lib.CanRevoke() { // Otherwise the registrations under the hung graph are left to NCCL's abort.
+					assert.NotContains(r, r.NCCLLog(), leftover)
+				}
 			})
 		})
 	}

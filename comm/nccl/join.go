@@ -25,10 +25,7 @@ func (l *Library) Join(ctx context.Context, h *hooks.Hooks, link comm.Link, opti
 	}
 	ctx, cancel := bounded(ctx)
 	defer cancel()
-	members := make([]int, link.Size())
-	for i := range members {
-		members[i] = i
-	}
+	members := upTo(link.Size())
 	var ticket []byte
 	var ticketErr error
 	if link.Rank() == 0 {

@@ -34,10 +34,7 @@ func (e *engine) formLink(ctx context.Context, id UniqueID, members []int) (*own
 	if err != nil {
 		return nil, errors.Join(err, addressErr)
 	}
-	l := &ownLink{job: j, group: e.id, ranks: make([]int, e.size), members: members}
-	for rank := range l.ranks {
-		l.ranks[rank] = rank
-	}
+	l := &ownLink{job: j, group: e.id, ranks: upTo(e.size), members: members}
 	l.stop = j.Follow(l.group, l.ranks, func(notice comm.PeerError) { l.notice.Store(l.byMember(notice)) })
 	return l, nil
 }

@@ -36,7 +36,6 @@ type offer struct {
 	BindsInProcess bool // NCCL has been told to bind user buffers also where ranks share a process.
 	MultiSegment   bool // NCCL's registration of several physical allocations as one is not switched off.
 	CopyEngines    bool
-	HasLink        bool
 }
 
 type identity [16]byte
@@ -167,13 +166,8 @@ func termsOf(all offers) Terms {
 
 // check returns an error if the ranks differ in an option that they must share.
 func (all offers) check() error {
-	for rank, o := range all {
-		switch {
-		case o.CopyEngines != all[0].CopyEngines:
-			return fmt.Errorf("%w: only one of ranks 0 and %d has comm.CopyEngines", alloc.ErrInvalid, rank)
-		case o.HasLink != all[0].HasLink && !all.shareAnAlarm():
-			return fmt.Errorf("%w: only one of ranks 0 and %d has comm.WithLink", alloc.ErrInvalid, rank)
-		}
+	if rank := slices.IndexFunc(all, func(o offer) bool { return o.CopyEngines != all[0].CopyEngines }); rank >= 0 {
+		return fmt.Errorf("%w: only one of ranks 0 and %d has comm.CopyEngines", alloc.ErrInvalid, rank)
 	}
 	return nil
 }
