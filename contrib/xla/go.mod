@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/gomlx/go-xla v0.2.2
-	github.com/segalloc/segalloc v0.0.0-20270101033115-ef28b5af30f2
+	github.com/segalloc/segalloc v0.0.0-20270101062144-24f740b4016c
 	github.com/stretchr/testify v1.12.1
 )
 
