@@ -32,6 +32,7 @@ func needsNoGPU(t *testing.T) {
 	}
 }
 
+// Local communicators take spans, so the pool uses pages, and each of the three registers every page mapping.
 func TestReplayJSON(t *testing.T) {
 	for _, backend := range []string{"host", "sim"} {
 		// With the default patience, a stall of the machine during a deregistration would raise the peak.
@@ -47,10 +48,10 @@ func TestReplayJSON(t *testing.T) {
 		require.NoError(t, err)
 		assert.JSONEq(t, `{
 			"file": "-", "backend": "`+backend+`", "policy": "lean", "ops": 3, "peak_requested_bytes": 41943040,
-			"registrations": 12, "deregistrations": 12,
+			"registrations": 33, "deregistrations": 33,
 			"passes": [
-				{"peak_reserved_bytes": 41943040, "segments_created": 2, "segments_created_late": 1, "reclaims": 1},
-				{"peak_reserved_bytes": 41943040, "segments_created": 2, "segments_created_late": 1, "reclaims": 2}
+				{"peak_reserved_bytes": 41943040, "segments_created": 11, "segments_created_late": 10, "reclaims": 1},
+				{"peak_reserved_bytes": 41943040, "segments_created": 0, "segments_created_late": 0, "reclaims": 0}
 			]}`, string(untimed))
 	}
 }
