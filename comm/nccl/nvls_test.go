@@ -277,3 +277,33 @@ func TestAnAdoptedCommunicatorAssumesAProcessForEachGPU(t *testing.T) {
 		assert.False(t, adopted.TakesSpans(), name)
 	}
 }
+
+// describedGPU is a GPU of which only the description is asked.
+type describedGPU struct {
+	gpu
+	info device.Info
+}
+
+func (g describedGPU) Info() device.Info { return g.info }
+
+func TestARankOffersItsFabricOnlyWhereNCCLCanUseIt(t *testing.T) {
+	fabric := device.Fabric{Cluster: [16]byte{1}}
+	for name, c := range map[string]struct {
+		shares  bool
+		enabled string
+		err     error
+		want    device.Fabric
+	}{
+		"in a fabric":              {shares: true, enabled: "1", want: fabric},
+		"memory cannot be shared":  {enabled: "1"},
+		"multi-node NVLink is off": {shares: true, enabled: "0"},
+		"the query fails":          {shares: true, enabled: "1", err: assert.AnError},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Setenv("NCCL_MNNVL_ENABLE", c.enabled)
+			e := &engine{lib: newFake(t, SharedGPUVersion).Library, gpu: describedGPU{info: device.Info{SharesAcrossMachines: c.shares}}}
+			option := comm.WithFabric(func(device.Info) (device.Fabric, error) { return fabric, c.err })
+			assert.Equal(t, c.want, e.offerFor(newHooks(t), comm.ReadOptions(option)).Fabric)
+		})
+	}
+}
