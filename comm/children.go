@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 )
 
 // NoColor is the colour of a rank that joins none of the groups that a Split makes.
@@ -57,7 +59,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude []int, options ...Option) (*C
 		}
 		gone[rank] = true
 	}
-	return c.keep(ctx, c.id, slices.DeleteFunc(upTo(c.size), func(rank int) bool { return gone[rank] }), options)
+	return c.keep(ctx, c.id, slices.DeleteFunc(ranklist.UpTo(c.size), func(rank int) bool { return gone[rank] }), options)
 }
 
 // keep makes a child of some ranks, with no help from the others. They all give the same key.

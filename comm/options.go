@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 )
@@ -114,7 +115,7 @@ func newSettings(engine Engine, options []Option) (settings, error) {
 	s.apply(options)
 	s.dumpDir = cmp.Or(s.dumpDir, os.Getenv(DumpDirVariable), os.TempDir())
 	if s.members == nil {
-		s.members = upTo(size)
+		s.members = ranklist.UpTo(size)
 	}
 	sorted := slices.Compact(slices.Sorted(slices.Values(s.members)))
 	switch {
@@ -128,12 +129,4 @@ func newSettings(engine Engine, options []Option) (settings, error) {
 		return s, invalid("rank %d of members %v is not rank %d of a job of %d", rank, s.members, s.link.Rank(), s.link.Size())
 	}
 	return s, nil
-}
-
-func upTo(n int) []int {
-	all := make([]int, max(n, 0))
-	for i := range all {
-		all[i] = i
-	}
-	return all
 }

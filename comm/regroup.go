@@ -9,6 +9,8 @@ import (
 	"math"
 	"slices"
 	"sync/atomic"
+
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 )
 
 // ErrNoMajority means that too few ranks came to [Comm.Regroup]. Nothing has been decided, so the rank may call it again.
@@ -81,7 +83,7 @@ func (c *Comm) Regroup(ctx context.Context, options ...Option) (*Comm, error) {
 
 	s.next.number++
 	s.next.members = came
-	ranks := slices.DeleteFunc(upTo(c.size), func(rank int) bool {
+	ranks := slices.DeleteFunc(ranklist.UpTo(c.size), func(rank int) bool {
 		_, found := slices.BinarySearch(came, c.members[rank])
 		return !found
 	})

@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/netip"
 	"time"
+
+	"github.com/segalloc/segalloc/comm/internal/route"
 )
 
 // invitationSize is how many bytes each rank hands to Form's all-gather.
@@ -108,10 +110,9 @@ func addressTowards(master netip.AddrPort, rank int) (string, error) {
 	if rank == 0 || master.Addr().IsLoopback() {
 		return master.Addr().String(), nil
 	}
-	c, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(master)) // which picks a route, and sends nothing
+	local, err := route.LocalAddress(master)
 	if err != nil {
-		return "", fmt.Errorf("job: finding a route to rank 0: %w", err)
+		return "", fmt.Errorf("job: reaching rank 0: %w", err)
 	}
-	local := c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
-	return local.String(), c.Close()
+	return local.String(), nil
 }

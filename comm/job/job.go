@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 )
 
 // Job is one process's membership of a job. It is safe from any goroutine.
@@ -94,13 +95,7 @@ func (j *Job) halt() {
 	j.wg.Wait()
 }
 
-func (j *Job) everyone() []int {
-	ranks := make([]int, j.env.Size)
-	for r := range ranks {
-		ranks[r] = r
-	}
-	return ranks
-}
+func (j *Job) everyone() []int { return ranklist.UpTo(j.env.Size) }
 
 // sorted checks a list of members, and returns a sorted copy.
 func (j *Job) sorted(members []int) ([]int, error) {

@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/internal/ncclenv"
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/friend"
 )
@@ -82,7 +83,7 @@ func (e *engine) exchangeOffers(ctx context.Context, mine offer, options comm.En
 func (e *engine) gatherOverLink(ctx context.Context, mine []byte, options comm.EngineOptions) ([][]byte, error) {
 	members := options.Members
 	if members == nil {
-		members = upTo(e.size)
+		members = ranklist.UpTo(e.size)
 	}
 	if len(members) != e.size || e.member != options.Link.Rank() {
 		return nil, fmt.Errorf("%w: rank %d of members %v is not rank %d of the link", alloc.ErrInvalid, e.rank, members, options.Link.Rank())
@@ -96,15 +97,6 @@ func (e *engine) gatherOverLink(ctx context.Context, mine []byte, options comm.E
 		all[rank] = byMember[member]
 	}
 	return all, nil
-}
-
-// upTo returns the ranks of a group of the given size.
-func upTo(size int) []int {
-	ranks := make([]int, size)
-	for rank := range ranks {
-		ranks[rank] = rank
-	}
-	return ranks
 }
 
 // assumeTerms is for an adopted communicator, on which this package makes no collective call of its own. So it assumes the worst of the other ranks.
@@ -141,8 +133,8 @@ func (e *engine) Features() comm.Features {
 	if e.link != nil {
 		f.Leased = e.link.leased
 	}
-	if e.alarmHasAllWriters {
-		f.PeersStopped = e.alarm.stoppedFunc()
+	if e.alarmHasAllWriters && e.alarm != nil {
+		f.PeersStopped = e.alarm.allStopped
 	}
 	return f
 }

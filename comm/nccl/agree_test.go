@@ -173,21 +173,9 @@ func TestRanksOnSeveralMachinesMakeALinkOfTheirOwn(t *testing.T) {
 		p.comm, err = p.Create(t.Context(), p.hooks, id, rank, 2, comm.WithMembers(4, 9))
 		return err
 	})
-	p, b := all[0], block(t, all[0].hooks)
-	require.NoError(t, finish(p.comm.AllReduce(t.Context(), b, b, comm.Int8, comm.Sum, nil)))
-	endKernel := p.hooks.Allocator().DefaultStream().Raw().(*sim.Stream).Hold()
-	work, err := p.comm.AllReduce(t.Context(), b, b, comm.Int8, comm.Sum, nil)
-	require.NoError(t, err)
-	waited := make(chan error, 1)
-	all[1].api.revoke = func(Handle, int32) result {
-		endKernel()
-		waited <- work.Wait(context.Background())
-		return success
-	}
-	all[1].comm.Fail(errors.New("no more disk"))
-	var peer *comm.PeerError
-	require.ErrorAs(t, <-waited, &peer)
-	assert.Equal(t, &comm.PeerError{Member: 9, Fault: true, Reason: "no more disk"}, peer)
+	b := block(t, all[0].hooks)
+	require.NoError(t, finish(all[0].comm.AllReduce(t.Context(), b, b, comm.Int8, comm.Sum, nil)))
+	assert.Equal(t, &comm.PeerError{Member: 9, Fault: true, Reason: "no more disk"}, failUnderWork(t, all))
 }
 
 func openTestAlarms(t *testing.T, n int) (alarms []*alarm) {

@@ -189,14 +189,7 @@ func (a *alarm) leave(failed bool) {
 	}
 }
 
-// stoppedFunc returns [comm.Features.PeersStopped] for the ranks that share the alarm.
-func (a *alarm) stoppedFunc() func() bool {
-	if a == nil {
-		return nil
-	}
-	return a.allStopped
-}
-
+// allStopped is [comm.Features.PeersStopped] for the ranks that share the alarm.
 func (a *alarm) allStopped() bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()

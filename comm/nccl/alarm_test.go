@@ -33,20 +33,25 @@ func TestWorkThatAPeersRevokeEndsHasFailed(t *testing.T) {
 	})
 	assert.NoFileExists(t, path)
 
+	assert.Equal(t, &comm.PeerError{Member: 9, Fault: true}, failUnderWork(t, all))
+}
+
+// failUnderWork fails rank 1, whose revoke ends a kernel of rank 0. It returns the error of that kernel's work.
+func failUnderWork(t *testing.T, all []*process) *comm.PeerError {
 	p, b := all[0], block(t, all[0].hooks)
-	finish := p.hooks.Allocator().DefaultStream().Raw().(*sim.Stream).Hold()
+	endKernel := p.hooks.Allocator().DefaultStream().Raw().(*sim.Stream).Hold()
 	work, err := p.comm.AllReduce(t.Context(), b, b, comm.Int8, comm.Sum, nil)
 	require.NoError(t, err)
 	waited := make(chan error, 1)
 	all[1].api.revoke = func(Handle, int32) result {
-		finish()
+		endKernel()
 		waited <- work.Wait(context.Background())
 		return success
 	}
 	all[1].comm.Fail(errors.New("no more disk"))
 	var peer *comm.PeerError
 	require.ErrorAs(t, <-waited, &peer)
-	assert.Equal(t, &comm.PeerError{Member: 9, Fault: true}, peer)
+	return peer
 }
 
 func TestACreateThatFailsLeavesNoAlarm(t *testing.T) {

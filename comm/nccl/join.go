@@ -8,6 +8,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 	"github.com/segalloc/segalloc/hooks"
 )
 
@@ -25,7 +26,7 @@ func (l *Library) Join(ctx context.Context, h *hooks.Hooks, link comm.Link, opti
 	}
 	ctx, cancel := bounded(ctx)
 	defer cancel()
-	members := upTo(link.Size())
+	members := ranklist.UpTo(link.Size())
 	var ticket []byte
 	var ticketErr error
 	if link.Rank() == 0 {

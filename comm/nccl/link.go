@@ -4,8 +4,6 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
-	"net"
 	"net/netip"
 	"strconv"
 	"sync/atomic"
@@ -13,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
+	"github.com/segalloc/segalloc/comm/internal/route"
 	"github.com/segalloc/segalloc/comm/job"
 )
 
@@ -29,12 +29,12 @@ type ownLink struct {
 
 // formLink is a collective. The members give each rank's number in notices, unless they are nil.
 func (e *engine) formLink(ctx context.Context, id UniqueID, members []int) (*ownLink, error) {
-	at, addressErr := id.localAddress(ctx) // Only rank 0 needs the address, and Form tells the others if that rank has none.
+	at, addressErr := id.localAddress() // Only rank 0 needs the address, and Form tells the others if that rank has none.
 	j, err := job.Form(ctx, e.rank, e.size, at, func(ctx context.Context, mine []byte) ([][]byte, error) { return e.lib.gather(ctx, e, mine) })
 	if err != nil {
 		return nil, errors.Join(err, addressErr)
 	}
-	l := &ownLink{job: j, group: e.id, ranks: upTo(e.size), members: members}
+	l := &ownLink{job: j, group: e.id, ranks: ranklist.UpTo(e.size), members: members}
 	l.stop = j.Follow(l.group, l.ranks, func(notice comm.PeerError) { l.notice.Store(l.byMember(notice)) })
 	return l, nil
 }
@@ -49,7 +49,7 @@ func (l *ownLink) byMember(notice comm.PeerError) *comm.PeerError {
 
 // localAddress returns this machine's address on the network that NCCL sets the communicator up over.
 // An id has a magic number, and then the socket address at which its maker listens.
-func (id *UniqueID) localAddress(ctx context.Context) (netip.Addr, error) {
+func (id *UniqueID) localAddress() (netip.Addr, error) {
 	var root netip.Addr
 	switch socket := id[8:]; binary.NativeEndian.Uint16(socket) {
 	case unix.AF_INET:
@@ -62,13 +62,8 @@ func (id *UniqueID) localAddress(ctx context.Context) (netip.Addr, error) {
 	default:
 		return root, errors.New("NCCL's id has no address that is known here")
 	}
-	// To connect a datagram socket only looks the route up, and sends nothing.
 	const anyPort = 1
-	conn, err := new(net.Dialer).DialContext(ctx, "udp", netip.AddrPortFrom(root, anyPort).String())
-	if err != nil {
-		return netip.Addr{}, fmt.Errorf("finding the route to %v: %w", root, err)
-	}
-	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), conn.Close()
+	return route.LocalAddress(netip.AddrPortFrom(root, anyPort))
 }
 
 func (l *ownLink) err() error {
