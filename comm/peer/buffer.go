@@ -12,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/poll"
+	"github.com/segalloc/segalloc/internal/share"
 )
 
 // Buffer is one rank's view of the blocks given to [Map]. It is safe for
@@ -55,7 +56,7 @@ type Buffer struct {
 
 // remote is what this rank has of another.
 type remote struct {
-	memory imported      // zero outside the domain
+	memory share.Span    // zero outside the domain
 	board  *board        // nil unless transfers go by copy
 	line   *net.UnixConn // to another process; it ends when that does
 	gone   bool          // the line has ended
@@ -114,7 +115,7 @@ func (b *Buffer) Memory(rank int) (device.Ptr, device.Size, error) {
 		return b.block.Ptr(), b.block.Size(), nil
 	}
 	c := b.layout.cards[rank]
-	return b.peers[rank].memory.start.Add(c.Offset), c.Size, nil
+	return b.peers[rank].memory.Start().Add(c.Offset), c.Size, nil
 }
 
 // DetectStuck switches the stuck-copy detector, for the permutes that follow. With it,

@@ -104,7 +104,7 @@ func (b *Buffer) drop(r *remote) error {
 	had := *r
 	*r = remote{}
 	b.mu.Unlock()
-	errs := []error{had.memory.unmap(b.alloc.Device())}
+	errs := []error{had.memory.Unmap()}
 	if had.board != nil {
 		errs = append(errs, b.sharer.UnmapHost(had.board.ptr))
 	}

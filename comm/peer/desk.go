@@ -3,24 +3,14 @@ package peer
 import (
 	"context"
 	"crypto/rand"
-	"crypto/subtle"
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"slices"
 	"sync"
-	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/share"
 )
-
-const network = "unixpacket"
-
-// descriptorsPerMessage is the most that Linux takes in one (SCM_MAX_FD). A block can have more pages than that.
-const descriptorsPerMessage = 253
 
 // address is what it takes to collect from a desk. Anyone on the machine can list
 // Name; only the group's ranks are told the passwords.
@@ -42,14 +32,10 @@ type desk struct {
 
 // openDesk needs p to stay open until the desk is closed.
 func openDesk(p parcel) (*desk, error) {
-	d := &desk{address: address{"@segalloc-" + rand.Text(), rand.Text(), rand.Text()}}
+	d := &desk{address: address{"segalloc-" + rand.Text(), rand.Text(), rand.Text()}}
 	var err error
-	if d.listener, err = net.ListenUnix(network, &net.UnixAddr{Name: d.Name, Net: network}); err != nil {
+	if d.listener, err = share.Listen(d.Name); err != nil {
 		return nil, err
-	}
-	fds := make([]int, len(p))
-	for i, h := range p {
-		fds[i] = int(h.File.Fd())
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	d.stop = stop
@@ -60,22 +46,22 @@ func openDesk(p parcel) (*desk, error) {
 			if err != nil {
 				return
 			}
-			d.running.Go(func() { d.serve(ctx, conn, fds) })
+			d.running.Go(func() { d.serve(ctx, conn, p) })
 		}
 	})
 	return d, nil
 }
 
-func (d *desk) serve(ctx context.Context, conn *net.UnixConn, fds []int) {
-	err := converse(ctx, conn, func() error {
+func (d *desk) serve(ctx context.Context, conn *net.UnixConn, p parcel) {
+	err := share.Converse(ctx, conn, func() error {
 		word := make([]byte, len(d.Ask)+1)
 		n, err := conn.Read(word)
 		if err == nil {
-			err = checkPassword(word[:n], d.Ask)
+			err = share.CheckPassword(word[:n], []byte(d.Ask))
 		}
-		for some := range slices.Chunk(fds, descriptorsPerMessage) {
+		for some := range slices.Chunk(p, share.MaxDescriptors) {
 			if err == nil {
-				_, _, err = conn.WriteMsgUnix([]byte(d.Answer), unix.UnixRights(some...), nil)
+				err = share.Send(conn, []byte(d.Answer), some)
 			}
 		}
 		return err
@@ -97,38 +83,18 @@ func (d *desk) close() []*net.UnixConn {
 	return d.callers
 }
 
-// converse calls talk if the other end is this user's, and cuts it short when ctx ends.
-func converse(ctx context.Context, conn *net.UnixConn, talk func() error) error {
-	if err := checkUser(conn, os.Geteuid()); err != nil {
-		return err
-	}
-	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
-	if err := talk(); err != nil {
-		return errors.Join(err, context.Cause(ctx))
-	}
-	return nil
-}
-
-func checkPassword(got []byte, want string) error {
-	if subtle.ConstantTimeCompare(got, []byte(want)) != 1 {
-		return errors.New("wrong password")
-	}
-	return nil
-}
-
 // collect gives each handle of a blank parcel its descriptor, and returns a connection on
 // which nothing more is sent. If it fails, it has closed the descriptors that came.
 func collect(ctx context.Context, from address, into parcel) (*net.UnixConn, error) {
-	dialed, err := new(net.Dialer).DialContext(ctx, network, from.Name)
+	conn, err := share.Dial(ctx, from.Name)
 	if err != nil {
 		return nil, err
 	}
-	conn := dialed.(*net.UnixConn)
-	err = converse(ctx, conn, func() error {
+	err = share.Converse(ctx, conn, func() error {
 		if _, err := conn.Write([]byte(from.Ask)); err != nil {
 			return err
 		}
-		for some := range slices.Chunk(into, descriptorsPerMessage) {
+		for some := range slices.Chunk(into, share.MaxDescriptors) {
 			if err := receive(conn, from.Answer, some); err != nil {
 				return err
 			}
@@ -146,29 +112,15 @@ func collect(ctx context.Context, from address, into parcel) (*net.UnixConn, err
 
 // receive reads one message, which must have the password, and a descriptor for each handle.
 func receive(conn *net.UnixConn, password string, into parcel) error {
-	word, control := make([]byte, len(password)+1), make([]byte, unix.CmsgSpace(4*len(into)))
-	n, controlBytes, _, _, err := conn.ReadMsgUnix(word, control)
+	word, came, err := share.Receive(conn, make([]byte, len(password)+1), len(into))
 	if err != nil {
 		return err
 	}
-	came := unpack(control[:controlBytes])
-	if len(came) != len(into) {
-		err := fmt.Errorf("%d of %d descriptors came: is the limit on open files reached?", len(came), len(into))
-		return errors.Join(err, came.close())
+	if err := share.CheckCount(len(came), len(into)); err != nil {
+		return errors.Join(err, share.Close(came))
 	}
 	for i, h := range came {
 		into[i].File = h.File
 	}
-	return checkPassword(word[:n], password)
-}
-
-func unpack(control []byte) (p parcel) {
-	messages, _ := unix.ParseSocketControlMessage(control) // the caller counts what came
-	for _, m := range messages {
-		fds, _ := unix.ParseUnixRights(&m)
-		for _, fd := range fds {
-			p = append(p, device.Handle{File: os.NewFile(uintptr(fd), "a peer's memory")})
-		}
-	}
-	return p
+	return share.CheckPassword(word, []byte(password))
 }

@@ -2,7 +2,6 @@ package peer
 
 import (
 	"context"
-	"net"
 	"os"
 	"slices"
 	"strings"
@@ -11,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/internal/share"
 )
 
 func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
@@ -21,10 +22,8 @@ func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
 	require.NoError(t, err)
 	assert.True(t, strings.HasPrefix(d.listener.Addr().String(), "@"), "it is in no file system")
 
-	silent, err := net.DialUnix(network, nil, d.listener.Addr().(*net.UnixAddr))
+	silent, err := share.Dial(t.Context(), d.Name)
 	require.NoError(t, err)
-	assert.NoError(t, checkUser(silent, os.Geteuid()))
-	assert.ErrorContains(t, checkUser(silent, os.Geteuid()+1), "belongs to user")
 
 	for _, ask := range []string{"x", d.Ask[1:], d.Ask + "x", d.Answer} {
 		_, err := collect(t.Context(), address{d.Name, ask, d.Answer}, make(parcel, 1))
@@ -56,12 +55,13 @@ func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
 }
 
 func TestCollectingFromASilentDeskEndsWithItsContext(t *testing.T) {
-	silent, err := net.ListenUnix(network, &net.UnixAddr{Name: "@segalloc-test-" + thisProcess(), Net: network})
+	name := "segalloc-test-" + thisProcess()
+	silent, err := share.Listen(name)
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, silent.Close()) }()
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	_, err = collect(ctx, address{silent.Addr().String(), "ask", "answer"}, make(parcel, 1))
+	_, err = collect(ctx, address{name, "ask", "answer"}, make(parcel, 1))
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 }
 
@@ -69,8 +69,8 @@ func TestMoreDescriptorsThanAMessageTakesComeInOrder(t *testing.T) {
 	read, write, err := os.Pipe()
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, parcel{{File: read}, {File: write}}.close()) }()
-	sent := slices.Repeat(parcel{{File: read}}, descriptorsPerMessage+2)
-	sent[descriptorsPerMessage].File = write
+	sent := slices.Repeat(parcel{{File: read}}, share.MaxDescriptors+2)
+	sent[share.MaxDescriptors].File = write
 	d, err := openDesk(sent)
 	require.NoError(t, err)
 
@@ -79,7 +79,7 @@ func TestMoreDescriptorsThanAMessageTakesComeInOrder(t *testing.T) {
 	require.NoError(t, err)
 	for i, h := range got {
 		_, err := h.File.WriteString("x")
-		assert.Equal(t, i == descriptorsPerMessage, err == nil, "only the writing end takes bytes, and this is descriptor %d", i)
+		assert.Equal(t, i == share.MaxDescriptors, err == nil, "only the writing end takes bytes, and this is descriptor %d", i)
 	}
 	for _, conn := range append(d.close(), line) {
 		assert.NoError(t, conn.Close())

@@ -8,20 +8,13 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/share"
 )
 
 // parcel is a rank's handles for one route: its segments', then its board's if it has one.
 type parcel []device.Handle
 
-func (p parcel) close() error {
-	var errs []error
-	for _, h := range p {
-		if h.File != nil {
-			errs = append(errs, h.File.Close())
-		}
-	}
-	return errors.Join(errs...)
-}
+func (p parcel) close() error { return share.Close(p) }
 
 // offer tells the other ranks how to get a rank's parcels.
 type offer struct {
@@ -42,6 +35,14 @@ func (o offer) blank(r device.Route) (p parcel) {
 		p = append(p, device.Handle{Route: r, Size: o.Board, Host: true})
 	}
 	return p
+}
+
+// size returns that of all the segments together.
+func (o offer) size() (total device.Size) {
+	for _, size := range o.Segments {
+		total += size
+	}
+	return total
 }
 
 // shelf has, by key, the direct parcels of the ranks that are inside Map. Ranks
@@ -161,7 +162,8 @@ func (s *setup) importFrom(ctx context.Context, rank int, r device.Route, o offe
 			handles[i].Fabric = o.Fabric[i]
 		}
 	}
-	if err = p.memory.importAll(s.sharer, handles[:len(o.Segments)]); err != nil || !s.layout.copies(s.rank, rank) {
+	p.memory = share.NewSpan(s.alloc.Device(), o.size())
+	if err = p.memory.Import(handles[:len(o.Segments)]); err != nil || !s.layout.copies(s.rank, rank) {
 		return err
 	}
 	at, err := s.sharer.Import(handles[len(o.Segments)])

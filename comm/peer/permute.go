@@ -215,7 +215,7 @@ func (p permute) push(ctx context.Context) error {
 		}
 		mine.watched.Store(w.seq)
 	}
-	dst := p.peers[w.to].memory.start.Add(p.layout.cards[w.to].Offset + device.Size(theirs.offset.Load()))
+	dst := p.peers[w.to].memory.Start().Add(p.layout.cards[w.to].Offset + device.Size(theirs.offset.Load()))
 	if err := p.stream.Raw().Copy(dst, p.send.Ptr(), p.send.Size()); err != nil {
 		return err
 	}
