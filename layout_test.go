@@ -51,7 +51,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		{`snapshot`, `device trace`},
 		{`snapshot/(snapfile|pprof|perfetto)|alloc`, belowAlloc},
 		{`snapshot/.*`, belowAlloc + ` alloc device/sim snapshot/analysis snapshot/snapfile`},
-		{`hooks|streamalloc`, belowAlloc + ` alloc`},
+		{`hooks|streamalloc|ipc`, belowAlloc + ` alloc`},
 		{`comm/(flight|overlap)`, `device trace`},
 		{`comm/local`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap device/host`},
 		{`comm/(nccl|onemachine)`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap comm/job`},
