@@ -34,7 +34,7 @@ type reply struct {
 var causes = []error{ErrStale, errors.ErrUnsupported, alloc.ErrInvalid, alloc.ErrClosed, alloc.ErrOutOfMemory, device.ErrFault}
 
 // refusal is an error of the exporter's as the receiver gets it.
-type refusal struct { //nolint:errname // It is a part of a message first.
+type refusal struct {
 	Reason string
 	Cause  int // This is an index in causes, or -1.
 }

@@ -1,0 +1,121 @@
+package ipc_test
+
+import (
+	"errors"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/ipc"
+)
+
+func TestBlocksInOneSegmentHaveOneHandle(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	first, second, other := o.share(o.block(512)), o.share(o.block(1024)), o.share(o.block(30*device.MiB))
+	assert.Equal(t, first.Handle, second.Handle)
+	assert.NotEqual(t, first.Offset, second.Offset)
+	assert.NotEqual(t, first.Handle, other.Handle)
+	for _, s := range []shared{first, second, other, first} {
+		assert.NoError(t, s.read(t, dev))
+		assert.NoError(t, s.read(t, o.dev), "on the owner's own device")
+	}
+}
+
+func TestABlockThatSpansPagesIsOneRangeWithAShortHandle(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	b := o.spanning()
+	whole := o.share(b)
+	assert.Less(t, len(whole.Handle), 128)
+	assert.NoError(t, whole.read(t, dev))
+
+	part, err := b.Slice(7*device.MiB, 2*device.MiB)
+	require.NoError(t, err)
+	s := o.share(part)
+	m, err := ipc.Open(t.Context(), dev, s.Handle)
+	require.NoError(t, err)
+	assert.Equal(t, 4*device.MiB, m.Size(), "a slice brings only its own pages")
+	got := make([]byte, 16)
+	assert.NoError(t, dev.DefaultStream().Download(t.Context(), got, m.Ptr().Add(s.Offset)))
+	assert.Equal(t, mark(7*device.MiB, b.Size()), got)
+	assert.NoError(t, m.Close())
+}
+
+func TestHandlesCostOneSocketInAll(t *testing.T) {
+	o := newOwner(t)
+	b := o.spanning()
+	before := descriptors(t)
+	assert.NoError(t, ipc.NewExporter(o.Allocator).Close())
+	for i := range device.Size(manyPages) {
+		part, err := b.Slice(i*device.MiB, device.MiB)
+		require.NoError(t, err)
+		o.share(part)
+	}
+	assert.Equal(t, before+1, descriptors(t))
+}
+
+func TestBothEndsHaveOnlyABatchOfDescriptorsOpen(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	s := o.share(o.spanning())
+	before := descriptors(t)
+	dev.at("ImportAt", manyPages/2, func() error {
+		assert.LessOrEqual(t, descriptors(t), before+2*(ipc.BatchSize+1))
+		return nil
+	})
+	m, err := ipc.Open(t.Context(), dev, s.Handle)
+	require.NoError(t, err)
+	require.NoError(t, o.exporter.Close())
+	assert.Equal(t, before-1, descriptors(t), "a mapping holds none")
+	assert.NoError(t, m.Close())
+}
+
+func TestAMappingOutlastsItsOwner(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	b := o.spanning()
+	s := o.share(b)
+	m, err := ipc.Open(t.Context(), dev, s.Handle)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(o.release(b), o.exporter.Close(), o.Close()))
+	s.checkMarks(t, dev, m)
+	assert.NoError(t, m.Close())
+	assert.NoError(t, m.Close(), "a second Close does nothing")
+}
+
+func TestManyExportAndOpenAtOnce(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	large := o.spanning()
+	var wg sync.WaitGroup
+	for range 48 { // That is more than the exporter serves at once.
+		small := o.block(4096)
+		wg.Go(func() {
+			h, offset, err := o.exporter.Export(small)
+			assert.NoError(t, err)
+			assert.NoError(t, shared{h, offset, small.Size()}.read(t, dev))
+			assert.NoError(t, o.Free(small))
+
+			h, offset, err = o.exporter.Export(large)
+			assert.NoError(t, err)
+			assert.NoError(t, shared{h, offset, large.Size()}.read(t, dev))
+		})
+	}
+	wg.Wait()
+}
+
+func TestOpenMayRaceWithReleaseAndClose(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	var wg sync.WaitGroup
+	for i := range device.Size(30) {
+		b := o.block(12*device.MiB + i*512) // The marks depend on the size, so another block's memory shows.
+		s := o.share(b)
+		wg.Go(func() {
+			if err := s.read(t, dev); err != nil && !errors.Is(err, ipc.ErrStale) {
+				assert.ErrorIs(t, err, ipc.ErrNoExporter)
+			}
+		})
+		require.NoError(t, o.release(b))
+	}
+	assert.NoError(t, o.exporter.Close())
+	wg.Wait()
+}
