@@ -126,7 +126,14 @@ func (w *walker) settings(snap *snapshot.Snapshot, v tree.Value) {
 			}
 		}
 	}
-	snap.Settings = cmp.Or(r.text(keyConf, usual), snap.Settings)
+	if rest, marked := cutMark(w.doc.Text(r.peek(keyConf))); marked {
+		// The key is not taken, so it stays in the Extra and a conversion keeps the mark.
+		if snap.Source, snap.Settings = snapshot.Segalloc, rest; len(snap.Devices) == 0 {
+			snap.Devices = devicesBySettings(snap)
+		}
+	} else {
+		snap.Settings = cmp.Or(r.text(keyConf, usual), snap.Settings)
+	}
 	snap.SettingsExtra = r.extra()
 }
 

@@ -26,7 +26,9 @@ func (w *writer) snapshot(snap *snapshot.Snapshot) {
 
 	if o.key(keySettings, snap.Settings == "" && snap.SettingsExtra == "", optional) {
 		settings := w.begin(snap.SettingsExtra)
-		settings.text(keyConf, snap.Settings, usual)
+		if !settings.keepsMarked(snap.Settings) {
+			settings.text(keyConf, snap.Settings, usual)
+		}
 		settings.end()
 	}
 	if o.key(keyAnnotations, len(snap.Annotations) == 0, optional) {

@@ -51,6 +51,7 @@ func TestEverythingHasEveryField(t *testing.T) {
 	}
 	visit(reflect.ValueOf(everything()))
 	require.Contains(t, set, "Frame.Line")
+	delete(set, "Stack.foreign") // A handle means nothing outside its process, so no file has one.
 	for name, isSet := range set {
 		assert.True(t, isSet, name)
 	}
