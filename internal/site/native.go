@@ -10,6 +10,9 @@ import (
 // unknownFile is what PyTorch's symbolizer says when it does not know.
 const unknownFile = "??"
 
+// plugIn is the Python package and the C++ namespace of segalloc's plug-in for PyTorch.
+const plugIn = "segalloc_torch"
+
 // The namespaces of PyTorch, and of what it is built with.
 var torchSpaces = setOf("at c10 c10d torch caffe2 cub at_cuda_detail thrust cudnn_frontend")
 
@@ -33,7 +36,7 @@ func rankNative(function string) rank {
 	space, _, _ := strings.Cut(name, "::")
 	switch {
 	case containsAny(name, "unwind", "CapturedTraceback", "CachingAllocator", "gather_with_cpp", "torch::cuda::gather"),
-		space == "std", space == "pybind11", strings.HasPrefix(space, "_"), name == "":
+		space == "std", space == "pybind11", space == plugIn, hasAnyPrefix(space, "_", plugIn+"_"), name == "":
 		return plumbing
 	case strings.HasPrefix(name, "torch::autograd::") && strings.HasSuffix(name, "::apply"):
 		return backward

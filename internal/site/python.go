@@ -28,7 +28,7 @@ func rankPython(f trace.Frame) rank {
 		switch name, _, _ := strings.Cut(inside, "/"); {
 		case torchPackages[name]:
 			return framework
-		case launchers[name]:
+		case launchers[name], name == plugIn:
 			return standard
 		}
 		return library
@@ -42,6 +42,7 @@ func rankPython(f trace.Frame) rank {
 		return framework
 	case containsAny(file, "lib/", "lib64/", "Lib/") && (unixLibrary.MatchString(file) || windowsLibrary.MatchString(file)),
 		containsAny(file, "/debugpy/", "/pydev/"), // which editors keep among their own files
+		strings.Contains(file, "/"+plugIn+"/_"),   // the plug-in's launcher, run from a checkout
 		path.Ext(file) == "" && path.Base(path.Dir(file)) == "bin",
 		strings.HasSuffix(file, ".exe/__main__.py"):
 		return standard

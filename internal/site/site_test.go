@@ -94,6 +94,8 @@ func TestFramesThatAreNot(t *testing.T) {
 		"call|/tmp/torchinductor_me/ab/cabx.py|88",
 		"<module>|/opt/venv/bin/torchrun|8",
 		"forward|/home/me/.cache/huggingface/modules/transformers_modules/x/modeling.py|8",
+		"main|" + venv + "segalloc_torch/__main__.py|30",
+		"main|/src/segalloc/contrib/pytorch/segalloc_torch/__main__.py|30",
 		"runtime.goexit|/usr/local/go/src/runtime/asm_amd64.s|1700",
 		"net/http.HandlerFunc.ServeHTTP|net/http/server.go|2294",
 		"sync.(*Once).Do|/opt/go/src/sync/once.go|69",
@@ -123,6 +125,17 @@ func TestWhatSaysMostWhenNoneIsTheUsers(t *testing.T) {
 		assert.Equal(t, frame(want), s.Frames()[site.Index(s)])
 	}
 	assert.Equal(t, -1, site.Index(nil))
+}
+
+func TestThePlugInIsNeverTheSite(t *testing.T) {
+	for _, text := range []string{
+		"segalloc_torch::(anonymous namespace)::Allocator::allocate(unsigned long)|shim.cpp|80",
+		"segalloc_torch_gather(void*)|??|0",
+		"segalloc_torch_install|??|0",
+		"main|" + venv + "segalloc_torch/__main__.py|30",
+	} {
+		assert.Equal(t, 2, site.Index(stack(unwind, text, outerOp, thread)), text)
+	}
 }
 
 func TestARealGoStack(t *testing.T) {

@@ -14,6 +14,8 @@ import (
 
 const (
 	pytorchVariable = "PYTORCH_CUDA_ALLOC_CONF"
+	// plugInCommand runs a PyTorch script on segalloc.
+	plugInCommand = "python -m segalloc_torch train.py"
 	// A setting is worth a change if it saves this part of the memory, and leastWaste.
 	partSaved = 10
 	// Of two settings whose needs are within this part of each other, the more advisable wins.
@@ -70,6 +72,7 @@ func (q *inquiry) advise() {
 	case known && q.request == nil && (len(q.Findings) > 0 || !q.midRun()): // earlier work may have needed the cache
 		q.adviseToSave(recorded)
 	}
+	q.advisePlugIn()
 	for _, f := range q.Findings {
 		if a := q.untriedSetting(); a.Setting != "" && (f.Cause == Pinned || f.Cause == Stranded && len(f.Blocks) > 0) {
 			q.Advice = append(q.Advice, a)
@@ -84,12 +87,31 @@ func (q *inquiry) offer(t Trial, replayed bool, format string, args ...any) {
 	a := Advice{Message: t.Name + " " + fmt.Sprintf(format, args...), Replayed: replayed}
 	if q.usable(t) {
 		a.Setting = settingLine(t.Allocator, t.Conf)
+	} else if q.from(snapshot.PyTorch) {
+		a.Message += " Install segalloc's PyTorch plug-in, and start your script like this:"
+		if a.Setting = plugInCommand; t.Conf != confOf(whatif.Setup{Policy: alloc.Lean}) {
+			a.Setting = settingLine(t.Allocator, t.Conf) + " " + plugInCommand
+		}
 	}
 	q.Advice = append(q.Advice, a)
 }
 
+// isSetting reports whether a offers a setting of the allocator that the program has already.
+func (a Advice) isSetting() bool { return a.Setting != "" && !a.isPlugIn() }
+
+func (a Advice) isPlugIn() bool { return strings.HasSuffix(a.Setting, plugInCommand) }
+
+// advisePlugIn offers segalloc to a program that runs out of memory on PyTorch's allocator, if a replay on segalloc fits.
+// The default policy is tried first, so it is offered whenever it fits, even if another needs less.
+func (q *inquiry) advisePlugIn() {
+	i := slices.IndexFunc(q.Trials, func(t Trial) bool { return t.Fits && !q.usable(t) })
+	if i >= 0 && q.from(snapshot.PyTorch) && (q.wouldFail() || q.request != nil && q.Limit > 0) {
+		q.offerFit(q.Trials[i])
+	}
+}
+
 // adviseToFit offers the best of the program's own settings, and the best of another kind, since
-// some programs cannot use expandable segments. It offers segalloc only if there are none.
+// some programs cannot use expandable segments. RMM is not replayed, so for a log it names the best of segalloc's.
 func (q *inquiry) adviseToFit() {
 	recorded, _ := q.recorded()
 	expandable := func(t Trial) bool { return strings.Contains(t.Conf, whatif.KeyExpandable) }
@@ -108,7 +130,7 @@ func (q *inquiry) adviseToFit() {
 	best, ok := bestOf(candidates, cost)
 	if !ok {
 		ours := slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return t.Allocator != snapshot.Segalloc.String() })
-		if best, ok = bestOf(ours, cost); ok {
+		if best, ok = bestOf(ours, cost); ok && q.from(snapshot.RMM) {
 			q.offerFit(best)
 		}
 		return
@@ -129,15 +151,17 @@ func (q *inquiry) offerFit(t Trial) {
 	if q.request == nil {
 		goal = "runs the whole trace"
 	}
+	recorded, _ := q.recorded()
+	replayed := !recorded.Fits // A replay shows that a change helps only if it fails without the change.
 	switch {
 	case !t.Fits:
-		q.offer(t, true, "%s if the limit was at least %v. Give --limit to be sure.", goal, t.Needs)
+		q.offer(t, replayed, "%s if the limit was at least %v. Give --limit to be sure.", goal, t.Needs)
 	case t.Needs == 0:
-		q.offer(t, true, "%s.", goal)
+		q.offer(t, replayed, "%s.", goal)
 	case tooMuch(t.Needs, max(q.Limit, q.LimitBelow)):
-		q.offer(t, true, "%s, but with little to spare: it needs %v.", goal, t.Needs)
+		q.offer(t, replayed, "%s, but with little to spare: it needs %v.", goal, t.Needs)
 	default:
-		q.offer(t, true, "%s, and needs %v.", goal, t.Needs)
+		q.offer(t, replayed, "%s, and needs %v.", goal, t.Needs)
 	}
 }
 
@@ -163,7 +187,7 @@ func (q *inquiry) adviseToSave(recorded Trial) {
 // inferred returns what usually helps against a cause.
 func (q *inquiry) inferred(f Finding) Advice {
 	either := func(pytorch, ours string) string {
-		if q.from(snapshot.PyTorch) {
+		if ofPyTorchProgram(q.snap, q.t) {
 			return pytorch
 		}
 		return ours
@@ -198,7 +222,7 @@ func (q *inquiry) inferred(f Finding) Advice {
 // untriedSetting returns the usual setting against pinning, unless the replays have had their say on it.
 func (q *inquiry) untriedSetting() Advice {
 	recorded, replayed := q.recorded()
-	if replayed && (q.request == nil || !recorded.Fits || q.Limit > q.bounds.high) || slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Setting != "" }) {
+	if replayed && (q.request == nil || !recorded.Fits || q.Limit > q.bounds.high) || slices.ContainsFunc(q.Advice, Advice.isSetting) {
 		return Advice{}
 	}
 	setup := whatif.Setup{Policy: alloc.Tight, Tuning: q.tuning.Untuned()}

@@ -72,7 +72,7 @@ func TestExplainNamesTheFourPinningBlocks(t *testing.T) {
 	assert.Equal(t, want, e.Findings[0].Blocks)
 	assert.Equal(t, 900*device.MiB, e.Failure.Requested)
 	assert.Equal(t, [2]device.Size{1600 * device.MiB, 2500 * device.MiB}, [2]device.Size{e.Limit, e.LimitBelow})
-	assert.Equal(t, []string{expandableLine, "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:256"}, settingsOf(e, true))
+	assert.Equal(t, []string{expandableLine, "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:256", plugInLine}, settingsOf(e, true))
 	assert.False(t, e.Sound())
 }
 
@@ -219,7 +219,7 @@ func TestExplainCallsNothingReplayedIfTheReplayDoesNotFail(t *testing.T) {
 	e := explainUnder(t, cut(recording(t, "pending"), 100), 0) // that the frees came too late is lost
 	assert.True(t, e.Trials[0].Fits)
 	assert.False(t, slices.ContainsFunc(e.Advice, func(a analysis.Advice) bool { return a.Replayed }))
-	assert.Equal(t, []string{expandableLine}, settingsOf(e, false))
+	assert.Equal(t, []string{expandableLine, plugInLine}, settingsOf(e, false))
 	assert.NotContains(t, e.Summary, "fitted")
 }
 

@@ -106,6 +106,7 @@ type Trial struct {
 type Advice struct {
 	Message string `json:"message"`
 	// Setting, if not empty, is a line to paste, such as PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128.
+	// For the PyTorch plug-in it is a whole command, in which train.py stands for the user's script.
 	Setting string `json:"setting,omitempty"`
 	// Replayed is true if a trial showed it to work, and false if it is only inferred.
 	Replayed bool `json:"replayed"`

@@ -77,8 +77,10 @@ func (q *inquiry) inferLimit() bounds {
 		b.pool = true
 		return b
 	}
+	// A limit that is known only from the settings leaves out a memory fraction, which may have been lower.
+	lower := q.own.Capacity == 0 && q.Reserved+need <= recorded.low
 	switch {
-	case recorded.low > 0 && (!known || recorded.low <= q.Reserved+free):
+	case recorded.low > 0 && (!known || recorded.low <= q.Reserved+free && !lower):
 		return recorded
 	case known && (free < need+driverSlack || q.from(snapshot.Segalloc) && q.Reserved+free <= q.own.Capacity && free < 2*need):
 		return exactly(max(q.Reserved+max(min(free, need-granule), 0), 1), false, "what was reserved, and what the device had left")

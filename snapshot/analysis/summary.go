@@ -53,7 +53,7 @@ func (q *inquiry) summarise() { q.Summary = strings.TrimSpace(q.whatHappened() +
 func (q *inquiry) whatFits() string {
 	recorded, known := q.recorded()
 	given := q.LimitBasis == basisGiven
-	offered := slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Replayed && a.Setting != "" })
+	offered := slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Replayed && a.isSetting() })
 	switch {
 	case q.request == nil && !given && offered:
 		return "Other settings would reserve less."
@@ -70,16 +70,20 @@ func (q *inquiry) whatFits() string {
 	if given && q.request != nil {
 		under = fmt.Sprintf(" under a limit of %v", q.Limit)
 	}
+	ours := ""
+	if slices.ContainsFunc(q.Advice, Advice.isPlugIn) {
+		ours = " It would have fitted on segalloc."
+	}
 	switch {
 	case slices.ContainsFunc(q.Trials, func(t Trial) bool { return t.Fits && q.usable(t) }):
 		return "Other settings would have fitted" + under + "."
 	case offered:
-		return "Other settings may have fitted."
+		return "Other settings may have fitted." + ours
 	case q.LimitBelow > 0:
 		under = fmt.Sprintf(" under %v, the least that the limit can have been", q.Limit)
 	}
-	if q.from(snapshot.PyTorch) { // segalloc's may have
-		return "No setting of PyTorch's that was tried would have fitted" + under + "."
+	if q.from(snapshot.PyTorch) {
+		return "No setting of PyTorch's that was tried would have fitted" + under + "." + ours
 	}
 	return "No setting that was tried would have fitted" + under + "."
 }

@@ -90,7 +90,7 @@ func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
 	sizes.rank(&grouper{by: BySize}, slices.DeleteFunc(blocks, func(b *timeline.Block) bool { return g.key(b) != groupKey{} }), unknownSizes, false)
 	r.UnknownSizes = sizes.Holders
 
-	if r.Unknown.Blocks > 0 && g.by != ByLabel && snap.Source == snapshot.PyTorch {
+	if r.Unknown.Blocks > 0 && g.by != ByLabel && ofPyTorchProgram(snap, t) {
 		r.Notes = append(r.Notes, "a block has no stack if it is older than the recording, "+
 			`or if the backward pass made it and stacks="python" was set`)
 	}

@@ -67,6 +67,9 @@ func TestTopGroups(t *testing.T) {
 3.50 KiB  41.2%       3  (3 more)
    1 KiB  11.8%       1  (no stack)
                            1 block of 1 KiB
+
+Note: a block has no stack if it is older than the recording, or if the backward pass made it and
+      stacks="python" was set.
 `, r.String())
 }
 

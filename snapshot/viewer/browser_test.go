@@ -95,6 +95,7 @@ func testAnswer(t *testing.T, b *browser.Browser) {
 	assert.Contains(t, p.Text("#details"), "Failed request for 900 MiB")
 	assert.Equal(t, why.Advice[0].Setting, p.Text(".setting code"))
 	assert.Equal(t, "replayed", p.Text(".advice .tag"))
+	assert.Contains(t, p.Text(".advice"), "python -m segalloc_torch train.py")
 	assert.Equal(t, len(why.Trials), browser.Eval[int](p, "document.querySelectorAll('.trial').length"))
 	assert.LessOrEqual(t, number(p, "document.documentElement.scrollHeight"), 900.0)
 	assert.Greater(t, number(p, "Math.min(app.chart.height, app.map.height)"), 150.0)
