@@ -52,6 +52,8 @@ type Allocator struct {
 	tuning atomic.Pointer[settings.Tuning] // It is replaced under every lock.
 	closed atomic.Bool                     // It is set under every lock.
 
+	foreignStacks atomic.Pointer[foreignStacks] // It is replaced under every lock, and is nil until RecordStacks.
+
 	// Each of these has a lock of its own, which is taken last.
 	peaks       stats.Peaks[*heap]
 	labels      label.Table

@@ -58,9 +58,12 @@ func (c *checkedBlock) memory() memcheck.Block[*checkedBlock] {
 
 func (d *debugger) checksMemory() bool { return d != nil && d.alloc.info.HoldsData }
 
+// mayBeChecked reports whether debug mode may write to the pool's memory. The device refuses copies to memory that it has not mapped.
+func (p *Pool) mayBeChecked() bool { return !p.mustKeepSegments() && !p.HasSource() }
+
 // describeNew returns what writeGuard needs of a block that has just been allocated, or nil if it gets no guard.
 func (d *debugger) describeNew(h *heap, b *block) *checkedBlock {
-	if !d.checksMemory() || h.pool.mustKeepSegments() {
+	if !d.checksMemory() || !h.pool.mayBeChecked() {
 		return nil
 	}
 	c := describe(h, b)
@@ -109,7 +112,7 @@ func (d *debugger) intercept(h *heap, b *block) *checkedBlock {
 	if !d.checksMemory() {
 		return nil
 	}
-	checks := !h.pool.mustKeepSegments()
+	checks := h.pool.mayBeChecked()
 	if !checks {
 		h.uncheckedUntil = h.stream.timeline.Now()
 		if !d.checker.MayTouchLive() { // Otherwise the block must wait until the checker has finished with its guard.

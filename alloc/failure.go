@@ -168,7 +168,7 @@ func (r *request) fail(e *OOMError) error {
 	}
 	a.publishEvents(event)
 	if atFailure != nil { // This observer comes last, since it may well end the program.
-		a.callbacks.Run(reentry.OutOfMemory, func() { a.config.oomObserver(e, a.withOtherMemory(atFailure)) })
+		a.callbacks.Run(reentry.OutOfMemory, func() { a.config.oomObserver(e, a.resolveStacks(a.withOtherMemory(atFailure))) })
 	}
 	return e
 }
@@ -178,7 +178,7 @@ func (a *Allocator) tellObservers(e *OOMError, event *trace.Event) {
 		a.lockAll()
 		snap := a.snapshotWith(event)
 		a.unlockAll()
-		return a.withOtherMemory(snap)
+		return a.resolveStacks(a.withOtherMemory(snap))
 	}
 	a.root.lock()
 	observers := a.root.observers

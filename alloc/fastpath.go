@@ -40,7 +40,7 @@ func (p *Pool) allocate(size device.Size, s *Stream, l *label.Label) (Block, err
 	h.lock()
 	var found fit
 	switch {
-	case h.needsSlowPath(s):
+	case h.needsSlowPath(s), sizePool == sizes.Small && h.pending.Len() > 0 && a.config.PromptFrees:
 	case sizePool == sizes.Large && h.usesPages:
 		found = h.pagedFit(rounded)
 	case sizePool == sizes.Large && h.arena.UseFirstFit:

@@ -139,7 +139,7 @@ func (h *heap) refresh() {
 	h.usesPages = h.paged != nil && h.mayPage() && p.checkServes(s) == nil
 	tuned := p.traits.Tunable && (a.isHost() || a.tuning.Load().Torch != settings.Torch{})
 	h.fastPathStream = nil
-	if p.checkServes(s) == nil && s.capture.Load() == nil && !a.config.Stacks && !tuned {
+	if p.checkServes(s) == nil && s.capture.Load() == nil && !a.recordsStacks() && !tuned {
 		h.fastPathStream = s
 	}
 }

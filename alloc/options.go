@@ -120,6 +120,10 @@ func WithLeeway(part float64) Option { return func(c *config) { c.Leeway = part 
 // Without pages every block lies in one segment, at the price of more memory and more driver calls.
 func WithPages(allowed bool) Option { return func(c *config) { c.Pages = allowed } }
 
+// WithPromptFrees has a small block that another stream has used come back as soon as that work has ended, as in PyTorch.
+// Each such free then records an event, and each small request polls those events. By default only a miss polls, and small frees share events.
+func WithPromptFrees() Option { return func(c *config) { c.PromptFrees = true } }
+
 // WithOOMHandler sets a function to call before an allocation fails. It runs with no lock held, and
 // may free blocks. If it returns true the request is tried again, and it is called again for as long
 // as blocks are being freed or the limit changes. It is not called for an allocation of its own.
@@ -185,7 +189,7 @@ type TorchSettings struct {
 
 // WithConf applies settings in PyTorch's grammar, as in
 // "policy:torch,max_split_size_mb:128". It takes every key of PYTORCH_CUDA_ALLOC_CONF,
-// and policy, pages, limit, timeout_ms, patience_ms, leeway, history, stacks and debug. A typo, a bad
+// and policy, pages, limit, timeout_ms, patience_ms, leeway, prompt_frees, history, stacks and debug. A typo, a bad
 // value or a stray separator makes New fail. See also [Allocator.Ineffective].
 //
 // As in PyTorch, each string first resets max_split_size_mb,
@@ -198,10 +202,10 @@ func WithConf(text string) Option {
 	}
 }
 
-var errFixedSetting = errors.New("policy, pages, timeout_ms, patience_ms, leeway, stacks and debug are fixed when the allocator is made")
+var errFixedSetting = errors.New("policy, pages, timeout_ms, patience_ms, leeway, prompt_frees, stacks and debug are fixed when the allocator is made")
 
 // Configure applies a string like [WithConf]'s to later requests. It cannot change the policy, pages,
-// the timeout, the patience, the leeway, stacks or debug mode. After an error, nothing has changed.
+// the timeout, the patience, the leeway, prompt frees, stacks or debug mode. After an error, nothing has changed.
 func (a *Allocator) Configure(text string) error {
 	oldHistory := a.events.Capacity()
 	s := settings.Settings{Fixed: a.config.Fixed, History: oldHistory}

@@ -85,7 +85,7 @@ func (p *Pool) transition(ctx context.Context, doing string, f func() error) err
 func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 	return p.transition(ctx, "pausing", func() error {
 		a := p.alloc
-		_, canEvict := a.dev.(device.Pager)
+		_, canEvict := p.pager()
 		switch {
 		case contents > DiscardContents:
 			return fmt.Errorf("%w: unknown contents %d", ErrInvalid, contents)

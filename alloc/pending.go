@@ -23,7 +23,7 @@ func (h *heap) usesOf(b *block) *fence.Uses {
 func (a *Allocator) freeSlowly(b Block) error {
 	var freedAt *trace.Stack
 	if owner := b.pool().alloc; owner.debug != nil || owner.events.On() {
-		freedAt = owner.stacks.Capture()
+		freedAt = owner.captureStack()
 	}
 	h := b.lockHeap()
 	err := a.checkLive(h, b)
@@ -34,8 +34,8 @@ func (a *Allocator) freeSlowly(b Block) error {
 		h.unlock()
 		return err
 	}
-	if freedAt != nil && b.block.Data.meta != nil { // The tail that Resize cuts off has none.
-		b.block.Data.meta.FreedAt = freedAt
+	if freedAt != nil {
+		b.block.Data.meta = b.block.Data.meta.Freed(freedAt)
 	}
 	var buffer [2]fence.Point
 	size, uncached := b.block.Size(), h.isUncached(b.block)
@@ -46,7 +46,7 @@ func (a *Allocator) freeSlowly(b Block) error {
 	h.unlock()
 
 	for _, p := range points {
-		if h.pool.traits.EventPerFree {
+		if h.pool.traits.EventPerFree || a.config.PromptFrees {
 			p.Cover()
 		} else {
 			p.CoverFree(size)

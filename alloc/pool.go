@@ -1,6 +1,7 @@
 package alloc
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -31,6 +32,7 @@ type Pool struct {
 	id       trace.PoolID
 	recorded *trace.Recorded // It gives the pool's events its id. The default pool has none.
 	options  poolOptions
+	source   SegmentSource // It is the device, unless the options have another.
 	policy   policy.Policy
 	traits   policy.Traits
 
@@ -57,6 +59,9 @@ type poolOptions struct {
 	limit                            device.Size // This is the pool's first limit.
 	lent, noSplit, lockstep, invited bool
 	pages                            bool
+	openToAll                        bool // The pool takes ordinary requests while it has graphs.
+	id                               trace.PoolID
+	source                           SegmentSource
 	forGraphs                        bool // A capture has made the pool, which closes with its last graph.
 }
 
@@ -94,6 +99,13 @@ func Lockstep() PoolOption { return func(c *poolOptions) { c.lockstep = true } }
 
 // ByInvitation keeps the pool from every communicator but those that name it.
 func ByInvitation() PoolOption { return func(c *poolOptions) { c.invited = true } }
+
+// OpenDuringGraphs lets a pool take ordinary requests while it has graphs, as PyTorch's pools do. A launch
+// overwrites the memory that was free when its capture ended, so the program must know which blocks may outlive a launch.
+func OpenDuringGraphs() PoolOption { return func(c *poolOptions) { c.openToAll = true } }
+
+// PoolID gives the pool its ID in events and snapshots, for a framework that numbers pools itself. The zero ID leaves the choice to the allocator.
+func PoolID(id trace.PoolID) PoolOption { return func(c *poolOptions) { c.id = id } }
 
 // DefaultPool returns the pool that [Allocator.Alloc] uses.
 func (a *Allocator) DefaultPool() *Pool { return a.defaultPool }
@@ -133,7 +145,7 @@ func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
 		return nil, errAllocatorClosed
 	default:
 		a.serials.namedPool++
-		return a.addPool(name, trace.PoolID{0, a.serials.namedPool}, c), nil
+		return a.addPool(name, cmp.Or(c.id, trace.PoolID{0, a.serials.namedPool}), c), nil
 	}
 	return nil, fmt.Errorf("alloc: %w: pool %q: %s", ErrInvalid, name, problem)
 }
@@ -149,12 +161,12 @@ func (a *Allocator) addPool(name string, id trace.PoolID, options poolOptions) *
 	a.serials.pool++
 	isDefault := id == trace.PoolID{}
 	p := &Pool{
-		alloc: a, serial: a.serials.pool, name: name, id: id, options: options,
+		alloc: a, serial: a.serials.pool, name: name, id: id, options: options, source: cmp.Or[SegmentSource](options.source, a.dev),
 		account: account{limit: options.limit, totals: new(stats.Totals)}, turn: make(chan struct{}, 1),
 	}
 	p.policy = policy.New(settings.Policy(options.policy), policy.PoolConfig{
 		Default: isDefault, HostMemory: a.isHost(), NoSplit: options.noSplit, Lockstep: options.lockstep, Granularity: a.info.Granularity,
-		Pages: options.pages && a.aliaser != nil,
+		Pages: options.pages && a.aliaser != nil && !p.HasSource(),
 	})
 	p.traits = p.policy.Traits()
 	if !isDefault {
@@ -215,7 +227,7 @@ func (p *Pool) checkServes(s *Stream) error {
 		return fmt.Errorf("alloc: pool %q is %w", p.name, ErrClosed)
 	case p.paused:
 		return p.errPaused()
-	case p.graphs > 0 && !captured:
+	case p.graphs > 0 && !captured && !p.options.openToAll:
 		return fmt.Errorf("alloc: %w: pool %q serves only captures while it has graphs, whose launches write to its free memory", ErrInvalid, p.name)
 	}
 	return nil

@@ -220,7 +220,7 @@ func (z *resizing) inPages() (Block, error) {
 	}
 	r := request{alloc: z.alloc, pool: z.pool, stream: z.stream, heap: h, tuning: &untuned, size: z.size, alignment: z.alignment, resizing: z}
 	r.rounded = policy.Request{Size: z.growth, SizePool: sizes.Large}
-	r.meta = z.label.Meta(z.alloc.stacks.Capture())
+	r.meta = z.label.Meta(z.alloc.captureStack())
 	var err error
 	z.alloc.freeOnPanic(&r.block, func() { err = r.serve() })
 	if err == nil && z.mustCopy {

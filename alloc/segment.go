@@ -58,7 +58,8 @@ type segment struct {
 	state   lifecycle.State
 	backed  bool // The segment has memory, and counts as reserved.
 	listing listing
-	graphs  []graphUse // These use a registration that includes the segment, although they may have no block in it.
+	freedAt *trace.Stack // This is the stack of the call that last withdrew the segment.
+	graphs  []graphUse   // These use a registration that includes the segment, although they may have no block in it.
 }
 
 // isIdle reports whether the segment is in its heap and has no block in use. The caller holds the heap's lock.
@@ -110,6 +111,8 @@ func (s *segment) event(action trace.Action) *trace.Event {
 	e := &trace.Event{Action: action, Stream: s.heap.stream.id, Addr: s.Addr, Size: s.Size, Pool: s.Pool, Recorded: s.pool.recorded}
 	if action == trace.SegmentAlloc || action == trace.SegmentMap {
 		e.Stack = s.stack
+	} else {
+		e.Stack = s.freedAt
 	}
 	return e
 }
@@ -163,7 +166,7 @@ func (h *heap) mapSegment(s *Stream, sizePool sizes.Pool, size device.Size, stac
 	a.unlock()
 
 	lockrank.AssertNoneHeld()
-	addr, err := a.dev.Map(size)
+	addr, err := p.source.Map(size)
 
 	a.lock()
 	defer a.unlock()
@@ -297,11 +300,13 @@ func (a *Allocator) withdrawAll(segments []*segment) {
 // withdraw takes a segment out of service, unless it is out already. It tells the
 // subscribers, recalls the leases, and unmaps the segment at once if nobody holds it.
 func (a *Allocator) withdraw(seg *segment) {
+	stack := a.captureStack()
 	a.lock()
 	if !seg.state.Withdraw() {
 		a.unlock()
 		return
 	}
+	seg.freedAt = stack
 	n := a.newNotice(trace.SegmentFree, "segment released", seg)
 	a.unlock()
 	defer func() { // A subscriber that panics must not leave the segment halfway out.
@@ -315,7 +320,7 @@ func (a *Allocator) withdraw(seg *segment) {
 
 // unmap takes a segment's memory away, if the segment has been recalled and nobody holds it.
 func (a *Allocator) unmap(seg *segment) {
-	pager, canKeepAddresses := a.dev.(device.Pager)
+	pager, canKeepAddresses := seg.pool.pager()
 	a.lock()
 	// Addresses in a range stay reserved in any case, and the range is kept for as long as a watcher remembers them.
 	call := seg.state.BeginUnmap(canKeepAddresses && !a.closed.Load() && !seg.addressesFromRange)
@@ -330,7 +335,7 @@ func (a *Allocator) unmap(seg *segment) {
 	case lifecycle.NotYet:
 		return
 	case lifecycle.WithAddresses:
-		err = a.dev.Unmap(seg.Addr)
+		err = seg.pool.source.Unmap(seg.Addr)
 	case lifecycle.KeepAddresses:
 		err = pager.Evict(seg.Addr)
 	}
@@ -387,7 +392,7 @@ func (a *Allocator) freeAddresses() error {
 	a.unlock()
 	errs := []error{a.freeRanges()}
 	for _, seg := range due {
-		err := a.dev.Unmap(seg.Addr)
+		err := seg.pool.source.Unmap(seg.Addr)
 		a.lock()
 		seg.state.EndFreeingAddresses(err)
 		if err == nil {

@@ -26,6 +26,7 @@ type request struct {
 
 	size      device.Size // This is the size that was asked for.
 	alignment device.Size // It is at least sizes.Alignment.
+	at        device.Ptr  // Unless it is zero, the block must start at this address.
 	rounded   policy.Request
 	meta      *label.Meta
 
@@ -45,7 +46,13 @@ type request struct {
 
 // allocateSlowly serves any request, or says why it cannot.
 func (p *Pool) allocateSlowly(size, alignment device.Size, s *Stream, l *label.Label) (Block, error) {
-	a := p.alloc
+	r := request{alloc: p.alloc, pool: p, stream: s, size: size, alignment: alignment}
+	return r.run(l)
+}
+
+// run checks and completes a request that has only what its caller has asked for, and serves it.
+func (r *request) run(l *label.Label) (Block, error) {
+	a, p, s, size, alignment := r.alloc, r.pool, r.stream, r.size, r.alignment
 	if _, err := a.Resolve(s); err != nil {
 		return Block{}, err
 	}
@@ -60,7 +67,7 @@ func (p *Pool) allocateSlowly(size, alignment device.Size, s *Stream, l *label.L
 	case a.callbacks.Inside(reentry.Subscriber):
 		return Block{}, errInSubscriber
 	}
-	r := request{alloc: a, pool: p, stream: s, capture: s.capture.Load(), tuning: &untuned, size: size, alignment: alignment}
+	r.capture, r.tuning = s.capture.Load(), &untuned
 	if r.capture != nil && p == a.defaultPool {
 		r.pool = r.capture.pool
 	}
@@ -78,7 +85,7 @@ func (p *Pool) allocateSlowly(size, alignment device.Size, s *Stream, l *label.L
 		size += memcheck.LeastGuard
 	}
 	r.round(size)
-	r.meta = l.Meta(a.stacks.Capture())
+	r.meta = l.Meta(a.captureStack())
 
 	a.freeOnPanic(&r.block, func() {
 		if err = r.serve(); err == nil {
@@ -105,6 +112,9 @@ func (p *Pool) checkEmptyRequest(s *Stream) error {
 
 // serve takes the steps that the package comment lists, until one of them works.
 func (r *request) serve() error {
+	if r.at != 0 {
+		return r.serveAt()
+	}
 	if served, err := r.searchCache(); served || err != nil {
 		return err
 	}
@@ -177,7 +187,7 @@ type finder func(in *heap) fit
 // byPolicy picks the block that the policy would. It needs the lock of the request's heap too.
 // A graph's pool releases nothing, so there it is no use refusing a segment.
 func (r *request) byPolicy(in *heap) fit {
-	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit || r.capture != nil && r.capture.pool == r.pool {
+	if r.rounded.SizePool == sizes.Small || !in.arena.UseFirstFit || r.pool.graphs > 0 {
 		return r.anywhere(in)
 	}
 	switch {
@@ -241,7 +251,7 @@ func (r *request) take(h *heap, found fit) bool {
 		return false
 	}
 	var padding arena.Fragments
-	found.block, padding = h.arena.SplitPadding(found.block, r.alignment)
+	found.block, padding = h.arena.SplitPadding(found.block, r.paddingIn(found.block))
 	// A block that is borrowed is split only if both pools would split it.
 	leastRest := max(r.rounded.LeastRest, h.pool.traits.LeastRest[r.rounded.SizePool])
 	r.block = h.allocateFrom(found, r.size, r.rounded.Size, leastRest, r.meta)

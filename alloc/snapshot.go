@@ -20,7 +20,17 @@ import (
 // [TorchSettings] in force, it is a string that does. It has pages:False if pages are off.
 //
 // It shows each page once, where it is or was last in use. Neighbouring pages are one expandable segment.
-func (a *Allocator) Snapshot() *snapshot.Snapshot {
+func (a *Allocator) Snapshot() *snapshot.Snapshot { return a.resolveStacks(a.UnresolvedSnapshot()) }
+
+// Segments returns the segments of a snapshot, without the cost of its history. Foreign stacks are left as they were captured.
+func (a *Allocator) Segments() []snapshot.Segment {
+	a.lockAll()
+	defer a.unlockAll()
+	return a.describeSegments()
+}
+
+// UnresolvedSnapshot is [Allocator.Snapshot] for the runtime that was given to [Allocator.RecordStacks]. It has that runtime's stacks as they were captured.
+func (a *Allocator) UnresolvedSnapshot() *snapshot.Snapshot {
 	// A subscriber that took a snapshot on every event would never return if it were told of its own.
 	inSubscriber := a.callbacks.Inside(reentry.Subscriber)
 	event := &trace.Event{Action: trace.Snapshot}
@@ -63,24 +73,29 @@ func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.Policy().String(), Limit: p.limit})
 	}
 	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{d}, Settings: a.settingsText()}
+	snap.Segments = a.describeSegments()
+	if history, ok := a.events.Trace(a.logs()); ok {
+		snap.Traces = []snapshot.Trace{history}
+	}
+	return snap
+}
+
+// describeSegments is called under every lock.
+func (a *Allocator) describeSegments() (segments []snapshot.Segment) {
 	insideBlock := map[device.Ptr]bool{}
 	for seg, parts := range a.layout() {
 		if len(parts) > 0 && parts[0].addr != parts[0].block.Addr() {
 			insideBlock[seg.Addr] = true
 		}
-		snap.Segments = append(snap.Segments, seg.describe(parts, false))
+		segments = append(segments, seg.describe(parts, false))
 	}
 	for seg := range a.segments.releasing.All() {
 		if !seg.isAlias() {
-			snap.Segments = append(snap.Segments, seg.describe(nil, true))
+			segments = append(segments, seg.describe(nil, true))
 		}
 	}
-	slices.SortFunc(snap.Segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
-	snap.Segments = joinPages(snap.Segments, insideBlock)
-	if history, ok := a.events.Trace(a.logs()); ok {
-		snap.Traces = []snapshot.Trace{history}
-	}
-	return snap
+	slices.SortFunc(segments, func(x, y snapshot.Segment) int { return cmp.Compare(x.Addr, y.Addr) })
+	return joinPages(segments, insideBlock)
 }
 
 // settingsText says if pages are off, however they were turned off, so that a replay of the snapshot does without them too.

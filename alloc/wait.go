@@ -3,6 +3,7 @@ package alloc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -27,6 +28,34 @@ func (a *Allocator) await(ctx context.Context, look func(*wait.Blockers)) error 
 	ctx, cancel := a.bounded(ctx)
 	defer cancel()
 	return errorOf(wait.Until(ctx, look))
+}
+
+// Synchronize waits, up to the timeout, for all work on the device. That includes streams which the allocator does not know, if other libraries can make any.
+// The wait would break a capture, so during one that has been announced, the error matches [ErrCapturing].
+func (a *Allocator) Synchronize() error {
+	if err := a.checkOpen(); err != nil {
+		return err
+	}
+	ctx, cancel := a.bounded(context.Background())
+	defer cancel()
+	if a.deviceWaits.Device == nil {
+		return a.await(ctx, workOn(a.allStreams()...).poll)
+	}
+	// Each wait takes a thread, so calls on a device that hangs queue behind the first.
+	if err := a.await(ctx, a.deviceWaits.Poll); err != nil {
+		return err
+	}
+	done := a.deviceWaits.Begin()
+	if done == nil {
+		return fmt.Errorf("alloc: cannot wait for the device while a stream is %w", ErrCapturing)
+	}
+	return a.await(ctx, func(found *wait.Blockers) {
+		finished, err := done()
+		found.Fail(err)
+		if !finished && err == nil {
+			found.AddHolder("work on the device")
+		}
+	})
 }
 
 // patience returns how long an optional wait may take now, where memory is full to the given

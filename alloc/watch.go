@@ -142,6 +142,16 @@ func (w *watch) Add(p *Pool) error {
 	return nil
 }
 
+// Remove undoes Add, and reports whether the watcher has thereby ceased to take the pool. Claimed leases stay until the watcher releases them.
+func (w *watch) Remove(p *Pool) bool {
+	a := w.alloc
+	a.lock()
+	defer a.unlock()
+	w.named.Store(new(slices.DeleteFunc(slices.Clone(*w.named.Load()), p.is)))
+	a.refreshPagedHeaps()
+	return !w.takes(p)
+}
+
 // Takes reports whether the watcher is offered the segments of a block that is not empty.
 func (w *watch) Takes(b Block) bool {
 	return b.block != nil && b.pool().alloc == w.alloc && w.takes(b.pool())

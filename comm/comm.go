@@ -16,6 +16,7 @@ import (
 	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/oplog"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // Comm is one rank of a group: a communicator, with a stream and a watchdog of its own.
@@ -203,6 +204,28 @@ func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
 		c.added = append(c.added, p)
 	}
 	return nil
+}
+
+// RemovePool undoes [Comm.AddPool]. It waits for the unfinished work, and then deregisters p's segments.
+// No graph that holds a collective on them may be launched afterwards. A ctx without a deadline gets the allocator's timeout.
+func (c *Comm) RemovePool(ctx context.Context, p *alloc.Pool) error {
+	if _, bounded := ctx.Deadline(); !bounded {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, c.alloc.Timeout())
+		defer cancel()
+	}
+	hold, err := c.lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer hold.Unlock()
+	if err := poll.Until(ctx, func() (bool, error) { return c.reap(), c.explain(nil) }); err != nil {
+		return c.named(err)
+	}
+	c.mu.Lock()
+	c.added = slices.DeleteFunc(c.added, func(other *alloc.Pool) bool { return other == p })
+	c.mu.Unlock()
+	return hold.RemovePool(p)
 }
 
 // Err returns nil while the group can be used, and after that, why not.

@@ -45,7 +45,7 @@ func (h *Hooks) admit(p *alloc.Pool) error {
 	switch {
 	case !slices.Contains(h.alloc.Pools(), p):
 		return fmt.Errorf("%w: not an open pool of this allocator's device memory", alloc.ErrInvalid)
-	case h.lockstep && !p.IsLockstep():
+	case h.lockstep && !p.IsLockstep() && !p.HasSource(): // A program that brings its own memory, as from ncclMemAlloc, answers for its placement.
 		return fmt.Errorf("%w: pool %q is not in lockstep, and the ranks must pair the same segments; see Hooks.WithAllPools", alloc.ErrInvalid, p.Name())
 	}
 	return nil
@@ -63,6 +63,25 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 		return at.named(err)
 	}
 	return at.Sync(ctx)
+}
+
+// RemovePool undoes [Attachment.AddPool], and deregisters the pool's segments. It does nothing to a pool that the target takes without naming it.
+// The target's work on those segments must have ended.
+func (g Guard) RemovePool(p *alloc.Pool) error {
+	at := g.at
+	if p == nil {
+		return at.named(fmt.Errorf("%w: nil pool", alloc.ErrInvalid))
+	}
+	if err := g.Sync(); err != nil || !at.watch.Remove(p) {
+		return err
+	}
+	at.registerOffers() // An offer from just before the removal would otherwise be registered after it.
+	for _, l := range at.leases() {
+		if l.Segment().Pool == p.Name() {
+			at.serveRecall(l)
+		}
+	}
+	return at.Err()
 }
 
 // Covers reports whether b lies in one segment of a pool that the target takes, and so in one registration.

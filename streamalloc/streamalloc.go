@@ -49,7 +49,7 @@ type Allocator struct {
 	gone []*alloc.Stream // These transient streams have lost their handles to others.
 }
 
-// New returns a front for a. Its blocks are in the default pool.
+// New returns a front for a.
 func New(a *alloc.Allocator) *Allocator {
 	f := &Allocator{alloc: a, standard: &stream{Stream: a.DefaultStream()}}
 	f.interop, _ = a.Device().(device.Interop)
@@ -60,21 +60,43 @@ func New(a *alloc.Allocator) *Allocator {
 // Alloc returns the address of size bytes for work on a stream, where 0 is the default stream. Zero bytes give the address 0.
 // Another stream may use them once it is ordered after this call. When memory cannot be had, the error is an [*alloc.OOMError].
 func (f *Allocator) Alloc(size device.Size, id device.StreamID) (device.Ptr, error) {
+	return f.AllocIn(f.alloc.DefaultPool(), size, id)
+}
+
+// AllocIn is Alloc in one of the allocator's pools.
+func (f *Allocator) AllocIn(pool *alloc.Pool, size device.Size, id device.StreamID) (device.Ptr, error) {
 	on, err := f.begin(id)
 	if err != nil {
 		return 0, err
 	}
 	defer on.end()
-	b, err := f.alloc.Alloc(size, on.Stream)
-	if err != nil || size == 0 {
-		return 0, err
+	b, err := pool.Alloc(size, on.Stream)
+	if err == nil && size > 0 {
+		f.add(b, on)
 	}
+	return b.Ptr(), err
+}
+
+// AllocAt is [alloc.Pool.AllocAt] for a handle.
+func (f *Allocator) AllocAt(pool *alloc.Pool, p device.Ptr, size device.Size, id device.StreamID) error {
+	on, err := f.begin(id)
+	if err != nil {
+		return err
+	}
+	defer on.end()
+	b, err := pool.AllocAt(p, size, on.Stream)
+	if err == nil {
+		f.add(b, on)
+	}
+	return err
+}
+
+func (f *Allocator) add(b alloc.Block, on call) {
 	e := entry{Block: b, stream: on.stream, counted: on.isTransient()}
 	if e.counted {
 		on.live.Add(1)
 	}
 	f.blocks.add(e)
-	return b.Ptr(), nil
 }
 
 // FreeOn frees the block that starts at p, after the work that a stream has by now. All other work

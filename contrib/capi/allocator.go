@@ -56,6 +56,22 @@ func goConfigure(a C.segalloc_allocator, settings *C.char) C.segalloc_status {
 	})
 }
 
+//export goGetTimeout
+func goGetTimeout(a C.segalloc_allocator, out *C.int64_t) C.segalloc_status {
+	return with(a, func(s *session.Session) error {
+		if out == nil {
+			return errNull("milliseconds")
+		}
+		*out = C.int64_t(s.Memory.Timeout().Milliseconds())
+		return nil
+	})
+}
+
+//export goSynchronize
+func goSynchronize(a C.segalloc_allocator) C.segalloc_status {
+	return with(a, func(s *session.Session) error { return s.Memory.Synchronize() })
+}
+
 //export goSetLimit
 func goSetLimit(a C.segalloc_allocator, bytes C.size_t) C.segalloc_status {
 	return with(a, func(s *session.Session) error { return s.Memory.SetLimit(sizeOf(bytes)) })

@@ -2,6 +2,7 @@
  * Addresses that are not the CPU's cross as integers, which Go's collector ignores. */
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "_cgo_export.h"
 #include "entry.h"
@@ -37,8 +38,6 @@ const char *segalloc_last_error(void) {
   return message ? message : "";
 }
 
-void run_kernel(uintptr_t kernel, uintptr_t argument) { ((void (*)(void *))kernel)((void *)argument); }
-
 extern char **environ;
 
 char *environment_entry(size_t i) { return environ ? environ[i] : NULL; }
@@ -67,6 +66,13 @@ segalloc_status segalloc_close(segalloc_allocator a) { return ENTER_IF_SETTLED(a
 segalloc_status segalloc_configure(segalloc_allocator a, const char *settings) {
   return ENTER(goConfigure(a, (char *)settings));
 }
+
+segalloc_status segalloc_get_timeout(segalloc_allocator a, int64_t *milliseconds) {
+  if (milliseconds) *milliseconds = 0;
+  return ENTER(goGetTimeout(a, milliseconds));
+}
+
+segalloc_status segalloc_synchronize(segalloc_allocator a) { return ENTER(goSynchronize(a)); }
 
 segalloc_status segalloc_set_limit(segalloc_allocator a, size_t bytes) { return ENTER(goSetLimit(a, bytes)); }
 
@@ -97,8 +103,12 @@ segalloc_status segalloc_host_launch(segalloc_allocator a, segalloc_stream strea
 }
 
 segalloc_status segalloc_alloc(segalloc_allocator a, size_t size, segalloc_stream stream, void **out) {
+  return segalloc_pool_alloc(a, (segalloc_pool){0}, size, stream, out);
+}
+
+segalloc_status segalloc_pool_alloc(segalloc_allocator a, segalloc_pool pool, size_t size, segalloc_stream stream, void **out) {
   uintptr_t block = 0;
-  segalloc_status status = forked ? SEGALLOC_FORKED : allocate(a, size, (uintptr_t)stream, out ? &block : NULL);
+  segalloc_status status = forked ? SEGALLOC_FORKED : allocate(a, pool, size, (uintptr_t)stream, out ? &block : NULL);
   if (out) *out = (void *)block;
   return status;
 }
@@ -133,6 +143,44 @@ segalloc_status segalloc_record_stream(segalloc_allocator a, const void *address
 
 segalloc_status segalloc_empty_cache(segalloc_allocator a) { return ENTER_SETTLED(a, goEmptyCache(a)); }
 
+/* Options that the caller does not know are zero. */
+segalloc_status segalloc_pool_create(segalloc_allocator a, const segalloc_pool_options *options, size_t size, segalloc_pool *out) {
+  segalloc_pool_options known = {0};
+  if (options) memcpy(&known, options, size < sizeof known ? size : sizeof known);
+  if (out) out->id = 0;
+  return ENTER(goPoolCreate(a, options ? &known : NULL, (uintptr_t)known.argument, out));
+}
+
+/* The block that was at the address may still be on its way to being freed. */
+segalloc_status segalloc_pool_alloc_at(segalloc_allocator a, segalloc_pool pool, void *address, size_t size, segalloc_stream stream) {
+  return ENTER_SETTLED(a, goPoolAllocAt(a, pool, (uintptr_t)address, size, (uintptr_t)stream));
+}
+
+segalloc_status segalloc_pool_close(segalloc_allocator a, segalloc_pool pool) { return ENTER_SETTLED(a, goPoolClose(a, pool)); }
+
+segalloc_status segalloc_find_segment(segalloc_allocator a, const void *address, void **start, size_t *size, segalloc_pool *pool) {
+  uintptr_t found = 0;
+  if (size) *size = 0;
+  if (pool) pool->id = 0;
+  segalloc_status status = ENTER(goFindSegment(a, (uintptr_t)address, start ? &found : NULL, size, pool));
+  if (start) *start = (void *)found;
+  return status;
+}
+
+segalloc_status segalloc_share(segalloc_allocator a, const void *address, segalloc_shared *out) {
+  if (out) memset(out, 0, sizeof *out);
+  return ENTER(goShare(a, (uintptr_t)address, out));
+}
+
+segalloc_status segalloc_import(segalloc_allocator a, const char *text, void **out) {
+  uintptr_t start = 0;
+  segalloc_status status = ENTER(goImport(a, (char *)text, out ? &start : NULL));
+  if (out) *out = (void *)start;
+  return status;
+}
+
+segalloc_status segalloc_unimport(segalloc_allocator a, void *start) { return ENTER(goUnimport(a, (uintptr_t)start)); }
+
 segalloc_status segalloc_get_stats(segalloc_allocator a, segalloc_stats *out, size_t size) {
   return ENTER_SETTLED(a, goGetStats(a, out, size));
 }
@@ -152,6 +200,19 @@ segalloc_status segalloc_dump(const segalloc_allocator *allocators, size_t count
   return ENTER_SETTLED(first, goDump((segalloc_allocator *)allocators, count, (char *)path));
 }
 
+segalloc_status segalloc_visit(segalloc_allocator a, const segalloc_visitor *visitor) {
+  return ENTER_SETTLED(a, goVisit(a, (segalloc_visitor *)visitor));
+}
+
+segalloc_status segalloc_subscribe(segalloc_allocator a, void (*subscriber)(void *, const segalloc_event *), void *argument) {
+  return ENTER(goSubscribe(a, (uintptr_t)subscriber, (uintptr_t)argument));
+}
+
+/* The frees before it must not get the stack of a later call. */
+segalloc_status segalloc_record_stacks(segalloc_allocator a, const segalloc_stack_source *source) {
+  return ENTER_SETTLED(a, goRecordStacks(a, (segalloc_stack_source *)source));
+}
+
 segalloc_status segalloc_capture_begin(segalloc_allocator a, segalloc_stream stream, const segalloc_graph *share,
                                        segalloc_graph *out) {
   segalloc_graph graph = {0}; /* out may be share */
@@ -159,6 +220,11 @@ segalloc_status segalloc_capture_begin(segalloc_allocator a, segalloc_stream str
       ENTER_SETTLED(a, goCaptureBegin(a, (uintptr_t)stream, (segalloc_graph *)share, out ? &graph : NULL));
   if (out) *out = graph;
   return status;
+}
+
+segalloc_status segalloc_capture_begin_in(segalloc_allocator a, segalloc_stream stream, segalloc_pool pool, segalloc_graph *out) {
+  if (out) out->id = 0;
+  return ENTER_SETTLED(a, goCaptureBeginIn(a, (uintptr_t)stream, pool, out));
 }
 
 segalloc_status segalloc_capture_include(segalloc_allocator a, segalloc_graph graph, segalloc_stream stream) {
@@ -176,6 +242,14 @@ segalloc_status segalloc_graph_close(segalloc_allocator a, segalloc_graph graph)
 
 segalloc_status segalloc_nccl_attach(segalloc_allocator a, segalloc_comm comm, unsigned flags) {
   return ENTER(goNCCLAttach(a, (uintptr_t)comm, flags));
+}
+
+segalloc_status segalloc_nccl_add_pool(segalloc_allocator a, segalloc_comm comm, segalloc_pool pool) {
+  return ENTER(goNCCLAddPool(a, (uintptr_t)comm, pool));
+}
+
+segalloc_status segalloc_nccl_remove_pool(segalloc_allocator a, segalloc_comm comm, segalloc_pool pool) {
+  return ENTER(goNCCLRemovePool(a, (uintptr_t)comm, pool));
 }
 
 segalloc_status segalloc_nccl_lock(segalloc_allocator a, segalloc_comm comm) {

@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/contrib/capi/internal/session"
 	"github.com/segalloc/segalloc/device"
 )
@@ -19,6 +20,18 @@ func goCaptureBegin(a C.segalloc_allocator, stream C.uintptr_t, share, out *C.se
 			shared = new(session.ID(share.id))
 		}
 		id, err := s.BeginCapture(device.StreamID(stream), shared)
+		out.id = C.uint64_t(id)
+		return err
+	})
+}
+
+//export goCaptureBeginIn
+func goCaptureBeginIn(a C.segalloc_allocator, stream C.uintptr_t, pool C.segalloc_pool, out *C.segalloc_graph) C.segalloc_status {
+	return withPool(a, pool, func(s *session.Session, p *alloc.Pool) error {
+		if out == nil {
+			return errNull("out")
+		}
+		id, err := s.BeginCaptureIn(device.StreamID(stream), p)
 		out.id = C.uint64_t(id)
 		return err
 	})

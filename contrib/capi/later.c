@@ -86,14 +86,14 @@ segalloc_status settle(segalloc_allocator a) {
   return in_flight(last) ? goAwaitBatches(a, last) : SEGALLOC_OK;
 }
 
-segalloc_status allocate(segalloc_allocator a, size_t size, uintptr_t stream, uintptr_t *out) {
+segalloc_status allocate(segalloc_allocator a, segalloc_pool pool, size_t size, uintptr_t stream, uintptr_t *out) {
   batch due;
   take_waiting(&due);
   int behind = in_flight(due.count ? *due.flight - 1 : UINT64_MAX);
-  segalloc_status status = goAlloc(&due, a, size, stream, out);
+  segalloc_status status = goAlloc(&due, a, pool, size, stream, out);
   if (status != SEGALLOC_OUT_OF_MEMORY || !(behind || any_waiting)) return status;
   settle(a); /* there are frees that it may not have seen */
-  return goAlloc(take_waiting(&due), a, size, stream, out);
+  return goAlloc(take_waiting(&due), a, pool, size, stream, out);
 }
 
 segalloc_status free_later(uintptr_t block) {

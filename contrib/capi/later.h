@@ -9,4 +9,4 @@ void free_waiting(void);
 segalloc_status settle(segalloc_allocator a);
 
 /* Frees what waits and allocates, in one entry. */
-segalloc_status allocate(segalloc_allocator a, size_t size, uintptr_t stream, uintptr_t *out);
+segalloc_status allocate(segalloc_allocator a, segalloc_pool pool, size_t size, uintptr_t stream, uintptr_t *out);

@@ -9,7 +9,7 @@ import (
 )
 
 //export goAlloc
-func goAlloc(due *C.batch, a C.segalloc_allocator, size C.size_t, stream C.uintptr_t, out *C.uintptr_t) C.segalloc_status {
+func goAlloc(due *C.batch, a C.segalloc_allocator, pool C.segalloc_pool, size C.size_t, stream C.uintptr_t, out *C.uintptr_t) C.segalloc_status {
 	return enter(func() error {
 		freeBatch(due)
 		s, err := sessions.Find(session.ID(a.id))
@@ -19,7 +19,11 @@ func goAlloc(due *C.batch, a C.segalloc_allocator, size C.size_t, stream C.uintp
 		if out == nil {
 			return errNull("out")
 		}
-		p, err := s.Alloc(sizeOf(size), device.StreamID(stream))
+		in, err := s.Pool(session.ID(pool.id))
+		if err != nil {
+			return err
+		}
+		p, err := s.AllocIn(in, sizeOf(size), device.StreamID(stream))
 		*out = C.uintptr_t(p)
 		return err
 	})

@@ -17,14 +17,31 @@ var library session.NCCL
 //export goNCCLAttach
 func goNCCLAttach(a C.segalloc_allocator, comm C.uintptr_t, flags C.unsigned) C.segalloc_status {
 	return with(a, func(s *session.Session) error {
-		if unknown := flags &^ C.SEGALLOC_ATTACH_DESPITE_NVLS; unknown != 0 {
-			return fmt.Errorf("segalloc: %w: unknown flags %#x", alloc.ErrInvalid, uint(unknown))
+		pools := s.Memory.Hooks
+		switch flags {
+		case 0:
+		case C.SEGALLOC_ATTACH_DESPITE_NVLS:
+			pools = pools.WithAllPools()
+		case C.SEGALLOC_ATTACH_NO_POOLS:
+			pools = pools.WithPools()
+		default:
+			return fmt.Errorf("segalloc: %w: unknown flags, or both: %#x", alloc.ErrInvalid, uint(flags))
 		}
 		if err := readEnvironment(); err != nil {
 			return err
 		}
-		return s.Attach(library.Adopt, nccl.Handle(comm), flags != 0)
+		return s.Attach(library.Adopt, nccl.Handle(comm), pools)
 	})
+}
+
+//export goNCCLAddPool
+func goNCCLAddPool(a C.segalloc_allocator, comm C.uintptr_t, pool C.segalloc_pool) C.segalloc_status {
+	return withPool(a, pool, func(s *session.Session, p *alloc.Pool) error { return s.AddPool(nccl.Handle(comm), p) })
+}
+
+//export goNCCLRemovePool
+func goNCCLRemovePool(a C.segalloc_allocator, comm C.uintptr_t, pool C.segalloc_pool) C.segalloc_status {
+	return withPool(a, pool, func(s *session.Session, p *alloc.Pool) error { return s.RemovePool(nccl.Handle(comm), p) })
 }
 
 //export goNCCLLock

@@ -27,15 +27,16 @@ func (s *Settings) keys() map[string]key {
 	t := &s.Torch
 	anyBool := field(new(bool), conf.Pair.Bool).apply
 	return map[string]key{
-		"policy":      field(&s.Policy, func(p conf.Pair) (Policy, error) { return ParsePolicy(p.Value) }, policyNames...),
-		"limit":       field(&s.Limit, func(p conf.Pair) (device.Size, error) { return device.ParseSize(p.Value) }),
-		"timeout_ms":  field(&s.Timeout, milliseconds(1)),
-		"patience_ms": field(&s.Patience, milliseconds(0)),
-		"leeway":      field(&s.Leeway, conf.Pair.Fraction),
-		"pages":       boolean(&s.Pages),
-		"history":     field(&s.History, events),
-		"stacks":      boolean(&s.Stacks),
-		"debug":       boolean(&s.Debug),
+		"policy":       field(&s.Policy, func(p conf.Pair) (Policy, error) { return ParsePolicy(p.Value) }, policyNames...),
+		"limit":        field(&s.Limit, func(p conf.Pair) (device.Size, error) { return device.ParseSize(p.Value) }),
+		"timeout_ms":   field(&s.Timeout, milliseconds(1)),
+		"patience_ms":  field(&s.Patience, milliseconds(0)),
+		"leeway":       field(&s.Leeway, conf.Pair.Fraction),
+		"pages":        boolean(&s.Pages),
+		"history":      field(&s.History, events),
+		"prompt_frees": boolean(&s.PromptFrees),
+		"stacks":       boolean(&s.Stacks),
+		"debug":        boolean(&s.Debug),
 
 		"per_process_memory_fraction": field(&s.Fraction, conf.Pair.Fraction),
 

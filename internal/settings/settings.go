@@ -56,6 +56,7 @@ type Fixed struct {
 	Leeway            float64
 	Debug, Stacks     bool
 	Pages             bool
+	PromptFrees       bool
 }
 
 // Tuning is the settings that a running allocator can replace as a whole.

@@ -70,10 +70,10 @@ func firstHolding[B, S any](root *Block[B, S], size, alignment device.Size) *Blo
 	return nil
 }
 
-// SplitPadding makes the padding of the free block b a free block of its own, and returns the rest. The
+// SplitPadding makes the first bytes of the free block b a free block of their own, and returns the rest. The
 // two are neighbours, so the caller must pass the rest to [Arena.Take] at once. The change is in addition to Take's.
-func (a *Arena[B, S]) SplitPadding(b *Block[B, S], alignment device.Size) (*Block[B, S], Fragments) {
-	s, padding := b.segment, sizes.Padding(b.addr, alignment)
+func (a *Arena[B, S]) SplitPadding(b *Block[B, S], padding device.Size) (*Block[B, S], Fragments) {
+	s := b.segment
 	if padding == 0 {
 		return b, Fragments{}
 	}

@@ -103,9 +103,25 @@ func (d *DeviceWaits) Cover(timelines ...*Timeline) {
 	for _, t := range timelines {
 		needed = t.coverWith(event) || needed
 	}
-	if !needed {
-		return
+	if needed {
+		d.begin(event)
 	}
+}
+
+// Begin begins a wait on another goroutine, and returns a function that polls it. During a capture it returns nil.
+func (d *DeviceWaits) Begin() (done func() (bool, error)) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.captures > 0 {
+		return nil
+	}
+	event := &deviceEvent{done: make(chan struct{})}
+	d.begin(event)
+	return event.Done
+}
+
+// begin needs d.mu.
+func (d *DeviceWaits) begin(event *deviceEvent) {
 	d.running++
 	go func() {
 		event.err = d.Device.Synchronize()

@@ -19,7 +19,7 @@ import (
 type Meta struct {
 	Label       *Label
 	AllocatedAt *trace.Stack
-	// The remaining fields are set only where AllocatedAt is, and so only in a Meta of the block's own.
+	// The remaining fields are set only in a Meta of the block's own.
 	FreedAt *trace.Stack
 	Guard   device.Size // This is how many bytes after the block debug mode has filled. Debug mode's lock guards it.
 }
@@ -38,6 +38,18 @@ func (m *Meta) Stack() *trace.Stack {
 		return nil
 	}
 	return m.AllocatedAt
+}
+
+// Freed returns the Meta of the same block, once it has been freed with the given stack.
+func (m *Meta) Freed(at *trace.Stack) *Meta {
+	switch {
+	case m == nil:
+		m = &Meta{}
+	case m.AllocatedAt == nil: // The block is from before stacks were recorded, and shares its label's Meta.
+		m = &Meta{Label: m.Label}
+	}
+	m.FreedAt = at
+	return m
 }
 
 // Detach stops counting a block of the given size under its label.

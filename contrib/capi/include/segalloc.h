@@ -58,6 +58,12 @@ segalloc_status segalloc_close(segalloc_allocator allocator);
 /* Changes settings, such as "history:100000" or "limit:4GiB". */
 segalloc_status segalloc_configure(segalloc_allocator allocator, const char *settings);
 
+/* Gives the bound on a wait, for a caller that has waits of its own. */
+segalloc_status segalloc_get_timeout(segalloc_allocator allocator, int64_t *milliseconds);
+
+/* Waits for all work on the device, up to the timeout. During a capture that has been announced, it gives SEGALLOC_INVALID. */
+segalloc_status segalloc_synchronize(segalloc_allocator allocator);
+
 /* Caps the bytes reserved from the device. Zero removes the cap. */
 segalloc_status segalloc_set_limit(segalloc_allocator allocator, size_t bytes);
 
@@ -135,6 +141,68 @@ segalloc_status segalloc_record_stream(segalloc_allocator allocator, const void 
 /* Gives idle segments back to the device, after waiting for the work that may still use them. */
 segalloc_status segalloc_empty_cache(segalloc_allocator allocator);
 
+/* ---- Pools ---- */
+
+/* A set of whole segments. The id 0 is the default pool. */
+typedef struct segalloc_pool {
+  uint64_t id;
+} segalloc_pool;
+
+#define SEGALLOC_POOL_LENT 1u     /* the default pool may use its free blocks when memory has run out */
+#define SEGALLOC_POOL_NO_SPLIT 2u /* each block has a segment of its own */
+
+/* Zero it, and set what you need. It will only ever grow at the end. */
+typedef struct segalloc_pool_options {
+  const char *name;    /* for messages and snapshots; a number is added if it is taken */
+  const char *policy;  /* "lean", "tight" or "torch"; NULL is the allocator's */
+  uint64_t shown_as[2]; /* its pool_id in events and snapshots */
+  unsigned flags;
+  /* If these are set, they supply the segments, and must not call the library. map is called by the thread that
+   * allocates, and returns NULL if there is no memory. unmap may be called by any thread, also after the pool is closed. */
+  void *(*map)(void *argument, size_t size);
+  void (*unmap)(void *segment);
+  void *argument;
+} segalloc_pool_options;
+
+/* Pass sizeof *options as size. */
+segalloc_status segalloc_pool_create(segalloc_allocator allocator, const segalloc_pool_options *options, size_t size,
+                                     segalloc_pool *out);
+
+/* As segalloc_alloc. In a pool that has graphs, a launch overwrites whatever was free when its capture ended. */
+segalloc_status segalloc_pool_alloc(segalloc_allocator allocator, segalloc_pool pool, size_t size, segalloc_stream stream,
+                                    void **out);
+
+/* Allocates a block again at an address that it once had, with the same size and stream, and leaves its contents.
+ * It is for the outputs of a graph. If the bytes are not free, it gives SEGALLOC_INVALID. */
+segalloc_status segalloc_pool_alloc_at(segalloc_allocator allocator, segalloc_pool pool, void *address, size_t size,
+                                       segalloc_stream stream);
+
+/* Ends the pool's id whatever the status, and releases its idle segments. Its live blocks and its graphs stay valid. */
+segalloc_status segalloc_pool_close(segalloc_allocator allocator, segalloc_pool pool);
+
+/* Finds the segment that holds an address. If there is none, start is NULL. The pool is 0 also if it has been closed, or is a graph's own. */
+segalloc_status segalloc_find_segment(segalloc_allocator allocator, const void *address, void **start, size_t *size,
+                                      segalloc_pool *pool);
+
+/* ---- Other processes ---- */
+
+#define SEGALLOC_SHARED_SIZE 256
+
+/* It stands for the segments under a block. Two blocks in the same segments have the same text, and no others ever do. */
+typedef struct segalloc_shared {
+  char text[SEGALLOC_SHARED_SIZE];
+  size_t offset; /* of the block, from the start of those segments */
+} segalloc_shared;
+
+/* Lets any process of this user's on this machine map the live block that holds an address. Keep the block for as long as they use it. */
+segalloc_status segalloc_share(segalloc_allocator allocator, const void *address, segalloc_shared *out);
+
+/* Maps the segments that the text of a segalloc_shared stands for. They count towards no limit or statistic. */
+segalloc_status segalloc_import(segalloc_allocator allocator, const char *text, void **out);
+
+/* Unmaps what segalloc_import gave. Work on it must have finished. */
+segalloc_status segalloc_unimport(segalloc_allocator allocator, void *start);
+
 /* ---- Statistics and snapshots ---- */
 
 typedef struct segalloc_stat {
@@ -168,6 +236,93 @@ segalloc_status segalloc_record_history(segalloc_allocator allocator, size_t eve
  * JSON if the path ends in .json; a further .gz has it gzipped. The file appears whole or not at all. */
 segalloc_status segalloc_dump(const segalloc_allocator *allocators, size_t count, const char *path);
 
+/* The structures below are lent to your functions for the length of a call, and will only ever grow at the end.
+ * A stack in them is what a segalloc_stack_source has captured, or 0. */
+
+typedef struct segalloc_segment {
+  uint64_t id; /* it counts the allocator's segments from 1 */
+  uintptr_t address, stream, stack;
+  size_t size;
+  segalloc_pool pool; /* as from segalloc_find_segment */
+  uint64_t pool_id[2];
+  int is_small;
+  int is_pages; /* it is a run of pages, which PyTorch calls an expandable segment */
+} segalloc_segment;
+
+typedef enum segalloc_state { SEGALLOC_INACTIVE, SEGALLOC_ALLOCATED, SEGALLOC_PENDING_FREE } segalloc_state;
+
+typedef struct segalloc_block {
+  uintptr_t address, stack;
+  size_t size, requested;
+  segalloc_state state;
+} segalloc_block;
+
+/* The actions are PyTorch's. */
+typedef enum segalloc_action {
+  SEGALLOC_ALLOC = 1,
+  SEGALLOC_FREE_REQUESTED,
+  SEGALLOC_FREE_COMPLETED,
+  SEGALLOC_SEGMENT_ALLOC,
+  SEGALLOC_SEGMENT_FREE,
+  SEGALLOC_OOM,
+  SEGALLOC_SNAPSHOT,
+  SEGALLOC_SEGMENT_MAP,
+  SEGALLOC_SEGMENT_UNMAP
+} segalloc_action;
+
+typedef struct segalloc_event {
+  segalloc_action action;
+  int ordinal;
+  uintptr_t address, stream, stack;
+  size_t size;
+  size_t device_free; /* for SEGALLOC_OOM */
+  uint64_t pool_id[2];
+  int64_t unix_microseconds;
+} segalloc_event;
+
+typedef struct segalloc_visitor {
+  void (*segment)(void *argument, const segalloc_segment *);
+  void (*block)(void *argument, const segalloc_block *);
+  void (*event)(void *argument, const segalloc_event *);
+  void *argument;
+} segalloc_visitor;
+
+/* Takes a snapshot, and passes it to the functions that are not NULL: each segment in the order of addresses, followed by
+ * the blocks that tile it, and then the history, oldest first. No exception or longjmp may leave a function that the library calls. */
+segalloc_status segalloc_visit(segalloc_allocator allocator, const segalloc_visitor *visitor);
+
+/* Has a function told of SEGALLOC_SEGMENT_ALLOC before any block of a segment is handed out, and of SEGALLOC_SEGMENT_FREE before the
+ * segment is unmapped, until the allocator closes. It runs on the thread that causes the event, and must not allocate or empty the cache. */
+segalloc_status segalloc_subscribe(segalloc_allocator allocator, void (*subscriber)(void *argument, const segalloc_event *),
+                                   void *argument);
+
+typedef struct segalloc_frame {
+  const char *function, *file;
+  int64_t line;
+} segalloc_frame;
+
+/* The frames of several stacks. Stack i has the indices from ends[i - 1], or 0, up to ends[i], innermost first. */
+typedef struct segalloc_frame_table {
+  const segalloc_frame *frames;
+  size_t frame_count;
+  const uint64_t *indices;
+  const size_t *ends;
+} segalloc_frame_table;
+
+/* The stacks of your language, for events, blocks and dumps. */
+typedef struct segalloc_stack_source {
+  /* Returns a new handle for the calling thread's stack, or 0. It may also be called by one of the library's own threads. */
+  uintptr_t (*capture)(void);
+  /* Looks stacks up for a dump. The table must stay valid until the same thread calls this again. */
+  void (*resolve)(const uintptr_t *stacks, size_t count, segalloc_frame_table *out);
+  /* Is called by one of the library's own threads, some time after the last use of a handle. */
+  void (*release)(uintptr_t stack);
+} segalloc_stack_source;
+
+/* Records stacks from now on, or with NULL stops that. Give an allocator no second source.
+ * A block from segalloc_free_later would get the stack of whichever call frees it. */
+segalloc_status segalloc_record_stacks(segalloc_allocator allocator, const segalloc_stack_source *source);
+
 /* ---- CUDA graphs ---- */
 
 /* A graph's claim on memory. */
@@ -181,6 +336,10 @@ typedef struct segalloc_graph {
  * streams (segalloc_stream_close, segalloc_graph_close, segalloc_nccl_detach) wait for the capture too. */
 segalloc_status segalloc_capture_begin(segalloc_allocator allocator, segalloc_stream stream,
                                        const segalloc_graph *share, segalloc_graph *out);
+
+/* As segalloc_capture_begin, with a pool from segalloc_pool_create. */
+segalloc_status segalloc_capture_begin_in(segalloc_allocator allocator, segalloc_stream stream, segalloc_pool pool,
+                                          segalloc_graph *out);
 
 /* Says that another stream is in the capture. Call it before that stream's first
  * segalloc_alloc or segalloc_record_stream in it. */
@@ -202,10 +361,20 @@ typedef struct ncclComm *segalloc_comm;
  * blocks lie differently can then hang, so nothing is registered there, and NCCL copies. This flag registers anyway. */
 #define SEGALLOC_ATTACH_DESPITE_NVLS 1u
 
+/* This flag, which excludes the other, registers only the pools of segalloc_nccl_add_pool, and the segments that segalloc_nccl_use needs. */
+#define SEGALLOC_ATTACH_NO_POOLS 2u
+
 /* Registers every segment with the communicator, now and from now on. NCCL allows one thread in a
  * communicator, so hold segalloc_nccl_lock round your own calls on it until it is detached.
  * After SEGALLOC_BUSY it is not usable, but still held: call segalloc_nccl_detach. */
 segalloc_status segalloc_nccl_attach(segalloc_allocator allocator, segalloc_comm comm, unsigned flags);
+
+/* Registers a pool's segments, now and from now on. It takes the lock. Where NVLS keeps the communicator
+ * from registering, it gives SEGALLOC_INVALID, unless the pool has a map function of its own. */
+segalloc_status segalloc_nccl_add_pool(segalloc_allocator allocator, segalloc_comm comm, segalloc_pool pool);
+
+/* Undoes that, after waiting for the communicator's work. It takes the lock. */
+segalloc_status segalloc_nccl_remove_pool(segalloc_allocator allocator, segalloc_comm comm, segalloc_pool pool);
 
 /* Hold the lock round each NCCL call, or from ncclGroupStart to ncclGroupEnd. It is not reentrant.
  * If this fails, the lock is not held. */

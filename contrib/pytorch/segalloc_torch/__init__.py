@@ -3,6 +3,8 @@
     import segalloc_torch
     segalloc_torch.install()  # before the first use of CUDA
 
+Or, with no edit to a script: python -m segalloc_torch train.py
+
 After that, torch.cuda.memory_stats, empty_cache and the like report on segalloc and act on it.
 """
 
@@ -16,16 +18,19 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from . import _build, _shim
+
+# PyTorch reads its variables when it is imported, so python -m segalloc_torch leaves that to the script.
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["close_stream", "dump", "install", "installed", "record_history", "snapshot", "stats"]
 
 _lock = threading.Lock()
 _current: _shim.Shim | None = None
+_at_startup = False  # Whether python -m segalloc_torch has installed it, and the script has not.
 
 
 def _renew_lock() -> None:
@@ -46,14 +51,18 @@ def install(settings: str = "") -> None:
     The first call with a version of PyTorch compiles a shim, which is then cached.
     It sets NCCL_GRAPH_REGISTER=0 unless that variable is set.
     """
-    global _current
+    global _current, _at_startup
+    import torch
+
+    from . import _patches
+
     if not isinstance(settings, str):
         raise TypeError(f'settings must be a string such as "policy:tight", not {type(settings).__name__}')
     with _lock:
-        if _current is not None:
-            if settings != _current.settings:
-                raise RuntimeError(f"segalloc is installed already, with the settings {_current.settings!r}")
+        if _current is not None and settings == _current.settings:
             return
+        if _current is not None and not _at_startup:
+            raise RuntimeError(f"segalloc is installed already, with the settings {_current.settings!r}")
         if torch.version.cuda is None:
             raise RuntimeError("segalloc needs a CUDA build of PyTorch")
         if torch.cuda.is_initialized():
@@ -65,9 +74,19 @@ def install(settings: str = "") -> None:
             cxx11_abi=torch.compiled_with_cxx11_abi(),
         )
         with _build.shim_for(target) as shim:
-            _current = _shim.Shim(shim, _build.library(), settings)
+            loaded = _shim.Shim(shim, _build.library(), settings)
+        _patches.follow_pytorch_settings(loaded)
+        _patches.report_failed_captures(loaded)
+        _current, _at_startup = loaded, False
         # NCCL would register each tensor of a captured collective as one allocation, and a tensor may span pages.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+
+
+def _install_at_startup() -> None:
+    """Install with no settings, which the script may still give."""
+    global _at_startup
+    install()
+    _at_startup = True
 
 
 def installed() -> bool:
@@ -77,6 +96,8 @@ def installed() -> bool:
 
 def stats(device: torch.device | str | int | None = None) -> dict[str, int]:
     """Return torch.cuda.memory_stats, with num_reclaims and num_handovers."""
+    import torch
+
     shim = _installed_shim()
     torch.cuda.init()
     index = _index_of(device)
@@ -86,7 +107,7 @@ def stats(device: torch.device | str | int | None = None) -> dict[str, int]:
 
 
 def record_history(max_entries: int = 1_000_000) -> None:
-    """Keep each device's latest events for snapshots, and discard those kept so far. Zero keeps none."""
+    """Keep each device's latest events, without stacks, and discard those kept so far. Zero keeps none."""
     if not 0 <= operator.index(max_entries) <= sys.maxsize:
         raise ValueError(f"max_entries is {max_entries}; it must be from 0 to sys.maxsize")
     _installed_shim().call("record_history", ctypes.c_size_t(max_entries))
@@ -94,6 +115,8 @@ def record_history(max_entries: int = 1_000_000) -> None:
 
 def dump(path: str | os.PathLike[str]) -> None:
     """Write a snapshot of every device in use: a pickle, or JSON if path ends in .json; .gz gzips it."""
+    import torch
+
     _installed_shim().call("dump", ctypes.c_int(torch.cuda.current_device()), _shim.text(path))
 
 
@@ -106,7 +129,9 @@ def snapshot() -> dict[str, Any]:
 
 
 def close_stream(stream: torch.cuda.Stream) -> None:
-    """Wait for a torch.cuda.ExternalStream and forget it. Call it before the stream is destroyed."""
+    """Wait for a torch.cuda.ExternalStream that is about to be destroyed, and give its cache to the other streams."""
+    import torch
+
     if not isinstance(stream, torch.cuda.Stream):
         raise TypeError(f"stream must be a torch.cuda.Stream, not {type(stream).__name__}")
     _installed_shim().call("close_stream", ctypes.c_int(stream.device.index), ctypes.c_void_p(stream.cuda_stream))
@@ -119,6 +144,8 @@ def _installed_shim() -> _shim.Shim:
 
 
 def _index_of(device: torch.device | str | int | None) -> int:
+    import torch
+
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):

@@ -21,6 +21,7 @@ PACKAGE = Path(__file__).parent
 SOURCES = PACKAGE / "shim"
 NATIVE = PACKAGE / "native"  # libsegalloc.so and its header, put there by setup.py
 SYSTEM_TOOLKIT = "/usr/local/cuda"
+LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda", "dl")
 FLAGS = ("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 
 
@@ -64,7 +65,7 @@ def shim_for(target: Target) -> Iterator[Path]:
 def _name_for(target: Target) -> str:
     """Machines of different kinds may share a home."""
     digest = hashlib.sha256(repr((target, FLAGS, platform.machine(), platform.libc_ver())).encode())
-    for source in [*sorted(SOURCES.iterdir()), library().with_name("segalloc.h")]:
+    for source in [*sorted(SOURCES.rglob("*.*")), library().with_name("segalloc.h")]:
         digest.update(source.read_bytes())
     return f"torch-shim-{digest.hexdigest()[:20]}.so"
 
@@ -102,7 +103,7 @@ def _compile(target: Target, output: Path) -> None:
         f"-I{NATIVE}",
         *(f"-isystem{folder}" for folder in headers if folder != Path("/usr/include")),  # which must stay last
         *(str(SOURCES / "shim.cpp"), "-o", str(output)),
-        *(f"-L{libraries}", "-Xlinker", f"-rpath={libraries}", "-lc10", "-lc10_cuda", "-ltorch_cuda", "-ldl"),
+        *(f"-L{libraries}", "-Xlinker", f"-rpath={libraries}", *(f"-l{name}" for name in LIBRARIES)),
     ]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:

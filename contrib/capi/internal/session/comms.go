@@ -11,6 +11,7 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/hooks"
 )
 
 // attachment is a communicator that may still be called.
@@ -59,8 +60,8 @@ func (s *Session) attachment(handle nccl.Handle) (*attachment, error) {
 	return nil, invalid("communicator %#x is not attached", handle)
 }
 
-// Attach keeps every segment registered with a communicator. After [ErrUnfinished], call Detach.
-func (s *Session) Attach(adopt Adopter, handle nccl.Handle, despiteNVLS bool) error {
+// Attach keeps the pools that h selects registered with a communicator. After [ErrUnfinished], call Detach.
+func (s *Session) Attach(adopt Adopter, handle nccl.Handle, h *hooks.Hooks) error {
 	if handle == 0 {
 		return invalid("the communicator is NULL")
 	}
@@ -68,10 +69,6 @@ func (s *Session) Attach(adopt Adopter, handle nccl.Handle, despiteNVLS bool) er
 	defer s.changing.Unlock()
 	if old := s.comms.get(handle); old != nil && !old.ended() { // a new communicator can have an old one's address
 		return invalid("communicator %#x is attached already", handle)
-	}
-	h := s.Memory.Hooks
-	if despiteNVLS {
-		h = h.WithAllPools()
 	}
 	ctx, cancel := s.bounded()
 	defer cancel()
@@ -91,8 +88,8 @@ func (s *Session) Attach(adopt Adopter, handle nccl.Handle, despiteNVLS bool) er
 	return err
 }
 
-// Lock takes a communicator's lock.
-func (s *Session) Lock(handle nccl.Handle) error {
+// usable calls f on a communicator that has been attached, with a context that ends after the timeout.
+func (s *Session) usable(handle nccl.Handle, f func(context.Context, *attachment) error) error {
 	a, err := s.attachment(handle)
 	if err != nil {
 		return err
@@ -102,14 +99,30 @@ func (s *Session) Lock(handle nccl.Handle) error {
 	}
 	ctx, cancel := s.bounded()
 	defer cancel()
-	guard, err := a.comm.Lock(ctx)
-	if err != nil {
-		return a.blame(err)
-	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.guard = guard
-	return nil
+	return a.blame(f(ctx, a))
+}
+
+// AddPool has a communicator register a pool.
+func (s *Session) AddPool(handle nccl.Handle, p *alloc.Pool) error {
+	return s.usable(handle, func(ctx context.Context, a *attachment) error { return a.comm.AddPool(ctx, p) })
+}
+
+// RemovePool undoes AddPool.
+func (s *Session) RemovePool(handle nccl.Handle, p *alloc.Pool) error {
+	return s.usable(handle, func(ctx context.Context, a *attachment) error { return a.comm.RemovePool(ctx, p) })
+}
+
+// Lock takes a communicator's lock.
+func (s *Session) Lock(handle nccl.Handle) error {
+	return s.usable(handle, func(ctx context.Context, a *attachment) error {
+		guard, err := a.comm.Lock(ctx)
+		if err == nil {
+			a.mu.Lock()
+			defer a.mu.Unlock()
+			a.guard = guard
+		}
+		return err
+	})
 }
 
 // locked calls f on a communicator whose lock the application holds.

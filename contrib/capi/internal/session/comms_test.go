@@ -64,7 +64,7 @@ func (e *engine) Deregister(hooks.Handle) error {
 
 func (r *rig) attach() *engine {
 	e := newEngine()
-	require.NoError(r.t, r.Attach(e.adopt, handle, false))
+	require.NoError(r.t, r.Attach(e.adopt, handle, r.Memory.Hooks))
 	return e
 }
 
@@ -113,7 +113,7 @@ func TestACommunicatorsLife(t *testing.T) {
 		early := r.alloc(whole, 0)
 		e := r.attach()
 		assert.EqualValues(t, 1, e.registered.Load())
-		assert.ErrorContains(t, r.Attach(e.adopt, handle, false), "attached already")
+		assert.ErrorContains(t, r.Attach(e.adopt, handle, r.Memory.Hooks), "attached already")
 		assert.ErrorContains(t, r.Use(handle, early, s), "not locked")
 		assert.ErrorContains(t, r.Unlock(handle), "not locked")
 
@@ -146,7 +146,7 @@ func TestACommunicatorsLife(t *testing.T) {
 func TestOnlyTheFlagAsksForAllPools(t *testing.T) {
 	r := newRig(t, segalloc.Sim, "")
 	wary, bold := newEngine(), newEngine()
-	require.NoError(t, errors.Join(r.Attach(wary.adopt, 1, false), r.Attach(bold.adopt, 2, true)))
+	require.NoError(t, errors.Join(r.Attach(wary.adopt, 1, r.Memory.Hooks), r.Attach(bold.adopt, 2, r.Memory.Hooks.WithAllPools())))
 	assert.Same(t, r.Memory.Hooks, wary.hooks)
 	assert.True(t, reflect.DeepEqual(r.Memory.Hooks.WithAllPools(), bold.hooks))
 	require.NoError(t, errors.Join(r.Detach(1), r.Detach(2)))
@@ -272,18 +272,18 @@ func TestAnAttachThatFails(t *testing.T) {
 		r.alloc(1, 0)
 		e := newEngine()
 		e.register = func() error { return errInjected }
-		assertSettled(t, r.Attach(e.adopt, handle, false), "injected")
+		assertSettled(t, r.Attach(e.adopt, handle, r.Memory.Hooks), "injected")
 		assert.ErrorContains(t, r.Detach(handle), "not attached")
 
 		unready := func(context.Context, *hooks.Hooks, nccl.Handle) (*comm.Comm, error) {
 			return nil, context.DeadlineExceeded
 		}
-		assertSettled(t, r.Attach(unready, handle, false), "deadline")
+		assertSettled(t, r.Attach(unready, handle, r.Memory.Hooks), "deadline")
 
 		gate := make(chan struct{})
 		e = newEngine()
 		e.register = func() error { <-gate; return nil }
-		assert.ErrorIs(t, r.Attach(e.adopt, handle, false), ErrUnfinished)
+		assert.ErrorIs(t, r.Attach(e.adopt, handle, r.Memory.Hooks), ErrUnfinished)
 		assert.ErrorContains(t, r.Lock(handle), "detach it")
 		assert.ErrorIs(t, r.Detach(handle), ErrUnfinished)
 		close(gate)

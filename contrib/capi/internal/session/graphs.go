@@ -24,6 +24,11 @@ func (s *Session) BeginCapture(id device.StreamID, share *ID) (ID, error) {
 		}
 		pool = shared.Pool()
 	}
+	return s.BeginCaptureIn(id, pool)
+}
+
+// BeginCaptureIn is BeginCapture with a given pool, or with a new one if that is nil.
+func (s *Session) BeginCaptureIn(id device.StreamID, pool *alloc.Pool) (ID, error) {
 	g, err := s.AnnounceCapture(id, pool)
 	if err != nil {
 		return 0, err

@@ -13,10 +13,11 @@ import (
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/cuda"
+	"github.com/segalloc/segalloc/ipc"
 	"github.com/segalloc/segalloc/streamalloc"
 )
 
-// ID names a session or a graph. None is zero, and none is used twice.
+// ID names a session, a pool or a graph. None is zero, and none is used twice.
 type ID uint64
 
 var lastID atomic.Uint64
@@ -34,8 +35,14 @@ type Session struct {
 	graphs  index[ID, *alloc.Graph]
 	unbegun index[ID, *alloc.Graph] // whose BeginCapture failed, so that the caller cannot close them
 	comms   index[nccl.Handle, *attachment]
+	pools   index[ID, *alloc.Pool]
+	poolIDs index[string, ID] // by name
+
+	exporter *ipc.Exporter
+	imports  index[device.Ptr, *ipc.Mapping]
 
 	changing sync.Mutex // held by Attach and Close
+	naming   sync.Mutex // held by NewPool
 }
 
 // Table holds the open sessions. The zero value is empty.
@@ -54,7 +61,7 @@ func (t *Table) Open(backend segalloc.Backend, ordinal int, settings string) (ID
 	if err != nil {
 		return 0, err
 	}
-	s := &Session{Allocator: streamalloc.New(mem.Allocator), Memory: mem, id: newID()}
+	s := &Session{Allocator: streamalloc.New(mem.Allocator), Memory: mem, id: newID(), exporter: ipc.NewExporter(mem.Allocator)}
 	t.open.put(s.id, s)
 	return s.id, nil
 }
@@ -96,6 +103,7 @@ func (t *Table) Close(id ID) error {
 	if _, open := s.Memory.Device().Available(); err == nil || errors.Is(open, device.ErrClosed) {
 		s.closed.Store(true)
 		t.open.remove(id, s)
+		err = errors.Join(err, s.exporter.Close()) // The device has unmapped the imports.
 	}
 	return settled(errors.Join(detachErr, err), alloc.ErrCorrupt, alloc.ErrLeak)
 }

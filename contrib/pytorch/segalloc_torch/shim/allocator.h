@@ -1,76 +1,137 @@
 // segalloc as PyTorch's allocator. Exceptions are thrown here, after Go has returned.
 //
-// The base class raises for the calls that are not overridden.
+// The interface changes between versions of PyTorch. A method that is not marked as an override is one in some of them.
 #pragma once
 
+#include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <utility>
 
-#include "graphs.h"
+#include "checkpoint.h"
+#include "history.h"
 #include "holds.h"
+#include "joins.h"
 #include "library.h"
+#include "nccl/launches.h"
+#include "scopes.h"
+#include "sharing.h"
+#include "snapshot.h"
+#include "trackers.h"
+#include "uncached.h"
 
 namespace segalloc_torch {
 
 class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
+  using Observer = c10::cuda::CUDACachingAllocator::OutOfMemoryObserver;
+  using State = c10::cuda::CUDACachingAllocator::AllocatorState;
+
  public:
   // It is never destroyed: tensors are freed until the process has gone.
   static inline Allocator* installed = nullptr;
 
   Library library;
+  History history{library};
+  Joins joins{library};
+  nccl::Launches launches{library, [this](size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+                            scopes_.notice(device, stream);
+                            return wrap(takeFrom({}, size, device, stream), device);
+                          }};
 
   Allocator(std::string path, std::string settings)
-      : CUDAPluggableAllocator(nullptr, nullptr), library(std::move(path), std::move(settings)) {
-    for (auto& fraction : fractions_) fraction = 1;
-  }
+      : CUDAPluggableAllocator(nullptr, nullptr), library(std::move(path), std::move(settings)) {}
 
   std::string name() override { return "segalloc"; }
 
+  // ---- Blocks ----
+
   c10::DataPtr allocate(size_t size) override {
     auto device = c10::cuda::current_device();
-    void* block = take(size, device, c10::cuda::getCurrentCUDAStream(device).stream());
-    return {block, block, destroy, c10::Device(c10::DeviceType::CUDA, device)};
+    if (size == 0) return wrap(nullptr, device);
+    auto stream = c10::cuda::getCurrentCUDAStream(device);
+    keep(device, stream);
+    return wrap(take(size, device, stream.stream()), device);
   }
 
   void* raw_alloc(size_t size) override { return allocate(size).release_context(); }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return take(size, c10::cuda::current_device(), stream);
+    return size ? take(size, c10::cuda::current_device(), stream) : nullptr;
+  }
+
+  c10::DataPtr allocateWithAddress(size_t size, void* address) {
+    auto device = c10::cuda::current_device();
+    auto stream = c10::cuda::getCurrentCUDAStream(device);
+    keep(device, stream);
+    History::Call call(history, History::Level::STATE);
+    auto pool = scopes_.notice(device, stream.stream());
+    library.check(library->pool_alloc_at(library.open(device), pool, address, size, stream.stream()));
+    return wrap(address, device);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return destroy; }
 
   // Its caller may be mistaken, as a tensor cannot be.
   void raw_delete(void* block) override {
-    TORCH_CHECK(!block || Library::forked() || library.find(block), "invalid device pointer: ", block);
-    destroy(block);
+    if (!block || Library::forked()) return;
+    auto found = library.find(block);
+    TORCH_CHECK((found && found->start == block) || uncached_.has(block), "invalid device pointer: ", block);
+    give(block);
   }
 
   void recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) override {
     if (!block.get() || block.get_deleter() != raw_deleter()) return;  // another library's memory
     auto device = block.device().index();
     auto allocator = library.open(device);
+    if (uncached_.has(block.get())) return;
     if (stream.device_index() != device) return holds_.add(block.get(), stream);
-    keep(allocator, stream.stream());
-    graphs_.notice(device, stream.stream());
-    library.check(library->record_stream(allocator, block.get(), stream.stream()));
+    keep(device, stream);
+    scopes_.notice(device, stream.stream());
+    if (!joins.adoptUse(block.get(), stream)) library.check(library->record_stream(allocator, block.get(), stream.stream()));
   }
 
-  void emptyCache(c10::MempoolId_t) override {
+  // A block that spans pages has no one allocation under it, so it stands for itself.
+  void* getBaseAllocation(void* address, size_t* size) override {
+    auto block = library.find(address);
+    TORCH_CHECK(block, "invalid device pointer: ", address);
+    auto segment = *library.segmentAt(block->device, block->start);
+    bool spans = block->start + block->size > segment.start + segment.size;
+    if (size) *size = spans ? block->size : segment.size;
+    return spans ? block->start : segment.start;
+  }
+
+  void enable(bool on) override { uncached_.enable(!on); }
+  bool isEnabled() const override { return !uncached_.enabled(); }
+
+  // A MemPool's destructor passes its id, and leaves the other pools' caches alone.
+  void emptyCache(c10::MempoolId_t pool) override {
     if (Library::forked() || library.allOpen().empty()) return;
+    History::Call call(history, History::Level::ALL);
+    if (pool != c10::MempoolId_t{0, 0}) {
+      pools_.collect(pool);
+      return;
+    }
     collect();
     for (auto allocator : library.allOpen()) library.warn(library->empty_cache(allocator));
   }
 
-  double getMemoryFraction(c10::DeviceIndex device) override {
-    return library.ifOpen(device) ? fractions_[device].load() : 1;
+  void closeStream(c10::DeviceIndex device, cudaStream_t stream) {
+    auto allocator = library.ifOpen(device);
+    if (library.allOpen().empty()) return;
+    holds_.forget(stream);
+    noticeFailedCaptures();
+    if (allocator) library.check(library->stream_close(*allocator, stream));
   }
 
+  // ---- Limits and statistics ----
+
+  double getMemoryFraction(c10::DeviceIndex device) override { return library.settings().fraction(device); }
+
+  // The lower of it and the limit setting applies.
   void setMemoryFraction(double fraction, c10::DeviceIndex device) override {
     TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction ", fraction, ": it must be from 0 to 1");
-    library.setFraction(device, fraction);
-    fractions_[device] = fraction;
+    library.open(device);
+    library.configure([&](Settings& settings) { settings.fractions[device] = fraction; });
   }
 
   // cuDNN's benchmark asks how large a workspace could be, and tries smaller ones if that fails.
@@ -88,26 +149,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     return all;
   }
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    auto from = stats(device);
-    c10::CachingDeviceAllocator::DeviceStats to;
-    to.allocation = convert(from.allocation);
-    to.active = convert(from.active);
-    to.inactive_split = convert(from.inactive_split);
-    to.segment = convert(from.segment);
-    to.allocated_bytes = convert(from.allocated_bytes);
-    to.active_bytes = convert(from.active_bytes);
-    to.requested_bytes = convert(from.requested_bytes);
-    to.inactive_split_bytes = convert(from.inactive_split_bytes);
-    to.reserved_bytes = convert(from.reserved_bytes);
-    to.num_alloc_retries = from.num_alloc_retries;
-    to.num_ooms = from.num_ooms;
-    to.num_sync_all_streams = from.num_sync_all_streams;
-    to.num_device_alloc = from.num_device_alloc;
-    to.num_device_free = from.num_device_free;
-    to.max_split_size = -1;
-    return to;
-  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override { return convert(stats(device)); }
 
   void resetPeakStats(c10::DeviceIndex device) override {
     if (auto allocator = library.ifOpen(device)) library.check(library->reset_peak_stats(*allocator));
@@ -117,27 +159,129 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     if (auto allocator = library.ifOpen(device)) library.check(library->reset_accumulated_stats(*allocator));
   }
 
-  void beginAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t pool,
-                           std::function<bool(cudaStream_t)> routes) override {
-    // A capture is announced before it begins, so its filter takes no stream yet.
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device).stream();
-    TORCH_CHECK(!Graphs::capturing(stream) && !routes(stream), onlyWholeGraphs);
-    keep(library.open(device), stream);
-    graphs_.begin({device, pool}, stream);
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 10
+  std::vector<c10::cuda::CUDACachingAllocator::StreamSegmentSize> getExpandableSegmentSizes(c10::DeviceIndex device) override {
+    std::vector<c10::cuda::CUDACachingAllocator::StreamSegmentSize> runs;
+    for (auto& segment : snapshot({0, 0}, false).segments) {
+      if (segment.device != device || !segment.is_expandable) continue;
+      runs.emplace_back(static_cast<cudaStream_t>(segment.stream), false, segment.total_size);
+    }
+    return runs;
   }
+#endif
 
-  // Only CUDA graph trees ask this, and it is the first that they need.
-  bool checkPoolLiveAllocations(c10::DeviceIndex, c10::MempoolId_t, const std::unordered_set<void*>&) override {
-    TORCH_CHECK(false, onlyWholeGraphs);
+  // ---- Private pools ----
+
+  void beginAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t pool, StreamFilter filter) override {
+    auto stream = c10::cuda::getCurrentCUDAStream(device);
+    keep(device, stream);
+    scopes_.begin({device, pool}, stream.stream(), std::move(filter));
   }
 
   void endAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t pool) override {
-    if (!Library::forked()) graphs_.end({device, pool});
+    if (Library::forked()) return;
+    joins.freeEnded();
+    scopes_.end({device, pool});
+  }
+
+  void noticeFailedCaptures() {
+    Library::refuseIfForked();
+    joins.freeEnded();
+    scopes_.noticeFailures();
   }
 
   void releasePool(c10::DeviceIndex device, c10::MempoolId_t pool) override {
-    if (!Library::forked()) graphs_.release({device, pool});
+    if (!Library::forked()) pools_.release({device, pool});
   }
+
+  void createOrIncrefPool(c10::DeviceIndex device, c10::MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) {
+    library.open(device);
+    pools_.useAsMemPool({device, pool}, std::move(source));
+  }
+
+  void createOrIncrefPool(c10::DeviceIndex device, c10::MempoolId_t pool, CUDAAllocator* source) {
+    createOrIncrefPool(device, pool, source ? std::shared_ptr<CUDAAllocator>(source, [](auto*) {}) : nullptr);
+  }
+
+  int getPoolUseCount(c10::DeviceIndex device, c10::MempoolId_t pool) override {
+    return Library::forked() ? 1 : pools_.users({device, pool});  // Older destructors assert that it is 1.
+  }
+
+  // Only a MemPool's destructor passes false, and the pool then closes.
+  void setUseOnOOM(c10::DeviceIndex device, c10::MempoolId_t pool, bool lent) {
+    if (lent) pools_.addFlag({device, pool}, SEGALLOC_POOL_LENT);
+  }
+
+  void setUseOnOOM(c10::DeviceIndex device, c10::MempoolId_t pool) { setUseOnOOM(device, pool, true); }
+
+  void setNoSplit(c10::DeviceIndex device, c10::MempoolId_t pool) { pools_.addFlag({device, pool}, SEGALLOC_POOL_NO_SPLIT); }
+
+  bool checkPoolLiveAllocations(c10::DeviceIndex device, c10::MempoolId_t pool, const std::unordered_set<void*>& expected) override {
+    Checkpoint now(library, {device, pool}, pools_.open({device, pool}));
+    return now.blocks.size() == expected.size() && std::ranges::all_of(expected, [&](void* block) { return now.blocks.contains(block); });
+  }
+
+  std::shared_ptr<State> getCheckpointState(c10::DeviceIndex device, c10::MempoolId_t pool) override {
+    return std::make_shared<Checkpoint>(library, PoolKey{device, pool}, pools_.open({device, pool}));
+  }
+
+  c10::cuda::CUDACachingAllocator::CheckpointDelta setCheckpointPoolState(c10::DeviceIndex device, std::shared_ptr<State> state) override {
+    auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
+    TORCH_CHECK(checkpoint && checkpoint->key.first == device, "this is not a checkpoint of segalloc's on GPU ", int{device});
+    TORCH_CHECK(pools_.open(checkpoint->key).id == checkpoint->pool.id, "the pool of this checkpoint has gone");
+    History::Call call(history, History::Level::STATE);
+    c10::cuda::CUDACachingAllocator::CheckpointDelta delta;
+    delta.ptrs_freed = checkpoint->restore(library, destroy);
+    for (auto& [address, block] : checkpoint->blocks) delta.dataptrs_allocd.push_back(wrap(address, device));
+    return delta;
+  }
+
+  // ---- Snapshots and listeners ----
+
+  SnapshotInfo snapshot(c10::MempoolId_t pool, bool withEvents) {
+    Library::refuseIfForked();
+    return takeSnapshot(library, history, pool, withEvents);
+  }
+
+  SnapshotInfo snapshot(c10::MempoolId_t pool) { return snapshot(pool, true); }
+
+  void recordHistory(bool enabled, History::Recorder recorder, size_t events, History::Level level, bool clear,
+                     const std::vector<std::string>& skipped) {
+    history.record(enabled, recorder, events, level, clear, skipped);
+  }
+
+  void recordHistory(bool enabled, History::Recorder recorder, size_t events, History::Level level, bool clear) {
+    history.record(enabled, recorder, events, level, clear, {});
+  }
+
+  bool isHistoryEnabled() override { return history.enabled(); }
+
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& entries) override {
+    if (!Library::forked() && history.enabled()) history.annotate(c10::cuda::current_device(), entries);
+  }
+
+  void pushCompileContext(std::string& region) override { History::compiledRegions.push_back(region); }
+
+  void popCompileContext() override {
+    if (!History::compiledRegions.empty()) History::compiledRegions.pop_back();
+  }
+
+  bool supportsUserMetadata() { return true; }
+  void setUserMetadata(const std::string& metadata) { History::metadata = metadata; }
+  std::string getUserMetadata() { return History::metadata; }
+
+  void attachOutOfMemoryObserver(Observer observer) override { observers_.add(std::move(observer)); }
+
+  void attachAllocatorTraceTracker(Trackers::Tracker tracker) override {
+    launches.expectRegistrations();
+    trackers_.attach(std::move(tracker));
+  }
+
+  // ---- Other processes and other GPUs ----
+
+  c10::cuda::CUDACachingAllocator::ShareableHandle shareIpcHandle(void* address) override { return sharing_.share(address); }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return sharing_.open(handle); }
 
   void enablePeerAccess(c10::DeviceIndex device, c10::DeviceIndex owner) override {
     auto allocator = library.open(owner);
@@ -152,46 +296,67 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     return cudaMemcpyPeerAsync(dst, dstDevice, src, srcDevice, count, stream);
   }
 
-  void closeStream(c10::DeviceIndex device, cudaStream_t stream) {
-    auto allocator = library.ifOpen(device);
-    if (library.allOpen().empty()) return;
-    holds_.forget(stream);
-    graphs_.notice(device, nullptr);  // its last capture may have failed
-    if (allocator) library.check(library->stream_close(*allocator, stream));
-    closes_++;
+ private:
+  // PyTorch never destroys its own streams, and announces its captures, which spares the allocator
+  // its driver calls for each block. Each thread remembers the streams that it has promised that for.
+  void keep(c10::DeviceIndex device, c10::cuda::CUDAStream stream) {
+    if (stream.id() == 0 || isExternal(stream)) return;
+    thread_local std::array<cudaStream_t, 61> kept{};  // by the handle's remainder
+    cudaStream_t handle = stream.stream();
+    auto& slot = kept[reinterpret_cast<uintptr_t>(handle) % kept.size()];
+    if (slot == handle) return;
+    auto allocator = library.open(device);
+    library.check(library->stream_keep(allocator, handle));
+    slot = handle;
   }
 
- private:
-  static constexpr const char* onlyWholeGraphs =
-      "segalloc has private pools for whole CUDA graphs only: not for torch.cuda.MemPool, conditional nodes or "
-      "torch.compile's CUDA graph trees. For mode=\"reduce-overhead\", set "
-      "torch._inductor.config.triton.cudagraph_trees = False";
-
-  // PyTorch never destroys its own streams, and announces its captures. Each thread remembers the
-  // streams that it has promised that for, until a stream is closed and its handle may be used again.
-  void keep(segalloc_allocator allocator, cudaStream_t stream) {
-    if (!stream) return;
-    thread_local std::array<cudaStream_t, 61> kept{};  // by the handle's remainder
-    thread_local uint64_t closesSeen = 0;
-    if (uint64_t closes = closes_; std::exchange(closesSeen, closes) != closes) kept = {};
-    auto& slot = kept[reinterpret_cast<uintptr_t>(stream) % kept.size()];
-    if (slot == stream) return;
-    library.check(library->stream_keep(allocator, stream));
-    slot = stream;
+  static c10::DataPtr wrap(void* block, c10::DeviceIndex device) {
+    return {block, block, destroy, c10::Device(c10::DeviceType::CUDA, device)};
   }
 
   void* take(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
-    if (size == 0) return nullptr;
-    auto allocator = library.open(device);
-    keep(allocator, stream);
-    graphs_.notice(device, stream);
+    library.open(device);
+    if (uncached_.enabled()) [[unlikely]] return uncached_.take(size);
+    auto pool = scopes_.notice(device, stream);
+    holds_.notice(stream);
     holds_.poll();
+    joins.freeJoined(stream);
+    if (size > largestSmallBlock) sharing_.freeReturned();
+    void* block = takeFrom(pool, size, device, stream);
+    joins.follow(block, stream);
+    return block;
+  }
+
+  void* takeFrom(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    History::Call call(history, History::Level::STATE);
+    auto allocator = library.open(device);
     void* block = nullptr;
-    auto status = library->alloc(allocator, size, stream, &block);
-    if (status == SEGALLOC_OUT_OF_MEMORY && collect()) status = library->alloc(allocator, size, stream, &block);
+    auto status = library->pool_alloc(allocator, pool, size, stream, &block);
+    if (status == SEGALLOC_OUT_OF_MEMORY) [[unlikely]] {
+      std::string explanation = library->last_error();
+      if (collect()) {
+        status = library->pool_alloc(allocator, pool, size, stream, &block);
+        explanation = library->last_error();
+      }
+      if (status == SEGALLOC_OUT_OF_MEMORY) failForMemory(size, device, explanation);
+    }
     library.check(status);
     if (c10::memoryProfilingEnabled()) profile(block, static_cast<int64_t>(size), device);
     return block;
+  }
+
+  // The message begins as PyTorch's does, since libraries that retry with a smaller batch look for those words.
+  [[noreturn]] void failForMemory(size_t size, c10::DeviceIndex device, const std::string& explanation) {
+    using c10::CachingAllocator::format_size;
+    auto [free, total] = freeAndTotal(device);
+    auto now = stats(device);
+    c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), now.allocated_bytes.all.current, now.reserved_bytes.all.current,
+                                     c10::Device(c10::DeviceType::CUDA, device));
+    auto allowed = static_cast<size_t>(getMemoryFraction(device) * static_cast<double>(total));
+    for (auto& observer : observers_.now()) (*observer)(device, size, allowed, free);
+    C10_THROW_ERROR(OutOfMemoryError,
+                    c10::str("CUDA out of memory. Tried to allocate ", size >> 60 ? "more than 1EB memory" : format_size(size), ". GPU ",
+                             int{device}, " has a total capacity of ", format_size(total), ". segalloc: ", explanation));
   }
 
   // A forked child, such as a data loader's worker, still destroys the tensors that it has inherited.
@@ -200,15 +365,30 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   }
 
   void give(void* block) {
-    auto profiled = c10::memoryProfilingEnabled() ? library.find(block) : std::nullopt;
-    if (!holds_.adopt(block)) library.warn(library->free_later(block));
-    if (profiled) profile(block, -static_cast<int64_t>(profiled->size), profiled->device);
+    if (uncached_.give(block)) return;
+    if (c10::memoryProfilingEnabled() || history.enabled()) [[unlikely]] return giveRecorded(block);
+    if (!isAdopted(block)) library.warn(library->free_later(block));
   }
+
+  // It frees at once, since a free that waits for the next call would be recorded with that call's stack.
+  void giveRecorded(void* block) {
+    auto found = library.find(block);
+    if (!found) return library.warn(library->free_later(block));
+    History::Call call(history, History::Level::ALL);
+    if (!isAdopted(block)) library.warn(library->free(library.open(found->device), block));
+    if (c10::memoryProfilingEnabled()) profile(block, -static_cast<int64_t>(found->size), found->device);
+  }
+
+  // Reports whether the shim itself keeps a block that is being freed, for a use that the allocator does not know of.
+  bool isAdopted(void* block) { return holds_.adopt(block) || joins.adoptFree(block); }
 
   // Waits for the memory that only the shim knows to be free, and reports whether there was any.
   bool collect() {
-    bool blocks = holds_.drain();
-    return graphs_.collect() || blocks;
+    noticeFailedCaptures();
+    sharing_.collect();
+    bool returned = sharing_.freeReturned();
+    bool drained = holds_.drain();
+    return pools_.collect() || returned || drained;
   }
 
   void profile(void* block, int64_t change, c10::DeviceIndex device) {
@@ -219,20 +399,22 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   static std::pair<size_t, size_t> freeAndTotal(c10::DeviceIndex device) {
     c10::cuda::CUDAGuard guard(device);
+    c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
     std::pair<size_t, size_t> bytes;
     C10_CUDA_CHECK(cudaMemGetInfo(&bytes.first, &bytes.second));
     return bytes;
   }
 
-  static c10::CachingAllocator::StatArray convert(const segalloc_stat_by_size& from) {
-    auto one = [](const segalloc_stat& s) { return c10::CachingAllocator::Stat{s.current, s.peak, s.allocated, s.freed}; };
-    return {one(from.all), one(from.small_pool), one(from.large_pool)};
-  }
+  // To ask PyTorch for the blocks that receivers have returned takes too long to do it for each small block.
+  static constexpr size_t largestSmallBlock = 1 << 20;
 
-  std::atomic<uint64_t> closes_{0};
-  Graphs graphs_{library};
+  Pools pools_{library};
+  Scopes scopes_{library, pools_};
   Holds holds_{library};
-  std::array<std::atomic<double>, Library::mostDevices> fractions_;
+  Sharing sharing_{library};
+  Trackers trackers_{library};
+  Uncached uncached_;
+  Listeners<Observer> observers_;
 };
 
 }  // namespace segalloc_torch

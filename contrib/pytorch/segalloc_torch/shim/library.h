@@ -12,14 +12,15 @@
 
 #include <array>
 #include <atomic>
-#include <cstdlib>
+#include <chrono>
+#include <functional>
 #include <limits>
-#include <locale>
 #include <mutex>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <vector>
+
+#include "settings.h"
 
 namespace segalloc_torch {
 
@@ -37,30 +38,55 @@ struct Calls {
   SEGALLOC_CALL(last_error);
   SEGALLOC_CALL(open);
   SEGALLOC_CALL(configure);
+  SEGALLOC_CALL(get_timeout);
+  SEGALLOC_CALL(synchronize);
   SEGALLOC_CALL(allow_peer);
   SEGALLOC_CALL(stream_keep);
   SEGALLOC_CALL(stream_close);
-  SEGALLOC_CALL(alloc);
+  SEGALLOC_CALL(free);
   SEGALLOC_CALL(free_later);
   SEGALLOC_CALL(lookup);
   SEGALLOC_CALL(record_stream);
   SEGALLOC_CALL(empty_cache);
+  SEGALLOC_CALL(pool_create);
+  SEGALLOC_CALL(pool_alloc);
+  SEGALLOC_CALL(pool_alloc_at);
+  SEGALLOC_CALL(pool_close);
+  SEGALLOC_CALL(find_segment);
+  SEGALLOC_CALL(share);
+  SEGALLOC_CALL(import);
+  SEGALLOC_CALL(unimport);
   SEGALLOC_CALL(get_stats);
   SEGALLOC_CALL(reset_peak_stats);
   SEGALLOC_CALL(reset_accumulated_stats);
   SEGALLOC_CALL(record_history);
   SEGALLOC_CALL(dump);
-  SEGALLOC_CALL(capture_begin);
+  SEGALLOC_CALL(visit);
+  SEGALLOC_CALL(subscribe);
+  SEGALLOC_CALL(record_stacks);
+  SEGALLOC_CALL(capture_begin_in);
   SEGALLOC_CALL(capture_include);
   SEGALLOC_CALL(capture_end);
   SEGALLOC_CALL(graph_close);
+  SEGALLOC_CALL(nccl_attach);
+  SEGALLOC_CALL(nccl_add_pool);
+  SEGALLOC_CALL(nccl_remove_pool);
+  SEGALLOC_CALL(nccl_lock);
+  SEGALLOC_CALL(nccl_use);
+  SEGALLOC_CALL(nccl_unlock);
+  SEGALLOC_CALL(nccl_detach);
+  SEGALLOC_CALL(nccl_abort);
 #undef SEGALLOC_CALL
 };
 
 class Library {
  public:
   Library(std::string path, std::string settings) : path_(std::move(path)), settings_(std::move(settings)) {
-    pthread_atfork(nullptr, nullptr, [] { forked_ = begun_; });
+    static const int once = pthread_atfork([] { earlyMutex_.lock(); }, [] { earlyMutex_.unlock(); }, [] {
+      forked_ = begun_;
+      earlyMutex_.unlock();
+    });
+    TORCH_CHECK(once == 0, "cannot register a handler for forks");
   }
 
   // Whether this process is a fork of one that had begun to load Go. Any lock may then be held for good.
@@ -75,9 +101,6 @@ class Library {
 
   // Throws the calling thread's last error, unless the status is SEGALLOC_OK.
   void check(segalloc_status status) const {
-    // Libraries that retry with a smaller batch look for these first words.
-    TORCH_CHECK_WITH(OutOfMemoryError, status != SEGALLOC_OUT_OF_MEMORY, "CUDA out of memory. segalloc: ",
-                     calls_->last_error());
     TORCH_CHECK(status == SEGALLOC_OK, calls_->last_error());
   }
 
@@ -96,14 +119,20 @@ class Library {
   // Opening makes a context, so it waits for the device's first use.
   segalloc_allocator open(c10::DeviceIndex device) {
     if (auto known = ifOpen(device)) return *known;
-    begun_ = true;
-    std::lock_guard lock(mutex_);
+    {
+      std::lock_guard early(earlyMutex_);
+      begun_ = true;
+    }
+    std::lock_guard held(mutex_);
     if (auto known = ifOpen(device)) return *known;
     load();
     segalloc_allocator allocator{};
-    applied_[device] = allSettings();
-    check(calls_->open("cuda", device, applied_[device].c_str(), &allocator));
-    if (size_t events = history_; events != unset) warn(calls_->record_history(allocator, events));
+    settings_.fix();
+    check(calls_->open("cuda", device, settings_.text(device).c_str(), &allocator));
+    int64_t milliseconds = 0;
+    check(calls_->get_timeout(allocator, &milliseconds));
+    timeout_ = std::chrono::milliseconds(milliseconds);
+    for (auto& prepare : preparations_) check(prepare(allocator));
     ids_[device].store(allocator.id, std::memory_order_release);
     return allocator;
   }
@@ -117,59 +146,83 @@ class Library {
     return all;
   }
 
+  // Waits for all work on a device, and reports whether it has finished. It has not during a capture, or after the timeout.
+  bool synchronize(c10::DeviceIndex device) {
+    auto allocator = open(device);
+    auto status = calls_->synchronize(allocator);
+    if (status != SEGALLOC_INVALID) warn(status);
+    return status == SEGALLOC_OK;
+  }
+
+  struct Segment {
+    char* start;
+    size_t size;
+    segalloc_pool pool;
+  };
+
+  std::optional<Segment> segmentAt(c10::DeviceIndex device, const void* address) const {
+    Segment found{};
+    void* start = nullptr;
+    if (auto allocator = ifOpen(device)) check(calls_->find_segment(*allocator, address, &start, &found.size, &found.pool));
+    found.start = static_cast<char*>(start);
+    return start ? std::optional(found) : std::nullopt;
+  }
+
   struct Found {
     c10::DeviceIndex device;
+    char* start;
     size_t size;
   };
 
-  // Returns the live block that starts at an address, on any device.
-  std::optional<Found> find(void* block) const {
+  // Returns the live block that holds an address, on any device.
+  std::optional<Found> find(const void* address) const {
     for (size_t i = 0; i < mostDevices; i++) {
       auto device = static_cast<c10::DeviceIndex>(i);
       void* start = nullptr;
       size_t size = 0;
       auto allocator = ifOpen(device);
-      if (allocator) warn(calls_->lookup(*allocator, block, &start, &size));
-      if (start == block) return Found{device, size};
+      if (allocator) warn(calls_->lookup(*allocator, address, &start, &size));
+      if (start) return Found{device, static_cast<char*>(start), size};
     }
     return std::nullopt;
   }
 
-  // It applies to the devices that are opened later too.
-  void recordHistory(size_t events) {
-    refuseIfForked();
-    history_ = events;
-    if (!begun_) return;  // without the lock, which a fork could inherit
-    std::lock_guard lock(mutex_);
-    for (auto allocator : allOpen()) check(calls_->record_history(allocator, history_));
+  // Calls a function on each allocator that is open, and on each later one before its first use.
+  void onEach(std::function<segalloc_status(segalloc_allocator)> prepare) {
+    auto held = lock();
+    for (auto allocator : allOpen()) check(prepare(allocator));
+    preparations_.push_back(std::move(prepare));
   }
 
-  // The lower of it and the limit setting applies. Any string of settings resets
-  // some of the torch policy's, so those that it was opened with are given again.
-  void setFraction(c10::DeviceIndex device, double fraction) {
-    auto allocator = open(device);
-    std::lock_guard lock(mutex_);
-    std::ostringstream text;
-    text.imbue(std::locale::classic());
-    text.precision(std::numeric_limits<double>::max_digits10);
-    if (!applied_[device].empty()) text << applied_[device] << ",";
-    if (history_ != unset) text << "history:" << history_ << ",";
-    text << "per_process_memory_fraction:" << fraction;
-    check(calls_->configure(allocator, text.str().c_str()));
+  // Changes the settings of the open allocators, and of the later ones.
+  void configure(const std::function<void(Settings&)>& change) {
+    auto held = lock();
+    Settings changed = settings_;
+    change(changed);
+    for (size_t i = 0; i < mostDevices; i++) {
+      auto device = static_cast<c10::DeviceIndex>(i);
+      if (auto allocator = ifOpen(device)) check(calls_->configure(*allocator, changed.text(device).c_str()));
+    }
+    settings_ = changed;
   }
+
+  Settings settings() {
+    auto held = lock();
+    return settings_;
+  }
+
+  // The bound on each wait.
+  std::chrono::milliseconds timeout() const { return timeout_; }
 
   static constexpr size_t mostDevices = std::numeric_limits<c10::DeviceIndex>::max() + 1;
 
  private:
-  // The library reads the variable too, but a second string would reset some of its keys, and
-  // only the last string goes into snapshots.
-  std::string allSettings() const {
-    std::string all;
-    const char* variable = std::getenv("SEGALLOC_CONF");
-    for (const std::string& more : {std::string(variable ? variable : ""), settings_}) {
-      if (more.find_first_not_of(" \t\r\n") != more.npos) all += (all.empty() ? "" : ",") + more;
-    }
-    return all;
+  std::unique_lock<std::mutex> lock() {
+    refuseIfForked();
+    if (begun_) return std::unique_lock(mutex_);
+    // The program may still fork, and a child must not inherit a lock that is held. So a fork waits for this one.
+    std::unique_lock early(earlyMutex_);
+    return begun_ ? std::unique_lock(mutex_) : std::move(early);
   }
 
   void load() {
@@ -179,18 +232,18 @@ class Library {
     calls_.emplace(Calls{handle});
   }
 
-  static constexpr size_t unset = std::numeric_limits<size_t>::max();
-
   static inline std::atomic<bool> begun_{false};  // set before any lock of the shim's is taken
+  static inline std::mutex earlyMutex_;           // takes the place of mutex_ until then
   static inline bool forked_ = false;             // written only in a new child, which has one thread
 
-  const std::string path_, settings_;
+  const std::string path_;
   std::array<std::atomic<uint64_t>, mostDevices> ids_{};
-  std::atomic<size_t> history_{unset};
+  std::atomic<std::chrono::milliseconds> timeout_{std::chrono::seconds(30)};
 
   std::mutex mutex_;
   std::optional<Calls> calls_;  // set before any id
-  std::array<std::string, mostDevices> applied_;
+  Settings settings_;
+  std::vector<std::function<segalloc_status(segalloc_allocator)>> preparations_;
 };
 
 }  // namespace segalloc_torch

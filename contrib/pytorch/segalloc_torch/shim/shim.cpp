@@ -1,5 +1,6 @@
 // What the Python package calls, through ctypes. Each returns NULL, or the message of its failure.
 #include "allocator.h"
+#include "nccl/redirect.h"
 
 namespace {
 
@@ -28,9 +29,23 @@ EXPORT segalloc_torch_install(const char* path, const char* settings) {
     TORCH_CHECK(!c10::cuda::CUDACachingAllocator::get()->initialized(),
                 "call segalloc_torch.install() before the first use of CUDA, and install no other allocator");
     Allocator::installed = new Allocator(path, settings);
+    auto* inPyTorch = reinterpret_cast<const void*>(torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator);
+    segalloc_torch::nccl::Redirect::install(inPyTorch, Allocator::installed->launches);
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({Allocator::installed, [](auto*) {}});
     c10::SetAllocator(c10::DeviceType::CUDA, Allocator::installed);  // torch.accelerator looks here
   });
+}
+
+// The tuning is the keys of PyTorch's settings that segalloc's have too.
+EXPORT segalloc_torch_tune(const char* tuning, int reusesInCaptures) {
+  return attempt([&] {
+    Allocator::installed->library.configure([&](auto& settings) { settings.tuning = tuning; });
+    Allocator::installed->joins.enable(reusesInCaptures);
+  });
+}
+
+EXPORT segalloc_torch_notice_failed_captures() {
+  return attempt([&] { Allocator::installed->noticeFailedCaptures(); });
 }
 
 EXPORT segalloc_torch_counters(int device, int64_t* reclaims, int64_t* handovers) {
@@ -42,7 +57,7 @@ EXPORT segalloc_torch_counters(int device, int64_t* reclaims, int64_t* handovers
 }
 
 EXPORT segalloc_torch_record_history(size_t events) {
-  return attempt([&] { Allocator::installed->library.recordHistory(events); });
+  return attempt([&] { Allocator::installed->history.keep(events, true); });
 }
 
 EXPORT segalloc_torch_dump(int currentDevice, const char* path) {

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 namespace fake {
 
@@ -27,6 +28,28 @@ int& captureMode() {
 Stream newStream(int gpu) {
   LOCKED;
   return machine().streams.emplace_back(new CUstream_st{gpu});
+}
+
+Stream newExternalStream(int gpu) {
+  Stream stream = newStream(gpu);
+  stream->external = true;
+  return stream;
+}
+
+void reuseHandle(Stream destroyed) {
+  LOCKED;
+  Stream old = newStream(destroyed->gpu);
+  *old = *destroyed;
+  destroyed->done = destroyed->work.size();
+  destroyed->destroyed = false;
+  destroyed->serial++;
+}
+
+void addNode(Stream stream) { stream->latestNodes = {new CUgraphNode_st{stream->latestNodes}}; }
+
+void waitInCapture(Stream stream, Stream other) {
+  stream->capture = other->capture;
+  stream->latestNodes.insert(stream->latestNodes.end(), other->latestNodes.begin(), other->latestNodes.end());
 }
 
 void launch(Stream stream, const void* address) {
@@ -87,6 +110,15 @@ int query(CUevent_st* event) {
   mayWait();
   if (machine().crashed[event->gpu]) return crash;
   return event->stream && event->stream->done < event->behind ? notReady : 0;
+}
+
+void synchronize(int gpu) {
+  while (machine().hung) std::this_thread::yield();
+  LOCKED;
+  for (auto stream : machine().streams) {
+    demand(!stream->capture, "a wait for the device during a capture");
+    if (stream->gpu == gpu) finish(stream);
+  }
 }
 
 void mayWait() {

@@ -10,8 +10,15 @@
 #include <set>
 #include <vector>
 
+struct CUgraphNode_st {
+  std::vector<CUgraphNode_st*> dependencies;
+};
+
 struct CUstream_st {
   int gpu = 0;
+  bool external = false;  // PyTorch has not made it
+  unsigned long long serial = 0;
+  std::vector<CUgraphNode_st*> latestNodes{};  // during a capture
   std::vector<const void*> work{};  // the address that each piece uses
   size_t done = 0;                  // pieces
   unsigned long long capture = 0;
@@ -45,6 +52,12 @@ struct Machine {
   bool opened[gpus] = {}, crashed[gpus] = {};
   int runtimeEvents = 0, peerCopies = 0, plainCopies = 0;
   std::set<std::pair<int, int>> peers;
+  std::vector<std::pair<const void*, void*>> copies;  // from, to
+  std::set<void*> fromCudaMalloc, legacyImports;
+  std::multiset<uintptr_t> registered;  // with NCCL
+  bool multicast = false;
+  int ncclVersion = 23203;
+  std::atomic<bool> hung{false};  // A wait for the device does not return meanwhile.
   std::atomic<bool> initStalls{false}, initCalled{false};
 };
 
@@ -55,6 +68,10 @@ int& captureMode();  // likewise
 // For tests.
 
 Stream newStream(int gpu);
+Stream newExternalStream(int gpu);
+void reuseHandle(Stream destroyed);  // for a new stream, while the old one's work goes on
+void addNode(Stream stream);
+void waitInCapture(Stream stream, Stream other);
 void launch(Stream stream, const void* address);
 void finish(Stream stream);
 void capture(Stream stream, Stream joined = nullptr);
@@ -68,6 +85,7 @@ Stream resolve(Stream stream, int gpu);
 int record(CUevent_st* event, Stream stream);
 int query(CUevent_st* event);
 void mayWait();
+void synchronize(int gpu);
 
 }  // namespace fake
 

@@ -1,6 +1,7 @@
 // The calls of CUDA's runtime that the shim makes.
 #include <cuda_runtime_api.h>
 
+#include <cstring>
 #include <utility>
 
 #include "gpu.h"
@@ -16,28 +17,68 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status, unsigned long long* id,
-                                     cudaGraph_t*, const cudaGraphNode_t**,
+                                     cudaGraph_t*, const cudaGraphNode_t** nodes,
 #if CUDART_VERSION >= 13000
                                      const cudaGraphEdgeData**,
 #endif
-                                     size_t*) {
+                                     size_t* count) {
   LOCKED;
   Stream stream = resolve(handle, currentGpu());
   *status = stream->invalidated ? cudaStreamCaptureStatusInvalidated
             : stream->capture   ? cudaStreamCaptureStatusActive
                                 : cudaStreamCaptureStatusNone;
   if (*status == cudaStreamCaptureStatusActive) *id = stream->capture;
+  if (nodes) *nodes = stream->latestNodes.data(), *count = stream->latestNodes.size();
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceSynchronize() {
-  LOCKED;
-  for (auto stream : machine().streams) {
-    demand(!stream->capture, "a wait for the device during a capture");
-    if (stream->gpu == currentGpu()) finish(stream);
-  }
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node, cudaGraphNode_t* out,
+#if CUDART_VERSION >= 13000
+                                         cudaGraphEdgeData*,
+#endif
+                                         size_t* count) {
+  if (out) std::copy(node->dependencies.begin(), node->dependencies.end(), out);
+  *count = node->dependencies.size();
   return cudaSuccess;
 }
+
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* out) {
+  LOCKED;
+  return *out = resolve(stream, currentGpu())->serial + 1, cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** out, size_t size) {
+  static uintptr_t next = uintptr_t{1} << 46;
+  LOCKED;
+  if (size > capacity) return cudaErrorMemoryAllocation;
+  *out = reinterpret_cast<void*>(next += capacity);
+  machine().fromCudaMalloc.insert(*out);
+  machine().mappings[next] = {size, currentGpu(), {}};
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* start) {
+  LOCKED;
+  demand(!machine().registered.contains(reinterpret_cast<uintptr_t>(start)), "a free of registered memory");
+  demand(machine().fromCudaMalloc.erase(start), "a free of memory that is not from cudaMalloc");
+  machine().mappings.erase(reinterpret_cast<uintptr_t>(start));
+  return cudaSuccess;
+}
+
+// A handle is the address, and an import maps nothing.
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* start) {
+  LOCKED;
+  *handle = {};
+  std::memcpy(handle, &start, sizeof start);
+  return machine().fromCudaMalloc.contains(start) ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaIpcOpenMemHandle(void** out, cudaIpcMemHandle_t handle, unsigned) {
+  std::memcpy(out, &handle, sizeof *out);
+  return machine().legacyImports.insert(*out).second ? cudaSuccess : cudaErrorAlreadyMapped;
+}
+
+cudaError_t cudaIpcCloseMemHandle(void* start) { return machine().legacyImports.erase(start) ? cudaSuccess : cudaErrorInvalidValue; }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   LOCKED;
@@ -46,7 +87,9 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void*, const void*, size_t, cudaMemcpyKind, cudaStream_t) {
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t, cudaMemcpyKind, cudaStream_t) {
+  LOCKED;
+  machine().copies.emplace_back(src, dst);
   return machine().plainCopies++, cudaSuccess;
 }
 
@@ -78,6 +121,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 // PyTorch's headers name these, and nothing calls them.
+cudaError_t cudaDeviceSynchronize() { return cudaErrorNotSupported; }
 cudaError_t cudaEventElapsedTime(float*, cudaEvent_t, cudaEvent_t) { return cudaErrorNotSupported; }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaErrorNotSupported; }
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*) { return cudaErrorNotSupported; }

@@ -1,5 +1,5 @@
 // What the shim needs of libc10_cuda and libtorch_cuda, which a PyTorch for the CPU lacks.
-// It is for the oldest and the newest version that are tested. A stream's id is its handle.
+// It is for the oldest and the newest version that are tested. A stream's id is its handle, plus one if it is PyTorch's own.
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
@@ -9,6 +9,10 @@
 #define NEWEST (TORCH_VERSION_MINOR > 9)
 #define MISSING \
   { TORCH_CHECK(false, "the fake does not support ", __func__); }
+
+namespace c10 {
+C10_DEFINE_REGISTRY(FreeCudaMemoryCallbacksRegistry, FreeMemoryCallback)
+}
 
 namespace c10::cuda {
 
@@ -22,16 +26,16 @@ cudaError_t SetDevice(DeviceIndex to, bool) { return ExchangeDevice(to), cudaSuc
 cudaError_t MaybeSetDevice(DeviceIndex to) { return SetDevice(to); }
 
 CUDAStream getStreamFromExternal(cudaStream_t handle, DeviceIndex gpu) {
-  return CUDAStream(Stream(Stream::UNSAFE, Device(kCUDA, gpu), reinterpret_cast<StreamId>(handle)));
+  return CUDAStream(Stream(Stream::UNSAFE, Device(kCUDA, gpu), reinterpret_cast<StreamId>(handle) + (handle && !handle->external)));
 }
 
 CUDAStream getCurrentCUDAStream(DeviceIndex gpu) {
-  return getStreamFromExternal(reinterpret_cast<cudaStream_t>(currentStreams[gpu]), gpu);
+  return getStreamFromExternal(reinterpret_cast<cudaStream_t>(currentStreams[gpu] & ~1), gpu);
 }
 
 CUDAStream getDefaultCUDAStream(DeviceIndex gpu) { return getStreamFromExternal(nullptr, gpu); }
 void setCurrentCUDAStream(CUDAStream stream) { currentStreams[stream.device_index()] = stream.id(); }
-cudaStream_t CUDAStream::stream() const { return reinterpret_cast<cudaStream_t>(id()); }
+cudaStream_t CUDAStream::stream() const { return reinterpret_cast<cudaStream_t>(id() & ~1); }
 CUDAStream getStreamFromPool(bool, DeviceIndex) MISSING
 CUDAStream getStreamFromPool(int, DeviceIndex) MISSING
 void warn_or_error_on_sync() MISSING

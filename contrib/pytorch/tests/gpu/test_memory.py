@@ -44,7 +44,7 @@ def test_a_tensor_that_spans_pages() -> None:
 
 def test_out_of_memory_explains_and_loses_nothing() -> None:
     total = torch.cuda.mem_get_info()[1]
-    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. segalloc: .*really full"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. Tried to .* segalloc: .*really full"):
         block(2 * total)
     fraction = (torch.cuda.memory_reserved() + 300 * MiB) / total
     torch.cuda.set_per_process_memory_fraction(fraction)
@@ -81,14 +81,3 @@ def test_the_profiler_sees_allocations() -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         x = block(5 * MiB)
     assert x.numel() in [e.device_memory_usage for e in profile.events()]
-
-
-def test_what_is_missing_raises() -> None:
-    for call in (
-        torch.cuda.MemPool,
-        torch.cuda.memory._snapshot,
-        torch.cuda.memory._record_memory_history,
-        lambda: block(8).untyped_storage()._share_cuda_(),
-    ):
-        with pytest.raises(RuntimeError, match="support"):
-            call()

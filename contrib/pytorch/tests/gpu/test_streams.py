@@ -47,18 +47,27 @@ def test_memory_outlasts_the_work_on_it() -> None:
     assert torch.cuda.max_memory_reserved() - before < 8 << 30, "of the 22 GiB that passed through"
 
 
-def test_an_external_stream_can_be_destroyed() -> None:
+@pytest.mark.parametrize("closed", [True, False])
+def test_an_external_stream_can_be_destroyed(closed: bool) -> None:
     driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     before = torch.cuda.memory_reserved()
     torch.cuda.synchronize()
-    assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
-    stream = torch.cuda.ExternalStream(handle.value)
-    with torch.cuda.stream(stream):
-        x = torch.ones(1 << 24, device="cuda")
-    segalloc_torch.close_stream(stream)
-    assert driver.cuStreamDestroy_v2(handle) == 0
-    assert x.sum() == 1 << 24
-    del x
+    for _ in range(100):
+        assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
+        stream = torch.cuda.ExternalStream(handle.value)
+        shared = torch.ones(1 << 22, device="cuda")
+        stream.wait_stream(torch.cuda.current_stream())
+        shared.record_stream(stream)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1_000_000)
+            x = shared + 1
+        torch.cuda.current_stream().wait_stream(stream)
+        if closed:
+            segalloc_torch.close_stream(stream)
+        assert driver.cuStreamDestroy_v2(handle) == 0
+        del shared
+        assert x.sum() == 2 << 22
+        del x
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() == before
 

@@ -12,23 +12,31 @@ test: $(OUT)/tests
 
 .PHONY: test
 
+shim := $(wildcard $(sources)/*.* $(sources)/nccl/*) ../../../capi/include/segalloc.h
+
 $(OUT)/tests: $(objects) $(OUT)/libshim.so
 	$(CXX) -pthread -o $@ $(objects) -L$(OUT) -L$(lib) -Wl,-rpath-link,$(lib),--allow-shlib-undefined \
-		-lshim -lc10 -ltorch_cuda -l:libcuda.so.1 -ldl
+		-lshim -lc10 -ltorch_cuda -l:libnccl.so.2 -l:libcuda.so.1 -ldl
 
-$(OUT)/%.o: %.cpp harness.h ../fakes/gpu.h $(lib)/libcuda.so.1
+$(OUT)/%.o: %.cpp harness.h $(wildcard ../fakes/*.h) $(lib)/libcuda.so.1
 	$(CXX) $(flags) -c -o $@ $<
 
 $(OUT)/ending_test.o: private flags += -I../../../capi/include
-$(OUT)/ending_test.o: $(wildcard $(sources)/*.h) ../../../capi/include/segalloc.h
+$(OUT)/ending_test.o: $(shim)
 
-$(OUT)/libshim.so: $(wildcard $(sources)/*) ../../../capi/include/segalloc.h $(lib)/libtorch_cuda.so
+$(OUT)/libshim.so: $(shim) $(lib)/libtorch_cuda.so
 	$(CXX) $(flags) -O2 -shared -fvisibility=hidden -I../../../capi/include -o $@ $(sources)/shim.cpp -L$(lib) -ltorch_cuda
 
-$(lib)/libtorch_cuda.so: ../fakes/torch_cuda.cpp $(lib)/libcuda.so.1
+# As in PyTorch's own, the table of its imports is read-only once it has been loaded.
+$(lib)/libtorch_cuda.so: ../fakes/torch_cuda.cpp ../fakes/traceback.cpp ../fakes/process_group.cpp $(lib)/libnccl.so.2
 	ln -sf $(TORCH)/lib/libc10.so $(lib)/libc10.so
 	ln -sf libtorch_cuda.so $(lib)/libc10_cuda.so
-	$(CXX) $(flags) -shared -Wl,-soname,libtorch_cuda.so,-rpath,$(lib) -o $@ $< -L$(lib) -lc10 -l:libcuda.so.1
+	ln -sf libtorch_cuda.so $(lib)/libtorch_cpu.so
+	$(CXX) $(flags) -shared -Wl,-soname,libtorch_cuda.so,-rpath,$(lib),-z,relro,-z,now -o $@ $(filter %.cpp,$^) \
+		-L$(lib) -lc10 -l:libnccl.so.2 -l:libcuda.so.1
+
+$(lib)/libnccl.so.2: ../fakes/nccl.cpp $(wildcard ../fakes/*.h) $(lib)/libcuda.so.1
+	$(CXX) $(flags) -shared -Wl,-soname,libnccl.so.2,-rpath,$(lib) -o $@ $< -L$(lib) -l:libcuda.so.1
 
 $(lib)/libcuda.so.1: ../fakes/gpu.cpp ../fakes/driver.cpp ../fakes/runtime.cpp ../fakes/gpu.h
 	mkdir -p $(lib)

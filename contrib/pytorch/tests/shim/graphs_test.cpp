@@ -1,34 +1,14 @@
-// The calls are in the order in which PyTorch's CUDAGraph makes them.
 #include "harness.h"
 
 namespace {
 
-using Pool = c10::MempoolId_t;
-
 constexpr Pool own{1, 0}, another{2, 0}, handle{0, 1};
 constexpr size_t size = 64 * MiB;
-constexpr auto refusal = "whole CUDA graphs only";
-
-void announce(Stream stream, Pool pool) {
-  c10::cuda::setCurrentCUDAStream(wrap(stream));
-  allocator().beginAllocateToPool(stream->gpu, pool, [](cudaStream_t) { return false; });
-}
-
-Stream begin(Pool pool, Stream stream = fake::newStream(0)) {
-  announce(stream, pool);
-  fake::capture(stream);
-  return stream;
-}
-
-void end(Pool pool, Stream stream) {
-  fake::endCapture(stream);
-  allocator().endAllocateToPool(stream->gpu, pool);
-}
 
 // Captures a graph with one temporary, and returns its address.
 void* graphIn(Pool pool, Stream stream = fake::newStream(0)) {
-  void* scratch = allocate(size, begin(pool, stream)).get();
-  end(pool, stream);
+  void* scratch = allocate(size, beginCapture(pool, stream)).get();
+  endCapture(pool, stream);
   return scratch;
 }
 
@@ -63,9 +43,9 @@ TEST(a_graph_keeps_its_memory_until_it_goes) {
 
 TEST(an_output_outlasts_its_graph) {
   install();
-  Stream stream = begin(own);
+  Stream stream = beginCapture(own);
   Block output = allocate(size, stream);
-  end(own, stream);
+  endCapture(own, stream);
   allocator().releasePool(0, own);
   EXPECT(outlastsEmptyCache(output.get()));
   output.clear();
@@ -98,13 +78,13 @@ TEST(streams_and_threads_join_a_capture) {
   install();
   Stream user = fake::newStream(0), maker = fake::newStream(0), outside = fake::newStream(0);
   Block input = allocate(size);
-  Stream origin = begin(own);
+  Stream origin = beginCapture(own);
   fake::capture(user, origin);
   fake::capture(maker, origin);
   void *used = input.get(), *made = nullptr, *apart = allocate(size, outside).get();
   allocator().recordStream(input, wrap(user));
   onAnotherThread([&] { made = allocate(size, maker).get(); });
-  end(own, origin);
+  endCapture(own, origin);
   input.clear();
   EXPECT(outlastsEmptyCache(used) && outlastsEmptyCache(made) && !outlastsEmptyCache(apart));
   allocator().releasePool(0, own);
@@ -114,23 +94,23 @@ TEST(streams_and_threads_join_a_capture) {
 TEST(a_graph_that_goes_during_another_capture_waits_for_its_end) {
   install();
   void* scratch = graphIn(own);
-  Stream stream = begin(another);
+  Stream stream = beginCapture(another);
   allocator().releasePool(0, own);
   EXPECT(outlastsEmptyCache(scratch));
-  end(another, stream);
+  endCapture(another, stream);
   EXPECT(!outlastsEmptyCache(scratch));
 }
 
 TEST(two_captures_need_two_pools) {
   install();
-  Stream first = begin(handle);
+  Stream first = beginCapture(handle);
   void *mine = nullptr, *theirs = nullptr;
   onAnotherThread([&] {
-    EXPECT_RAISES(begin(handle), "another capture is using this graph pool");
+    EXPECT_RAISES(beginCapture(handle), "another capture or scope is using this pool");
     theirs = graphIn(own);
   });
   mine = allocate(size, first).get();
-  end(handle, first);
+  endCapture(handle, first);
   allocator().releasePool(0, handle);
   EXPECT(!outlastsEmptyCache(mine) && outlastsEmptyCache(theirs));
 }
@@ -138,7 +118,7 @@ TEST(two_captures_need_two_pools) {
 TEST(another_thread_does_not_end_a_capture_that_is_about_to_start) {
   install();
   Stream stream = fake::newStream(0);
-  announce(stream, own);
+  announceCapture(stream, own);
   onAnotherThread([] { allocate(8), allocator().emptyCache(); });
   fake::capture(stream);
   void* scratch = allocate(size, stream).get();
@@ -150,7 +130,7 @@ TEST(another_thread_does_not_end_a_capture_that_is_about_to_start) {
 
 TEST(a_failed_capture_that_is_not_announced_is_noticed) {
   install();
-  Stream stream = begin(own);
+  Stream stream = beginCapture(own);
   void* scratch = allocate(size, stream).get();
   stream->invalidated = true;
   EXPECT(allocate(size, stream).get() == scratch && outlastsEmptyCache(scratch));
@@ -162,14 +142,14 @@ TEST(a_failed_capture_that_is_not_announced_is_noticed) {
 
 TEST(a_capture_that_failed_before_it_allocated_is_noticed) {
   install();
-  fake::endCapture(begin(own));
+  fake::endCapture(beginCapture(own));
   EXPECT(sharedBlocksComeBack());
 }
 
 TEST(a_capture_that_failed_on_a_thread_that_has_gone_is_noticed) {
   install();
   onAnotherThread([] {
-    Stream stream = begin(own);
+    Stream stream = beginCapture(own);
     allocate(8, stream);
     fake::endCapture(stream);
   });
@@ -178,7 +158,7 @@ TEST(a_capture_that_failed_on_a_thread_that_has_gone_is_noticed) {
 
 TEST(a_failed_captures_stream_can_be_closed) {
   install();
-  Stream stream = begin(own);
+  Stream stream = beginCapture(own);
   EXPECT_HAS(segalloc_torch_close_stream(0, stream), "captur");
   fake::endCapture(stream);
   EXPECT(!segalloc_torch_close_stream(0, stream));
@@ -188,14 +168,14 @@ TEST(a_failed_capture_spares_the_graphs_that_share_its_pool) {
   install();
   for (Pool pool : {own, handle}) {
     void* scratch = graphIn(pool);
-    fake::endCapture(begin(pool));
+    fake::endCapture(beginCapture(pool));
     EXPECT(outlastsEmptyCache(scratch));
   }
 }
 
 TEST(a_failure_that_is_announced_late_waits_for_the_release) {
   install();
-  Stream stream = begin(own);
+  Stream stream = beginCapture(own);
   void* scratch = allocate(size, stream).get();
   fake::endCapture(stream);
   allocate(8);
@@ -209,7 +189,7 @@ TEST(a_failure_that_is_announced_late_waits_for_the_release) {
 
 TEST(a_failed_captures_late_release_spares_the_next_graph_of_its_handle) {
   install();
-  announce(fake::newStream(0), handle);
+  announceCapture(fake::newStream(0), handle);
   allocator().emptyCache();
   void* scratch = graphIn(handle);
   allocator().endAllocateToPool(0, handle);
@@ -217,31 +197,90 @@ TEST(a_failed_captures_late_release_spares_the_next_graph_of_its_handle) {
   EXPECT(outlastsEmptyCache(scratch));
 }
 
-TEST(a_conditional_node_is_refused_and_its_capture_stays_safe) {
+TEST(the_body_of_a_conditional_node_allocates_from_the_graphs_pool) {
   install();
-  Stream stream = begin(own);
-  allocator().endAllocateToPool(0, own);
-  EXPECT_RAISES(announce(stream, own), refusal);
-  void* scratch = allocate(size, stream).get();
-  end(own, stream);
-  EXPECT(outlastsEmptyCache(scratch));
-  allocator().releasePool(0, own);
-  EXPECT(!outlastsEmptyCache(scratch));
+  Stream stream = beginCapture(own), body = fake::newStream(0);
+  auto switchTo = [](Stream captured) {
+    allocator().endAllocateToPool(0, own);
+    allocator().beginAllocateToPool(0, own, [captured](cudaStream_t asked) { return asked == captured; });
+  };
+  switchTo(body);
+  fake::capture(body);
+  void* inBody = allocate(size, body).get();
+  fake::endCapture(body);
+  switchTo(stream);
+  void* after = allocate(size, stream).get();
+  endCapture(own, stream);
+  for (int users = 3; users > 0; users--) {
+    EXPECT(allocator().getPoolUseCount(0, own) == users && outlastsEmptyCache(inBody) && outlastsEmptyCache(after));
+    allocator().releasePool(0, own);
+  }
+  EXPECT(!outlastsEmptyCache(inBody) && reserved() == 0);
 }
 
 TEST(a_capture_that_allocates_on_another_gpu_is_refused) {
   install();
-  Stream origin = begin(own), abroad = fake::newStream(1);
+  Stream origin = beginCapture(own), abroad = fake::newStream(1);
   EXPECT(allocate(size, abroad).get());
   fake::capture(abroad, origin);
   EXPECT_RAISES(allocate(size, abroad), "captured on GPU 0 cannot keep memory of GPU 1");
-  end(own, origin);
+  endCapture(own, origin);
 }
 
-TEST(other_pools_are_refused) {
+TEST(the_default_stream_cannot_be_captured) {
   install();
-  EXPECT_RAISES(allocator().beginAllocateToPool(0, handle, [](cudaStream_t) { return true; }), refusal);
-  EXPECT_RAISES(allocator().checkPoolLiveAllocations(0, handle, {}), refusal);
-  EXPECT_RAISES(announce(standard(0), own), "the default stream cannot be captured");
+  EXPECT_RAISES(announceCapture(standard(0), own), "the default stream cannot be captured");
   EXPECT(sharedBlocksComeBack());
+}
+
+TEST(an_external_stream_can_be_destroyed_after_its_capture) {
+  install();
+  for (bool fails : {false, true}) {
+    Stream stream = beginCapture(own, fake::newExternalStream(0));
+    void* scratch = allocate(size, stream).get();
+    fails ? fake::endCapture(stream) : endCapture(own, stream);
+    EXPECT(!segalloc_torch_notice_failed_captures());
+    stream->destroyed = true;
+    EXPECT(outlastsEmptyCache(scratch) == !fails);
+    allocator().releasePool(0, own);
+    EXPECT(!outlastsEmptyCache(scratch));
+  }
+}
+
+TEST(a_dead_graph_keeps_its_memory_while_the_gpu_hangs) {
+  install("timeout_ms:50");
+  void* scratch = graphIn(own);
+  allocator().releasePool(0, own);
+  machine().hung = true;
+  EXPECT(outlastsEmptyCache(scratch));
+  EXPECT_HAS(takeWarnings(), "work on the device");
+  machine().hung = false;
+  EXPECT(!outlastsEmptyCache(scratch));
+}
+
+TEST(a_block_that_another_stream_has_used_comes_back_after_the_join_if_that_is_asked_for) {
+  install();
+  for (bool asked : {false, true}) {
+    EXPECT(!segalloc_torch_tune("", asked));
+    Pool pool = asked ? own : another;
+    Stream origin = beginCapture(pool), side = fake::newStream(0);
+    Block block = allocate(size, origin);
+    void* address = block.get();
+    fake::addNode(origin);
+    fake::waitInCapture(side, origin);
+    fake::addNode(side);
+    allocator().recordStream(block, wrap(side));
+    block.clear();
+    fake::addNode(origin);
+    Block early = allocate(size, origin);
+    EXPECT(early.get() != address);
+    fake::waitInCapture(origin, side);
+    fake::addNode(origin);
+    EXPECT((allocate(size, origin).get() == address) == asked);
+    allocator().recordStream(early, wrap(side));
+    fake::addNode(side);
+    early.clear();
+    endCapture(pool, origin);
+    EXPECT(allocated() == 0);
+  }
 }

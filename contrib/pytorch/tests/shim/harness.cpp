@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <sys/wait.h>
+#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -56,6 +57,8 @@ void install(const std::string& settings) {
 
 std::string takeWarnings() { return std::exchange(warnings.text, ""); }
 
+c10::WarningHandler* warningHandler() { return &warnings; }
+
 std::string snapshot() {
   std::string folder = std::filesystem::temp_directory_path() / "segalloc-XXXXXX";
   EXPECT(mkdtemp(folder.data()));
@@ -74,6 +77,64 @@ Block allocate(size_t size, Stream stream) {
   fake::currentGpu() = stream->gpu;
   c10::cuda::setCurrentCUDAStream(wrap(stream));
   return allocator().allocate(size);
+}
+
+void announceCapture(Stream stream, Pool pool) {
+  c10::cuda::setCurrentCUDAStream(wrap(stream));
+  allocator().beginAllocateToPool(stream->gpu, pool, [](cudaStream_t) { return false; });
+}
+
+Stream beginCapture(Pool pool, Stream stream) {
+  announceCapture(stream, pool);
+  fake::capture(stream);
+  return stream;
+}
+
+void endCapture(Pool pool, Stream stream) {
+  fake::endCapture(stream);
+  allocator().endAllocateToPool(stream->gpu, pool);
+}
+
+MemPool::MemPool(Pool id, c10::cuda::CUDACachingAllocator::CUDAAllocator* source) : id(id) {
+#if TORCH_VERSION_MINOR > 9
+  allocator().createOrIncrefPool(0, id, source ? std::shared_ptr<std::remove_pointer_t<decltype(source)>>(source, [](auto*) {}) : nullptr);
+#else
+  allocator().createOrIncrefPool(0, id, source);
+#endif
+}
+
+MemPool::~MemPool() {
+  allocator().releasePool(0, id);
+  allocator().emptyCache(id);
+}
+
+Block MemPool::allocate(size_t size, Stream stream) {
+  Block block;
+  inPool(id, [&] { block = ::allocate(size, stream); });
+  return block;
+}
+
+void inPool(Pool pool, Body body) {
+  allocator().beginAllocateToPool(0, pool, [own = std::this_thread::get_id()](cudaStream_t) { return own == std::this_thread::get_id(); });
+  auto end = [&](void*) {
+    allocator().endAllocateToPool(0, pool);
+    allocator().releasePool(0, pool);
+  };
+  std::shared_ptr<void> ending(nullptr, end);
+  body();
+}
+
+c10::cuda::CUDACachingAllocator::CUDAAllocator* cudaMallocSource() {
+  static struct Source : torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
+    Source() : CUDAPluggableAllocator(nullptr, nullptr) {}
+    void raw_delete(void* start) override { cudaFree(start); }
+    void* raw_alloc(size_t size) override {
+      void* start = nullptr;
+      cudaMalloc(&start, size);
+      return start;
+    }
+  } source;
+  return &source;
 }
 
 int main(int count, char** arguments) {

@@ -85,7 +85,7 @@ TEST(out_of_memory_explains_and_loses_nothing) {
   install();
   Block most = allocate(900 * MiB);
   std::string message = outOfMemory(200 * MiB);
-  EXPECT(message.starts_with("CUDA out of memory. segalloc: "));
+  EXPECT(message.starts_with("CUDA out of memory. Tried to allocate 200.00 MiB. GPU 0 has a total capacity of "));
   EXPECT_HAS(message, "cannot allocate 200 MiB");
   EXPECT_HAS(message, "really full");
   onAnotherThread([] { EXPECT_HAS(outOfMemory(300 * MiB), "cannot allocate 300 MiB"); });
@@ -163,4 +163,54 @@ TEST(the_settings_come_after_the_variable) {
   setenv("SEGALLOC_CONF", "leeway:0.1", 1);
   install("limit:1GiB");
   EXPECT_HAS(snapshot(), "leeway:0.1,limit:1GiB");
+}
+
+TEST(observers_are_told_of_a_lack_of_memory_and_may_take_a_snapshot) {
+  install();
+  Block most = allocate(900 * MiB);
+  std::vector<size_t> told;
+  allocator().attachOutOfMemoryObserver([&](int64_t gpu, size_t size, size_t allowed, size_t free) {
+    told = {static_cast<size_t>(gpu), size, allowed, free, allocator().snapshot().segments.size()};
+  });
+  EXPECT_HAS(outOfMemory(200 * MiB), "really full");
+  EXPECT(told == std::vector<size_t>{0, 200 * MiB, fake::capacity, 124 * MiB, 1});
+  EXPECT_HAS(outOfMemory(size_t{1} << 62), "Tried to allocate more than 1EB memory");
+}
+
+TEST(pytorchs_tuning_applies_until_segallocs_settings_differ) {
+  install("policy:torch,per_process_memory_fraction:0.5");
+  EXPECT(!segalloc_torch_tune("roundup_power2_divisions:2,per_process_memory_fraction:0.25", false));
+  EXPECT(allocator().getMemoryFraction(0) == 0.5);
+  Block rounded = allocate(33 * MiB);
+  EXPECT(allocated() == 48 * MiB);
+  EXPECT(!segalloc_torch_tune("", false));
+  Block exact = allocate(34 * MiB);
+  EXPECT(allocated() == (48 + 34) * MiB);
+}
+
+TEST(without_the_cache_each_block_is_from_cuda_malloc) {
+  install();
+  Block cached = allocate(8);
+  allocator().enable(false);
+  Block alone = allocate(8);
+  void* raw = allocator().raw_alloc(8);
+  allocator().recordStream(alone, wrap(fake::newStream(0)));
+  EXPECT(!allocator().isEnabled() && machine().fromCudaMalloc.size() == 2 && allocated() == 512);
+  EXPECT_HAS(outOfMemory(2 * fake::capacity), "CUDA out of memory.");
+  cached.clear();
+  allocator().enable(true);
+  alone.clear();
+  allocator().raw_delete(raw);
+  EXPECT(machine().fromCudaMalloc.empty() && allocated() == 0);
+}
+
+TEST(the_base_allocation_is_the_segment_or_else_the_block_that_spans_pages) {
+  install("patience_ms:1");
+  Block first = allocate(8), second = allocate(8);
+  size_t size = 0;
+  EXPECT(allocator().getBaseAllocation(second.get(), &size) == first.get() && size == 2 * MiB);
+  allocate(20 * MiB);
+  Block spanning = allocate(200 * MiB);
+  EXPECT(allocator().getBaseAllocation(static_cast<char*>(spanning.get()) + 100 * MiB, &size) == spanning.get() && size == 200 * MiB);
+  EXPECT_RAISES(allocator().getBaseAllocation(&size, nullptr), "invalid device pointer");
 }

@@ -33,7 +33,7 @@ TEST(empty_cache_warns_of_a_hung_stream) {
 
 TEST(a_closed_stream_can_be_destroyed) {
   install();
-  Stream external = fake::newStream(0);
+  Stream external = fake::newExternalStream(0);
   EXPECT(!segalloc_torch_close_stream(0, external) && !machine().opened[0]);
   Block block = allocate(64 * MiB, external);
   EXPECT(!segalloc_torch_close_stream(0, external));
@@ -41,6 +41,61 @@ TEST(a_closed_stream_can_be_destroyed) {
   block.clear();
   allocator().emptyCache();
   EXPECT(reserved() == 0);
+}
+
+TEST(an_external_stream_can_be_destroyed_without_notice) {
+  install("limit:128MiB");
+  for (int gpu : {0, 1}) {
+    Stream external = fake::newExternalStream(gpu);
+    Block own = allocate(64 * MiB, external), shared = allocate(64 * MiB);
+    void* address = shared.get();
+    allocator().recordStream(shared, wrap(external));
+    for (Block* block : {&own, &shared}) fake::launch(external, block->get());
+    external->destroyed = true;
+    own.clear();
+    shared.clear();
+    EXPECT(allocate(128 * MiB).get() && external->done == 2 && !fake::mappingOf(address));
+    allocator().emptyCache();
+    EXPECT(reserved(0) == 0 && reserved(1) == 0);
+  }
+}
+
+TEST(another_gpus_external_stream_gives_a_block_back_when_it_is_next_named_unless_it_is_a_new_one) {
+  install();
+  for (bool isNew : {false, true}) {
+    Stream external = fake::newExternalStream(1);
+    Block block = allocate(64 * MiB);
+    fake::launch(external, block.get());
+    allocator().recordStream(block, wrap(external));
+    block.clear();
+    isNew ? fake::reuseHandle(external) : fake::finish(external);
+    allocate(8, external);
+    EXPECT(allocated() == (isNew ? 64 * MiB : 0));
+  }
+}
+
+TEST(the_wait_for_another_gpus_stream_has_a_bound) {
+  install("timeout_ms:50");
+  Block block = allocate(64 * MiB);
+  fake::launch(standard(1), block.get());
+  allocator().recordStream(block, wrap(standard(1)));
+  block.clear();
+  allocator().emptyCache();
+  EXPECT_HAS(takeWarnings(), "stopped waiting for a stream of another GPU");
+  EXPECT(allocated() == 64 * MiB);
+}
+
+TEST(a_small_block_comes_back_as_soon_as_the_other_stream_has_finished) {
+  install();
+  Stream side = fake::newStream(0);
+  Block block = allocate(8);
+  void* address = block.get();
+  fake::launch(side, address);
+  allocator().recordStream(block, wrap(side));
+  block.clear();
+  EXPECT(allocate(8).get() != address);
+  fake::finish(side);
+  EXPECT(allocate(8).get() == address);
 }
 
 TEST(threads_share_both_gpus) {
