@@ -1,8 +1,8 @@
 """Times an all-gather of 128 MiB from each rank, on whichever allocator the process has.
 
-    export TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK=1
-    torchrun --nproc-per-node 2 gather.py
-    torchrun --nproc-per-node 2 -m segalloc_torch gather.py
+export TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK=1
+torchrun --nproc-per-node 2 gather.py
+torchrun --nproc-per-node 2 -m segalloc_torch gather.py
 """
 
 import os

@@ -13,7 +13,7 @@ WORDS, WIDTH = 1000, 512
 
 def main(snapshot: str) -> None:
     segalloc_torch.install()
-    segalloc_torch.record_history()
+    torch.cuda.memory._record_memory_history(stacks="python")
 
     layer = nn.TransformerEncoderLayer(WIDTH, nhead=8, batch_first=True)
     model = nn.Sequential(nn.Embedding(WORDS, WIDTH), nn.TransformerEncoder(layer, 4), nn.Linear(WIDTH, WORDS)).cuda()

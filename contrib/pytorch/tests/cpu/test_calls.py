@@ -24,6 +24,7 @@ def _fake_cuda(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CUDA_HOME", os.environ["CUDA_NEWEST"])
         patch.setenv("CXX", "c++ -DC10_CUDA_NO_CMAKE_CONFIGURE_FILE")
+        patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction:0.5,max_split_size_mb:64")
         patch.setattr(torch, "__file__", str(BUILD / "NEWEST" / "torch" / "__init__.py"))
         patch.setattr(torch.version, "cuda", "13.2")
         patch.setattr(torch.cuda, "init", lambda: None)
@@ -97,6 +98,21 @@ class TestInstalled:
         segalloc_torch.dump(tmp_path / "é.json")
         assert json.loads((tmp_path / "é.json").read_text()).keys() == taken.keys()
 
+    def test_pytorchs_settings_are_followed(self) -> None:
+        def in_force() -> str:
+            return str(segalloc_torch.snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
+
+        assert "max_split_size_mb:64,per_process_memory_fraction:0.5,policy:tight" in in_force()
+        torch._C._accelerator_setAllocatorSettings("roundup_power2_divisions: [256:1, >:4], expandable_segments:True")
+        assert "True,roundup_power2_divisions:[256:1,>:4],per_process_memory_fraction:0.5,policy" in in_force()
+
+    def test_a_failed_capture_is_reported_and_still_raises(self, monkeypatch: pytest.MonkeyPatch) -> None:
+        calls: list[str] = []
+        monkeypatch.setattr(segalloc_torch._current, "call", calls.append)
+        with pytest.raises(AttributeError):
+            torch.cuda.CUDAGraph.capture_end(None)  # type: ignore[arg-type]
+        assert calls == ["notice_failed_captures"]
+
     def test_bad_paths(self, tmp_path: Path) -> None:
         with pytest.raises(RuntimeError, match="is a directory"):
             segalloc_torch.dump(tmp_path)
@@ -134,6 +150,8 @@ def test_the_wheel_is_for_one_platform_and_has_no_fakes() -> None:
     with zipfile.ZipFile(path) as wheel:
         names = wheel.namelist()
         assert b"Root-Is-Purelib: false" in wheel.read(next(name for name in names if name.endswith("/WHEEL")))
-    assert {"segalloc_torch/native/libsegalloc.so", "segalloc_torch/py.typed"} <= set(names)
+    assert {"native/libsegalloc.so", "py.typed", "startup/sitecustomize.py", "shim/nccl/api.h"} <= {
+        name.removeprefix("segalloc_torch/") for name in names
+    }
     assert not [name for name in names if "fake" in name or "test" in name]
     assert Path(segalloc_torch.__file__).is_relative_to(BUILD / "site")

@@ -44,7 +44,10 @@ def train() -> dict[str, object]:
 
     def build() -> torch.nn.Sequential:
         torch.manual_seed(0)
-        blocks = [torch.nn.Sequential(torch.nn.Linear(2048, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 2048)) for _ in range(4)]
+        blocks = [
+            torch.nn.Sequential(torch.nn.Linear(2048, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 2048))
+            for _ in range(4)
+        ]
         return torch.nn.Sequential(*blocks).cuda()
 
     def shard(model: torch.nn.Sequential) -> torch.nn.Module:
@@ -52,7 +55,7 @@ def train() -> dict[str, object]:
             fully_shard(block)
         return fully_shard(model)
 
-    model = build()
+    models = [build()]
     join()
     results: dict[str, object] = {}
     for name, wrap in {
@@ -60,7 +63,7 @@ def train() -> dict[str, object]:
         "fsdp": lambda model: FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy({torch.nn.Linear})),
         "fsdp2": shard,
     }.items():
-        wrapped = wrap(model)
+        wrapped = wrap(models.pop() if models else build())
         optimizer = torch.optim.Adam(wrapped.parameters(), 1e-4)
         torch.manual_seed(1 + RANK)
         losses = []
@@ -71,14 +74,13 @@ def train() -> dict[str, object]:
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.detach())
+        assert not segalloc_torch.installed() or all(registered())
         results[name] = torch.stack(losses).tolist()
         results[f"{name} MiB"] = torch.cuda.max_memory_reserved() // MIB
-        del wrapped, optimizer, model, loss, losses
+        del wrapped, optimizer, loss, losses
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        model = build()
-    assert not segalloc_torch.installed() or all(registered())
     dist.destroy_process_group()
     return results
 

@@ -19,7 +19,8 @@ SCRIPT = """
     def spanning():
         for n in range(1, 30):
             x = torch.ones(n * 30 << 20, dtype=torch.uint8, device="cuda")
-            if any(s["is_expandable"] and s["allocated_size"] >= n * 30 << 20 for s in torch.cuda.memory_snapshot()) and n > 9:
+            in_pages = sum(s["allocated_size"] for s in torch.cuda.memory_snapshot() if s["is_expandable"])
+            if n > 9 and in_pages >= x.numel():
                 return x
             del x
 
