@@ -22,7 +22,7 @@
 
 namespace segalloc_torch {
 
-class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
+class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator, nccl::Memory {
   using Observer = c10::cuda::CUDACachingAllocator::OutOfMemoryObserver;
   using State = c10::cuda::CUDACachingAllocator::AllocatorState;
 
@@ -33,10 +33,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   Library library;
   History history{library};
   Joins joins{library};
-  nccl::Launches launches{library, [this](size_t size, c10::DeviceIndex device, cudaStream_t stream) {
-                            scopes_.notice(device, stream);
-                            return wrap(takeFrom({}, size, device, stream), device);
-                          }};
+  nccl::Launches launches{library, *this};
 
   Allocator(std::string path, std::string settings)
       : CUDAPluggableAllocator(nullptr, nullptr), library(std::move(path), std::move(settings)) {}
@@ -272,10 +269,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   void attachOutOfMemoryObserver(Observer observer) override { observers_.add(std::move(observer)); }
 
-  void attachAllocatorTraceTracker(Trackers::Tracker tracker) override {
-    launches.expectRegistrations();
-    trackers_.attach(std::move(tracker));
-  }
+  void attachAllocatorTraceTracker(Trackers::Tracker tracker) override { trackers_.attach(std::move(tracker)); }
 
   // ---- Other processes and other GPUs ----
 
@@ -297,6 +291,14 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   }
 
  private:
+  c10::DataPtr allocateStage(size_t size, c10::DeviceIndex device, cudaStream_t stream) override {
+    return wrap(takeFrom({}, size, device, stream), device);
+  }
+
+  void noticeStream(c10::DeviceIndex device, cudaStream_t stream) override { scopes_.notice(device, stream); }
+
+  void collectGraphs() override { pools_.collect(); }
+
   // PyTorch never destroys its own streams, and announces its captures, which spares the allocator
   // its driver calls for each block. Each thread remembers the streams that it has promised that for.
   void keep(c10::DeviceIndex device, c10::cuda::CUDAStream stream) {
@@ -322,9 +324,17 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     holds_.poll();
     joins.freeJoined(stream);
     if (size > largestSmallBlock) sharing_.freeReturned();
-    void* block = takeFrom(pool, size, device, stream);
+    void* block = pool.id ? takeFromPrivate(pool, size, device, stream) : takeFrom(pool, size, device, stream);
     joins.follow(block, stream);
     return block;
+  }
+
+  // If a tracker has failed, a MemPool's new segment may lack the window that the other ranks have made. So that raises, as in PyTorch.
+  void* takeFromPrivate(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    Trackers::takeFailure();
+    auto block = wrap(takeFrom(pool, size, device, stream), device);
+    if (auto failure = Trackers::takeFailure(); failure && pools_.isMemPool(pool)) std::rethrow_exception(failure);
+    return block.release_context();
   }
 
   void* takeFrom(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
@@ -412,7 +422,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   Scopes scopes_{library, pools_};
   Holds holds_{library};
   Sharing sharing_{library};
-  Trackers trackers_{library};
+  Trackers trackers_{library, launches};
   Uncached uncached_;
   Listeners<Observer> observers_;
 };

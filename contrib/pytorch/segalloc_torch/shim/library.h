@@ -71,6 +71,7 @@ struct Calls {
   SEGALLOC_CALL(nccl_attach);
   SEGALLOC_CALL(nccl_add_pool);
   SEGALLOC_CALL(nccl_remove_pool);
+  SEGALLOC_CALL(nccl_get_async_error);
   SEGALLOC_CALL(nccl_lock);
   SEGALLOC_CALL(nccl_use);
   SEGALLOC_CALL(nccl_unlock);

@@ -45,6 +45,11 @@ class Pools {
     return existing(key).users;
   }
 
+  bool isMemPool(segalloc_pool made) {
+    std::lock_guard lock(mutex_);
+    return std::ranges::any_of(pools_, [&](auto& entry) { return entry.second.isMemPool && entry.second.made && entry.second.made->id == made.id; });
+  }
+
   // A MemPool's constructor sets its flags, before anything is allocated.
   void addFlag(PoolKey key, unsigned flag) {
     std::lock_guard lock(mutex_);
@@ -68,7 +73,7 @@ class Pools {
   }
 
   // Says whether a pool's latest capture has failed unannounced. If that was its only one, and nothing else can
-  // name the pool, no release will come. The ids that users can make begin with 0.
+  // name the pool, no release will come. A graph's own pool has an id (n, 0), and one from graph_pool_handle or a MemPool (0, n).
   void setFailed(PoolKey key, bool failed) {
     std::lock_guard lock(mutex_);
     if (auto pool = pools_.find(key); pool != pools_.end()) {

@@ -16,7 +16,7 @@ class Scopes {
  public:
   Scopes(Library& library, Pools& pools) : library_(library), pools_(pools) {}
 
-  // PyTorch calls this just before it begins to capture the current stream, so a capture's filter does not take that stream yet.
+  // A scope counts as a capture if its filter does not take the current stream: PyTorch calls this just before it begins to capture that.
   void begin(PoolKey key, cudaStream_t current, StreamFilter filter) {
     auto allocator = library_.open(key.first);
     std::lock_guard lock(mutex_);

@@ -3,6 +3,7 @@
 
 #include "library.h"
 #include "listeners.h"
+#include "nccl/launches.h"
 #include "snapshot.h"
 
 namespace segalloc_torch {
@@ -11,10 +12,11 @@ class Trackers {
  public:
   using Tracker = c10::cuda::CUDACachingAllocator::AllocatorTraceTracker;
 
-  explicit Trackers(Library& library) : library_(library) {}
+  Trackers(Library& library, nccl::Launches& launches) : library_(library), launches_(launches) {}
 
   void attach(Tracker tracker) {
     Library::refuseIfForked();
+    launches_.expectRegistrations();
     if (!trackers_.add(std::move(tracker))) return;
     library_.onEach([this](segalloc_allocator allocator) { return library_->subscribe(allocator, tell, this); });
   }
@@ -22,28 +24,47 @@ class Trackers {
   // Whether this thread is telling the trackers of an event.
   static bool telling() { return telling_; }
 
+  // Returns what a tracker has thrown at this thread's latest SEGMENT_ALLOC, and forgets it.
+  static std::exception_ptr takeFailure() { return std::exchange(failure_, nullptr); }
+
  private:
-  // A process group's tracker throws for a group that has been destroyed, and for a segment that it has missed. The
-  // segment is registered and deregistered all the same (nccl/communicator.h), so the allocation goes on.
+  // A process group's tracker throws for a group that has been destroyed, and for a segment that it has missed.
+  // It then skips the other groups. Only their windows depend on it: see nccl/communicator.h.
   static void tell(void* argument, const segalloc_event* event) noexcept {
+    auto& self = *static_cast<Trackers*>(argument);
+    std::exception_ptr failure;
     telling_ = true;
-    for (auto& tracker : static_cast<Trackers*>(argument)->trackers_.now()) {
-      try {
-        (*tracker)(convert(*event));
-      } catch (const c10::Error& e) {
-        warnOnce(e.what_without_backtrace());
-      } catch (const std::exception& e) {
-        warnOnce(e.what());
-      }
+    for (auto& tracker : self.trackers_.now()) {
+      if (auto thrown = attempt([&] { (*tracker)(convert(*event)); })) failure = thrown;
+    }
+    if (event->action == SEGALLOC_SEGMENT_ALLOC) {
+      failure_ = failure;
+    } else {
+      attempt([&] { self.launches_.deregisterWindowsAt(reinterpret_cast<void*>(event->address)); });
     }
     telling_ = false;
   }
 
-  static void warnOnce(const char* failure) { TORCH_WARN_ONCE("segalloc goes on after an allocator hook has failed: ", failure); }
+  static std::exception_ptr attempt(const std::function<void()>& call) noexcept {
+    try {
+      call();
+      return nullptr;
+    } catch (const c10::Error& e) {
+      warnOnce(e.what_without_backtrace());
+      return std::current_exception();
+    } catch (const std::exception& e) {
+      warnOnce(e.what());
+      return std::current_exception();
+    }
+  }
 
+  static void warnOnce(const char* failure) { TORCH_WARN_ONCE("an allocator hook has failed: ", failure); }
+
+  static inline thread_local std::exception_ptr failure_;
   static inline thread_local bool telling_ = false;
 
   Library& library_;
+  nccl::Launches& launches_;
   Listeners<Tracker> trackers_;
 };
 

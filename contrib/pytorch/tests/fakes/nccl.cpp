@@ -6,7 +6,7 @@ using namespace fake;
 
 namespace {
 
-constexpr int systemError = 2, invalidArgument = 4;
+constexpr int systemError = 2, invalidArgument = 4, inProgress = 7;
 
 // It lasts for a call that reads or changes a communicator's registrations.
 struct Inside {
@@ -14,6 +14,7 @@ struct Inside {
 
   explicit Inside(ncclComm* comm) : comm(comm) {
     demand(!comm->gone, "a call on a communicator that has gone");
+    demand(comm->pollsLeft == 0 || comm->revoked, "a call before the last one has ended");
     demand(!comm->inUse.exchange(true), "two threads in one communicator");
     std::this_thread::sleep_for(std::chrono::microseconds(50));  // This gives a race the time to show.
   }
@@ -60,11 +61,17 @@ const char* ncclGetLastError(ncclComm*) { return ""; }
 int ncclCommCount(ncclComm*, int* out) { return *out = 2, 0; }
 int ncclCommUserRank(ncclComm*, int* out) { return *out = 0, 0; }
 int ncclCommCuDevice(ncclComm* comm, int* out) { return *out = comm->gpu, 0; }
-int ncclCommGetAsyncError(ncclComm*, int* out) { return *out = 0, 0; }
 int ncclCommFinalize(ncclComm* comm) { return Inside(comm).comm->calls.push_back("finalize"), 0; }
 int ncclCommDestroy(ncclComm* comm) { return end(comm, "destroy"); }
 int ncclCommAbort(ncclComm* comm) { return end(comm, "abort"); }
 int ncclGroupStart() { return depth++, 0; }
+
+int ncclCommGetAsyncError(ncclComm* comm, int* out) {
+  demand(!comm->nonblocking || !comm->polled.exchange(true), "two threads ask for a non-blocking communicator's state");
+  std::this_thread::yield();
+  *out = comm->pollsLeft > 0 && --comm->pollsLeft > 0 ? inProgress : 0;
+  return comm->polled = false, 0;
+}
 
 int ncclCommRevoke(ncclComm* comm, int) {
   LOCKED;
@@ -106,7 +113,8 @@ int ncclGroupEnd() {
   auto due = std::exchange(enqueued, {});
   if (std::exchange(failed, false)) return invalidArgument;
   for (auto& op : due) run(op);
-  return 0;
+  if (due.empty() || !due[0].comm->nonblocking) return 0;
+  return due[0].comm->pollsLeft = due[0].comm->pollsPerLaunch, inProgress;
 }
 
 int ncclAllGather(void* send, void* receive, size_t size, int, ncclComm* comm, Stream stream) {

@@ -16,6 +16,10 @@ struct ncclComm {
   std::atomic<bool> inUse{false}, revoked{false}, gone{false};
   std::atomic<bool> launchesBlock{false}, blocked{false};  // until a revoke
   bool refusesRegistrations = false;
+  bool nonblocking = false;
+  int pollsPerLaunch = 20;
+  std::atomic<int> pollsLeft{0};  // until a non-blocking launch has ended
+  std::atomic<bool> polled{false};
 
   struct Launch {
     void *send, *receive;
@@ -29,6 +33,7 @@ int ncclCommRegister(ncclComm*, void*, size_t, void**);
 int ncclCommDeregister(ncclComm*, void*);
 int ncclCommWindowRegister(ncclComm*, void*, size_t, void**, int);
 int ncclCommWindowDeregister(ncclComm*, void*);
+int ncclCommGetAsyncError(ncclComm*, int*);
 int ncclCommFinalize(ncclComm*);
 int ncclCommDestroy(ncclComm*);
 int ncclCommAbort(ncclComm*);
@@ -53,6 +58,7 @@ class ProcessGroup {
 
   void registerPool(c10::MempoolId_t pool, bool asWindows = false);
   void deregisterPool(c10::MempoolId_t pool);
+  int state();
   void destroy();
   void abort();
 

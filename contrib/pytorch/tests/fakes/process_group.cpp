@@ -46,6 +46,11 @@ void ProcessGroup::deregisterPool(c10::MempoolId_t pool) {
   for (auto& segment : caching::get()->snapshot(pool).segments) remove(segment.address, asWindows);
 }
 
+int ProcessGroup::state() {
+  int state = 0;
+  return ncclCommGetAsyncError(&comm, &state), state;
+}
+
 // The group stays among those that the hook knows, as PyTorch's does.
 void ProcessGroup::destroy() {
   TORCH_CHECK(ncclCommFinalize(&comm) == 0 && ncclCommDestroy(&comm) == 0, "NCCL error");

@@ -55,7 +55,10 @@ TEST(the_hook_registers_old_and_new_segments_of_its_gpu_until_they_go) {
 
   // The hook now throws for the first group, and never gets to the second.
   EXPECT(gathersWithoutCopy(second, allocate(64 * MiB)));
-  EXPECT_HAS(takeWarnings(), "goes on after an allocator hook has failed");
+  Stream stream = beginCapture({1, 0});
+  EXPECT(gathersWithoutCopy(second, allocate(size, stream), stream));
+  endCapture({1, 0}, stream);
+  EXPECT_HAS(takeWarnings(), "an allocator hook has failed");
 }
 
 TEST(the_hook_keeps_segments_whole) {
@@ -251,6 +254,87 @@ TEST(a_mem_pool_is_registered_by_itself_and_its_blocks_come_back_at_once) {
   fake::finish(stream);
   group.deregisterPool(pool.id);
   EXPECT(!gathersWithoutCopy(group, before) && machine().registered.empty());
+}
+
+TEST(unfinished_work_holds_up_only_the_operations_on_a_pool_that_has_been_deregistered) {
+  install("timeout_ms:50");
+  ProcessGroup group;
+  MemPool pool({0, 1});
+  Block inside = pool.allocate(size), ordinary = allocate(size);
+  group.registerPool(pool.id);
+  Stream stream = fake::newStream(0);
+  EXPECT(!gathersWithoutCopy(group, ordinary, stream));
+  group.deregisterPool(pool.id);
+  EXPECT(!gathersWithoutCopy(group, ordinary) && !group.allGather(inside.get(), inside.get(), 8));
+  EXPECT_HAS(takeWarnings(), "deadline");
+  fake::finish(stream);
+  EXPECT(!gathersWithoutCopy(group, inside) && machine().registered.empty());
+}
+
+TEST(a_hook_that_throws_leaves_no_window_behind_and_no_mem_pool_without_one) {
+  installWithHook();
+  ProcessGroup first, second;
+  {
+    MemPool pool({0, 1});
+    second.registerPool(pool.id, true);
+    Block block = pool.allocate(size);
+    first.destroy();
+    EXPECT_RAISES(pool.allocate(size), "communicator was aborted");
+    EXPECT(second.comm.windows.size() == 1 && allocated() == size);
+  }
+  EXPECT(second.comm.windows.empty() && reserved() == 0);
+  EXPECT_HAS(takeWarnings(), "an allocator hook has failed");
+}
+
+TEST(a_free_that_waits_is_not_made_inside_the_hook) {
+  installWithHook();
+  Block survivor = MemPool({0, 1}).allocate(size);  // To free it releases its segment at once.
+  allocator().attachAllocatorTraceTracker([&](auto&) { onAnotherThread([&] { survivor.clear(); }); });
+  ProcessGroup group;
+  EXPECT(gathersWithoutCopy(group, allocate(size)));
+  allocator().emptyCache();
+  EXPECT(reserved() == 0);
+}
+
+TEST(a_non_blocking_launch_is_seen_through_while_another_thread_polls) {
+  installWithHook();
+  ProcessGroup group;
+  group.comm.nonblocking = true;
+  std::atomic<bool> done{false};
+  Block block = allocate(size);
+  std::thread watchdog([&] {
+    while (!done) group.state();
+  });
+  for (int i = 0; i < 50; i++) EXPECT(gathersWithoutCopy(group, block));
+  done = true;
+  watchdog.join();
+}
+
+TEST(a_non_blocking_launch_that_never_ends_fails_and_can_be_aborted) {
+  setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "1", 1);
+  installWithHook();
+  ProcessGroup group;
+  group.comm.nonblocking = true;
+  group.comm.pollsPerLaunch = std::numeric_limits<int>::max();
+  Block block = allocate(size);
+  EXPECT(!group.allGather(block.get(), block.get(), 8));
+  EXPECT_HAS(takeWarnings(), "TORCH_NCCL_NONBLOCKING_TIMEOUT");
+  group.abort();
+  EXPECT(group.comm.gone && machine().registered.empty());
+}
+
+TEST(an_abort_leaves_a_communicator_alive_until_its_graphs_have_gone) {
+  installWithHook("timeout_ms:1000");
+  for (bool graphLives : {false, true}) {
+    auto& group = *new ProcessGroup;
+    Pool pool{1 + graphLives, 0};
+    Stream stream = beginCapture(pool);
+    EXPECT(gathersWithoutCopy(group, allocate(size, stream), stream));
+    endCapture(pool, stream);
+    if (!graphLives) allocator().releasePool(0, pool);
+    group.abort();
+    EXPECT(group.comm.revoked && group.comm.gone == !graphLives && machine().registered.empty());
+  }
 }
 
 TEST(windows_end_before_their_segments_go) {

@@ -26,6 +26,7 @@ struct Api {
   Result (*CommCount)(Comm, int*);
   Result (*CommUserRank)(Comm, int*);
   Result (*CommCuDevice)(Comm, int*);
+  Result (*CommGetAsyncError)(Comm, Result*);
   Result (*CommFinalize)(Comm);
   Result (*CommDestroy)(Comm);
   Result (*CommAbort)(Comm);

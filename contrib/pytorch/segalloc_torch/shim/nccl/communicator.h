@@ -4,6 +4,7 @@
 // miss no segment that comes or goes while a communicator is seeded, and keep a segment mapped until it has been deregistered.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <shared_mutex>
@@ -18,6 +19,7 @@ class Communicator {
   const Comm handle;
   int rank = 0, ranks = 0;
   c10::DeviceIndex device = 0;
+  std::atomic<bool> inGraphs{false};  // whether a graph has captured one of its operations
 
   Communicator(Library& library, Comm comm) : handle(comm), library_(library) {
     int ordinal = 0;
@@ -27,48 +29,28 @@ class Communicator {
     device = static_cast<c10::DeviceIndex>(ordinal);
   }
 
-  // While it lives, nothing is registered or deregistered.
-  class Lock {
-   public:
-    // If the communicator has failed, it throws, unless that is allowed. Nothing is then registered or deregistered until it ends.
-    explicit Lock(Communicator& comm, bool mayHaveFailed = false) : comm_(comm), shared_(comm.attaching_, comm.library_.timeout()) {
-      TORCH_CHECK(shared_, "another thread is still registering memory with the communicator");
-      if (!comm.attached_) return;
-      auto status = comm.library_->nccl_lock(comm.allocator_, comm.handle);
-      held_ = status == SEGALLOC_OK;
-      if (!mayHaveFailed || status == SEGALLOC_BUSY) comm.library_.check(status);
-    }
-
-    ~Lock() {
-      if (held_) comm_.library_->nccl_unlock(comm_.allocator_, comm_.handle);
-    }
-
-    // Keeps a block, which may be null, from reuse until the work that a stream gets under the lock has ended. A peer writes
-    // straight into the block, and may still do so after an abort. It is no error that the block has been freed, or spans pages.
-    void use(const void* block, Stream stream) {
-      if (!held_) return;
-      auto status = comm_.library_->nccl_use(comm_.allocator_, comm_.handle, block, stream);
-      if (status != SEGALLOC_INVALID) comm_.library_.check(status);
-    }
-
-    // It throws if the communicator has been aborted meanwhile, since NCCL then reports success for work that it has not done.
-    void finish() {
-      if (std::exchange(held_, false)) comm_.library_.check(comm_.library_->nccl_unlock(comm_.allocator_, comm_.handle));
-    }
-
-   private:
-    Communicator& comm_;
-    std::shared_lock<std::shared_timed_mutex> shared_;
-    bool held_ = false;
-  };
-
   // Whether the default pool is registered. Every buffer that NCCL is given must then be.
   bool takesDefaultPool() const { return takesDefaultPool_; }
 
   bool attached() const { return attached_; }
 
+  // Whether a pool that PyTorch has deregistered is still registered.
+  bool hasUnwantedPools() const { return hasUnwantedPools_; }
+
+  // It comes before any other call that changes what is wanted.
   void wantEveryPool() {
-    if (!everyPool_.exchange(true)) want(nullptr, segalloc_pool{});
+    std::lock_guard lock(mutex_);
+    takesEveryPool_ = true;
+    if (wanted_.insert(0).second) outdated_ = true;
+  }
+
+  // Returns the state that ncclCommGetAsyncError would. segalloc makes that call too, once it has been loaded, and two at once can crash.
+  Result state() const {
+    int known = success;
+    if (attaching_ && library_->nccl_get_async_error(handle, &known) == SEGALLOC_OK) return static_cast<Result>(known);
+    Result state = success;
+    Result asked = real.CommGetAsyncError(handle, &state);
+    return asked == success ? state : asked;
   }
 
   // PyTorch has registered a segment, which stands for all of its pool.
@@ -78,27 +60,51 @@ class Communicator {
     if (wanted_.insert(pool.id).second) outdated_ = true;
   }
 
-  // PyTorch has deregistered a segment: because that is going, or else with all of its pool. The pool is left
-  // to the next launch. What follows may be an abort, and to deregister before that crashes a peer that is late.
+  // PyTorch has deregistered a segment: because that is going, or else with all of its pool. The pool is left to
+  // the next launch, since this may be the start of an abort, and to deregister before that crashes a peer that is late.
   void forget(void* segment, bool withItsPool) {
     std::lock_guard lock(mutex_);
     auto known = poolOf_.extract(segment);
-    if (known && withItsPool && !everyPool_ && wanted_.erase(known.mapped())) outdated_ = true;
+    if (known && withItsPool && !takesEveryPool_ && wanted_.erase(known.mapped())) outdated_ = true;
   }
 
   // Registers what is wanted, unless a launch is under way. That may last for as long as a peer likes, and the caller may be an allocation.
   void tryUpdate() {
     if (!outdated_) return;
-    if (std::unique_lock alone(attaching_, std::try_to_lock); alone) apply();
+    if (std::unique_lock alone(launching_, std::try_to_lock); alone) apply();
   }
 
   // Registers what is wanted, before a launch.
   void update() {
     TORCH_CHECK(!ended_, "the NCCL communicator has been aborted");
     if (!outdated_) return;
-    std::unique_lock alone(attaching_, library_.timeout());
+    std::unique_lock alone(launching_, library_.timeout());
     TORCH_CHECK(alone, "another thread is still using the communicator");
     apply();
+  }
+
+  // Deregisters a pool that an operation is about to use, if PyTorch has deregistered it. It waits for the earlier operations.
+  void dropIfUnwanted(segalloc_pool pool) {
+    std::unique_lock alone(launching_, library_.timeout());
+    TORCH_CHECK(alone, "another thread is still using the communicator");
+    if (taken_.contains(pool.id) && !wanted().contains(pool.id)) library_.check(remove(pool, std::numeric_limits<int>::max()));
+    hasUnwantedPools_ = !std::ranges::includes(wanted(), taken_);
+  }
+
+  void addWindow(void* start, void* window) {
+    std::lock_guard lock(mutex_);
+    if (window) windows_[start] = window;
+  }
+
+  void forgetWindow(void* window) {
+    std::lock_guard lock(mutex_);
+    std::erase_if(windows_, [&](auto& entry) { return entry.second == window; });
+  }
+
+  // Returns null if there is none, or if the communicator's end will take it down.
+  void* windowAt(void* start) {
+    std::lock_guard lock(mutex_);
+    return windows_.contains(start) && !ended_ ? windows_[start] : nullptr;
   }
 
   // Deregisters everything, so that the communicator can be destroyed.
@@ -126,24 +132,28 @@ class Communicator {
   }
 
  private:
-  // It needs attaching_ alone. After a failure the next launch tries again, so no rank goes on with less registered than its peers.
+  friend class Lock;
+
+  std::set<uint64_t> wanted() {
+    std::lock_guard lock(mutex_);
+    return wanted_;
+  }
+
+  // It needs launching_ alone. After a failure the next launch tries again, so no rank goes on with less registered than its peers.
   void apply() {
-    std::unique_lock lock(mutex_);
-    auto wanted = wanted_;
-    outdated_ = false;
-    lock.unlock();
-    try {
-      if (!attach()) return;
-      for (uint64_t pool : wanted) {
+    auto applied = wanted();
+    if (attach()) {
+      for (uint64_t pool : applied) {
         if (!taken_.contains(pool)) add({pool});
       }
+      // The unfinished work may be waiting for the caller's next operation, so a pool that it holds up is left to dropIfUnwanted.
       for (uint64_t pool : std::set(taken_)) {
-        if (!wanted.contains(pool)) remove({pool});
+        if (!applied.contains(pool)) remove({pool}, 1);
       }
-    } catch (...) {
-      outdated_ = true;
-      throw;
+      hasUnwantedPools_ = taken_ != applied;
     }
+    std::lock_guard lock(mutex_);
+    outdated_ = wanted_ != applied;
   }
 
   // Reports whether the communicator is attached. An NCCL that is too old is so on every rank, and then none registers.
@@ -151,7 +161,8 @@ class Communicator {
     std::lock_guard lock(ending_);
     if (ended_ || attached_) return !ended_;
     allocator_ = library_.open(device);
-    auto status = library_->nccl_attach(allocator_, handle, everyPool_ ? 0 : SEGALLOC_ATTACH_NO_POOLS);
+    attaching_ = true;
+    auto status = library_->nccl_attach(allocator_, handle, takesEveryPool_ ? 0 : SEGALLOC_ATTACH_NO_POOLS);
     attached_ = status == SEGALLOC_OK || status == SEGALLOC_BUSY;
     if (status == SEGALLOC_UNAVAILABLE) {
       TORCH_WARN_ONCE("segalloc registers no memory, so NCCL copies: ", library_->last_error());
@@ -164,8 +175,8 @@ class Communicator {
   void add(segalloc_pool pool) {
     auto status = library_->nccl_add_pool(allocator_, handle, pool);
     if (status == SEGALLOC_INVALID) {
-      TORCH_WARN_ONCE("segalloc does not register its memory, so NCCL copies: NVLS can hang on registered memory before NCCL 2.32.3. ",
-                      "Use that version, or set NCCL_NVLS_ENABLE=0");
+      TORCH_WARN_ONCE("segalloc leaves a pool unregistered, so NCCL copies (", library_->last_error(), "). Unless the pool has gone, ",
+                      "that is because NVLS can hang on registered memory before NCCL 2.32.3: use that version, or set NCCL_NVLS_ENABLE=0");
     } else {
       library_.check(status);
     }
@@ -173,28 +184,32 @@ class Communicator {
     if (pool.id == 0) takesDefaultPool_ = status == SEGALLOC_OK;
   }
 
-  // A pool that has been closed since is deregistered as its segments go.
-  void remove(segalloc_pool pool) {
-    auto status = library_->nccl_remove_pool(allocator_, handle, pool);
-    if (status != SEGALLOC_INVALID) library_.check(status);
+  // A pool that has been closed since is invalid, and is deregistered as its segments go.
+  segalloc_status remove(segalloc_pool pool, int milliseconds) {
+    auto status = library_->nccl_remove_pool(allocator_, handle, pool, milliseconds);
+    if (status != SEGALLOC_OK && status != SEGALLOC_INVALID) return status;
     taken_.erase(pool.id);
     if (pool.id == 0) takesDefaultPool_ = false;
+    return SEGALLOC_OK;
   }
 
   Library& library_;
-  std::atomic<bool> everyPool_{false}, outdated_{false}, takesDefaultPool_{false};
+  std::atomic<bool> takesEveryPool_{false}, takesDefaultPool_{false}, hasUnwantedPools_{false};
+  std::atomic<bool> outdated_{false};  // What is wanted has changed since it was last applied.
 
   // Launches share it. Until the communicator is attached, it is all that keeps them from a registration.
-  std::shared_timed_mutex attaching_;
+  std::shared_timed_mutex launching_;
   std::set<uint64_t> taken_;
 
   std::mutex ending_;  // It is taken second, and keeps an attach and an abort apart.
+  std::atomic<bool> attaching_{false};  // It is set before the first attempt, for good.
   std::atomic<bool> attached_{false}, ended_{false};
   segalloc_allocator allocator_{};
 
   std::mutex mutex_;  // It is taken last.
   std::set<uint64_t> wanted_;
   std::map<void*, uint64_t> poolOf_;  // by the segments that PyTorch has registered
+  std::map<void*, void*> windows_;    // by their segments
 };
 
 }  // namespace segalloc_torch::nccl

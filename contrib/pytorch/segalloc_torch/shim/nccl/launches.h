@@ -11,7 +11,7 @@ namespace segalloc_torch::nccl {
 
 class Launches {
  public:
-  Launches(Library& library, AllocateStage allocate) : library_(library), allocate_(std::move(allocate)) {}
+  Launches(Library& library, Memory& memory) : library_(library), memory_(memory) {}
 
   // PyTorch has attached a tracker. With its variable on, it does that before it makes a communicator.
   void expectRegistrations() {
@@ -19,7 +19,7 @@ class Launches {
     if (real.CommRegister && dladdr(reinterpret_cast<void*>(real.CommRegister), &nccl)) setenv("SEGALLOC_NCCL", nccl.dli_fname, 1);
     if (!registersEverySegment()) return;
     setenv("NCCL_NVLS_UB_SIZE", "0", 0);  // Otherwise a rank waits for the others in a loop that no abort can end.
-    everyPool_ = true;
+    hookTakesAll_ = true;
   }
 
   void registerSegment(Comm handle, void* start) {
@@ -32,31 +32,64 @@ class Launches {
     if (auto comm = ifKnown(handle)) comm->forget(start, withItsPool);
   }
 
-  // Makes a call that is no operation under the communicator's lock, even if that has failed.
-  Result exclusively(Comm handle, const std::function<Result()>& call) {
+  Result registerWindow(Comm handle, void* start, size_t size, void** window, int flags) {
+    auto comm = find(handle);
+    Lock lock(comm);
+    Result result = lock.finish(real.CommWindowRegister(handle, start, size, window, flags));
+    if (result == success) comm->addWindow(start, *window);
+    return result;
+  }
+
+  Result deregisterWindow(std::shared_ptr<Communicator> comm, void* window) {
+    Lock lock(comm, Lock::IfFailed::goOn);
+    comm->forgetWindow(window);
+    return lock.finish(real.CommWindowDeregister(comm->handle, window));
+  }
+
+  // Ends the windows of a segment that is about to be unmapped, which PyTorch's hook leaves if it throws.
+  void deregisterWindowsAt(void* start) {
+    std::unique_lock lock(mutex_);
+    auto all = comms_;
+    lock.unlock();
+    for (auto& [handle, comm] : all) {
+      if (void* window = comm->windowAt(start)) deregisterWindow(comm, window);
+    }
+  }
+
+  Result finalize(Comm handle) {
     auto comm = ifKnown(handle);
-    if (!comm) return call();
-    Communicator::Lock lock(*comm, true);
-    return call();
+    if (!comm) return real.CommFinalize(handle);
+    Lock lock(comm, Lock::IfFailed::goOn);
+    return lock.finish(real.CommFinalize(handle));
+  }
+
+  Result getState(Comm handle, Result* out) {
+    auto comm = ifKnown(handle);
+    if (!comm) return real.CommGetAsyncError(handle, out);
+    *out = comm->state();
+    return success;
   }
 
   std::shared_ptr<Communicator> find(Comm handle) {
-    if (auto known = ifKnown(handle)) return known;
-    auto made = std::make_shared<Communicator>(library_, handle);
-    std::lock_guard lock(mutex_);
-    return comms_.emplace(handle, made).first->second;
+    auto comm = ifKnown(handle);
+    if (!comm) {
+      auto made = std::make_shared<Communicator>(library_, handle);
+      std::lock_guard lock(mutex_);
+      comm = comms_.emplace(handle, made).first->second;
+    }
+    if (hookTakesAll_) comm->wantEveryPool();
+    return comm;
   }
 
   Result enqueue(std::shared_ptr<Communicator> comm, Stream stream, Buffer send, Buffer receive,
                  const std::function<Result(void* send, void* receive)>& call) {
-    if (everyPool_) comm->wantEveryPool();
     comm->update();
     std::vector<Operation> alone;
     Operation& operation = alone.emplace_back(comm, stream, send, receive);
-    operation.stageIfNeeded(library_, allocate_);
+    operation.prepare(library_, memory_);
     auto staged = [&] { return call(operation.send.start, operation.receive.start); };
     if (group().depth == 0) return launch(alone, staged);
-    Communicator::Lock lock(*comm);
+    Lock lock(comm);
     Result result = staged();
     group().operations.push_back(std::move(operation));
     return result;
@@ -85,7 +118,7 @@ class Launches {
     }
   }
 
-  // Has NCCL drop the operations of this thread's group, as it does after any call in it that is invalid.
+  // Has NCCL drop the operations of this thread's group, as it does after any call in it that is invalid. Its log then complains of a null communicator.
   static void failGroup() { real.Send(nullptr, 0, Type{}, 0, nullptr, nullptr); }
 
   static bool inGroup() { return group().depth > 0; }
@@ -107,6 +140,7 @@ class Launches {
       comm->abort();
       erase(comm->handle);
     });
+    if (comm->inGraphs) std::thread([this] { memory_.collectGraphs(); }).detach();  // The abort waits until its graphs are known to be gone.
     if (inGroup()) group().aborts.push_back(std::move(aborted));
     return success;
   }
@@ -124,12 +158,15 @@ class Launches {
   }
 
   Result launch(const std::vector<Operation>& operations, const std::function<Result()>& call) {
-    std::map<Communicator*, std::optional<Communicator::Lock>> locks;  // All threads take them in this order.
-    for (auto& operation : operations) locks[operation.comm.get()];
-    for (auto& [comm, lock] : locks) lock.emplace(*comm);
-    for (auto& operation : operations) operation.use(*locks[operation.comm.get()]);
-    Result result = call();
-    for (auto& [comm, lock] : locks) lock->finish();
+    std::map<std::shared_ptr<Communicator>, std::optional<Lock>> locks;  // All threads take them in this order.
+    for (auto& operation : operations) locks[operation.comm];
+    for (auto& [comm, lock] : locks) lock.emplace(comm);
+    for (auto& operation : operations) operation.use(*locks[operation.comm]);
+    Result begun = call();
+    Result result = locks.empty() ? begun : success;
+    for (auto& [comm, lock] : locks) {
+      if (Result own = lock->finish(begun); own != success && (result == success || result == inProgress)) result = own;
+    }
     if (result != success && result != inProgress) return result;
     for (auto& operation : operations) operation.copyBack();
     return result;
@@ -147,8 +184,8 @@ class Launches {
   }
 
   Library& library_;
-  const AllocateStage allocate_;
-  std::atomic<bool> everyPool_{false};
+  Memory& memory_;
+  std::atomic<bool> hookTakesAll_{false};
 
   std::mutex mutex_;
   std::map<Comm, std::shared_ptr<Communicator>> comms_;

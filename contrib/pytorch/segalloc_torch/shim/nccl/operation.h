@@ -10,12 +10,23 @@
 
 #include "../sources.h"
 #include "../streams.h"
-#include "communicator.h"
+#include "lock.h"
 
 namespace segalloc_torch::nccl {
 
-// Allocates from the default pool, or during a capture from the graph's.
-using AllocateStage = std::function<c10::DataPtr(size_t, c10::DeviceIndex, Stream)>;
+// What operations need of the allocator.
+class Memory {
+ public:
+  // Allocates from the default pool, or during a capture from the graph's.
+  virtual c10::DataPtr allocateStage(size_t size, c10::DeviceIndex device, Stream stream) = 0;
+  // Tells segalloc if a stream has joined a capture.
+  virtual void noticeStream(c10::DeviceIndex device, Stream stream) = 0;
+  // Tells segalloc of the graphs that have been destroyed.
+  virtual void collectGraphs() = 0;
+
+ protected:
+  ~Memory() = default;
+};
 
 struct Buffer {
   char* start = nullptr;
@@ -35,23 +46,34 @@ class Operation {
   Operation(std::shared_ptr<Communicator> comm, Stream stream, Buffer send, Buffer receive)
       : comm(std::move(comm)), send(send), receive(receive), stream_(stream) {}
 
-  void stageIfNeeded(Library& library, const AllocateStage& allocate) {
+  // Makes sure that NCCL finds the buffers as it does on the other ranks. It comes before the communicator is locked.
+  void prepare(Library& library, Memory& memory) {
+    if (!comm->attached()) return;
+    memory.noticeStream(comm->device, stream_);
+    for (auto* start : {send.start, receive.start}) {
+      if (!comm->hasUnwantedPools()) break;
+      if (auto segment = library.segmentAt(comm->device, start)) comm->dropIfUnwanted(segment->pool);
+    }
     if (!comm->takesDefaultPool()) return;
     // NCCL takes another path for an operation that is in place, so buffers that overlap are staged as one.
     bool overlap = send.start == receive.start || (send.start < receive.end() && receive.start < send.end());
     if (overlap) {
       char* start = std::min(send.start, receive.start);
-      prepare(library, allocate, {start, static_cast<size_t>(std::max(send.end(), receive.end()) - start)}, {&send, &receive});
+      stageIfNeeded(library, memory, {start, static_cast<size_t>(std::max(send.end(), receive.end()) - start)}, {&send, &receive});
     } else {
-      prepare(library, allocate, send, {&send});
-      prepare(library, allocate, receive, {&receive});
+      stageIfNeeded(library, memory, send, {&send});
+      stageIfNeeded(library, memory, receive, {&receive});
     }
   }
 
-  // What a graph captures stays for as long as that graph, so it needs nothing.
-  void use(Communicator::Lock& lock) const {
-    if (!comm->attached() || captureOf(stream_)) return;
-    if (blocks_.empty()) lock.use(nullptr, stream_);
+  // The program keeps the tensors of a graph for as long as that graph. Even so segalloc must know of
+  // the graph, because NCCL crashes if that is destroyed after a communicator that has been revoked.
+  void use(Lock& lock) const {
+    if (!comm->attached()) return;
+    bool captured = captureOf(stream_).has_value();
+    if (captured) comm->inGraphs = true;
+    lock.use(nullptr, stream_);
+    if (captured) return;
     for (void* block : blocks_) lock.use(block, stream_);
   }
 
@@ -61,7 +83,7 @@ class Operation {
   }
 
  private:
-  void prepare(Library& library, const AllocateStage& allocate, Buffer whole, std::initializer_list<Buffer*> parts) {
+  void stageIfNeeded(Library& library, Memory& memory, Buffer whole, std::initializer_list<Buffer*> parts) {
     if (whole.size == 0) return;
     auto segment = library.segmentAt(comm->device, whole.start);
     if (segment && whole.end() <= segment->start + segment->size && !Sources::legacyHandleOf(segment->start)) {
@@ -69,7 +91,7 @@ class Operation {
       if (segment->pool.id == 0) blocks_.push_back(whole.start);
       return;
     }
-    auto* stage = static_cast<char*>(stages_.emplace_back(allocate(whole.size, comm->device, stream_)).get());
+    auto* stage = static_cast<char*>(stages_.emplace_back(memory.allocateStage(whole.size, comm->device, stream_)).get());
     blocks_.push_back(stage);
     for (Buffer* part : parts) {
       char* staged = stage + (part->start - whole.start);

@@ -25,6 +25,7 @@ class Redirect {
     FIND(CommCount);
     FIND(CommUserRank);
     FIND(CommCuDevice);
+    REPLACE(CommGetAsyncError);
     REPLACE(CommFinalize);
     REPLACE(CommDestroy);
     REPLACE(CommAbort);
@@ -90,8 +91,10 @@ class Redirect {
   }
 
   static Result CommFinalize(Comm comm) {
-    return attempt([&] { return launches_->exclusively(comm, [&] { return real.CommFinalize(comm); }); });
+    return attempt([&] { return launches_->finalize(comm); });
   }
+
+  static Result CommGetAsyncError(Comm comm, Result* out) { return launches_->getState(comm, out); }
 
   static Result CommDestroy(Comm comm) {
     return attempt([&] { return launches_->destroy(comm); });
@@ -107,16 +110,18 @@ class Redirect {
     return attempt([&] { return launches_->registerSegment(comm, start), success; });
   }
 
+  // Outside its hook, PyTorch deregisters only whole pools.
   static Result CommDeregister(Comm comm, void* handle) {
-    return attempt([&] { return launches_->deregisterSegment(comm, handle, !Trackers::telling()), success; });
+    bool withItsPool = !Trackers::telling();
+    return attempt([&] { return launches_->deregisterSegment(comm, handle, withItsPool), success; });
   }
 
   static Result CommWindowRegister(Comm comm, void* start, size_t size, void** window, int flags) {
-    return attempt([&] { return launches_->exclusively(comm, [&] { return real.CommWindowRegister(comm, start, size, window, flags); }); });
+    return attempt([&] { return launches_->registerWindow(comm, start, size, window, flags); });
   }
 
   static Result CommWindowDeregister(Comm comm, void* window) {
-    return attempt([&] { return launches_->exclusively(comm, [&] { return real.CommWindowDeregister(comm, window); }); });
+    return attempt([&] { return launches_->deregisterWindow(launches_->find(comm), window); });
   }
 
   static Result GroupStart() { return launches_->startGroup(); }
