@@ -12,8 +12,8 @@ import (
 // AllocAligned is [Allocator.Alloc] for a block whose address is a multiple of alignment, which is a power of two.
 // The bytes that are skipped to reach that address stay free for other blocks, and [Allocator.Resize] keeps the alignment.
 //
-// Placement depends on addresses only if the alignment exceeds the device's granularity, or in pinned
-// host memory. A [Lockstep] or [NoSplit] pool refuses such an alignment with [ErrInvalid].
+// Placement depends on addresses only if the alignment exceeds the device's granularity, in pinned host memory,
+// or with a [PoolSource]. A [Lockstep] or [NoSplit] pool refuses such an alignment with [ErrInvalid].
 func (a *Allocator) AllocAligned(size, alignment device.Size, s *Stream) (Block, error) {
 	return a.defaultPool.AllocAligned(size, alignment, s)
 }
@@ -50,7 +50,7 @@ func (p *Pool) allocateAligned(size, alignment device.Size, s *Stream, l *label.
 	r.round(size)
 	served := false
 	a.freeOnPanic(&r.block, func() {
-		h.update(func() { served = !h.needsSlowPath(s) && r.take(h, r.byPolicy(h)) })
+		h.update(func() { served = !h.needsSlowPath(s, r.rounded.SizePool) && r.take(h, r.byPolicy(h)) })
 	})
 	if !served {
 		return p.allocateSlowly(size, alignment, s, l)
@@ -58,9 +58,10 @@ func (p *Pool) allocateAligned(size, alignment device.Size, s *Stream, l *label.
 	return r.block, nil
 }
 
-// segmentAlignment returns the largest alignment that every segment has. A device makes no promise about pinned host memory.
-func (a *Allocator) segmentAlignment() device.Size {
-	if a.isHost() {
+// segmentAlignment returns the largest alignment that every segment of the pool has. A device makes no promise about pinned host memory, and a source makes none.
+func (p *Pool) segmentAlignment() device.Size {
+	a := p.alloc
+	if a.isHost() || p.HasSource() {
 		return sizes.Alignment
 	}
 	return a.info.Granularity & -a.info.Granularity
@@ -69,19 +70,19 @@ func (a *Allocator) segmentAlignment() device.Size {
 // canAlign reports whether the pool can keep its promises for a block of this alignment. Where a block must skip an unknown part of
 // its segment, the ranks of a lockstep pool would differ, and other blocks would come to share the segment in a pool that does not split.
 func (p *Pool) canAlign(alignment device.Size) bool {
-	return alignment <= p.alloc.segmentAlignment() || !p.options.lockstep && !p.options.noSplit
+	return alignment <= p.segmentAlignment() || !p.options.lockstep && !p.options.noSplit
 }
 
 func (p *Pool) errAlignment(alignment device.Size) error {
 	return fmt.Errorf("alloc: %w: pool %q is in lockstep or does not split, so it aligns to at most %v, and not to %v",
-		ErrInvalid, p.name, p.alloc.segmentAlignment(), alignment)
+		ErrInvalid, p.name, p.segmentAlignment(), alignment)
 }
 
 func (r *request) isAligned() bool { return r.alignment > sizes.Alignment }
 
 // mostPadding returns how many bytes of a new whole segment may come before the first address that is aligned.
 func (r *request) mostPadding() device.Size {
-	return max(r.alignment-r.alloc.segmentAlignment(), 0)
+	return max(r.alignment-r.pool.segmentAlignment(), 0)
 }
 
 // round sets r.rounded for a block of the given size.

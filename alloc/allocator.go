@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"path"
 	"reflect"
 	"sync"
 	"sync/atomic"
@@ -25,6 +26,7 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/poll"
 	"github.com/segalloc/segalloc/internal/settings"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -105,8 +107,11 @@ func New(dev device.Device, options ...Option) (*Allocator, error) {
 	return a, nil
 }
 
-// ownFunctions starts the names of the calls that recorded stacks leave out.
-var ownFunctions = reflect.TypeFor[Block]().PkgPath() + "."
+// ownFunctions start the names of the calls that recorded stacks leave out. A segment is released from within a wait, so those are among them.
+var ownFunctions = func() []string {
+	here := reflect.TypeFor[Block]().PkgPath()
+	return []string{here + ".", here + "/internal/wait.", path.Dir(here) + "/internal/poll."}
+}()
 
 func (a *Allocator) init(dev device.Device, c config, poolName string) {
 	a.forHooks = friend.Offer(hooksAPI{a})
@@ -122,7 +127,7 @@ func (a *Allocator) init(dev device.Device, c config, poolName string) {
 	a.segments = newSegmentTable()
 	a.budget.Leeway = c.Leeway
 	if c.Stacks {
-		a.stacks = callers.NewTable(ownFunctions)
+		a.stacks = callers.NewTable(ownFunctions...)
 	}
 	if c.Debug {
 		a.debug = newDebugger(a)
@@ -160,7 +165,7 @@ func (a *Allocator) checkOpen() error {
 
 // bounded gives the allocator's timeout to a context that has no deadline.
 func (a *Allocator) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
-	return wait.Bounded(ctx, a.config.Timeout)
+	return poll.Bounded(ctx, a.config.Timeout)
 }
 
 func (a *Allocator) lock()   { a.mu.Lock(lockrank.Allocator) }

@@ -158,7 +158,7 @@ func TestOptionsOverrideTheEnvironment(t *testing.T) {
 
 func TestConfigure(t *testing.T) {
 	r := tunedRig(t, "large_segment_size_mb:32,max_split_size_mb:32,limit:1GiB")
-	for _, text := range []string{"policy:lean", "timeout_ms:1", "patience_ms:1", "leeway:0.2", "stacks:True", "debug:True"} {
+	for _, text := range []string{"policy:lean", "timeout_ms:1", "patience_ms:1", "leeway:0.2", "prompt_frees:True", "stacks:True", "debug:True"} {
 		assert.ErrorContains(t, r.Configure(text), "fixed", text)
 	}
 	require.NoError(t, r.Configure("policy:torch"))

@@ -40,7 +40,7 @@ func (p *Pool) allocate(size device.Size, s *Stream, l *label.Label) (Block, err
 	h.lock()
 	var found fit
 	switch {
-	case h.needsSlowPath(s), sizePool == sizes.Small && h.pending.Len() > 0 && a.config.PromptFrees:
+	case h.needsSlowPath(s, sizePool):
 	case sizePool == sizes.Large && h.usesPages:
 		found = h.pagedFit(rounded)
 	case sizePool == sizes.Large && h.arena.UseFirstFit:
@@ -65,8 +65,9 @@ func (p *Pool) allocate(size device.Size, s *Stream, l *label.Label) (Block, err
 }
 
 // needsSlowPath reports whether a request on s must take the slow path even if the cache could serve it. The caller holds the heap's lock.
-func (h *heap) needsSlowPath(s *Stream) bool {
-	return h.fastPathStream != s || h.pending.Len() > 0 && (h.pool.traits.PollBeforeSearch || h.awaited.tooLarge)
+func (h *heap) needsSlowPath(s *Stream, sizePool sizes.Pool) bool {
+	return h.fastPathStream != s ||
+		h.pending.Len() > 0 && (h.pool.traits.PollBeforeSearch || h.awaited.tooLarge || sizePool == sizes.Small && h.alloc.config.PromptFrees)
 }
 
 // freeOnPanic calls f. If a callback panics in it, the program never gets the block *b, so that block is freed.

@@ -46,9 +46,9 @@ type model struct {
 	running []*modelWork  // oldest first
 	peaks   [27]int64
 
-	mapped                         map[device.Ptr]extent // by the address of the segment
-	lastMapped                     int
-	allocations, aliases, spanning int // how many there have been
+	mapped                                  map[device.Ptr]extent // by the address of the segment
+	lastMapped                              int
+	allocations, aliases, spanning, retaken int // how many there have been
 }
 
 func overlap(b alloc.Block, p device.Ptr, n device.Size) bool {
@@ -96,6 +96,24 @@ func (m *model) resize(i int) {
 	require.ErrorIs(m.t, m.Free(old.Block), alloc.ErrFreed)
 	m.live = slices.Delete(m.live, i, i+1)
 	m.admit(&modelBlock{Block: b, stream: old.stream})
+}
+
+// retake frees a block that has no unfinished work, and takes a part of it again by address.
+func (m *model) retake(i int) {
+	old := m.live[i]
+	_, whole := m.SegmentOf(old.Block)
+	require.NoError(m.t, m.Free(old.Block))
+	m.live = slices.Delete(m.live, i, i+1)
+	skipped := device.Size(m.random.Int64N(int64(old.Size()))) / 4 &^ 511
+	b, err := m.DefaultPool().AllocAt(old.Ptr().Add(skipped), old.Size()-skipped, old.stream)
+	if err != nil { // The block was in pages, has become a small one, or waits for later work on a stream that was recorded for it.
+		require.True(m.t, errors.Is(err, alloc.ErrInvalid) || errors.Is(err, alloc.ErrBusy), err)
+		return
+	}
+	require.NoError(m.t, whole)
+	require.Equal(m.t, old.Ptr().Add(skipped), b.Ptr())
+	m.admit(&modelBlock{Block: b, stream: old.stream})
+	m.retaken++
 }
 
 // admit checks that nothing else needs the memory of a new block.
@@ -163,6 +181,10 @@ func (m *model) step() {
 	case n < 45:
 		if i := m.random.IntN(len(m.live)); m.live[i].quiet() && m.live[i].stream != nil {
 			m.resize(i)
+		}
+	case n < 49:
+		if i := m.random.IntN(len(m.live)); m.live[i].quiet() && m.live[i].stream != nil {
+			m.retake(i)
 		}
 	case n < 79:
 		i := m.random.IntN(len(m.live))
@@ -232,6 +254,7 @@ func TestAgainstAModel(t *testing.T) {
 					m.step()
 					m.check(limit)
 				}
+				require.Positive(t, m.retaken)
 				paged := r.Policy() != alloc.Torch
 				require.Equal(t, paged, m.aliases > 0 && m.spanning > 0, "%d aliases, %d blocks that span", m.aliases, m.spanning)
 			})

@@ -35,7 +35,7 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 		return Block{}, err
 	case size == 0:
 		return Block{}, a.Free(b)
-	case a.debug != nil || size < 0 || size >= sizes.MaxRequest:
+	case a.debug != nil && !z.heap.pool.HasSource() || size < 0 || size >= sizes.MaxRequest:
 		return z.copyToNewBlock()
 	}
 	if resized := z.withinBlock(false); resized.block != nil {
@@ -45,7 +45,7 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 	if errors.Is(err, errNoPages) || errors.Is(err, errChangedHeaps) {
 		resized, err = z.copyToNewBlock()
 	}
-	if errors.Is(err, ErrOutOfMemory) {
+	if errors.Is(err, ErrOutOfMemory) || err != nil && z.heap.pool.HasSource() { // The device may refuse to copy a source's memory.
 		if resized := z.withinBlock(true); resized.block != nil {
 			return resized, nil
 		}

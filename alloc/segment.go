@@ -166,7 +166,7 @@ func (h *heap) mapSegment(s *Stream, sizePool sizes.Pool, size device.Size, stac
 	a.unlock()
 
 	lockrank.AssertNoneHeld()
-	addr, err := p.source.Map(size)
+	addr, err := p.mapMemory(size)
 
 	a.lock()
 	defer a.unlock()

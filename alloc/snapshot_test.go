@@ -45,7 +45,8 @@ func TestEventsAndSegmentsHaveStacks(t *testing.T) {
 	}
 	require.Equal(t, []string{
 		"segment_alloc.allocOn", "alloc.allocOn", "alloc.allocOn", "oom.oom",
-		"free_requested.free", "free_requested.free", "free_completed.free", "snapshot", "free_completed.free", "segment_free",
+		"free_requested.free", "free_requested.free", "free_completed.free", "snapshot", "free_completed.free",
+		"segment_free.TestEventsAndSegmentsHaveStacks",
 	}, got)
 	for _, s := range []*trace.Stack{events[1].Stack, events[2].Stack, pending.Segments[0].Stack, pending.Segments[0].Blocks[0].Stack} {
 		assert.Equal(t, events[0].Stack.Frames(), s.Frames())

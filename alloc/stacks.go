@@ -8,7 +8,7 @@ import (
 )
 
 // StackSource records the stacks of another language's runtime that calls the allocator, such as Python's.
-// To look up a stack's frames is slow, so that is left until a snapshot needs them. Both methods are called with no lock held.
+// To look up a stack's frames is slow, so that is left until a snapshot needs them. Both methods are called with no lock held, and must not panic.
 type StackSource interface {
 	// Capture returns the stack of the call that is under way on this goroutine, from [trace.NewForeignStack]. It may return nil.
 	Capture() *trace.Stack
@@ -23,6 +23,7 @@ type foreignStacks struct {
 
 // RecordStacks has the allocator record the stacks of a source from now on, in place of any that [WithStacks] records. That sends every
 // request down the slow path. Nil ends it, and the stacks recorded so far stay. An allocator's stacks are all resolved by the latest source.
+// Only snapshots have their frames: subscribers get them as they were captured, and debug mode's reports go without.
 func (a *Allocator) RecordStacks(source StackSource) {
 	for _, each := range a.both() {
 		_ = each.reconfigure(func() error {
@@ -64,6 +65,9 @@ func (a *Allocator) resolveStacks(snap *snapshot.Snapshot) *snapshot.Snapshot {
 			index[*place] = len(distinct)
 			distinct = append(distinct, *place)
 		}
+	}
+	if len(distinct) == 0 { // To enter the other runtime may take its global lock.
+		return snap
 	}
 	resolved := foreign.source.Resolve(distinct)
 	for place := range foreignStacksIn(snap) {

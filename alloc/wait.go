@@ -30,11 +30,19 @@ func (a *Allocator) await(ctx context.Context, look func(*wait.Blockers)) error 
 	return errorOf(wait.Until(ctx, look))
 }
 
+var errWaitInCapture = fmt.Errorf("alloc: cannot wait for the device while a stream is %w", ErrCapturing)
+
 // Synchronize waits, up to the timeout, for all work on the device. That includes streams which the allocator does not know, if other libraries can make any.
 // The wait would break a capture, so during one that has been announced, the error matches [ErrCapturing].
 func (a *Allocator) Synchronize() error {
 	if err := a.checkOpen(); err != nil {
 		return err
+	}
+	a.lock()
+	capturing := a.captures > 0
+	a.unlock()
+	if capturing {
+		return errWaitInCapture
 	}
 	ctx, cancel := a.bounded(context.Background())
 	defer cancel()
@@ -47,7 +55,7 @@ func (a *Allocator) Synchronize() error {
 	}
 	done := a.deviceWaits.Begin()
 	if done == nil {
-		return fmt.Errorf("alloc: cannot wait for the device while a stream is %w", ErrCapturing)
+		return errWaitInCapture
 	}
 	return a.await(ctx, func(found *wait.Blockers) {
 		finished, err := done()

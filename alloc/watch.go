@@ -142,14 +142,33 @@ func (w *watch) Add(p *Pool) error {
 	return nil
 }
 
-// Remove undoes Add, and reports whether the watcher has thereby ceased to take the pool. Claimed leases stay until the watcher releases them.
-func (w *watch) Remove(p *Pool) bool {
+// Remove undoes Add, and calls release with the segments of the pools that the watcher has thereby ceased to take, oldest first.
+// Their claimed leases stay until the watcher releases them, which it should do in that call.
+func (w *watch) Remove(p *Pool, release func([]snapshot.SegmentID)) error {
 	a := w.alloc
+	if err := a.checkPool(p); err != nil {
+		return err
+	}
+	var dropped []snapshot.SegmentID
+	a.lock()
+	named := slices.DeleteFunc(slices.Clone(*w.named.Load()), p.is)
+	for seg := range a.segments.byID.All() {
+		if w.takes(seg.pool) && !w.wouldTake(named, seg.pool) {
+			dropped = append(dropped, seg.ID)
+		}
+	}
+	w.named.Store(&named)
+	a.refreshPagedHeaps()
+	a.unlock()
+
+	release(dropped)
+
 	a.lock()
 	defer a.unlock()
-	w.named.Store(new(slices.DeleteFunc(slices.Clone(*w.named.Load()), p.is)))
-	a.refreshPagedHeaps()
-	return !w.takes(p)
+	if !w.stopped { // An Add may have come meanwhile, and has then passed over the segments that were still leased.
+		w.seed(w.takes)
+	}
+	return nil
 }
 
 // Takes reports whether the watcher is offered the segments of a block that is not empty.

@@ -96,7 +96,7 @@ func TestChildrenInheritAddedPools(t *testing.T) {
 	w := newWorld(t, 2)
 	g := w.groupWith([]int{0, 1})
 	for rank, m := range w.Devices {
-		for _, name := range []string{"added", "closed", "other"} {
+		for _, name := range []string{"added", "closed", "removed", "other"} {
 			p, err := m.NewPool(name, alloc.ByInvitation())
 			require.NoError(t, err)
 			b, err := p.Alloc(8, nil)
@@ -105,6 +105,9 @@ func TestChildrenInheritAddedPools(t *testing.T) {
 			}
 			if err == nil && name == "closed" {
 				err = errors.Join(m.Free(b), p.Close())
+			}
+			if err == nil && name == "removed" {
+				err = g[rank].RemovePool(t.Context(), p)
 			}
 			require.NoError(t, err)
 		}

@@ -209,18 +209,15 @@ func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
 // RemovePool undoes [Comm.AddPool]. It waits for the unfinished work, and then deregisters p's segments.
 // No graph that holds a collective on them may be launched afterwards. A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) RemovePool(ctx context.Context, p *alloc.Pool) error {
-	if _, bounded := ctx.Deadline(); !bounded {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, c.alloc.Timeout())
-		defer cancel()
-	}
+	ctx, cancel := poll.Bounded(ctx, c.alloc.Timeout())
+	defer cancel()
 	hold, err := c.lock(ctx)
 	if err != nil {
 		return err
 	}
 	defer hold.Unlock()
 	if err := poll.Until(ctx, func() (bool, error) { return c.reap(), c.explain(nil) }); err != nil {
-		return c.named(err)
+		return c.explain(err)
 	}
 	c.mu.Lock()
 	c.added = slices.DeleteFunc(c.added, func(other *alloc.Pool) bool { return other == p })

@@ -17,9 +17,9 @@ type Registration uint8
 const (
 	// RegisterAll gives the engine only registered memory. A block of a pool that the hooks do not select is registered when it is first used.
 	RegisterAll Registration = iota
-	// RegisterNamedPools registers the pools of [hooks.Hooks.WithPools] and [Comm.AddPool], which must be in lockstep.
+	// RegisterNamedPools registers the pools of [hooks.Hooks.WithPools] and [Comm.AddPool], which must be in lockstep or have a source.
 	RegisterNamedPools
-	// RegisterAddedPools registers only the pools of [Comm.AddPool], which must be in lockstep.
+	// RegisterAddedPools registers only the pools of [Comm.AddPool], which must be in lockstep or have a source.
 	RegisterAddedPools
 	// RegisterNothing gives the engine only unregistered memory.
 	RegisterNothing

@@ -63,7 +63,7 @@ type watch interface {
 	Demand(alloc.Block) error
 	KeepFor(*alloc.Graph, []snapshot.SegmentID) (retired snapshot.SegmentID)
 	Add(*alloc.Pool) error
-	Remove(*alloc.Pool) bool
+	Remove(p *alloc.Pool, release func([]snapshot.SegmentID)) error
 	Covers(alloc.Block) bool
 	Captured(alloc.Block) error
 	Stop()

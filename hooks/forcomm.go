@@ -29,7 +29,7 @@ func (api commAPI) AsksForAll() bool { return api.hooks.askedAll }
 func (api commAPI) NamesPools() bool { return !api.hooks.askedAll && len(api.hooks.pools) > 0 }
 
 // InLockstep is for a target whose ranks must pair the same segments. It returns hooks that give
-// the target nothing but lockstep pools that are asked for: those added later, and if keepNamed is set, those that these hooks name.
+// the target nothing but lockstep pools, or pools with a source, that are asked for: those added later, and if keepNamed is set, those that these hooks name.
 func (api commAPI) InLockstep(keepNamed bool) *Hooks {
 	s := selection{filter: lease.NoPools, lockstep: true}
 	if keepNamed {

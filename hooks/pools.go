@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/poll"
+	"github.com/segalloc/segalloc/snapshot"
 )
 
 // selection is the pools that a target takes.
@@ -65,23 +66,26 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 	return at.Sync(ctx)
 }
 
-// RemovePool undoes [Attachment.AddPool], and deregisters the pool's segments. It does nothing to a pool that the target takes without naming it.
-// The target's work on those segments must have ended.
+// RemovePool undoes [Attachment.AddPool], and deregisters the segments of the pool, and of the lent pools that came with the default one.
+// The target's work on those segments must have ended. It does nothing to a pool that the target does not take, or takes without naming it.
 func (g Guard) RemovePool(p *alloc.Pool) error {
-	at := g.at
-	if p == nil {
-		return at.named(fmt.Errorf("%w: nil pool", alloc.ErrInvalid))
-	}
-	if err := g.Sync(); err != nil || !at.watch.Remove(p) {
+	if err := g.Sync(); err != nil {
 		return err
 	}
+	if err := g.at.watch.Remove(p, g.at.deregisterEach); err != nil {
+		return g.at.named(err)
+	}
+	return g.Sync()
+}
+
+// deregisterEach stops at a failure, and leaves the other segments to the teardown. It needs the target's lock.
+func (at *Attachment) deregisterEach(segments []snapshot.SegmentID) {
 	at.registerOffers() // An offer from just before the removal would otherwise be registered after it.
-	for _, l := range at.leases() {
-		if l.Segment().Pool == p.Name() {
-			at.serveRecall(l)
+	for _, id := range segments {
+		if r, found := at.registrationOf(id); found && at.Err() == nil { // To deregister before a revoke could fault a peer.
+			at.serveRecall(r.lease)
 		}
 	}
-	return at.Err()
 }
 
 // Covers reports whether b lies in one segment of a pool that the target takes, and so in one registration.

@@ -1,7 +1,9 @@
 package hooks_test
 
 import (
+	"context"
 	"errors"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -10,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/pagetest"
 )
 
 func (w *world) pool(name string, options ...alloc.PoolOption) *alloc.Pool {
@@ -92,6 +95,129 @@ func TestAddPool(t *testing.T) {
 	}
 	require.NoError(t, free.Close(ctx))
 	assert.ErrorIs(t, free.AddPool(ctx, lockstep), alloc.ErrClosed)
+}
+
+func (w *world) remove(at *hooks.Attachment, p *alloc.Pool) error {
+	g, err := at.Lock(w.t.Context())
+	require.NoError(w.t, err)
+	defer g.Unlock()
+	return g.RemovePool(p)
+}
+
+// allowAgain lets the fakes register the segments under the blocks a second time.
+func (w *world) allowAgain(blocks ...alloc.Block) {
+	for _, b := range blocks {
+		w.forget(b.Ptr())
+	}
+}
+
+func TestRemovePool(t *testing.T) {
+	w, ctx := newWorld(t), t.Context()
+	gone, kept := w.pool("gone"), w.pool("kept")
+	f, all := w.attachVia(w.hooks.WithPools(kept), "f"), w.attach("all")
+	require.NoError(t, f.AddPool(ctx, gone))
+	blocks := w.fill(gone, gone, kept)
+	w.script()
+	require.NoError(t, errors.Join(w.remove(f.Attachment, gone), w.remove(f.Attachment, gone), w.remove(all.Attachment, gone)))
+	assert.Equal(t, []string{"f deregister 1", "f deregister 2"}, w.script())
+	assert.False(t, f.Covers(blocks[0]))
+	w.fill(gone)
+	assert.Equal(t, map[string]int{"kept": 1}, f.pools())
+	assert.Equal(t, map[string]int{"gone": 3, "kept": 1}, all.pools())
+
+	w.allowAgain(blocks...)
+	require.NoError(t, f.AddPool(ctx, gone))
+	assert.Equal(t, all.pools(), f.pools())
+}
+
+func TestLentPoolsAreRemovedWithTheDefaultPool(t *testing.T) {
+	w := newWorld(t)
+	standard, lent, named := w.alloc.DefaultPool(), w.pool("lent", alloc.Lent()), w.pool("named", alloc.Lent())
+	f := w.attachVia(w.hooks.WithPools(standard, named), "f")
+	w.fill(standard, lent, named)
+	require.NoError(t, w.remove(f.Attachment, lent))
+	assert.Len(t, f.Segments(), 3)
+	require.NoError(t, w.remove(f.Attachment, standard))
+	assert.Equal(t, map[string]int{"named": 1}, f.pools())
+}
+
+func TestRemovePoolTellsPoolsOfOneNameApart(t *testing.T) {
+	w, other := newWorld(t), newWorld(t)
+	old := w.pool("p")
+	f := w.attachVia(w.hooks.WithPools(old), "f")
+	require.NoError(t, old.Close())
+	p := w.pool("p")
+	require.NoError(t, f.AddPool(t.Context(), p))
+	w.fill(p)
+	assert.NoError(t, w.remove(f.Attachment, old))
+	for _, bad := range []*alloc.Pool{nil, w.alloc.HostPool()} {
+		assert.ErrorIs(t, w.remove(f.Attachment, bad), alloc.ErrInvalid)
+	}
+	assert.ErrorIs(t, w.remove(f.Attachment, other.pool("p")), alloc.ErrForeign)
+	assert.ErrorIs(t, hooks.Guard{}.RemovePool(p), alloc.ErrInvalid)
+	assert.Equal(t, map[string]int{"p": 1}, f.pools())
+}
+
+func TestRemovePoolStopsAtAFailure(t *testing.T) {
+	w := newWorld(t)
+	p := w.pool("p")
+	f := w.attachVia(w.hooks.WithPools(p), "f")
+	w.fill(p, p)
+	w.script()
+	w.failAt("f deregister")
+	assert.ErrorIs(t, w.remove(f.Attachment, p), errInjected)
+	assert.Equal(t, []string{"f deregister 1"}, w.script())
+}
+
+func TestAPoolThatIsAddedDuringItsRemovalStaysRegistered(t *testing.T) {
+	w := newWorld(t)
+	p := w.pool("p")
+	c := w.attachVia(w.hooks.WithPools(p), "f")
+	b := w.fill(p)[0]
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	w.inject(func(call string) error {
+		switch call {
+		case "f deregister 1":
+			assert.ErrorIs(t, c.AddPool(ended, p), context.Canceled, "it adds the pool, and then waits for the lock")
+		case "f register 1":
+			w.allowAgain(b)
+		}
+		return nil
+	})
+	require.NoError(t, w.remove(c.Attachment, p))
+	assert.True(t, c.Covers(b))
+	assert.Equal(t, map[string]int{"p": 1}, c.pools())
+}
+
+func TestRemovePoolDeregistersSpansToo(t *testing.T) {
+	w := newWorld(t)
+	p := w.alloc.DefaultPool()
+	c := w.attachCard(w.hooks.WithPools(p))
+	b := pagetest.Spanning(t, w.alloc, p, nil)
+	g, err := c.Lock(t.Context())
+	require.NoError(t, err)
+	defer g.Unlock()
+	span, err := g.Use(b, endedWork{})
+	require.NoError(t, err)
+	require.Greater(t, len(c.segmentsOf(span)), 1)
+	require.NoError(t, g.RemovePool(p))
+	assert.Empty(t, c.held)
+}
+
+type endedWork struct{}
+
+func (endedWork) Ended() bool { return true }
+
+func TestAPoolWithASourceMayJoinATargetInLockstep(t *testing.T) {
+	w := newWorld(t)
+	p := w.pool("own", alloc.PoolSource(w.dev))
+	f := w.attachVia(friend.Of(w.hooks).InLockstep(false), "f")
+	require.NoError(t, f.AddPool(t.Context(), p))
+	w.script()
+	w.free(w.fill(p)...)
+	require.NoError(t, p.Close())
+	assert.Equal(t, []string{"map", "f register 1", "f deregister 1", "unmap"}, slices.DeleteFunc(w.script(), func(call string) bool { return call == "available" }))
 }
 
 func TestHooksOfANilAllocatorRefuseATarget(t *testing.T) {

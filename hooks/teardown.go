@@ -99,11 +99,8 @@ func (at *Attachment) begin(to stage) {
 }
 
 func (at *Attachment) await(ctx context.Context) error {
-	if _, ok := ctx.Deadline(); !ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, at.hooks.alloc.Timeout())
-		defer cancel()
-	}
+	ctx, cancel := poll.Bounded(ctx, at.hooks.alloc.Timeout())
+	defer cancel()
 	if err := poll.Closed(ctx, at.done); err != nil {
 		at.mu.Lock()
 		defer at.mu.Unlock()

@@ -63,8 +63,13 @@ func (f *Allocator) Alloc(size device.Size, id device.StreamID) (device.Ptr, err
 	return f.AllocIn(f.alloc.DefaultPool(), size, id)
 }
 
+var errNilPool = fmt.Errorf("streamalloc: %w: nil pool", alloc.ErrInvalid)
+
 // AllocIn is Alloc in one of the allocator's pools.
 func (f *Allocator) AllocIn(pool *alloc.Pool, size device.Size, id device.StreamID) (device.Ptr, error) {
+	if pool == nil {
+		return 0, errNilPool
+	}
 	on, err := f.begin(id)
 	if err != nil {
 		return 0, err
@@ -79,6 +84,9 @@ func (f *Allocator) AllocIn(pool *alloc.Pool, size device.Size, id device.Stream
 
 // AllocAt is [alloc.Pool.AllocAt] for a handle.
 func (f *Allocator) AllocAt(pool *alloc.Pool, p device.Ptr, size device.Size, id device.StreamID) error {
+	if pool == nil {
+		return errNilPool
+	}
 	on, err := f.begin(id)
 	if err != nil {
 		return err

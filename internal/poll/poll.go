@@ -53,6 +53,14 @@ func For(limit time.Duration, done func() (bool, error)) error {
 	return Until(ctx, done)
 }
 
+// Bounded gives a timeout to a context that has no deadline.
+func Bounded(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	if _, ok := ctx.Deadline(); ok {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, timeout)
+}
+
 // Closed waits until ch is closed or ctx ends. When both have happened, ch wins.
 func Closed(ctx context.Context, ch <-chan struct{}) error {
 	select {

@@ -48,6 +48,7 @@ func TestEachKeySetsItsField(t *testing.T) {
 		"patience_ms:99999999999999999999":   func(s *Settings) { s.Patience = longestWait.Truncate(time.Millisecond) },
 		"leeway:0.25":                        func(s *Settings) { s.Leeway = 0.25 },
 		"history:7":                          func(s *Settings) { s.History = 7 },
+		"prompt_frees:True":                  func(s *Settings) { s.PromptFrees = true },
 		"stacks:True":                        func(s *Settings) { s.Stacks = true },
 		"debug:True":                         func(s *Settings) { s.Debug = true },
 		"per_process_memory_fraction:0.5":    func(s *Settings) { s.Fraction = 0.5 },

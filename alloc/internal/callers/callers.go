@@ -24,15 +24,15 @@ const (
 // Table looks each distinct stack up once. It does not keep a stack alive, so it is bounded
 // by what blocks and events hold. It is safe for concurrent use. A nil Table captures nothing.
 type Table struct {
-	skip string
+	skip []string
 
 	mu      sync.RWMutex
 	known   map[string]weak.Pointer[trace.Stack] // by the bytes of the program counters
 	survive int                                  // stacks left by the last sweep
 }
 
-// NewTable returns a table whose stacks leave out the innermost calls for as long as their function's name starts with skip.
-func NewTable(skip string) *Table {
+// NewTable returns a table whose stacks leave out the innermost calls for as long as their function's name starts with one of skip.
+func NewTable(skip ...string) *Table {
 	return &Table{skip: skip, known: map[string]weak.Pointer[trace.Stack]{}}
 }
 
@@ -73,9 +73,13 @@ func (t *Table) lookUp(pcs []uintptr) *trace.Stack {
 	frames := make([]trace.Frame, 0, len(pcs))
 	for list, more := runtime.CallersFrames(pcs), len(pcs) > 0; more; {
 		var f runtime.Frame
-		if f, more = list.Next(); len(frames) > 0 || t.skip == "" || !strings.HasPrefix(f.Function, t.skip) {
+		if f, more = list.Next(); len(frames) > 0 || !t.skips(f.Function) {
 			frames = append(frames, trace.Frame{Function: f.Function, File: f.File, Line: f.Line})
 		}
 	}
 	return trace.NewStack(frames...)
+}
+
+func (t *Table) skips(function string) bool {
+	return slices.ContainsFunc(t.skip, func(prefix string) bool { return strings.HasPrefix(function, prefix) })
 }

@@ -38,7 +38,7 @@ func TestEqualStacksAreOneAndCostNoGarbage(t *testing.T) {
 }
 
 func TestDepth(t *testing.T) {
-	table := NewTable("")
+	table := NewTable()
 	frames := descend(table, 200, 0).Frames()
 	require.Greater(t, len(frames), 201)
 	assert.Equal(t, here+t.Name(), frames[201].Function)
@@ -46,7 +46,7 @@ func TestDepth(t *testing.T) {
 }
 
 func TestStacksThatNobodyHoldsAreForgotten(t *testing.T) {
-	table := NewTable("")
+	table := NewTable()
 	var held []*trace.Stack
 	for range 2 {
 		held = append(held, descend(table, 1, 0))

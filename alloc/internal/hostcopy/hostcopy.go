@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc/internal/fence"
-	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // largestChunk bounds one allocation of host memory, unless a single range is larger.
@@ -120,7 +120,7 @@ func (c *Copy) Wait(ctx context.Context) error {
 	if !c.running {
 		return nil
 	}
-	ctx, cancel := wait.Bounded(ctx, c.timeout)
+	ctx, cancel := poll.Bounded(ctx, c.timeout)
 	defer cancel()
 	err := c.stream.Synchronize(ctx)
 	c.running = fence.UnlessFault(err) != nil // A dead stream touches no memory any more.

@@ -9,7 +9,6 @@ package wait
 import (
 	"context"
 	"slices"
-	"time"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/poll"
@@ -75,14 +74,6 @@ func Until(ctx context.Context, look func(*Blockers)) Blockers {
 		return !found.Waiting, nil
 	})
 	return found
-}
-
-// Bounded gives a timeout to a context that has no deadline.
-func Bounded(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	if _, ok := ctx.Deadline(); ok {
-		return context.WithCancel(ctx)
-	}
-	return context.WithTimeout(ctx, timeout)
 }
 
 // Once is a context that has ended, so that a wait under it looks once.

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"math"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -40,17 +39,6 @@ func TestUntilReturnsWhatTheLastLookFound(t *testing.T) {
 	assert.Equal(t, 1, looks)
 	assert.Zero(t, Until(t.Context(), blockedTwice))
 	assert.Equal(t, 3, looks)
-}
-
-func TestOnlyAContextWithoutADeadlineGetsTheTimeout(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		outer, cancel := Bounded(t.Context(), time.Hour)
-		defer cancel()
-		inner, cancel := Bounded(outer, time.Second)
-		defer cancel()
-		deadline, _ := inner.Deadline()
-		assert.Equal(t, time.Hour, time.Until(deadline))
-	})
 }
 
 var someTime = time.Unix(1e9, 0)
