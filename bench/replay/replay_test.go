@@ -179,6 +179,9 @@ func TestChoosingADevice(t *testing.T) {
 	assert.EqualError(t, err, "nothing to replay: the snapshot has traces for devices [0 2], and none for 1")
 	_, err = replay.FromSnapshot(new(snapshot.Snapshot), replay.BusiestDevice)
 	assert.ErrorContains(t, err, "_record_memory_history")
+	_, err = replay.FromSnapshot(&snapshot.Snapshot{Source: snapshot.Segalloc}, replay.BusiestDevice)
+	assert.ErrorContains(t, err, "SEGALLOC_CONF=history")
+	assert.ErrorContains(t, err, "torch.cuda.memory._record_memory_history()", "for users of the plug-in")
 }
 
 func TestATraceWithGaps(t *testing.T) {

@@ -84,7 +84,7 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 	case snap.Source == snapshot.RMM:
 		return snapshot.Trace{}, errNoCalls
 	case snap.Source == snapshot.Segalloc:
-		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; set SEGALLOC_CONF=history:100000, or call RecordHistory on the allocator before the work that you want to record", ErrNoTrace)
+		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; set SEGALLOC_CONF=history:100000, or call RecordHistory on the allocator before the work that you want to record; in PyTorch, call torch.cuda.memory._record_memory_history()", ErrNoTrace)
 	default:
 		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record", ErrNoTrace)
 	}
