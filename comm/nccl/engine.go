@@ -105,13 +105,7 @@ func (e *engine) settle(ctx context.Context, name string, r result) error {
 	return e.api.check(name, r)
 }
 
-func (e *engine) state() result {
-	var state result
-	if r := e.api.asyncError(e.handle, &state); r != success {
-		return r
-	}
-	return state
-}
+func (e *engine) state() result { return result(e.lib.AsyncError(e.handle)) }
 
 // await waits for the call in progress. No other is allowed until it ends.
 func (e *engine) await(ctx context.Context, name string) error {

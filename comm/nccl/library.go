@@ -78,6 +78,8 @@ type Library struct {
 	version Version
 	gather  func(context.Context, *engine, []byte) ([][]byte, error) // Tests of one rank stand in for its peers here.
 
+	asking sync.Mutex // It is held round ncclCommGetAsyncError.
+
 	mu       sync.Mutex
 	live     map[Handle]*engine
 	siblings map[UniqueID]*siblings
@@ -113,6 +115,18 @@ func Load(path string) (*Library, error) {
 		return nil, fmt.Errorf("%w: %s: %w; %s", ErrNotFound, path, err, advice)
 	}
 	return newLibrary(a, path, Version(version)), nil
+}
+
+// AsyncError returns a communicator's state as an ncclResult_t, as ncclCommGetAsyncError gives it. Use it in place of that
+// call on an adopted communicator that is non-blocking. The call frees a job that has finished, so two at once can free it twice.
+func (l *Library) AsyncError(h Handle) int32 {
+	l.asking.Lock()
+	defer l.asking.Unlock()
+	var state result
+	if r := l.api.asyncError(h, &state); r != success {
+		return int32(r)
+	}
+	return int32(state)
 }
 
 // graphRegisterSetLate says that the application had loaded NCCL before Load switched NCCL_GRAPH_REGISTER off.

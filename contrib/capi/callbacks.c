@@ -1,6 +1,8 @@
 /* The calls from Go to the caller's functions. Structures come by value, so that Go need not put them on its heap. */
 #include "entry.h"
 
+_Thread_local int subscribers_running;
+
 void run_kernel(uintptr_t kernel, uintptr_t argument) { ((void (*)(void *))kernel)((void *)argument); }
 
 uintptr_t run_map(uintptr_t map, uintptr_t argument, size_t size) {
@@ -10,7 +12,9 @@ uintptr_t run_map(uintptr_t map, uintptr_t argument, size_t size) {
 void run_unmap(uintptr_t unmap, uintptr_t segment) { ((void (*)(void *))unmap)((void *)segment); }
 
 void run_subscriber(uintptr_t subscriber, uintptr_t argument, segalloc_event event) {
+  subscribers_running++;
   ((void (*)(void *, const segalloc_event *))subscriber)((void *)argument, &event);
+  subscribers_running--;
 }
 
 void visit_segment(const segalloc_visitor *visitor, segalloc_segment segment) {

@@ -44,6 +44,10 @@ char *environment_entry(size_t i) { return environ ? environ[i] : NULL; }
 
 #define ENTER(call) (forked ? SEGALLOC_FORKED : (free_waiting(), call))
 
+/* For a call that is made under the locks of a communicator's owner. A free can release a segment, whose subscriber may want
+ * those locks, and it can be held up by the very stream that an abort is to free. */
+#define ENTER_ONLY(call) (forked ? SEGALLOC_FORKED : call)
+
 /* For a call whose result depends on the frees before it. If the wait runs out, it is made all the same. */
 #define ENTER_SETTLED(a, call) (forked ? SEGALLOC_FORKED : (settle(a), call))
 
@@ -162,7 +166,7 @@ segalloc_status segalloc_find_segment(segalloc_allocator a, const void *address,
   uintptr_t found = 0;
   if (size) *size = 0;
   if (pool) pool->id = 0;
-  segalloc_status status = ENTER(goFindSegment(a, (uintptr_t)address, start ? &found : NULL, size, pool));
+  segalloc_status status = ENTER_ONLY(goFindSegment(a, (uintptr_t)address, start ? &found : NULL, size, pool));
   if (start) *start = (void *)found;
   return status;
 }
@@ -241,35 +245,39 @@ segalloc_status segalloc_graph_close(segalloc_allocator a, segalloc_graph graph)
 }
 
 segalloc_status segalloc_nccl_attach(segalloc_allocator a, segalloc_comm comm, unsigned flags) {
-  return ENTER(goNCCLAttach(a, (uintptr_t)comm, flags));
+  return ENTER_ONLY(goNCCLAttach(a, (uintptr_t)comm, flags));
 }
 
 segalloc_status segalloc_nccl_add_pool(segalloc_allocator a, segalloc_comm comm, segalloc_pool pool) {
-  return ENTER(goNCCLAddPool(a, (uintptr_t)comm, pool));
+  return ENTER_ONLY(goNCCLAddPool(a, (uintptr_t)comm, pool));
 }
 
-segalloc_status segalloc_nccl_remove_pool(segalloc_allocator a, segalloc_comm comm, segalloc_pool pool) {
-  return ENTER(goNCCLRemovePool(a, (uintptr_t)comm, pool));
+segalloc_status segalloc_nccl_remove_pool(segalloc_allocator a, segalloc_comm comm, segalloc_pool pool, int milliseconds) {
+  return ENTER_ONLY(goNCCLRemovePool(a, (uintptr_t)comm, pool, milliseconds));
+}
+
+segalloc_status segalloc_nccl_get_async_error(segalloc_comm comm, int *out) {
+  if (out) *out = 0;
+  return ENTER_ONLY(goNCCLGetAsyncError((uintptr_t)comm, out));
 }
 
 segalloc_status segalloc_nccl_lock(segalloc_allocator a, segalloc_comm comm) {
-  return ENTER(goNCCLLock(a, (uintptr_t)comm));
+  return ENTER_ONLY(goNCCLLock(a, (uintptr_t)comm));
 }
 
 segalloc_status segalloc_nccl_use(segalloc_allocator a, segalloc_comm comm, const void *address,
                                   segalloc_stream stream) {
-  return ENTER(goNCCLUse(a, (uintptr_t)comm, (uintptr_t)address, (uintptr_t)stream));
+  return ENTER_ONLY(goNCCLUse(a, (uintptr_t)comm, (uintptr_t)address, (uintptr_t)stream));
 }
 
 segalloc_status segalloc_nccl_unlock(segalloc_allocator a, segalloc_comm comm) {
-  return ENTER(goNCCLUnlock(a, (uintptr_t)comm));
+  return ENTER_ONLY(goNCCLUnlock(a, (uintptr_t)comm));
 }
 
 segalloc_status segalloc_nccl_detach(segalloc_allocator a, segalloc_comm comm) {
-  return ENTER(goNCCLDetach(a, (uintptr_t)comm));
+  return ENTER_ONLY(goNCCLDetach(a, (uintptr_t)comm));
 }
 
-/* It frees nothing, since a free may be held up by the very stream that is stuck. */
 segalloc_status segalloc_nccl_abort(segalloc_allocator a, segalloc_comm comm) {
-  return forked ? SEGALLOC_FORKED : goNCCLAbort(a, (uintptr_t)comm);
+  return ENTER_ONLY(goNCCLAbort(a, (uintptr_t)comm));
 }

@@ -6,6 +6,9 @@
 void keep_error(char *message);
 char *environment_entry(size_t i);
 
+/* It counts the calling thread's. Calls that a subscriber makes free no waiting block, since that could call it again. */
+extern _Thread_local int subscribers_running;
+
 /* Go cannot call a pointer to a function, so these do. */
 void run_kernel(uintptr_t kernel, uintptr_t argument);
 uintptr_t run_map(uintptr_t map, uintptr_t argument, size_t size);

@@ -77,10 +77,11 @@ static void free_batch(batch *due) {
 
 void free_waiting(void) {
   batch due;
-  free_batch(take_waiting(&due));
+  if (!subscribers_running) free_batch(take_waiting(&due));
 }
 
 segalloc_status settle(segalloc_allocator a) {
+  if (subscribers_running) return SEGALLOC_OK;
   free_waiting();
   uint64_t last = last_taken;
   return in_flight(last) ? goAwaitBatches(a, last) : SEGALLOC_OK;

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm/nccl"
@@ -40,8 +41,22 @@ func goNCCLAddPool(a C.segalloc_allocator, comm C.uintptr_t, pool C.segalloc_poo
 }
 
 //export goNCCLRemovePool
-func goNCCLRemovePool(a C.segalloc_allocator, comm C.uintptr_t, pool C.segalloc_pool) C.segalloc_status {
-	return withPool(a, pool, func(s *session.Session, p *alloc.Pool) error { return s.RemovePool(nccl.Handle(comm), p) })
+func goNCCLRemovePool(a C.segalloc_allocator, comm C.uintptr_t, pool C.segalloc_pool, milliseconds C.int) C.segalloc_status {
+	return withPool(a, pool, func(s *session.Session, p *alloc.Pool) error {
+		return s.RemovePool(nccl.Handle(comm), p, time.Duration(milliseconds)*time.Millisecond)
+	})
+}
+
+//export goNCCLGetAsyncError
+func goNCCLGetAsyncError(comm C.uintptr_t, out *C.int) C.segalloc_status {
+	return enter(func() error {
+		if out == nil {
+			return errNull("out")
+		}
+		state, err := library.AsyncError(nccl.Handle(comm))
+		*out = C.int(state)
+		return err
+	})
 }
 
 //export goNCCLLock

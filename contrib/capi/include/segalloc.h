@@ -117,7 +117,7 @@ segalloc_status segalloc_free(segalloc_allocator allocator, void *block);
 segalloc_status segalloc_free_on(segalloc_allocator allocator, void *block, segalloc_stream stream);
 
 /* A cheaper free, for a block of any open allocator. The block waits, with up to 63 others, for the next
- * call of another kind by any thread. A failure is returned by a later segalloc_free_later, which takes its
+ * call of another kind by any thread, other than segalloc_find_segment, those for NCCL, and a subscriber's. A failure is returned by a later segalloc_free_later, which takes its
  * own block all the same. Allocators on "sim" share addresses, so use it with one of those at most.
  * If another thread has taken the block, calls that depend on the free wait for it. An allocation
  * waits only once it has failed, which counts in num_ooms, and then tries again. */
@@ -373,8 +373,12 @@ segalloc_status segalloc_nccl_attach(segalloc_allocator allocator, segalloc_comm
  * from registering, it gives SEGALLOC_INVALID, unless the pool has a map function of its own. */
 segalloc_status segalloc_nccl_add_pool(segalloc_allocator allocator, segalloc_comm comm, segalloc_pool pool);
 
-/* Undoes that, after waiting for the communicator's work. It takes the lock. */
-segalloc_status segalloc_nccl_remove_pool(segalloc_allocator allocator, segalloc_comm comm, segalloc_pool pool);
+/* Undoes that. It takes the lock, and waits for the communicator's work for so many milliseconds, or for the timeout if that is less. */
+segalloc_status segalloc_nccl_remove_pool(segalloc_allocator allocator, segalloc_comm comm, segalloc_pool pool, int milliseconds);
+
+/* Use it in place of ncclCommGetAsyncError on a non-blocking communicator that is attached. The library makes that call too,
+ * and two at once can crash. It gives an ncclResult_t, and needs no lock. */
+segalloc_status segalloc_nccl_get_async_error(segalloc_comm comm, int *out);
 
 /* Hold the lock round each NCCL call, or from ncclGroupStart to ncclGroupEnd. It is not reentrant.
  * If this fails, the lock is not held. */

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
@@ -107,9 +108,13 @@ func (s *Session) AddPool(handle nccl.Handle, p *alloc.Pool) error {
 	return s.usable(handle, func(ctx context.Context, a *attachment) error { return a.comm.AddPool(ctx, p) })
 }
 
-// RemovePool undoes AddPool.
-func (s *Session) RemovePool(handle nccl.Handle, p *alloc.Pool) error {
-	return s.usable(handle, func(ctx context.Context, a *attachment) error { return a.comm.RemovePool(ctx, p) })
+// RemovePool undoes AddPool. It waits for the communicator's work for as long as given, and at most for the timeout.
+func (s *Session) RemovePool(handle nccl.Handle, p *alloc.Pool, wait time.Duration) error {
+	return s.usable(handle, func(ctx context.Context, a *attachment) error {
+		ctx, cancel := context.WithTimeout(ctx, wait)
+		defer cancel()
+		return a.comm.RemovePool(ctx, p)
+	})
 }
 
 // Lock takes a communicator's lock.

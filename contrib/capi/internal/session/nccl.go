@@ -30,6 +30,18 @@ func (n *NCCL) Adopt(ctx context.Context, h *hooks.Hooks, handle nccl.Handle) (*
 	return lib.Adopt(ctx, h, handle)
 }
 
+// AsyncError is [nccl.Library.AsyncError].
+func (n *NCCL) AsyncError(handle nccl.Handle) (int32, error) {
+	if handle == 0 {
+		return 0, invalid("the communicator is NULL")
+	}
+	lib, err := n.load()
+	if err != nil {
+		return 0, err
+	}
+	return lib.AsyncError(handle), nil
+}
+
 func (n *NCCL) load() (_ *nccl.Library, err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
