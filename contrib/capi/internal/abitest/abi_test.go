@@ -81,7 +81,7 @@ func compile(t *testing.T, source string, link []string) string {
 }
 
 func TestFromC(t *testing.T) {
-	for _, name := range []string{"memory", "pages", "later", "batches", "stats", "input", "threads", "slack", "fork"} {
+	for _, name := range []string{"memory", "pages", "later", "batches", "stats", "input", "threads", "slack", "fork", "pools", "visit", "stacks"} {
 		t.Run(name, func(t *testing.T) {
 			assert.Empty(t, run(t, t.TempDir(), compile(t, "testdata/"+name+".c", append(linkTo(prefix), "-ldl"))))
 		})
@@ -163,7 +163,7 @@ func TestTheHeaderListsWhatIsExported(t *testing.T) {
 // The programs that check the fork guard and the handle make the calls in calls.h.
 func TestEveryCallMeetsTheGuards(t *testing.T) {
 	called := find(`CALL\((segalloc_\w+)\(`, read(t, "testdata/calls.h"))
-	assert.ElementsMatch(t, declared(t), append(called, "segalloc_open", "segalloc_free_later", "segalloc_last_error"))
+	assert.ElementsMatch(t, declared(t), append(called, "segalloc_open", "segalloc_free_later", "segalloc_nccl_get_async_error", "segalloc_last_error"))
 }
 
 func TestEveryExportStopsPanics(t *testing.T) {
@@ -171,7 +171,7 @@ func TestEveryExportStopsPanics(t *testing.T) {
 	require.NoError(t, err)
 	var guarded []string
 	for _, path := range files {
-		guarded = append(guarded, find(`(?m)^func (go\w+)\(.*\n\treturn (?:with|enter)\(`, read(t, path))...)
+		guarded = append(guarded, find(`(?m)^func (go\w+)\(.*\n\treturn (?:with|withPool|enter)\(`, read(t, path))...)
 	}
 	require.Contains(t, guarded, "goAlloc")
 	entered := find(`\b(go[A-Z]\w+)\(`, read(t, module+"/entry.c")+read(t, module+"/later.c"))

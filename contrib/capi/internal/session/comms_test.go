@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -291,4 +292,44 @@ func TestAnAttachThatFails(t *testing.T) {
 		assert.Zero(t, e.registered.Load())
 		assert.False(t, e.destroyed.Load())
 	})
+}
+
+func TestAPoolIsAddedAndRemoved(t *testing.T) {
+	eachBackend(t, "", func(t *testing.T, r *rig) {
+		p, s, e := r.pool("p"), r.newStream(), newEngine()
+		assert.ErrorContains(t, r.AddPool(handle, p), "not attached")
+		assert.ErrorContains(t, r.RemovePool(handle, p, time.Minute), "not attached")
+		require.NoError(t, r.Attach(e.adopt, handle, r.Memory.Hooks.WithPools()))
+		r.alloc(whole, 0)
+		block, err := r.AllocIn(p, whole, 0)
+		require.NoError(t, err)
+		assert.Zero(t, e.registered.Load())
+		require.NoError(t, r.AddPool(handle, p))
+		assert.EqualValues(t, 1, e.registered.Load())
+
+		require.NoError(t, errors.Join(r.Lock(handle), r.Use(handle, block, s)))
+		release := r.hold(s)
+		require.NoError(t, r.Unlock(handle))
+		assert.ErrorIs(t, r.RemovePool(handle, p, 0), context.DeadlineExceeded)
+		removed := start(func() error { return r.RemovePool(handle, p, time.Minute) })
+		assertWaits(t, removed)
+		assert.EqualValues(t, 1, e.registered.Load())
+		release()
+		require.NoError(t, <-removed)
+		assert.Zero(t, e.registered.Load())
+		require.NoError(t, r.Detach(handle))
+	})
+}
+
+func TestAFailedRegistrationOfAPoolIsTheCommunicatorsEnd(t *testing.T) {
+	r := newRig(t, segalloc.Sim, "")
+	p, e := r.pool("p"), newEngine()
+	e.register = func() error { return errInjected }
+	require.NoError(t, r.Attach(e.adopt, handle, r.Memory.Hooks.WithPools()))
+	_, err := r.AllocIn(p, whole, 0)
+	require.NoError(t, err)
+	assert.ErrorIs(t, r.AddPool(handle, p), comm.ErrAborted)
+	assert.ErrorIs(t, r.RemovePool(handle, p, time.Minute), comm.ErrAborted)
+	_ = r.Abort(handle) // it repeats the failure
+	assert.True(t, e.destroyed.Load())
 }

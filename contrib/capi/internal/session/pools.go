@@ -26,7 +26,8 @@ func (s *Session) NewPool(name string, options ...alloc.PoolOption) (ID, error) 
 	s.naming.Lock()
 	defer s.naming.Unlock()
 	id := newID()
-	if slices.ContainsFunc(s.Memory.Pools(), func(p *alloc.Pool) bool { return p.Name() == name }) {
+	taken := append(s.Memory.Pools(), s.Memory.HostPool())
+	for slices.ContainsFunc(taken, func(p *alloc.Pool) bool { return p.Name() == name }) {
 		name = fmt.Sprintf("%s #%d", name, id)
 	}
 	p, err := s.Memory.NewPool(name, options...)

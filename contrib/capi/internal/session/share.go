@@ -26,12 +26,15 @@ func (s *Session) Import(h ipc.Handle) (device.Ptr, error) {
 	return m.Ptr(), nil
 }
 
-// Unimport undoes Import.
+// Unimport undoes Import. After an error, it can be called again.
 func (s *Session) Unimport(p device.Ptr) error {
 	m := s.imports.get(p)
 	if m == nil {
 		return invalid("no import starts at %v", p)
 	}
+	if err := m.Close(); err != nil {
+		return err
+	}
 	s.imports.remove(p, m)
-	return m.Close()
+	return nil
 }

@@ -1,7 +1,9 @@
 /* Makes, with good arguments, every call that takes an allocator. The includer defines
- * CALL, and the variables a, block, stream, graph, stats and name. */
+ * CALL, and the variables a, block, stream, graph, pool, stats and name. */
 CALL(segalloc_get_backend(a, &name));
 CALL(segalloc_configure(a, "history:1"));
+CALL(segalloc_get_timeout(a, &(int64_t){0}));
+CALL(segalloc_synchronize(a));
 CALL(segalloc_set_limit(a, 0));
 CALL(segalloc_allow_peer(a, 1));
 CALL(segalloc_stream_create(a, &stream));
@@ -15,16 +17,30 @@ CALL(segalloc_free_on(a, NULL, NULL));
 CALL(segalloc_resize(a, &stats, 1, &block));
 CALL(segalloc_record_stream(a, NULL, NULL));
 CALL(segalloc_empty_cache(a));
+CALL(segalloc_pool_alloc(a, pool, 1, NULL, &block));
+CALL(segalloc_pool_alloc_at(a, pool, &stats, 1, NULL));
+CALL(segalloc_pool_close(a, pool));
+CALL(segalloc_find_segment(a, NULL, &block, &(size_t){0}, &(segalloc_pool){0}));
+CALL(segalloc_pool_create(a, &(segalloc_pool_options){0}, sizeof(segalloc_pool_options), &pool));
+CALL(segalloc_share(a, &stats, &(segalloc_shared){0}));
+CALL(segalloc_import(a, "", &block));
+CALL(segalloc_unimport(a, &stats));
 CALL(segalloc_get_stats(a, &stats, sizeof stats));
 CALL(segalloc_reset_peak_stats(a));
 CALL(segalloc_reset_accumulated_stats(a));
 CALL(segalloc_record_history(a, 1));
 CALL(segalloc_dump(&a, 1, "never.json"));
+CALL(segalloc_visit(a, &(segalloc_visitor){0}));
+CALL(segalloc_subscribe(a, ignore_event, NULL));
+CALL(segalloc_record_stacks(a, NULL));
 CALL(segalloc_capture_include(a, graph, NULL));
 CALL(segalloc_capture_end(a, graph));
 CALL(segalloc_graph_close(a, graph));
 CALL(segalloc_capture_begin(a, NULL, NULL, &graph));
+CALL(segalloc_capture_begin_in(a, NULL, pool, &graph));
 CALL(segalloc_nccl_attach(a, (void *)&stats, 0));
+CALL(segalloc_nccl_add_pool(a, (void *)&stats, pool));
+CALL(segalloc_nccl_remove_pool(a, (void *)&stats, pool, 1));
 CALL(segalloc_nccl_lock(a, (void *)&stats));
 CALL(segalloc_nccl_use(a, (void *)&stats, NULL, NULL));
 CALL(segalloc_nccl_unlock(a, (void *)&stats));

@@ -63,6 +63,22 @@ static inline segalloc_stats stats_of(segalloc_allocator a) {
   return stats;
 }
 
+static inline segalloc_pool new_pool(segalloc_allocator a, segalloc_pool_options options) {
+  segalloc_pool pool;
+  OK(segalloc_pool_create(a, &options, sizeof options, &pool));
+  CHECK(pool.id);
+  return pool;
+}
+
+static inline void *take_from(segalloc_allocator a, segalloc_pool pool, size_t size, segalloc_stream stream) {
+  void *block;
+  OK(segalloc_pool_alloc(a, pool, size, stream, &block));
+  CHECK(block && (uintptr_t)block % 512 == 0);
+  return block;
+}
+
+static inline void ignore_event(void *argument, const segalloc_event *event) { (void)argument, (void)event; }
+
 static inline int all_are(const void *bytes, size_t size, int value) {
   const unsigned char *p = bytes;
   return p[0] == value && memcmp(p, p + 1, size - 1) == 0;

@@ -38,13 +38,15 @@ static void child(int leave_by_thread_exit) {
   void *block = &a;
   segalloc_stream stream = (void *)&a;
   segalloc_graph graph = {1};
+  segalloc_pool pool = {1};
   segalloc_stats stats;
   const char *name = "";
 #define CALL(call) FAILS(call, FORKED, "after fork")
   CALL(segalloc_open("host", 0, NULL, &fresh));
   CALL(segalloc_free_later(NULL));
+  CALL(segalloc_nccl_get_async_error(NULL, &(int){0}));
 #include "calls.h"
-  CHECK(!fresh.id && !block && !stream && !graph.id && !name);
+  CHECK(!fresh.id && !block && !stream && !graph.id && !pool.id && !name);
   if (leave_by_thread_exit) exit_thread_without_entering_go();
   exit(0);
 }

@@ -9,7 +9,7 @@ static void *meet_panics(void *unused) {
   segalloc_stats stats;
   OK(segalloc_sabotage(a));
   FAILS(segalloc_free(a, block), INTERNAL, "nil pointer dereference");
-  FAILS(segalloc_alloc(a, 1, NULL, &block), INTERNAL, "streamalloc.(*Allocator).Alloc");
+  FAILS(segalloc_alloc(a, 1, NULL, &block), INTERNAL, "session.(*Session).Pool");
   CHECK(block == NULL);
   FAILS(segalloc_get_stats(a, &stats, sizeof stats), INTERNAL, "internal error");
   FAILS(segalloc_dump(&a, 1, "never.json"), INTERNAL, "internal error");
