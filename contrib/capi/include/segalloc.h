@@ -158,7 +158,8 @@ typedef struct segalloc_pool_options {
   uint64_t shown_as[2]; /* its pool_id in events and snapshots */
   unsigned flags;
   /* If these are set, they supply the segments, and must not call the library. map is called by the thread that
-   * allocates, and returns NULL if there is no memory. unmap may be called by any thread, also after the pool is closed. */
+   * allocates, and returns a multiple of 512, or NULL if there is no memory.
+   * unmap may be called by any thread, also after the pool is closed. */
   void *(*map)(void *argument, size_t size);
   void (*unmap)(void *segment);
   void *argument;
@@ -194,7 +195,8 @@ typedef struct segalloc_shared {
   size_t offset; /* of the block, from the start of those segments */
 } segalloc_shared;
 
-/* Lets any process of this user's on this machine map the live block that holds an address. Keep the block for as long as they use it. */
+/* Lets any process of this user's on this machine map the live block that holds an address.
+ * Keep the block for as long as they use it. The device must be a GPU. */
 segalloc_status segalloc_share(segalloc_allocator allocator, const void *address, segalloc_shared *out);
 
 /* Maps the segments that the text of a segalloc_shared stands for. They count towards no limit or statistic. */

@@ -3,6 +3,8 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <unordered_map>
+
 #include "history.h"
 #include "visit.h"
 
@@ -73,6 +75,23 @@ inline void addBlock(SegmentInfo& segment, const segalloc_block& block) {
   segment.requested_size += block.requested;
 }
 
+// As in PyTorch's snapshots, a free block shows the size that was last requested at its address, if the events have it.
+inline void addLastRequests(SnapshotInfo& snapshot) {
+  std::unordered_map<size_t, size_t> sizes;
+  for (auto& events : snapshot.device_traces) {
+    for (auto& event : events) {
+      if (event.action_ == TraceEntry::ALLOC) sizes[event.addr_] = event.size_;
+    }
+  }
+  for (auto& segment : snapshot.segments) {
+    size_t address = segment.address;
+    for (auto& block : segment.blocks) {
+      if (!block.active) block.requested_size = sizes[address];
+      address += block.size;
+    }
+  }
+}
+
 // Takes a snapshot of all pools, or of one that is not the default.
 inline SnapshotInfo takeSnapshot(Library& library, History& history, c10::MempoolId_t pool, bool withEvents) {
   SnapshotInfo all{};
@@ -92,6 +111,7 @@ inline SnapshotInfo takeSnapshot(Library& library, History& history, c10::Mempoo
   if (pool != c10::MempoolId_t{0, 0}) {
     std::erase_if(all.segments, [&](const SegmentInfo& segment) { return segment.owner_private_pool_id != pool; });
   }
+  addLastRequests(all);
   if (withEvents) all.external_annotations = history.annotations();
   // The command segalloc knows by these first words that the file is not of PyTorch's allocator.
   all.config_metadata.last_allocator_settings = "backend:segalloc," + library.settings().text(c10::cuda::current_device());

@@ -74,6 +74,14 @@ TEST(a_snapshot_has_each_segment_and_block) {
   EXPECT_HAS(taken.config_metadata.last_allocator_settings, "policy:tight");
 }
 
+TEST(a_free_block_shows_its_last_request) {
+  install();
+  record(RecordContext::NEVER);
+  allocate(1000);
+  auto segment = allocator().snapshot().segments.at(0);
+  EXPECT(segment.blocks.at(0).requested_size == 1000 && segment.requested_size == 0);
+}
+
 TEST(segallocs_own_dump_has_the_frames) {
   install();
   record(RecordContext::ALL);
