@@ -22,7 +22,7 @@ SOURCES = PACKAGE / "shim"
 NATIVE = PACKAGE / "native"  # libsegalloc.so and its header, put there by setup.py
 SYSTEM_TOOLKIT = "/usr/local/cuda"
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda", "dl")
-FLAGS = ("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+FLAGS = ("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-pthread")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "checkpoint.h"
+#include "flag.h"
 #include "history.h"
 #include "holds.h"
 #include "joins.h"
@@ -300,11 +301,14 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   void collectGraphs() override { pools_.collect(); }
 
   // PyTorch never destroys its own streams, and announces its captures, which spares the allocator
-  // its driver calls for each block. Each thread remembers the streams that it has promised that for.
+  // its driver calls for each block.
   void keep(c10::DeviceIndex device, c10::cuda::CUDAStream stream) {
-    if (stream.id() == 0 || isExternal(stream)) return;
+    if (stream.id() != 0 && !isExternal(stream)) keepHandle(device, stream.stream());
+  }
+
+  // Each thread remembers the streams that it has kept.
+  [[gnu::noinline]] void keepHandle(c10::DeviceIndex device, cudaStream_t handle) {
     thread_local std::array<cudaStream_t, 61> kept{};  // by the handle's remainder
-    cudaStream_t handle = stream.stream();
     auto& slot = kept[reinterpret_cast<uintptr_t>(handle) % kept.size()];
     if (slot == handle) return;
     auto allocator = library.open(device);
@@ -317,8 +321,13 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   }
 
   void* take(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
-    library.open(device);
-    if (uncached_.enabled()) [[unlikely]] return uncached_.take(size);
+    auto allocator = library.open(device);
+    if (Flag::anySet()) [[unlikely]] return takeSlowly(size, device, stream);
+    return askFor(allocator, {}, size, device, stream);
+  }
+
+  [[gnu::noinline]] void* takeSlowly(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    if (uncached_.enabled()) return uncached_.take(size);
     auto pool = scopes_.notice(device, stream);
     holds_.notice(stream);
     holds_.poll();
@@ -339,19 +348,26 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   void* takeFrom(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
     History::Call call(history, History::Level::STATE);
-    auto allocator = library.open(device);
+    return askFor(library.open(device), pool, size, device, stream);
+  }
+
+  void* askFor(segalloc_allocator allocator, segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
     void* block = nullptr;
     auto status = library->pool_alloc(allocator, pool, size, stream, &block);
-    if (status == SEGALLOC_OUT_OF_MEMORY) [[unlikely]] {
-      std::string explanation = library->last_error();
-      if (collect()) {
-        status = library->pool_alloc(allocator, pool, size, stream, &block);
-        explanation = library->last_error();
-      }
-      if (status == SEGALLOC_OUT_OF_MEMORY) failForMemory(size, device, explanation);
-    }
+    if (status == SEGALLOC_OUT_OF_MEMORY) [[unlikely]] block = askAgain(pool, size, device, stream);
+    else library.check(status);
+    if (c10::memoryProfilingEnabled()) [[unlikely]] profile(block, static_cast<int64_t>(size), device);
+    return block;
+  }
+
+  // Memory has run out, but the shim may hold some that is free.
+  [[gnu::noinline]] void* askAgain(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    std::string explanation = library->last_error();
+    if (!collect()) failForMemory(size, device, explanation);
+    void* block = nullptr;
+    auto status = library->pool_alloc(library.open(device), pool, size, stream, &block);
+    if (status == SEGALLOC_OUT_OF_MEMORY) failForMemory(size, device, library->last_error());
     library.check(status);
-    if (c10::memoryProfilingEnabled()) profile(block, static_cast<int64_t>(size), device);
     return block;
   }
 
@@ -375,8 +391,13 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   }
 
   void give(void* block) {
+    if (Flag::anySet() || c10::memoryProfilingEnabled()) [[unlikely]] return giveSlowly(block);
+    library.warn(library->free_later(block));
+  }
+
+  [[gnu::noinline]] void giveSlowly(void* block) {
     if (uncached_.give(block)) return;
-    if (c10::memoryProfilingEnabled() || history.enabled()) [[unlikely]] return giveRecorded(block);
+    if (c10::memoryProfilingEnabled() || history.enabled()) return giveRecorded(block);
     if (!isAdopted(block)) library.warn(library->free_later(block));
   }
 
@@ -401,7 +422,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     return pools_.collect() || returned || drained;
   }
 
-  void profile(void* block, int64_t change, c10::DeviceIndex device) {
+  [[gnu::noinline]] void profile(void* block, int64_t change, c10::DeviceIndex device) {
     auto now = stats(device);
     c10::reportMemoryUsageToProfiler(block, change, now.allocated_bytes.all.current, now.reserved_bytes.all.current,
                                      c10::Device(c10::DeviceType::CUDA, device));
@@ -423,7 +444,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   Holds holds_{library};
   Sharing sharing_{library};
   Trackers trackers_{library, launches};
-  Uncached uncached_;
+  Uncached uncached_{library};
   Listeners<Observer> observers_;
 };
 

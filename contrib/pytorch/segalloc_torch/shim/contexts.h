@@ -14,9 +14,11 @@ namespace segalloc_torch {
 
 struct Context {
   std::shared_ptr<c10::GatheredContext> stack;  // from PyTorch's recorder, or null
-  bool showsInEvents = false;                   // Otherwise only blocks and segments show the stack.
+  bool showsPast = false;                       // Otherwise only a live block shows the stack, and no event or segment does.
   std::string compiledRegion = "N/A";
   std::string metadata;
+
+  std::shared_ptr<c10::GatheredContext> pastStack() const { return showsPast ? stack : nullptr; }
 
   // It is that of the call that this thread is making, or null.
   static inline thread_local const Context* current = nullptr;

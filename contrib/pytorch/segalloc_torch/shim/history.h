@@ -8,6 +8,7 @@
 #include <set>
 
 #include "contexts.h"
+#include "flag.h"
 #include "library.h"
 
 namespace segalloc_torch {
@@ -39,7 +40,7 @@ class History {
       Context context;
       Level asked = history.level_;
       if (Recorder recorder = history.recorder_; recorder && asked >= level) context.stack = recorder();
-      context.showsInEvents = asked >= Level::ALLOC;
+      context.showsPast = asked >= Level::ALLOC;
       context.metadata = metadata;
       if (!compiledRegions.empty()) context.compiledRegion = compiledRegions.back();
       context_ = std::make_unique<Context>(std::move(context));
@@ -54,7 +55,7 @@ class History {
     library.onEach([this](segalloc_allocator allocator) { return followStacks(allocator); });
   }
 
-  bool enabled() const { return enabled_; }
+  bool enabled() const { return enabled_.isSet(); }
 
   void record(bool enabled, Recorder recorder, size_t events, Level level, bool clear, const std::vector<std::string>& skipped) {
     Library::refuseIfForked();
@@ -62,7 +63,7 @@ class History {
     std::lock_guard lock(mutex_);
     recorder_ = recorder;
     level_ = level;
-    enabled_ = enabled;
+    enabled_.set(enabled);
     skipped_ = {skipped.begin(), skipped.end()};
     mostAnnotations_ = events;
     if (clear || !enabled) annotations_.clear();
@@ -79,7 +80,7 @@ class History {
   }
 
   void annotate(c10::DeviceIndex device, const std::vector<std::pair<std::string, std::string>>& entries) {
-    if (!enabled_) return;
+    if (!enabled_.isSet()) return;
     Annotations::value_type annotation(device, 0);
     auto now = std::chrono::system_clock::now().time_since_epoch();
     annotation.time_.t_ = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
@@ -102,11 +103,11 @@ class History {
 
  private:
   segalloc_status followStacks(segalloc_allocator allocator) {
-    return library_->record_stacks(allocator, enabled_ ? Contexts::source() : nullptr);
+    return library_->record_stacks(allocator, enabled_.isSet() ? Contexts::source() : nullptr);
   }
 
   Library& library_;
-  std::atomic<bool> enabled_{false};
+  Flag enabled_{Flag::historyOn};
   std::atomic<Recorder> recorder_{nullptr};
   std::atomic<Level> level_{Level::NEVER};
 

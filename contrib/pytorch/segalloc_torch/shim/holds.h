@@ -16,6 +16,7 @@
 #include <thread>
 #include <utility>
 
+#include "flag.h"
 #include "library.h"
 #include "streams.h"
 
@@ -32,19 +33,19 @@ class Holds {
     auto& uses = live_[block];
     auto same = [&](const Use& use) { return use.stream == stream && use.serial == added.serial && !use.event; };
     if (std::none_of(uses.begin(), uses.end(), same)) uses.push_back(added);
-    any_ = true;
+    hasBlocks_.set(true);
   }
 
   // A call has named a stream, so the freed blocks that wait for it can have their events.
   void notice(cudaStream_t stream) {
-    if (!any_) return;
+    if (!hasBlocks_.isSet()) return;
     std::lock_guard lock(mutex_);
     for (auto& held : freed_) markOn(stream, held.uses);
   }
 
   // Takes over the free of a block if it is held, and reports whether it is.
   bool adopt(void* block) {
-    if (!any_) return false;
+    if (!hasBlocks_.isSet()) return false;
     std::lock_guard lock(mutex_);
     auto held = live_.extract(block);
     if (held.empty()) return false;
@@ -58,7 +59,7 @@ class Holds {
 
   // Frees the blocks whose events have passed, and reports whether there were any.
   bool poll() {
-    if (!any_) return false;
+    if (!hasBlocks_.isSet()) return false;
     std::lock_guard lock(mutex_);
     size_t before = freed_.size();
     for (auto held = freed_.begin(); held != freed_.end();) {
@@ -70,7 +71,7 @@ class Holds {
       library_.warn(library_->free_later(held->block));
       held = freed_.erase(held);
     }
-    any_ = !live_.empty() || !freed_.empty();
+    hasBlocks_.set(!live_.empty() || !freed_.empty());
     return freed_.size() < before;
   }
 
@@ -182,7 +183,7 @@ class Holds {
   }
 
   Library& library_;
-  std::atomic<bool> any_{false};  // block, live or freed
+  Flag hasBlocks_{Flag::heldBlocks};
   std::atomic<uint64_t> frees_{0};
 
   std::mutex mutex_;

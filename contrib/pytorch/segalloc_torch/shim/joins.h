@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "flag.h"
 #include "library.h"
 #include "streams.h"
 
@@ -15,21 +16,21 @@ class Joins {
  public:
   explicit Joins(Library& library) : library_(library) {}
 
-  void enable(bool on) { enabled_ = on; }
+  void enable(bool on) { enabled_.set(on); }
 
   // Follows a block that has just been allocated, if that was in a capture.
   void follow(void* block, cudaStream_t stream) {
-    auto capture = enabled_ ? captureOf(stream) : std::nullopt;
+    auto capture = enabled_.isSet() ? captureOf(stream) : std::nullopt;
     if (!capture) return;
     std::lock_guard lock(mutex_);
     live_[block] = {block, stream, *capture, {}, {}};
-    any_ = true;
+    hasBlocks_.set(true);
   }
 
   // Takes over a record_stream within the capture that the block is from, and reports whether it is one.
   // An external stream may be gone by the time of the free, so it is left to the allocator.
   bool adoptUse(void* block, c10::cuda::CUDAStream user) {
-    if (!any_ || isExternal(user)) return false;
+    if (!hasBlocks_.isSet() || isExternal(user)) return false;
     std::lock_guard lock(mutex_);
     auto found = live_.find(block);
     if (found == live_.end() || captureOf(user.stream()) != found->second.capture) return false;
@@ -39,7 +40,7 @@ class Joins {
 
   // Takes over the free of a block that other streams of a capture have used, and reports whether it is one.
   bool adoptFree(void* address) {
-    if (!any_) return false;
+    if (!hasBlocks_.isSet()) return false;
     std::lock_guard lock(mutex_);
     auto found = live_.extract(address);
     if (found.empty() || found.mapped().users.empty()) return false;
@@ -52,7 +53,7 @@ class Joins {
 
   // Frees the blocks of a stream whose next work follows their last uses.
   void freeJoined(cudaStream_t stream) {
-    if (!any_) return;
+    if (!hasBlocks_.isSet()) return;
     std::lock_guard lock(mutex_);
     auto capture = captureOf(stream);
     auto own = [&](const Block& block) { return block.stream == stream && block.capture == capture; };
@@ -65,14 +66,14 @@ class Joins {
 
   // Frees the blocks of the captures that have ended, and stops following their live ones. All streams of a capture are joined at its end.
   void freeEnded() {
-    if (!any_) return;
+    if (!hasBlocks_.isSet()) return;
     std::lock_guard lock(mutex_);
     auto ended = [](const Block& block) {
       return block.users.empty() || !latestNodes(*block.users.begin(), block.capture);
     };
     freeIf(ended);
     std::erase_if(live_, [&](const auto& entry) { return ended(entry.second); });
-    any_ = !live_.empty() || !freed_.empty();
+    hasBlocks_.set(!live_.empty() || !freed_.empty());
   }
 
  private:
@@ -133,8 +134,8 @@ class Joins {
   }
 
   Library& library_;
-  std::atomic<bool> enabled_{false};
-  std::atomic<bool> any_{false};  // block
+  Flag enabled_{Flag::joinsOn};
+  Flag hasBlocks_{Flag::followedBlocks};
 
   std::mutex mutex_;
   std::map<void*, Block> live_;

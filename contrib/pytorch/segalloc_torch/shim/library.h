@@ -107,7 +107,7 @@ class Library {
 
   // For calls whose failure loses nothing, or that destructors make.
   void warn(segalloc_status status) const {
-    if (status != SEGALLOC_OK) TORCH_WARN(calls_->last_error());
+    if (status != SEGALLOC_OK) [[unlikely]] warnOfLastError();
   }
 
   std::optional<segalloc_allocator> ifOpen(c10::DeviceIndex device) const {
@@ -120,22 +120,7 @@ class Library {
   // Opening makes a context, so it waits for the device's first use.
   segalloc_allocator open(c10::DeviceIndex device) {
     if (auto known = ifOpen(device)) return *known;
-    {
-      std::lock_guard early(earlyMutex_);
-      begun_ = true;
-    }
-    std::lock_guard held(mutex_);
-    if (auto known = ifOpen(device)) return *known;
-    load();
-    segalloc_allocator allocator{};
-    settings_.fix();
-    check(calls_->open("cuda", device, settings_.text(device).c_str(), &allocator));
-    int64_t milliseconds = 0;
-    check(calls_->get_timeout(allocator, &milliseconds));
-    timeout_ = std::chrono::milliseconds(milliseconds);
-    for (auto& prepare : preparations_) check(prepare(allocator));
-    ids_[device].store(allocator.id, std::memory_order_release);
-    return allocator;
+    return openAtFirstUse(device);
   }
 
   std::vector<segalloc_allocator> allOpen() const {
@@ -218,6 +203,27 @@ class Library {
   static constexpr size_t mostDevices = std::numeric_limits<c10::DeviceIndex>::max() + 1;
 
  private:
+  [[gnu::noinline]] segalloc_allocator openAtFirstUse(c10::DeviceIndex device) {
+    {
+      std::lock_guard early(earlyMutex_);
+      begun_ = true;
+    }
+    std::lock_guard held(mutex_);
+    if (auto known = ifOpen(device)) return *known;
+    load();
+    segalloc_allocator allocator{};
+    settings_.fix();
+    check(calls_->open("cuda", device, settings_.text(device).c_str(), &allocator));
+    int64_t milliseconds = 0;
+    check(calls_->get_timeout(allocator, &milliseconds));
+    timeout_ = std::chrono::milliseconds(milliseconds);
+    for (auto& prepare : preparations_) check(prepare(allocator));
+    ids_[device].store(allocator.id, std::memory_order_release);
+    return allocator;
+  }
+
+  [[gnu::noinline]] void warnOfLastError() const { TORCH_WARN(calls_->last_error()); }
+
   std::unique_lock<std::mutex> lock() {
     refuseIfForked();
     if (begun_) return std::unique_lock(mutex_);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "flag.h"
 #include "pools.h"
 #include "streams.h"
 
@@ -40,7 +41,7 @@ class Scopes {
         pools_.addGraph(key, scope.capture->graph);
       }
       scopes_.insert(scopes_.begin(), std::move(scope));
-      any_ = true;
+      hasScopes_.set(true);
     } catch (...) {
       pools_.release(key);
       throw;
@@ -64,7 +65,7 @@ class Scopes {
   // Returns the pool for a stream that is about to be used. The newest scope that takes the stream decides.
   // PyTorch does not say when a stream joins a capture, so this is where the allocator learns of that.
   segalloc_pool notice(c10::DeviceIndex device, cudaStream_t stream) {
-    if (!any_) return {};
+    if (!hasScopes_.isSet()) return {};
     std::lock_guard lock(mutex_);
     endStopped();
     auto id = captureOf(stream);
@@ -129,7 +130,7 @@ class Scopes {
     }
     if (status == SEGALLOC_BUSY) return false;
     scope = scopes_.erase(scope);
-    any_ = !scopes_.empty();
+    hasScopes_.set(!scopes_.empty());
     library_.warn(status);
     return true;
   }
@@ -161,7 +162,7 @@ class Scopes {
 
   Library& library_;
   Pools& pools_;
-  std::atomic<bool> any_{false};  // scope
+  Flag hasScopes_{Flag::openScopes};
 
   std::mutex mutex_;           // It is taken before that of the pools.
   std::vector<Scope> scopes_;  // The newest is first.

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 
+#include "flag.h"
 #include "library.h"
 #include "sources.h"
 
@@ -19,7 +20,7 @@ class Sharing {
   c10::cuda::CUDACachingAllocator::ShareableHandle share(void* address) {
     auto block = library_.find(address);
     TORCH_CHECK(block, "invalid device pointer: ", address);
-    hasSent_ = true;
+    hasSent_.set(true);
     char* segment = library_.segmentAt(block->device, address)->start;
     if (auto legacy = Sources::legacyHandleOf(segment)) {
       return {static_cast<char*>(address) - segment, std::string{version, fromCudaMalloc} + std::string(legacy->reserved, sizeof *legacy)};
@@ -53,7 +54,7 @@ class Sharing {
 
   // Has PyTorch free the blocks that it has sent, and that no receiver uses any more. It reports whether there were any.
   bool freeReturned() {
-    if (!hasSent_) return false;
+    if (!hasSent_.isSet()) return false;
     bool freed = false;
     auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (auto& name : callbacks->Keys()) freed = callbacks->Create(name)->Execute() || freed;
@@ -126,7 +127,7 @@ class Sharing {
   }
 
   Library& library_;
-  std::atomic<bool> hasSent_{false};
+  Flag hasSent_{Flag::sentBlocks};
 
   std::mutex mutex_;
   std::map<Key, Import> imports_;

@@ -39,7 +39,7 @@ inline TraceEntry convert(const segalloc_event& event) {
   TraceEntry entry(actionOf(event).value, static_cast<c10::DeviceIndex>(event.ordinal),
                    event.action == SEGALLOC_OOM ? event.device_free : event.address, event.size,
                    reinterpret_cast<cudaStream_t>(event.stream), {event.pool_id[0], event.pool_id[1]}, 0,
-                   context.showsInEvents ? context.stack : nullptr, context.compiledRegion);
+                   context.pastStack(), context.compiledRegion);
   entry.time_.t_ = event.unix_microseconds;
   [&](auto& newer) {
     if constexpr (requires { newer.user_metadata_; }) newer.user_metadata_ = context.metadata;
@@ -56,7 +56,7 @@ inline SegmentInfo convert(const segalloc_segment& segment, c10::DeviceIndex dev
   info.is_large = !segment.is_small;
   info.is_expandable = segment.is_pages;
   info.owner_private_pool_id = {segment.pool_id[0], segment.pool_id[1]};
-  info.context_when_allocated = Context::of(segment.stack).stack;
+  info.context_when_allocated = Context::of(segment.stack).pastStack();
   [&](auto& newer) {  // All ranks register a pool's segments in this order.
     if constexpr (requires { newer.registration_counter; }) newer.registration_counter = static_cast<int32_t>(segment.id);
   }(info);

@@ -4,22 +4,27 @@
 
 #include <c10/cuda/CUDAException.h>
 
-#include <atomic>
 #include <mutex>
 #include <set>
 
-#include "settings.h"
+#include "flag.h"
+#include "library.h"
 
 namespace segalloc_torch {
 
 class Uncached {
  public:
-  void enable(bool on) { enabled_ = on; }
-
-  bool enabled() const {
-    static const bool forced = isOn("PYTORCH_NO_CUDA_MEMORY_CACHING");
-    return forced || enabled_;
+  // A script may set the variable at any time before its first use of a device.
+  explicit Uncached(Library& library) {
+    library.onEach([this](segalloc_allocator) {
+      if (isForced()) enabled_.set(true);
+      return SEGALLOC_OK;
+    });
   }
+
+  void enable(bool on) { enabled_.set(on || isForced()); }
+
+  bool enabled() const { return enabled_.isSet() || isForced(); }
 
   void* take(size_t size) {
     void* block = nullptr;
@@ -31,31 +36,36 @@ class Uncached {
     C10_CUDA_CHECK(status);
     std::lock_guard lock(mutex_);
     blocks_.insert(block);
-    any_ = true;
+    hasBlocks_.set(true);
     return block;
   }
 
   bool has(void* block) {
-    if (!any_) return false;
+    if (!hasBlocks_.isSet()) return false;
     std::lock_guard lock(mutex_);
     return blocks_.contains(block);
   }
 
   // Frees a block if it is from take, and reports whether it is.
   bool give(void* block) {
-    if (!any_) return false;
+    if (!hasBlocks_.isSet()) return false;
     {
       std::lock_guard lock(mutex_);
       if (!blocks_.erase(block)) return false;
-      any_ = !blocks_.empty();
+      hasBlocks_.set(!blocks_.empty());
     }
     C10_CUDA_CHECK_WARN(cudaFree(block));
     return true;
   }
 
  private:
-  std::atomic<bool> enabled_{false};
-  std::atomic<bool> any_{false};  // block
+  static bool isForced() {
+    static const bool forced = isOn("PYTORCH_NO_CUDA_MEMORY_CACHING");
+    return forced;
+  }
+
+  Flag enabled_{Flag::uncachedOn};
+  Flag hasBlocks_{Flag::uncachedBlocks};
 
   std::mutex mutex_;
   std::set<void*> blocks_;

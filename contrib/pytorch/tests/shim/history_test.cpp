@@ -69,9 +69,17 @@ TEST(a_snapshot_has_each_segment_and_block) {
   EXPECT(segment.device == 1 && segment.stream == side && segment.address == reinterpret_cast<size_t>(live.get()) && !segment.is_large);
   EXPECT(segment.total_size == 2 * MiB && segment.allocated_size == 1024 && segment.active_size == 4096 && segment.requested_size == 4000);
   EXPECT(segment.blocks.size() == 3 && segment.blocks[1].active && !segment.blocks[1].allocated && !segment.blocks[2].active);
-  EXPECT(fake::lineOf(segment.context_when_allocated) == 10 && fake::lineOf(segment.blocks[0].context_when_allocated) == 10);
+  EXPECT(!segment.context_when_allocated && fake::lineOf(segment.blocks[0].context_when_allocated) == 10);
   EXPECT(taken.config_metadata.last_allocator_settings.starts_with("backend:segalloc,"));
   EXPECT_HAS(taken.config_metadata.last_allocator_settings, "policy:tight");
+}
+
+TEST(a_segment_has_its_stack_if_events_have_theirs) {
+  install();
+  record(RecordContext::ALLOC);
+  fake::line = 10;
+  allocate(1000);
+  EXPECT(fake::lineOf(allocator().snapshot().segments.at(0).context_when_allocated) == 10);
 }
 
 TEST(a_free_block_shows_its_last_request) {

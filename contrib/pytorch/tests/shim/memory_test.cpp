@@ -204,6 +204,15 @@ TEST(without_the_cache_each_block_is_from_cuda_malloc) {
   EXPECT(machine().fromCudaMalloc.empty() && allocated() == 0);
 }
 
+TEST(the_variable_turns_the_cache_off_for_good) {
+  install();
+  setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", 1);
+  Block first = allocate(8);
+  allocator().enable(true);
+  Block second = allocate(8);
+  EXPECT(!allocator().isEnabled() && machine().fromCudaMalloc.size() == 2 && reserved() == 0);
+}
+
 TEST(the_base_allocation_is_the_segment_or_else_the_block_that_spans_pages) {
   install("patience_ms:1");
   Block first = allocate(8), second = allocate(8);
