@@ -22,7 +22,7 @@ func read(t *testing.T, name string) string {
 }
 
 func TestTheGuideQuotesThisProgram(t *testing.T) {
-	program := read(t, "tensor.go") + read(t, "ops.go") + read(t, "main.go") + read(t, "address_test.go")
+	program := read(t, "tensor.go") + read(t, "ops.go") + read(t, "main.go") + read(t, "address_test.go") + read(t, "share_linux_test.go")
 	listings := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(read(t, "../../docs/embedding.md"), -1)
 	require.NotEmpty(t, listings)
 	for _, listing := range listings {
