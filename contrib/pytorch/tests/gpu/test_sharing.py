@@ -10,11 +10,11 @@ SCRIPT = """
     def receive(inbox, outbox):
         assert torch.cuda.get_allocator_backend() == "segalloc"
         while (x := inbox.get()) is not None:
-            total = x.sum(dtype=torch.int64).item()
+            seen = x.min().item(), x.max().item(), x.numel()
             x.add_(1)
             torch.cuda.synchronize()
             del x
-            outbox.put(total)
+            outbox.put(seen)
 
     def spanning():
         for n in range(1, 30):
@@ -33,11 +33,11 @@ SCRIPT = """
         for make in (lambda: torch.ones(1000, dtype=torch.uint8, device="cuda")[10:], spanning, spanning):
             x = make()
             inbox.put(x)
-            assert outbox.get(timeout=60) == x.numel()
+            assert outbox.get(timeout=60) == (1, 1, x.numel())
             assert (x == 2).all() and not neighbour.any()
             del x
         inbox.put(torch.ones(8 << 30, dtype=torch.uint8, device="cuda"))
-        assert outbox.get(timeout=60) == 8 << 30
+        assert outbox.get(timeout=60) == (1, 1, 8 << 30)
         del neighbour
         held = torch.cuda.mem_get_info()[0]
         torch.cuda.empty_cache()
