@@ -105,6 +105,7 @@ func TestRanksMustAgreeOnCopyEngines(t *testing.T) {
 
 func TestAThreadWhoseSetUpFailsFreesTheOthers(t *testing.T) {
 	f, good, bad, errFull := newFake(t, RevokeVersion), newHooks(t), newHooks(t), errors.New("the GPU is full")
+	setUpTogether(f, f)
 	f.gather = gatherBytes
 	f.api.allGather = func(_, _ device.Ptr, _ uintptr, _ int32, h Handle, _ device.StreamID) result {
 		return f.on(h, func(c *fakeComm) result { // The first collective waits for its peer, until its own revoke.

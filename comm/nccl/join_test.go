@@ -26,20 +26,28 @@ type process struct {
 	job   *job.Job
 }
 
-// newProcesses returns ranks whose first set-up waits for the others', as NCCL's does.
-func newProcesses(t *testing.T, size int) []*process {
+// setUpTogether makes the first set-up of each rank wait for the others', as NCCL's does. It takes each rank's fake.
+// Create needs that wait, so that all ranks have opened the alarm before one of them unlinks it.
+func setUpTogether(fakes ...*fakeNCCL) {
 	var arrived sync.WaitGroup
-	arrived.Add(size)
-	all := make([]*process, size)
-	for rank := range all {
-		f, arrive := newFake(t, RevokeVersion), sync.OnceFunc(arrived.Done)
+	arrived.Add(len(fakes))
+	first := make([]sync.Once, len(fakes))
+	for _, f := range fakes {
 		f.api.initRank = func(out *Handle, size int32, id rawID, rank int32, cfg *config) result {
-			arrive()
+			first[rank].Do(arrived.Done)
 			arrived.Wait()
 			return f.initRank(out, size, id, rank, cfg)
 		}
-		all[rank] = &process{fakeNCCL: f, hooks: newHooks(t)}
 	}
+}
+
+func newProcesses(t *testing.T, size int) []*process {
+	all, fakes := make([]*process, size), make([]*fakeNCCL, size)
+	for rank := range all {
+		fakes[rank] = newFake(t, RevokeVersion)
+		all[rank] = &process{fakeNCCL: fakes[rank], hooks: newHooks(t)}
+	}
+	setUpTogether(fakes...)
 	return all
 }
 
