@@ -21,13 +21,15 @@ func init() {
 	kinds = append(kinds, kind{[]string{cudabackend.BackendName}, newCUDA, newCUDAOnGPU, cudaAddress})
 }
 
-// cudaHooks lets one constructor at a time look at the table, and remembers that it has been hooked.
+// cudaHooks lets one constructor run at a time, since each reads the table and the first changes it.
 var cudaHooks struct {
 	sync.Mutex
 	installed bool
 }
 
 func newCUDA(config string) (compute.Backend, error) {
+	cudaHooks.Lock()
+	defer cudaHooks.Unlock()
 	backend, err := cudabackend.New(config)
 	if err != nil {
 		return nil, err
@@ -52,9 +54,8 @@ func deviceNumber(backend seam.Struct) *int {
 	return seam.Field[int](backend.In("cfg"), "deviceOrdinal")
 }
 
+// hookCUDA needs the lock of cudaHooks.
 func hookCUDA(backend compute.Backend) error {
-	cudaHooks.Lock()
-	defer cudaHooks.Unlock()
 	if cudaHooks.installed {
 		return nil
 	}
