@@ -3,7 +3,7 @@ module github.com/segalloc/segalloc/contrib/capi
 go 1.26.0
 
 require (
-	github.com/segalloc/segalloc v0.0.0-20270101233644-f217974d0064
+	github.com/segalloc/segalloc v0.0.0-20270102045548-5f5124bccc07
 	github.com/stretchr/testify v1.12.1
 )
 
