@@ -90,15 +90,24 @@ func (p Paging) BeforePlacing(m Miss) Plan {
 	return plan
 }
 
-// BeforeNewPage returns what to release before a page of the given size is made. Idle small segments stay while they
-// are a small part of the peak, because each would take two driver calls to release and to map again.
+// BeforeNewPage returns what to release before a page of the given size is made.
 func (p Paging) BeforeNewPage(m Miss, size device.Size) Plan {
 	excess := m.Usage.Reserved + size - p.Ceiling(m.Budget, m.Usage)
-	keepSmall := m.Surplus.smallBytes < m.Usage.Peak/keptSmallDivisor
+	keepSmall := m.Surplus.smallBytes < p.keptSmall(m.Budget, m.Usage)
 	return m.Surplus.Shed(excess, func(s Idle) bool {
 		kept := keepSmall && s.SizePool == sizes.Small
 		return !kept && m.Usable(s)
 	})
+}
+
+// keptSmall returns the bytes below which idle small segments stay, because each would take two driver calls to release and to map again.
+// A short batch has small blocks where a long one has large blocks, so the two would otherwise keep releasing each other's memory.
+func (p Paging) keptSmall(b Budget, u Usage) device.Size {
+	least := u.Peak / keptSmallDivisor
+	if !p.hasAllowance {
+		return least
+	}
+	return max(least, partOf(u.Peak, min(b.Leeway/smallLeewayDivisor, affordable(u))))
 }
 
 // showsFragmentation reports whether a heap of whole segments should turn to pages, given what it would have to do otherwise:

@@ -99,6 +99,35 @@ func TestGrantedPagesStayWithinTheLeeway(t *testing.T) {
 	assert.Equal(t, 100*MiB, leanParams.paging.Growth(b, u), "a higher peak grants no more")
 }
 
+func TestIdleSmallSegmentsOutlastANewPageWhileTheyAreFew(t *testing.T) {
+	const plenty = 10_000
+	lean, tight := leanParams.paging, tightParams.paging
+	for _, c := range []struct {
+		name           string
+		paging         Paging
+		leeway         float64
+		idle, headroom device.Size // These are in MiB, and the peak is 1000.
+		kept           bool
+	}{
+		{"lean keeps a third of the leeway", lean, 0.1, 32, plenty, true},
+		{"and no more", lean, 0.1, 34, plenty, false},
+		{"near a limit it keeps less", lean, 0.1, 32, 200, false},
+		{"with no leeway it keeps a hundredth of the peak", lean, 0, 8, plenty, true},
+		{"and no more than that", lean, 0, 10, plenty, false},
+		{"tight keeps as much", tight, 0.1, 8, plenty, true},
+		{"whatever the leeway", tight, 0.1, 10, plenty, false},
+	} {
+		m := Miss{
+			Usage:  Usage{Peak: 1000 * MiB, Reserved: 1000 * MiB, Headroom: c.headroom * MiB, Attainable: device.TiB},
+			Budget: Budget{Leeway: c.leeway}, Surplus: &IdleSet{}, Usable: func(Idle) bool { return true },
+		}
+		for id := range uint64(c.idle / 2) {
+			m.Surplus.Add(small(id))
+		}
+		assert.Equal(t, c.kept, len(c.paging.BeforeNewPage(m, 16*MiB).Release) == 0, c.name)
+	}
+}
+
 func TestTheSignsOfFragmentation(t *testing.T) {
 	m := Miss{Usage: Usage{Peak: 10_000 * MiB}, Fragments: 200 * MiB}
 	assert.False(t, showsFragmentation(m, Plan{Release: []Idle{small(1)}}))

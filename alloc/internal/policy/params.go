@@ -51,7 +51,9 @@ const (
 	grownTurnover = 2
 	lastPage      = 16 * device.MiB
 	// keptSmallDivisor gives the part of the peak that idle small segments may take while new pages are made.
-	keptSmallDivisor = 100
+	// Lean keeps up to the leeway over smallLeewayDivisor, if that is more.
+	keptSmallDivisor   = 100
+	smallLeewayDivisor = 3
 	// Remapping is churn while more than one in allocationsPerRemap large blocks need it. After toleratedChurn such
 	// misses, each raises the allowance for pages, up to the leeway over pageLeewayDivisor.
 	allocationsPerRemap = 100
