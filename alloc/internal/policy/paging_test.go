@@ -117,10 +117,9 @@ func TestIdleSmallSegmentsOutlastANewPageWhileTheyAreFew(t *testing.T) {
 		{"tight keeps as much", tight, 0.1, 8, plenty, true},
 		{"whatever the leeway", tight, 0.1, 10, plenty, false},
 	} {
-		m := Miss{
-			Usage:  Usage{Peak: 1000 * MiB, Reserved: 1000 * MiB, Headroom: c.headroom * MiB, Attainable: device.TiB},
-			Budget: Budget{Leeway: c.leeway}, Surplus: &IdleSet{}, Usable: func(Idle) bool { return true },
-		}
+		m := missOf(16 * MiB)
+		m.Usage = Usage{Peak: 1000 * MiB, Reserved: 1000 * MiB, Headroom: c.headroom * MiB, Attainable: device.TiB}
+		m.Budget = Budget{Leeway: c.leeway}
 		for id := range uint64(c.idle / 2) {
 			m.Surplus.Add(small(id))
 		}
