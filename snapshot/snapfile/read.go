@@ -9,13 +9,13 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pickle"
+	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/pickle"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/rmmlog"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
 )
 
 // Why a file is refused. A bad row of an RMM log is none of these, and names its line.

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/trace"
 )
 

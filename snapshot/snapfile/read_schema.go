@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
 	"github.com/segalloc/segalloc/trace"
 )
 

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
 	"github.com/segalloc/segalloc/trace"
 )
 

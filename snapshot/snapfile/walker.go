@@ -7,7 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/trace"
 )
 

@@ -8,10 +8,10 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/atomicfile"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pickle"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/pickle"
 )
 
 // Version is the version of the keys that this package adds to PyTorch's.

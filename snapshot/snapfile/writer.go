@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/trace"
 )
 

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
+	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/internal/format/input"
 )
 
 // The header must be within so many lines, and bytes, of the start.

@@ -12,9 +12,9 @@ import (
 	"unsafe"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/trace"
 )
 

@@ -7,8 +7,8 @@ import (
 	"math/big"
 	"slices"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
 func (d *decoder) fail(err error) {

@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
 const (

@@ -12,10 +12,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/pickle"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/pickle"
+	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
 // samples are what Python writes, in protocols 2 and 5, for

@@ -3,7 +3,7 @@ package tree
 import (
 	"unsafe"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
+	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
 // ChunkSize is how many items are stored together.

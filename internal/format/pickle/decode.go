@@ -13,8 +13,8 @@ import (
 	"math/bits"
 	"regexp"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
 // ErrCode means that a pickle would have Python import or call something.

@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
+	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
 // maxRatio is how far gzip data may expand, after an allowance. Real pickles

@@ -13,9 +13,9 @@ import (
 	"regexp"
 	"strconv"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
 const maxSpace = 1 << 20 // bytes of white space in a row

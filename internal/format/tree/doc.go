@@ -4,7 +4,7 @@ import (
 	"hash/maphash"
 	"iter"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
+	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
 // Doc is the store behind values. Building one never fails: it charges

@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
 const flushSize = 64 << 10

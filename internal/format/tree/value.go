@@ -16,7 +16,7 @@ import (
 	"math"
 	"strconv"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
+	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
 // Limits on what a document holds.

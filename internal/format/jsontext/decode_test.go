@@ -11,10 +11,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/budget"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/input"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/jsontext"
-	"github.com/segalloc/segalloc/snapshot/snapfile/internal/tree"
+	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
 func encode(e tree.Encoder, doc *tree.Doc, v tree.Value) {
