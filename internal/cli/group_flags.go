@@ -1,0 +1,58 @@
+package cli
+
+import (
+	"errors"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/segalloc/segalloc/snapshot/analysis"
+)
+
+// groupFlags are the flags of the commands that sum blocks by who allocated them.
+type groupFlags struct {
+	by     analysis.Grouping
+	n      int
+	skip   []string
+	stacks bool
+}
+
+func (g *groupFlags) add(cmd *cobra.Command, by analysis.Grouping, n int, nUsage string) {
+	choiceFlag(cmd, &g.by, "by", "what to group blocks by: %s (default "+string(by)+")", analysis.BySite, analysis.ByStack, analysis.ByLabel, analysis.BySize)
+	flags := cmd.Flags()
+	flags.IntVarP(&g.n, "count", "n", n, nUsage+"; 0 lists all")
+	flags.StringSliceVar(&g.skip, "skip", nil, "take a frame for the framework's if its file or function contains this `text`; may be repeated")
+	flags.BoolVar(&g.stacks, "stacks", false, "group by stack, and show every frame")
+}
+
+func (g *groupFlags) check() error {
+	switch {
+	case g.n < 0:
+		return usageError{errors.New("-n " + strconv.Itoa(g.n) + ": it must not be negative")}
+	case g.stacks && g.by != "" && g.by != analysis.ByStack:
+		return usageError{errors.New("--stacks groups by stack, and so cannot go with --by " + string(g.by))}
+	}
+	return nil
+}
+
+// momentFlags are the flags that choose a moment of a recording.
+type momentFlags struct {
+	at   analysis.When
+	peak bool
+}
+
+func (m *momentFlags) add(cmd *cobra.Command) {
+	choiceFlag(cmd, &m.at, "at", "the moment: %s (default now)", analysis.AtNow, analysis.AtPeak, analysis.AtFailure)
+	cmd.Flags().BoolVar(&m.peak, "peak", false, "the same as --at peak")
+}
+
+// when returns the moment that was chosen. It is empty if none was.
+func (m *momentFlags) when() (analysis.When, error) {
+	if !m.peak {
+		return m.at, nil
+	}
+	if m.at != "" && m.at != analysis.AtPeak {
+		return "", usageError{errors.New("--peak and --at name different moments")}
+	}
+	return analysis.AtPeak, nil
+}
