@@ -105,11 +105,18 @@ type Registration struct {
 
 // Stats sums a snapshot up by device, pool and stream.
 func Stats(snap *snapshot.Snapshot, o StatsOptions) (*Summary, error) {
+	return NewRecording(snap).Stats(o)
+}
+
+// Stats is the package's [Stats].
+func (rec *Recording) Stats(o StatsOptions) (*Summary, error) {
+	snap := rec.snap
 	if err := checkDevice(snap, o.Device); err != nil {
 		return nil, err
 	}
 	s := &Summary{Source: snap.Source.String(), Settings: snap.Settings, Devices: []DeviceSummary{}, Notes: []string{}}
-	traced, timelines := false, timelinesOf(snap, o.Device)
+	traced := false
+	timelines := rec.timelinesOf(o.Device)
 	for _, t := range timelines {
 		d := summarizeDevice(snap, t)
 		s.add(d.Usage)
@@ -281,10 +288,14 @@ func (u *Usage) add(v Usage) {
 }
 
 // timelinesOf returns the timeline of one device, or of each for nil.
-func timelinesOf(snap *snapshot.Snapshot, ordinal *int) (all []*timeline.Timeline) {
-	for _, d := range timeline.Devices(snap) {
+func timelinesOf(snap *snapshot.Snapshot, ordinal *int) []*timeline.Timeline {
+	return NewRecording(snap).timelinesOf(ordinal)
+}
+
+func (rec *Recording) timelinesOf(ordinal *int) (all []*timeline.Timeline) {
+	for _, d := range timeline.Devices(rec.snap) {
 		if ordinal == nil || *ordinal == d {
-			all = append(all, timeline.New(snap, d))
+			all = append(all, rec.timeline(d))
 		}
 	}
 	return all

@@ -66,14 +66,18 @@ type Holder struct {
 }
 
 // Top ranks those who hold a device's memory. It returns [ErrLacks] if the snapshot does not have the moment.
-func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
+func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) { return NewRecording(snap).Top(o) }
+
+// Top is the package's [Top].
+func (rec *Recording) Top(o TopOptions) (*Ranking, error) {
+	snap := rec.snap
 	if err := cmp.Or(checkDevice(snap, o.Device), checkGrouping(o.By, o.N)); err != nil {
 		return nil, err
 	}
 	if o.WholeStacks {
 		o.By = cmp.Or(o.By, ByStack)
 	}
-	t, at := timeline.New(snap, timeline.Choose(snap, o.Device)), cmp.Or(o.At, AtNow)
+	t, at := rec.timeline(timeline.Choose(snap, o.Device)), cmp.Or(o.At, AtNow)
 	m, err := at.moment(snap, t)
 	if err != nil {
 		return nil, err

@@ -1,0 +1,36 @@
+package analysis
+
+import (
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/snapshot"
+)
+
+// Recording makes several reports on one snapshot, and follows each device's trace only once
+// for all of them. Its methods must not be called at the same time.
+type Recording struct {
+	snap      *snapshot.Snapshot
+	timelines map[int]*timeline.Timeline // by the ordinal of the device
+}
+
+// NewRecording returns the recording in a snapshot, which must not change while the recording is in use.
+func NewRecording(snap *snapshot.Snapshot) *Recording {
+	return &Recording{snap: snap, timelines: map[int]*timeline.Timeline{}}
+}
+
+func (rec *Recording) timeline(ordinal int) *timeline.Timeline {
+	if rec.timelines[ordinal] == nil {
+		rec.timelines[ordinal] = timeline.New(rec.snap, ordinal)
+	}
+	return rec.timelines[ordinal]
+}
+
+// Growth looks for live memory that rises from step to step on a device, as [Explain]
+// does, without the cost of its replays. The finding has no bytes if there is no growth.
+func (rec *Recording) Growth(ordinal int) (Finding, error) {
+	if err := checkDevice(rec.snap, &ordinal); err != nil {
+		return Finding{}, err
+	}
+	q := &inquiry{Explanation: &Explanation{Device: ordinal}, snap: rec.snap, t: rec.timeline(ordinal)}
+	q.findFailure(0)
+	return q.growth(), nil
+}
