@@ -10,7 +10,7 @@ import (
 // Snapshot is every segment and block, and the events that led to them.
 type Snapshot struct {
 	Source Source
-	// Devices describes the allocators, by ordinal. PyTorch's snapshots have none.
+	// Devices describes the allocators, by ordinal. PyTorch's snapshots have none; its profiler's traces name the devices.
 	Devices  []Device
 	Segments []Segment // by device, then address
 	Traces   []Trace   // by device; one for each that has recorded anything
@@ -20,13 +20,15 @@ type Snapshot struct {
 	HostSegments []Segment
 	HostEvents   []trace.Event
 	Annotations  []Annotation
+	// Notes says what the reader left out of the file or had to assume, in clauses without a full stop.
+	Notes []string
 
 	Settings      string      // the last settings string that the allocator was given
 	SettingsExtra trace.Extra // the other keys of PyTorch's allocator_settings
 	Extra         trace.Extra
 }
 
-// Source is the allocator that a snapshot was taken of. Converting a file does not change it.
+// Source is what made the recording. Converting a file does not change it.
 type Source uint8
 
 // The sources.
@@ -34,15 +36,37 @@ const (
 	PyTorch  Source = iota
 	Segalloc        // this module's allocator
 	RMM             // a log of RMM's: a trace without segments
+	// Profiler is a trace of PyTorch's profiler. It has no segments or streams, and its
+	// sizes are those of the blocks, not of the requests. See [Trace.Initial] and [Trace.Totals].
+	Profiler
+	// MemoryTimeline is the memory timeline of PyTorch's profiler. It is like Profiler, but has no totals
+	// and its addresses may be made up. A block's label is its category, such as "PARAMETER", or is empty.
+	MemoryTimeline
 )
 
-// String returns "pytorch", "segalloc" or "rmm".
+// HasSegments reports whether recordings of this kind say where the segments were.
+// A replay can be compared with a recording only if they do.
+func (s Source) HasSegments() bool { return s == PyTorch || s == Segalloc }
+
+// Allocator returns the allocator that was recorded: PyTorch, Segalloc or RMM.
+func (s Source) Allocator() Source {
+	if s == Profiler || s == MemoryTimeline {
+		return PyTorch
+	}
+	return s
+}
+
+// String returns "pytorch", "segalloc", "rmm", "pytorch-profiler" or "pytorch-timeline".
 func (s Source) String() string {
 	switch s {
 	case Segalloc:
 		return "segalloc"
 	case RMM:
 		return "rmm"
+	case Profiler:
+		return "pytorch-profiler"
+	case MemoryTimeline:
+		return "pytorch-timeline"
 	default:
 		return "pytorch"
 	}
@@ -75,6 +99,19 @@ type Trace struct {
 	Registrations []Registration
 	// RegistrationsFrom is the Seq from which on no registration is missing. It is 0 if they were not recorded.
 	RegistrationsFrom uint64
+	// Initial lists blocks that were live before the first event, in a recording that has no segments to hold them.
+	Initial []Block
+	// Totals is the allocator's own count of its bytes, oldest first, in a recording that has no segments.
+	Totals []Total
+}
+
+// Total is what an allocator held just after an event. Until the next Total, the reserved
+// bytes stay the same, and the allocated bytes change by the sizes of the blocks that come and go.
+type Total struct {
+	Seq uint64 // of the event; 0 stands for the moment before the first
+	// Allocated differs from the sum of the live blocks if the recording missed some calls.
+	Allocated device.Size
+	Reserved  device.Size
 }
 
 // Annotation is the start or the end of a range that a PyTorch program named with record_function.

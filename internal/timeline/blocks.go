@@ -23,12 +23,17 @@ type blockFollower struct {
 	gaps int
 }
 
-func (t *Timeline) followBlocks() {
+func (t *Timeline) followBlocks(initial []snapshot.Block) {
 	f := blockFollower{Timeline: t, at: map[device.Ptr]int{}}
 	t.requests, t.completions = t.Counts[trace.FreeRequested] > 0, t.Counts[trace.FreeCompleted] > 0
 	// Frees that are all still pending look like a trace without completions, but the snapshot has them.
 	f.completions = f.completions || slices.ContainsFunc(t.final, func(s snapshot.Segment) bool { return s.Bytes(snapshot.PendingFree) > 0 })
 	t.Blocks = make([]Block, 0, t.Counts[trace.Alloc]*9/8) // and some that were there before
+	for _, b := range initial {
+		block := f.begin(&trace.Event{Addr: b.Addr, Size: b.Size}, 0)
+		block.Label = b.Label
+		block.Stack = b.Stack
+	}
 	for i := range t.Events {
 		if e := &t.Events[i]; e.Addr != 0 {
 			f.follow(e, Moment(i+1))
@@ -91,6 +96,9 @@ func (f *blockFollower) begin(e *trace.Event, m Moment) *Block {
 	b := Block{
 		Addr: e.Addr, Size: max(e.Size.RoundUp(alignment), e.Size), Requested: e.Size, Stream: e.Stream, Pool: PoolOfEvent(e),
 		From: m, Freed: f.never(), Until: f.never(),
+	}
+	if f.Source == snapshot.Profiler || f.Source == snapshot.MemoryTimeline { // The profiler records the block's own size.
+		b.Size = e.Size
 	}
 	if m > 0 {
 		b.Label = e.Label

@@ -33,7 +33,7 @@ type Timeline struct {
 	Registrations     []Registration
 	RegistrationsFrom Moment
 	// The bytes at each moment, from 0 to Now. Active is Allocated and the pending frees.
-	// Reserved is all zero if the file knows of no segments.
+	// Reserved is all zero if the file has neither segments nor totals.
 	Allocated, Active, Reserved []device.Size
 	// Peak is the first moment with the most allocated bytes.
 	Peak Moment
@@ -106,7 +106,7 @@ func Devices(snap *snapshot.Snapshot) []int {
 		all = append(all, snap.Segments[i].Device)
 	}
 	for _, t := range snap.Traces {
-		if len(t.Events) > 0 {
+		if len(t.Events)+len(t.Initial) > 0 {
 			all = append(all, t.Device)
 		}
 	}
@@ -149,7 +149,7 @@ func Choose(snap *snapshot.Snapshot, asked *int) int {
 
 // New returns the timeline of one device, which is empty if snap has nothing of it.
 func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
-	t := &Timeline{Source: snap.Source, Device: ordinal}
+	t := &Timeline{Source: snap.Source, Device: ordinal, Notes: slices.Clone(snap.Notes)}
 	var recorded snapshot.Trace
 	for _, each := range snap.Traces {
 		if each.Device == ordinal {
@@ -166,11 +166,13 @@ func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 		t.note("the %d events before the trace were dropped", t.Dropped)
 	}
 	t.index()
-	t.followBlocks()
+	t.followBlocks(recorded.Initial)
 	t.followSegments()
 	t.followRegistrations(&recorded)
 	t.findPools()
 	t.sum()
+	t.followTotals(recorded.Totals)
+	t.Peak = Moment(slices.Index(t.Allocated, slices.Max(t.Allocated)))
 	return t
 }
 
@@ -254,5 +256,4 @@ func (t *Timeline) sum() {
 		return series[:t.never()]
 	}
 	t.Allocated, t.Active, t.Reserved = running(allocated), running(active), running(reserved)
-	t.Peak = Moment(slices.Index(t.Allocated, slices.Max(t.Allocated)))
 }

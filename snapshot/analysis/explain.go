@@ -81,7 +81,7 @@ func (q *inquiry) from(source snapshot.Source) bool { return q.snap.Source == so
 
 // knowsSegments is false for a trace alone, which does not say what was reserved.
 func (q *inquiry) knowsSegments() bool {
-	return len(q.t.Spans) > 0 || len(q.t.Blocks) == 0 && !q.from(snapshot.RMM)
+	return len(q.t.Spans) > 0 || len(q.t.Blocks) == 0 && q.snap.Source.HasSegments()
 }
 
 // supposed reports whether the failure is the caller's word, and not in the file.

@@ -30,6 +30,10 @@ func howToRecord(snap *snapshot.Snapshot, what lack) string {
 		return "an RMM log cannot hold stacks"
 	case snap.Source == snapshot.RMM:
 		return "to record a trace, turn on RMM's logging before the program allocates"
+	case snap.Source == snapshot.MemoryTimeline && what == lackStacks:
+		return "a memory timeline cannot hold stacks"
+	case snap.Source == snapshot.Profiler && what == lackStacks:
+		return "to record stacks, pass with_stack=True to torch.profiler.profile"
 	case snap.Source == snapshot.Segalloc && what == lackStacks:
 		return "to record stacks, set SEGALLOC_CONF=stacks:True, or open the allocator with alloc.WithStacks" + onPlugIn
 	case snap.Source == snapshot.Segalloc:
@@ -43,7 +47,7 @@ func howToRecord(snap *snapshot.Snapshot, what lack) string {
 // ofPyTorchProgram reports whether the program was PyTorch's, on its own allocator or on the plug-in.
 // The plug-in shows by the mark that the reader leaves among the other settings, or by Python's frames.
 func ofPyTorchProgram(snap *snapshot.Snapshot, t *timeline.Timeline) bool {
-	if snap.Source == snapshot.PyTorch || strings.Contains(string(snap.SettingsExtra), `"backend:segalloc`) {
+	if snap.Source.Allocator() == snapshot.PyTorch || strings.Contains(string(snap.SettingsExtra), `"backend:segalloc`) {
 		return true
 	}
 	return slices.ContainsFunc(t.Blocks, func(b timeline.Block) bool {

@@ -18,7 +18,7 @@ const summaryRows = 12
 // String returns a table and a few lines for each device.
 func (s *Summary) String() string {
 	var b strings.Builder
-	origin := words.Printable(cmp.Or(map[string]string{"pytorch": "PyTorch", "rmm": "RMM"}[s.Source], s.Source))
+	origin := words.Printable(cmp.Or(map[string]string{"pytorch": "PyTorch", "rmm": "RMM", "pytorch-profiler": "PyTorch's profiler", "pytorch-timeline": "PyTorch's profiler"}[s.Source], s.Source))
 	state := fmt.Sprintf("%v allocated of %v reserved, in %s", s.Allocated, s.Reserved, words.Count(s.Segments, "segment"))
 	if s.Usage == (Usage{}) && s.Events > 0 { // "0 B allocated" would be false of a log
 		state = "No segments"

@@ -32,7 +32,7 @@ func (q *inquiry) setups() (all []whatif.Setup) {
 		}
 	}
 	pytorch, base := !q.from(snapshot.Segalloc), q.tuning.Untuned()
-	if !q.from(snapshot.RMM) {
+	if q.snap.Source.HasSegments() {
 		add(whatif.Setup{Policy: q.policy, Tuning: q.tuning, PyTorch: pytorch, Recorded: true})
 	}
 	ours := func() {

@@ -66,7 +66,7 @@ function listenToControls(app) {
 
 // showDevice fills in what changes only with the device.
 function showDevice({ recording, history }) {
-  const source = { pytorch: 'PyTorch', rmm: 'RMM' }[recording.source] ?? recording.source, many = recording.devices.length > 1;
+  const source = { pytorch: 'PyTorch', rmm: 'RMM', 'pytorch-profiler': 'PyTorch profiler', 'pytorch-timeline': 'PyTorch profiler' }[recording.source] ?? recording.source, many = recording.devices.length > 1;
   const about = [source, !many && `device ${history.ordinal}`, history.name, formatCount(history.events.length, 'event'), recording.settings];
   byId('about').textContent = about.filter(Boolean).join(' · ');
   const still = history.events.action.every(action => recording.texts[action] === 'snapshot');
