@@ -44,8 +44,9 @@ type Timeline struct {
 	// Notes says where the recording is incomplete, in clauses without a full stop.
 	Notes []string
 
-	final  []snapshot.Segment
-	remaps []int // the indices of the events that map or unmap
+	final       []snapshot.Segment
+	annotations []snapshot.Annotation // of all devices
+	remaps      []int                 // the indices of the events that map or unmap
 	// A trace recorded with skip_actions may lack either kind of free.
 	requests, completions bool
 }
@@ -149,7 +150,7 @@ func Choose(snap *snapshot.Snapshot, asked *int) int {
 
 // New returns the timeline of one device, which is empty if snap has nothing of it.
 func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
-	t := &Timeline{Source: snap.Source, Device: ordinal, Notes: slices.Clone(snap.Notes)}
+	t := &Timeline{Source: snap.Source, Device: ordinal, Notes: slices.Clone(snap.Notes), annotations: snap.Annotations}
 	var recorded snapshot.Trace
 	for _, each := range snap.Traces {
 		if each.Device == ordinal {

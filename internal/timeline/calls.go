@@ -1,0 +1,99 @@
+package timeline
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/segalloc/segalloc/trace"
+)
+
+// Calls reduces stacks to the calls that the program made. The interpreter's own C frames change in number
+// and in place as it warms up, so stacks that differ only in native frames come from the same line.
+// The zero Calls is ready.
+type Calls struct {
+	byStack map[*trace.Stack]*trace.Stack
+	byText  map[string]*trace.Stack
+}
+
+// Of returns the Python and Go frames of s, as the same pointer for equal frames. It is nil if s has none.
+func (c *Calls) Of(s *trace.Stack) *trace.Stack {
+	if reduced, ok := c.byStack[s]; ok || s == nil {
+		return reduced
+	}
+	if c.byStack == nil {
+		c.byStack = map[*trace.Stack]*trace.Stack{}
+		c.byText = map[string]*trace.Stack{}
+	}
+	var frames []trace.Frame
+	var text []byte
+	for _, f := range s.Frames() {
+		if isSource(f) {
+			frames = append(frames, f)
+			text = fmt.Appendf(text, "%s\x00%s\x00%d\x00", f.Function, f.File, f.Line)
+		}
+	}
+	reduced, ok := c.byText[string(text)]
+	if !ok {
+		reduced = trace.NewStack(frames...)
+		c.byText[string(text)] = reduced
+	}
+	c.byStack[s] = reduced
+	return reduced
+}
+
+// isSource reports whether f is of Python or Go. Python gives code from a string or a notebook a name in angle brackets.
+func isSource(f trace.Frame) bool {
+	return strings.HasSuffix(f.File, ".py") || strings.HasSuffix(f.File, ".go") || strings.HasPrefix(f.File, "<") || strings.HasSuffix(f.File, ".ipynb")
+}
+
+// passes has the functions whose loops go over a model's layers or tensors, and not over steps.
+var passes = []string{
+	"forward", "Forward", "backward", "Backward", "__init__", "_init_group", "_apply", "deepcopy",
+	"load_state_dict", "from_pretrained", "load_file", "_load", "_legacy_load",
+}
+
+// WithinOnePass reports whether the stacks show that all that happened from one
+// moment to another was in a single pass over a model, such as one call of its forward method.
+func (t *Timeline) WithinOnePass(calls *Calls, from, to Moment) bool {
+	events := t.Events[max(from, 1)-1 : min(to, t.Now()-1)]
+	// A function frees its locals as it returns, so the stacks of frees show where one call
+	// ends and the next begins. Without them, only a change of line can show that.
+	seesReturns := slices.ContainsFunc(events, func(e trace.Event) bool { return e.Action == trace.FreeRequested && e.Stack != nil })
+	var shared []trace.Frame // These are the outermost frames, down to the pass.
+	seen := map[*trace.Stack]bool{nil: true}
+	for i := range events {
+		// A free completes, and a segment goes, at the stack of some other call.
+		if action := events[i].Action; action != trace.Alloc && action != trace.FreeRequested {
+			continue
+		}
+		stack := calls.Of(events[i].Stack)
+		if seen[stack] {
+			continue
+		}
+		seen[stack] = true
+		frames := downToPass(stack.Frames())
+		if shared == nil {
+			shared = frames
+		}
+		if len(frames) == 0 || len(frames) != len(shared) || !slices.Equal(frames[1:], shared[1:]) {
+			return false
+		}
+		if frames[0].Function != shared[0].Function || !seesReturns && frames[0] != shared[0] {
+			return false
+		}
+	}
+	// PyTorch's backward pass runs on a thread that has no Python frames.
+	return shared != nil || slices.ContainsFunc(t.Blocks, func(b Block) bool { return b.From > 0 && calls.Of(b.Stack) != nil })
+}
+
+// downToPass returns the outermost pass among frames and its callers, or nil if there is no pass.
+func downToPass(frames []trace.Frame) []trace.Frame {
+	for i, f := range slices.Backward(frames) {
+		method := f.Function[strings.LastIndexByte(f.Function, '.')+1:]
+		if slices.Contains(passes, method) {
+			return frames[i:]
+		}
+	}
+	return nil
+}

@@ -1,0 +1,74 @@
+package timeline
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// Range is a part of the trace that the program named, as with PyTorch's record_function.
+// The events inside it lead to the moments from From up to but not including Until,
+// so it holds the blocks whose From is among those. It is empty if no event fell inside it.
+type Range struct {
+	Name        string
+	From, Until Moment
+	// Depth is the number of ranges that were open when it began.
+	Depth int
+	// Unfinished says that it had not ended when the snapshot was taken.
+	Unfinished bool
+}
+
+// Holds reports whether the event that leads to m is inside r.
+func (r Range) Holds(m Moment) bool { return r.From <= m && m < r.Until }
+
+// Ranges returns the device's annotations in the order of their starts. It leaves out those that
+// ended before the trace began, and returns none if the events have no times to place them by.
+func (t *Timeline) Ranges() []Range {
+	if len(t.annotations) == 0 {
+		return nil
+	}
+	times := steadyTimes(t.Events)
+	if len(times) == 0 || times[0] == 0 {
+		return nil
+	}
+	marks := slices.DeleteFunc(slices.Clone(t.annotations), func(a snapshot.Annotation) bool { return a.Device != t.Device })
+	slices.SortStableFunc(marks, func(x, y snapshot.Annotation) int { return cmp.Compare(x.UnixMicro, y.UnixMicro) })
+
+	var ranges []Range
+	open := map[string][]int{} // This has the indices of the unfinished ranges of each name.
+	depth := 0
+	for _, mark := range marks {
+		before, _ := slices.BinarySearch(times, mark.UnixMicro)
+		next := Moment(before + 1)
+		started := open[mark.Name]
+		switch {
+		case !mark.End:
+			open[mark.Name] = append(started, len(ranges))
+			ranges = append(ranges, Range{Name: mark.Name, From: next, Until: t.Now(), Depth: depth, Unfinished: true})
+			depth++
+		case len(started) > 0:
+			r := &ranges[started[len(started)-1]]
+			r.Until = next
+			r.Unfinished = false
+			open[mark.Name] = started[:len(started)-1]
+			depth--
+		}
+	}
+	return slices.DeleteFunc(ranges, func(r Range) bool { return r.Until == 1 })
+}
+
+// steadyTimes returns a time for each event. The times never go back, whatever the clock did.
+func steadyTimes(events []trace.Event) []int64 {
+	var latest int64
+	if i := slices.IndexFunc(events, func(e trace.Event) bool { return e.UnixMicro > 0 }); i >= 0 {
+		latest = events[i].UnixMicro
+	}
+	times := make([]int64, len(events))
+	for i := range events {
+		latest = max(latest, events[i].UnixMicro)
+		times[i] = latest
+	}
+	return times
+}
