@@ -44,6 +44,17 @@ func TestABlockLiesWholeOnAPageThatMovedNextToAnother(t *testing.T) {
 	assert.Equal(t, 2*page, l.Reserved[5])
 }
 
+func TestWhatAPartialUnmapLeavesKeepsTheMomentOfItsMap(t *testing.T) {
+	three := pageEvent(trace.SegmentMap, 0)
+	three.Size = 3 * page
+	spans := timelineOf(snapshot.PyTorch, three, pageEvent(trace.SegmentUnmap, 1)).Spans
+	require.Len(t, spans, 3)
+	for i, from := range []timeline.Moment{1, 2, 2} {
+		assert.Equal(t, from, spans[i].From)
+		assert.Equal(t, timeline.Moment(1), spans[i].Mapped)
+	}
+}
+
 func TestMoves(t *testing.T) {
 	gone, back := pageEvent(trace.SegmentUnmap, 0), pageEvent(trace.SegmentMap, 4)
 	larger := back

@@ -29,7 +29,7 @@ func (t *Timeline) Ranges() []Range {
 	if len(t.annotations) == 0 {
 		return nil
 	}
-	times := steadyTimes(t.Events)
+	times := SteadyTimes(t.Events)
 	if len(times) == 0 || times[0] == 0 {
 		return nil
 	}
@@ -59,8 +59,8 @@ func (t *Timeline) Ranges() []Range {
 	return slices.DeleteFunc(ranges, func(r Range) bool { return r.Until == 1 })
 }
 
-// steadyTimes returns a time for each event. The times never go back, whatever the clock did.
-func steadyTimes(events []trace.Event) []int64 {
+// SteadyTimes returns a time for each event. The times never go back, whatever the clock did.
+func SteadyTimes(events []trace.Event) []int64 {
 	var latest int64
 	if i := slices.IndexFunc(events, func(e trace.Event) bool { return e.UnixMicro > 0 }); i >= 0 {
 		latest = events[i].UnixMicro

@@ -70,12 +70,12 @@ type spanFollower struct {
 func (t *Timeline) followSegments() {
 	f := spanFollower{t, extent.New[int]()}
 	for e := range t.firstSegments().All() {
-		f.begin(*e.Value, e.Start, e.Size, 0)
+		f.begin(Span{Segment: *e.Value}, e.Start, e.Size, 0)
 	}
 	for _, i := range t.remaps {
 		e, m := &t.Events[i], Moment(i+1)
 		if f.end(e.Addr, e.Size, m); Maps(e) {
-			f.begin(*t.segmentOf(e), e.Addr, e.Size, m)
+			f.begin(Span{Segment: *t.segmentOf(e), Mapped: m}, e.Addr, e.Size, m)
 		}
 	}
 	if len(t.final) > 0 {
@@ -84,13 +84,15 @@ func (t *Timeline) followSegments() {
 	t.Spans = slices.DeleteFunc(t.Spans, func(s Span) bool { return s.From == s.Until })
 }
 
-func (f spanFollower) begin(like snapshot.Segment, p device.Ptr, n device.Size, m Moment) {
+func (f spanFollower) begin(like Span, p device.Ptr, n device.Size, m Moment) {
 	if n <= 0 {
 		return
 	}
 	like.Addr, like.Size, like.Blocks = p, n, nil
+	like.From = m
+	like.Until = f.never()
 	f.open.Put(p, n, len(f.Spans))
-	f.Spans = append(f.Spans, Span{like, m, f.never()})
+	f.Spans = append(f.Spans, like)
 }
 
 // end unmaps a range. Pages need not go in the runs in which they came, so what is left of a span goes on as a new one.
@@ -100,7 +102,7 @@ func (f spanFollower) end(p device.Ptr, n device.Size, m Moment) {
 		f.Spans[e.Value].Until = m
 	}
 	for _, e := range rest {
-		f.begin(f.Spans[e.Value].Segment, e.Start, e.Size, m)
+		f.begin(f.Spans[e.Value], e.Start, e.Size, m)
 	}
 }
 
@@ -120,7 +122,7 @@ func (f spanFollower) reconcile() {
 		}
 		if next != have.Addr.Add(have.Size) {
 			f.end(have.Addr, have.Size, f.Now())
-			f.begin(have, have.Addr, have.Size, f.Now())
+			f.begin(Span{Segment: have, Mapped: f.Now()}, have.Addr, have.Size, f.Now())
 			parts = f.open.Overlapping(have.Addr, have.Size)
 		}
 		for _, e := range parts {

@@ -82,6 +82,8 @@ func (b *Block) State(m Moment) snapshot.State {
 type Span struct {
 	snapshot.Segment
 	From, Until Moment
+	// Mapped is when its memory was mapped. That is before From if the span is what a partial unmap left of another.
+	Mapped Moment
 }
 
 // Now returns the last moment.
