@@ -19,9 +19,12 @@ const (
 func (p *Page) Find(selector string) Point {
 	p.t.Helper()
 	return Eval[Point](p, `(e => {
-		e.scrollIntoView({block: 'nearest'});
-		const r = e.getBoundingClientRect();
-		return {x: r.x + r.width / 2, y: r.y + r.height / 2};
+		const middle = () => (r => ({x: r.x + r.width / 2, y: r.y + r.height / 2}))(e.getBoundingClientRect());
+		// What is fixed to an edge of the window may cover the element there.
+		for (const block of ['nearest', 'center']) {
+			if (!e.contains(document.elementFromPoint(middle().x, middle().y))) e.scrollIntoView({block});
+		}
+		return middle();
 	})(`+query(selector)+")")
 }
 
@@ -58,9 +61,12 @@ func (p *Page) Wheel(at Point, pixels float64, held Modifier) {
 }
 
 // Press presses a key, such as "f" or "ArrowLeft".
-func (p *Page) Press(key string) {
+func (p *Page) Press(key string) { p.PressWith(Plain, key) }
+
+// PressWith presses a key while a modifier is held down.
+func (p *Page) PressWith(held Modifier, key string) {
 	for _, kind := range []string{"keyDown", "keyUp"} {
-		p.call("Input.dispatchKeyEvent", params{"type": kind, "key": key}, nil)
+		p.call("Input.dispatchKeyEvent", params{"type": kind, "key": key, "modifiers": held}, nil)
 	}
 	p.Run("")
 }

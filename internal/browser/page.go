@@ -77,6 +77,29 @@ func (p *Page) Load(url string) {
 	p.loaded = false
 	p.call("Page.navigate", params{"url": url}, &result)
 	require.Empty(p.t, result.ErrorText)
+	p.awaitLoad()
+}
+
+// Reload loads the page again from its present address.
+func (p *Page) Reload() {
+	p.t.Helper()
+	p.loaded = false
+	p.call("Page.reload", nil, nil)
+	p.awaitLoad()
+}
+
+// Follow clicks a link, and waits until the page that it leads to has loaded.
+func (p *Page) Follow(link Point) {
+	p.t.Helper()
+	left := params{"button": "left", "clickCount": 1}
+	p.loaded = false
+	p.mouse("mousePressed", link, Plain, left)
+	p.mouse("mouseReleased", link, Plain, left)
+	p.awaitLoad()
+}
+
+func (p *Page) awaitLoad() {
+	p.t.Helper()
 	for !p.loaded {
 		_, err := p.browser.next()
 		require.NoError(p.t, err)
@@ -99,6 +122,12 @@ func Eval[T any](p *Page, script string) T {
 func (p *Page) Run(script string) {
 	p.t.Helper()
 	Eval[struct{}](p, "(async () => {"+script+"; await new Promise(requestAnimationFrame) })()")
+}
+
+// Await waits until some JavaScript is true. It is for what the browser does in its own time, such as scrolling.
+func (p *Page) Await(condition string) {
+	p.t.Helper()
+	p.Run("while (!(" + condition + ")) await new Promise(requestAnimationFrame)")
 }
 
 // Text returns the text that the first element to match a selector shows.
