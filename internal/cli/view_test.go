@@ -96,6 +96,31 @@ func TestViewInABrowser(t *testing.T) {
 	assert.Contains(t, p.Text("#summary"), "777 MiB")
 }
 
+func TestViewOfAReplayHasTheCommunicatorsOfEachMoment(t *testing.T) {
+	out := filepath.Join(t.TempDir(), "replay.pickle")
+	code, _, stderr := run(t, "", "replay", "--backend", "sim", "--comms", "2", "--out", out)
+	require.Zero(t, code, stderr)
+	p := browser.Start(t).NewPage(t)
+	p.Load(viewing(t, out).String())
+	p.Run("await ready")
+
+	p.Press("p")
+	p.Click(browser.Eval[browser.Point](p, `(({map, scene}) => {
+		const largest = scene.mapped.reduce((x, y) => x.size > y.size ? x : y), box = map.boxOf(largest.position), r = map.canvas.getBoundingClientRect();
+		return {x: r.x + map.x(box, largest.position + largest.size / 2), y: r.y + box.top + 5};
+	})(app)`))
+	assert.Regexp(t, `Registered\s+local rank 0 of 1\s+local rank 0 of 1 \(2\)\n`, p.Text("#details"))
+	assert.NotRegexp(t, "not known|as of the snapshot", p.Text("main"))
+
+	// Each communicator holds all that is reserved, other than while a segment is being made or given back.
+	p.Press("/")
+	p.Type("local rank 0 of 1 (2)")
+	assert.Contains(t, p.Text("#matches"), p.Text("#totals > :nth-child(2) b"))
+	assert.Empty(t, browser.Eval[[]int](p, `(({history, matches}) => [...history.reserved.values.keys()].filter(m =>
+		history.action(m - 1) === 'alloc' && matches.series.values[m] !== history.reserved.values[m]))(app)`))
+	assert.Empty(t, p.Complaints)
+}
+
 func TestViewMistakes(t *testing.T) {
 	taken, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)

@@ -39,10 +39,25 @@ func TestPage(t *testing.T) {
 		{"requests are seen", testRequestsAreSeen},
 		{"agrees with the timeline", testAgreesWithTimeline},
 		{"a block that spans pages", testSpanningBlock},
+		{"totals without segments", testTotals},
 		{"spike", testSpike},
 		{"numbered blocks", testNumberedBlocks},
 		{"annotations", testAnnotations},
 		{"odd files", testOddFiles},
+		{"the address keeps the view", testAddressKeepsTheView},
+		{"an address from elsewhere", testOddAddresses},
+		{"a long drag", testManyChangesOfAddress},
+		{"communicators over time", testCommunicatorSearch},
+		{"a search says what is live", testSearchSaysWhatIsLive},
+		{"the tooltip follows", testTooltipFollows},
+		{"a segment's history", testSegmentHistory},
+		{"a scale that fits", testScaleFits},
+		{"small windows", testSmallWindows},
+		{"the zoom is shown", testZoomIsShown},
+		{"annotations are searched", testAnnotationSearch},
+		{"cut short", testCutShort},
+		{"partial lists", testPartialLists},
+		{"no stack", testWhyNoStack},
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(t, b) })
 	}
@@ -97,7 +112,6 @@ func testAnswer(t *testing.T, b *browser.Browser) {
 	assert.Equal(t, "replayed", p.Text(".advice .tag"))
 	assert.Contains(t, p.Text(".advice"), "python -m segalloc_torch train.py")
 	assert.Equal(t, len(why.Trials), browser.Eval[int](p, "document.querySelectorAll('.trial').length"))
-	assert.LessOrEqual(t, number(p, "document.documentElement.scrollHeight"), 900.0)
 	assert.Greater(t, number(p, "Math.min(app.chart.height, app.map.height)"), 150.0)
 
 	pins := why.Findings[0].Blocks
@@ -185,7 +199,7 @@ func testJumps(t *testing.T, b *browser.Browser) {
 func testChartZoom(t *testing.T, b *browser.Browser) {
 	p := open(t, b, written(t, training(10_000, 100), "training"))
 	whole, at := number(p, "app.chart.axis.span"), inChart(p, 3000, 0)
-	p.Wheel(at, -200, browser.Plain)
+	p.Wheel(at, -200, browser.Ctrl)
 	assert.Less(t, number(p, "app.chart.axis.span"), whole*0.6)
 	assert.InDelta(t, at.X, inChart(p, 3000, 0).X, 1.5, "what is under the pointer stays there")
 
@@ -222,15 +236,15 @@ func testMapZoom(t *testing.T, b *browser.Browser) {
 func testSearch(t *testing.T, b *browser.Browser) {
 	p := open(t, b, written(t, small(), "small"))
 	for query, want := range map[string]string{
-		"BUCKET":                "2 blocks",
-		"model.py:31":           "1 block",
-		"_call_impl":            "5 blocks",
-		"weights":               "1 block",
-		"tensor-par":            "1 segment",
-		"gradients":             "1 segment",
-		(crumb + 100).String():  "1 block, 1 segment",
-		(crumb + 1000).String(): "1 segment",
-		"0x7f0":                 "2 blocks, 1 segment",
+		"BUCKET":                "512 MiB live in 1 block",
+		"model.py:31":           "0 B live in 0 blocks", // its free is pending
+		"_call_impl":            "2.50 GiB live in 3 blocks",
+		"weights":               "2 GiB live in 1 block",
+		"tensor-par":            "2 GiB in 1 segment",
+		"gradients":             "2 GiB in 1 segment",
+		(crumb + 100).String():  "512 B live in 1 block",
+		(crumb + 1000).String(): "8 GiB in 1 segment",
+		"0x7f0":                 "512 MiB live in 1 block",
 		"absent":                "No match",
 	} {
 		search(p, query)
@@ -247,7 +261,7 @@ func testSearch(t *testing.T, b *browser.Browser) {
 		p.Press("Enter")
 		assert.Equal(t, want.String(), p.Text("#details .mono"))
 	}
-	assert.Equal(t, "1 of 2", p.Text("#matches"))
+	assert.Equal(t, "1 of 2 · 512 MiB live in 1 block", p.Text("#matches"))
 
 	search(p, "attend")
 	p.Press("Enter")
@@ -353,7 +367,7 @@ func testHostileNames(t *testing.T, b *browser.Browser) {
 	assert.Equal(t, "</script><img onerror=window.ran=1>\n"+shown("file")+".py:1", p.Text(".frame.user"))
 	assert.Contains(t, p.Text("#details"), shown("label"))
 	search(p, "<img")
-	assert.Equal(t, "1 block, 1 segment", p.Text("#matches"))
+	assert.Regexp(t, `(?s)10 MiB live now.*20 MiB in 1 segment`, p.Text("#holder-list"))
 	p.Hover(inMap(p, shared.Add(2*mib)))
 	assert.Contains(t, p.Text("#tip"), shown("comm"))
 

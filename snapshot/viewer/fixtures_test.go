@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -31,21 +33,32 @@ func recorded(t testing.TB, name string) *snapshot.Snapshot {
 
 // written returns the path of a file that holds the page of snap.
 func written(t testing.TB, snap *snapshot.Snapshot, title string) string {
+	return writtenWith(t, snap, viewer.Options{Title: title})
+}
+
+func writtenWith(t testing.TB, snap *snapshot.Snapshot, o viewer.Options) string {
 	f, err := os.Create(filepath.Join(t.TempDir(), "page.html"))
 	require.NoError(t, err)
-	require.NoError(t, viewer.Write(t.Context(), f, snap, viewer.Options{Title: title}))
+	require.NoError(t, viewer.Write(t.Context(), f, snap, o))
 	require.NoError(t, f.Close())
 	return f.Name()
 }
 
 // open loads a page. When the test ends, it must have asked for nothing else and have had no error.
 func open(t testing.TB, b *browser.Browser, path string) *browser.Page {
+	return openSized(t, b, path, 1440, 900)
+}
+
+// openSized is open in a window of some size. The path may end in a # and a view.
+func openSized(t testing.TB, b *browser.Browser, path string, width, height int) *browser.Page {
 	p := b.NewPage(t)
+	p.Resize(width, height, 1)
 	p.Load("file://" + path)
 	p.Run("await ready")
+	file, _, _ := strings.Cut(path, "#")
 	t.Cleanup(func() {
 		p.Run("")
-		require.Equal(t, []string{"file://" + path}, p.Requests)
+		require.Equal(t, []string{"file://" + file}, slices.Compact(p.Requests))
 		require.Empty(t, p.Complaints)
 	})
 	return p

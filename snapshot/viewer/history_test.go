@@ -56,6 +56,21 @@ func testAgreesWithTimeline(t *testing.T, b *browser.Browser) {
 	}
 }
 
+// A profiler's trace has the allocator's totals in place of segments, and may miss some of its calls.
+func testTotals(t *testing.T, b *browser.Browser) {
+	var s script
+	s.do(trace.Alloc, shared, 10*mib, calledBy("step", 1)).Seq = 1
+	s.do(trace.Alloc, waiting, 20*mib, calledBy("step", 2)).Seq = 2
+	totals := []snapshot.Total{{Seq: 1, Allocated: 10 * mib, Reserved: 64 * mib}, {Seq: 2, Allocated: 35 * mib, Reserved: 128 * mib}}
+	p := open(t, b, written(t, &snapshot.Snapshot{Source: snapshot.Profiler, Traces: []snapshot.Trace{{Events: s.events, Totals: totals}}}, "profile"))
+	p.Press("p")
+	assert.Equal(t, "35 MiB live 128 MiB reserved", strings.Join(strings.Fields(p.Text("#totals")), " "))
+	assert.Contains(t, p.Text("#holder-list"), "The allocator counts 5 MiB more than these blocks")
+	p.Press("ArrowLeft")
+	assert.Equal(t, "10 MiB live 64 MiB reserved", strings.Join(strings.Fields(p.Text("#totals")), " "))
+	assert.NotContains(t, p.Text("#holder-list"), "The allocator counts")
+}
+
 func testSpanningBlock(t *testing.T, b *browser.Browser) {
 	var s script
 	s.do(trace.SegmentMap, shared, 16*mib, nil)

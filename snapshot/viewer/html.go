@@ -15,9 +15,9 @@ var sources embed.FS
 var (
 	styles  = []string{"theme.css", "layout.css", "panels.css"}
 	scripts = []string{
-		"format.js", "dom.js", "data.js", "series.js", "history.js", "scene.js", "search.js",
-		"surface.js", "axis.js", "chart.js", "chart_input.js", "map_layout.js", "map.js", "map_input.js",
-		"answer.js", "details.js", "holders.js", "toolbar.js", "app.js",
+		"format.js", "dom.js", "data.js", "series.js", "history.js", "scene.js", "segment_life.js", "search.js",
+		"surface.js", "axis.js", "size_scale.js", "chart.js", "chart_input.js", "map_layout.js", "map.js", "map_input.js",
+		"answer.js", "details.js", "stack.js", "holders.js", "toolbar.js", "sight.js", "address.js", "app.js",
 	}
 )
 

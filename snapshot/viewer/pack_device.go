@@ -30,6 +30,8 @@ type deviceData struct {
 	// Culprits has, for each block of each finding, its row in Blocks, or -1.
 	Culprits [][]int `json:"culprits,omitempty"`
 	Sound    bool    `json:"sound"`
+	// Request is the size of the request that the explanation was asked about, or 0.
+	Request device.Size `json:"request"`
 
 	Blocks table `json:"blocks"` // by address, then age
 	Spans  table `json:"spans"`  // by address
@@ -41,6 +43,8 @@ type deviceData struct {
 	Events   table           `json:"events"`
 	Others   table           `json:"others"` // the events that are not of a block
 	Ranges   table           `json:"ranges"` // the annotations, by depth, then start
+	// Totals has the bytes at each moment if the file records those apart from its blocks, and is otherwise empty.
+	Totals table `json:"totals"`
 }
 
 // The bits of a span's flags.
@@ -87,7 +91,8 @@ func (p *packer) addDevice(t *timeline.Timeline, why *analysis.Explanation) *dev
 	p.addBlocks(d, t, blocks)
 	p.addSpans(d, spans)
 	p.addHeld(d, t)
-	p.addEvents(d, t.Events)
+	p.addEvents(d, t)
+	p.addTotals(d, t)
 	if why != nil {
 		d.Sound = why.Sound()
 		d.Limit, d.Culprits = why.Limit, culprits(why, blocks)
@@ -100,7 +105,7 @@ func spansOf(snap *snapshot.Snapshot, t *timeline.Timeline) []timeline.Span {
 	spans := slices.Clone(t.Spans)
 	for _, s := range snap.Segments {
 		if s.Device == t.Device && s.Paused {
-			spans = append(spans, timeline.Span{Segment: s, From: t.Now(), Until: t.Now() + 1})
+			spans = append(spans, timeline.Span{Segment: s, From: t.Now(), Until: t.Now() + 1, Mapped: t.Now()})
 		}
 	}
 	slices.SortStableFunc(spans, func(x, y timeline.Span) int { return cmp.Compare(x.Addr, y.Addr) })
@@ -175,6 +180,7 @@ func (p *packer) addSpans(d *deviceData, all []timeline.Span) {
 		"size":       p.values(n, func(i int) int64 { return shown(all[i].Size) }),
 		"from":       p.values(n, func(i int) int64 { return int64(all[i].From) }),
 		"until":      p.values(n, func(i int) int64 { return int64(all[i].Until) }),
+		"mapped":     p.values(n, func(i int) int64 { return int64(all[i].Mapped) }),
 		"stream":     p.values(n, func(i int) int64 { return stream(all[i].Stream) }),
 		"pool":       p.values(n, func(i int) int64 { return p.texts.of(words.Pool(all[i].Pool, all[i].PoolID)) }),
 		"flags":      p.values(n, func(i int) int64 { return flags(&all[i].Segment) }),
@@ -192,6 +198,17 @@ func (p *packer) addHeld(d *deviceData, t *timeline.Timeline) {
 		"from":     p.steps(n, func(i int) int64 { return int64(all[i].From) }),
 		"until":    p.values(n, func(i int) int64 { return int64(all[i].Until) }),
 		"holder":   p.values(n, func(i int) int64 { return p.texts.of(all[i].Holder) }),
+	}
+}
+
+func (p *packer) addTotals(d *deviceData, t *timeline.Timeline) {
+	n := 0
+	if slices.ContainsFunc(p.snap.Traces, func(each snapshot.Trace) bool { return each.Device == t.Device && len(each.Totals) > 0 }) {
+		n = len(t.Allocated)
+	}
+	d.Totals = table{
+		"allocated": p.steps(n, func(m int) int64 { return shown(t.Allocated[m]) }),
+		"reserved":  p.steps(n, func(m int) int64 { return shown(t.Reserved[m]) }),
 	}
 }
 

@@ -65,6 +65,7 @@ func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options)
 			return ctx.Err()
 		}
 		d := p.addDevice(timeline.New(snap, ordinal), why)
+		d.Request = choices.Request
 		if err != nil {
 			d.Unexplained, d.Limit = err.Error(), o.Limit
 		}

@@ -2,12 +2,17 @@
 
 const MOST_CHIPS = 8;
 
+// verdictOf returns the tone and the words of the tag. It goes by the explanation alone if there is one, so that it agrees with the summary.
+function verdictOf({ explanation, failures, sound, request }) {
+  if (!explanation) return failures.length ? ['bad', 'Out of memory'] : ['unknown', 'Not explained'];
+  if (explanation.failure) return ['bad', 'Out of memory'];
+  return [sound ? 'good' : 'warn', request ? 'The request fits' : 'No failure recorded'];
+}
+
 function showAnswer(app) {
   const { history } = app, why = history.explanation, panel = byId('answer');
   const findings = why?.findings ?? [], advice = why?.advice ?? [], trials = why?.trials ?? [];
-  const failed = history.failures.length > 0 || why?.failure;
-  const [tone, verdict] = failed ? ['bad', 'Out of memory'] : !why ? ['unknown', 'Not explained'] :
-    [history.sound ? 'good' : 'warn', 'No failure recorded'];
+  const [tone, verdict] = verdictOf(history), failed = tone === 'bad';
   const column = (kind, title, items) => items.length > 0 && element(`div.column.${kind}`, element('h3', title), element('div', items));
   const columns = [
     column('findings', failed ? 'Why' : 'Findings', findings.map((finding, f) => findingItem(app, finding, history.culprits[f] ?? []))),
@@ -18,9 +23,9 @@ function showAnswer(app) {
     why?.limit_basis && element('span', element('span.tag', `limit ${formatLimit(history)}`), sentence(why.limit_basis)),
     ...(why ? why.notes ?? [] : history.notes).map(note => element('span', element('span.tag', 'note'), sentence(note))),
   ].filter(Boolean);
-  const fold = button('.link', () => fold.textContent = panel.classList.toggle('folded') ? 'More' : 'Less', 'Less');
+  const fold = button('.link', () => app.foldAnswer(!app.folded), app.folded ? 'More' : 'Less');
 
-  panel.className = `card ${tone}`;
+  panel.className = `card ${tone}${app.folded ? ' folded' : ''}`;
   fill(panel,
     element('div.verdict', element(`span.tag.${tone}`, verdict),
       having(element('p', why ? why.summary : sentence(history.unexplained)), { id: 'summary' }), columns.length + notes.length > 0 && fold),
@@ -38,9 +43,26 @@ function findingItem(app, finding, blocks) {
     named.length > n && button('.link', () => showChips(n + 10 * MOST_CHIPS), `${formatNumber(named.length - n)} more`));
   showChips(MOST_CHIPS);
   return element('div.item',
-    element('p', element('span.tag', `${finding.cause.replace('-', ' ')} · ${formatSize(finding.bytes)}`), unbroken(finding.message)),
-    named.length > 0 && chips,
+    element('p', element('span.tag', `${finding.cause.replaceAll('-', ' ')} · ${formatSize(finding.bytes)}`), unbroken(finding.message)),
+    named.length > 0 && [chips, omissionNote(history, finding, named)],
     finding.details && element('details', element('summary', 'Details'), finding.details.map(line => element('p', line))));
+}
+
+// omissionNote says so if a finding about the free space in segments names only some of the blocks in them.
+function omissionNote(history, finding, named) {
+  if (finding.cause !== 'pinned' && finding.cause !== 'stranded') return null;
+  const scene = new Scene(history), m = history.explanation.moment;
+  scene.moveTo(m);
+  let live = 0, free = 0;
+  for (const segment of new Set(named.map(b => scene.segmentAt(history.blocks.position[b])).filter(Boolean))) {
+    live += scene.live.subarray(segment.first, segment.end).filter(b => m < history.blocks.freed[b]).length;
+    free += segment.size - segment.used;
+  }
+  const omissions = [
+    live > named.length && `these are ${formatNumber(named.length)} of the ${formatNumber(live)} live blocks in their segments`,
+    free < finding.bytes && `${formatSize(finding.bytes - free)} of the free memory is in other segments`,
+  ].filter(Boolean);
+  return omissions.length > 0 && element('p.faint.partial', `A partial list: ${omissions.join(', and ')}.`);
 }
 
 function adviceItem({ message, setting, replayed }) {

@@ -6,43 +6,63 @@ class App {
     this.stale = new Set();
     this.histories = [];
     this.query = '';
+    this.folded = false;
     this.chart = new Chart(this);
     this.map = new SegmentMap(this);
+    this.address = new Address(this);
 
     byId('title').textContent = recording.title || 'Memory snapshot';
     document.title = `${byId('title').textContent} · segalloc`;
     const options = recording.devices.map(d => element('option', `Device ${d.ordinal}${d.failures ? ' · out of memory' : ''}`));
     fill(byId('device'), options);
-    having(byId('device'), { selectedIndex: recording.first, hidden: options.length < 2 });
+    byId('device').hidden = options.length < 2;
     byId('status').hidden = true;
-    byId('main').hidden = false;
-    this.theme = readTheme();
-    this.openDevice(recording.first);
+    byId('header').hidden = byId('main').hidden = false;
+    this.address.restore();
     this.draw();
 
     listenToChart(this, this.chart);
     listenToMap(this, this.map);
     listenToControls(this);
-    prefersDark.onchange = () => this.setTheme(prefersDark.matches);
+    prefersDark.onchange = () => this.setTheme(this.chosenTheme);
     const resized = () => this.redraw('chart', 'map'), observer = new ResizeObserver(resized);
     observer.observe(this.chart.box);
     observer.observe(this.map.box);
     addEventListener('resize', resized);
+    addEventListener('scroll', () => this.redraw('hover'));
+    addEventListener('hashchange', () => this.address.restore());
   }
 
+  // openDevice shows a device's opening view. The search stays.
   openDevice(i) {
     const history = this.history = this.histories[i] ??= new DeviceHistory(this.recording, this.recording.devices[i]);
+    byId('device').selectedIndex = i;
     this.scene = new Scene(history);
-    this.selection = this.matches = null;
+    this.matches = null;
     this.query = '';
     this.chart.open(history, this.chart.axis?.byTime);
     this.map.open(history);
     showDevice(this);
     showAnswer(this);
-    const failure = history.failures.at(-1);
-    if (failure !== undefined) this.selection = { event: failure };
+    this.select(this.openingSelection());
     this.setMoment(this.explainedMoment());
     this.redraw('search');
+  }
+
+  // reset goes back to the opening view of the device.
+  reset(i = byId('device').selectedIndex) {
+    byId('search').value = '';
+    this.chart.axis = this.chart.fitted = null;
+    this.folded = false;
+    this.sought = null;
+    this.openDevice(i);
+    scrollTo(0, 0);
+  }
+
+  // openingSelection returns the failure that the answer is about, if the trace has it.
+  openingSelection() {
+    const event = this.history.failureAt(this.explainedMoment());
+    return event < 0 ? null : { event };
   }
 
   // explainedMoment returns the moment that the findings are about. A failure changes nothing, so it is shown as just made.
@@ -67,25 +87,63 @@ class App {
     this.redraw('chart', 'panels');
   }
 
-  setTheme(dark) {
-    applyTheme(dark);
+  // setTheme takes 'light' or 'dark', or null for the browser's choice.
+  setTheme(name) {
+    this.chosenTheme = name;
+    applyTheme(name);
     this.theme = readTheme();
     this.redraw('chart', 'map');
   }
 
-  // A selection is { block }, { span }, { event } or null.
+  foldAnswer(folded) {
+    this.folded = folded;
+    showAnswer(this);
+    this.redraw('panels');
+  }
+
+  // A selection is { block }, { segment } with a SegmentLife, { range } for an annotation, { event } or null.
   select(selection) {
     this.selection = selection;
     this.redraw('chart', 'map', 'panels');
   }
 
-  // goTo selects a block or a span, goes to a moment at which it is there, and brings it into view.
+  // deselect also undoes the map's zoom, which a small block may have brought about.
+  deselect() {
+    this.map.view.fit();
+    this.select(null);
+  }
+
+  // selectedLife returns the moments from which and up to which the selection lasts, or null for an event.
+  selectedLife() {
+    const { history: { blocks, ranges } } = this, { block, range, segment } = this.selection ?? {};
+    if (block !== undefined) return { from: blocks.from[block], until: blocks.until[block] };
+    if (range !== undefined) return { from: ranges.from[range], until: ranges.until[range] };
+    return segment ?? null;
+  }
+
+  // selectedRange returns the position and size of the selection, if it is in the map at the moment.
+  selectedRange() {
+    const { history, scene } = this, { block, segment } = this.selection ?? {};
+    scene.moveTo(this.moment);
+    if (segment) return scene.mapped.find(each => segment.isIn(each));
+    return history.isLive(block, this.moment) ? { position: history.blocks.position[block], size: history.blocks.size[block] } : null;
+  }
+
+  // goTo selects a block, a segment or an annotation, goes to a moment at which it is there, and brings it into view.
   goTo(selection, zoom) {
-    const [table, i] = 'block' in selection ? [this.history.blocks, selection.block] : [this.history.spans, selection.span];
-    if (this.moment < table.from[i] || this.moment >= table.until[i]) this.setMoment(table.from[i], true);
     this.select(selection);
-    this.scene.moveTo(this.moment);
-    this.map.reveal(table.position[i], table.size[i], zoom);
+    const { from, until } = this.selectedLife(), { axis } = this.chart;
+    if ('range' in selection) {
+      const span = axis.at(until) - axis.at(from);
+      if (zoom) axis.centre(axis.at(from) + span / 2, span * 1.2);
+      this.setMoment(this.history.rangePeak(selection.range), true);
+      this.showResult('time');
+      return;
+    }
+    if (!this.selectedRange()) this.setMoment(selection.segment?.moment ?? from, true);
+    const range = this.selectedRange();
+    if (range) this.map.reveal(range.position, range.size, zoom);
+    this.showResult('space');
   }
 
   // goToFailure goes to the last failure, or from one failure to the next.
@@ -95,6 +153,7 @@ class App {
     const event = at < 0 ? failures.at(-1) : failures[(at + 1) % failures.length];
     this.setMoment(event + 1, true);
     this.select({ event });
+    this.showResult('time');
   }
 
   // eventSubject returns what the event at the cursor is about, as a selection.
@@ -108,6 +167,7 @@ class App {
     const subject = this.eventSubject();
     if (subject && 'block' in subject && this.history.isLive(subject.block, this.moment)) this.goTo(subject);
     else this.select(subject);
+    this.showResult('details');
   }
 
   stepBlock(by) {
@@ -132,9 +192,29 @@ class App {
     this.redraw('chart', 'map', 'panels');
   }
 
+  // clearSearch also undoes the map's zoom, which a step to a small match may have brought about.
+  clearSearch() {
+    this.map.view.fit();
+    this.highlightSite(null);
+  }
+
   stepMatch(by) {
     this.search();
-    if (this.matches?.count) this.goTo(this.matches.step(by, this.moment));
+    const { matches, scene } = this;
+    if (!matches?.found) return;
+    scene.moveTo(this.moment);
+    if (!matches.placeOf(null, scene).count) { // only segments match, and none of them is there now
+      this.setMoment(matches.series.extreme(0, this.history.now, 1), true);
+      scene.moveTo(this.moment);
+    }
+    const next = matches.step(by, this.selection, scene);
+    if (next) this.goTo(next);
+  }
+
+  // showResult scrolls the page after the next drawing, so that one of the panels with these ids is in sight.
+  showResult(...ids) {
+    this.sought = ids;
+    this.redraw('sight');
   }
 
   redraw(...parts) {
@@ -143,27 +223,30 @@ class App {
   }
 
   draw() {
-    const { stale } = this;
+    const { stale, chart, map } = this;
     try {
       if (stale.has('search')) this.search();
       this.scene.moveTo(this.moment);
       if (stale.has('panels')) for (const show of [showMoment, showMatches, showDetails, showHolders, markCulprit]) show(this);
-      if (stale.has('chart')) this.chart.draw();
-      if (stale.has('map')) this.map.draw(), showMapHint(this);
+      if (this.sought) bringIntoSight(this, this.sought);
+      this.sought = null;
+      map.refreshHover();
+      if (stale.has('chart')) chart.draw();
+      if (stale.has('map')) map.draw();
+      chart.refreshHover();
+      showZoom(this);
+      this.address.save();
     } finally {
       stale.clear();
     }
   }
 }
 
-const prefersDark = matchMedia('(prefers-color-scheme: dark)');
-const applyTheme = dark => document.documentElement.dataset.theme = dark ? 'dark' : 'light';
-applyTheme(prefersDark.matches);
-
 let app;
 const ready = unpack(byId('data').textContent).then(recording => {
   app = new App(recording);
 }).catch(error => {
-  having(byId('status'), { hidden: false, textContent: `This page cannot be shown: ${error.message}. It may be cut short, or the browser too old.` });
+  byId('main').hidden = true;
+  having(byId('status'), { hidden: false, textContent: `This page cannot be shown: ${error.message}. It may be damaged, or the browser too old.` });
   throw error;
 });

@@ -35,9 +35,3 @@ class Axis extends Viewport {
     return ticks;
   }
 }
-
-// sizeStep returns a round number of bytes, of which at most count make up top.
-function sizeStep(top, count) {
-  const rough = Math.max(top / count, 1), unit = 1024 ** Math.floor(Math.log2(rough) / 10);
-  return unit * [1, 2, 5, 10, 20, 50, 100, 256, 512, 1024].find(n => n * unit >= rough);
-}

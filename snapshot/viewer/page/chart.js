@@ -1,6 +1,6 @@
 // Memory over time. Each column of pixels shows the fullest moment that falls in it, so no spike is lost.
 
-const LANE = 15, STRIP = 14;
+const LANE = 15, SHOWN_LANES = 3, STRIP = 14;
 
 class Chart extends Surface {
   constructor(app) {
@@ -8,6 +8,8 @@ class Chart extends Surface {
     this.app = app;
     this.backdrop = element('canvas'); // all that does not depend on the moment or the pointer
     this.hoverX = this.brush = null;
+    this.drawnRanges = [];
+    this.fitted = null; // whether the scale fits the live memory in view; null leaves that to the zoom
   }
 
   open(history, byTime) {
@@ -20,7 +22,7 @@ class Chart extends Surface {
   }
 
   y(bytes) {
-    return this.bottom - bytes / this.ceiling * (this.bottom - this.top);
+    return this.bottom - (bytes - this.scale.floor) / this.scale.span * (this.bottom - this.top);
   }
 
   share(x) {
@@ -32,11 +34,16 @@ class Chart extends Surface {
     return this.columns.moment[clamp(Math.floor((x - this.left) * this.ratio), 0, this.columns.count - 1)];
   }
 
+  // rangeUnder returns the annotation that is drawn at a point, or -1.
+  rangeUnder({ x, y }) {
+    return this.drawnRanges.find(each => each.x <= x && x < each.end && Math.floor(y / LANE) === each.depth)?.range ?? -1;
+  }
+
   draw() {
     const { app, axis, pen, canvas, backdrop } = this;
     this.begin(app.theme);
     if (this.width < 120 || this.height < 80) return;
-    const key = [axis, axis.start, axis.end, canvas.width, canvas.height, app.theme, app.matches];
+    const key = [axis, axis.start, axis.end, canvas.width, canvas.height, app.theme, app.matches, this.fitted];
     if (this.key?.every((part, i) => part === key[i])) {
       pen.drawImage(backdrop, 0, 0, canvas.width / this.ratio, canvas.height / this.ratio);
     } else {
@@ -49,19 +56,22 @@ class Chart extends Surface {
   }
 
   drawBackdrop() {
-    const { history, axis } = this, lanes = history.ranges.length ? history.ranges.depth.at(-1) + 1 : 0;
-    Object.assign(this, { left: 62, plotWidth: this.width - 62 - 14, top: 18 + lanes * LANE, bottom: this.height - STRIP - 26 });
-    const first = axis.momentAt(axis.start), last = axis.momentAt(axis.end);
-    let most = Math.max(history.reserved.most(first, last), history.lingering.most(first, last), 1024);
+    const { history, axis } = this, lanes = history.ranges.length ? Math.min(history.ranges.depth.at(-1) + 1, SHOWN_LANES) : 0;
+    Object.assign(this, { lanes, left: 70, plotWidth: this.width - 70 - 14, top: 18 + lanes * LANE, bottom: this.height - STRIP - 26 });
+    const first = axis.momentAt(axis.start), last = axis.momentAt(axis.end), ticks = Math.max((this.bottom - this.top) / 26, 2);
     const failure = history.failures.findLast(event => event >= first - 1 && event < last);
     const wanted = failure === undefined ? 0 : this.request(failure)[1];
-    most = Math.max(most, ...[history.limit, wanted].filter(bytes => bytes < 2 * most)); // one far above would flatten the rest
-    this.ceiling = most * 1.04;
+    const whole = scaleFromZero(history, first, last, wanted, ticks), fitted = fittedScale(history, first, last, ticks);
+    // A zoom fits the scale only if that shows much more. Segments that match are measured from 0.
+    const { matches } = this.app, gains = axis.zoomed && fitted.span < whole.span / 2 && (!matches?.hasSegments || matches.blockCount > 0);
+    this.scale = this.fitted ?? gains ? fitted : whole;
+    this.isFitted = this.scale === fitted;
     this.columns = this.sample();
     this.drawScales();
-    this.drawAreas();
+    this.clipped(this.left, this.top - 1, this.plotWidth, this.bottom - this.top + 1, () => this.drawAreas());
     this.clipped(this.left, 0, this.plotWidth, this.bottom, () => this.drawRanges());
     this.drawMarks();
+    this.drawOffScale(first, last);
     this.drawStrip();
   }
 
@@ -77,7 +87,7 @@ class Chart extends Surface {
       last[c] = axis.momentAt(to);
       first[c] = c === 0 ? before : Math.min(before + 1, last[c]);
       moment[c] = history.allocated.extreme(first[c], last[c], 1);
-      if (c === 0 || moment[c] !== moment[c - 1]) history.layers.at(moment[c], split);
+      if (c === 0 || moment[c] !== moment[c - 1]) history.splitAt(moment[c], split);
       for (let k = 0, sum = 0; k < colours; k++) stacked[c * colours + k] = sum += split[k];
     }
     return { count, first, last, moment, stacked };
@@ -86,14 +96,15 @@ class Chart extends Surface {
   // band fills each column from low(c) up to high(c) bytes, and at least `least` device pixels of it.
   band(fill, low, high, least = 0) {
     const { pen, ratio } = this, left = Math.round(this.left * ratio), { count } = this.columns;
+    const pixel = bytes => Math.round(clamp(this.y(bytes), 0, this.height) * ratio);
     pen.save();
     pen.resetTransform();
     pen.fillStyle = fill;
     for (let c = 0, start = 0, runTop = 0, runBottom = 0; c <= count; c++) {
       let top = 0, bottom = 0;
       if (c < count) {
-        bottom = Math.round(this.y(low(c)) * ratio);
-        top = Math.min(Math.round(this.y(high(c)) * ratio), bottom - least);
+        bottom = pixel(low(c));
+        top = Math.min(pixel(high(c)), bottom - least);
       }
       if (top === runTop && bottom === runBottom) continue;
       if (runBottom > runTop) pen.fillRect(left + start, runTop, c - start, runBottom - runTop);
@@ -104,7 +115,7 @@ class Chart extends Surface {
 
   // line draws steps through a value for each column.
   line(fill, values, thickness) {
-    const before = c => values[Math.max(c - 1, 0)], half = thickness / 2 * this.ceiling / (this.bottom - this.top);
+    const before = c => values[Math.max(c - 1, 0)], half = thickness / 2 * this.scale.span / (this.bottom - this.top);
     this.band(fill, c => Math.min(values[c], before(c)) - half, c => Math.max(values[c], before(c)) + half, 1);
   }
 
@@ -122,8 +133,10 @@ class Chart extends Surface {
       this.band(theme.dim, zero, live);
       pen.globalAlpha = matches.blockCount ? 1 : 0.45;
       const colour = history.siteColour[matches.site], fill = colour < OTHER_SITES ? SITE_COLOURS[colour] : theme.accent;
-      const floor = 2 * this.ceiling / (this.bottom - this.top); // two pixels, so that the least of matches shows
-      this.band(fill, zero, c => found[c] && Math.max(found[c], floor));
+      const twoPixels = 2 * this.scale.span / (this.bottom - this.top), height = c => found[c] && Math.max(found[c], twoPixels);
+      // Where the foot of the scale is cut off, the matches are the top of the live memory, so that they stay in view.
+      if (this.scale.floor > 0 && matches.blockCount) this.band(fill, c => live(c) - height(c), live);
+      else this.band(fill, zero, height);
     } else {
       SITE_COLOURS.forEach((fill, k) => this.band(fill, c => k ? stacked[c * colours + k - 1] : 0, c => stacked[c * colours + k]));
       // What comes and goes within a column is paler.
@@ -131,14 +144,15 @@ class Chart extends Surface {
       this.band(theme.card, c => history.allocated.least(first[c], last[c]), live);
     }
     pen.globalAlpha = 1;
-    if (history.spans.length) this.line(theme.reserved, reserved, 1.5);
+    if (history.hasReserved) this.line(theme.reserved, reserved, 1.5);
   }
 
   drawScales() {
-    const { theme, left, plotWidth, bottom } = this, step = sizeStep(this.ceiling, Math.max((bottom - this.top) / 26, 2));
-    for (let bytes = 0; bytes <= this.ceiling; bytes += step) {
-      this.rect(bytes ? theme.line : theme.edge, left, this.y(bytes), plotWidth, 1);
-      this.text(bytes ? formatSize(bytes).replace(/(\.\d)0/, '$1') : '0', theme.faint, left - 7, this.y(bytes), { align: 1 });
+    const { theme, left, plotWidth, bottom, scale } = this;
+    for (const [bytes, name] of scale.ticks()) {
+      const base = bytes === scale.floor, cut = base && bytes > 0;
+      this.rect(base ? theme.edge : theme.line, left, this.y(bytes), plotWidth, 1);
+      this.text(name, cut ? theme.accent : theme.faint, left - 5, this.y(bytes), { align: 1, bold: cut });
     }
     for (const [at, name] of this.axis.ticks(plotWidth / 85)) {
       const x = this.x(at), half = this.measure(name) / 2;
@@ -150,17 +164,38 @@ class Chart extends Surface {
 
   // drawRanges draws the annotations, and skips those that fall on a pixel that has one.
   drawRanges() {
-    const { axis, theme, history: { ranges, recording } } = this, right = this.left + this.plotWidth;
-    for (let depth = 0; depth <= ranges.depth.at(-1); depth++) {
+    const { axis, theme, history, app: { matches } } = this, { ranges } = history, right = this.left + this.plotWidth;
+    this.drawnRanges = [];
+    for (let depth = 0; depth < this.lanes; depth++) {
       const after = (low, x) => firstWhere(low, ranges.length, i => ranges.depth[i] > depth || ranges.depth[i] === depth && this.x(axis.at(ranges.until[i])) > x);
       for (let i = after(0, this.left); ranges.depth[i] === depth;) {
         const x = Math.max(this.x(axis.at(ranges.from[i])), this.left), end = clamp(this.x(axis.at(ranges.until[i])), x + 2, right + 2);
         if (x >= right) break;
-        this.rect(theme['accent-wash'], x, depth * LANE, end - x - 1, LANE - 2);
-        if (end - x > 30) this.text(recording.texts[ranges.name[i]], theme.accent, x + 4, depth * LANE + 7, { room: end - x - 8 });
+        const found = matches?.hasRange(i);
+        this.rect(found ? theme.accent : theme['accent-wash'], x, depth * LANE, end - x - 1, LANE - 2);
+        if (end - x > 30) this.text(history.rangeName(i), found ? theme.card : theme.accent, x + 4, depth * LANE + 7, { room: end - x - 8 });
+        this.drawnRanges.push({ range: i, depth, x, end });
         i = after(i + 1, end);
       }
     }
+    if (!matches?.ranges.length) return;
+    // The matches are shaded in the plot too, since some lie deeper than the lanes.
+    const { first, last } = this.columns;
+    this.pen.globalAlpha = 0.12;
+    this.band(theme.accent, () => this.scale.floor, c => matches.inRanges.most(first[c], last[c]) ? this.scale.ceiling : this.scale.floor);
+    this.pen.globalAlpha = 1;
+  }
+
+  // drawOffScale names what lies outside the plot: lines above a fitted scale, and annotations below the last lane.
+  drawOffScale(first, last) {
+    const { history, theme, scale } = this, reserved = history.reserved.most(first, last), { ranges } = history;
+    const deeper = ranges.length - firstWhere(0, ranges.length, i => ranges.depth[i] >= SHOWN_LANES);
+    if (deeper) this.text(`+${formatNumber(deeper)} deeper`, theme.faint, this.left - 4, (SHOWN_LANES - 1) * LANE + 7, { align: 1, room: this.left - 4 });
+    this.offScale = !this.isFitted ? '' : [
+      reserved > scale.ceiling && `${formatSize(reserved)} reserved`,
+      history.limit > scale.ceiling && `limit ${formatLimit(history)}`,
+    ].filter(Boolean).join(', ');
+    if (this.offScale) this.text(`↑ ${this.offScale}`, theme.soft, this.left + 4, this.top + 6);
   }
 
   // request returns the bytes from which and up to which a failed request would have taken the total.
@@ -172,7 +207,7 @@ class Chart extends Surface {
   // drawMarks draws the limit, the peak and the failures.
   drawMarks() {
     const { history, theme, axis, left, top, bottom } = this, right = left + this.plotWidth, { failures } = history;
-    if (history.limit > 0 && history.limit <= this.ceiling) {
+    if (history.limit > this.scale.floor && history.limit <= this.scale.ceiling) {
       const y = this.y(history.limit);
       for (let x = left; x < right; x += 8) this.rect(theme.bad, x, y, Math.min(4, right - x), 1);
       const above = Math.max(this.y(Math.max(history.limit, history.limitBelow)), top);
@@ -192,7 +227,7 @@ class Chart extends Surface {
     const place = i => this.x(axis.middle(failures[i] + 1));
     for (let i = firstWhere(0, failures.length, j => place(j) >= left); i < failures.length && place(i) <= right;) {
       const x = place(i);
-      const [low, high] = this.request(failures[i]).map(bytes => Math.max(this.y(bytes), top));
+      const [low, high] = this.request(failures[i]).map(bytes => clamp(this.y(bytes), top, bottom));
       this.pen.globalAlpha = 0.25;
       this.rect(theme.bad, x - 7, high, 14, low - high);
       this.pen.globalAlpha = 1;
@@ -224,12 +259,12 @@ class Chart extends Surface {
     this.text('all', theme.faint, left - 7, top + STRIP / 2, { align: 1 });
   }
 
-  // drawSelection draws the life of the selected block along the foot of the chart.
+  // drawSelection draws the life of the selected block, segment or annotation along the foot of the chart.
   drawSelection() {
-    const { history, axis, theme, bottom } = this, b = this.app.selection?.block;
-    if (b === undefined) return;
+    const { axis, theme, bottom } = this, life = this.app.selectedLife();
+    if (!life) return;
     const place = m => clamp(this.x(axis.at(m)), -10, this.width + 10);
-    const start = place(history.blocks.from[b]), width = Math.max(place(history.blocks.until[b]) - start, 3);
+    const start = place(life.from), width = Math.max(place(life.until) - start, 3);
     this.pill(theme.card, start - 1, bottom - 3, width + 2, 7);
     this.pill(theme.text, start, bottom - 1.5, width, 4);
   }

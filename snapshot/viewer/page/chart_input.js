@@ -42,10 +42,12 @@ function listenToChart(app, chart) {
   };
 
   function tip(point, event) {
-    const { history } = app, m = chart.momentUnder(point.x), split = history.layers.at(m);
+    const { history } = app, range = chart.rangeUnder(point);
+    if (range >= 0) return showTip(event, element('b', history.rangeName(range)), `up to ${formatSize(history.allocated.values[history.rangePeak(range)])} live`);
+    const m = chart.momentUnder(point.x), split = history.splitAt(m);
     let colour = 0;
     for (let sum = split[0]; colour < split.length && chart.y(sum) > point.y;) sum += split[++colour];
-    const site = history.mainSites[colour], reserved = history.spans.length ? `, ${formatSize(history.reserved.values[m])} reserved` : '';
+    const site = history.mainSites[colour], reserved = history.hasReserved ? `, ${formatSize(history.reserved.values[m])} reserved` : '';
     showTip(event,
       element('span.faint', [history.momentName(m), ...history.rangesAt(m)].join(' · ')),
       element('b', `${formatSize(history.allocated.values[m])} live${reserved}`),
@@ -58,8 +60,10 @@ function listenToChart(app, chart) {
       if (point.y > chart.height - STRIP - 7) return dragStrip(point);
       if (point.y > chart.bottom + 3) return dragScale(point);
       if (event.shiftKey) return brush(point);
+      const range = chart.rangeUnder(point);
+      if (range >= 0) return { move() {}, release: () => app.goTo({ range }) };
       scrub(point);
-      return { move: scrub };
+      return { move: scrub, release: () => app.showResult('time') };
     },
     hover(point, event) {
       const inside = point && point.y <= chart.bottom + 3 && point.x >= chart.left && point.x <= chart.left + chart.plotWidth;
@@ -73,10 +77,11 @@ function listenToChart(app, chart) {
       if (factor) chart.axis.zoom(factor, chart.share(point.x));
       else chart.axis.pan(pan / chart.plotWidth);
       changed();
-      return true;
     },
-    doubleClick() {
-      chart.axis.fit();
+    doubleClick(point) {
+      const range = chart.rangeUnder(point);
+      if (range >= 0) app.goTo({ range }, true);
+      else chart.axis.fit();
       changed();
     },
   });

@@ -28,7 +28,7 @@ function readColumn(bytes, { offset, length, steps }, Kind) {
 }
 
 // The columns whose values need more than 32 bits.
-const WIDE_COLUMNS = new Set(['position', 'size', 'slack', 'free', 'micros', 'line']);
+const WIDE_COLUMNS = new Set(['position', 'size', 'slack', 'free', 'micros', 'line', 'allocated', 'reserved']);
 
 // A Recording has what the devices share: texts, frames, stacks, origins and sites.
 class Recording {

@@ -1,4 +1,4 @@
-// What is selected: a block, a segment or an event.
+// What is selected: a block, a segment, an annotation or an event.
 
 function showDetails(app) {
   const { selection } = app, panel = byId('details');
@@ -6,28 +6,30 @@ function showDetails(app) {
     fill(panel, element('p.hint.faint', 'Click a block in the map to see its stack.'));
     return;
   }
-  const { mark, title, facts, lead, stacks } = 'block' in selection ? blockDetails(app, selection.block) :
-    'span' in selection ? segmentDetails(app, selection.span) : eventDetails(app, selection.event);
+  const kind = Object.keys(selection)[0];
+  const describe = { block: blockDetails, segment: segmentDetails, range: rangeDetails, event: eventDetails }[kind];
+  const { mark, title, facts, lead, more, stacks } = describe(app, selection[kind]);
   const list = element('dl', facts.filter(fact => fact && fact[1]).map(([name, value]) => [element('dt', name), element('dd', value)]));
+  const figures = element('div.figures', lead, list, more);
   const head = element('div.bar', mark, element('h2', title), element('span.grow', stateTag(app)),
-    !('event' in selection) && button('', () => app.goTo(selection, true), 'Zoom to it'),
-    having(button('', () => app.select(null), '✕'), { title: 'Clear the selection (Esc)' }));
-  if (panel.shown?.selection === selection && panel.shown.matches === app.matches) { // keep what was unfolded and scrolled
+    kind !== 'event' && button('', () => app.goTo(selection, true), 'Zoom to it'),
+    having(button('', () => app.deselect(), '✕'), { title: 'Clear the selection (Esc)' }));
+  const key = [selection, app.matches, JSON.stringify(stacks)];
+  if (panel.key?.every((part, i) => part === key[i]) && panel.querySelector('.bar')) { // keep what was unfolded and scrolled
     panel.querySelector('.bar').replaceWith(head);
-    panel.querySelector('dl').replaceWith(list);
+    panel.querySelector('.figures').replaceWith(figures);
     return;
   }
-  panel.shown = { selection, matches: app.matches };
-  fill(panel, head, element('div.body', lead, list, stacks.map(([name, stack]) => [element('h3', name), stackList(app, stack)])));
+  panel.key = key;
+  fill(panel, head, element('div.body', figures, stacks.map(([name, stack, whyNone]) => [element('h3', name), stackList(app, stack, whyNone)])));
 }
 
-function stateTag({ history, selection, moment }) {
-  const tag = (tone, text) => element(`span.tag${tone}`, text);
-  if ('event' in selection) return null;
-  const [table, i] = 'block' in selection ? [history.blocks, selection.block] : [history.spans, selection.span];
-  if (moment < table.from[i]) return tag('', 'not there yet');
-  if (moment >= table.until[i]) return tag('', 'gone by now');
-  return table.freed && (moment < table.freed[i] ? tag('.good', 'live') : tag('.warn', 'pending free'));
+function stateTag(app) {
+  const { history, selection, moment } = app, life = app.selectedLife(), tag = (tone, text) => element(`span.tag${tone}`, text);
+  if (!life || 'range' in selection) return null;
+  if (moment < life.from) return tag('', 'not there yet');
+  if (moment >= life.until) return tag('', 'gone by now');
+  return 'block' in selection && (moment < history.blocks.freed[selection.block] ? tag('.good', 'live') : tag('.warn', 'pending free'));
 }
 
 // momentLink is a button that goes to a moment of a life, or words for one that is outside the trace.
@@ -35,7 +37,11 @@ function momentLink(app, m, ifNever) {
   const { history } = app;
   if (m === 0) return history.events.length ? 'before the trace began' : '';
   if (m > history.now) return ifNever;
-  return button('.link', () => app.setMoment(m, true), m === history.now ? 'after the trace ended' : history.momentName(m).replace('Event', 'event'));
+  const go = () => {
+    app.setMoment(m, true);
+    app.showResult('time');
+  };
+  return button('.link', go, m === history.now ? 'after the trace ended' : history.momentName(m).replace('Event', 'event'));
 }
 
 function registrationFact(app, segment) {
@@ -61,31 +67,65 @@ function blockDetails(app, b) {
       ['Address', [element('span.mono', history.address(blocks.position[b])), ` on stream ${texts[blocks.stream[b]]}`]],
       ['Requested', blocks.slack[b] < size && formatCount(size - blocks.slack[b], 'byte')],
       ['Segment', segment && !segment.loose &&
-        button('.link', () => app.select({ span: segment.spans[0] }), `${formatSize(segment.size)}, of which ${formatSize(segment.size - segment.used)} is free`)],
+        button('.link', () => app.select({ segment: new SegmentLife(history, segment, app.moment) }), `${formatSize(segment.size)}, of which ${formatSize(segment.size - segment.used)} is free`)],
       registrationFact(app, segment),
       ['Allocated', momentLink(app, from)],
+      ['During', history.rangesAt(from).join(' › ')],
       ['Freed', history.events.length > 0 && [momentLink(app, freed, 'not before the snapshot'), lasted && element('span.faint', lasted)]],
       until > freed + 1 && ['Reusable', momentLink(app, until, 'not before the snapshot')],
     ],
-    stacks: [['Allocated by', origins.stack[blocks.origin[b]]], ...blocks.freer[b] ? [['Freed by', blocks.freer[b]]] : []],
+    stacks: [['Allocated by', origins.stack[blocks.origin[b]], whyNoStack(history, from)], ...blocks.freer[b] ? [['Freed by', blocks.freer[b]]] : []],
   };
 }
 
-function segmentDetails(app, s) {
-  const { history, scene } = app, { spans, recording: { texts } } = history, segment = scene.segments.find(each => each.spans.includes(s));
+// MOST_CHANGES is how many of a segment's maps and unmaps are listed on each side of the moment.
+const MOST_CHANGES = 5;
+
+function segmentDetails(app, selected) {
+  const { history, scene } = app, { spans } = history, segment = scene.mapped.find(each => selected.isIn(each));
+  // A run of pages grows and shrinks, so it is described as it is at the moment.
+  const life = segment ? new SegmentLife(history, segment, app.moment) : selected, shown = segment ?? selected.segment;
   return {
     mark: swatch('', '.free'),
-    title: `Segment of ${formatSize(segment?.size ?? spans.size[s])}`,
+    title: `Segment of ${formatSize(shown.size)}`,
     facts: [
-      ['Address', [element('span.mono', history.address(segment?.position ?? spans.position[s])), ` on stream ${texts[spans.stream[s]]}`]],
-      ['Pool', [texts[spans.pool[s]], ...spans.flags[s] & SMALL ? ['for small blocks'] : [], ...segmentStates(history, { flags: spans.flags[s] })].join(', ')],
+      ['Address', [element('span.mono', history.address(shown.position)), ` on stream ${shown.stream}`]],
+      ['Pool', [shown.pool, ...shown.flags & SMALL ? ['for small blocks'] : [], ...segmentStates(history, shown)].join(', ')],
       segment && ['In use', `${formatSize(segment.used)} in ${formatCount(segment.end - segment.first, 'block')}`],
       segment && ['Free', `${formatSize(segment.size - segment.used)}, at most ${formatSize(scene.largestFree(segment))} in one piece`],
       registrationFact(app, segment),
-      ['Reserved', !(spans.flags[s] & PAUSED) && momentLink(app, spans.from[s])],
-      ['Released', history.events.length > 0 && momentLink(app, spans.until[s], 'not before the snapshot')],
+      ['Reserved', !(shown.flags & PAUSED) && momentLink(app, life.from)],
+      ['Released', history.events.length > 0 && momentLink(app, life.until, 'not before the snapshot')],
     ],
-    stacks: [['Reserved for', spans.stack[s]]],
+    more: shown.flags & EXPANDABLE && life.changes.length > 0 && changeList(app, life.changes),
+    stacks: [['Reserved for', spans.stack[life.firstSpan], whyNoStack(history, life.from)]],
+  };
+}
+
+// changeList lists the maps and unmaps that are nearest to the moment, and says how many it leaves out.
+function changeList(app, changes) {
+  const next = firstWhere(0, changes.length, i => changes[i] > app.moment);
+  const first = clamp(next - MOST_CHANGES, 0, Math.max(changes.length - 2 * MOST_CHANGES, 0)), end = Math.min(first + 2 * MOST_CHANGES, changes.length);
+  const leftOut = (n, when) => n > 0 && element('p.step.faint', `${formatCount(n, `${when} change`)} not listed`);
+  return element('div.changes', element('h3', 'History'), leftOut(first, 'earlier'),
+    changes.slice(first, end).map(m => element('p.step', momentLink(app, m), ` ${app.history.describe(m)}`)),
+    leftOut(changes.length - end, 'later'));
+}
+
+function rangeDetails(app, range) {
+  const { history } = app, { values } = history.allocated, from = history.ranges.from[range], last = history.ranges.until[range] - 1;
+  const peak = history.rangePeak(range), change = values[last] - values[Math.max(from - 1, 0)];
+  return {
+    mark: swatch('var(--accent)'),
+    title: 'Annotation',
+    facts: [
+      ['Name', history.rangeName(range)],
+      ['From', momentLink(app, from)],
+      ['To', momentLink(app, last)],
+      ['Most live', [`${formatSize(values[peak])} at `, momentLink(app, peak)]],
+      ['Change', change ? `${formatSize(Math.abs(change))} ${change > 0 ? 'more' : 'less'} is live at its end` : 'as much is live at its end as before it'],
+    ],
+    stacks: [],
   };
 }
 
@@ -99,32 +139,8 @@ function eventDetails(app, event) {
       ['When', momentLink(app, event + 1)],
       ['Stream', stream],
       failed ? ['Device', `${formatSize(free)} free`] : ['Size', formatSize(size)],
-      failed && history.spans.length > 0 && ['Cache', `${formatSize(history.reserved.values[event] - history.active.values[event])} free`],
+      failed && history.hasReserved && ['Cache', `${formatSize(history.reserved.values[event] - history.active.values[event])} free`],
     ],
-    stacks: [[failed ? 'Requested by' : 'Stack', stack]],
+    stacks: [[failed ? 'Requested by' : 'Stack', stack, whyNoStack(history, event + 1)]],
   };
-}
-
-// stackList lists a stack, innermost first. The user's frame is marked, and runs of a framework's are folded.
-function stackList(app, stack) {
-  const { recording } = app, frames = recording.framesOf(stack), user = recording.stacks.user[stack], found = app.matches?.frames;
-  if (!frames.length) return element('p.faint', 'No stack was recorded.');
-  const row = i => {
-    const { name, brief, where } = recording.frame(frames[i]);
-    return element(`div.frame${i === user ? '.user' : ''}${found?.[frames[i]] ? '.found' : ''}`,
-      having(element('span.name', brief.split(' (')[0]), { title: name }),
-      having(element('span.where', having(element('bdi', where), { dir: 'ltr' })), { title: where }));
-  };
-  const foldable = i => i < frames.length && i !== user && !recording.frames.mine[frames[i]], parts = [];
-  for (let i = 0; i < frames.length;) {
-    const run = [];
-    while (foldable(i)) run.push(i++);
-    if (run.length > 1) {
-      const fold = element('details', element('summary', `${run.length} framework frames`), run.map(row));
-      parts.push(having(fold, { open: run.some(j => found?.[frames[j]]) }));
-    } else {
-      parts.push(row(run[0] ?? i++));
-    }
-  }
-  return element('div.stack', parts);
 }

@@ -45,3 +45,8 @@ function showTip(event, ...lines) {
 function hideTip() {
   byId('tip').hidden = true;
 }
+
+const prefersDark = matchMedia('(prefers-color-scheme: dark)');
+const applyTheme = name => document.documentElement.dataset.theme = name ?? (prefersDark.matches ? 'dark' : 'light');
+const isDark = () => document.documentElement.dataset.theme === 'dark';
+applyTheme(null);

@@ -4,12 +4,14 @@ const SITE_COLOURS = ['#5b8def', '#2db5a3', '#f0a63c', '#a283e8', '#e57fb0', '#7
 const OTHER_SITES = SITE_COLOURS.length - 1;
 const FOUND_COLOUR = '#86abff';
 const HOLDER_COLOURS = ['#0ea371', '#d9480f', '#7048e8', '#1c7ed6', '#c2255c', '#b08900'];
+// An annotation of this depth found no free lane, and may overlap others.
+const NO_LANE = 32;
 const SMALL = 1, EXPANDABLE = 2, PAUSED = 4, RELEASING = 8, PRIVATE = 16;
 
 class DeviceHistory {
   constructor(recording, packed) {
     Object.assign(this, { failures: [], notes: [], banks: [], culprits: [] }, packed, { recording });
-    for (const name of ['blocks', 'spans', 'held', 'events', 'others', 'ranges']) this[name] = recording.table(packed[name]);
+    for (const name of ['blocks', 'spans', 'held', 'events', 'others', 'ranges', 'totals']) this[name] = recording.table(packed[name]);
     this.ours = recording.source === 'segalloc';
     this.limitBelow = this.explanation?.limit_below_bytes ?? 0;
     this.timed = this.events.micros.at(-1) > 0;
@@ -21,6 +23,7 @@ class DeviceHistory {
     }));
     this.blamed = Int32Array.from(this.blame.keys()).sort();
     this.indexBlocks();
+    this.indexSpans();
     this.sum();
     this.chooseColours();
     this.layers = new Layers(this.now + 1, this.blocks, SITE_COLOURS.length);
@@ -42,6 +45,22 @@ class DeviceHistory {
     this.places = Int32Array.from(places); // the first block at each address
   }
 
+  indexSpans() {
+    const { spans } = this;
+    let reach = 0;
+    // The furthest end of each span and of those before it.
+    spans.reach = spans.position.map((position, s) => reach = Math.max(reach, position + spans.size[s]));
+  }
+
+  // spansIn returns the spans, of any time, that have a part of a range.
+  spansIn(position, size) {
+    const { spans } = this, found = [];
+    for (let s = firstWhere(0, spans.length, i => spans.reach[i] > position); spans.position[s] < position + size; s++) {
+      if (spans.position[s] + spans.size[s] > position) found.push(s);
+    }
+    return found;
+  }
+
   sum() {
     const { blocks, spans } = this;
     const ofBlocks = end => new Series(this.now + 1, add => {
@@ -54,7 +73,26 @@ class DeviceHistory {
     this.reserved = new Series(this.now + 1, add => {
       for (let s = 0; s < spans.length; s++) if (!(spans.flags[s] & PAUSED)) add(spans.from[s], spans.until[s], spans.size[s]);
     });
+    this.followTotals();
+    this.hasReserved = spans.length > 0 || this.totals.reserved.some(bytes => bytes > 0);
     this.spanChanges = Int32Array.from([...spans.from, ...spans.until, ...this.held.from, ...this.held.until, this.heldFrom]).sort();
+  }
+
+  // followTotals puts the allocator's own count, where the file has one, in place of the sums of the blocks.
+  followTotals() {
+    const { totals } = this;
+    this.unseen = totals.allocated.map((bytes, m) => bytes - this.allocated.values[m]); // the live bytes that are in no recorded block
+    for (let m = 0; m < totals.length; m++) {
+      for (const series of [this.allocated, this.active, this.lingering]) series.values[m] += this.unseen[m];
+      this.reserved.values[m] = totals.reserved[m];
+    }
+  }
+
+  // splitAt fills split with the live bytes of each colour at a moment.
+  splitAt(m, split) {
+    split = this.layers.at(m, split);
+    split[OTHER_SITES] += Math.max(this.unseen[m] ?? 0, 0);
+    return split;
   }
 
   // The sites that hold most on average, at the peak and at the end get a colour each.
@@ -90,6 +128,13 @@ class DeviceHistory {
   isKnown(block) {
     const { stack, label } = this.recording.origins, origin = this.blocks.origin[block];
     return stack[origin] > 0 || label[origin] > 0;
+  }
+
+  // traceHasStacks reports whether the events have stacks. Blocks that are live in the snapshot may have theirs from there.
+  get traceHasStacks() {
+    const { blocks, recording: { origins } } = this;
+    return this.stacksInTrace ??= this.others.stack.some(stack => stack > 0) ||
+      blocks.origin.some((origin, b) => origins.stack[origin] > 0 && blocks.until[b] <= this.now);
   }
 
   // registrationIsLost reports whether a segment may have had communicators that the snapshot does not know of.
@@ -139,11 +184,20 @@ class DeviceHistory {
   // rangesAt returns the names of the annotations that a moment is in, outermost first.
   rangesAt(m) {
     const { depth, from, until, name, length } = this.ranges, names = [];
-    for (let d = 0; d <= depth.at(-1); d++) {
+    for (let d = 0; d <= Math.min(depth.at(-1), NO_LANE - 1); d++) {
       const i = firstWhere(0, length, j => depth[j] > d || depth[j] === d && until[j] > m);
       if (depth[i] === d && from[i] <= m) names.push(this.recording.texts[name[i]]);
     }
     return names;
+  }
+
+  rangeName(range) {
+    return this.recording.texts[this.ranges.name[range]];
+  }
+
+  // rangePeak returns the moment of an annotation with the most live memory.
+  rangePeak(range) {
+    return this.allocated.extreme(this.ranges.from[range], this.ranges.until[range] - 1, 1);
   }
 
   momentName(m) {

@@ -55,6 +55,12 @@ class SegmentMap extends Surface {
     return null;
   }
 
+  // selectedPlace returns where the selection is in the whole map, as place gives it and in pixels from the top, or null.
+  selectedPlace() {
+    const range = this.app.selectedRange(), box = range && this.boxOf(range.position);
+    return box ? { left: this.place(box, range.position), top: box.top } : null;
+  }
+
   // hit returns what is at a point: a segment, and a piece of it unless the point is on its caption.
   hit({ x, y }) {
     this.arrange();
@@ -225,12 +231,12 @@ class SegmentMap extends Surface {
       this.outline(fill, x - out, box.top - out, Math.max(end - x, LEAST_BLOCK) + 2 * out, this.layout.density.bar + 2 * out, line);
     };
     const rangeOf = b => ({ position: blocks.position[b], size: blocks.size[b] }), { blamed } = history;
-    for (let i = firstWhere(0, blamed.length, j => blocks.position[blamed[j]] >= segment.position), n = 0; holds(segment, blocks.position[blamed[i]]) && n < 50; i++, n++) {
+    for (let i = firstWhere(0, blamed.length, j => blocks.position[blamed[j]] >= segment.position); holds(segment, blocks.position[blamed[i]]); i++) {
       if (history.isLive(blamed[i], moment)) ring(theme.bad, rangeOf(blamed[i]), 2, 1);
     }
     if (matches?.hasSegment(segment)) ring(theme.accent, segment, 1.5, 1);
     if (hovered?.segment === segment) ring(theme.soft, hovered.piece ?? segment, 1, 1);
-    const b = selection?.block, range = b === undefined ? segment.spans.includes(selection?.span) && segment : history.isLive(b, moment) && rangeOf(b);
+    const b = selection?.block, range = b === undefined ? selection?.segment?.isIn(segment) && segment : history.isLive(b, moment) && rangeOf(b);
     if (range && holds(segment, range.position)) {
       ring(theme.text, range, 2, 3);
       ring(theme.card, range, 1, 1);

@@ -30,7 +30,8 @@ function listenToMap(app, map) {
         release() {
           if (moved) return;
           const hit = map.hit(from);
-          app.select(hit?.piece?.block >= 0 ? { block: hit.piece.block } : hit && !hit.segment.loose ? { span: hit.segment.spans[0] } : null);
+          app.select(hit?.piece?.block >= 0 ? { block: hit.piece.block } : hit && !hit.segment.loose ? { segment: new SegmentLife(app.history, hit.segment, app.moment) } : null);
+          app.showResult('details');
         },
       };
     },
@@ -41,12 +42,10 @@ function listenToMap(app, map) {
       else hideTip();
       changed();
     },
-    wheel(point, { pan, factor }, event) {
-      if (factor && map.scrolls && !event.ctrlKey && !event.metaKey) return false;
+    wheel(point, { pan, factor }) {
       if (factor) map.view.zoom(factor, (point.x - MAP_MARGIN) / map.plotWidth);
       else map.view.pan(pan / map.plotWidth);
       changed();
-      return true;
     },
     doubleClick(point) {
       const hit = map.hit(point), range = hit?.piece?.block >= 0 ? hit.piece : hit?.segment;

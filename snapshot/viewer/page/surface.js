@@ -14,6 +14,9 @@ class Surface {
     Object.assign(this, { canvas, box, pen: canvas.getContext('2d', { alpha: false }), width: 0, height: 0, ratio: 1 });
   }
 
+  // refreshHover does nothing until listen has been called.
+  refreshHover() {}
+
   // begin fits the canvas to its box and clears it.
   begin(theme) {
     const { canvas, pen, box: { clientWidth: width, clientHeight: height } } = this, ratio = devicePixelRatio;
@@ -105,28 +108,44 @@ class Surface {
       const { left, top } = canvas.getBoundingClientRect();
       return { x: event.clientX - left, y: event.clientY - top };
     };
-    let drag = null;
+    let drag = null, resting = null; // the last event of a pointer that lies on the canvas
+    const leave = () => {
+      resting = null;
+      hover(null);
+    };
+    // A key or a scroll changes what lies under a pointer that has not moved.
+    this.refreshHover = () => {
+      if (!resting) return;
+      if (document.elementFromPoint(resting.clientX, resting.clientY) === canvas) hover(point(resting), resting);
+      else leave();
+    };
     canvas.onpointerdown = event => {
       if (event.button !== 0) return;
       canvas.setPointerCapture(event.pointerId);
-      hover(null);
+      leave();
       drag = press(point(event), event);
     };
-    canvas.onpointermove = event => drag ? drag.move(point(event)) : hover(point(event), event);
+    canvas.onpointermove = event => {
+      if (drag) return drag.move(point(event));
+      resting = event;
+      hover(point(event), event);
+    };
     canvas.onpointerup = event => {
       drag?.release?.(point(event));
       drag = null;
     };
     canvas.onpointercancel = () => drag = null;
-    canvas.onpointerleave = () => hover(null);
+    canvas.onpointerleave = leave;
     canvas.ondblclick = event => doubleClick(point(event));
     canvas.addEventListener('wheel', event => {
       const unit = [1, 30, 300][event.deltaMode], [dx, dy] = [event.deltaX * unit, event.deltaY * unit];
       const sideways = event.shiftKey || Math.abs(dx) > Math.abs(dy);
-      hover(null);
+      // The plain wheel is for scrolling wherever there is something to scroll.
+      if (!sideways && !event.ctrlKey && !event.metaKey && (this.scrolls || pageScrolls())) return;
+      event.preventDefault();
       // A pinch comes as small turns of the wheel with Ctrl held.
       const factor = Math.exp(-clamp(dy * (event.ctrlKey ? 5 : 1), -200, 200) / 300);
-      if (wheel(point(event), sideways ? { pan: dx || dy } : { factor }, event)) event.preventDefault();
+      wheel(point(event), sideways ? { pan: dx || dy } : { factor });
     }, { passive: false });
   }
 }
@@ -143,6 +162,10 @@ class Viewport {
 
   get zoomed() {
     return this.start > this.low || this.end < this.high;
+  }
+
+  get magnification() {
+    return (this.high - this.low) / this.span;
   }
 
   show(start, span) {

@@ -2,23 +2,38 @@
 
 function listenToControls(app) {
   const { chart, map } = app, search = byId('search'), help = byId('help');
-  const step = by => app.setMoment(app.moment + by, true);
+  const go = m => {
+    app.setMoment(m, true);
+    app.showResult('time', 'space');
+  };
+  const step = by => go(app.moment + by);
   const stride = () => Math.max(Math.round((chart.axis.momentAt(chart.axis.end) - chart.axis.momentAt(chart.axis.start)) / 100), 2);
-  const zoomMap = factor => {
-    map.view.zoom(factor, 0.5);
+  const changeMap = change => {
+    change(map.view);
+    app.showResult('space');
     app.redraw('map');
   };
-  const zoomChart = factor => {
-    const { axis } = chart, share = (axis.middle(app.moment) - axis.start) / axis.span;
-    axis.zoom(factor, share >= 0 && share <= 1 ? share : 0.5);
+  const changeChart = change => {
+    change(chart.axis);
+    app.showResult('time');
     app.redraw('chart');
   };
+  const zoomMap = factor => changeMap(view => {
+    const share = ((map.selectedPlace()?.left ?? NaN) - view.start) / view.span;
+    view.zoom(factor, share >= 0 && share <= 1 ? share : 0.5);
+  });
+  const zoomChart = factor => changeChart(axis => {
+    const share = (axis.middle(app.moment) - axis.start) / axis.span;
+    axis.zoom(factor, share >= 0 && share <= 1 ? share : 0.5);
+  });
+  const pan = (event, share) => (event.shiftKey ? changeMap : changeChart)(view => view.pan(share));
   const actions = {
     'to-failure': () => app.goToFailure(),
-    'to-peak': () => app.setMoment(app.history.peak, true),
-    'to-end': () => app.setMoment(app.history.now, true),
+    'to-peak': () => go(app.history.peak),
+    'to-end': () => go(app.history.now),
     'by-event': () => app.setAxis(false),
     'by-time': () => app.setAxis(true),
+    'from-zero': () => changeChart(() => chart.fitted = !chart.isFitted),
     'chart-in': () => zoomChart(2),
     'chart-out': () => zoomChart(1 / 2),
     'chart-fit': () => zoomChart(0),
@@ -30,7 +45,8 @@ function listenToControls(app) {
     'event': () => app.selectEvent(),
     'next-match': () => app.stepMatch(1),
     'previous-match': () => app.stepMatch(-1),
-    'theme': () => app.setTheme(document.documentElement.dataset.theme !== 'dark'),
+    'reset': () => app.reset(),
+    'theme': () => app.setTheme(isDark() ? 'light' : 'dark'),
     'help-button': () => help.showModal(),
     'help-close': () => help.close(),
   };
@@ -39,20 +55,25 @@ function listenToControls(app) {
   const keys = {
     ArrowLeft: event => step(event.shiftKey ? -stride() : -1),
     ArrowRight: event => step(event.shiftKey ? stride() : 1),
-    Home: () => app.setMoment(0, true),
+    Home: () => go(0),
     End: actions['to-end'], f: actions['to-failure'], p: actions['to-peak'], '?': actions['help-button'],
     '+': actions['chart-in'], '=': actions['chart-in'], '-': actions['chart-out'],
-    0: () => [zoomChart(0), zoomMap(0)],
+    w: event => event.shiftKey ? zoomMap(3) : zoomChart(2),
+    s: event => event.shiftKey ? zoomMap(1 / 3) : zoomChart(1 / 2),
+    a: event => pan(event, -1 / 4),
+    d: event => pan(event, 1 / 4),
+    y: actions['from-zero'], r: actions.reset,
+    0: () => [zoomMap(0), zoomChart(0)],
     '[': () => app.stepBlock(-1),
     ']': () => app.stepBlock(1),
     '/': () => search.select(),
-    Escape: () => app.matches ? app.highlightSite(null) : app.select(null),
+    Escape: () => app.matches ? app.clearSearch() : app.deselect(),
   };
   document.onkeydown = event => {
     if (event.ctrlKey || event.metaKey || event.altKey || help.open || event.target === byId('device')) return;
     if (event.target === search) {
       if (event.key === 'Enter') app.stepMatch(event.shiftKey ? -1 : 1);
-      if (event.key === 'Escape') app.highlightSite(null), search.blur();
+      if (event.key === 'Escape') app.clearSearch(), search.blur();
       return;
     }
     const action = keys[event.key.length === 1 ? event.key.toLowerCase() : event.key];
@@ -60,7 +81,11 @@ function listenToControls(app) {
     event.preventDefault();
     action(event);
   };
-  search.oninput = () => app.redraw('search');
+  search.oninput = () => {
+    if (!search.value) return app.clearSearch();
+    app.showResult('holders');
+    app.redraw('search');
+  };
   byId('device').onchange = event => app.openDevice(event.target.selectedIndex);
 }
 
@@ -83,7 +108,7 @@ function showMoment(app) {
   const { history, moment: m } = app, { failures, communicators } = history;
   const live = history.allocated.values[m], pending = history.active.values[m] - live;
   const total = (kind, bytes, name) => keyItem(swatch('', kind), element('b', formatSize(bytes)), name);
-  fill(byId('totals'), total('.live', live, 'live'), history.spans.length > 0 && total('.reserved', history.reserved.values[m], 'reserved'),
+  fill(byId('totals'), total('.live', live, 'live'), history.hasReserved && total('.reserved', history.reserved.values[m], 'reserved'),
     pending > 0 && total('.pending', pending, 'pending'));
   byId('moment').textContent = history.momentName(m);
   having(byId('event'), { textContent: history.describe(m), disabled: !app.eventSubject() });
@@ -102,18 +127,25 @@ function showMoment(app) {
     listed.length > 0 && element('span.faint', `Registered${asOfSnapshot(app)}:`),
     listed.map(name => keyItem(swatch(history.holderColours.get(name), '.holder'), name)),
     app.scene.mapped.some(segment => history.registrationIsLost(segment)) && keyItem(swatch('', '.holder.lost'), 'not known'),
-    communicators.length > listed.length && element('span.faint', `and ${communicators.length - listed.length} more`));
+    communicators.length > listed.length && element('span.faint', `and ${communicators.length - listed.length} more`),
+    communicators.length > MOST_STRIPES && element('span.faint', `(at most ${MOST_STRIPES} stripes under a segment)`));
 }
 
-function showMatches({ matches }) {
-  const found = matches && [matches.blockCount > 0 && formatCount(matches.blockCount, 'block'), matches.spanList.length > 0 && formatCount(matches.spanList.length, 'segment')];
-  byId('matches').textContent = !matches ? '' : matches.index >= 0 ? `${formatNumber(matches.index + 1)} of ${formatNumber(matches.count)}` :
-    found.filter(Boolean).join(', ') || 'No match';
-  byId('next-match').hidden = byId('previous-match').hidden = !matches?.count;
+// showMatches says beside the search box how much matches at the moment.
+function showMatches({ matches, selection, scene, moment }) {
+  const { index, count } = matches?.found && selection ? matches.placeOf(selection, scene) : { index: -1 };
+  const bytes = matches?.blockCount ? `${formatSize(matches.blockBytes.values[moment])} live in ${formatCount(matchingBlocks(matches, scene).length, 'block')}` :
+    matches?.hasSegments ? describeSegments(matchingSegments(matches, scene)) : matches?.found ? formatCount(matches.ranges.length, 'annotation') : 'No match';
+  byId('matches').textContent = !matches ? '' : index >= 0 ? `${formatNumber(index + 1)} of ${formatNumber(count)} · ${bytes}` : bytes;
+  byId('next-match').hidden = byId('previous-match').hidden = !matches?.found;
 }
 
-function showMapHint({ map }) {
-  const zoom = 1 / map.view.span;
-  const hint = map.view.zoomed ? `×${zoom < 10 ? zoom.toFixed(1) : formatNumber(Math.round(zoom))}` : map.scrolls ? 'Ctrl+scroll to zoom' : 'Scroll to zoom';
-  if (byId('map-hint').textContent !== hint) byId('map-hint').textContent = hint;
+// showZoom says how far the chart and the map are zoomed.
+function showZoom({ chart, map }) {
+  for (const [id, view] of [['chart-zoom', chart.axis], ['map-zoom', map.view]]) {
+    const times = view.magnification, text = `zoomed ×${times < 10 ? times.toFixed(1) : formatNumber(Math.round(times))}`;
+    if (byId(id).textContent !== text) byId(id).textContent = text;
+    byId(id).hidden = !view.zoomed;
+  }
+  setPressed(byId('from-zero'), !chart.isFitted);
 }
