@@ -23,7 +23,7 @@ import (
 const (
 	exitFailure     = 1
 	exitUsage       = 2
-	exitOutOfMemory = 3
+	exitOutOfMemory = 3 // or a check found too much memory in use
 	exitLacks       = 4 // the file is sound, but does not hold what the command needs
 	exitInterrupted = 130
 )
@@ -38,6 +38,14 @@ func (e statusError) Error() string { return fmt.Sprintf("exit status %d", int(e
 
 // exitStatus returns an error for which Run prints nothing, and returns n.
 func exitStatus(n int) error { return statusError(n) }
+
+// statusWith is exitStatus for a command that has also met a lesser error, which it prints if that is not nil.
+func statusWith(cmd *cobra.Command, n int, lesser error) error {
+	if lesser != nil {
+		cmd.PrintErrln("segalloc:", words.PrintableLines(lesser.Error()))
+	}
+	return exitStatus(n)
+}
 
 // Run runs the command line args, and returns the exit code.
 func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {

@@ -37,11 +37,11 @@ func TestCompletion(t *testing.T) {
 			"top --by ":         "site stack label size",
 			"diff --by ":        "site stack label size",
 			"replay --passes ":  "", "explain --limit ": "", "launch -n ": "",
-			"stats a ": "", "diff a b ": "", "convert a b ": "", "dump ": "", "doctor ": "", "version ": "", "stress ": "",
+			"diff a b ": "", "convert a b ": "", "dump ": "", "doctor ": "", "version ": "", "stress ": "",
 		},
 		cobra.ShellCompDirectiveFilterFileExt: {
 			"explain ": inputs, "view ": inputs, "stats --json ": inputs, "top ": inputs, "replay ": inputs,
-			"convert ": inputs, "diff ": inputs, "diff a ": inputs,
+			"stats a ": inputs, "convert ": inputs, "diff ": inputs, "diff a ": inputs,
 			"replay -o ": snapshots, "dump --out ": snapshots, "view -o ": "html", "hang a b ": "json",
 		},
 		cobra.ShellCompDirectiveDefault: {

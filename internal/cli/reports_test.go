@@ -91,11 +91,11 @@ func TestReportFailures(t *testing.T) {
 		want string
 	}{
 		{"stats missing.pickle", 1, "missing.pickle: no such file"},
-		{"stats .", 1, ". is a directory"},
+		{"stats .", 1, "there is no snapshot in ."},
 		{"stats cli.go", 1, "cli.go: "},
 		{"stats -", 1, "standard input: "},
 		{"diff " + oom + " cli.go", 1, "cli.go: "},
-		{"stats", 2, "accepts 1 arg"},
+		{"stats", 2, "at least 1 arg"},
 		{"stats x --device -1", 2, "numbered from 0"},
 		{"top x --at later", 2, "choose now, peak or failure"},
 		{"top x --peak --at now", 2, "different moments"},

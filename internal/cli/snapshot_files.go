@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/segalloc/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
@@ -15,6 +16,10 @@ import (
 func readSnapshot(cmd *cobra.Command, path string) (*snapshot.Snapshot, error) {
 	p := newProgress(cmd, "reading "+inputName(path))
 	defer p.stop()
+	return readWatched(cmd, path, p)
+}
+
+func readWatched(cmd *cobra.Command, path string, p *progress) (*snapshot.Snapshot, error) {
 	type result struct {
 		snap *snapshot.Snapshot
 		err  error
@@ -76,4 +81,42 @@ func reportOn[O any, R report](cmd *cobra.Command, path string, f func(*snapshot
 		return err
 	}
 	return emit(cmd, r, asJSON)
+}
+
+// jobUsage ends the help of a command that reads one snapshot, or those of a job.
+const jobUsage = fileUsage + `
+Several files, or a folder with its sub-folders, are taken for the ranks of a job:
+the report has a row for each, and says which fails, grows or is heaviest.`
+
+// jobSource returns the snapshots that args name, and a function that erases the line which shows how far the work on them has come.
+func jobSource(cmd *cobra.Command, args []string) (src rankfiles.Source, stop func()) {
+	p := newProgress(cmd, "reading")
+	return rankfiles.Source{
+		Args: args,
+		Open: func(path string) (*snapshot.Snapshot, error) { return readWatched(cmd, path, new(progress)) },
+		Progress: func(path string, done, total int) {
+			p.describe("reading " + inputName(path))
+			p.update(int64(done), int64(total))
+		},
+	}, p.stop
+}
+
+// jobReport is a report that may lack some of its files.
+type jobReport interface {
+	report
+	Err() error
+}
+
+// reportOnJob prints what f makes of the snapshots that args name. If it lacks some of them, it then fails with their errors.
+func reportOnJob[O any, R jobReport](cmd *cobra.Command, args []string, f func(context.Context, rankfiles.Source, O) (R, error), options O, asJSON bool) error {
+	src, stop := jobSource(cmd, args)
+	r, err := f(cmd.Context(), src, options)
+	stop()
+	if err != nil {
+		return err
+	}
+	if err := emit(cmd, r, asJSON); err != nil {
+		return err
+	}
+	return r.Err()
 }

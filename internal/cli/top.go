@@ -3,6 +3,8 @@ package cli
 import (
 	"github.com/spf13/cobra"
 
+	"github.com/segalloc/segalloc/internal/ranks"
+	"github.com/segalloc/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
@@ -12,18 +14,19 @@ func topCommand() *cobra.Command {
 	var m momentFlags
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "top FILE",
+		Use:   "top FILE...",
 		Short: "Say who holds the memory, now or at the peak",
 		Long: `Top ranks the lines of your program by the memory that they hold. A block goes to the
 innermost frame of its stack that is yours, and not PyTorch's or a library's. Blocks
 without a stack go by their label, and in a file with neither, by their size.
 
-` + fileUsage,
+` + jobUsage,
 		Example: `  segalloc top snapshot.pickle
   segalloc top snapshot.pickle --peak -n 5 --stacks
-  segalloc top snapshot.pickle --at failure --skip mylib/layers/`,
-		Args:              cobra.ExactArgs(1),
-		ValidArgsFunction: completeArgs(files(inputEndings...)),
+  segalloc top snapshot.pickle --at failure --skip mylib/layers/
+  segalloc top snapshots/ --peak`,
+		Args:              cobra.MinimumNArgs(1),
+		ValidArgsFunction: files(inputEndings...),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			at, err := m.when()
 			if err != nil {
@@ -33,6 +36,9 @@ without a stack go by their label, and in a file with neither, by their size.
 			o.By, o.N, o.Skip, o.WholeStacks = g.by, g.n, g.skip, g.stacks
 			if err := g.check(); err != nil {
 				return err
+			}
+			if rankfiles.Several(args) {
+				return reportOnJob(cmd, args, ranks.Top, o, asJSON)
 			}
 			return reportOn(cmd, args[0], analysis.Top, o, asJSON)
 		},

@@ -28,3 +28,6 @@ func (c *Call) appendKey(key []byte) []byte {
 
 // Rows returns a row of a table that has the cells and then the owner's name, and a row for each frame that is shown of its stack.
 func (o Owner) Rows(cells ...string) [][]string { return o.rows(cells...) }
+
+// UnknownOwner returns what stands for the owner of the blocks in Unknown.
+func (r *Ranking) UnknownOwner() Owner { return r.By.unknownOwner() }

@@ -79,6 +79,9 @@ type DeviceSummary struct {
 	Registrations []Registration  `json:"registrations"`
 }
 
+// MostLive returns the peak of allocated bytes. Without a trace it returns what the snapshot holds, which the peak may have passed.
+func (d *DeviceSummary) MostLive() device.Size { return max(d.PeakAllocated, d.Allocated) }
+
 // PoolSummary is one pool's part of a device.
 type PoolSummary struct {
 	// Name is "default", the name that the pool was given, or else PyTorch's ID, as in "(1, 0)".

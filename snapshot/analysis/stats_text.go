@@ -50,7 +50,7 @@ func (d *DeviceSummary) rows() [][]string {
 	row := func(name string, u Usage) {
 		cells := []string{"  " + name, strconv.Itoa(u.Segments)}
 		for _, size := range []device.Size{u.Reserved, u.Allocated, u.Pending, u.Cached, u.LargestFree} {
-			cells = append(cells, cmp.Or(sizeIfAny("%v", size), "-"))
+			cells = append(cells, words.SizeOrDash(size))
 		}
 		rows = append(rows, cells)
 	}
@@ -126,13 +126,4 @@ func sizeIfAny(format string, size device.Size) string {
 }
 
 // notesText returns the paragraph of a report's notes, after a blank line, or nothing.
-func notesText(notes []string) string {
-	var b strings.Builder
-	for _, note := range notes {
-		b.WriteString("\n" + words.Wrap("Note: "+words.Printable(note)+".", "      "))
-	}
-	if len(notes) > 0 {
-		b.WriteString("\n")
-	}
-	return b.String()
-}
+func notesText(notes []string) string { return words.Notes(notes) }

@@ -1,0 +1,151 @@
+package ranks
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/ranks/holdings"
+	"github.com/segalloc/segalloc/internal/ranks/rankfiles"
+	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis"
+)
+
+// Ranking is [analysis.Ranking] for a job.
+type Ranking struct {
+	*Report
+	At analysis.When `json:"at"`
+	// Holders is what the largest holders have across the files.
+	Holders []holdings.Spread `json:"holders"`
+	Files   []rankingFile     `json:"files"`
+
+	omitted int // the holders that are not listed
+}
+
+// rankingFile encodes as the report on that file alone, with the fields of its row.
+type rankingFile struct {
+	*Row
+	rankingPart
+}
+
+// rankingPart is one level deeper than the row, so that a field which both have is encoded once and not dropped.
+type rankingPart struct{ *analysis.Ranking }
+
+// Top ranks the holders of each snapshot of a job, and compares the ranks. At the
+// failure, the ranks that did not fail are shown at their peak.
+func Top(ctx context.Context, src rankfiles.Source, o analysis.TopOptions) (*Ranking, error) {
+	if o.At == "" {
+		o.At = analysis.AtNow
+	}
+	m := measurer{options: o}
+	r, err := m.report(ctx, src, func(row *Row, _ *snapshot.Snapshot, rec *analysis.Recording) error {
+		return m.rank(row, rec)
+	})
+	if err != nil {
+		return nil, err
+	}
+	rows := r.measured()
+	if o.At == analysis.AtFailure {
+		if !slices.ContainsFunc(rows, func(row *Row) bool { return row.failures > 0 }) {
+			return nil, fmt.Errorf("%w: no request failed in any of the files; look at the peak", analysis.ErrLacks)
+		}
+		if sound := where(rows, func(row *Row) bool { return row.failures == 0 }); len(sound) > 0 {
+			r.Notes = append(r.Notes, describe(sound...)+": no request failed, so the holders are those at the peak")
+		}
+	}
+	// The findings so far are about the peak, or without any trace about now.
+	if o.At != analysis.AtPeak && slices.ContainsFunc(rows, (*Row).traced) {
+		asked := scale{o.At, func(row *Row) load { return row.asked }}
+		r.Findings = append(r.Findings, asked.compareRounds(rows)...)
+	}
+	t := &Ranking{Report: r, At: o.At}
+	t.spread(rows, o.N)
+	for _, row := range r.Rows {
+		t.Files = append(t.Files, rankingFile{row, rankingPart{row.ranking}})
+	}
+	return t, nil
+}
+
+// rank gives a row its holders at the moment that was asked for.
+func (m *measurer) rank(row *Row, rec *analysis.Recording) error {
+	if row.Device == nil {
+		return nil
+	}
+	at := m.options.At
+	if at == analysis.AtFailure && row.failures == 0 {
+		at = analysis.AtPeak
+	}
+	ranking, asked, err := m.loadAt(rec, row.Device, at)
+	if err != nil {
+		return err
+	}
+	if n := m.options.N; n > 0 && n < len(ranking.Holders) {
+		for _, h := range ranking.Holders[n:] {
+			ranking.Rest.Bytes += h.Bytes
+			ranking.Rest.Blocks += h.Blocks
+		}
+		ranking.Holders = slices.Clone(ranking.Holders[:n])
+	}
+	row.ranking = ranking
+	row.asked = asked
+	row.notes = ranking.Notes
+	return nil
+}
+
+func (t *Ranking) spread(rows []*Row, n int) {
+	tables := make([]holdings.Table, len(rows))
+	for i, row := range rows {
+		tables[i] = row.asked.held
+	}
+	t.Holders = append([]holdings.Spread{}, holdings.Spreads(tables)...)
+	if n > 0 && n < len(t.Holders) {
+		t.omitted = len(t.Holders) - n
+		t.Holders = t.Holders[:n]
+	}
+}
+
+// String returns the summary, a row for each file, the findings, and a row for each holder.
+func (t *Ranking) String() string {
+	columns := []column{peakColumn, growthColumn}
+	if t.At != analysis.AtPeak {
+		columns = append(columns, sizeColumn(when(t.At), func(row *Row) device.Size { return row.asked.bytes }))
+	}
+	columns = append(columns, column{"largest holder", "l", largestHolder})
+	return t.text(columns...) + t.holdersText() + words.Notes(t.Notes)
+}
+
+func largestHolder(row *Row) string {
+	r := row.ranking
+	switch {
+	case len(r.Holders) > 0 && r.Holders[0].Bytes >= r.Unknown.Bytes:
+		return fmt.Sprintf("%s: %v", words.Shorten(r.Holders[0].Name, 60), r.Holders[0].Bytes)
+	case r.Unknown.Bytes > 0:
+		return fmt.Sprintf("%s: %v", r.UnknownOwner().Name, r.Unknown.Bytes)
+	}
+	return "-"
+}
+
+func (t *Ranking) holdersText() string {
+	if len(t.Holders) == 0 {
+		return ""
+	}
+	rows := t.measured()
+	cells := [][]string{{"least", "median", "most", "most on", string(rows[0].ranking.By)}}
+	for _, h := range t.Holders {
+		on := "all"
+		if len(h.MostIn) < len(rows) {
+			most := make([]*Row, len(h.MostIn))
+			for i, index := range h.MostIn {
+				most[i] = rows[index]
+			}
+			on = words.Shorten(describe(most...), 40)
+		}
+		cells = append(cells, h.Rows(words.SizeOrDash(h.Least), words.SizeOrDash(h.Median), h.Most.String(), on)...)
+	}
+	if t.omitted > 0 {
+		cells = append(cells, []string{"", "", "", "", fmt.Sprintf("(%d more)", t.omitted)})
+	}
+	return "\n" + paragraph("Holders "+when(t.At)+", across the files:") + words.Table("rrrll", cells)
+}
