@@ -56,7 +56,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		{`comm/local`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap device/host`},
 		{`comm/(nccl|onemachine)`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap comm/job`},
 		{`comm(/.*)?`, belowAlloc + ` alloc hooks comm comm/flight comm/overlap`},
-		{`\.`, belowAlloc + ` alloc hooks device/cuda device/host device/sim snapshot/snapfile`},
+		{`\.`, belowAlloc + ` alloc hooks device/cuda device/host device/sim`},
 		{`(bench|cmd|examples)/.*`, `*`},
 	}
 	private := func(name string) bool { return strings.Contains(name, "/internal/") }

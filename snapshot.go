@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -51,7 +51,7 @@ func (d Devices) Dump(path string) error {
 	if len(snap.Devices) == 0 {
 		return fmt.Errorf("segalloc: %w: no device to dump; see Open", alloc.ErrInvalid)
 	}
-	return snapfile.WriteFile(path, snap)
+	return schema.WriteFile(path, snap)
 }
 
 // ObserveOOM is [Memory.ObserveOOM] on each device. A snapshot is of the one that failed.

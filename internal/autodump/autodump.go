@@ -16,8 +16,8 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/atomicfile"
 	"github.com/segalloc/segalloc/internal/dumpdir"
+	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
 // dirVariable is the environment variable that names the directory. Communicators' dumps go there too.
@@ -42,7 +42,7 @@ func Missing(src Source) bool { return src == nil || reflect.ValueOf(src).IsZero
 // Config says where dumps go. Its zero value is the default.
 type Config struct {
 	Dir    string
-	Format snapfile.Format
+	Format schema.Format
 	Notify func(path string, err error)
 }
 
@@ -101,7 +101,7 @@ func newDumper(src Source, c Config, cause string, mostFiles int) (*dumper, erro
 	none := &attempt{ended: make(chan struct{})}
 	close(none.ended)
 	return &dumper{
-		Config: c, log: src.Logger(), cause: cause, mostFiles: mostFiles, writeFile: snapfile.WriteFile, last: none,
+		Config: c, log: src.Logger(), cause: cause, mostFiles: mostFiles, writeFile: schema.WriteFile, last: none,
 		source: dumpdir.Source{Dir: dir, Kind: cause, Began: time.Now(), Latest: latestRuns},
 	}, nil
 }

@@ -16,8 +16,8 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
 // failing returns a call that runs out of memory and gives the path of its dump. Each write begins with a call to disk.
@@ -76,7 +76,7 @@ func TestALoopOfFailuresIsRationed(t *testing.T) {
 func TestRestartsLeaveTheFirstRunAndTheLatest(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()
-		byName := filepath.Join(dir, FileName("oom", nil, snapfile.Format{}))
+		byName := filepath.Join(dir, FileName("oom", nil, schema.Format{}))
 		require.NoError(t, os.WriteFile(byName, nil, 0o600))
 		want := []string{byName}
 		const runs, ranks = 20, 8
@@ -152,10 +152,10 @@ func TestNames(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) { // the clock stands still
 		t.Setenv("RANK", "3")
 		snap := &snapshot.Snapshot{Devices: []snapshot.Device{{Ordinal: 5}}}
-		name := FileName("oom", snap, snapfile.Format{Gzip: true})
+		name := FileName("oom", snap, schema.Format{Gzip: true})
 		assert.Regexp(t, `^segalloc-oom-[\w-]+-rank3-pid\d+-dev5-20000101T000000Z-[0-9a-f]{8}\.pickle\.gz$`, name)
-		assert.NotEqual(t, name, FileName("oom", snap, snapfile.Format{Gzip: true}))
+		assert.NotEqual(t, name, FileName("oom", snap, schema.Format{Gzip: true}))
 		t.Setenv("RANK", "../x")
-		assert.NotContains(t, FileName("oom", nil, snapfile.Format{}), "/")
+		assert.NotContains(t, FileName("oom", nil, schema.Format{}), "/")
 	})
 }

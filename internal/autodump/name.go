@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
 func stamp() string { return time.Now().UTC().Format("20060102T150405Z") }
@@ -20,7 +20,7 @@ var unsafeInName = regexp.MustCompile(`[^\w-]+`)
 
 // FileName returns a name such as segalloc-http-node7-rank3-pid812-dev0-20260102T150405Z-9f3c01ab.pickle, for a file that is never removed.
 // The random part is for containers, which can share a host name and a process ID. snap may be nil.
-func FileName(cause string, snap *snapshot.Snapshot, format snapfile.Format) string {
+func FileName(cause string, snap *snapshot.Snapshot, format schema.Format) string {
 	return fmt.Sprintf("%s-%08x.%s", stem(cause, snap), rand.Uint32(), Extension(format))
 }
 
@@ -43,7 +43,7 @@ func stem(cause string, snap *snapshot.Snapshot) string {
 
 // FreeName returns a name that no file in the working directory has, for a snapshot
 // fetched from host:port, such as segalloc-node7-6060-20260102T150405Z.pickle.
-func FreeName(host string, format snapfile.Format) string {
+func FreeName(host string, format schema.Format) string {
 	base := fmt.Sprintf("segalloc-%.100s-%s", strings.Trim(unsafeInName.ReplaceAllString(host, "-"), "-"), stamp())
 	for n, name := 2, base; ; n, name = n+1, fmt.Sprint(base, "-", n) {
 		if _, err := os.Lstat(name + "." + Extension(format)); err != nil {
@@ -53,7 +53,7 @@ func FreeName(host string, format snapfile.Format) string {
 }
 
 // Extension returns pickle, json, pickle.gz or json.gz.
-func Extension(format snapfile.Format) string {
+func Extension(format schema.Format) string {
 	extension := "pickle"
 	if format.JSON {
 		extension = "json"

@@ -78,6 +78,9 @@ func everything() *snapshot.Snapshot {
 		{Holder: "tp", Segment: 7, Addr: 0x7f0000000000, Size: 2 * device.MiB, From: 42, Until: 51, FromUnixMicro: 1798174666059868, UntilUnixMicro: 1798174666059870},
 	}
 	snap.Traces[1].RegistrationsFrom = 4
+	snap.Traces[1].Initial = []snapshot.Block{{Addr: 1 << 52, Size: 700, Requested: 700, State: snapshot.Allocated, Label: "PARAMETER"}}
+	snap.Traces[1].Totals = []snapshot.Total{{Allocated: 700, Reserved: 2048}, {Seq: 4, Allocated: 900, Reserved: 4096}}
+	snap.Notes = []string{"its last row is cut short"}
 	return snap
 }
 

@@ -13,6 +13,8 @@ import (
 	"github.com/segalloc/segalloc/internal/format/input"
 	"github.com/segalloc/segalloc/internal/format/jsontext"
 	"github.com/segalloc/segalloc/internal/format/pickle"
+	"github.com/segalloc/segalloc/internal/format/schema"
+	"github.com/segalloc/segalloc/internal/format/text"
 	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/rmmlog"
@@ -23,7 +25,7 @@ var (
 	// ErrUnknownFormat means that it is empty, or of no format that is read.
 	ErrUnknownFormat = errors.New("neither a PyTorch snapshot (a pickle or JSON) nor an RMM log (CSV with Action, Pointer, Size and Stream columns)")
 	// ErrNotSnapshot means that a pickle or JSON is sound, but holds something else.
-	ErrNotSnapshot = errors.New("not a memory snapshot")
+	ErrNotSnapshot = schema.ErrNotSnapshot
 	// ErrTruncated means that it stops short.
 	ErrTruncated = input.ErrTruncated
 	// ErrDamaged means that its pickle, JSON or gzip data is malformed.
@@ -34,7 +36,7 @@ var (
 	// real file, or needs more memory than the process can have.
 	ErrLimit = budget.ErrLimit
 	// ErrVersion means that it is of a version after [Version].
-	ErrVersion = errors.New("written by a newer segalloc")
+	ErrVersion = schema.ErrVersion
 )
 
 // Read reads a pickle, JSON or an RMM log, plain or gzipped, which must be all that r holds.
@@ -58,18 +60,18 @@ func Read(r io.Reader) (*snapshot.Snapshot, error) {
 	if pickle.Starts(in.Rest()) {
 		return readTree(in, b, pickle.Decode)
 	}
-	in = input.Text(in)
+	in = text.Decode(in)
 	header, lacking := rmmlog.FindHeader(in)
-	switch text := bytes.TrimLeft(in.Rest(), " \t\r\n"); {
+	switch head := bytes.TrimLeft(in.Rest(), " \t\r\n"); {
 	case header != nil:
 		return readLog(in, header, b)
-	case len(text) > 0 && (text[0] == '{' || text[0] == '['):
+	case len(head) > 0 && (head[0] == '{' || head[0] == '['):
 		return readTree(in, b, jsontext.Decode)
 	case pickle.StartsWithName(in.Rest()):
 		return readTree(in, b, pickle.Decode)
 	case in.Err() != nil:
 		return nil, in.Err()
-	case len(text) == 0 && !in.Fill(len(in.Rest())+1):
+	case len(head) == 0 && !in.Fill(len(in.Rest())+1):
 		return nil, emptyError{}
 	case lacking != nil:
 		return nil, fmt.Errorf("%w: its header lacks %s", ErrUnknownFormat, strings.Join(lacking, " and "))
@@ -100,29 +102,17 @@ func ReadFile(path string) (*snapshot.Snapshot, error) {
 }
 
 func readTree(in *input.Window, b *budget.Budget, decode func(*input.Window, *tree.Doc) (tree.Value, error)) (*snapshot.Snapshot, error) {
-	doc := tree.New(b, keyNames[:]...)
+	doc := schema.NewDoc(b)
 	root, err := decode(in, doc)
 	if err != nil {
 		return nil, err
 	}
-	w := newWalker(doc)
-	snap := w.snapshot(root)
-	if w.err == nil {
-		w.fail(check(snap))
-	}
-	switch {
-	case w.err == nil:
-		return snap, nil
-	case errors.Is(w.err, ErrLimit) || errors.Is(w.err, ErrVersion):
-		return nil, w.err
-	default:
-		return nil, fmt.Errorf("%w: %w", ErrNotSnapshot, w.err)
-	}
+	return schema.Read(doc, root)
 }
 
 func readLog(in *input.Window, header *rmmlog.Header, b *budget.Budget) (*snapshot.Snapshot, error) {
-	var sum total
-	events, err := rmmlog.Read(in, header, b, sum.add)
+	var sum schema.Sum
+	events, err := rmmlog.Read(in, header, b, sum.Add)
 	if err != nil {
 		return nil, err
 	}
@@ -130,7 +120,7 @@ func readLog(in *input.Window, header *rmmlog.Header, b *budget.Budget) (*snapsh
 	if len(events) > 0 {
 		snap.Traces = []snapshot.Trace{{Events: events}}
 	}
-	if err := check(snap); err != nil {
+	if err := schema.Check(snap); err != nil {
 		return nil, err
 	}
 	return snap, nil

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -82,7 +83,7 @@ func TestAnOOMEvent(t *testing.T) {
 // header. The layouts before 2.3 also gain the keys that later ones always have.
 func TestAConversionLosesNothing(t *testing.T) {
 	paths, _ := filepath.Glob(shared + "snapshots/public/*.gz")
-	paths = append(paths, "testdata/oom.pickle", "testdata/expandable.pickle", "testdata/graph-pool.pickle", "testdata/gpt2-stacks.pickle.gz")
+	paths = append(paths, "testdata/oom.pickle", "testdata/expandable.pickle", "testdata/graph-pool.pickle", "testdata/gpt2-stacks.pickle.gz", "testdata/metadata-dict.pickle.gz")
 	var args []string
 	for _, path := range paths {
 		snap, err := snapfile.ReadFile(path)
@@ -107,6 +108,17 @@ for old, new in zip(sys.argv[1::2], sys.argv[2::2]):
                 del b["address"], b["frames"]
     print(old == new)
 `, args...))
+}
+
+func TestMetadataThatIsADictIsALabel(t *testing.T) {
+	snap := mustRead(t, load(t, "metadata-dict.pickle.gz"))
+	events := snap.Traces[0].Events
+	labelled := slices.IndexFunc(events, func(e trace.Event) bool { return e.Label != "" })
+	require.Positive(t, labelled)
+	assert.Equal(t, "phase=forward", events[labelled].Label)
+
+	events[labelled].Label = "changed"
+	assert.Equal(t, "changed", mustRead(t, written(t, snap, snapfile.Format{})).Traces[0].Events[labelled].Label)
 }
 
 // However Python is asked to save a snapshot, it reads the same.
@@ -186,7 +198,9 @@ func TestOddEvents(t *testing.T) {
 		alloc + `"time_us": NaN, "x": -Infinity`:              {Recorded: extra(`{"time_us":NaN,"x":-1e999}`)},
 		alloc + `"time_us": 0, "time_us": -7`:                 {UnixMicro: -7},
 		alloc + `"user_metadata": "\u00e9\ud83d\ude00\"\\"`:   {Label: `é😀"\`},
-		alloc + `"user_metadata": {"k": [1]}`:                 {Recorded: extra(`{"user_metadata":{"k":[1]}}`)},
+		alloc + `"user_metadata": {"k": [1]}`:                 {Label: "k=[1]", Recorded: extra(`{"user_metadata":{"k":[1]}}`)},
+		alloc + `"user_metadata": {"z": "é", "a": 2}`:         {Label: "a=2, z=é", Recorded: extra(`{"user_metadata":{"z":"é","a":2}}`)},
+		alloc + `"user_metadata": {}`:                         {Recorded: extra(`{"user_metadata":{}}`)},
 		alloc + `"pool_id": [1, 0]`:                           {Recorded: &trace.Recorded{PoolID: trace.PoolID{1, 0}}},
 		alloc + `"pool_id": [0, 0], "frames": []`:             {Recorded: extra(`{"pool_id":[0,0],"frames":[]}`)},
 		alloc + `"frames": ["a.py:1"]`:                        {Recorded: extra(`{"frames":["a.py:1"]}`)},

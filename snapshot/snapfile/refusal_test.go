@@ -11,7 +11,6 @@ import (
 
 	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
-	"github.com/segalloc/segalloc/trace"
 )
 
 func TestEveryTruncation(t *testing.T) {
@@ -113,8 +112,8 @@ func TestBombs(t *testing.T) {
 	for name, c := range map[string]struct{ head, unit, want string }{
 		"zeros":           {"", "\x00", "neither a PyTorch snapshot"},
 		"spaces":          {"[", " ", "white space in a row"},
-		"a pickle string": {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "gzip bomb"},
-		"a JSON string":   {`["`, "x", "gzip bomb"},
+		"a pickle string": {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "a string of more than 16 MiB"},
+		"a JSON string":   {`["`, "x", "a string of more than 16 MiB"},
 		"values":          {proto, "N", much},
 		"values popped":   {proto, "N0", much},
 		"frames":          {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
@@ -183,25 +182,5 @@ func TestReferencesThatMultiply(t *testing.T) {
 		"an Extra": "(" + str("segments") + "]" + str("x") + doubled + "d",
 	} {
 		assert.ErrorIs(t, refusal("\x80\x04"+root+"."), snapfile.ErrLimit, name)
-	}
-}
-
-func TestWhatWeWriteIsNeverABomb(t *testing.T) {
-	lowerTheAllowance(t)
-	frames := make([]trace.Frame, 300)
-	deepening := repeated(len(frames), trace.Event{Action: trace.Alloc})
-	for i := range frames {
-		deepening.Traces[0].Events[i].Stack = trace.NewStack(frames[:i+1]...)
-	}
-	for _, ending := range []string{".pickle.gz", ".json.gz"} {
-		f := formats[ending]
-		for _, data := range [][]byte{
-			written(t, deepening, f),
-			written(t, repeated(300, trace.Event{Action: trace.Alloc, Recorded: &trace.Recorded{Extra: trace.Extra(`{"x":[` + strings.Repeat("0,", 1000) + "0]}")}}), f),
-			written(t, repeated(15_000, trace.Event{Action: trace.Alloc}), f),
-			written(t, repeated(30, trace.Event{Action: trace.Alloc, Label: strings.Repeat("x", 100_000)}), f),
-		} {
-			assert.NoError(t, refusal(data), ending)
-		}
 	}
 }

@@ -8,16 +8,17 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
-// maxRatio is how far gzip data may expand, after an allowance. Real pickles
-// expand 10 to 40 times, JSON with stacks up to 200, and a bomb about a thousand.
-const maxRatio = 500
-
-func allowance() int64 { return budget.Base / 2 }
-
-var errBomb = fmt.Errorf("%w: the gzip data expands more than %d times, like a gzip bomb; if the file is genuine, unpack it first", budget.ErrLimit, maxRatio)
+// maxUnpacked returns how much gzip data may unpack to, once so many packed bytes have been read.
+// It bounds the time of a bomb that takes no memory. Real pickles and profiler traces
+// expand less than the ratio, so they pass at any size. With the usual Base, the allowance is 4 GiB.
+func maxUnpacked(packed int64) int64 {
+	const ratio = 40
+	return 16*budget.Base + ratio*packed
+}
 
 // Open returns a window on the contents of r, unpacked if they start like gzip.
 // The bytes of r earn memory in b as they are read. Once done has returned, r is no longer in use.
@@ -74,8 +75,8 @@ func (g *gunzipper) nextMember() error {
 }
 
 func (g *gunzipper) Read(p []byte) (int, error) {
-	if g.unpacked > allowance()+maxRatio*g.file.n {
-		return 0, errBomb
+	if most := maxUnpacked(g.file.n); g.unpacked > most {
+		return 0, fmt.Errorf("%w: the gzip data unpacks to more than %v, like a gzip bomb; if the file is genuine, unpack it first", budget.ErrLimit, device.Size(most))
 	}
 	n, err := g.member.Read(p)
 	g.unpacked += int64(n)
@@ -96,45 +97,3 @@ func (g *gunzipper) explain(err error) error {
 		return err
 	}
 }
-
-// Packer writes gzip data that Open accepts, however repetitive it is: where
-// it would pack so well as to look like a bomb, it is padded with empty blocks.
-type Packer struct {
-	zw             *gzip.Writer
-	out            counter
-	unpacked, cost int64
-}
-
-type counter struct {
-	w io.Writer
-	n int64
-}
-
-func (c *counter) Write(p []byte) (int, error) {
-	n, err := c.w.Write(p)
-	c.n += int64(n)
-	return n, err
-}
-
-// NewPacker returns a packer that writes to w.
-func NewPacker(w io.Writer) *Packer {
-	p := &Packer{out: counter{w: w}}
-	p.zw = gzip.NewWriter(&p.out)
-	return p
-}
-
-// Cost notes that what is about to be written will take a reader n bytes of memory.
-func (p *Packer) Cost(n int) { p.cost += int64(n) }
-
-func (p *Packer) Write(data []byte) (int, error) {
-	p.unpacked += int64(len(data))
-	for p.unpacked > allowance()/2+maxRatio*p.out.n || p.cost > budget.Base/2+budget.PerByte*p.out.n {
-		if err := p.zw.Flush(); err != nil {
-			return 0, err
-		}
-	}
-	return p.zw.Write(data)
-}
-
-// Close ends the gzip data.
-func (p *Packer) Close() error { return p.zw.Close() }

@@ -24,9 +24,9 @@ const maxSpace = 1 << 20 // bytes of white space in a row
 // take nothing in the tree, and without this an endless list of them would be read to its end.
 const itemCost = 96
 
-// ItemWork is the work that an item of a list counts as, unless it is a dict. A
+// itemWork is the work that an item of a list counts as, unless it is a dict. A
 // snapshot has few such, and they are what a bomb of short lists is made of.
-const ItemWork = 16
+const itemWork = 16
 
 var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
 
@@ -127,7 +127,7 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 		}
 		v := d.value(depth)
 		if kind == tree.List && v.Kind() != tree.Dict {
-			d.doc.Budget.Work(ItemWork)
+			d.doc.Budget.Work(itemWork)
 		}
 		if d.stack = append(d.stack, v); len(d.stack)-base == tree.Batch {
 			if long == 0 {
@@ -176,8 +176,21 @@ func (d *decoder) key() {
 
 // text reads the string whose opening quote is next.
 func (d *decoder) text() tree.Value {
+	quoted, escapes := d.quoted()
+	switch {
+	case quoted == nil:
+		return 0
+	case escapes:
+		return d.unescape(quoted)
+	}
+	d.in.Pos += len(quoted)
+	return d.intern(quoted[1 : len(quoted)-1])
+}
+
+// quoted returns the string whose opening quote is next, with its quotes, and does not consume it. It returns nil after an error.
+func (d *decoder) quoted() (quoted []byte, escapes bool) {
 	in := d.in
-	for from, escapes := 1, false; d.err == nil; {
+	for from := 1; d.err == nil; {
 		rest := in.Rest()
 		end := len(rest)
 		if i := bytes.IndexByte(rest[from:], '"'); i >= 0 {
@@ -191,16 +204,13 @@ func (d *decoder) text() tree.Value {
 			if from = end; !in.Fill(end + 1) {
 				d.truncated()
 			}
-		case !escapes:
-			in.Pos += end + 1
-			return d.intern(rest[1:end])
-		case (end-len(bytes.TrimRight(rest[:end], `\`)))%2 == 1:
+		case escapes && (end-len(bytes.TrimRight(rest[:end], `\`)))%2 == 1:
 			from = end + 1
 		default:
-			return d.unescape(rest[:end+1])
+			return rest[:end+1], escapes
 		}
 	}
-	return 0
+	return nil, false
 }
 
 func (d *decoder) intern(text []byte) tree.Value {

@@ -1,4 +1,4 @@
-package snapfile
+package schema
 
 import (
 	"errors"
@@ -15,6 +15,7 @@ type extraSet struct {
 	byPairs map[string]trace.Extra
 	byText  map[trace.Extra]trace.Extra
 	records map[trace.Recorded]*trace.Recorded
+	labels  map[*trace.Recorded]string // of the events whose user_metadata is a dict
 
 	text *jsontext.Encoder
 	paid int // the size that its buffer has been charged for
@@ -23,7 +24,8 @@ type extraSet struct {
 func newExtraSet() extraSet {
 	return extraSet{
 		byPairs: map[string]trace.Extra{}, byText: map[trace.Extra]trace.Extra{},
-		records: map[trace.Recorded]*trace.Recorded{}, text: jsontext.NewEncoder(nil),
+		records: map[trace.Recorded]*trace.Recorded{}, labels: map[*trace.Recorded]string{},
+		text: jsontext.NewEncoder(nil),
 	}
 }
 

@@ -1,4 +1,4 @@
-package snapfile
+package schema
 
 import (
 	"errors"
@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -60,7 +61,7 @@ func (w *walker) attempt(read func()) bool {
 	if w.err != nil {
 		return false
 	}
-	if read(); w.err != nil && !errors.Is(w.err, ErrLimit) {
+	if read(); w.err != nil && !errors.Is(w.err, budget.ErrLimit) {
 		w.err = nil
 		return false
 	}

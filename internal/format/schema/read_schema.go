@@ -1,4 +1,4 @@
-package snapfile
+package schema
 
 import (
 	"cmp"
@@ -68,7 +68,7 @@ func (w *walker) header(snap *snapshot.Snapshot, v tree.Value, byDevice map[int]
 		w.fail(fmt.Errorf("there is no format version %d", version))
 	}
 	name := r.text(keySource, usual)
-	for _, source := range []snapshot.Source{snapshot.Segalloc, snapshot.RMM} {
+	for _, source := range []snapshot.Source{snapshot.Segalloc, snapshot.RMM, snapshot.Profiler, snapshot.MemoryTimeline} {
 		if source.String() == name {
 			snap.Source = source
 		}
@@ -81,6 +81,31 @@ func (w *walker) header(snap *snapshot.Snapshot, v tree.Value, byDevice map[int]
 		t.Dropped = byDevice[t.Device].Dropped
 		byDevice[t.Device] = t
 	}
+	for _, profile := range each(w, r.list(keyProfiles), w.profile) {
+		t := byDevice[profile.Device]
+		t.Device = profile.Device
+		t.Initial = profile.Initial
+		t.Totals = profile.Totals
+		byDevice[t.Device] = t
+	}
+	snap.Notes = each(w, r.list(keyNotes), w.name)
+}
+
+func (w *walker) profile(t *snapshot.Trace, v tree.Value) {
+	r := w.record("a device's profile", v)
+	t.Device = int(r.int(keyDevice, required))
+	block := &record{walker: w, what: "a block"}
+	t.Initial = each(w, r.list(keyBlocks), func(b *snapshot.Block, v tree.Value) {
+		block.load(v)
+		block.block(b, 0)
+	})
+	one := &record{walker: w, what: "a total"}
+	t.Totals = each(w, r.list(keyTotals), func(total *snapshot.Total, v tree.Value) {
+		one.load(v)
+		total.Seq = one.bits(keySeq, required)
+		total.Allocated = one.size(keyAllocatedSize, required, maxSize)
+		total.Reserved = one.size(keyTotalSize, required, maxSize)
+	})
 }
 
 func (w *walker) dropped(t *snapshot.Trace, v tree.Value) {
@@ -235,7 +260,9 @@ func (w *walker) traces(snap *snapshot.Snapshot, lists tree.Value, byDevice map[
 			byDevice[ordinal] = t
 		}
 	}
-	maps.DeleteFunc(byDevice, func(_ int, t snapshot.Trace) bool { return len(t.Events)+len(t.Registrations) == 0 && t.Dropped == 0 })
+	maps.DeleteFunc(byDevice, func(_ int, t snapshot.Trace) bool {
+		return len(t.Events)+len(t.Registrations)+len(t.Initial)+len(t.Totals) == 0 && t.Dropped == 0
+	})
 	snap.Traces = slices.SortedFunc(maps.Values(byDevice), func(x, y snapshot.Trace) int { return cmp.Compare(x.Device, y.Device) })
 	snap.IdleDevices = max(w.doc.Len(lists)-devicesInUse(snap), 0)
 }
@@ -261,6 +288,9 @@ func (r *record) event(e *trace.Event) {
 		e.Seq = r.bits(keySeq, required)
 	}
 	e.Recorded = r.recorded(name, r.poolID(keyPoolID, optional))
+	if r.peek(keyUserMetadata).Kind() == tree.Dict {
+		e.Label = r.dictLabel(e.Recorded)
+	}
 }
 
 func (w *walker) annotation(a *snapshot.Annotation, v tree.Value) {

@@ -1,4 +1,4 @@
-package snapfile
+package schema
 
 import (
 	"strings"

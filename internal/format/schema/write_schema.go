@@ -1,4 +1,4 @@
-package snapfile
+package schema
 
 import (
 	"slices"
@@ -75,6 +75,29 @@ func (w *writer) header(snap *snapshot.Snapshot) {
 	if o.key(keyRegistrations, len(recorded) == 0, optional) {
 		list(w, recorded, w.registrations)
 	}
+	profiled := slices.DeleteFunc(slices.Clone(snap.Traces), func(t snapshot.Trace) bool { return len(t.Initial)+len(t.Totals) == 0 })
+	if o.key(keyProfiles, len(profiled) == 0, optional) {
+		list(w, profiled, w.profile)
+	}
+	if o.key(keyNotes, len(snap.Notes) == 0, optional) {
+		list(w, snap.Notes, func(note *string) { w.text(*note) })
+	}
+	o.end()
+}
+
+func (w *writer) profile(t *snapshot.Trace) {
+	o := w.begin("")
+	o.int(keyDevice, int64(t.Device), required)
+	o.key(keyBlocks, false, required)
+	list(w, t.Initial, w.block)
+	o.key(keyTotals, false, required)
+	list(w, t.Totals, func(total *snapshot.Total) {
+		one := w.begin("")
+		one.uint(keySeq, total.Seq, required)
+		one.int(keyAllocatedSize, int64(total.Allocated), required)
+		one.int(keyTotalSize, int64(total.Reserved), required)
+		one.end()
+	})
 	o.end()
 }
 
@@ -201,7 +224,9 @@ func (w *writer) event(e *trace.Event, expected uint64) {
 	o.int(keySize, int64(e.Size), usual)
 	o.uint(keyStream, uint64(e.Stream), usual)
 	o.int(keyTime, e.UnixMicro, optional)
-	o.text(keyUserMetadata, e.Label, optional)
+	if e.Label != o.extra.label { // Otherwise the Extra has the dict that the label was made from.
+		o.text(keyUserMetadata, e.Label, optional)
+	}
 	o.poolID(keyPoolID, recorded.PoolID, optional)
 	o.stack(e.Stack, optional)
 	o.text(keyPoolName, e.Pool, optional)

@@ -1,4 +1,4 @@
-package snapfile
+package schema
 
 // key is a dict key that the model has a field for, or that is worked out from one.
 type key uint8
@@ -52,16 +52,19 @@ const (
 	keyHolder
 	keyLabel
 	keyLimit
+	keyNotes
 	keyPaused
 	keyPolicy
 	keyPoolName
 	keyPools
+	keyProfiles
 	keyRegistered
 	keyRegistrations
 	keyReleasing
 	keySegmentID
 	keySeq
 	keySource
+	keyTotals
 	keyUntil
 	keyUntilTime
 	keyVersion
@@ -87,6 +90,7 @@ var keyNames = [keyCount]string{
 	keyReleasing: "releasing", keySegmentID: "segment_id", keySeq: "seq", keySource: "source", keyVersion: "version",
 	keyRegistrations: "registrations", keyCompleteFrom: "complete_from_seq", keyHeld: "held", keyHolder: "holder",
 	keyFrom: "from_seq", keyUntil: "until_seq", keyFromTime: "from_us", keyUntilTime: "until_us",
+	keyNotes: "notes", keyProfiles: "profiles", keyTotals: "totals",
 }
 
 // String returns the key as a file spells it.

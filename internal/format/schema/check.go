@@ -1,4 +1,4 @@
-package snapfile
+package schema
 
 import (
 	"cmp"
@@ -19,25 +19,26 @@ const (
 	hostDevice = -1
 )
 
-// total adds up sizes, and fails before it would overflow.
-type total device.Size
+// Sum adds up sizes, and fails before it would overflow.
+type Sum device.Size
 
-func (t *total) add(size device.Size) error {
+// Add adds a size, or says why no real file has it.
+func (t *Sum) Add(size device.Size) error {
 	switch {
 	case size < 0:
 		return fmt.Errorf("the size %d is negative", size)
 	case size > maxSize:
 		return fmt.Errorf("a size of %v is beyond any device", size)
 	}
-	if *t += total(size); *t > maxTotal {
+	if *t += Sum(size); *t > maxTotal {
 		return fmt.Errorf("the sizes add up to more than %v", device.Size(maxTotal))
 	}
 	return nil
 }
 
-// check says what is absurd about a snapshot. Both the reader and the writer refuse such a one.
-func check(snap *snapshot.Snapshot) error {
-	var sum total
+// Check says what is absurd about a snapshot. Both the reader and the writer refuse such a one.
+func Check(snap *snapshot.Snapshot) error {
+	var sum Sum
 	for _, segments := range [][]snapshot.Segment{snap.Segments, snap.HostSegments} {
 		for i := range segments {
 			if err := checkSegment(&segments[i], &sum); err != nil {
@@ -54,7 +55,7 @@ func check(snap *snapshot.Snapshot) error {
 			return fmt.Errorf("device %d has two traces", t.Device)
 		}
 		seen[t.Device] = true
-		if err := cmp.Or(checkEvents(t.Events, &sum), checkRegistrations(t.Registrations, &sum)); err != nil {
+		if err := cmp.Or(checkEvents(t.Events, &sum), checkRegistrations(t.Registrations, &sum), checkProfile(&t, &sum)); err != nil {
 			return fmt.Errorf("device %d: %w", t.Device, err)
 		}
 	}
@@ -76,34 +77,48 @@ func checkOrdinal(ordinal, least int) error {
 	return nil
 }
 
-func checkSegment(seg *snapshot.Segment, sum *total) error {
-	err := cmp.Or(checkOrdinal(seg.Device, hostDevice), sum.add(seg.Size))
+func checkSegment(seg *snapshot.Segment, sum *Sum) error {
+	err := cmp.Or(checkOrdinal(seg.Device, hostDevice), sum.Add(seg.Size))
 	for i := 0; i < len(seg.Blocks) && err == nil; i++ {
-		err = cmp.Or(sum.add(seg.Blocks[i].Size), sum.add(seg.Blocks[i].Requested))
+		err = cmp.Or(sum.Add(seg.Blocks[i].Size), sum.Add(seg.Blocks[i].Requested))
 	}
 	return err
 }
 
-func checkEvents(events []trace.Event, sum *total) error {
+func checkEvents(events []trace.Event, sum *Sum) error {
 	for i := range events {
 		e := &events[i]
 		if e.Action == trace.OOM && e.Size >= 0 { // a program may ask for anything
 			continue
 		}
-		if err := sum.add(e.Size); err != nil {
+		if err := sum.Add(e.Size); err != nil {
 			return fmt.Errorf("event %d: %w", i, err)
 		}
 	}
 	return nil
 }
 
-func checkRegistrations(registrations []snapshot.Registration, sum *total) error {
+func checkRegistrations(registrations []snapshot.Registration, sum *Sum) error {
 	for i, r := range registrations {
-		if err := sum.add(r.Size); err != nil {
+		if err := sum.Add(r.Size); err != nil {
 			return fmt.Errorf("registration %d: %w", i, err)
 		}
 		if r.Until != 0 && r.Until < r.From {
 			return fmt.Errorf("registration %d ends before it begins", i)
+		}
+	}
+	return nil
+}
+
+func checkProfile(t *snapshot.Trace, sum *Sum) error {
+	for i := range t.Initial {
+		if err := cmp.Or(sum.Add(t.Initial[i].Size), sum.Add(t.Initial[i].Requested)); err != nil {
+			return fmt.Errorf("a block from before the trace: %w", err)
+		}
+	}
+	for _, total := range t.Totals {
+		if err := cmp.Or(new(Sum).Add(total.Allocated), new(Sum).Add(total.Reserved)); err != nil {
+			return fmt.Errorf("a total: %w", err)
 		}
 	}
 	return nil
