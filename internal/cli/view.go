@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"path/filepath"
 
 	"github.com/spf13/cobra"
 
+	"github.com/segalloc/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/snapshot/viewer"
 )
 
@@ -21,18 +23,21 @@ type viewFlags struct {
 func viewCommand() *cobra.Command {
 	var f viewFlags
 	cmd := &cobra.Command{
-		Use:   "view FILE",
+		Use:   "view FILE...",
 		Short: "Show a snapshot in a web page that needs no network",
 		Long: `View makes a page with explain's answer, the memory over time, and the segments and
 their blocks at any moment. It serves the page on 127.0.0.1 and prints its address,
 until Ctrl-C. With --out it writes the page as one HTML file instead.
 
-` + fileUsage,
+` + fileUsage + `
+Several files, or a folder with its sub-folders, are taken for the ranks of a job:
+the page has a row for each, which leads to that file's own page.`,
 		Example: `  segalloc view oom.pickle
   segalloc view oom.pickle --port 8080   # then: ssh -L 8080:127.0.0.1:8080 HOST
-  segalloc view oom.pickle -o oom.html`,
-		Args:              cobra.ExactArgs(1),
-		ValidArgsFunction: completeArgs(files(inputEndings...)),
+  segalloc view oom.pickle -o oom.html
+  segalloc view snapshots/`,
+		Args:              cobra.MinimumNArgs(1),
+		ValidArgsFunction: files(inputEndings...),
 		RunE:              f.run,
 	}
 	cmd.Flags().StringVarP(&f.out, "out", "o", "", "write the page to this `file`, and do not serve it; - is standard output")
@@ -45,23 +50,41 @@ until Ctrl-C. With --out it writes the page as one HTML file instead.
 }
 
 func (f *viewFlags) run(cmd *cobra.Command, args []string) error {
-	path, toFile := args[0], cmd.Flags().Changed("out")
+	toFile := cmd.Flags().Changed("out")
 	switch {
 	case toFile && cmd.Flags().Changed("port"):
 		return usageError{errors.New("--out writes a file, and so cannot go with --port")}
 	case toFile && f.out == "":
 		return usageError{errors.New("--out needs the name of a file, or - for standard output")}
-	case toFile && path != standard && sameFile(path, f.out):
-		return usageError{fmt.Errorf("--out %s would replace the snapshot", f.out)}
 	}
-	page, err := f.page(cmd, path)
+	if err := f.checkOut(args); err != nil {
+		return err
+	}
+	if rankfiles.Several(args) {
+		return f.viewJob(cmd, args)
+	}
+	page, err := f.page(cmd, args[0])
 	if err != nil {
 		return err
 	}
 	if !toFile {
-		return servePage(cmd, f.port, page)
+		return servePages(cmd, f.port, func(*http.Request) ([]byte, error) { return page, nil })
 	}
-	_, err = writeOutput(cmd, outputPath(cmd, f.out), func(w io.Writer) error {
+	return f.save(cmd, page)
+}
+
+// checkOut refuses an --out that is one of the snapshots.
+func (f *viewFlags) checkOut(paths []string) error {
+	for _, path := range paths {
+		if path != standard && sameFile(path, f.out) {
+			return usageError{fmt.Errorf("--out %s would replace the snapshot", f.out)}
+		}
+	}
+	return nil
+}
+
+func (f *viewFlags) save(cmd *cobra.Command, page []byte) error {
+	_, err := writeOutput(cmd, outputPath(cmd, f.out), func(w io.Writer) error {
 		_, err := w.Write(page)
 		return err
 	})

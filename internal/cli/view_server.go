@@ -19,8 +19,14 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// servePage prints the address of page, and serves it until a signal comes or the command's context ends.
-func servePage(cmd *cobra.Command, port uint16, page []byte) error {
+// pageSource returns the page that a request asks for.
+type pageSource func(*http.Request) ([]byte, error)
+
+// errNoSuchPage is a pageSource's answer to a query that names nothing.
+var errNoSuchPage = errors.New("the job has no such file")
+
+// servePages prints an address, and serves pages there until a signal comes or the command's context ends.
+func servePages(cmd *cobra.Command, port uint16, pages pageSource) error {
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(port)})
@@ -29,7 +35,7 @@ func servePage(cmd *cobra.Command, port uint16, page []byte) error {
 	}
 	// Every user of this machine can reach the port, so the path is a secret.
 	path := "/" + strings.ToLower(rand.Text())
-	server := &http.Server{Handler: pageHandler(path, page), ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Handler: pageHandler(path, pages), ReadHeaderTimeout: 10 * time.Second}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 
 	if _, err := fmt.Fprintf(cmd.OutOrStdout(), "http://%v%s\n", listener.Addr(), path); err != nil {
@@ -42,7 +48,7 @@ func servePage(cmd *cobra.Command, port uint16, page []byte) error {
 	return nil
 }
 
-func pageHandler(path string, page []byte) http.HandlerFunc {
+func pageHandler(path string, pages pageSource) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		// A site that points its own name at 127.0.0.1 is refused. The port may be any, for the sake of ssh -L.
 		host := (&url.URL{Host: r.Host}).Hostname()
@@ -55,10 +61,22 @@ func pageHandler(path string, page []byte) http.HandlerFunc {
 			w.Header().Set("Allow", "GET, HEAD")
 			http.Error(w, "This page can only be read.", http.StatusMethodNotAllowed)
 		default:
-			w.Header().Set("Content-Type", "text/html; charset=utf-8")
-			w.Header().Set("Cache-Control", "no-store")
-			w.Header().Set("Content-Security-Policy", "frame-ancestors 'none'") // the page has the rest
-			http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(page))
+			sendPage(w, r, pages)
 		}
+	}
+}
+
+func sendPage(w http.ResponseWriter, r *http.Request, pages pageSource) {
+	page, err := pages(r)
+	switch {
+	case errors.Is(err, errNoSuchPage):
+		http.Error(w, "The job has no such file.", http.StatusNotFound)
+	case err != nil:
+		http.Error(w, "This page cannot be made: "+err.Error(), http.StatusInternalServerError)
+	default:
+		w.Header().Set("Content-Type", "text/html; charset=utf-8")
+		w.Header().Set("Cache-Control", "no-store")
+		w.Header().Set("Content-Security-Policy", "frame-ancestors 'none'") // the page has the rest
+		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(page))
 	}
 }

@@ -53,7 +53,7 @@ func TestSameSnapshotSamePage(t *testing.T) {
 func TestEverySourceIsInThePage(t *testing.T) {
 	var page strings.Builder
 	require.NoError(t, viewer.Write(t.Context(), &page, small(), viewer.Options{}))
-	paths, err := filepath.Glob("page/*.*s")
+	paths, err := filepath.Glob("../../internal/viewpage/page/*.*s")
 	require.NoError(t, err)
 	require.NotEmpty(t, paths)
 	for _, path := range paths {

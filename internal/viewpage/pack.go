@@ -1,4 +1,4 @@
-package viewer
+package viewpage
 
 import (
 	"bytes"

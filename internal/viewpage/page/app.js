@@ -241,12 +241,3 @@ class App {
     }
   }
 }
-
-let app;
-const ready = unpack(byId('data').textContent).then(recording => {
-  app = new App(recording);
-}).catch(error => {
-  byId('main').hidden = true;
-  having(byId('status'), { hidden: false, textContent: `This page cannot be shown: ${error.message}. It may be damaged, or the browser too old.` });
-  throw error;
-});

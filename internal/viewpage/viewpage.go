@@ -1,0 +1,74 @@
+// Package viewpage makes the viewer's web page. [Pack] turns a snapshot into a block of data, and [Page.Write]
+// puts such blocks into one HTML file with the sources in the directory page.
+//
+// All that comes from a snapshot is shown as text, and the page's Content-Security-Policy allows
+// its own script and style and no request. The tests of package viewer drive the page in a browser.
+package viewpage
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis"
+)
+
+// Options has the fields of viewer.Options, which documents them.
+type Options struct {
+	Title    string
+	Device   *int
+	Limit    device.Size
+	Request  device.Size
+	Progress func(done, total int)
+}
+
+// Data is a snapshot and its explanation, compressed, as the page's script reads them.
+type Data []byte
+
+// Pack explains each device of snap, which may take replays. If snap lacks something, or cannot be explained, the data says so.
+func Pack(ctx context.Context, snap *snapshot.Snapshot, o Options) (Data, error) {
+	if min(o.Limit, o.Request) < 0 {
+		return nil, fmt.Errorf("%w: the limit or the request is negative", device.ErrInvalid)
+	}
+	ordinals := timeline.Devices(snap)
+	if len(ordinals) == 0 {
+		ordinals = []int{0}
+	}
+	first := timeline.Choose(snap, o.Device)
+	if !slices.Contains(ordinals, first) {
+		return nil, fmt.Errorf("%w: it has nothing of device %d, only of %v", analysis.ErrLacks, first, ordinals)
+	}
+
+	p := newPacker(snap)
+	p.Title, p.First = o.Title, slices.Index(ordinals, first)
+	for i, ordinal := range ordinals {
+		choices := analysis.ExplainOptions{Device: &ordinal, Limit: o.Limit, Progress: o.share(i, len(ordinals))}
+		if ordinal == first {
+			choices.Request = o.Request
+		}
+		why, err := analysis.Explain(ctx, snap, choices)
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		d := p.addDevice(timeline.New(snap, ordinal), why)
+		d.Request = choices.Request
+		if err != nil {
+			d.Unexplained, d.Limit = err.Error(), o.Limit
+		}
+		o.share(i, len(ordinals))(1, 1)
+	}
+	return p.bytes()
+}
+
+// share returns the progress function for the ith of n equal parts of the work.
+func (o *Options) share(i, n int) func(done, total int) {
+	const steps = 100
+	return func(done, total int) {
+		if o.Progress != nil {
+			o.Progress(i*steps+done*steps/max(total, 1), n*steps)
+		}
+	}
+}
