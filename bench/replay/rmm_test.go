@@ -36,18 +36,17 @@ func TestRMMLog(t *testing.T) {
 		return string(data)
 	}
 	for name, text := range map[string]string{
-		"as RMM writes it":  log,
-		"no last line feed": strings.TrimSpace(log),
-		"Windows":           "\ufeff" + strings.ReplaceAll(log, "\n", "\r\n"),
-		"old Mac":           strings.ReplaceAll(log, "\n", "\r"),
-		"UTF-16LE":          wide(binary.LittleEndian),
-		"UTF-16BE":          wide(binary.BigEndian),
-		"semicolons":        "sep=;\n" + strings.ReplaceAll(log, ",", ";"),
-		"tabs":              strings.ReplaceAll(log, ",", "\t"),
-		"spaces":            strings.ReplaceAll(log, ",", " , "),
-		"upper case":        strings.ToUpper(log),
-		"titles and gaps":   "My log\n\n" + log + ",,,,,\n\n# done\n" + header,
-		"an index column":   "," + strings.ReplaceAll(log, "\n1,", "\n7,1,"),
+		"as RMM writes it": log,
+		"Windows":          "\ufeff" + strings.ReplaceAll(log, "\n", "\r\n"),
+		"old Mac":          strings.ReplaceAll(log, "\n", "\r"),
+		"UTF-16LE":         wide(binary.LittleEndian),
+		"UTF-16BE":         wide(binary.BigEndian),
+		"semicolons":       "sep=;\n" + strings.ReplaceAll(log, ",", ";"),
+		"tabs":             strings.ReplaceAll(log, ",", "\t"),
+		"spaces":           strings.ReplaceAll(log, ",", " , "),
+		"upper case":       strings.ToUpper(log),
+		"titles and gaps":  "My log\n\n" + log + ",,,,,\n\n# done\n" + header,
+		"an index column":  "," + strings.ReplaceAll(log, "\n1,", "\n7,1,"),
 	} {
 		w, err := read(text)
 		require.NoError(t, err, name)
@@ -75,10 +74,10 @@ func TestBadFiles(t *testing.T) {
 		"PK\x03\x04":                          "neither a PyTorch snapshot",
 		strings.Repeat("x", 1<<17):            "neither a PyTorch snapshot",
 		header:                                "no allocations or frees",
-		first + "1,t,free,0x1":                "line 3: only 4 of 6 fields; the log may be truncated",
+		first + "1,t,free,0x1\n" + first:      "line 3: only 4 of 6 fields",
 		first + "1,t,grow,0x10,8,0":           `line 3: the action "grow"`,
 		first + "1,t,free,0x1g,8,0":           `line 3: the pointer "0x1g" is not hexadecimal`,
-		first + "1,t,free,0x10,8,":            `line 3: the stream "" is not hexadecimal`,
+		first + "1,t,free,0x10,8,\n":          `line 3: the stream "" is not hexadecimal`,
 		first + "1,t,allocate,0x20,-8,0":      `line 3: the size "-8"`,
 		first + "1,t,allocate,0x20,1.3E+10,0": `line 3: the size "1.3E+10"`,
 		first + "1,t,allocate,0x10,8,0":       "line 3: 0x10 is allocated again before it is freed",

@@ -28,6 +28,14 @@ func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 	if err != nil {
 		return nil, err
 	}
+	for _, note := range snap.Notes {
+		b.note("%s", note)
+	}
+	for _, block := range t.Initial {
+		if err := b.existed(block.Addr, block.Size, 0); err != nil {
+			return nil, err
+		}
+	}
 	if err := addEvents(b, snap, t); err != nil {
 		return nil, err
 	}

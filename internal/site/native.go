@@ -38,9 +38,10 @@ func rankNative(function string) rank {
 	case containsAny(name, "unwind", "CapturedTraceback", "CachingAllocator", "gather_with_cpp", "torch::cuda::gather"),
 		space == "std", space == "pybind11", space == plugIn, hasAnyPrefix(space, "_", plugIn+"_"), name == "":
 		return plumbing
-	case strings.HasPrefix(name, "torch::autograd::") && strings.HasSuffix(name, "::apply"):
+	case strings.HasPrefix(name, "torch::autograd::") && strings.HasSuffix(name, "::apply"),
+		strings.HasPrefix(name, "autograd::engine::evaluate_function"): // as the profiler names a node
 		return backward
-	case strings.HasPrefix(name, "at::_ops::") && strings.HasSuffix(name, "::call"):
+	case strings.HasPrefix(name, "at::_ops::") && strings.HasSuffix(name, "::call"), space == "aten":
 		return operator
 	case torchSpaces[space], hasAnyPrefix(name, "THP", "THC"):
 		return torchNative

@@ -1,7 +1,8 @@
 // Package snapfile reads and writes snapshot files.
 //
-// It reads what PyTorch 2.0 and later write with torch.cuda.memory._dump_snapshot, the same
-// as JSON, its own files, and the CSV logs of RMM; each plain or gzipped, told apart by content.
+// It reads what PyTorch 2.0 and later write with torch.cuda.memory._dump_snapshot, the same as JSON or in a
+// page of torch.cuda._memory_viz, the traces and raw memory timelines of PyTorch's profiler, its own
+// files, and the CSV logs of RMM; each plain or gzipped, told apart by content.
 // It reads data only: nothing in a file is ever executed, and a file that is made to
 // exhaust memory is refused with [ErrLimit].
 //

@@ -2,10 +2,13 @@ package snapfile_test
 
 import (
 	"bytes"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
@@ -21,6 +24,9 @@ func readsBack(t *testing.T, data []byte) {
 	if err != nil {
 		require.NotContains(t, err.Error(), "\x1b")
 		return
+	}
+	for _, ordinal := range timeline.Devices(snap) {
+		require.GreaterOrEqual(t, slices.Min(timeline.New(snap, ordinal).Allocated), device.Size(0))
 	}
 	for _, format := range []snapfile.Format{{}, {JSON: true}} {
 		require.Equal(t, snap, mustRead(t, written(t, snap, format)))
@@ -46,7 +52,30 @@ func FuzzJSON(f *testing.F) {
 
 func FuzzLog(f *testing.F) {
 	f.Add([]byte(log))
-	f.Add([]byte(with(",", ";", "\n", "\r\n", "1048576", `"1.048.576"`, "999,", "9.99E+02;")))
+	f.Add([]byte(with(",", ";", "\n", "\r\n", "1048576", `"1048576"`)))
+	f.Add([]byte(log[:len(log)-3]))
+	f.Add([]byte(utf16LE(log)))
 	f.Add(gzipped(f, []byte(log)))
+	f.Fuzz(readsBack)
+}
+
+func FuzzPage(f *testing.F) {
+	f.Add([]byte(page(string(load(f, "oom.pickle")))))
+	f.Add([]byte(page(string(written(f, mustRead(f, plotted), snapfile.Format{})))))
+	f.Add([]byte(page("\x80\x04].")))
+	f.Fuzz(readsBack)
+}
+
+func FuzzProfilerTrace(f *testing.F) {
+	f.Add([]byte(annotated))
+	f.Add([]byte(chromeTrace(memory(2, 0x1000, -512, 1024, 4096), memory(2, 0x1100, 512, 512, 8192), failure(3, 1<<40, 512, 8192))))
+	f.Add([]byte(`[{"ph":"i","name":"[memory]","ts":1.5e3,"args":{"Device Type":0,"Device Id":-1,"Bytes":4}}]`))
+	f.Add([]byte(`{"deviceProperties":[{"id":0,"name":"\u00e9","totalGlobalMem":9}],"baseTimeNanoseconds":5,"traceEvents":[` + memory(1, 8, 8, 8, 8) + `]}`))
+	f.Fuzz(readsBack)
+}
+
+func FuzzMemoryTimeline(f *testing.F) {
+	f.Add([]byte(rawTimeline))
+	f.Add([]byte(`[[1,2],[[0,1],[0,2]]]`))
 	f.Fuzz(readsBack)
 }

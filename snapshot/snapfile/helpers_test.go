@@ -3,11 +3,14 @@ package snapfile_test
 import (
 	"bytes"
 	"compress/gzip"
+	"encoding/binary"
+	"io"
 	"math"
 	"os"
 	"os/exec"
 	"strings"
 	"testing"
+	"unicode/utf16"
 
 	"github.com/stretchr/testify/require"
 
@@ -37,6 +40,23 @@ func gzipped(t testing.TB, data []byte) []byte {
 	require.NoError(t, err)
 	require.NoError(t, w.Close())
 	return b.Bytes()
+}
+
+func unpacked(t testing.TB, name string) string {
+	r, err := gzip.NewReader(bytes.NewReader(load(t, name)))
+	require.NoError(t, err)
+	data, err := io.ReadAll(r)
+	require.NoError(t, err)
+	return string(data)
+}
+
+// utf16LE returns text as PowerShell saves it.
+func utf16LE(text string) string {
+	var data []byte
+	for _, unit := range utf16.Encode([]rune("\ufeff" + text)) {
+		data = binary.LittleEndian.AppendUint16(data, unit)
+	}
+	return string(data)
 }
 
 func written(t testing.TB, snap *snapshot.Snapshot, f snapfile.Format) []byte {

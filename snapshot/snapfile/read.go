@@ -2,6 +2,7 @@ package snapfile
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -18,12 +19,14 @@ import (
 	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/rmmlog"
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/torchprof"
+	"github.com/segalloc/segalloc/snapshot/snapfile/internal/vizpage"
 )
 
 // Why a file is refused. A bad row of an RMM log is none of these, and names its line.
 var (
 	// ErrUnknownFormat means that it is empty, or of no format that is read.
-	ErrUnknownFormat = errors.New("neither a PyTorch snapshot (a pickle or JSON) nor an RMM log (CSV with Action, Pointer, Size and Stream columns)")
+	ErrUnknownFormat = errors.New("neither a PyTorch snapshot or profiler trace nor an RMM log (CSV with Action, Pointer, Size and Stream columns)")
 	// ErrNotSnapshot means that a pickle or JSON is sound, but holds something else.
 	ErrNotSnapshot = schema.ErrNotSnapshot
 	// ErrTruncated means that it stops short.
@@ -39,7 +42,7 @@ var (
 	ErrVersion = schema.ErrVersion
 )
 
-// Read reads a pickle, JSON or an RMM log, plain or gzipped, which must be all that r holds.
+// Read reads a file of any kind that the package knows, plain or gzipped, which must be all that r holds.
 // It does not use r once it has returned, so it waits for a read from r that is under way even if it has failed.
 //
 // Equal stacks are one *trace.Stack throughout the snapshot.
@@ -53,20 +56,24 @@ func Read(r io.Reader) (*snapshot.Snapshot, error) {
 		return nil, err
 	}
 	defer done()
-	in.Fill(signatureLength)
-	if what := foreign(in.Rest()); what != "" {
+	if what := foreign(headOf(in)); what != "" {
 		return nil, fmt.Errorf("%w: it is %s", ErrUnknownFormat, what)
 	}
 	if pickle.Starts(in.Rest()) {
 		return readTree(in, b, pickle.Decode)
 	}
-	in = text.Decode(in)
+	return readText(text.Decode(in), b)
+}
+
+func readText(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
 	header, lacking := rmmlog.FindHeader(in)
 	switch head := bytes.TrimLeft(in.Rest(), " \t\r\n"); {
 	case header != nil:
 		return readLog(in, header, b)
 	case len(head) > 0 && (head[0] == '{' || head[0] == '['):
-		return readTree(in, b, jsontext.Decode)
+		return readJSON(in, b)
+	case len(head) > 0 && head[0] == '<':
+		return readPage(in, b)
 	case pickle.StartsWithName(in.Rest()):
 		return readTree(in, b, pickle.Decode)
 	case in.Err() != nil:
@@ -76,7 +83,7 @@ func Read(r io.Reader) (*snapshot.Snapshot, error) {
 	case lacking != nil:
 		return nil, fmt.Errorf("%w: its header lacks %s", ErrUnknownFormat, strings.Join(lacking, " and "))
 	default:
-		return nil, ErrUnknownFormat
+		return nil, named(ErrUnknownFormat, headOf(in))
 	}
 }
 
@@ -95,30 +102,61 @@ func ReadFile(path string) (*snapshot.Snapshot, error) {
 	if err = errors.Join(err, f.Close()); err == nil {
 		return snap, nil
 	}
-	if _, named := errors.AsType[*os.PathError](err); named {
+	if _, hasPath := errors.AsType[*os.PathError](err); hasPath {
 		return nil, err
 	}
 	return nil, fmt.Errorf("%s: %w", path, err)
 }
 
-func readTree(in *input.Window, b *budget.Budget, decode func(*input.Window, *tree.Doc) (tree.Value, error)) (*snapshot.Snapshot, error) {
-	doc := schema.NewDoc(b)
-	root, err := decode(in, doc)
+func readPage(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
+	embedded := vizpage.Find(in)
+	if embedded == nil {
+		return nil, cmp.Or(in.Err(), named(ErrUnknownFormat, headOf(in)))
+	}
+	snap, err := readTree(embedded, b, pickle.Decode)
+	if err != nil {
+		return nil, fmt.Errorf("the snapshot in the page: %w", err)
+	}
+	return torchprof.FromPlot(snap), nil
+}
+
+func readJSON(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
+	var snap *snapshot.Snapshot
+	var err error
+	switch torchprof.KindOf(in) {
+	case torchprof.Trace:
+		snap, err = torchprof.ReadTrace(in, b)
+	case torchprof.RawTimeline:
+		snap, err = torchprof.ReadTimeline(in, b)
+	case torchprof.SummedTimeline:
+		err = fmt.Errorf("%w: it is a memory timeline of sums by category, which has no blocks%s", ErrNotSnapshot, exportRaw)
+	default:
+		return readTree(in, b, jsontext.Decode)
+	}
 	if err != nil {
 		return nil, err
 	}
-	return schema.Read(doc, root)
+	if err := schema.Check(snap); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNotSnapshot, err)
+	}
+	return snap, nil
+}
+
+func readTree(in *input.Window, b *budget.Budget, decode func(*input.Window, *tree.Doc) (tree.Value, error)) (*snapshot.Snapshot, error) {
+	doc := schema.NewDoc(b)
+	head := bytes.Clone(headOf(in))
+	root, err := decode(in, doc)
+	if err != nil {
+		return nil, named(err, head)
+	}
+	snap, err := schema.Read(doc, root)
+	return snap, named(err, head)
 }
 
 func readLog(in *input.Window, header *rmmlog.Header, b *budget.Budget) (*snapshot.Snapshot, error) {
-	var sum schema.Sum
-	events, err := rmmlog.Read(in, header, b, sum.Add)
+	snap, err := rmmlog.Read(in, header, b)
 	if err != nil {
 		return nil, err
-	}
-	snap := &snapshot.Snapshot{Source: snapshot.RMM}
-	if len(events) > 0 {
-		snap.Traces = []snapshot.Trace{{Events: events}}
 	}
 	if err := schema.Check(snap); err != nil {
 		return nil, err

@@ -3,6 +3,7 @@ package snapfile_test
 import (
 	"bytes"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -66,7 +67,7 @@ func TestRefusals(t *testing.T) {
 		},
 		snapfile.ErrNotSnapshot: {
 			"\x80\x02K\x03.":            "its top level is not a dict",
-			`{"traceEvents": []}`:       `neither "segments" nor "device_traces"; its keys begin "traceEvents"`,
+			`{"losses": []}`:            `neither "segments" nor "device_traces"; its keys begin "losses"`,
 			`[1]`:                       "a segment is not a dict",
 			`{"segments": 1}`:           `"segments" of its top level is not a list`,
 			`{"device_traces": [{}]}`:   "the trace of device 0 is not a list",
@@ -81,6 +82,9 @@ func TestRefusals(t *testing.T) {
 		},
 		snapfile.ErrLimit: {
 			strings.Repeat("[", 100_000):                                                "nested too deeply",
+			`{"traceEvents":[{"args":{"x":` + strings.Repeat("[", 100_000):              "nested too deeply",
+			`{"traceEvents":[{"ts":` + strings.Repeat("1", 2000):                        "a number of more than 1024 digits",
+			page("\x80\x02" + strings.Repeat("(", 100_000)):                             "nested too deeply",
 			strings.Repeat(`{"a":`, 100_000):                                            "nested too deeply",
 			"\x80\x02" + strings.Repeat("(", 100_000):                                   "nested too deeply",
 			"\x80\x02" + strings.Repeat("]", 10_000) + strings.Repeat("a", 9_999) + ".": "nested too deeply",
@@ -110,22 +114,32 @@ func TestBombs(t *testing.T) {
 		much  = "expands to more than"
 	)
 	for name, c := range map[string]struct{ head, unit, want string }{
-		"zeros":           {"", "\x00", "neither a PyTorch snapshot"},
-		"spaces":          {"[", " ", "white space in a row"},
-		"a pickle string": {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "a string of more than 16 MiB"},
-		"a JSON string":   {`["`, "x", "a string of more than 16 MiB"},
-		"values":          {proto, "N", much},
-		"values popped":   {proto, "N0", much},
-		"frames":          {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
-		"memo entries":    {proto + "N", "\x94", much},
-		"dicts":           {proto, "}", much},
-		"appends":         {proto + "]", "Na", much},
-		"tuples":          {proto + "N", "\x85", much},
-		"JSON events":     {`{"device_traces":[[`, `{"action":"alloc","addr":139622304710656,"size":1,"stream":0},`, much},
-		"rows":            {header, "1,t,allocate,0x10,8,0\n1,t,free,0x10,8,0\n", much},
-		"blank rows":      {header, ",,\n", much},
-		"blank lines":     {header, "\n", "no row ends within 1 MiB"},
-		"an open quote":   {header + `"`, "x\n", "no row ends within 1 MiB"},
+		"zeros":              {"", "\x00", "neither a PyTorch snapshot"},
+		"spaces":             {"[", " ", "white space in a row"},
+		"a pickle string":    {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "a string of more than 16 MiB"},
+		"a JSON string":      {`["`, "x", "a string of more than 16 MiB"},
+		"values":             {proto, "N", much},
+		"values popped":      {proto, "N0", much},
+		"frames":             {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
+		"memo entries":       {proto + "N", "\x94", much},
+		"dicts":              {proto, "}", much},
+		"appends":            {proto + "]", "Na", much},
+		"tuples":             {proto + "N", "\x85", much},
+		"JSON events":        {`{"device_traces":[[`, `{"action":"alloc","addr":139622304710656,"size":1,"stream":0},`, much},
+		"other trace events": {`{"traceEvents":[`, `{"cat":"kernel","name":"k","args":{"grid":[1,1,1]}},`, much},
+		"memory events":      {`{"traceEvents":[`, memory(1, 0x1000, 512, 512, 512) + ",", much},
+		"operators":          {`{"traceEvents":[`, span("cpu_op", "aten::mm", 1, 2) + ",", much},
+		"annotations":        {`{"traceEvents":[`, span("user_annotation", "step", 1, 2) + ",", much},
+		"a skipped list":     {`{"traceEvents":[],"x":[`, "0,", much},
+		"a skipped string":   {`{"traceEvents":[],"x":"`, "x", "a string of more than 16 MiB"},
+		"timeline rows":      {"[", "[1,2,512,7],", much},
+		"new versions":       {"[", "[1,3,-512,7],[1,3,512,7],", much},
+		"a page's pickle":    {pageStart + "gARO", "Tk5O", much},
+		"a page's end":       {pageStart + "gARdLgAA\"}]", "x", "gzip bomb"},
+		"rows":               {header, "1,t,allocate,0x10,8,0\n1,t,free,0x10,8,0\n", much},
+		"blank rows":         {header, ",,\n", much},
+		"blank lines":        {header, "\n", "no row ends within 1 MiB"},
+		"an open quote":      {header + `"`, "x\n", "no row ends within 1 MiB"},
 	} {
 		// Members of a gzip file are joined, so this unpacks to a gibibyte or so.
 		member := gzipped(t, []byte(strings.Repeat(c.unit, 1<<18/len(c.unit))))
@@ -135,6 +149,31 @@ func TestBombs(t *testing.T) {
 		}
 		assert.ErrorContains(t, err, c.want, name)
 	}
+}
+
+// A snapshot of long labels takes next to no memory or work, so only its decoded size can stop it.
+func TestTheDecodedSizeIsBounded(t *testing.T) {
+	lowerTheAllowance(t)
+	events := gzipped(t, []byte(strings.Repeat(`{"action":"oom","user_metadata":"`+strings.Repeat("x", 1<<16)+`"},`, 16)))
+	start := gzipped(t, []byte(`{"device_traces":[[`))
+	end := gzipped(t, []byte(`{"action":"oom"}]]}`))
+	assert.NoError(t, refusal(slices.Concat(start, bytes.Repeat(events, 15), end)))
+
+	bomb := bytes.NewReader(slices.Concat(start, bytes.Repeat(events, 4000), end))
+	_, err := snapfile.Read(bomb)
+	assert.ErrorIs(t, err, snapfile.ErrLimit)
+	assert.ErrorContains(t, err, "the gzip data unpacks to more than")
+	assert.Greater(t, bomb.Len(), 3000*len(events))
+}
+
+func TestALargeTraceIsNotABomb(t *testing.T) {
+	lowerTheAllowance(t)
+	var events []string
+	for i := range 5000 {
+		at := 100 * i
+		events = append(events, span("cpu_op", "aten::empty", at, 9), memory(at+1, 0x1000, 512, 512, 512), span("kernel", "fill", at+20, 9), memory(at+50, 0x1000, -512, 0, 512))
+	}
+	assert.NoError(t, refusal(gzipped(t, []byte(chromeTrace(events...)))))
 }
 
 func TestABombTakesLittleMoreThanItsAllowance(t *testing.T) {

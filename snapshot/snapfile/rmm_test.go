@@ -1,12 +1,15 @@
 package snapfile_test
 
 import (
+	"fmt"
 	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -37,49 +40,83 @@ func with(pairs ...string) string { return strings.NewReplacer(pairs...).Replace
 
 func withSize(size string) string { return with("1048576", size) }
 
-func TestLogsAsSpreadsheetsSaveThem(t *testing.T) {
+func TestLogsAsTheyAreSaved(t *testing.T) {
 	for name, text := range map[string]string{
-		"as RMM writes it":      log,
-		"gzipped":               string(gzipped(t, []byte(log))),
-		"an older clock":        with(".", ":"),
-		"Windows":               "\ufeff" + with("\n", "\r\n"),
-		"old Mac":               with("\n", "\r"),
-		"semicolons":            "sep=;\r\n" + with(",", ";", ".", ",", "\n", "\r\n"),
-		"quotes":                regexp.MustCompile(`[^,\n]+`).ReplaceAllString(log, `"$0"`),
-		"blank rows":            ",,,,,\n\n" + with("\n", "\n,,,,,\n\n"),
-		"empty columns":         with("\n", ",,\n"),
-		"comments":              with("\n8,", "\n# a note\n###\n#7,t,free,0x1,1,0\n8,"),
-		"error cells":           with("\n7,", "\n#N/A,", "\n8,", "\n#DIV/0!,"),
-		"upper case":            strings.ToUpper(log),
-		"a title like JSON":     "[run 3]\n{draft}\n" + log,
-		"thousands by commas":   withSize(`"1,048,576"`),
-		"thousands by points":   withSize(`"1.048.576,00"`),
-		"thousands by spaces":   withSize("1\u202f048\u202f576"),
-		"decimals":              with("1048576", "1048576.0", ",0\n", ",0.0\n"),
-		"exact, and scientific": withSize("1.048576E+06"),
+		"as RMM writes it":  log,
+		"gzipped":           string(gzipped(t, []byte(log))),
+		"an older clock":    with(".", ":"),
+		"Windows":           "\ufeff" + with("\n", "\r\n"),
+		"old Mac":           with("\n", "\r"),
+		"semicolons":        "sep=;\r\n" + with(",", ";", ".", ",", "\n", "\r\n"),
+		"quotes":            regexp.MustCompile(`[^,\n]+`).ReplaceAllString(log, `"$0"`),
+		"blank rows":        ",,,,,\n\n" + with("\n", "\n,,,,,\n\n"),
+		"empty columns":     with("\n", ",,\n"),
+		"comments":          with("\n8,", "\n# a note\n###\n# padded,,,,,\n8,"),
+		"upper case":        strings.ToUpper(log),
+		"a title like JSON": "[run 3]\n{draft}\n" + log,
+		"UTF-16":            utf16LE(log),
+		"no last line end":  strings.TrimSpace(log),
 	} {
 		assert.Equal(t, logged(true), mustRead(t, text), name)
 	}
 	for name, text := range map[string]string{
 		"minutes and seconds": with("23:59:59.999998", "59:60.0"),
 		"a fraction of a day": with("23:59:59.999999", "0.99999999"),
-		"no such column":      with("Time", "When"),
+		"an error cell":       with("23:59:59.999999", "#VALUE!"),
 	} {
-		assert.Equal(t, logged(false), mustRead(t, text), name)
+		want := logged(false)
+		want.Notes = []string{"not every row's time is HH:MM:SS, so the trace has no times"}
+		assert.Equal(t, want, mustRead(t, text), name)
 	}
+	assert.Equal(t, logged(false), mustRead(t, with("Time", "When")))
 	assert.Equal(t, &snapshot.Snapshot{Source: snapshot.RMM}, mustRead(t, header))
 }
 
 func TestLogsThatSpreadsheetsSpoil(t *testing.T) {
+	for _, size := range []string{"1.05E+06", "1.048576E+06", "512.000", "1048576.0", "1.048.576", "1'048'576", "1 MiB", "#REF!", "####", "\x1b[2J"} {
+		assert.ErrorContains(t, refusal(withSize(size)), fmt.Sprintf("line 2: the size %+q is not a number of bytes in plain digits", size))
+	}
 	for text, want := range map[string]string{
-		withSize("1.05E+06"):                  `line 2: the size "1.05E+06" is in scientific notation, which has lost digits`,
-		withSize("512.000"):                   `line 2: the size "512.000" may have a thousands separator or three decimals`,
-		withSize("1,048,576"):                 "line 2: 8 fields under a header of 6; a number may have a ',' in it",
-		withSize("1 MiB"):                     `line 2: the size "1 MiB" is not a whole number of bytes`,
-		withSize("\x1b[2J"):                   `line 2: the size "\x1b[2J"`,
-		with("0x55e0", "5.50E+01"):            `line 2: the stream "5.50E+01" is not hexadecimal: a spreadsheet took it for a number`,
-		"a\r\n" + with("\n", "\r\n") + "8,,x": "line 6: only 3 of 6 fields",
+		withSize(`"1,048,576"`):                       `line 2: the size "1,048,576" is not a number of bytes in plain digits; if a spreadsheet has saved the log`,
+		withSize("1,048,576"):                         "line 2: 8 fields under a header of 6; a number may have a ',' in it",
+		with("0x55e0", "5.50E+01"):                    `line 2: the stream "5.50E+01" is not hexadecimal`,
+		with("\n8,", "\n#N/A,"):                       `line 4: the row begins with "#N/A"`,
+		log + strings.Repeat("#REF!,", 5) + "#REF!\n": `line 5: the row begins with "#REF!"`,
+		"a\r\n" + with("\n8,", "\r\n8,,x\r\n8,"):      "line 5: only 3 of 6 fields",
 	} {
 		assert.ErrorContains(t, refusal(text), want)
 	}
+}
+
+func TestALogThatRMMDidNotFlush(t *testing.T) {
+	snap := mustRead(t, load(t, "cut-short.csv.gz"))
+	history := timeline.New(snap, 0)
+	assert.Equal(t, 83, history.Counts[trace.Alloc])
+	assert.Equal(t, 74, history.Counts[trace.FreeCompleted])
+	assert.Contains(t, history.Notes[0], "the log ends in mid-row, so line 159 is left out")
+}
+
+func TestALogCutAnywhereGivesItsWholeRows(t *testing.T) {
+	const sizeLast = "Action,Pointer,Stream,Size\nallocate,0x10,0,8\n"
+	for whole, last := range map[string]string{
+		header + "7,10:00:00.1,allocate,0x10,8,0\n":      "7,10:00:00.2,allocate,0x7f00,1048576,55e0",
+		header + "7,10:00:00.1,allocate,0x10,8,0x55e0\n": "7,10:00:00.2,allocate failure,(nil),1048576,0x55e0",
+		sizeLast: "allocate,0x20,0,8192",
+	} {
+		for n := 1; n < len(last); n++ {
+			for _, tail := range []string{"", "\x00\x00\x00"} { // After a crash, a file may end in zeros.
+				snap := mustRead(t, whole+last[:n]+tail)
+				assert.Equal(t, mustRead(t, whole).Traces, snap.Traces, last[:n])
+				require.Len(t, snap.Notes, 1)
+				assert.Contains(t, snap.Notes[0], "line 3 is left out")
+			}
+		}
+	}
+}
+
+// RMM writes the default stream as 0, which is also how every other begins.
+func TestALastRowWhoseStreamIsInDoubt(t *testing.T) {
+	snap := mustRead(t, log+"7,00:00:01,allocate,0x8000,512,0")
+	assert.Len(t, snap.Traces[0].Events, 5)
+	assert.Equal(t, []string{"line 5 has no line end, so the log may be cut short, and that row's stream may not be 0"}, snap.Notes)
 }

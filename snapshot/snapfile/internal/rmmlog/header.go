@@ -90,6 +90,8 @@ type lines struct {
 	in       *input.Window
 	afterCR  bool
 	sinceRow int
+	passed   int64 // how many bytes it has handed on
+	last     byte  // the last of those
 	err      error // what stopped it, other than the end
 }
 
@@ -112,5 +114,14 @@ func (l *lines) Read(p []byte) (int, error) {
 			out = append(out, c)
 		}
 	}
+	if len(out) > 0 {
+		l.passed += int64(len(out))
+		l.last = out[len(out)-1]
+	}
 	return len(out), err
+}
+
+// endsAt reports whether the text ends after so many of the bytes that l has handed on.
+func (l *lines) endsAt(offset int64) bool {
+	return offset == l.passed && !l.in.Fill(1) && l.in.Err() == nil
 }

@@ -1,4 +1,4 @@
-// Package rmmlog reads the CSV log of RMM's logging adaptor, as RMM writes it or as a spreadsheet saves it.
+// Package rmmlog reads the CSV log of RMM's logging adaptor.
 package rmmlog
 
 import (
@@ -14,7 +14,9 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/internal/format/input"
+	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/internal/format/tree"
+	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -30,14 +32,16 @@ type call struct {
 // reader is a log being read.
 type reader struct {
 	*Header
-	budget    *budget.Budget
-	checkSize func(device.Size) error
+	budget *budget.Budget
+	sum    schema.Sum
+	notes  []string
 
-	calls   tree.Column[call]
-	events  int
-	live    map[device.Ptr]bool // false once it is freed
-	streams map[device.StreamID]bool
-	clock   clock
+	calls     tree.Column[call]
+	events    int
+	live      map[device.Ptr]bool // false once it is freed
+	streams   map[device.StreamID]bool
+	clock     clock
+	spellings map[string]bool // of the streams, while they are few
 }
 
 const (
@@ -47,10 +51,11 @@ const (
 	entryCost  = 64 // of a map
 )
 
-// Read returns the events of the log in in, which has the header h. A free gives two, as
-// in PyTorch. Errors name their line. checkSize vets the size of each allocation and free.
-func Read(in *input.Window, h *Header, b *budget.Budget, checkSize func(device.Size) error) ([]trace.Event, error) {
-	r := &reader{Header: h, budget: b, checkSize: checkSize, live: map[device.Ptr]bool{}, streams: map[device.StreamID]bool{0: true}}
+// Read returns the log in in, which has the header h. A free gives two events, as in PyTorch. Errors name their line.
+//
+// RMM does not flush its log, so that of a program which was killed ends in mid-row. Such a row is left out, with a note.
+func Read(in *input.Window, h *Header, b *budget.Budget) (*snapshot.Snapshot, error) {
+	r := &reader{Header: h, budget: b, live: map[device.Ptr]bool{}, streams: map[device.StreamID]bool{0: true}, spellings: map[string]bool{}}
 	in.Pos += h.length
 	text := &lines{in: in, afterCR: h.afterCR}
 	rows := newCSV(text, h.separator)
@@ -69,6 +74,9 @@ func Read(in *input.Window, h *Header, b *budget.Budget, checkSize func(device.S
 		}
 		line, _ = rows.FieldPos(0)
 		line += h.line
+		if text.endsAt(rows.InputOffset()) && r.dropsLast(row, text.last, line) {
+			return r.finish(), nil
+		}
 		const usual = 128 // bytes in a row; more are charged for, so that endless padding is refused too
 		b.Work(8 * max(int(rows.InputOffset()-start)-usual, 0))
 		if err := cmp.Or(r.add(row), b.Err()); err != nil {
@@ -79,13 +87,58 @@ func Read(in *input.Window, h *Header, b *budget.Budget, checkSize func(device.S
 
 func filled(field string) bool { return strings.TrimSpace(field) != "" }
 
+// needed is how many fields a row must have.
+func (h *Header) needed() int { return max(h.action, h.pointer, h.size, h.stream) + 1 }
+
+// isBlank reports whether a row is empty or a comment. A comment has too few fields to be a call.
+func isBlank(row []string) bool {
+	const fieldsOfCall = 4
+	count := 0
+	for _, field := range row {
+		if filled(field) {
+			count++
+		}
+	}
+	return count == 0 || count < fieldsOfCall && strings.HasPrefix(row[0], "#")
+}
+
+// dropsLast reports whether the log's last row, which ends with the byte last, is cut short. It notes what it decides.
+//
+// A row without a line end may be whole, since editors drop the last one. RMM's last field
+// is the stream, so such a row is kept if its stream is one that earlier rows have.
+func (r *reader) dropsLast(row []string, last byte, line int) bool {
+	ended := last == '\n' || last == '"'
+	if isBlank(row) || len(row) > r.needed() || len(row) == r.needed() && ended {
+		return false
+	}
+	stream := normal(row[len(row)-1])
+	known := r.spellings[stream] || len(r.spellings) == 0 && stream == "0"
+	if len(row) < r.needed() || len(row)-1 != r.stream || !known {
+		r.note("the log ends in mid-row, so line %d is left out; RMM does not flush its log, and later calls may be missing too", line)
+		return true
+	}
+	for other := range r.spellings {
+		if other != stream && strings.HasPrefix(other, stream) {
+			r.note("line %d has no line end, so the log may be cut short, and that row's stream may not be %s", line, stream)
+			break
+		}
+	}
+	return false
+}
+
+func (r *reader) note(format string, args ...any) {
+	r.notes = append(r.notes, fmt.Sprintf(format, args...))
+}
+
 func (r *reader) add(row []string) (err error) {
 	r.budget.Work(rowWork)
-	switch need := max(r.action, r.pointer, r.size, r.stream) + 1; {
-	case !slices.ContainsFunc(row, filled), strings.HasPrefix(row[0], "#") && (len(row) < need || !errorCell.MatchString(row[0])): // a comment
+	switch {
+	case isBlank(row):
 		return nil
-	case len(row) < need:
-		return fmt.Errorf("only %d of %d fields; the log may be truncated", len(row), need)
+	case strings.HasPrefix(row[0], "#"):
+		return fmt.Errorf("the row begins with %+.40q, so it is commented out or has a spreadsheet's error; %s", row[0], asWritten)
+	case len(row) < r.needed():
+		return fmt.Errorf("only %d of %d fields", len(row), r.needed())
 	case len(row) > r.width && slices.ContainsFunc(row[r.width:], filled):
 		return fmt.Errorf("%d fields under a header of %d; a number may have a %q in it, without quotes", len(row), r.width, r.separator)
 	}
@@ -123,6 +176,9 @@ func (r *reader) parse(c *call, row []string) error {
 	stream, badStream := parseHex("stream", row[r.stream])
 	size, badSize := parseSize(row[r.size])
 	c.size, c.stream = size, device.StreamID(stream)
+	if spelling := normal(row[r.stream]); !r.spellings[spelling] && len(r.spellings) < maxStreams && r.budget.Spend(entryCost+len(spelling)) {
+		r.spellings[strings.Clone(spelling)] = true
+	}
 	if 0 <= r.time && r.time < len(row) {
 		c.micros = r.clock.read(row[r.time])
 	} else {
@@ -132,7 +188,7 @@ func (r *reader) parse(c *call, row []string) error {
 		return cmp.Or(badStream, badSize)
 	}
 	c.addr = device.Ptr(pointer)
-	return cmp.Or(badPointer, badStream, badSize, r.checkSize(size))
+	return cmp.Or(badPointer, badStream, badSize, r.sum.Add(size))
 }
 
 // follow refuses what no run of a program gives. Sorting a sheet does.
@@ -159,7 +215,7 @@ func (r *reader) follow(c call) error {
 	return nil
 }
 
-func (r *reader) finish() []trace.Event {
+func (r *reader) finish() *snapshot.Snapshot {
 	events := make([]trace.Event, 0, r.events)
 	for i := range r.calls.Len() {
 		c := r.calls.At(i)
@@ -172,5 +228,12 @@ func (r *reader) finish() []trace.Event {
 			events = append(events, e)
 		}
 	}
-	return events
+	if r.clock.broken && r.time >= 0 {
+		r.note("not every row's time is HH:MM:SS, so the trace has no times")
+	}
+	snap := &snapshot.Snapshot{Source: snapshot.RMM, Notes: r.notes}
+	if len(events) > 0 {
+		snap.Traces = []snapshot.Trace{{Events: events}}
+	}
+	return snap
 }

@@ -1,0 +1,57 @@
+// Package torchprof reads what PyTorch's profiler says about memory: its
+// Chrome traces, its raw memory timelines, and the data behind profile_plot.
+//
+// None of them has segments or streams. Each becomes a snapshot with traces alone.
+package torchprof
+
+import (
+	"unsafe"
+
+	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/trace"
+)
+
+// madeUpBase is where made-up addresses begin: above those of a process, and exact in JavaScript.
+const madeUpBase = 1 << 52
+
+// entryCost is about what an entry of a map or a tree takes.
+const entryCost = 64
+
+const cpuNote = "the memory is the CPU's, and is shown as device 0"
+
+// push appends an item, and charges b when the slice has to grow. After b has refused, the slice stays as it is.
+func push[T any](b *budget.Budget, items []T, item T) []T {
+	if len(items) == cap(items) && !b.Spend((len(items)/2+1)*int(unsafe.Sizeof(item))) {
+		return items
+	}
+	return append(items, item)
+}
+
+// builder makes one device's trace.
+type builder struct {
+	trace  snapshot.Trace
+	budget *budget.Budget
+	madeUp device.Size // how much of the made-up addresses is taken
+}
+
+func (b *builder) emit(action trace.Action, e trace.Event) {
+	e.Action = action
+	e.Device = b.trace.Device
+	e.Seq = uint64(len(b.trace.Events) + 1)
+	b.trace.Events = push(b.budget, b.trace.Events, e)
+}
+
+// existed records a block that was live before the first event.
+func (b *builder) existed(addr device.Ptr, size device.Size, label string) {
+	block := snapshot.Block{Addr: addr, Size: size, Requested: size, State: snapshot.Allocated, Label: label}
+	b.trace.Initial = push(b.budget, b.trace.Initial, block)
+}
+
+// newAddress makes up an address that no other block has had.
+func (b *builder) newAddress(size device.Size) device.Ptr {
+	addr := device.Ptr(madeUpBase).Add(b.madeUp)
+	b.madeUp += size
+	return addr
+}
