@@ -150,6 +150,11 @@ func testZoomIsShown(t *testing.T, b *browser.Browser) {
 	assert.False(t, inSight(p, "#map-zoom"))
 	assert.InDelta(t, 1, number(p, "app.map.view.span"), 0)
 
+	assert.False(t, browser.Eval[bool](p, `Array.from({length: 99}, (_, i) => new Viewport(-i / 200, i * 1.01, 0.01)).some(view => {
+		view.zoom(3, 0.7), view.zoom(1 / 3, 0.2);
+		return view.zoomed;
+	})`), "a rounding error is not shown as a zoom")
+
 	p.PressWith(browser.Shift, "W")
 	assert.Equal(t, "zoomed ×3.0", p.Text("#map-zoom"))
 	start := number(p, "app.map.view.start")

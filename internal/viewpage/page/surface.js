@@ -169,9 +169,11 @@ class Viewport {
   }
 
   show(start, span) {
-    span = Math.min(Math.max(span, this.narrowest), this.high - this.low);
-    this.start = clamp(start, this.low, this.high - span);
-    this.end = span === this.high - this.low ? this.high : this.start + span;
+    span = Math.max(span, this.narrowest);
+    // The whole range is set exactly, because a rounding error would count as a zoom.
+    const whole = span >= (this.high - this.low) * (1 - 1e-9);
+    this.start = whole ? this.low : clamp(start, this.low, this.high - span);
+    this.end = whole ? this.high : this.start + span;
   }
 
   fit() {
