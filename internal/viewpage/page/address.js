@@ -49,9 +49,9 @@ class Address {
     return fields;
   }
 
-  // restore shows the view that the address gives. It passes over what it cannot read, and what this page does not have.
-  restore() {
-    const { app } = this, { recording, chart, map } = app, fields = new URLSearchParams(location.hash.slice(1));
+  // restore shows the view that an address gives. It passes over what it cannot read, and what this page does not have.
+  restore(address) {
+    const { app } = this, { recording, chart, map } = app, fields = new URLSearchParams(new URL(address).hash.slice(1));
     const numbers = (name, count) => {
       const values = fields.get(name)?.split(',').map(parseFloat);
       return values?.length === count && values.every(Number.isFinite) ? values : null;

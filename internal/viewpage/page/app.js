@@ -18,7 +18,7 @@ class App {
     byId('device').hidden = options.length < 2;
     byId('status').hidden = true;
     byId('header').hidden = byId('main').hidden = false;
-    this.address.restore();
+    this.address.restore(location.href);
     this.draw();
 
     listenToChart(this, this.chart);
@@ -30,7 +30,7 @@ class App {
     observer.observe(this.map.box);
     addEventListener('resize', resized);
     addEventListener('scroll', () => this.redraw('hover'));
-    addEventListener('hashchange', () => this.address.restore());
+    addEventListener('hashchange', event => this.address.restore(event.newURL)); // a drawing may have rewritten the location since
   }
 
   // openDevice shows a device's opening view. The search stays.
