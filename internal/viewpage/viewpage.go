@@ -29,7 +29,8 @@ type Options struct {
 type Data []byte
 
 // Pack explains each device of snap, which may take replays. If snap lacks something, or cannot be explained, the data says so.
-func Pack(ctx context.Context, snap *snapshot.Snapshot, o Options) (Data, error) {
+// If known is not nil, it is the explanation of one device under the same options, whose replays are then not made again.
+func Pack(ctx context.Context, snap *snapshot.Snapshot, o Options, known *analysis.Explanation) (Data, error) {
 	if min(o.Limit, o.Request) < 0 {
 		return nil, fmt.Errorf("%w: the limit or the request is negative", device.ErrInvalid)
 	}
@@ -49,7 +50,11 @@ func Pack(ctx context.Context, snap *snapshot.Snapshot, o Options) (Data, error)
 		if ordinal == first {
 			choices.Request = o.Request
 		}
-		why, err := analysis.Explain(ctx, snap, choices)
+		why := known
+		var err error
+		if why == nil || why.Device != ordinal {
+			why, err = analysis.Explain(ctx, snap, choices)
+		}
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}

@@ -38,7 +38,7 @@ func Write(ctx context.Context, w io.Writer, snap *snapshot.Snapshot, o Options)
 	if w == nil || snap == nil {
 		return fmt.Errorf("%w: a page needs a writer and a snapshot", device.ErrInvalid)
 	}
-	data, err := viewpage.Pack(ctx, snap, viewpage.Options(o))
+	data, err := viewpage.Pack(ctx, snap, viewpage.Options(o), nil)
 	if err != nil {
 		return err
 	}

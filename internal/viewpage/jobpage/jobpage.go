@@ -91,7 +91,7 @@ func (j *Job) WriteOverview(w io.Writer) error {
 
 // WriteFile reads the file of a row again, and writes its page.
 func (j *Job) WriteFile(ctx context.Context, w io.Writer, number int) error {
-	data, err := j.pack(ctx, j.rows[number])
+	data, err := j.pack(ctx, j.rows[number], nil) // The file may have been written again since it was explained.
 	if err != nil {
 		return err
 	}
@@ -104,7 +104,7 @@ func (j *Job) WriteBundle(ctx context.Context, w io.Writer) error {
 	files := map[int]viewpage.Data{}
 	var size device.Size
 	for _, r := range wanted[:min(len(wanted), mostBundled)] {
-		data, err := j.pack(ctx, r)
+		data, err := j.pack(ctx, r, r.explanation)
 		if err != nil {
 			return err
 		}
@@ -125,7 +125,7 @@ func (j *Job) WriteBundle(ctx context.Context, w io.Writer) error {
 	return viewpage.Page{Overview: overview, Files: files}.Write(w)
 }
 
-func (j *Job) pack(ctx context.Context, r *row) (viewpage.Data, error) {
+func (j *Job) pack(ctx context.Context, r *row, known *analysis.Explanation) (viewpage.Data, error) {
 	snap, err := j.open(r.Path)
 	if err != nil {
 		return nil, err
@@ -133,7 +133,7 @@ func (j *Job) pack(ctx context.Context, r *row) (viewpage.Data, error) {
 	o := j.options
 	o.Title = r.Name
 	o.Device = r.Device
-	data, err := viewpage.Pack(ctx, snap, o)
+	data, err := viewpage.Pack(ctx, snap, o, known)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", words.Printable(r.Path), err)
 	}
