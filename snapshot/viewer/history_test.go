@@ -69,6 +69,9 @@ func testTotals(t *testing.T, b *browser.Browser) {
 	p.Press("ArrowLeft")
 	assert.Equal(t, "10 MiB live 64 MiB reserved", strings.Join(strings.Fields(p.Text("#totals")), " "))
 	assert.NotContains(t, p.Text("#holder-list"), "The allocator counts")
+	p.Press("]")
+	assert.Equal(t, "Block of 10 MiB", p.Text("#details h2"))
+	assert.NotRegexp(t, "stream|Requested|Segment", p.Text("#panels"), "the profiler records none of these")
 }
 
 func testSpanningBlock(t *testing.T, b *browser.Browser) {

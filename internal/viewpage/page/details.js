@@ -64,8 +64,8 @@ function blockDetails(app, b) {
     lead: finding && element('p.blame', finding.cause === 'pinned' ? 'This block pins its segment.' : `The finding “${finding.cause}” names this block.`),
     facts: [
       ['Label', texts[origins.label[blocks.origin[b]]]],
-      ['Address', [element('span.mono', history.address(blocks.position[b])), ` on stream ${texts[blocks.stream[b]]}`]],
-      ['Requested', blocks.slack[b] < size && formatCount(size - blocks.slack[b], 'byte')],
+      ['Address', [element('span.mono', history.address(blocks.position[b])), !history.profiled && ` on stream ${texts[blocks.stream[b]]}`]],
+      ['Requested', !history.profiled && blocks.slack[b] < size && formatCount(size - blocks.slack[b], 'byte')],
       ['Segment', segment && !segment.loose &&
         button('.link', () => app.select({ segment: new SegmentLife(history, segment, app.moment) }), `${formatSize(segment.size)}, of which ${formatSize(segment.size - segment.used)} is free`)],
       registrationFact(app, segment),
@@ -137,7 +137,7 @@ function eventDetails(app, event) {
     facts: [
       ['Label', label],
       ['When', momentLink(app, event + 1)],
-      ['Stream', stream],
+      ['Stream', !history.profiled && stream],
       failed ? ['Device', `${formatSize(free)} free`] : ['Size', formatSize(size)],
       failed && history.hasReserved && ['Cache', `${formatSize(history.reserved.values[event] - history.active.values[event])} free`],
     ],

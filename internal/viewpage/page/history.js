@@ -13,6 +13,7 @@ class DeviceHistory {
     Object.assign(this, { failures: [], notes: [], banks: [], culprits: [] }, packed, { recording });
     for (const name of ['blocks', 'spans', 'held', 'events', 'others', 'ranges', 'totals']) this[name] = recording.table(packed[name]);
     this.ours = recording.source === 'segalloc';
+    this.profiled = ['pytorch-profiler', 'pytorch-timeline'].includes(recording.source); // such a file has no streams or requested sizes
     this.limitBelow = this.explanation?.limit_below_bytes ?? 0;
     this.timed = this.events.micros.at(-1) > 0;
     this.communicators = [...new Set([...this.registrations.flat(), ...Array.from(this.held.holder, name => this.recording.texts[name])])].sort();

@@ -30,8 +30,12 @@ function whyNoStack(history, made) {
   const traced = history.events.length > 0;
   if (source === 'rmm') return 'No stack: an RMM log cannot hold stacks.';
   if (source === 'pytorch-timeline') return 'No stack: a memory timeline cannot hold stacks.';
-  if (source === 'pytorch-profiler' && made > 0) return 'No stack: the profiler recorded none. To record them, pass with_stack=True to torch.profiler.profile.';
-  if (!fileHasStacks && source !== 'pytorch-profiler') {
+  if (source === 'pytorch-profiler') {
+    if (made === 0) return 'No stack: it was made before the profile began.';
+    if (fileHasStacks) return 'No stack: the profiler saw no call on its thread at that time.';
+    return 'No stack: the profile was recorded without stacks. To record them, pass with_stack=True to torch.profiler.profile.';
+  }
+  if (!fileHasStacks) {
     return `No stack: the file was recorded without stacks. To record them, ${history.ours ? 'set SEGALLOC_CONF=stacks:True, or in PyTorch ' : ''}` +
       'call torch.cuda.memory._record_memory_history(context="all") before the program allocates.';
   }

@@ -97,6 +97,7 @@ function showDevice({ recording, history }) {
   const still = history.events.action.every(action => recording.texts[action] === 'snapshot');
   byId('main').classList.toggle('still', still);
   byId('time').querySelector('h2').textContent = still ? 'Memory' : 'Memory over time';
+  byId('space').querySelector('h2').textContent = history.spans.length ? 'Segments' : 'Blocks';
   byId('to-failure').hidden = !history.failures.length;
   byId('axes').hidden = !history.timed;
 }
@@ -122,7 +123,8 @@ function showMoment(app) {
   setPressed(byId('by-time'), app.chart.axis.byTime);
 
   const listed = communicators.slice(0, HOLDER_COLOURS.length);
-  fill(byId('map-keys'), keyItem(swatch('', '.live'), 'live'), keyItem(swatch('', '.pending'), 'pending free'), keyItem(swatch('', '.free'), 'free'),
+  fill(byId('map-keys'), keyItem(swatch('', '.live'), 'live'), keyItem(swatch('', '.pending'), 'pending free'),
+    history.spans.length > 0 && keyItem(swatch('', '.free'), 'free'),
     history.blame.size > 0 && keyItem(swatch('', '.blamed'), 'named in the answer'),
     listed.length > 0 && element('span.faint', `Registered${asOfSnapshot(app)}:`),
     listed.map(name => keyItem(swatch(history.holderColours.get(name), '.holder'), name)),
