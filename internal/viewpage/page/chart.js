@@ -15,6 +15,8 @@ class Chart extends Surface {
   open(history, byTime) {
     this.history = history;
     this.axis = new Axis(history, byTime && history.timed);
+    this.lanes = history.ranges.length ? Math.min(history.ranges.depth.at(-1) + 1, SHOWN_LANES) : 0;
+    byId('panels').style.setProperty('--lanes', `${this.lanes * LANE}px`); // so that they take no room from the plot
   }
 
   x(at) {
@@ -56,8 +58,8 @@ class Chart extends Surface {
   }
 
   drawBackdrop() {
-    const { history, axis } = this, lanes = history.ranges.length ? Math.min(history.ranges.depth.at(-1) + 1, SHOWN_LANES) : 0;
-    Object.assign(this, { lanes, left: 70, plotWidth: this.width - 70 - 14, top: 18 + lanes * LANE, bottom: this.height - STRIP - 26 });
+    const { history, axis, lanes } = this;
+    Object.assign(this, { left: 70, plotWidth: this.width - 70 - 14, top: 18 + lanes * LANE, bottom: this.height - STRIP - 26 });
     const first = axis.momentAt(axis.start), last = axis.momentAt(axis.end), ticks = Math.max((this.bottom - this.top) / 26, 2);
     const failure = history.failures.findLast(event => event >= first - 1 && event < last);
     const wanted = failure === undefined ? 0 : this.request(failure)[1];
