@@ -27,8 +27,8 @@ python-test: shim-test-NEWEST
 	PYTHONPATH=$(build)/site $(tools)/pytest -q tests/cpu
 
 lint:
-	$(tools)/ruff check
-	$(tools)/ruff format --check
+	$(tools)/ruff check --config pyproject.toml . ../../bench/torch
+	$(tools)/ruff format --check --config pyproject.toml . ../../bench/torch
 	$(tools)/mypy
 
 # From another folder, so that the tests import the wheel and not the sources.
