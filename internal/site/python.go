@@ -105,3 +105,16 @@ func hasAnyPrefix(text string, prefixes ...string) bool {
 	}
 	return false
 }
+
+// IsPython reports whether f is a call of Python code.
+func IsPython(f trace.Frame) bool { return !isGo(f) && !isNative(f) }
+
+// InTorch returns the path of f's file inside PyTorch's package, such as "optim/adam.py". It is empty for any other file.
+func InTorch(f trace.Frame) string {
+	file := "/" + slashed(f.File)
+	inside, ok := installed(file)
+	if ok && !strings.HasPrefix(inside, "torch/") || !ok && !inTorchSource(file) {
+		return ""
+	}
+	return file[strings.LastIndex(file, "/torch/")+len("/torch/"):]
+}
