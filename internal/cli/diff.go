@@ -12,41 +12,53 @@ import (
 func diffCommand() *cobra.Command {
 	var o analysis.DiffOptions
 	var g groupFlags
+	var m momentFlags
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "diff A B",
-		Short: "Say what grew from one snapshot to another",
+		Use:   "diff A [B]",
+		Short: "Say what grew from one snapshot or moment to another",
 		Long: `Diff says what grew and what shrank from snapshot A to snapshot B, by stack. Stacks are
 matched by their text, so the two may come from different runs, or from different ranks.
-Either file, but not both, may be - for standard input.`,
+Either file, but not both, may be - for standard input. With --from, one file is enough.`,
 		Example: `  segalloc diff step10.pickle step500.pickle
-  segalloc diff rank0.pickle rank3.pickle --by site --json`,
-		Args:              cobra.ExactArgs(2),
+  segalloc diff rank0.pickle rank3.pickle --at peak --by category
+  segalloc diff snapshot.pickle --from 1200 --at peak`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if o.From != "" {
+				return cobra.RangeArgs(1, 2)(cmd, args)
+			}
+			return cobra.ExactArgs(2)(cmd, args)
+		},
 		ValidArgsFunction: completeArgs(files(inputEndings...), files(inputEndings...)),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if args[0] == standard && args[1] == standard {
+			if len(args) == 2 && args[0] == standard && args[1] == standard {
 				return usageError{errors.New("only one of the two files can be standard input")}
+			}
+			if o.At, err = m.when(); err != nil {
+				return err
 			}
 			o.By, o.N, o.Skip, o.WholeStacks = g.by, g.n, g.skip, g.stacks
 			if err := g.check(); err != nil {
 				return err
 			}
-			var snaps [2]*snapshot.Snapshot
+			snaps := make([]*snapshot.Snapshot, len(args))
 			for i, path := range args {
 				if snaps[i], err = readSnapshot(cmd, path); err != nil {
 					return err
 				}
 			}
 			p := newProgress(cmd, "comparing")
-			d, err := analysis.Diff(snaps[0], snaps[1], o)
+			d, err := analysis.Diff(snaps[0], snaps[len(snaps)-1], o)
 			if p.stop(); err != nil {
 				return err
 			}
 			return emit(cmd, d, asJSON)
 		},
 	}
+	m.add(cmd)
+	momentFlag(cmd, &o.From, "from", "the moment of A, if it is not the same as that of B")
 	g.add(cmd, analysis.ByStack, 10, "the most groups to list that grew, and that shrank")
-	deviceFlag(cmd, &o.Device, "the one device to compare (default: all together)")
+	deviceFlag(cmd, &o.Device, "the one device to compare (default: all together now, and else the one that failed, or the busiest)")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

@@ -18,7 +18,7 @@ type groupFlags struct {
 }
 
 func (g *groupFlags) add(cmd *cobra.Command, by analysis.Grouping, n int, nUsage string) {
-	choiceFlag(cmd, &g.by, "by", "what to group blocks by: %s (default "+string(by)+")", analysis.BySite, analysis.ByStack, analysis.ByLabel, analysis.BySize)
+	choiceFlag(cmd, &g.by, "by", "what to group blocks by: %s (default "+string(by)+")", analysis.Groupings()...)
 	flags := cmd.Flags()
 	flags.IntVarP(&g.n, "count", "n", n, nUsage+"; 0 lists all")
 	flags.StringSliceVar(&g.skip, "skip", nil, "take a frame for the framework's if its file or function contains this `text`; may be repeated")
@@ -42,7 +42,7 @@ type momentFlags struct {
 }
 
 func (m *momentFlags) add(cmd *cobra.Command) {
-	choiceFlag(cmd, &m.at, "at", "the moment: %s (default now)", analysis.AtNow, analysis.AtPeak, analysis.AtFailure)
+	momentFlag(cmd, &m.at, "at", "the moment: now, peak, failure, or a number of events (default now)")
 	cmd.Flags().BoolVar(&m.peak, "peak", false, "the same as --at peak")
 }
 
@@ -55,4 +55,17 @@ func (m *momentFlags) when() (analysis.When, error) {
 		return "", usageError{errors.New("--peak and --at name different moments")}
 	}
 	return analysis.AtPeak, nil
+}
+
+// momentFlag adds a flag that takes a moment.
+func momentFlag(cmd *cobra.Command, at *analysis.When, name, usage string) {
+	cmd.Flags().Var(checkedFlag{"moment", func(text string) error {
+		when, ok := analysis.ParseWhen(text)
+		if !ok {
+			return errors.New("choose now, peak or failure, or give a number of events")
+		}
+		*at = when
+		return nil
+	}}, name, usage)
+	completeFlag(cmd, name, oneOf(analysis.AtNow, analysis.AtPeak, analysis.AtFailure))
 }

@@ -20,9 +20,13 @@ func topCommand() *cobra.Command {
 innermost frame of its stack that is yours, and not PyTorch's or a library's. Blocks
 without a stack go by their label, and in a file with neither, by their size.
 
+With --by category it says how much is parameters, gradients, optimizer state, activations
+and temporaries. With --by phase it goes by the annotations of record_function.
+
 ` + jobUsage,
 		Example: `  segalloc top snapshot.pickle
   segalloc top snapshot.pickle --peak -n 5 --stacks
+  segalloc top snapshot.pickle --peak --by category
   segalloc top snapshot.pickle --at failure --skip mylib/layers/
   segalloc top snapshots/ --peak`,
 		Args:              cobra.MinimumNArgs(1),

@@ -215,11 +215,5 @@ func mainParts(all []holdings.Excess) []holdings.Excess {
 }
 
 func when(at analysis.When) string {
-	switch at {
-	case analysis.AtNow:
-		return "now"
-	case analysis.AtPeak, analysis.AtFailure:
-		return "at the " + string(at)
-	}
-	return "at " + string(at)
+	return at.Phrase()
 }

@@ -7,16 +7,18 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
 // DiffOptions are the choices for [Diff].
 type DiffOptions struct {
-	// Device is an ordinal that both snapshots have, or nil for all devices together.
+	// Device is an ordinal that both snapshots have. If it is nil, all devices count together where both moments
+	// are now. Otherwise each snapshot counts the device that [Top] would choose, since a moment belongs to one device.
 	Device *int
-	By     Grouping // ByStack if empty
+	// At is the moment of the second snapshot, AtNow if empty. From is that of the first, the same as At if empty.
+	At, From When
+	By       Grouping // ByStack if empty
 	// N is the most groups to list that grew, and the most that shrank; or 0 for all.
 	N int
 	// Skip and WholeStacks are as in [TopOptions].
@@ -27,15 +29,20 @@ type DiffOptions struct {
 // Difference is what changed between two snapshots. Grew, Shrank, Rest and Unknown add up to the change in allocated bytes.
 type Difference struct {
 	// By is the grouping that was asked for, unless no block has what that takes.
-	By     Grouping `json:"by"`
-	Before Totals   `json:"before"`
-	After  Totals   `json:"after"`
-	Change Totals   `json:"change"`
+	By Grouping `json:"by"`
+	// Inferred is as in [Ranking].
+	Inferred bool `json:"inferred"`
+	// From and At are the moments of the two snapshots.
+	From   When   `json:"from"`
+	At     When   `json:"at"`
+	Before Totals `json:"before"`
+	After  Totals `json:"after"`
+	Change Totals `json:"change"`
 
 	Grew    []Change `json:"grew"`    // the most first
 	Shrank  []Change `json:"shrank"`  // the most first
 	Rest    Amount   `json:"rest"`    // the net change of the groups that are not listed
-	Unknown Change   `json:"unknown"` // the blocks that have no stack or label to go by
+	Unknown Change   `json:"unknown"` // the blocks that lack what the grouping goes by
 	Notes   []string `json:"notes"`
 
 	omitted int // the groups in Rest
@@ -64,19 +71,22 @@ func Diff(before, after *snapshot.Snapshot, o DiffOptions) (*Difference, error) 
 	if err := checkGrouping(o.By, o.N); err != nil {
 		return nil, err
 	}
-	was, err := newDiffSide(before, o.Device, "the first snapshot")
-	if err != nil {
+	at := cmp.Or(o.At, AtNow)
+	from := cmp.Or(o.From, at)
+	together := o.Device == nil && from == AtNow && at == AtNow
+	was := &diffSide{name: "the first snapshot", snap: before}
+	is := &diffSide{name: "the second snapshot", snap: after}
+	if err := cmp.Or(was.measure(o.Device, together, from), is.measure(o.Device, together, at)); err != nil {
 		return nil, err
 	}
-	is, err := newDiffSide(after, o.Device, "the second snapshot")
-	if err != nil {
-		return nil, err
+	g, notes := newGrouper(after, cmp.Or(o.By, ByStack), o.Skip, was.blocks(), is.blocks())
+	notes = slices.Concat(notes, was.teach(g), is.teach(g), was.notes(g.by), is.notes(g.by))
+	d := &Difference{
+		By: g.by, Inferred: g.inferred, From: from, At: at, Before: was.Totals, After: is.Totals, Change: is.less(was.Totals),
+		Grew: []Change{}, Shrank: []Change{}, Notes: distinct(notes),
 	}
-	g, notes := newGrouper(after, cmp.Or(o.By, ByStack), o.Skip, was.blocks, is.blocks)
-	d := &Difference{By: g.by, Before: was.Totals, After: is.Totals, Change: is.less(was.Totals), Grew: []Change{}, Shrank: []Change{}}
-	d.Notes = append([]string{}, slices.Concat(notes, was.notes(g.by), is.notes(g.by))...)
 
-	changes := changesOf(g.tally(was.blocks), g.tally(is.blocks))
+	changes := changesOf(was.tally(g), is.tally(g))
 	d.Unknown = changes[groupKey{}]
 	d.Unknown.Owner = g.by.unknownOwner()
 	maps.DeleteFunc(changes, func(key groupKey, c Change) bool { return key == groupKey{} || c.Amount == Amount{} })
@@ -96,6 +106,17 @@ func Diff(before, after *snapshot.Snapshot, o DiffOptions) (*Difference, error) 
 	return d, nil
 }
 
+// distinct returns the notes without their repetitions.
+func distinct(notes []string) []string {
+	kept := []string{}
+	for _, note := range notes {
+		if !slices.Contains(kept, note) {
+			kept = append(kept, note)
+		}
+	}
+	return kept
+}
+
 func changesOf(before, after map[groupKey]Amount) map[groupKey]Change {
 	changes := map[groupKey]Change{}
 	for _, side := range []map[groupKey]Amount{before, after} {
@@ -111,51 +132,14 @@ func (t Totals) less(u Totals) Totals {
 	return Totals{t.Segments - u.Segments, t.Reserved - u.Reserved, t.Allocated - u.Allocated, t.Blocks - u.Blocks, t.Pending - u.Pending}
 }
 
-// diffSide is the last state of one of the two snapshots.
-type diffSide struct {
-	Totals
-	name   string
-	snap   *snapshot.Snapshot
-	blocks []*timeline.Block
-}
-
-func newDiffSide(snap *snapshot.Snapshot, ordinal *int, name string) (*diffSide, error) {
-	if err := checkDevice(snap, ordinal); err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	s := &diffSide{name: name, snap: snap}
-	for _, t := range timelinesOf(snap, ordinal) {
-		now := t.Now()
-		s.blocks = append(s.blocks, blocksIn(t, now, snapshot.Allocated)...)
-		s.Allocated += t.Allocated[now]
-		s.Pending += t.Active[now] - t.Allocated[now]
-		for _, seg := range t.At(now) {
-			u := usageOf(&seg)
-			s.Segments, s.Reserved = s.Segments+u.Segments, s.Reserved+u.Reserved
-		}
-	}
-	s.Blocks = len(s.blocks)
-	return s, nil
-}
-
-func (s *diffSide) notes(by Grouping) (notes []string) {
-	if len(s.blocks) == 0 {
-		return nil
-	}
-	if len(s.snap.Segments) == 0 {
-		notes = append(notes, s.name+" has no segments, so its state is the end of its trace")
-	}
-	if s.Reserved == 0 && s.snap.Source == snapshot.RMM {
-		notes = append(notes, s.name+" does not say what was reserved, so that counts as 0")
-	}
-	if (by == BySite || by == ByStack) && !slices.ContainsFunc(s.blocks, func(b *timeline.Block) bool { return b.Stack != nil }) {
-		notes = append(notes, "no block of "+s.name+" has a stack, so none of them matches one that has; "+howToRecord(s.snap, lackStacks))
-	}
-	return notes
-}
-
 // String returns a table of the totals, and one of the groups that changed.
 func (d *Difference) String() string {
+	heading := ""
+	if d.From != d.At {
+		heading = fmt.Sprintf("Before is %s, and after is %s.\n\n", d.From.Phrase(), d.At.Phrase())
+	} else if d.At != AtNow && d.At != "" {
+		heading = fmt.Sprintf("Each snapshot is taken %s.\n\n", d.At.Phrase())
+	}
 	rows := [][]string{{"", "before", "after", "change"}}
 	sizes := func(name string, was, is device.Size) {
 		rows = append(rows, []string{name, was.String(), is.String(), signedSize(is - was)})
@@ -170,9 +154,9 @@ func (d *Difference) String() string {
 	}
 	counts("segments", d.Before.Segments, d.After.Segments)
 	counts("blocks", d.Before.Blocks, d.After.Blocks)
-	text := words.Table("lrrr", rows) + "\n"
+	text := heading + words.Table("lrrr", rows) + "\n"
 
-	rows = [][]string{{"change", "blocks", "after", string(d.By)}}
+	rows = [][]string{{"change", "blocks", "after", d.By.heading(d.Inferred)}}
 	row := func(c Change) {
 		rows = append(rows, c.rows(signedSize(c.Bytes), signedCount(c.Blocks), c.After.Bytes.String())...)
 	}

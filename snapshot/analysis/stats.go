@@ -291,10 +291,6 @@ func (u *Usage) add(v Usage) {
 }
 
 // timelinesOf returns the timeline of one device, or of each for nil.
-func timelinesOf(snap *snapshot.Snapshot, ordinal *int) []*timeline.Timeline {
-	return NewRecording(snap).timelinesOf(ordinal)
-}
-
 func (rec *Recording) timelinesOf(ordinal *int) (all []*timeline.Timeline) {
 	for _, d := range timeline.Devices(rec.snap) {
 		if ordinal == nil || *ordinal == d {

@@ -12,16 +12,6 @@ import (
 	"github.com/segalloc/segalloc/snapshot"
 )
 
-// When is a moment of a recording.
-type When string
-
-// The moments.
-const (
-	AtNow     When = "now"     // when the snapshot was taken
-	AtPeak    When = "peak"    // when the most bytes were allocated
-	AtFailure When = "failure" // when a request last ran out of memory
-)
-
 // TopOptions are the choices for [Top].
 type TopOptions struct {
 	// Device is an ordinal, or nil for the one that failed, or else the busiest.
@@ -43,7 +33,9 @@ type Ranking struct {
 	// Moment is the number of events before it. One more than the trace has means the snapshot itself.
 	Moment int `json:"moment"`
 	// By is the grouping that was asked for, unless no block has what that takes.
-	By        Grouping    `json:"by"`
+	By Grouping `json:"by"`
+	// Inferred says that the file does not record the categories, or some of the phases, so that they were worked out.
+	Inferred  bool        `json:"inferred"`
 	Allocated device.Size `json:"allocated_bytes"`
 	Blocks    int         `json:"allocated_blocks"`
 	Pending   device.Size `json:"pending_bytes"`
@@ -51,10 +43,12 @@ type Ranking struct {
 
 	Holders []Holder `json:"holders"` // the largest first
 	Rest    Amount   `json:"rest"`    // the holders after the first N
-	Unknown Amount   `json:"unknown"` // the blocks that have no stack or label to go by
+	Unknown Amount   `json:"unknown"` // the blocks that lack what the grouping goes by
 	// UnknownSizes is the sizes of block that make up the most of Unknown, which is all that is known of it.
 	UnknownSizes []Holder `json:"unknown_sizes"`
-	Notes        []string `json:"notes"`
+	// Phases has the peak of each phase over the whole trace, the highest first, in a ranking by phase.
+	Phases []Phase  `json:"phases,omitempty"`
+	Notes  []string `json:"notes"`
 
 	omitted int // the holders in Rest
 }
@@ -84,27 +78,48 @@ func (rec *Recording) Top(o TopOptions) (*Ranking, error) {
 	}
 	blocks := blocksIn(t, m, snapshot.Allocated)
 	g, notes := newGrouper(snap, cmp.Or(o.By, BySite), o.Skip, blocks)
+	notes = append(notes, g.learn(snap, t, blocks)...)
 	r := &Ranking{
-		Device: t.Device, At: at, Moment: int(m), By: g.by, Allocated: t.Allocated[m], Blocks: len(blocks),
+		Device: t.Device, At: at, Moment: int(m), By: g.by, Inferred: g.inferred, Allocated: t.Allocated[m], Blocks: len(blocks),
 		Pending: t.Active[m] - t.Allocated[m], Reserved: t.Reserved[m],
 		Notes: append([]string{}, notes...),
 	}
 	r.rank(g, blocks, o.N, o.WholeStacks)
+	r.Unknown.Bytes += unrecordedBytes(t, m, blocks)
 	var sizes Ranking
 	sizes.rank(&grouper{by: BySize}, slices.DeleteFunc(blocks, func(b *timeline.Block) bool { return g.key(b) != groupKey{} }), unknownSizes, false)
 	r.UnknownSizes = sizes.Holders
+	if g.by == ByPhase {
+		r.Phases = g.phases.peaks(o.N)
+	}
 
-	if r.Unknown.Blocks > 0 && g.by != ByLabel && ofPyTorchProgram(snap, t) {
+	if r.Unknown.Blocks > 0 && g.by.needsStacks() && ofPyTorchProgram(snap, t) {
 		r.Notes = append(r.Notes, "a block has no stack if it is older than the recording, "+
 			`or if the backward pass made it and stacks="python" was set`)
 	}
 	if at != AtNow || !slices.ContainsFunc(snap.Segments, func(s snapshot.Segment) bool { return s.Device == t.Device }) {
 		r.Notes = append(r.Notes, t.Notes...)
 	}
-	if others := slices.DeleteFunc(timeline.Devices(snap), func(d int) bool { return d == t.Device }); len(others) > 0 && o.Device == nil {
-		r.Notes = append(r.Notes, "this is one device only; the file also has "+deviceList(others))
-	}
+	r.Notes = append(r.Notes, otherDevices(snap, t, o.Device)...)
 	return r, nil
+}
+
+// otherDevices returns a note if t's device was not asked for, but chosen among several.
+func otherDevices(snap *snapshot.Snapshot, t *timeline.Timeline, asked *int) []string {
+	others := slices.DeleteFunc(timeline.Devices(snap), func(d int) bool { return d == t.Device })
+	if len(others) == 0 || asked != nil {
+		return nil
+	}
+	return []string{"this is one device only; the file also has " + deviceList(others)}
+}
+
+// unrecordedBytes returns what the allocator counted at a moment beyond its blocks, in a recording that missed some calls.
+func unrecordedBytes(t *timeline.Timeline, m timeline.Moment, blocks []*timeline.Block) device.Size {
+	bytes := t.Allocated[m]
+	for _, b := range blocks {
+		bytes -= b.Size
+	}
+	return bytes
 }
 
 // unknownSizes is the most sizes that a ranking gives of the blocks that have no owner.
@@ -125,33 +140,13 @@ func (r *Ranking) rank(g *grouper, blocks []*timeline.Block, n int, wholeStacks 
 	}
 }
 
-func (w When) moment(snap *snapshot.Snapshot, t *timeline.Timeline) (timeline.Moment, error) {
-	switch {
-	case w == AtNow:
-		return t.Now(), nil
-	case w != AtPeak && w != AtFailure:
-		return 0, fmt.Errorf("%w: no moment %q: choose now, peak or failure", device.ErrInvalid, w)
-	case w == AtFailure && len(t.Failures) > 0:
-		return timeline.Moment(t.Failures[len(t.Failures)-1]), nil
-	case !t.HasTrace():
-		return 0, fmt.Errorf("%w: device %d has no trace of allocations in which to find the %s; %s", ErrLacks, t.Device, w, howToRecord(snap, lackTrace))
-	case w == AtFailure:
-		return 0, fmt.Errorf("%w: no request failed in the trace of device %d; take the snapshot after one has, or look at the peak", ErrLacks, t.Device)
-	}
-	return t.Peak, nil
-}
-
 // String returns a line on the moment, and a table of the holders.
 func (r *Ranking) String() string {
-	when := "now"
-	if r.At != AtNow {
-		when = fmt.Sprintf("at the %s (after %s)", words.Printable(string(r.At)), words.Count(r.Moment, "event"))
-	}
-	text := fmt.Sprintf("Device %d, %s: %v allocated in %s%s%s\n", r.Device, when, r.Allocated, words.Count(r.Blocks, "block"),
+	text := fmt.Sprintf("Device %d, %s: %v allocated in %s%s%s\n", r.Device, r.At.describe(r.Moment), r.Allocated, words.Count(r.Blocks, "block"),
 		sizeIfAny(", %v pending", r.Pending), sizeIfAny(", %v reserved", r.Reserved))
-	rows := [][]string{{"bytes", "share", "blocks", string(r.By)}}
+	rows := [][]string{{"bytes", "share", "blocks", r.By.heading(r.Inferred)}}
 	row := func(a Amount, o Owner) {
-		if a.Blocks > 0 {
+		if a != (Amount{}) {
 			share := fmt.Sprintf("%.1f%%", 100*float64(a.Bytes)/float64(max(r.Allocated, 1)))
 			rows = append(rows, o.rows(a.Bytes.String(), share, strconv.Itoa(a.Blocks))...)
 		}
@@ -168,7 +163,7 @@ func (r *Ranking) String() string {
 	if len(rows) > 1 {
 		text += "\n" + words.Table("rrrl", rows)
 	}
-	return text + notesText(r.Notes)
+	return text + phasesText(r.Phases) + notesText(r.Notes)
 }
 
 // rows returns a row of a table that ends in o's name, and the rows of its stack.
@@ -188,8 +183,22 @@ func restOwner(groups int) Owner {
 }
 
 func (by Grouping) unknownOwner() Owner {
-	if by == ByLabel {
+	switch by {
+	case ByLabel:
 		return Owner{Name: "(no label)"}
+	case ByCategory:
+		return Owner{Name: "(cannot be told)"}
+	case ByPhase:
+		return Owner{Name: "(in no phase)"}
+	default:
+		return Owner{Name: "(no stack)"}
 	}
-	return Owner{Name: "(no stack)"}
+}
+
+// heading returns the title of the column of holders.
+func (by Grouping) heading(inferred bool) string {
+	if by == ByCategory && inferred {
+		return "category (inferred)"
+	}
+	return string(by)
 }

@@ -24,7 +24,22 @@ const (
 	ByStack Grouping = "stack" // all the frames
 	ByLabel Grouping = "label"
 	BySize  Grouping = "size"
+	// ByCategory is what a block holds: parameters, gradients, optimizer state, activations, temporaries and a few more.
+	ByCategory Grouping = "category"
+	// ByPhase is the annotations that were open when a block was allocated, or else the pass that is inferred.
+	ByPhase  Grouping = "phase"
+	ByModule Grouping = "module" // the innermost nn.Module that was running, and the line that called it
+	ByFile   Grouping = "file"   // the file of the site
 )
+
+// Groupings returns every grouping.
+func Groupings() []Grouping {
+	return []Grouping{BySite, ByStack, ByCategory, ByPhase, ByModule, ByFile, ByLabel, BySize}
+}
+
+func (by Grouping) needsStacks() bool {
+	return by == BySite || by == ByStack || by == ByModule || by == ByFile
+}
 
 // Amount is some blocks, or a change in them.
 type Amount struct {
@@ -36,7 +51,7 @@ func (a *Amount) add(b Amount) { a.Bytes, a.Blocks = a.Bytes+b.Bytes, a.Blocks+b
 
 // Owner is what a group of blocks has in common.
 type Owner struct {
-	// Name is for people: the site, the label in brackets, or the size.
+	// Name is for people: the site, the label in brackets, the size, or the name of the category, phase, module or file.
 	Name string `json:"name"`
 	// Site is the user's frame, or else the one that says most. It is nil if the group does not go by stacks.
 	Site *Call `json:"site,omitempty"`
@@ -59,6 +74,7 @@ type Call struct {
 type groupKey struct {
 	frames int // counts the distinct sites or stacks from 1
 	label  string
+	name   string // of the category, phase, module or file
 	size   device.Size
 }
 
@@ -69,14 +85,19 @@ type grouper struct {
 	byStack  map[*trace.Stack]int
 	byText   map[string]int
 	examples []*trace.Stack // the first stack of each groupKey.frames
+
+	// names has the name of each block's group, in a grouping that goes by names. See [grouper.learn].
+	names    map[*timeline.Block]string
+	inferred bool
+	phases   *phases // of the timeline that was learnt last
 }
 
 func checkGrouping(by Grouping, n int) error {
 	if n < 0 {
 		return fmt.Errorf("%w: cannot list %d groups", device.ErrInvalid, n)
 	}
-	if !slices.Contains([]Grouping{"", BySite, ByStack, ByLabel, BySize}, by) {
-		return fmt.Errorf("%w: cannot group by %q: choose site, stack, label or size", device.ErrInvalid, by)
+	if by != "" && !slices.Contains(Groupings(), by) {
+		return fmt.Errorf("%w: cannot group by %q: choose one of %s", device.ErrInvalid, by, Groupings())
 	}
 	return nil
 }
@@ -88,7 +109,7 @@ func newGrouper(snap *snapshot.Snapshot, by Grouping, skip []string, blocks ...[
 	stacks := slices.ContainsFunc(all, func(b *timeline.Block) bool { return b.Stack != nil })
 	labels := slices.ContainsFunc(all, func(b *timeline.Block) bool { return b.Label != "" })
 	switch {
-	case len(all) == 0, by == BySize, by == ByLabel && labels, by != ByLabel && stacks:
+	case len(all) == 0, by == BySize, by == ByCategory, by == ByPhase, by == ByLabel && labels, by.needsStacks() && stacks:
 		return g, nil
 	case by == ByLabel:
 		g.by = BySize
@@ -103,6 +124,8 @@ func newGrouper(snap *snapshot.Snapshot, by Grouping, skip []string, blocks ...[
 
 func (g *grouper) key(b *timeline.Block) groupKey {
 	switch {
+	case g.names != nil:
+		return groupKey{name: g.names[b]}
 	case g.by == BySize:
 		return groupKey{size: b.Size}
 	case g.by == ByLabel || b.Stack == nil:
@@ -111,11 +134,20 @@ func (g *grouper) key(b *timeline.Block) groupKey {
 	return groupKey{frames: g.identify(b.Stack)}
 }
 
+// rounding is the group of the bytes that blocks have beyond what was asked for, in a grouping by category.
+var rounding = groupKey{name: "rounding by the allocator"}
+
 func (g *grouper) tally(blocks []*timeline.Block) map[groupKey]Amount {
 	sums := map[groupKey]Amount{}
 	for _, b := range blocks {
 		key := g.key(b)
-		sums[key] = Amount{sums[key].Bytes + b.Size, sums[key].Blocks + 1}
+		size := b.Size
+		// A category counts the bytes of its tensors, so that it is the same however the allocator happened to place them.
+		if g.by == ByCategory && key != (groupKey{}) && 0 < b.Requested && b.Requested < b.Size {
+			size = b.Requested
+			sums[rounding] = Amount{Bytes: sums[rounding].Bytes + b.Size - size}
+		}
+		sums[key] = Amount{sums[key].Bytes + size, sums[key].Blocks + 1}
 	}
 	return sums
 }
@@ -150,7 +182,7 @@ func (g *grouper) identify(s *trace.Stack) int {
 func heaviestFirst[V any](groups map[groupKey]V, weight func(V) device.Size) []groupKey {
 	return slices.SortedFunc(maps.Keys(groups), func(x, y groupKey) int {
 		return cmp.Or(cmp.Compare(weight(groups[y]), weight(groups[x])),
-			cmp.Compare(x.frames, y.frames), cmp.Compare(x.label, y.label), cmp.Compare(y.size, x.size))
+			cmp.Compare(x.frames, y.frames), cmp.Compare(x.label, y.label), cmp.Compare(x.name, y.name), cmp.Compare(y.size, x.size))
 	})
 }
 
@@ -159,6 +191,8 @@ const briefCallers = 3
 
 func (g *grouper) owner(key groupKey, wholeStack bool) Owner {
 	switch {
+	case key.name != "":
+		return Owner{Name: key.name}
 	case g.by == BySize:
 		return Owner{Name: "blocks of " + key.size.String(), BlockSize: key.size}
 	case key.frames == 0:

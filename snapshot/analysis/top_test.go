@@ -149,7 +149,7 @@ func TestTopAddsUpOnRecordings(t *testing.T) {
 			sum := r.Rest.Bytes + r.Unknown.Bytes
 			for _, h := range r.Holders {
 				sum += h.Bytes
-				assert.Contains(t, []string{"train.py", "/src/main.go"}, h.Site.File)
+				assert.Contains(t, []string{"train.py", "model.py", "/src/main.go"}, h.Site.File)
 			}
 			assert.Equal(t, r.Allocated, sum, path)
 		}
