@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
@@ -27,9 +28,11 @@ type StepTable struct {
 	// Inferred says that no annotation marks the steps, so that they were found from what recurs in the trace.
 	Inferred bool `json:"inferred"`
 	// Before is the part of the trace before the first step, if anything is allocated in it.
-	Before *Step    `json:"before,omitempty"`
-	Steps  []Step   `json:"steps"`
-	Notes  []string `json:"notes"`
+	Before *Step  `json:"before,omitempty"`
+	Steps  []Step `json:"steps"`
+	// After is the part of the trace after the last whole step, if the steps end with the optimizer and anything follows.
+	After *Step    `json:"after,omitempty"`
+	Notes []string `json:"notes"`
 
 	shown int
 }
@@ -72,6 +75,12 @@ func Steps(snap *snapshot.Snapshot, o StepsOptions) (*StepTable, error) {
 	if before := measureStep(t, timeline.Step{From: 1, Until: steps[0].From}); before.Allocations > 0 {
 		table.Before = &before
 	}
+	last := &steps[len(steps)-1]
+	if end := endOfLastStep(t, steps); end < last.Until {
+		after := measureStep(t, timeline.Step{From: end, Until: last.Until})
+		table.After = &after
+		last.Until = end
+	}
 	for i, step := range steps {
 		measured := measureStep(t, step)
 		measured.Number = i + 1
@@ -85,6 +94,24 @@ func Steps(snap *snapshot.Snapshot, o StepsOptions) (*StepTable, error) {
 	}
 	table.Notes = append(table.Notes, slices.Concat(t.Notes, otherDevices(snap, t, o.Device))...)
 	return table, nil
+}
+
+// endOfLastStep returns the Until of the last step. If the one before it ends with an optimizer step, so does the last.
+// Otherwise it would also have what follows, such as one more zero_grad or the start of a step that failed.
+func endOfLastStep(t *timeline.Timeline, steps []timeline.Step) timeline.Moment {
+	last := steps[len(steps)-1]
+	end := last.From
+	byOptimizer := false
+	for _, r := range t.Ranges() {
+		if strings.HasPrefix(r.Name, "Optimizer.step#") {
+			byOptimizer = byOptimizer || r.Until == last.From
+			end = max(end, r.Until)
+		}
+	}
+	if !byOptimizer || last.Name != "" || end == last.From {
+		return last.Until
+	}
+	return end
 }
 
 func measureStep(t *timeline.Timeline, step timeline.Step) Step {
@@ -121,6 +148,9 @@ func (t *StepTable) String() string {
 	if t.Before != nil && t.Before.Peak > highest.Peak {
 		peak = fmt.Sprintf("%v, before the first step", t.Before.Peak)
 	}
+	if t.After != nil && t.After.Peak > highest.Peak && (t.Before == nil || t.After.Peak > t.Before.Peak) {
+		peak = fmt.Sprintf("%v, after the last whole step", t.After.Peak)
+	}
 	text := fmt.Sprintf("Device %d: %s; the highest peak is %s\n\n", t.Device, words.Count(len(t.Steps), "step"), peak)
 	rows := [][]string{{"step", "at start", "peak", "at end", "change", "reserved", "allocations", "driver calls", "peak at event", ""}}
 	if t.Before != nil {
@@ -139,6 +169,9 @@ func (t *StepTable) String() string {
 		omitted = 0
 	}
 	rows = append(rows, omittedSteps(omitted)...)
+	if t.After != nil {
+		rows = append(rows, t.After.row("after"))
+	}
 	return text + words.Table("rrrrrrrrrl", rows) + words.Notes(t.Notes)
 }
 

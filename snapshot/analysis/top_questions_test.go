@@ -247,3 +247,16 @@ func TestPhasesInsideAnOptimizersClosure(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, []string{"4096/1 Optimizer.step#SGD.step > forward pass (inferred)", "1024/1 Optimizer.step#SGD.step"}, holderLines(r))
 }
+
+func TestAStepThatFailsIsNotPartOfTheOneBefore(t *testing.T) {
+	snap, err := snapfile.ReadFile("../../internal/category/testdata/mlp-fails.pickle.gz")
+	require.NoError(t, err)
+	table, err := analysis.Steps(snap, analysis.StepsOptions{})
+	require.NoError(t, err)
+	require.Len(t, table.Steps, 4)
+	assert.Equal(t, table.Steps[2].Allocations, table.Steps[3].Allocations)
+	assert.Equal(t, table.Steps[2].End, table.Steps[3].End)
+	assert.Zero(t, table.Steps[3].Failures)
+	require.NotNil(t, table.After)
+	assert.Equal(t, 1, table.After.Failures)
+}
