@@ -91,7 +91,7 @@ func rootCommand() *cobra.Command {
 		}
 		root.AddCommand(commands...)
 	}
-	group("Read a memory snapshot, PyTorch's or segalloc's:", explainCommand(), viewCommand(), statsCommand(), topCommand(), stepsCommand(), diffCommand())
+	group("Read a memory snapshot, PyTorch's or segalloc's:", explainCommand(), viewCommand(), statsCommand(), topCommand(), stepsCommand(), diffCommand(), checkCommand())
 	group("Make a snapshot:", dumpCommand(), replayCommand(), convertCommand())
 	group("Run and check a job:", launchCommand(), doctorCommand(), stressCommand(), hangCommand(), probeCommand())
 	root.AddCommand(versionCommand())

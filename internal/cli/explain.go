@@ -7,7 +7,6 @@ import (
 
 	"github.com/segalloc/segalloc/internal/ranks"
 	"github.com/segalloc/segalloc/internal/ranks/rankfiles"
-	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
@@ -54,7 +53,7 @@ func (f *explainFlags) explainFile(cmd *cobra.Command, path string) error {
 	}
 	explain := analysis.Explain
 	if f.check {
-		if len(timeline.Devices(snap)) == 0 {
+		if rankfiles.Empty(snap) {
 			return nothingToCheck(inputName(path))
 		}
 		explain = ranks.ExplainEveryDevice

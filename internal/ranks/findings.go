@@ -196,7 +196,7 @@ func growthOverRounds(rows []*Row) []Finding {
 	worst := where(growing, func(row *Row) bool { return row.Allocated-first(row).Allocated == most })[0]
 	predicate := fmt.Sprintf("%s from dump to dump, by %s since %s.", verb(growing, "grow"), amount, first(worst).Round)
 	f := newFinding(Growth, growing, most, predicate)
-	f.Holds = mainParts(worst.peak.held.Beyond(first(worst).peak.held))
+	f.Holds = holdings.Main(worst.peak.held.Beyond(first(worst).peak.held))
 	return []Finding{f}
 }
 

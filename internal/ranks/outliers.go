@@ -21,8 +21,6 @@ const (
 	wideGap = 8
 	// With fewer ranks on each level, a stage that has lost a rank to an outlier would look like one itself.
 	leastOnSeveralLevels = 3
-	// A finding lists this many holders at most.
-	mostHolds = 5
 )
 
 func negligible(bytes device.Size) device.Size { return bytes / partNegligible }
@@ -187,7 +185,7 @@ func (s scale) above(kind Kind, rows, peers []*Row) Finding {
 	for i, peer := range peers {
 		tables[i] = s.load(peer).held
 	}
-	f.Holds = mainParts(s.load(s.heaviest(rows)).held.Beyond(tables...))
+	f.Holds = holdings.Main(s.load(s.heaviest(rows)).held.Beyond(tables...))
 	return f
 }
 
@@ -206,12 +204,6 @@ func (s scale) agreement(rows []*Row) string {
 		return "Those that were written together are alike, and " + s.phrase(rows, amount) + "."
 	}
 	return "They are alike, and " + s.phrase(rows, amount) + "."
-}
-
-// mainParts keeps the first few excesses, and none that is negligible beside the first.
-func mainParts(all []holdings.Excess) []holdings.Excess {
-	all = all[:min(len(all), mostHolds)]
-	return slices.DeleteFunc(slices.Clone(all), func(e holdings.Excess) bool { return e.Extra <= negligible(all[0].Extra) })
 }
 
 func when(at analysis.When) string {

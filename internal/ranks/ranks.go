@@ -116,7 +116,7 @@ func (m *measurer) measure(snap *snapshot.Snapshot, rec *analysis.Recording) (*R
 		return nil, err
 	}
 	row := &Row{summary: summary}
-	if len(summary.Devices) == 0 {
+	if rankfiles.Empty(snap) {
 		return row, nil
 	}
 	main := slices.MaxFunc(summary.Devices, func(x, y analysis.DeviceSummary) int {

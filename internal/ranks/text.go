@@ -2,13 +2,13 @@ package ranks
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/ranks/holdings"
+	"github.com/segalloc/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/internal/words"
 )
 
@@ -94,40 +94,24 @@ func ordinalOrDash(n *int) string {
 	return strconv.Itoa(*n)
 }
 
-var figure = regexp.MustCompile(`\d[\d.]*( [KMGT]?i?B)?`)
-
-// rowNotes says what the table leaves out. Notes of the files that differ only in their figures are given once.
+// rowNotes says what the table leaves out.
 func (r *Report) rowNotes() []string {
-	notes := []string{}
-	if empty := r.empty(); len(empty) > 0 {
-		notes = append(notes, describe(empty...)+": the snapshot holds no memory and no events")
+	var notes rankfiles.Notes
+	for _, row := range r.empty() {
+		notes.Add(row.File, "the snapshot holds no memory and no events")
 	}
 	rows := r.measured()
-	if untraced := where(rows, func(row *Row) bool { return !row.traced() }); len(untraced) > 0 && len(untraced) < len(rows) {
-		notes = append(notes, describe(untraced...)+": without a trace the peak is not known, and is not compared")
+	someTraced := slices.ContainsFunc(rows, (*Row).traced)
+	for _, row := range rows {
+		if someTraced && !row.traced() {
+			notes.Add(row.File, "it has no peak to compare with those of the others")
+		}
+		notes.Add(row.File, row.notes...)
 	}
+	merged := notes.Merged()
 	if spread := where(rows, func(row *Row) bool { return row.elsewhere > 0 }); len(spread) > 0 {
 		_, most := sizeRange(spread, func(row *Row) device.Size { return row.elsewhere })
-		notes = append(notes, fmt.Sprintf("%s also %s up to %v on another device; --device chooses one", describe(spread...), verb(spread, "hold"), most))
+		merged = append(merged, fmt.Sprintf("%s also %s up to %v on another device; --device chooses one", describe(spread...), verb(spread, "hold"), most))
 	}
-	var firsts []string
-	sharing := map[string][]*Row{}
-	for _, row := range rows {
-		for _, note := range row.notes {
-			kind := figure.ReplaceAllString(note, "")
-			if sharing[kind] == nil {
-				firsts = append(firsts, note)
-			}
-			sharing[kind] = append(sharing[kind], row)
-		}
-	}
-	for _, note := range firsts {
-		like := slices.Compact(sharing[figure.ReplaceAllString(note, "")])
-		if slices.ContainsFunc(like, func(row *Row) bool { return !slices.Contains(row.notes, note) }) {
-			notes = append(notes, fmt.Sprintf("%s: %s; likewise %s", describe(like[0]), note, describe(like[1:]...)))
-		} else {
-			notes = append(notes, describe(like...)+": "+note)
-		}
-	}
-	return notes
+	return merged
 }

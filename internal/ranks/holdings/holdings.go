@@ -92,6 +92,21 @@ func (t Table) Beyond(others ...Table) []Excess {
 	return all
 }
 
+// Largest returns all that each owner holds as an excess over nothing, the most first.
+func (t Table) Largest() []Excess { return t.Beyond(Table{by: t.by}) }
+
+// Main keeps the first few excesses, and none that is tiny beside the first. It is never nil.
+func Main(all []Excess) []Excess {
+	const most, partTiny = 5, 200
+	kept := []Excess{}
+	for _, e := range all[:min(len(all), most)] {
+		if e.Extra > all[0].Extra/partTiny {
+			kept = append(kept, e)
+		}
+	}
+	return kept
+}
+
 // inOrder keeps reports from depending on the order of a map.
 func inOrder[V any](byOwner map[*owner]V) []*owner {
 	return slices.SortedFunc(maps.Keys(byOwner), func(x, y *owner) int { return cmp.Compare(x.key, y.key) })

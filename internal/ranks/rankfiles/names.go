@@ -29,15 +29,17 @@ type span struct{ from, to int }
 func identify(files []*File) {
 	slices.SortStableFunc(files, func(x, y *File) int { return compareNaturally(x.Path, y.Path) })
 	shared := sharedFolder(files)
-	spans := map[*File]span{}
 	for _, f := range files {
 		f.Name = strings.TrimPrefix(f.Path, shared)
-		if at, ok := writtenRank(f.Path, len(shared)); ok {
-			spans[f] = at
-		}
 	}
+	// A "rank16" in a folder that all the files share cannot tell them apart, so it counts last.
+	spans := writtenRanks(files, len(shared))
 	if len(spans) == 0 {
 		spans = bareRanks(files)
+	}
+	if len(spans) == 0 && len(files) == 1 {
+		parent, _ := filepath.Split(strings.TrimSuffix(shared, string(filepath.Separator)))
+		spans = writtenRanks(files, len(parent))
 	}
 	for f, at := range spans {
 		rank, _ := strconv.Atoi(f.Path[at.from:at.to]) // It is a few digits.
@@ -62,17 +64,18 @@ func sharedFolder(files []*File) (shared string) {
 	return shared
 }
 
-// writtenRank finds the last rank that a path spells out after its first shared bytes. The folders
-// that all files share are left out, since a "rank16" there cannot tell them apart.
-func writtenRank(path string, shared int) (at span, found bool) {
-	for _, m := range rankWord.FindAllStringSubmatchIndex(path[shared:], -1) {
-		before := path[shared+m[2] : shared+m[3]]
-		if !otherRank.MatchString(before) {
-			at = span{shared + m[4], shared + m[5]}
-			found = true
+// writtenRanks finds the last rank that each path spells out after its first few bytes.
+func writtenRanks(files []*File, skipped int) map[*File]span {
+	spans := map[*File]span{}
+	for _, f := range files {
+		rest := f.Path[skipped:]
+		for _, m := range rankWord.FindAllStringSubmatchIndex(rest, -1) {
+			if !otherRank.MatchString(rest[m[2]:m[3]]) {
+				spans[f] = span{skipped + m[4], skipped + m[5]}
+			}
 		}
 	}
-	return at, found
+	return spans
 }
 
 // bareRanks finds ranks in names such as snapshot.3.pickle. It takes the last number of the paths that

@@ -14,9 +14,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
@@ -116,7 +116,7 @@ func try[T any](c candidate, src Source, digest func(*snapshot.Snapshot) (T, err
 		a.refusal = a.Err
 		return a
 	}
-	if len(timeline.Devices(snap)) == 0 { // Any file that says "[]" reads as such a snapshot.
+	if Empty(snap) && len(snap.Devices) == 0 { // Any file that says "[]" reads as such a snapshot.
 		a.refusal = fmt.Errorf("%s: %w", words.Printable(c.path), errNothing)
 	}
 	value, err := digest(snap)
@@ -190,7 +190,22 @@ func (j *Job[T]) Err() error {
 	for _, m := range j.Members {
 		all = append(all, m.Err)
 	}
-	return errors.Join(all...)
+	return Join(all)
+}
+
+// Join is [errors.Join] for the errors of a job's files. The result is [analysis.ErrLacks]
+// only if they all are, since a file that cannot be read is the graver fault.
+func Join(all []error) error {
+	joined := errors.Join(all...)
+	if slices.ContainsFunc(all, func(err error) bool { return err != nil && !errors.Is(err, analysis.ErrLacks) }) {
+		return errors.New(joined.Error())
+	}
+	return joined
+}
+
+// Empty reports whether a snapshot has no segments and no events.
+func Empty(snap *snapshot.Snapshot) bool {
+	return len(snap.Segments) == 0 && !slices.ContainsFunc(snap.Traces, func(t snapshot.Trace) bool { return len(t.Events)+len(t.Initial) > 0 })
 }
 
 // missingRanks names the gaps in each round. A rank that crashed leaves no file.
