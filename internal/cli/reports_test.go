@@ -138,6 +138,7 @@ func TestControlCharactersStayOffTheTerminal(t *testing.T) {
 		"stats @", "stats @ --json", "top @", "top @ --json", "top @ --stacks", "top @ --by stack", "top @ --by label", "top @ --peak",
 		"diff @ " + oom, "diff " + oom + " @ --json", "diff @ " + oom + " --stacks",
 		"convert @ --to json", "convert @ --to perfetto", "convert @ @.json", "convert @ @.pprof --json", "convert @ @.what", "convert @ --out=@/x.json",
+		"stats @ @.junk", "top @ " + oom + " --stacks", "explain @ " + oom, "stats @ " + oom + " --json", "check --max 1 @ @.junk", "check --baseline " + oom + " @",
 		"stats @.missing", "stats @.junk", "stats @ --device 9", "stats --@", "top @ --at @", "@", "hang @",
 	} {
 		fields := strings.Fields(args)

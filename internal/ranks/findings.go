@@ -192,22 +192,22 @@ func growthOverRounds(rows []*Row) []Finding {
 	if len(growing) == 0 {
 		return nil
 	}
-	amount, most := sizeRange(growing, func(row *Row) device.Size { return row.Allocated - first(row).Allocated })
-	worst := where(growing, func(row *Row) bool { return row.Allocated-first(row).Allocated == most })[0]
+	amount, most := sizeRange(growing, func(row *Row) device.Size { return row.last.bytes - first(row).last.bytes })
+	worst := where(growing, func(row *Row) bool { return row.last.bytes-first(row).last.bytes == most })[0]
 	predicate := fmt.Sprintf("%s from dump to dump, by %s since %s.", verb(growing, "grow"), amount, first(worst).Round)
 	f := newFinding(Growth, growing, most, predicate)
-	f.Holds = holdings.Main(worst.peak.held.Beyond(first(worst).peak.held))
+	f.Holds = holdings.Main(worst.last.held.Beyond(first(worst).last.held))
 	return []Finding{f}
 }
 
 func rises(dumps []*Row) bool {
 	for i := 1; i < len(dumps); i++ {
-		if dumps[i].Allocated <= dumps[i-1].Allocated {
+		if dumps[i].last.bytes <= dumps[i-1].last.bytes {
 			return false
 		}
 	}
-	last := dumps[len(dumps)-1].Allocated
-	return len(dumps) >= leastRounds && last-dumps[0].Allocated > negligible(last)
+	last := dumps[len(dumps)-1].last.bytes
+	return len(dumps) >= leastRounds && last-dumps[0].last.bytes > negligible(last)
 }
 
 // sizeRange returns "2 GiB", or "1 GiB to 2 GiB", and the largest size.

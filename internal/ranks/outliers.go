@@ -145,16 +145,21 @@ func (s scale) heaviestOf(rows []*Row, usual [][]*Row) Finding {
 	if len(usual) > 1 && slices.Contains(usual[len(usual)-1], s.heaviest(rows)) {
 		isTop = func(row *Row) bool { return slices.Contains(usual[len(usual)-1], row) }
 	}
-	f := s.above(Heaviest, where(rows, isTop), where(rows, func(row *Row) bool { return !isTop(row) }))
+	peers := where(rows, func(row *Row) bool { return !isTop(row) })
+	if steady := where(peers, func(row *Row) bool { return row.Growth == 0 }); len(steady) > 0 {
+		peers = steady // A rank that grows is no measure of what is usual.
+	}
+	f := s.above(Heaviest, where(rows, isTop), peers)
 	switch {
 	case len(usual) > 1 && inStages(rows, usual):
 		f.Message += fmt.Sprintf(" The ranks fall into %d groups of neighbours, as the stages of a pipeline do.", len(usual))
 	case len(usual) > 1:
 		f.Message += fmt.Sprintf(" The ranks fall into %d groups.", len(usual))
-	case len(rows) > 2 && rows[0].Rank != nil && slices.IsSortedFunc(rows, func(x, y *Row) int { return s.order(y, x) }):
+	case s.alike(peers):
+	case rows[0].Rank != nil && slices.IsSortedFunc(rows, func(x, y *Row) int { return s.order(y, x) }):
 		f.Message += " Each rank has less than the one before, as the stages of a pipeline do."
-	case len(rows) > 2 && len(f.rows) < len(rows)/2+1:
-		f.Message += " The others differ among themselves too, so it is no outlier."
+	default:
+		f.Message += " The others differ among themselves too."
 	}
 	return f
 }

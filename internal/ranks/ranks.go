@@ -51,8 +51,8 @@ type Row struct {
 	Allocated device.Size `json:"-"`
 	Reserved  device.Size `json:"-"`
 
-	// peak is the state at the peak, or without a trace the last state.
-	peak load
+	// peak is the same as last if there is no trace.
+	peak, last load
 	// failed is the size of the last request that failed, and failures their number.
 	failed   device.Size
 	failures int
@@ -138,11 +138,11 @@ func (m *measurer) measure(snap *snapshot.Snapshot, rec *analysis.Recording) (*R
 			row.Growth = growth.Bytes
 		}
 	}
-	at := analysis.AtNow
-	if row.traced() {
-		at = analysis.AtPeak
+	_, row.last, err = m.loadAt(rec, row.Device, analysis.AtNow)
+	row.peak = row.last
+	if err == nil && row.traced() {
+		_, row.peak, err = m.loadAt(rec, row.Device, analysis.AtPeak)
 	}
-	_, row.peak, err = m.loadAt(rec, row.Device, at)
 	return row, err
 }
 

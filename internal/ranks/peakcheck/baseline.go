@@ -63,7 +63,8 @@ func counterpart(file, base member, i int) *devicePeak {
 		return slices.IndexFunc(devices, func(other devicePeak) bool { return other.ordinal == d.ordinal })
 	}
 	otherRank := file.Rank != nil && base.Rank != nil && *file.Rank != *base.Rank
-	if !otherRank && !slices.ContainsFunc(file.Value.devices, func(d devicePeak) bool { return place(d) < 0 }) {
+	sameOrdinals := len(file.Value.devices) == len(devices) && !slices.ContainsFunc(file.Value.devices, func(d devicePeak) bool { return place(d) < 0 })
+	if sameOrdinals && !otherRank {
 		i = place(file.Value.devices[i])
 	}
 	if i >= len(devices) {
