@@ -6,6 +6,8 @@
 //
 // Without files, it has Python make them by repeating a recorded trace. Each reader runs in a process
 // of its own, in turn, and its best time counts. The time is that of the one call; the memory is the process's peak.
+//
+// With -ranks 8,64 it times the command's reports on jobs of those sizes instead, beside the same report on one file.
 package main
 
 import (
@@ -61,13 +63,22 @@ func main() {
 	events := flag.String("events", "100000,1000000", "the `counts` of events to make files with")
 	stacks := flag.String("stacks", "none,python,cpp", "the `kinds` of stack to make files with")
 	runs := flag.Int("runs", 3, "how often to time each reader")
+	ranks := flag.String("ranks", "", "time the reports on jobs with these `numbers` of ranks, in place of the readers")
 	child := flag.String("read", "", "only read this `file`, and print the seconds and the events")
 	flag.Parse()
 	var err error
-	if *child != "" {
+	forEach := func(measure func(name, path string) error) error {
+		return run(flag.Args(), strings.Split(*events, ","), strings.Split(*stacks, ","), measure)
+	}
+	switch {
+	case *child != "":
 		err = read(*child)
-	} else {
-		err = run(flag.Args(), strings.Split(*events, ","), strings.Split(*stacks, ","), max(*runs, 1))
+	case *ranks != "":
+		fmt.Println("| File | Command | Ranks | Time | CPU time | Peak memory |\n|---|---|---|---|---|---|")
+		err = forEach(func(name, path string) error { return timeJobs(name, path, strings.Split(*ranks, ","), max(*runs, 1)) })
+	default:
+		fmt.Println("| File | Events | Size | snapfile | Python | Python, collector off |\n|---|---|---|---|---|---|")
+		err = forEach(func(name, path string) error { return compare(name, path, max(*runs, 1)) })
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "snapshots:", err)
@@ -89,10 +100,10 @@ func read(path string) error {
 	return nil
 }
 
-func run(files, counts, kinds []string, runs int) (err error) {
-	fmt.Println("| File | Events | Size | snapfile | Python | Python, collector off |\n|---|---|---|---|---|---|")
+// run measures the files, or if there are none, one that it makes for each kind of stack and count of events.
+func run(files, counts, kinds []string, measure func(name, path string) error) (err error) {
 	for _, path := range files {
-		if err := compare(filepath.Base(path), path, runs); err != nil {
+		if err := measure(filepath.Base(path), path); err != nil {
 			return err
 		}
 	}
@@ -113,7 +124,7 @@ func run(files, counts, kinds []string, runs int) (err error) {
 			if out, err := exec.Command("python3", "-c", generate, path, count, kind).CombinedOutput(); err != nil {
 				return fmt.Errorf("making a file: %w\n%s", err, out)
 			}
-			if err := compare("stacks: "+kind, path, runs); err != nil {
+			if err := measure("stacks: "+kind, path); err != nil {
 				return err
 			}
 		}
@@ -165,12 +176,20 @@ func measure(command []string) (r result, err error) {
 	if err != nil {
 		return r, fmt.Errorf("%s: %w", command[0], err)
 	}
-	if usage, ok := cmd.ProcessState.SysUsage().(*syscall.Rusage); ok {
-		if r.peak = device.Size(usage.Maxrss); runtime.GOOS != "darwin" {
-			r.peak *= device.KiB
-		}
-		r.peak = r.peak.RoundUp(device.MiB)
-	}
+	r.peak = peakMemory(cmd.ProcessState)
 	_, err = fmt.Sscan(string(out), &r.seconds, &r.events)
 	return r, err
+}
+
+// peakMemory returns the most that a process had resident, or 0 if the system does not say.
+func peakMemory(state *os.ProcessState) device.Size {
+	usage, ok := state.SysUsage().(*syscall.Rusage)
+	if !ok {
+		return 0
+	}
+	peak := device.Size(usage.Maxrss)
+	if runtime.GOOS != "darwin" {
+		peak *= device.KiB
+	}
+	return peak.RoundUp(device.MiB)
 }
