@@ -135,7 +135,7 @@ func TestFindings(t *testing.T) {
 			r.NoStacks = true
 			r.Logits = device.Size(rank/3) * 300 * MiB
 		}, []string{"outlier [3] 300 MiB: 300 MiB in blocks of 300 MiB"}, ""},
-		"a little on device 0": {8, func(rank int, r *ranktest.Rank) { r.OnDevice0 = 2 * MiB }, nil, "ranks 1-7 also hold up to 2 MiB on another device"},
+		"a little on device 0": {8, func(_ int, r *ranktest.Rank) { r.OnDevice0 = 2 * MiB }, nil, "ranks 1-7 also hold up to 2 MiB on another device"},
 		"an empty snapshot":    {4, only(3, func(r *ranktest.Rank) { *r = ranktest.Rank{} }), nil, "rank 3: the snapshot holds no memory and no events"},
 	} {
 		t.Run(name, func(t *testing.T) {
