@@ -91,6 +91,10 @@ func TestStatusesOfJobsAndChecks(t *testing.T) {
 		{"top --json " + damaged, 1, `rank1.pickle: the file is empty"`, "rank1.pickle: the file is empty"},
 		{"stats " + hollow, 0, "empty", ""},
 		{"stats " + oom + " missing.pickle", 1, "oom.pickle", "missing.pickle: no such file"},
+		{"top --peak --by category " + eightRanks, 0, "+768 MiB  2.25 GiB  1.50 GiB  activations", ""},
+		{"top --by category " + eightRanks, 0, "category (inferred)", ""},
+		{"top --peak --by phase " + eightRanks, 0, "+768 MiB  2.25 GiB  1.50 GiB  ## forward ##", ""},
+		{"top --peak --by file " + eightRanks, 0, "+768 MiB  2.75 GiB   2 GiB  model.py", ""},
 		{"top - " + oom, 0, "2 files.", ""},
 
 		{"check --max 8GiB " + twoDevices, 0, "Passed: device 1", ""},

@@ -68,8 +68,10 @@ func verb(rows []*Row, plain string) string {
 
 // rounds splits rows into those that were written together. Only these can be compared with each other.
 func rounds(rows []*Row) (all [][]*Row) {
+	// Beside the ranks of a job, a file without a rank is something else, such as a profiler's trace.
+	apart := len(where(rows, func(row *Row) bool { return row.Rank != nil })) > 1
 	for i, row := range rows {
-		if i == 0 || row.Round != rows[i-1].Round {
+		if i == 0 || row.Round != rows[i-1].Round || apart && row.Rank == nil && rows[i-1].Rank != nil {
 			all = append(all, nil)
 		}
 		all[len(all)-1] = append(all[len(all)-1], row)

@@ -50,16 +50,17 @@ func (s scale) alike(rows []*Row) bool {
 	return slices.Max(sizes)-slices.Min(sizes) <= negligible(slices.Max(sizes))
 }
 
-// compareRounds returns the heaviest rank of the heaviest round first, and then the outliers of every round.
+// compareRounds returns the heaviest rank of the heaviest round whose ranks differ, and then the outliers of every round.
 func (s scale) compareRounds(rows []*Row) []Finding {
 	all := rounds(rows)
 	slices.Reverse(all) // Of equal rounds, the latest is shown.
 	slices.SortStableFunc(all, func(x, y []*Row) int { return s.order(s.heaviest(y), s.heaviest(x)) })
 	var findings []Finding
-	for i, round := range all {
+	for _, round := range all {
+		earlier := findings
 		for _, f := range s.compare(round) {
-			known := slices.ContainsFunc(findings, func(other Finding) bool { return i > 0 && slices.Equal(other.Ranks, f.Ranks) })
-			if !known && (i == 0 || f.Kind == Outlier) {
+			known := slices.ContainsFunc(earlier, func(other Finding) bool { return slices.Equal(other.Ranks, f.Ranks) })
+			if len(earlier) == 0 || f.Kind == Outlier && !known {
 				findings = append(findings, f)
 			}
 		}
@@ -199,18 +200,14 @@ func (s scale) phrase(rows []*Row, amount string) string {
 	if s.at == analysis.AtPeak {
 		return verb(rows, "peak") + " at " + amount
 	}
-	return verb(rows, "hold") + " " + amount + " " + when(s.at)
+	return verb(rows, "hold") + " " + amount + " " + s.at.Phrase()
 }
 
 // agreement is the sentence about ranks that do not differ.
 func (s scale) agreement(rows []*Row) string {
 	amount, _ := sizeRange(rows, s.bytes)
 	if !s.alike(rows) {
-		return "Those that were written together are alike, and " + s.phrase(rows, amount) + "."
+		return "No file stands out among those that were written with it, and they " + s.phrase(rows, amount) + "."
 	}
 	return "They are alike, and " + s.phrase(rows, amount) + "."
-}
-
-func when(at analysis.When) string {
-	return at.Phrase()
 }

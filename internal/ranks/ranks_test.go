@@ -195,6 +195,19 @@ func TestRoundsAreComparedApartAndInTime(t *testing.T) {
 	assert.Contains(t, outline(s.Report), "growth [1] 200 MiB: 200 MiB in init (train.py:4)")
 }
 
+func TestAFileWithoutARankIsNotHeldAgainstTheRanks(t *testing.T) {
+	folder := t.TempDir()
+	light := ranktest.Rank{Weights: GiB}
+	heavy := ranktest.Rank{Weights: 2 * GiB}
+	light.Write(t, folder, "rank0.pickle")
+	heavy.Write(t, folder, "other.pickle")
+	assert.Contains(t, stats(t, ranktest.Source(folder)).Summary, "other.pickle peaks at 2 GiB, which is 1 GiB above rank 0.")
+
+	light.Write(t, folder, "rank1.pickle")
+	light.Write(t, folder, "rank2.pickle")
+	assert.Empty(t, stats(t, ranktest.Source(folder)).Findings)
+}
+
 func TestADeviceThatSomeFilesLack(t *testing.T) {
 	s, err := ranks.Stats(t.Context(), job(3, func(int, *ranktest.Rank) {}), analysis.StatsOptions{Device: new(1)})
 	require.NoError(t, err)

@@ -17,6 +17,8 @@ import (
 type Ranking struct {
 	*Report
 	At analysis.When `json:"at"`
+	// Inferred says that the groups were worked out for some file that does not record them.
+	Inferred bool `json:"inferred"`
 	// Holders is what the largest holders have across the files.
 	Holders []holdings.Spread `json:"holders"`
 	Files   []rankingFile     `json:"files"`
@@ -61,6 +63,7 @@ func Top(ctx context.Context, src rankfiles.Source, o analysis.TopOptions) (*Ran
 		r.Findings = append(r.Findings, asked.compareRounds(rows)...)
 	}
 	t := &Ranking{Report: r, At: o.At}
+	t.Inferred = slices.ContainsFunc(rows, func(row *Row) bool { return row.ranking.Inferred })
 	t.spread(rows, o.N)
 	for _, row := range r.Rows {
 		t.Files = append(t.Files, rankingFile{row, rankingPart{row.ranking}})
@@ -110,7 +113,7 @@ func (t *Ranking) spread(rows []*Row, n int) {
 func (t *Ranking) String() string {
 	columns := []column{peakColumn, growthColumn}
 	if t.At != analysis.AtPeak {
-		columns = append(columns, sizeColumn(when(t.At), func(row *Row) device.Size { return row.asked.bytes }))
+		columns = append(columns, sizeColumn(t.At.Phrase(), func(row *Row) device.Size { return row.asked.bytes }))
 	}
 	columns = append(columns, column{"largest holder", "l", largestHolder})
 	return t.text(columns...) + t.holdersText() + words.Notes(t.Notes)
@@ -132,7 +135,11 @@ func (t *Ranking) holdersText() string {
 		return ""
 	}
 	rows := t.measured()
-	cells := [][]string{{"least", "median", "most", "most on", string(rows[0].ranking.By)}}
+	heading := string(rows[0].ranking.By)
+	if t.Inferred {
+		heading += " (inferred)"
+	}
+	cells := [][]string{{"least", "median", "most", "most on", heading}}
 	for _, h := range t.Holders {
 		on := "all"
 		if len(h.MostIn) < len(rows) {
@@ -147,5 +154,5 @@ func (t *Ranking) holdersText() string {
 	if t.omitted > 0 {
 		cells = append(cells, []string{"", "", "", "", fmt.Sprintf("(%d more)", t.omitted)})
 	}
-	return "\n" + paragraph("Holders "+when(t.At)+", across the files:") + words.Table("rrrll", cells)
+	return "\n" + paragraph("Holders "+t.At.Phrase()+", across the files:") + words.Table("rrrll", cells)
 }

@@ -72,7 +72,7 @@ func (s *diffSide) blocks() (all []*timeline.Block) {
 // teach lets g learn the names of the side's blocks, and returns the notes on them.
 func (s *diffSide) teach(g *grouper) (notes []string) {
 	for _, d := range s.devices {
-		notes = append(notes, g.learn(s.snap, d.t, d.blocks)...)
+		notes = append(notes, g.learn(NewRecording(s.snap), d.t, d.blocks)...)
 	}
 	return notes
 }

@@ -1,6 +1,7 @@
 package analysis
 
 import (
+	"github.com/segalloc/segalloc/internal/category"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 )
@@ -8,20 +9,32 @@ import (
 // Recording makes several reports on one snapshot, and follows each device's trace only once
 // for all of them. Its methods must not be called at the same time.
 type Recording struct {
-	snap      *snapshot.Snapshot
-	timelines map[int]*timeline.Timeline // by the ordinal of the device
+	snap       *snapshot.Snapshot
+	timelines  map[int]*timeline.Timeline // by the ordinal of the device
+	categories map[*timeline.Timeline]*category.Table
+	phases     map[*timeline.Timeline]*phases
 }
 
 // NewRecording returns the recording in a snapshot, which must not change while the recording is in use.
 func NewRecording(snap *snapshot.Snapshot) *Recording {
-	return &Recording{snap: snap, timelines: map[int]*timeline.Timeline{}}
+	return &Recording{
+		snap:       snap,
+		timelines:  map[int]*timeline.Timeline{},
+		categories: map[*timeline.Timeline]*category.Table{},
+		phases:     map[*timeline.Timeline]*phases{},
+	}
 }
 
 func (rec *Recording) timeline(ordinal int) *timeline.Timeline {
-	if rec.timelines[ordinal] == nil {
-		rec.timelines[ordinal] = timeline.New(rec.snap, ordinal)
+	return kept(rec.timelines, ordinal, func(ordinal int) *timeline.Timeline { return timeline.New(rec.snap, ordinal) })
+}
+
+// kept returns what build makes of a key, and calls it only if the result is not yet known.
+func kept[K comparable, V any](known map[K]*V, key K, build func(K) *V) *V {
+	if known[key] == nil {
+		known[key] = build(key)
 	}
-	return rec.timelines[ordinal]
+	return known[key]
 }
 
 // Growth looks for live memory that rises from step to step on a device, as [Explain]

@@ -12,15 +12,16 @@ import (
 
 // learn names the groups of some blocks of a timeline, if the grouping goes by
 // names: of categories, phases, modules or files. It returns notes on how sure they are.
-func (g *grouper) learn(snap *snapshot.Snapshot, t *timeline.Timeline, blocks []*timeline.Block) []string {
+func (g *grouper) learn(rec *Recording, t *timeline.Timeline, blocks []*timeline.Block) []string {
+	snap := rec.snap
 	switch g.by {
 	case ByCategory:
-		table := category.New(t)
+		table := kept(rec.categories, t, category.New)
 		g.name(blocks, func(b *timeline.Block) string { return string(table.Of(b)) })
 		g.inferred = g.inferred || table.Basis != category.Recorded
 		return categoryNotes(snap, table, blocks)
 	case ByPhase:
-		g.phases = newPhases(t)
+		g.phases = kept(rec.phases, t, newPhases)
 		g.name(blocks, g.phases.of)
 		g.inferred = g.inferred || g.phases.inferred
 		return g.phases.notes(snap)

@@ -18,6 +18,11 @@ var (
 	rankWord = regexp.MustCompile(`(?i)([a-z]*)[-_]?rank[-_=. ]?(\d{1,6})(?:\D|$)`)
 	// otherRank matches the words that make a rank something other than the place of a process in its job.
 	otherRank = regexp.MustCompile(`(?i)^(local|node|group|lora|[tpdmec]p)$`)
+	// bareNumber matches a word that ends in its only number, which a hash or a time seldom does.
+	bareNumber = regexp.MustCompile(`^[A-Za-z]*(\d+)$`)
+	word       = regexp.MustCompile(`[A-Za-z\d]+`)
+	// ownDump matches the name of an automatic dump: the cause, then the host, rank, process and time, then a random tag.
+	ownDump = regexp.MustCompile(`(segalloc-[a-z]+)-[^/]*-\d{8}T\d{6}Z(-[a-z\d]+)\.[^/]*$`)
 	// stepWord matches the end of a text that a count of steps follows.
 	stepWord = regexp.MustCompile(`(?i)(iter|iteration|step|epoch|batch|checkpoint|ckpt)s?[-_=. ]?$`)
 )
@@ -35,7 +40,7 @@ func identify(files []*File) {
 	// A "rank16" in a folder that all the files share cannot tell them apart, so it counts last.
 	spans := writtenRanks(files, len(shared))
 	if len(spans) == 0 {
-		spans = bareRanks(files)
+		spans = bareRanks(files, len(shared))
 	}
 	if len(spans) == 0 && len(files) == 1 {
 		parent, _ := filepath.Split(strings.TrimSuffix(shared, string(filepath.Separator)))
@@ -68,7 +73,7 @@ func sharedFolder(files []*File) (shared string) {
 func writtenRanks(files []*File, skipped int) map[*File]span {
 	spans := map[*File]span{}
 	for _, f := range files {
-		rest := f.Path[skipped:]
+		rest := withoutTag(f.Path[skipped:])
 		for _, m := range rankWord.FindAllStringSubmatchIndex(rest, -1) {
 			if !otherRank.MatchString(rest[m[2]:m[3]]) {
 				spans[f] = span{skipped + m[4], skipped + m[5]}
@@ -78,13 +83,33 @@ func writtenRanks(files []*File, skipped int) map[*File]span {
 	return spans
 }
 
+// withoutTag cuts a path short before the random tag of an automatic dump, whose letters could spell a rank.
+func withoutTag(path string) string {
+	if m := ownDump.FindStringSubmatchIndex(path); m != nil {
+		return path[:m[4]]
+	}
+	return path
+}
+
+// bareNumbers returns the numbers that may be ranks in a path, after its first few bytes.
+func bareNumbers(path string, skipped int) (spans []span) {
+	rest := withoutTag(path[skipped:])
+	for _, at := range word.FindAllStringIndex(rest, -1) {
+		if m := bareNumber.FindStringSubmatch(rest[at[0]:at[1]]); m != nil {
+			end := skipped + at[1]
+			spans = append(spans, span{end - len(m[1]), end})
+		}
+	}
+	return spans
+}
+
 // bareRanks finds ranks in names such as snapshot.3.pickle. It takes the last number of the paths that
 // counts from 0, with few gaps, and does not count steps. Sizes, times and process IDs do not count so.
-func bareRanks(files []*File) map[*File]span {
-	numbers := map[*File][][]int{}
+func bareRanks(files []*File, skipped int) map[*File]span {
+	numbers := map[*File][]span{}
 	most := 0
 	for _, f := range files {
-		numbers[f] = number.FindAllStringIndex(f.Path, -1)
+		numbers[f] = bareNumbers(f.Path, skipped)
 		most = max(most, len(numbers[f]))
 	}
 	for fromEnd := 1; fromEnd <= most; fromEnd++ {
@@ -96,9 +121,9 @@ func bareRanks(files []*File) map[*File]span {
 				continue
 			}
 			at := numbers[f][len(numbers[f])-fromEnd]
-			value, err := strconv.Atoi(f.Path[at[0]:at[1]])
-			if err == nil && !stepWord.MatchString(f.Path[:at[0]]) {
-				spans[f] = span{at[0], at[1]}
+			value, err := strconv.Atoi(f.Path[at.from:at.to])
+			if err == nil && !stepWord.MatchString(f.Path[:at.from]) {
+				spans[f] = at
 				values[value] = true
 				highest = max(highest, value)
 			}
@@ -146,7 +171,12 @@ func (f File) CountsSteps() bool {
 }
 
 // shape returns a name without its numbers, which is the same for the ranks of a job.
-func shape(name string) string { return number.ReplaceAllString(name, "0") }
+func shape(name string) string {
+	if m := ownDump.FindStringSubmatch(name); m != nil {
+		return m[1]
+	}
+	return number.ReplaceAllString(name, "0")
+}
 
 // compareFiles puts the files that have no rank last.
 func compareFiles(x, y File) int {

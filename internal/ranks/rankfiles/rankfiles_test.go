@@ -68,6 +68,9 @@ func TestRanksInTheNamesOfOurDumps(t *testing.T) {
 		sound.Write(t, folder, autodump.FileName("oom", nil, snapfile.Format{}))
 	}
 	assert.Equal(t, "0, 1, 2", described(read(t, folder)))
+
+	ranktest.WriteText(t, folder, "segalloc-oom-other-rank3-pid9-20260102T150405Z-1rank7q.pickle", `{"segments": 1}`)
+	assert.Equal(t, "0, 1, 2, 3!", described(read(t, folder)), "the tag is no rank, and no reason to pass a damaged dump over")
 }
 
 func TestNamesAndRounds(t *testing.T) {
@@ -76,6 +79,8 @@ func TestNamesAndRounds(t *testing.T) {
 		"d512.pickle d1024.pickle":                     "d512.pickle, d1024.pickle",
 		"step0.pickle step1.pickle":                    "step0.pickle, step1.pickle",
 		"pid4101.pickle pid4102.pickle":                "pid4101.pickle, pid4102.pickle",
+		"snap-9f3c0.pickle snap-7e2a1.pickle":          "snap-7e2a1.pickle, snap-9f3c0.pickle",
+		"v1/a.pickle v1/a_0.pickle":                    "a.pickle, a_0.pickle",
 		"rank3/snapshot.pickle":                        "3",
 		"rank1.pickle all.pickle rank0.pickle":         "0, 1, all.pickle",
 		"node-b_0.pickle node-a_1.pickle":              "0, 1",
