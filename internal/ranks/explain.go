@@ -53,7 +53,7 @@ func Explain(ctx context.Context, src rankfiles.Source, o analysis.ExplainOption
 		e.Files = append(e.Files, explanationFile{row, explanationPart{row.explanation}})
 	}
 	rows := r.measured()
-	if unsound := where(rows, func(row *Row) bool { return !row.explanation.Sound() }); len(unsound) > 0 {
+	if unsound := where(rows, (*Row).unsound); len(unsound) > 0 {
 		r.Summary += " Something is wrong with " + describe(unsound...) + "."
 	} else if len(rows) == len(r.Rows) {
 		r.Summary += " Nothing is wrong with any of them."
@@ -94,8 +94,10 @@ func explainFrom(ctx context.Context, snap *snapshot.Snapshot, first int, o anal
 
 // Sound reports whether nothing is wrong in any file that has figures.
 func (e *Explanation) Sound() bool {
-	return !slices.ContainsFunc(e.measured(), func(row *Row) bool { return !row.explanation.Sound() })
+	return !slices.ContainsFunc(e.measured(), (*Row).unsound)
 }
+
+func (row *Row) unsound() bool { return row.risen || !row.explanation.Sound() }
 
 // Empty returns what a sentence calls the files that hold nothing, or "" if there are none.
 func (e *Explanation) Empty() string {
@@ -122,7 +124,7 @@ func severity(row *Row) int {
 	switch {
 	case row.explanation.Failure != nil:
 		return 2
-	case !row.explanation.Sound():
+	case row.unsound():
 		return 1
 	}
 	return 0
@@ -145,8 +147,11 @@ func verdict(row *Row) string {
 	for _, f := range e.Findings {
 		parts = append(parts, string(f.Cause))
 	}
+	if row.risen {
+		parts = append(parts, "growth since the earlier dumps")
+	}
 	switch {
-	case e.Sound():
+	case !row.unsound():
 		return "ok"
 	case len(parts) == 0:
 		return "over the limit"

@@ -179,7 +179,7 @@ func growthIn(round []*Row) []Finding {
 // leastRounds is how many files of a rank must each hold more than the last. Two may differ by the set-up alone.
 const leastRounds = 3
 
-// growthOverRounds finds the ranks whose live memory rises from each dump to the next, which a short trace does not show.
+// growthOverRounds finds and marks the ranks whose live memory rises from each dump to the next, which a short trace does not show.
 func growthOverRounds(rows []*Row) []Finding {
 	history := map[int][]*Row{}
 	stepped := where(rows, func(row *Row) bool { return row.CountsSteps() })
@@ -193,6 +193,9 @@ func growthOverRounds(rows []*Row) []Finding {
 	})
 	if len(growing) == 0 {
 		return nil
+	}
+	for _, row := range growing {
+		row.risen = true
 	}
 	amount, most := sizeRange(growing, func(row *Row) device.Size { return row.last.bytes - first(row).last.bytes })
 	worst := where(growing, func(row *Row) bool { return row.last.bytes-first(row).last.bytes == most })[0]

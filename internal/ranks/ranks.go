@@ -57,6 +57,8 @@ type Row struct {
 	failed   device.Size
 	failures int
 	growth   analysis.Finding
+	// risen marks the last file of a rank that holds more in each round, though its own trace shows no growth.
+	risen bool
 	// elsewhere is the highest peak on the file's other devices.
 	elsewhere device.Size
 	notes     []string

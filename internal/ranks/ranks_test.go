@@ -193,6 +193,11 @@ func TestRoundsAreComparedApartAndInTime(t *testing.T) {
 	assert.Equal(t, filepath.Join("iteration_15", "rank2_memory_snapshot.pickle"), s.Heaviest.Name)
 	assert.Contains(t, s.Findings[0].Message, "Rank 2 (iteration_15/rank*_memory_snapshot.pickle) peaks at 4.50 GiB, which is 512 MiB above")
 	assert.Contains(t, outline(s.Report), "growth [1] 200 MiB: 200 MiB in init (train.py:4)")
+
+	e, err := ranks.Explain(t.Context(), ranktest.Source(folder), analysis.ExplainOptions{})
+	require.NoError(t, err)
+	assert.False(t, e.Sound())
+	assert.Contains(t, e.Summary, "Something is wrong with rank 1 (iteration_15/")
 }
 
 func TestAFileWithoutARankIsNotHeldAgainstTheRanks(t *testing.T) {
