@@ -35,7 +35,7 @@ A folder stands for the snapshots in it and in its sub-folders.`,
 	}
 	flags := cmd.Flags()
 	sizeFlag(cmd, &f.options.Max, "max", "the most that may be live on one device, such as 70GiB")
-	flags.StringVar(&f.options.Baseline, "baseline", "", "the snapshot of an earlier run; or a folder, whose `file`s are matched by rank")
+	flags.StringVar(&f.options.Baseline, "baseline", "", "the `file` of an earlier run, or a folder, which is matched by rank")
 	flags.StringVar(&f.tolerance, "tolerance", "2%", "how far a peak may pass its baseline: a percentage or a `size`")
 	flags.StringSliceVar(&f.options.Skip, "skip", nil, "take a frame for the framework's if its file or function contains this `text`; may be repeated")
 	deviceFlag(cmd, &f.options.Device, "the one device to check (default: all)")

@@ -41,7 +41,7 @@ func TestCompletion(t *testing.T) {
 		},
 		cobra.ShellCompDirectiveFilterFileExt: {
 			"explain ": inputs, "view ": inputs, "stats --json ": inputs, "top ": inputs, "replay ": inputs,
-			"stats a ": inputs, "convert ": inputs, "diff ": inputs, "diff a ": inputs,
+			"stats a ": inputs, "check a ": inputs, "check --baseline ": inputs, "convert ": inputs, "diff ": inputs, "diff a ": inputs,
 			"replay -o ": snapshots, "dump --out ": snapshots, "view -o ": "html", "hang a b ": "json",
 		},
 		cobra.ShellCompDirectiveDefault: {

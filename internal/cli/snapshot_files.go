@@ -58,8 +58,9 @@ func (r *watchedReader) Read(p []byte) (int, error) {
 }
 
 // fileUsage ends the help of a command that reads one snapshot.
-const fileUsage = `FILE is a snapshot, PyTorch's or segalloc's, as a pickle or JSON, or an RMM CSV log.
-It may be gzipped; - is standard input.`
+const fileUsage = `FILE is a snapshot, PyTorch's or segalloc's, as a pickle or JSON; a page of PyTorch's viewer;
+a trace or memory timeline of its profiler; or an RMM CSV log. It may be gzipped.
+The name - is standard input.`
 
 // analyse returns what f makes of the snapshot at path, and shows its progress. Its errors name the file.
 func analyse[O, R any](cmd *cobra.Command, path string, f func(*snapshot.Snapshot, O) (R, error), options O) (result R, err error) {

@@ -58,6 +58,11 @@ func newFinding(kind Kind, rows []*Row, bytes device.Size, predicate string) Fin
 	return f
 }
 
+// repeats reports whether a finding about one moment says what another says about a different one.
+func (f Finding) repeats(other Finding) bool {
+	return f.Kind == other.Kind && f.Bytes == other.Bytes && slices.Equal(f.Files, other.Files)
+}
+
 // verb returns the form of a regular verb that agrees with the rows.
 func verb(rows []*Row, plain string) string {
 	if len(rows) == 1 {

@@ -191,13 +191,13 @@ func TestRoundsAreComparedApartAndInTime(t *testing.T) {
 	s := stats(t, ranktest.Source(folder))
 	assert.Len(t, s.Rows, 12)
 	assert.Equal(t, filepath.Join("iteration_15", "rank2_memory_snapshot.pickle"), s.Heaviest.Name)
-	assert.Contains(t, s.Findings[0].Message, "Rank 2 (iteration_15/rank*_memory_snapshot.pickle) peaks at 4.50 GiB, which is 512 MiB above")
+	assert.Contains(t, s.Findings[0].Message, "Rank 2 (iteration_15) peaks at 4.50 GiB, which is 512 MiB above")
 	assert.Contains(t, outline(s.Report), "growth [1] 200 MiB: 200 MiB in init (train.py:4)")
 
 	e, err := ranks.Explain(t.Context(), ranktest.Source(folder), analysis.ExplainOptions{})
 	require.NoError(t, err)
 	assert.False(t, e.Sound())
-	assert.Contains(t, e.Summary, "Something is wrong with rank 1 (iteration_15/")
+	assert.Contains(t, e.Summary, "Something is wrong with rank 1 (iteration_15).")
 }
 
 func TestAFileWithoutARankIsNotHeldAgainstTheRanks(t *testing.T) {
@@ -243,7 +243,11 @@ least  median     most  most on  site
 	assert.Contains(t, outline(top(analysis.TopOptions{By: analysis.BySize}).Report), "outlier [2] 300 MiB: 300 MiB in blocks of 300 MiB")
 	assert.Contains(t, top(analysis.TopOptions{At: analysis.AtFailure}).String(), "ranks 0, 1, 3: no request failed")
 
-	_, err := ranks.Top(t.Context(), job(2, func(int, *ranktest.Rank) {}), analysis.TopOptions{At: analysis.AtFailure})
+	bare, err := ranks.Top(t.Context(), job(3, func(rank int, r *ranktest.Rank) { r.NoStacks = rank == 0 }), analysis.TopOptions{})
+	require.NoError(t, err)
+	assert.Contains(t, bare.String(), "Holders now, across ranks 1, 2:\nleast  median   most  most on  site\n1 GiB   1 GiB  1 GiB  all      init")
+
+	_, err = ranks.Top(t.Context(), job(2, func(int, *ranktest.Rank) {}), analysis.TopOptions{At: analysis.AtFailure})
 	assert.ErrorIs(t, err, analysis.ErrLacks)
 }
 

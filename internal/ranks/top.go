@@ -1,6 +1,7 @@
 package ranks
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -23,7 +24,8 @@ type Ranking struct {
 	Holders []holdings.Spread `json:"holders"`
 	Files   []rankingFile     `json:"files"`
 
-	omitted int // the holders that are not listed
+	across  []*Row // the files that Holders is about
+	omitted int    // the holders that are not listed
 }
 
 // rankingFile encodes as the report on that file alone, with the fields of its row.
@@ -38,9 +40,11 @@ type rankingPart struct{ *analysis.Ranking }
 // Top ranks the holders of each snapshot of a job, and compares the ranks. At the
 // failure, the ranks that did not fail are shown at their peak.
 func Top(ctx context.Context, src rankfiles.Source, o analysis.TopOptions) (*Ranking, error) {
-	if o.At == "" {
-		o.At = analysis.AtNow
+	o.At = cmp.Or(o.At, analysis.AtNow)
+	if o.WholeStacks {
+		o.By = cmp.Or(o.By, analysis.ByStack)
 	}
+	o.By = cmp.Or(o.By, analysis.BySite)
 	m := measurer{options: o}
 	r, err := m.report(ctx, src, func(row *Row, _ *snapshot.Snapshot, rec *analysis.Recording) error {
 		return m.rank(row, rec)
@@ -60,11 +64,15 @@ func Top(ctx context.Context, src rankfiles.Source, o analysis.TopOptions) (*Ran
 	// The findings so far are about the peak, or without any trace about now.
 	if o.At != analysis.AtPeak && slices.ContainsFunc(rows, (*Row).traced) {
 		asked := scale{o.At, func(row *Row) load { return row.asked }}
-		r.Findings = append(r.Findings, asked.compareRounds(rows)...)
+		for _, f := range asked.compareRounds(rows) {
+			if !slices.ContainsFunc(r.Findings, f.repeats) {
+				r.Findings = append(r.Findings, f)
+			}
+		}
 	}
 	t := &Ranking{Report: r, At: o.At}
 	t.Inferred = slices.ContainsFunc(rows, func(row *Row) bool { return row.ranking.Inferred })
-	t.spread(rows, o.N)
+	t.spread(rows, o.By, o.N)
 	for _, row := range r.Rows {
 		t.Files = append(t.Files, rankingFile{row, rankingPart{row.ranking}})
 	}
@@ -97,9 +105,14 @@ func (m *measurer) rank(row *Row, rec *analysis.Recording) error {
 	return nil
 }
 
-func (t *Ranking) spread(rows []*Row, n int) {
-	tables := make([]holdings.Table, len(rows))
-	for i, row := range rows {
+// spread fills in Holders. It leaves out the files that could not be grouped as asked, unless none could.
+func (t *Ranking) spread(rows []*Row, by analysis.Grouping, n int) {
+	t.across = where(rows, func(row *Row) bool { return row.ranking.By == by })
+	if len(t.across) == 0 {
+		t.across = rows
+	}
+	tables := make([]holdings.Table, len(t.across))
+	for i, row := range t.across {
 		tables[i] = row.asked.held
 	}
 	t.Holders = append([]holdings.Spread{}, holdings.Spreads(tables)...)
@@ -134,7 +147,11 @@ func (t *Ranking) holdersText() string {
 	if len(t.Holders) == 0 {
 		return ""
 	}
-	rows := t.measured()
+	rows := t.across
+	across := "the files"
+	if len(rows) < len(t.measured()) {
+		across = describe(rows...)
+	}
 	heading := string(rows[0].ranking.By)
 	if t.Inferred {
 		heading += " (inferred)"
@@ -154,5 +171,5 @@ func (t *Ranking) holdersText() string {
 	if t.omitted > 0 {
 		cells = append(cells, []string{"", "", "", "", fmt.Sprintf("(%d more)", t.omitted)})
 	}
-	return "\n" + paragraph("Holders "+t.At.Phrase()+", across the files:") + words.Table("rrrll", cells)
+	return "\n" + paragraph("Holders "+t.At.Phrase()+", across "+across+":") + words.Table("rrrll", cells)
 }

@@ -163,6 +163,25 @@ func findRounds(files []*File, pattern func(*File) string) {
 			f.Round = fmt.Sprintf("%sdump %d", folder, earlier[at])
 		}
 	}
+	shortenRounds(ranked)
+}
+
+// shortenRounds names a round after its folder, if the folder has no other.
+func shortenRounds(files []*File) {
+	roundOf := map[string]string{}
+	mixed := map[string]bool{".": true}
+	for _, f := range files {
+		folder := filepath.Dir(f.Round)
+		if other, seen := roundOf[folder]; seen && other != f.Round {
+			mixed[folder] = true
+		}
+		roundOf[folder] = f.Round
+	}
+	for _, f := range files {
+		if folder := filepath.Dir(f.Round); !mixed[folder] {
+			f.Round = folder
+		}
+	}
 }
 
 // CountsSteps reports whether the file's round is named after a step of the program, so that rounds follow each other in time.

@@ -27,7 +27,7 @@ type File struct {
 	Rank *int `json:"rank"`
 	// Name is the path without the folders that all the job's files share.
 	Name string `json:"-"`
-	// Round names the files that were written together, one by each rank, as in "iteration_20/rank*.pickle".
+	// Round names the files that were written together, one by each rank, as in "iteration_20" or "rank*_step20.pickle".
 	// It is empty if no rank has more than one file.
 	Round string `json:"round,omitempty"`
 }
@@ -93,7 +93,7 @@ func Read[T any](ctx context.Context, src Source, digest func(*snapshot.Snapshot
 	}
 	job := sortOut(attempts)
 	if len(job.Members) == 0 {
-		return nil, fmt.Errorf("there is no snapshot in %s", strings.Join(slices.Concat([]string{strings.Join(src.Args, " or ")}, job.Notes), "; "))
+		return nil, noSnapshotError(src.Args, job.Strays)
 	}
 	if !slices.ContainsFunc(job.Members, func(m Member[T]) bool { return m.Err == nil }) {
 		return nil, job.Err()
@@ -102,6 +102,15 @@ func Read[T any](ctx context.Context, src Source, digest func(*snapshot.Snapshot
 		job.Notes = append(job.Notes, missingRanks(job.Members)...)
 	}
 	return job, nil
+}
+
+// noSnapshotError says what the first stray is, since that may name the command which reads it.
+func noSnapshotError(folders []string, strays []Stray) error {
+	text := "there is no snapshot in " + strings.Join(folders, " or ")
+	if len(strays) == 0 {
+		return errors.New(text)
+	}
+	return fmt.Errorf("%s, only %s, such as %s", text, words.Count(len(strays), "other file"), strays[0].Reason)
 }
 
 func try[T any](c candidate, src Source, digest func(*snapshot.Snapshot) (T, error)) attempt[T] {

@@ -81,11 +81,12 @@ func TestNamesAndRounds(t *testing.T) {
 		"pid4101.pickle pid4102.pickle":                "pid4101.pickle, pid4102.pickle",
 		"snap-9f3c0.pickle snap-7e2a1.pickle":          "snap-7e2a1.pickle, snap-9f3c0.pickle",
 		"v1/a.pickle v1/a_0.pickle":                    "a.pickle, a_0.pickle",
+		"a/rank0.pkl a/rank0.json b/rank0.pkl":         "0 (a/rank*.json), 0 (a/rank*.pkl), 0 (b)",
 		"rank3/snapshot.pickle":                        "3",
 		"rank1.pickle all.pickle rank0.pickle":         "0, 1, all.pickle",
 		"node-b_0.pickle node-a_1.pickle":              "0, 1",
 		"node0/rank1.pickle node1/rank2.pickle":        "1, 2",
-		"i10/rank0.pkl i9/rank1.pkl i9/rank0.pkl":      "0 (i9/rank*.pkl), 1 (i9/rank*.pkl), 0 (i10/rank*.pkl)",
+		"i10/rank0.pkl i9/rank1.pkl i9/rank0.pkl":      "0 (i9), 1 (i9), 0 (i10)",
 		"rank0_a.pkl rank0_b.pkl rank1_b.pkl":          "0 (rank*_a.pkl), 0 (rank*_b.pkl), 1 (rank*_b.pkl)",
 		"rank0-t11.pkl rank0-t25.pkl rank1-t12.pkl":    "0 (dump 1), 1 (dump 1), 0 (dump 2)",
 		"n0_gpu0.pkl n0_gpu1.pkl n1_gpu0.pkl":          "0 (n0_gpu*.pkl), 1 (n0_gpu*.pkl), 0 (n1_gpu*.pkl)",
@@ -170,7 +171,7 @@ func TestAJobNeedsOneGoodFile(t *testing.T) {
 	}
 	assert.EqualError(t, fails(), "there is no snapshot in "+folder)
 	ranktest.WriteText(t, folder, "train.log", "step 1")
-	assert.ErrorContains(t, fails(), "passed over 1 file that is not a snapshot: train.log")
+	assert.ErrorContains(t, fails(), "only 1 other file, such as "+filepath.Join(folder, "train.log")+": neither")
 	ranktest.WriteText(t, folder, "rank0.pickle", "")
 	assert.ErrorContains(t, fails(), "rank0.pickle: the file is empty")
 }
