@@ -116,8 +116,8 @@ func TestBombs(t *testing.T) {
 	for name, c := range map[string]struct{ head, unit, want string }{
 		"zeros":              {"", "\x00", "neither a PyTorch snapshot"},
 		"spaces":             {"[", " ", "white space in a row"},
-		"a pickle string":    {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "a string of more than 16 MiB"},
-		"a JSON string":      {`["`, "x", "a string of more than 16 MiB"},
+		"a pickle string":    {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "gzip bomb"},
+		"a JSON string":      {`["`, "x", "gzip bomb"},
 		"values":             {proto, "N", much},
 		"values popped":      {proto, "N0", much},
 		"frames":             {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
@@ -131,11 +131,12 @@ func TestBombs(t *testing.T) {
 		"operators":          {`{"traceEvents":[`, span("cpu_op", "aten::mm", 1, 2) + ",", much},
 		"annotations":        {`{"traceEvents":[`, span("user_annotation", "step", 1, 2) + ",", much},
 		"a skipped list":     {`{"traceEvents":[],"x":[`, "0,", much},
-		"a skipped string":   {`{"traceEvents":[],"x":"`, "x", "a string of more than 16 MiB"},
+		"a skipped string":   {`{"traceEvents":[],"x":"`, "x", "gzip bomb"},
 		"timeline rows":      {"[", "[1,2,512,7],", much},
 		"new versions":       {"[", "[1,3,-512,7],[1,3,512,7],", much},
 		"a page's pickle":    {pageStart + "gARO", "Tk5O", much},
 		"a page's end":       {pageStart + "gARdLgAA\"}]", "x", "gzip bomb"},
+		"empty frames":       {`{"device_traces":[[`, `{"action":"oom","frames":[` + strings.Repeat("{},", 1000) + "{}]},", much},
 		"rows":               {header, "1,t,allocate,0x10,8,0\n1,t,free,0x10,8,0\n", much},
 		"blank rows":         {header, ",,\n", much},
 		"blank lines":        {header, "\n", "no row ends within 1 MiB"},
@@ -157,7 +158,7 @@ func TestTheDecodedSizeIsBounded(t *testing.T) {
 	events := gzipped(t, []byte(strings.Repeat(`{"action":"oom","user_metadata":"`+strings.Repeat("x", 1<<16)+`"},`, 16)))
 	start := gzipped(t, []byte(`{"device_traces":[[`))
 	end := gzipped(t, []byte(`{"action":"oom"}]]}`))
-	assert.NoError(t, refusal(slices.Concat(start, bytes.Repeat(events, 15), end)))
+	assert.NoError(t, refusal(slices.Concat(start, bytes.Repeat(events, 7), end)))
 
 	bomb := bytes.NewReader(slices.Concat(start, bytes.Repeat(events, 4000), end))
 	_, err := snapfile.Read(bomb)

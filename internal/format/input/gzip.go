@@ -14,10 +14,10 @@ import (
 
 // maxUnpacked returns how much gzip data may unpack to, once so many packed bytes have been read.
 // It bounds the time of a bomb that takes no memory. Real pickles and profiler traces
-// expand less than the ratio, so they pass at any size. With the usual Base, the allowance is 4 GiB.
+// expand less than the ratio, so they pass at any size. With the usual Base, the allowance is 2 GiB.
 func maxUnpacked(packed int64) int64 {
 	const ratio = 40
-	return 16*budget.Base + ratio*packed
+	return 8*budget.Base + ratio*packed
 }
 
 // Open returns a window on the contents of r, unpacked if they start like gzip.

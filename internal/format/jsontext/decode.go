@@ -28,6 +28,10 @@ const itemCost = 96
 // snapshot has few such, and they are what a bomb of short lists is made of.
 const itemWork = 16
 
+// valueWork is the work that any key or value counts as. It is low, since a real snapshot spells its stacks
+// out again and again, and still stops a bomb of tiny values long before the limit on the decoded size.
+const valueWork = 3
+
 var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
 
 // decoder keeps its first error, and from then on finds the text at an end.
@@ -148,6 +152,7 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 			d.expected("a comma or " + string(closer))
 		}
 	}
+	d.doc.Budget.Work(valueWork * (len(d.stack) - base))
 	if d.fail(d.doc.Budget.Err()); d.err != nil {
 		return 0
 	}
