@@ -74,7 +74,7 @@ func TestBadFiles(t *testing.T) {
 		"PK\x03\x04":                          "neither a PyTorch snapshot",
 		strings.Repeat("x", 1<<17):            "neither a PyTorch snapshot",
 		header:                                "no allocations or frees",
-		first + "1,t,free,0x1\n" + first:      "line 3: only 4 of 6 fields",
+		first + "1,t,free,0x1\n" + first:      "line 3: it has fewer than 6 fields",
 		first + "1,t,grow,0x10,8,0":           `line 3: the action "grow"`,
 		first + "1,t,free,0x1g,8,0":           `line 3: the pointer "0x1g" is not hexadecimal`,
 		first + "1,t,free,0x10,8,\n":          `line 3: the stream "" is not hexadecimal`,

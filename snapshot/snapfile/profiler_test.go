@@ -78,11 +78,11 @@ func TestMemoryFromBeforeTheProfile(t *testing.T) {
 		memory(2, 0x9000, -2048, 8704, 20000),
 		memory(3, 0x9000, 4096, 12800, 30000),
 		failure(4, 1<<60, 12800, 15000))
-	assert.Equal(t, []device.Size{10240, 10752, 8704, 8704, 12800, 12800, 12800}, history.Allocated)
-	assert.Equal(t, []device.Size{20000, 20000, 20000, 20000, 30000, 15000, 15000}, history.Reserved)
+	assert.Equal(t, []device.Size{10240, 10752, 8704, 8704, 12800, 12800, 12800, 12800}, history.Allocated)
+	assert.Equal(t, []device.Size{20000, 20000, 20000, 20000, 30000, 15000, 15000, 15000}, history.Reserved)
 	assert.Equal(t, map[string]device.Size{"": 2048, "before the profile": 8192}, bytesByLabel(history, 0))
-	assert.Equal(t, []int{4}, history.Failures)
-	assert.Equal(t, device.Size(1<<60), history.Events[4].Size)
+	assert.Equal(t, []int{5}, history.Failures)
+	assert.Equal(t, device.Size(1<<60), history.Events[5].Size)
 }
 
 // A model allocator serves three threads. The file lists them one after another, in whole microseconds, and may lack one.
@@ -213,6 +213,7 @@ func TestBadProfilerTraces(t *testing.T) {
 		change(`"Bytes": 512`, `"Bytes": "1,024"`):             `its "Bytes" is "1,024"`,
 		change(`"Bytes": 512`, `"Bytes": 4611686018427387904`): "beyond any device",
 		change(`"ts": 1`, `"ts": NaN`):                         `its "ts" is "NaN"`,
+		change("[memory]", " [memory] "):                       `has the fields of a [memory], and the name " [memory] "`,
 		change("1024", "-1"):                                   "is negative",
 		chromeTrace(set(good, "Device Id", 5000)):              "the device ordinal 5000",
 		chromeTrace(good, set(good, "pid", 2)):                 `the processes "1" and "2" both use device 0`,

@@ -82,7 +82,7 @@ func TestLogsThatSpreadsheetsSpoil(t *testing.T) {
 		with("0x55e0", "5.50E+01"):                    `line 2: the stream "5.50E+01" is not hexadecimal`,
 		with("\n8,", "\n#N/A,"):                       `line 4: the row begins with "#N/A"`,
 		log + strings.Repeat("#REF!,", 5) + "#REF!\n": `line 5: the row begins with "#REF!"`,
-		"a\r\n" + with("\n8,", "\r\n8,,x\r\n8,"):      "line 5: only 3 of 6 fields",
+		"a\r\n" + with("\n8,", "\r\n8,,x\r\n8,"):      "line 5: it has fewer than 6 fields",
 	} {
 		assert.ErrorContains(t, refusal(text), want)
 	}
@@ -94,6 +94,7 @@ func TestALogThatRMMDidNotFlush(t *testing.T) {
 	assert.Equal(t, 83, history.Counts[trace.Alloc])
 	assert.Equal(t, 74, history.Counts[trace.FreeCompleted])
 	assert.Contains(t, history.Notes[0], "the log ends in mid-row, so line 159 is left out")
+	assert.Equal(t, snap, mustRead(t, unpacked(t, "cut-short.csv.gz")+"\n\n,,,\n"))
 }
 
 func TestALogCutAnywhereGivesItsWholeRows(t *testing.T) {

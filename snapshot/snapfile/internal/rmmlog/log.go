@@ -42,6 +42,7 @@ type reader struct {
 	streams   map[device.StreamID]bool
 	clock     clock
 	spellings map[string]bool // of the streams, while they are few
+	cutLine   int             // the line of a row that is cut short, which must be the last; or 0
 }
 
 const (
@@ -74,8 +75,13 @@ func Read(in *input.Window, h *Header, b *budget.Budget) (*snapshot.Snapshot, er
 		}
 		line, _ = rows.FieldPos(0)
 		line += h.line
-		if text.endsAt(rows.InputOffset()) && r.dropsLast(row, text.last, line) {
-			return r.finish(), nil
+		if r.cutLine != 0 && !isBlank(row) {
+			return nil, fmt.Errorf("line %d: it has fewer than %d fields", r.cutLine, r.needed())
+		}
+		lacksEnd := text.endsAt(rows.InputOffset()) && text.last != '\n' && text.last != '"'
+		if r.isCut(row, lacksEnd, line) {
+			r.cutLine = line
+			continue
 		}
 		const usual = 128 // bytes in a row; more are charged for, so that endless padding is refused too
 		b.Work(8 * max(int(rows.InputOffset()-start)-usual, 0))
@@ -102,19 +108,22 @@ func isBlank(row []string) bool {
 	return count == 0 || count < fieldsOfCall && strings.HasPrefix(row[0], "#")
 }
 
-// dropsLast reports whether the log's last row, which ends with the byte last, is cut short. It notes what it decides.
+// isCut reports whether a row has lost a part that matters.
 //
-// A row without a line end may be whole, since editors drop the last one. RMM's last field
-// is the stream, so such a row is kept if its stream is one that earlier rows have.
-func (r *reader) dropsLast(row []string, last byte, line int) bool {
-	ended := last == '\n' || last == '"'
-	if isBlank(row) || len(row) > r.needed() || len(row) == r.needed() && ended {
+// A last row that lacks a line end may be whole, since editors drop that. RMM's last
+// field is the stream, so such a row is kept if its stream is one that earlier rows have.
+func (r *reader) isCut(row []string, lacksEnd bool, line int) bool {
+	switch {
+	case isBlank(row):
 		return false
+	case len(row) != r.needed() || !lacksEnd:
+		return len(row) < r.needed()
+	case len(row)-1 != r.stream:
+		return true
 	}
-	stream := normal(row[len(row)-1])
+	stream := normal(row[r.stream])
 	known := r.spellings[stream] || len(r.spellings) == 0 && stream == "0"
-	if len(row) < r.needed() || len(row)-1 != r.stream || !known {
-		r.note("the log ends in mid-row, so line %d is left out; RMM does not flush its log, and later calls may be missing too", line)
+	if !known {
 		return true
 	}
 	for other := range r.spellings {
@@ -137,8 +146,6 @@ func (r *reader) add(row []string) (err error) {
 		return nil
 	case strings.HasPrefix(row[0], "#"):
 		return fmt.Errorf("the row begins with %+.40q, so it is commented out or has a spreadsheet's error; %s", row[0], asWritten)
-	case len(row) < r.needed():
-		return fmt.Errorf("only %d of %d fields", len(row), r.needed())
 	case len(row) > r.width && slices.ContainsFunc(row[r.width:], filled):
 		return fmt.Errorf("%d fields under a header of %d; a number may have a %q in it, without quotes", len(row), r.width, r.separator)
 	}
@@ -227,6 +234,9 @@ func (r *reader) finish() *snapshot.Snapshot {
 			e.Seq, e.Action = e.Seq+1, trace.FreeCompleted
 			events = append(events, e)
 		}
+	}
+	if r.cutLine != 0 {
+		r.note("the log ends in mid-row, so line %d is left out; RMM does not flush its log, and later calls may be missing too", r.cutLine)
 	}
 	if r.clock.broken && r.time >= 0 {
 		r.note("not every row's time is HH:MM:SS, so the trace has no times")

@@ -44,8 +44,7 @@ func matchAddresses(b *builder, calls []call, counted bool) {
 		}
 		switch {
 		case c.failed:
-			m.emit(trace.OOM, c.event())
-			m.count(c.allocated, c.reserved)
+			m.fail(c)
 		case c.bytes > 0:
 			m.alloc(c, c.allocated)
 		default:
@@ -86,6 +85,19 @@ func (m *addressMatcher) alloc(c *call, allocated device.Size) {
 	}
 	m.emit(trace.Alloc, e)
 	m.count(allocated, c.reserved)
+}
+
+// flushed marks the event at which the totals show that memory was given back before a failure.
+// Without it, the lower totals would replace those of the previous call, which may be the peak.
+var flushed = &trace.Recorded{Action: "cache_flush"}
+
+// fail records a failure. The reports describe the moment before it, so that moment must have the failure's totals.
+func (m *addressMatcher) fail(c *call) {
+	if m.counted && (c.reserved < m.reserved || c.allocated < m.sum+m.missed) {
+		m.emit(trace.Unknown, trace.Event{UnixMicro: c.event().UnixMicro, Recorded: flushed})
+	}
+	m.count(c.allocated, c.reserved)
+	m.emit(trace.OOM, c.event())
 }
 
 func (m *addressMatcher) free(c *call) {

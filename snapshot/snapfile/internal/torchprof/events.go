@@ -80,7 +80,12 @@ func readField(c *jsontext.Cursor, field *[]byte) {
 
 // mayNeedArgs is false once the fields so far show that the args can be skipped whole, which is quicker.
 func (e *event) mayNeedArgs() bool {
-	return len(e.name) == 0 || len(e.category) == 0 || e.isCall() || string(e.category) == "python_function"
+	switch string(e.category) {
+	case "", "cpu_instant_event", "python_function":
+		return true
+	default:
+		return len(e.name) == 0 || e.isCall()
+	}
 }
 
 func (e *event) field(name []byte) *[]byte {

@@ -22,7 +22,7 @@ const (
 var (
 	traceStart  = regexp.MustCompile(`^\s*(\{\s*"schemaVersion"|\[\s*\{[^{}]*"ph"\s*:)`)
 	summedStart = regexp.MustCompile(`^\s*\[\s*\[(\s*\]\s*,\s*\[\s*\]|[-\d\s,]+\]\s*,\s*\[\s*\[|(\s*-?\d+\s*,){5})`)
-	rawStart    = regexp.MustCompile(`^\s*\[\s*\[\s*-?\d`)
+	rawStart    = regexp.MustCompile(`^\s*\[\s*\[\s*[^\s\[\]{]`)
 )
 
 // KindOf tells the kinds apart by the start of the JSON in in, and consumes nothing.

@@ -2,7 +2,6 @@ package torchprof
 
 import (
 	"fmt"
-	"strconv"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
@@ -81,8 +80,8 @@ func ReadTimeline(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error
 func readRow(c *jsontext.Cursor) (r row, ok bool) {
 	var fields [4]int64
 	for i := range c.Items() {
-		n, err := strconv.ParseInt(string(c.Scalar()), 10, 64)
-		if err != nil || i == len(fields) {
+		n, isInteger := parseInteger(c.Scalar())
+		if !isInteger || i == len(fields) {
 			return row{}, false
 		}
 		fields[i] = n

@@ -106,6 +106,8 @@ func (p *profile) readEvents(c *jsontext.Cursor) {
 			if err := p.addCall(&e); err != nil {
 				c.Fail(fmt.Errorf("%w: event %d of the trace, a %s: %w", schema.ErrNotSnapshot, i, e.name, err))
 			}
+		case len(e.bytes) > 0 && len(e.deviceType) > 0:
+			c.Fail(fmt.Errorf("%w: event %d of the trace has the fields of a %s, and the name %+.40q", schema.ErrNotSnapshot, i, memoryName, e.name))
 		case e.isAnnotation():
 			if during, ok := e.interval(); ok {
 				p.annotations = push(p.budget, p.annotations, annotation{during, validText(e.name)})
