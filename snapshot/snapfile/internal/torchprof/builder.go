@@ -9,6 +9,7 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -21,10 +22,15 @@ const entryCost = 64
 
 const cpuNote = "the memory is the CPU's, and is shown as device 0"
 
-// push appends an item, and charges b when the slice has to grow. After b has refused, the slice stays as it is.
+// push appends an item. When the slice has to grow, b is charged for all of the new one, since the old
+// one may not be collected for a while. After b has refused, the slice stays as it is.
 func push[T any](b *budget.Budget, items []T, item T) []T {
-	if len(items) == cap(items) && !b.Spend((len(items)/2+1)*int(unsafe.Sizeof(item))) {
-		return items
+	if len(items) == cap(items) {
+		n := 2*len(items) + 1
+		if !b.Spend(n * int(unsafe.Sizeof(item))) {
+			return items
+		}
+		items = append(make([]T, 0, n), items...)
 	}
 	return append(items, item)
 }
@@ -32,6 +38,7 @@ func push[T any](b *budget.Budget, items []T, item T) []T {
 // builder makes one device's trace.
 type builder struct {
 	trace  snapshot.Trace
+	events tree.Column[trace.Event] // those that have been emitted
 	budget *budget.Budget
 	madeUp device.Size // how much of the made-up addresses is taken
 }
@@ -39,8 +46,22 @@ type builder struct {
 func (b *builder) emit(action trace.Action, e trace.Event) {
 	e.Action = action
 	e.Device = b.trace.Device
-	e.Seq = uint64(len(b.trace.Events) + 1)
-	b.trace.Events = push(b.budget, b.trace.Events, e)
+	e.Seq = uint64(b.events.Len() + 1)
+	if b.budget.Spend(int(unsafe.Sizeof(e))) { // This pays for the copy that finish makes.
+		b.events.Add(e, b.budget)
+	}
+}
+
+// finish returns the trace. It lacks its events if the budget has refused.
+func (b *builder) finish() snapshot.Trace {
+	t := b.trace
+	if b.events.Len() > 0 && b.budget.Err() == nil {
+		t.Events = make([]trace.Event, b.events.Len())
+		for i := range t.Events {
+			t.Events[i] = b.events.At(i)
+		}
+	}
+	return t
 }
 
 // existed records a block that was live before the first event.

@@ -64,7 +64,7 @@ func (m *addressMatcher) count(allocated, reserved device.Size) {
 	}
 	m.missed = missed
 	m.reserved = reserved
-	total := snapshot.Total{Seq: uint64(len(m.trace.Events)), Allocated: allocated, Reserved: reserved}
+	total := snapshot.Total{Seq: uint64(m.events.Len()), Allocated: allocated, Reserved: reserved}
 	m.trace.Totals = push(m.budget, m.trace.Totals, total)
 }
 

@@ -71,15 +71,16 @@ func isPlot(snap *snapshot.Snapshot) bool {
 	})
 }
 
-// addPlot copies a trace, and finds the blocks that were there before it: those of the last state that it did not allocate.
+// addPlot takes over the events of a trace, and finds the blocks that were there before it: those of the last state that it did not allocate.
 // They are matched by size, since profile_plot gives the last state's blocks no addresses.
 func addPlot(b *builder, t snapshot.Trace, segments []snapshot.Segment) {
 	live := map[device.Ptr]device.Size{}
-	b.trace.Events = t.Events[:0]
-	for _, e := range t.Events {
-		e.Label, _ = plotCategory(&e)
+	b.trace.Events = t.Events
+	for i := range t.Events {
+		e := &t.Events[i]
+		e.Label, _ = plotCategory(e)
 		e.Recorded = nil
-		b.emit(e.Action, e)
+		e.Device = b.trace.Device
 		if e.Action == trace.Alloc {
 			live[e.Addr] = e.Size
 		} else {

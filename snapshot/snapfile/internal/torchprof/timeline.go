@@ -71,8 +71,8 @@ func ReadTimeline(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error
 		return nil, err
 	}
 	snap := &snapshot.Snapshot{Source: snapshot.MemoryTimeline, Notes: []string{tensorsNote, bySizeNote}}
-	if len(m.trace.Events)+len(m.trace.Initial) > 0 {
-		snap.Traces = []snapshot.Trace{m.trace}
+	if m.events.Len()+len(m.trace.Initial) > 0 {
+		snap.Traces = []snapshot.Trace{m.finish()}
 	}
 	return snap, nil
 }

@@ -190,7 +190,7 @@ func (p *profile) addDevice(snap *snapshot.Snapshot, id deviceID) {
 		uncounted := slices.ContainsFunc(calls, func(c call) bool { return !c.hasTotals || c.allocatedBefore() < 0 })
 		matchAddresses(b, calls, id.kind != kindCPU && !uncounted)
 	}
-	snap.Traces = append(snap.Traces, b.trace)
+	snap.Traces = append(snap.Traces, b.finish())
 	if d, described := p.properties[id.ordinal]; described && id.kind != kindCPU {
 		d.Ordinal = b.trace.Device
 		snap.Devices = append(snap.Devices, d)
