@@ -21,7 +21,10 @@ func Analyze(dumps ...*Dump) Report {
 	a.examineHeads(cycles(j.histories, a.heads))
 	a.findConsequences()
 	a.addFailures(j.groups)
-	slices.SortStableFunc(a.findings, func(f, g *finding) int { return cmp.Or(surer(f, g), f.at.Compare(g.at)) })
+	a.doubtCycles()
+	a.sort()
+	a.demoteRepeats()
+	a.sort()
 
 	r := Report{Dumps: j.dumps, Devices: len(j.histories), Groups: len(j.groups), Findings: []Finding{}}
 	for _, f := range a.findings {
@@ -42,7 +45,9 @@ type finding struct {
 	at       time.Time  // when its operation was first issued
 	involved []instance // its operation, and the others of a cycle
 	behind   *channel   // what it waits for, if that may be all that is wrong
-	weak     bool       // a mismatch that hung nothing, or missing dumps beside a known cause
+	weak     bool       // a mismatch that hung nothing, or missing dumps or a doubtful cycle beside a known cause
+	// remoteness puts findings of one tier in order before their times do.
+	remoteness int
 }
 
 // finding takes its suspects by their numbers in the group.
@@ -52,13 +57,35 @@ func (in instance) finding(kind Kind, suspects []int, format string, args ...any
 		Kind: kind, Group: words.Printable(g.id), GroupName: words.Printable(g.name),
 		Suspects: sortedSet(g.inJob(suspects)), Message: words.Printable(fmt.Sprintf(format, args...)),
 	}}
+	f.remoteness = in.remoteness()
 	if !in.own() {
 		f.Sequence = in.position
 	}
 	if len(suspects) == 1 && g.views[suspects[0]] != nil {
-		f.detail("The process of %s: %v", g.ranks(suspects...), g.views[suspects[0]].history)
+		h := g.views[suspects[0]].history
+		what := "process"
+		if h.latest.Source != "" {
+			what = "dump"
+		}
+		f.detail("The %s of %s: %v", what, g.ranks(suspects...), h)
 	}
 	return f
+}
+
+// remoteness is 0 unless operations overlap. Then the time of issue says little, and the best account of a hang
+// is an operation that a rank's device has reached: a collective before a transfer, whose number may be a guess.
+func (in instance) remoteness() int {
+	if e := in.first(); e == nil || !e.overlapping() {
+		return 0
+	}
+	reached := in.ranks(func(p party, e *entry) bool { return waiting(p, e) && e.Step == p.view.lane.fronts[0].Step })
+	switch {
+	case len(reached) == 0:
+		return 2
+	case in.pointToPoint():
+		return 1
+	}
+	return 0
 }
 
 func (f *finding) detail(format string, args ...any) {
@@ -91,6 +118,10 @@ type analysis struct {
 	heads      []instance
 	mismatches map[*channel]*finding // the first
 	causes     map[*channel]*finding // the best account of its head
+}
+
+func (a *analysis) sort() {
+	slices.SortStableFunc(a.findings, func(f, g *finding) int { return cmp.Or(surer(f, g), f.remoteness-g.remoteness, f.at.Compare(g.at)) })
 }
 
 func (a *analysis) scan(groups []*group) {

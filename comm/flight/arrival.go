@@ -103,8 +103,13 @@ func (in instance) neverArrived(ranks []int) *finding {
 	switch {
 	case v.failedBefore(issued):
 		f.detail("The group had already failed on %s: %s", g.ranks(v.Rank), v.Failure)
-	case v.history.latest.Time.Before(issued):
+	case !v.history.latest.Time.IsZero() && v.history.latest.Time.Before(issued):
 		f.detail("The last dump of %s is older than the operation, so it may have arrived since.", g.ranks(v.Rank))
+	}
+	if entries := v.history.entries; len(entries) > 0 {
+		if last := entries[len(entries)-1]; last.Site != "" && last.channel != nil {
+			f.detail("The last call of %s was %v%s.", g.ranks(v.Rank), last.instance(), at(last.Site))
+		}
 	}
 	return f
 }
@@ -128,6 +133,24 @@ func (in instance) account(f *finding, ranks []int) {
 func (in instance) listWaiting(f *finding) {
 	if ranks := in.ranks(waiting); len(ranks) > 0 {
 		f.detail("Waiting: %s.", in.group.ranks(ranks...))
+	}
+	in.listSites(f)
+}
+
+// listSites says where in the program the ranks issued the operation.
+func (in instance) listSites(f *finding) {
+	bySite := map[string][]int{}
+	var sites []string
+	for _, p := range in.parties {
+		if e := p.entry(in.position); e != nil && e.Site != "" {
+			if bySite[e.Site] == nil {
+				sites = append(sites, e.Site)
+			}
+			bySite[e.Site] = append(bySite[e.Site], p.rank)
+		}
+	}
+	for _, site := range sites[:min(len(sites), shown)] {
+		f.detail("Called by %s at %s.", in.group.ranks(bySite[site]...), site)
 	}
 }
 
@@ -166,25 +189,33 @@ func (in instance) late() *finding {
 	g := in.group
 	f := in.finding(Late, ranks, "%s arrived at %v too late: %v after %s had given up", g.ranks(ranks...), in, by.Round(time.Millisecond), g.ranks(first.Rank))
 	f.detail("That is by each machine's own clock. Find what slowed it, or raise the timeout.")
+	in.listSites(f)
 	return f
 }
 
 func (in instance) stalled() *finding {
 	g := in.group
 	launching := in.ranks(func(_ party, e *entry) bool { return e != nil && e.open && e.State == Launching })
-	ended := in.ranks(func(_ party, e *entry) bool { return e != nil && !e.open })
+	queued := in.ranks(func(_ party, e *entry) bool { return e != nil && e.open && e.State == Queued })
+	ended := in.ranks(in.ended)
 	var f *finding
 	switch {
 	case in.own():
 		return in.finding(Stalled, []int{in.from}, "%v did not end", in)
+	case len(in.parties) == 1:
+		return in.finding(Stalled, []int{0}, "%v did not end on %s, its only rank", in, g.ranks(0))
 	case len(launching) == 0 && len(ended) > 0:
-		f = in.finding(Stalled, in.ranks(waiting), "all ranks arrived at %v and agree, but it ended only on %s", in, g.ranks(ended...))
+		f = in.finding(Stalled, in.ranks(waiting), "all ranks arrived at %v and agree, but %s did not finish it: it ended only on %s",
+			in, g.ranks(in.ranks(waiting)...), g.ranks(ended...))
+	case len(launching) == 0 && len(queued) > 0:
+		f = in.finding(Stalled, queued, "all ranks arrived at %v and agree, but it never started on %s", in, g.ranks(queued...))
 	default:
 		f = in.finding(Stalled, launching, "all ranks arrived at %v and agree, but it did not end", in)
 	}
 	if len(launching) > 0 {
 		f.detail("Still launching: %s.", g.ranks(launching...))
 	}
+	in.listWaiting(f)
 	f.detail("Look at the network and the GPUs, or for an earlier kernel on the caller's stream.")
 	g.quoteFailure(f)
 	return f

@@ -48,7 +48,7 @@ func (op *Op) check(size int) error {
 		return fmt.Errorf("group %q is not listed", op.Group)
 	case op.Kind == "":
 		return errors.New("it has no kind")
-	case !slices.Contains([]State{Finished, Enqueued, Launching, Failed, Captured}, op.State):
+	case !slices.Contains([]State{Finished, Queued, Enqueued, Launching, Failed, Captured}, op.State):
 		return fmt.Errorf("state %q is unknown", op.State)
 	case op.Bytes < 0:
 		return fmt.Errorf("it has %d bytes", op.Bytes)

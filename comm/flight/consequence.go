@@ -1,6 +1,9 @@
 package flight
 
-import "slices"
+import (
+	"maps"
+	"slices"
+)
 
 // findConsequences marks the findings that others explain.
 func (a *analysis) findConsequences() {
@@ -85,5 +88,44 @@ func (a *analysis) passOn(f *finding) {
 	}
 	for _, waiter := range chain {
 		waiter.Consequence, waiter.Suspects = true, slices.Clone(f.Suspects)
+	}
+}
+
+// doubtCycles puts a rank that waits for nothing before any cycle of overlapping
+// operations. A ring that has lost the first stuck operations can show a cycle that is not there.
+func (a *analysis) doubtCycles() {
+	idle := slices.ContainsFunc(a.findings, func(f *finding) bool { return !f.Consequence && (f.Kind == Absent || f.Kind == Unmatched) })
+	for _, f := range a.findings {
+		if idle && (f.Kind == Order || f.Kind == Crossed) && f.overlapping() {
+			f.weak = true
+		}
+	}
+}
+
+func (f *finding) overlapping() bool {
+	e := f.involved[0].first()
+	return e != nil && e.overlapping()
+}
+
+// demoteRepeats takes the findings in order, and marks those that add nothing to the ones before.
+// A host whose operations overlap runs far ahead of its device, so one rank that stops is missed in all its groups.
+func (a *analysis) demoteRepeats() {
+	named := map[int]bool{}
+	for _, f := range a.findings {
+		if !f.overlapping() || f.Consequence || f.Kind == Mismatch {
+			continue
+		}
+		// A transfer also stalls where the rest of its batch waits, so it is weak evidence against its rank.
+		doubtful := f.Kind == Stalled && f.involved[0].pointToPoint() || f.weak && f.Kind != NoDump
+		switch {
+		case doubtful && len(named) > 0:
+			f.Consequence = true
+			f.Suspects = slices.Sorted(maps.Keys(named))
+		case len(f.Suspects) > 0 && f.Kind != Order && f.Kind != Crossed:
+			f.Consequence = !slices.ContainsFunc(f.Suspects, func(rank int) bool { return !named[rank] })
+		}
+		for _, rank := range f.Suspects {
+			named[rank] = true
+		}
 	}
 }

@@ -21,6 +21,12 @@ type Dump struct {
 	// Recorder is random, and the same in every dump of one open device.
 	Recorder string `json:"recorder"`
 	Reason   string `json:"reason,omitempty"` // why it was written
+	// Source names the file of another recorder that the dump was converted from.
+	Source string `json:"source,omitempty"`
+	// Overlapping says that operations may run side by side, as PyTorch's do on their streams.
+	// Then only the first unfinished step is known to hold up the rest. Each state was read from
+	// the device as the dump was written, so an operation is stuck even if a later one has finished.
+	Overlapping bool `json:"overlapping,omitempty"`
 
 	// Groups holds those that are open, and those that Ops mentions.
 	Groups []Group `json:"groups"`
@@ -54,6 +60,7 @@ type State string
 // The states.
 const (
 	Launching State = "launching" // the call to the engine has not returned
+	Queued    State = "queued"    // on the device, and seen not to have started
 	Enqueued  State = "enqueued"  // on the device, and not seen to end
 	Finished  State = "finished"
 	Failed    State = "failed"   // its launch failed, or it ended after the group had failed
@@ -82,7 +89,8 @@ type Op struct {
 	Turn uint64 `json:"turn,omitempty"`
 
 	// The ranks of a collective must agree on Kind, Peer and all of these. The two ends of a send must agree on Bytes.
-	Bytes        device.Size `json:"bytes"` // of one rank's share
+	Bytes        device.Size `json:"bytes"`              // of one rank's share
+	Received     device.Size `json:"received,omitempty"` // by an all-to-all whose ranks exchange unequal shares
 	Type         string      `json:"type,omitempty"`
 	Reduction    string      `json:"reduction,omitempty"`
 	Pairs        string      `json:"pairs,omitempty"`        // of a permute, as in "0>1 1>0"
@@ -95,4 +103,6 @@ type Op struct {
 	State    State         `json:"state"`
 	Issued   time.Time     `json:"issued"`
 	Duration time.Duration `json:"duration_ns,omitempty"` // on the device, if the group times its work
+	// Site is the line of the user's program that issued it, if that is known.
+	Site string `json:"site,omitempty"`
 }

@@ -43,6 +43,8 @@ type entry struct {
 	open, hung bool
 }
 
+func (e *entry) overlapping() bool { return e.view.history.latest.Overlapping }
+
 // issued counts the operations that the device had issued when it wrote the dump.
 func (d *Dump) issued() uint64 { return d.Dropped + uint64(len(d.Ops)) }
 
@@ -109,7 +111,7 @@ func (h *history) settle() {
 	for i := range h.entries {
 		e := &h.entries[i]
 		l := e.view.lane
-		if e.open && e.State == Enqueued && e.Kind != Own && e.view.Failure == "" && e.Step < l.ended {
+		if e.open && !h.latest.Overlapping && e.State == Enqueued && e.Kind != Own && e.view.Failure == "" && e.Step < l.ended {
 			e.open = false
 		}
 		if e.open && !fronted[e.view] {

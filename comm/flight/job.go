@@ -234,24 +234,37 @@ func (in instance) ranks(test func(party, *entry) bool) (ranks []int) {
 
 func waiting(_ party, e *entry) bool { return e != nil && e.open }
 
+// ended is also true of an operation that an overlapping dump leaves out, as it may leave out all that have finished.
+func (in instance) ended(p party, e *entry) bool {
+	if e != nil {
+		return !e.open
+	}
+	return p.view != nil && p.view.history.latest.Overlapping && !p.absent(in.position)
+}
+
 func undumped(p party, _ *entry) bool { return p.view == nil }
 
 // head returns the operation at which the channel is stuck, if it is.
 func (c *channel) head() (instance, bool) {
 	open := map[uint64]bool{}
+	overlapping := false
 	for _, p := range c.parties {
 		for _, e := range p.entries {
 			if e.open {
 				open[e.at] = true
+				overlapping = overlapping || e.overlapping()
 			}
 		}
 	}
 	if len(open) == 0 {
 		return instance{}, false
 	}
+	positions := slices.Sorted(maps.Keys(open))
+	if overlapping {
+		return instance{c, positions[0]}, true
+	}
 	// An abort also fails work that was about to end. So pass over what all ranks
 	// issued and some saw end, if there is anything behind it.
-	positions := slices.Sorted(maps.Keys(open))
 	for _, position := range positions {
 		in := instance{c, position}
 		ended := in.ranks(func(_ party, e *entry) bool { return e != nil && e.State == Finished })

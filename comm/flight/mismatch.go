@@ -11,7 +11,7 @@ import (
 // call is what the ranks of an operation must agree on.
 type call struct {
 	kind, dataType, reduction, pairs string
-	bytes                            device.Size
+	bytes, received                  device.Size
 	root                             int // -1 if it has none
 	unregistered                     bool
 }
@@ -20,7 +20,7 @@ func (op *Op) call() call {
 	if op.pointToPoint() {
 		return call{bytes: op.Bytes, root: -1}
 	}
-	c := call{op.Kind, op.Type, op.Reduction, op.Pairs, op.Bytes, -1, op.Unregistered}
+	c := call{op.Kind, op.Type, op.Reduction, op.Pairs, op.Bytes, op.Received, -1, op.Unregistered}
 	if op.Peer != nil {
 		c.root = *op.Peer
 	}
@@ -107,14 +107,17 @@ func (in instance) mismatch() *finding {
 	}
 	g := in.group
 	if in.pointToPoint() {
-		return in.finding(Mismatch, []int{in.from, in.to}, "the ends of %v disagree: %s sends %s, and %s expects %s",
+		f := in.finding(Mismatch, []int{in.from, in.to}, "the ends of %v disagree: %s sends %s, and %s expects %s",
 			in, g.ranks(in.from), exactly(sides[0].call.bytes), g.ranks(in.to), exactly(sides[1].call.bytes))
+		in.listSites(f)
+		return f
 	}
 	f := in.blame(sides)
 	for _, s := range sides {
 		f.detail("%s: %s", g.ranks(s.ranks()...), g.describe(s.call))
 	}
 	f.Details = abridged(f.Details)
+	in.listSites(f)
 	if len(in.ranks(waiting)) == 0 {
 		f.detail("It is not waiting on any rank, but its results cannot be trusted.")
 		f.weak = !f.Skipped

@@ -38,10 +38,14 @@ func newWaits(histories []*history) *waits {
 			e := &h.entries[i]
 			n, ok := w.nodes[e.instance()]
 			// A small send ends without its receive, and then holds nothing up.
-			if !ok || e.State == Captured || e.pointToPoint() && !e.hung {
+			if !ok || e.State == Captured || !e.hung && (e.pointToPoint() || e.overlapping()) {
 				continue
 			}
 			s, begun := last[e.view.lane]
+			if begun && s.number != e.Step && e.overlapping() {
+				w.graph[n] = append(w.graph[n], s.node) // it is known to wait only for the first step
+				continue
+			}
 			if !begun || s.number != e.Step {
 				if !begun {
 					s.node = -1
@@ -95,6 +99,7 @@ type link struct {
 	later, earlier instance
 	ranks          []int  // in later's group
 	first          string // the kind of their part in earlier
+	site           string // where one of them issued that part
 	absent         bool   // none of them has issued later
 }
 
@@ -129,6 +134,7 @@ func newLink(later, earlier instance) link {
 		first, e := before[p.view.lane], p.entry(later.position)
 		if queued := e != nil && first.Step < e.Step; queued || p.absent(later.position) {
 			l.ranks, l.first, l.absent = append(l.ranks, p.rank), first.Kind, l.absent && !queued
+			l.site = first.Site
 		}
 	}
 	return l
@@ -171,9 +177,9 @@ func deadlock(links []link) *finding {
 	for _, l := range links {
 		f.involved = append(f.involved, l.later)
 		if who := l.later.group.ranks(l.ranks...); l.absent {
-			f.detail("%s issued %v, and not yet %v", who, l.earlier, l.later)
+			f.detail("%s issued %v%s, and not yet %v", who, l.earlier, at(l.site), l.later)
 		} else {
-			f.detail("%s issued %v before %v", who, l.earlier, l.later)
+			f.detail("%s issued %v%s before %v", who, l.earlier, at(l.site), l.later)
 		}
 	}
 	f.Details = abridged(f.Details)

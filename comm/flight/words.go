@@ -49,7 +49,18 @@ func (g *group) ranks(ranks ...int) string {
 
 func (g *group) String() string { return fmt.Sprintf("group %q", cmp.Or(g.name, g.id)) }
 
+// at returns the words that say where a call was made, and none if its site is not known.
+func at(site string) string {
+	if site == "" {
+		return ""
+	}
+	return " at " + site
+}
+
 func (h *history) String() string {
+	if h.latest.Source != "" {
+		return h.latest.Source
+	}
 	return fmt.Sprintf("%s, pid %d, %s", h.latest.Host, h.latest.PID, h.latest.Device)
 }
 
@@ -70,6 +81,9 @@ func (in instance) String() string {
 
 func (g *group) describe(c call) string {
 	parts := []string{c.kind, exactly(c.bytes), c.dataType, c.reduction}
+	if c.received > 0 {
+		parts = append(parts, "receives "+exactly(c.received))
+	}
 	if c.root >= 0 {
 		parts = append(parts, "root "+g.ranks(c.root))
 	}
