@@ -16,10 +16,11 @@ func hangCommand() *cobra.Command {
 		Short: "Say from the ranks' dumps why a job hung",
 		Long: `Hang compares the dumps of a job's ranks. It names the rank that never arrived, the
 first operation on which ranks disagree, or the ranks that issued groups in different orders.
-A DUMP is a file, a directory of *.json files, or - for standard input.
+It reads segalloc's dumps, and those of PyTorch's flight recorder as pickles or JSON.
+A DUMP is a file, a directory of them, or - for standard input.
 It exits with status 0 if nothing is wrong, 1 if something is, and 2 if it cannot read the dumps.`,
 		Args:              cobra.MinimumNArgs(1),
-		ValidArgsFunction: files("json"),
+		ValidArgsFunction: files(),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			dumps, notes, err := readDumps(cmd.Context(), args, cmd.InOrStdin())
 			if err != nil {

@@ -1,17 +1,19 @@
 package cli
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
-	"slices"
 	"strings"
 	"sync"
 
 	"github.com/segalloc/segalloc/comm/flight"
+	"github.com/segalloc/segalloc/comm/flight/torchdump"
 	"github.com/segalloc/segalloc/internal/words"
 )
 
@@ -19,8 +21,14 @@ import (
 type dumpFile struct {
 	path  string
 	named bool // on the command line, not found in a directory
-	dump  *flight.Dump
+	dump  anyDump
 	err   error
+}
+
+// anyDump is one of segalloc's dumps, or one of PyTorch's.
+type anyDump struct {
+	own   *flight.Dump
+	torch *torchdump.File
 }
 
 // readDumps fails on a bad file that args names. One in a directory only gets a note.
@@ -34,8 +42,8 @@ func readDumps(ctx context.Context, args []string, stdin io.Reader) (dumps []*fl
 	for first := range workers {
 		wg.Go(func() {
 			for i := first; i < len(files) && ctx.Err() == nil; i += workers {
-				files[i].dump, files[i].err = readInput(stdin, files[i].path, func(in io.Reader, _ int64) (*flight.Dump, error) {
-					return flight.Read(in)
+				files[i].dump, files[i].err = readInput(stdin, files[i].path, func(in io.Reader, _ int64) (anyDump, error) {
+					return readDump(in, inputName(files[i].path))
 				})
 			}
 		})
@@ -44,28 +52,47 @@ func readDumps(ctx context.Context, args []string, stdin io.Reader) (dumps []*fl
 	if ctx.Err() != nil {
 		return nil, nil, ctx.Err()
 	}
+	var torchFiles []*torchdump.File
 	for _, f := range files {
 		switch {
-		case f.err == nil:
-			dumps = append(dumps, f.dump)
-		case f.named:
+		case f.err != nil && f.named:
 			return nil, nil, f.err
-		default:
+		case f.err != nil:
 			notes = append(notes, "passed over "+words.Printable(f.err.Error()))
+		case f.dump.own != nil:
+			dumps = append(dumps, f.dump.own)
+		default:
+			torchFiles = append(torchFiles, f.dump.torch)
 		}
 	}
-	if len(dumps) == 0 {
+	if len(dumps)+len(torchFiles) == 0 {
 		return nil, nil, fmt.Errorf("no file is a dump that can be read: %w", files[0].err)
 	}
-	return dumps, notes, nil
+	converted, torchNotes, err := torchdump.Convert(torchFiles...)
+	return append(dumps, converted...), append(notes, torchNotes...), err
 }
+
+// readDump tries segalloc's format, and then PyTorch's, whose files may be larger.
+func readDump(in io.Reader, name string) (anyDump, error) {
+	var seen bytes.Buffer
+	own, ownErr := flight.Read(io.TeeReader(in, &seen))
+	if ownErr == nil || bytes.Contains(seen.Bytes(), []byte(`"segalloc_flight"`)) {
+		return anyDump{own: own}, ownErr
+	}
+	torch, err := torchdump.Read(io.MultiReader(&seen, in), name)
+	return anyDump{torch: torch}, err
+}
+
+// dumpName matches the names that dumps have. PyTorch's own end in the rank.
+var dumpName = regexp.MustCompile(`(?i)([0-9]|\.(json|pickle|pkl))(\.gz)?$`)
 
 // listDumps returns each path once, and at least one.
 func listDumps(args []string) (files []dumpFile, err error) {
 	index := map[string]int{}
 	add := func(path string, named bool) {
 		if _, seen := index[path]; !seen {
-			index[path], files = len(files), append(files, dumpFile{path: path})
+			index[path] = len(files)
+			files = append(files, dumpFile{path: path})
 		}
 		files[index[path]].named = files[index[path]].named || named
 	}
@@ -74,19 +101,43 @@ func listDumps(args []string) (files []dumpFile, err error) {
 			add(arg, true)
 			continue
 		}
-		entries, err := os.ReadDir(arg)
+		paths, err := dumpsIn(arg, true)
 		if err != nil {
 			return nil, err
 		}
-		entries = slices.DeleteFunc(entries, func(e os.DirEntry) bool {
-			return e.Type()&^os.ModeSymlink != 0 || !strings.EqualFold(filepath.Ext(e.Name()), ".json")
-		})
-		for _, e := range entries {
-			add(filepath.Join(arg, e.Name()), false)
+		for _, path := range paths {
+			add(path, false)
 		}
 	}
 	if len(files) == 0 {
-		return nil, fmt.Errorf("there is no *.json file in %s", strings.Join(args, " or "))
+		return nil, fmt.Errorf("there is no dump in %s: no file's name ends in a rank, .json, .pickle or .pkl", strings.Join(args, " or "))
 	}
 	return files, nil
+}
+
+// dumpsIn returns the files of a directory that are named like dumps. If it has none,
+// and descend is set, it returns those of its subdirectories, such as one for each machine.
+func dumpsIn(dir string, descend bool) (paths []string, err error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, e := range entries {
+		if e.Type()&^os.ModeSymlink == 0 && dumpName.MatchString(e.Name()) {
+			paths = append(paths, filepath.Join(dir, e.Name()))
+		}
+	}
+	if len(paths) > 0 || !descend {
+		return paths, nil
+	}
+	for _, e := range entries {
+		if e.IsDir() {
+			below, err := dumpsIn(filepath.Join(dir, e.Name()), false)
+			if err != nil {
+				return nil, err
+			}
+			paths = append(paths, below...)
+		}
+	}
+	return paths, nil
 }

@@ -2,6 +2,7 @@ package cli_test
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -15,9 +16,37 @@ import (
 
 const flightDumps = "../../comm/flight/testdata/v1"
 
+const torchDumps = "../../comm/flight/torchdump/testdata/skipped"
+
 func TestHangPrintsWhatTheManualShows(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/command.md")
+	manual, err := os.ReadFile("../../docs/hang.md")
 	require.NoError(t, err)
+	code, stdout, stderr := run(t, "", "hang", torchDumps)
+	assert.Equal(t, 1, code, stderr)
+	assert.Contains(t, string(manual), "\n"+strings.ReplaceAll(stdout, torchDumps, "dumps")+"```")
+}
+
+func TestHangFindsPyTorchsDumps(t *testing.T) {
+	dir := t.TempDir()
+	for rank, name := range []string{"node0/nccl_trace_rank_0", "node0/nccl_trace_rank_1", "node1/rank2.pkl.gz"} {
+		data, err := os.ReadFile(fmt.Sprintf("%s/nccl_trace_rank_%d.gz", torchDumps, rank))
+		require.NoError(t, err)
+		require.NoError(t, os.MkdirAll(filepath.Join(dir, filepath.Dir(name)), 0o700))
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
+	}
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "node1/nccl_trace_rank_3"), nil, 0o600))
+	code, stdout, stderr := run(t, "", "hang", dir)
+	assert.Equal(t, 1, code, stderr)
+	assert.Contains(t, stdout, "rank 1 skipped the all-gather")
+	assert.Contains(t, stdout, "nccl_trace_rank_3: not a flight dump: it is empty")
+	assert.Contains(t, stdout, "Read 3 dumps")
+
+	code, _, stderr = run(t, `{"segments": []}`, "hang", "-")
+	assert.Equal(t, 2, code)
+	assert.Contains(t, stderr, "it is a memory snapshot")
+}
+
+func TestHangTakesFilesDirectoriesAndStandardInput(t *testing.T) {
 	middle, err := os.ReadFile(flightDumps + "/rank1.json")
 	require.NoError(t, err)
 	for _, args := range [][]string{
@@ -28,7 +57,7 @@ func TestHangPrintsWhatTheManualShows(t *testing.T) {
 		code, stdout, stderr := run(t, string(middle), args...)
 		assert.Equal(t, 1, code, stderr)
 		assert.Contains(t, stdout, "rank 1 skipped the all-gather")
-		assert.Contains(t, string(manual), "\n"+stdout+"```")
+		assert.Contains(t, stdout, "Read 3 dumps of 3 devices, with 2 groups.")
 	}
 }
 
@@ -58,7 +87,7 @@ func TestHangWithBadFiles(t *testing.T) {
 	require.NoError(t, os.Mkdir(filepath.Join(dir, "folder.json"), 0o700))
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "train.log"), nil, 0o600))
 	fails("at least 1 arg")
-	fails("no *.json file in "+dir, dir)
+	fails("no dump in "+dir, dir)
 	fails("standard input: not a flight dump: it is empty", "-")
 	fails("no such file", filepath.Join(dir, "missing\x1b"))
 
