@@ -42,10 +42,10 @@ func TestCompletion(t *testing.T) {
 		cobra.ShellCompDirectiveFilterFileExt: {
 			"explain ": inputs, "view ": inputs, "stats --json ": inputs, "top ": inputs, "replay ": inputs,
 			"stats a ": inputs, "check a ": inputs, "check --baseline ": inputs, "convert ": inputs, "diff ": inputs, "diff a ": inputs,
-			"replay -o ": snapshots, "dump --out ": snapshots, "view -o ": "html", "hang a b ": "json",
+			"replay -o ": snapshots, "dump --out ": snapshots, "view -o ": "html",
 		},
 		cobra.ShellCompDirectiveDefault: {
-			"convert a ": "", "convert -o ": "", "doctor --nccl ": "", "replay --nccl ": "", "stress --nccl ": "", "launch -n 2 -- ": "", "launch -n 2 train ": "",
+			"convert a ": "", "hang a b ": "", "convert -o ": "", "doctor --nccl ": "", "replay --nccl ": "", "stress --nccl ": "", "launch -n 2 -- ": "", "launch -n 2 train ": "",
 		},
 		cobra.ShellCompDirectiveNoFileComp | cobra.ShellCompDirectiveNoSpace: {
 			"replay --conf max_":                   "max_non_split_rounding_mb: max_split_size_mb:",

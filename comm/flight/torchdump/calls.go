@@ -10,7 +10,7 @@ import (
 
 // call is a collective, a send or a receive of one rank. A collective may stand for several entries.
 type call struct {
-	entry
+	*entry
 	op      flight.Op
 	batched bool
 	// doubtful says that the call may have ended without succeeding.
@@ -58,13 +58,14 @@ func newProcess(f *File, rank int) *process {
 
 // batches returns the entries in runs that were launched together. Most runs are of one entry.
 // It leaves out the entries of a group that was destroyed, if a later one has its name.
-func (p *process) batches() (batches [][]entry) {
+func (p *process) batches() (batches [][]*entry) {
 	newest := map[string]int64{}
 	for _, e := range p.entries {
 		newest[e.group] = e.groupID
 	}
 	unclosed := map[string]int{} // by group; another thread may use another group in the middle of a batch
-	for _, e := range p.entries {
+	for place := range p.entries {
+		e := &p.entries[place]
 		if e.groupID != newest[e.group] {
 			continue
 		}
@@ -80,7 +81,7 @@ func (p *process) batches() (batches [][]entry) {
 }
 
 // precedes reports whether e is in one batch with the next entry of its group.
-func (e *entry) precedes(next entry) bool {
+func (e *entry) precedes(next *entry) bool {
 	sameCounts := e.collectives == next.collectives && e.transfers == next.transfers
 	return !e.closing && sameCounts && (next.closing || e.transfer() == next.transfer())
 }
@@ -110,6 +111,9 @@ func (p *process) makeCalls(timed bool) {
 			c.doubtful = !c.open() && last.doubtful()
 			if !e.transfer() {
 				collective = c
+				if len(members) > 1 || e.part {
+					c.entry = new(*e) // the parts are summed up in it, and the file must not change
+				}
 			}
 			p.calls = append(p.calls, c)
 		}
@@ -162,7 +166,7 @@ type endings struct {
 	watched bool
 }
 
-func newEndings(p *process, batches [][]entry) endings {
+func newEndings(p *process, batches [][]*entry) endings {
 	ends := endings{process: p, completed: map[string]uint64{}, batching: map[string]bool{}}
 	for _, batch := range batches {
 		first, last := batch[0], batch[len(batch)-1]
@@ -177,7 +181,7 @@ func newEndings(p *process, batches [][]entry) endings {
 	return ends
 }
 
-func (ends endings) state(batch []entry, timed bool) flight.State {
+func (ends endings) state(batch []*entry, timed bool) flight.State {
 	first, last := batch[0], batch[len(batch)-1]
 	switch {
 	case last.progress == completed, !first.transfer() && first.collectives < ends.completed[first.group]:
@@ -196,7 +200,7 @@ func (ends endings) state(batch []entry, timed bool) flight.State {
 
 // closedUnseen reports whether a batch has finished, though the file lacks its closing entry.
 // With onlyActive that entry is left out once it has completed, and the others stay.
-func (ends endings) closedUnseen(batch []entry) bool {
+func (ends endings) closedUnseen(batch []*entry) bool {
 	last := batch[len(batch)-1]
 	if !ends.unfinishedOnly || last.closing {
 		return false

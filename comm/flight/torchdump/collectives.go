@@ -30,7 +30,7 @@ func (g *group) number(statuses map[*part]status) {
 // number reports whether some transfers were counted as collectives. Up to PyTorch 2.5 each batch was.
 func (p *part) number(shift uint64) (drifted bool) {
 	var drift uint64
-	previous := &call{}
+	previous := &call{entry: &entry{}}
 	previous.op.Step = math.MaxUint64
 	for _, c := range p.calls {
 		if c.transfer() && c.op.Step != previous.op.Step && c.transfers == previous.transfers && c.collectives > previous.collectives {

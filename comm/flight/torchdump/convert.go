@@ -173,6 +173,7 @@ func (p *process) dump() *flight.Dump {
 		}
 		d.Groups = append(d.Groups, g)
 	}
+	d.Ops = make([]flight.Op, 0, len(p.calls))
 	for _, c := range p.calls {
 		if !c.omitted {
 			c.op.Group = p.parts[c.group].group.id

@@ -2,6 +2,7 @@ package torchdump
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -64,9 +65,13 @@ func parse(doc *tree.Doc, root tree.Value) (*File, error) {
 	if err := p.recognize(top); err != nil {
 		return nil, err
 	}
+	entries := p.container(top[keyEntries], tree.List, keyEntries)
 	file := &File{configs: p.configs(top[keyConfig]), statuses: p.statuses(top[keyStatus])}
-	for i, item := range doc.Items(p.container(top[keyEntries], tree.List, keyEntries)) {
-		if !p.ok() || !doc.Budget.Spend(entryCost) {
+	if doc.Budget.Spend(entryCost * doc.Len(entries)) {
+		file.entries = slices.Grow(file.entries, doc.Len(entries))
+	}
+	for i, item := range doc.Items(entries) {
+		if !p.ok() {
 			break
 		}
 		e := p.entry(item)
@@ -175,10 +180,10 @@ func (p *parser) entry(dict tree.Value) entry {
 		transfers:   p.count(f[keyTransferSequence], keyTransferSequence),
 		inputs:      p.tensors(&f, keyInputSizes, keyInputTypes),
 		outputs:     p.tensors(&f, keyOutputSizes, keyOutputTypes),
-		timed:       p.integer(f[keyStarted], keyStarted) > 0,
+		timed:       p.instant(f[keyStarted], keyStarted).UnixNano() > 0,
 		retired:     f[keyRetired] == tree.True,
-		created:     time.Unix(0, p.integer(f[keyCreated], keyCreated)),
-		ended:       time.Unix(0, p.integer(f[keyCompleted], keyCompleted)),
+		created:     p.instant(f[keyCreated], keyCreated),
+		ended:       p.instant(f[keyCompleted], keyCompleted),
 		timeout:     time.Duration(p.integer(f[keyTimeout], keyTimeout)) * time.Millisecond,
 		site:        p.site(f[keyFrames]),
 	}
@@ -226,10 +231,10 @@ func (p *parser) group(f *fields) (name, description string) {
 func (p *parser) tensors(f *fields, sizes, types key) (t tensors) {
 	var typeList []dataType
 	if f[types].Kind() == tree.String {
-		typeList = append(typeList, typeNamed(p.text(f[types], types)))
+		typeList = append(typeList, p.dataType(f[types], types))
 	} else {
 		for _, name := range p.doc.Items(p.container(f[types], tree.List, types)) {
-			typeList = append(typeList, typeNamed(p.text(name, types)))
+			typeList = append(typeList, p.dataType(name, types))
 		}
 	}
 	for i, shape := range p.doc.Items(p.container(f[sizes], tree.List, sizes)) {
@@ -239,6 +244,9 @@ func (p *parser) tensors(f *fields, sizes, types key) (t tensors) {
 		}
 		size := float64(of.size) // which cannot overflow, and is exact for any real tensor
 		for _, length := range p.doc.Items(p.container(shape, tree.List, sizes)) {
+			if length.Kind() == tree.Null {
+				p.fail("%v has a null", sizes)
+			}
 			size *= float64(p.count(length, sizes))
 		}
 		const most = 1 << 53
@@ -249,6 +257,14 @@ func (p *parser) tensors(f *fields, sizes, types key) (t tensors) {
 		t.add(device.Size(size), of)
 	}
 	return t
+}
+
+func (p *parser) dataType(name tree.Value, what key) dataType {
+	text := p.text(name, what)
+	if !isIdentifier(text) {
+		p.fail("%v has %s, which is not the name of a type", what, quoted(text))
+	}
+	return typeNamed(text)
 }
 
 // site returns the user's frame of a stack, or else the one that says most.

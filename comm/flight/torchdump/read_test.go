@@ -33,12 +33,13 @@ func TestReadTakesWhatPeopleSave(t *testing.T) {
 	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().Bytes(text)
 	require.NoError(t, err)
 	for name, saved := range map[string][]byte{
-		"gzipped":          gzipped(t, text),
-		"a BOM":            append([]byte("\ufeff\r\n"), text...),
-		"UTF-16":           wide,
-		"ranks in a list":  bytes.Replace(text, []byte(`"[0, 1, 2, 3]"`), []byte(`[0,1,2,3]`), 1),
-		"a quoted number":  bytes.Replace(text, []byte(`"collective_seq_id":2`), []byte(`"collective_seq_id":"2"`), 1),
-		"one count of old": bytes.ReplaceAll(text, []byte(`"collective_seq_id"`), []byte(`"seq_id"`)),
+		"gzipped":           gzipped(t, text),
+		"a BOM":             append([]byte("\ufeff\r\n"), text...),
+		"UTF-16":            wide,
+		"ranks in a list":   bytes.Replace(text, []byte(`"[0, 1, 2, 3]"`), []byte(`[0,1,2,3]`), 1),
+		"a quoted number":   bytes.Replace(text, []byte(`"collective_seq_id":2`), []byte(`"collective_seq_id":"2"`), 1),
+		"a time as a float": bytes.Replace(text, []byte(`3600000000000000,`), []byte(`3.6e15,`), 1),
+		"one count of old":  bytes.ReplaceAll(text, []byte(`"collective_seq_id"`), []byte(`"seq_id"`)),
 	} {
 		assert.NotEqual(t, text, saved, name)
 		assert.Equal(t, read(t, text, "0"), read(t, saved, "0"), name)
@@ -91,6 +92,8 @@ func TestReadRefuses(t *testing.T) {
 		{with(`"retired":true`, `"retired":"yes"`), flight.ErrDamaged, "neither true nor false"},
 		{with(`"nccl:all_reduce"`, `"all_reduce"`), flight.ErrDamaged, "profiling_name"},
 		{with(`\u003e1`, `\u003ex`), flight.ErrDamaged, "does not name two ranks"},
+		{with(`"Float"`, `"Float "`), flight.ErrDamaged, "not the name of a type"},
+		{with(`[[4]]`, `[[null]]`), flight.ErrDamaged, "input_sizes has a null"},
 		{with(`[[4]]`, `[4]`), flight.ErrDamaged, "input_sizes has the wrong type"},
 		{with(`[[4]]`, `[[-4]]`), flight.ErrDamaged, "input_sizes is -4"},
 		{with(`[[4]]`, `[[4294967296, 4294967296]]`), flight.ErrDamaged, "larger than any tensor"},

@@ -14,20 +14,21 @@ type dataType struct {
 // unknownType is for the formats that record no types. Sizes then count elements.
 var unknownType = dataType{"elements of an unrecorded type", 1}
 
-// dataTypes gives the names that Python has for those of C++.
+// dataTypes gives the names that Python has for those of C++, in lower case.
 var dataTypes = map[string]dataType{
-	"Byte": {"uint8", 1}, "Char": {"int8", 1}, "Short": {"int16", 2}, "Int": {"int32", 4}, "Long": {"int64", 8},
-	"UInt16": {"uint16", 2}, "UInt32": {"uint32", 4}, "UInt64": {"uint64", 8},
-	"Half": {"float16", 2}, "BFloat16": {"bfloat16", 2}, "Float": {"float32", 4}, "Double": {"float64", 8},
-	"ComplexHalf": {"complex32", 4}, "ComplexFloat": {"complex64", 8}, "ComplexDouble": {"complex128", 16},
+	"byte": {"uint8", 1}, "char": {"int8", 1}, "short": {"int16", 2}, "int": {"int32", 4}, "long": {"int64", 8},
+	"uint16": {"uint16", 2}, "uint32": {"uint32", 4}, "uint64": {"uint64", 8},
+	"half": {"float16", 2}, "bfloat16": {"bfloat16", 2}, "float": {"float32", 4}, "double": {"float64", 8},
+	"complexhalf": {"complex32", 4}, "complexfloat": {"complex64", 8}, "complexdouble": {"complex128", 16},
 }
 
 // typeNamed gives one byte to the types that are not listed: bool, and the floats of 8 bits or less.
 func typeNamed(name string) dataType {
+	name = strings.ToLower(name)
 	if t, ok := dataTypes[name]; ok {
 		return t
 	}
-	return dataType{strings.ToLower(name), 1}
+	return dataType{name, 1}
 }
 
 // tensors sums up the inputs or the outputs of a call. Shapes are left out, as ranks need not agree on them.

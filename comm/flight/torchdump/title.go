@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"github.com/segalloc/segalloc/comm/flight"
 )
@@ -61,7 +62,7 @@ type title struct {
 func parseTitle(text string) (title, error) {
 	backend, call, found := strings.Cut(strings.TrimSpace(text), ":")
 	name, ends, _ := strings.Cut(call, " ")
-	if !found || name == "" {
+	if !found || !isIdentifier(name) {
 		return title{}, fmt.Errorf("%s is not like \"nccl:all_reduce\"", quoted(text))
 	}
 	t := title{
@@ -90,6 +91,13 @@ func parseTitle(text string) (title, error) {
 		return title{}, fmt.Errorf("%s does not name two ranks", quoted(text))
 	}
 	return t, nil
+}
+
+// isIdentifier reports whether a name is one that C++ could have, as those of calls and types are.
+func isIdentifier(name string) bool {
+	return name != "" && !strings.ContainsFunc(name, func(r rune) bool {
+		return r > unicode.MaxASCII || r != '_' && !unicode.IsLetter(r) && !unicode.IsDigit(r)
+	})
 }
 
 func (t title) transfer() bool { return t.kind == flight.Send || t.kind == flight.Recv }

@@ -2,7 +2,9 @@ package torchdump
 
 import (
 	"fmt"
+	"math"
 	"strconv"
+	"time"
 
 	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/internal/words"
@@ -88,6 +90,16 @@ func (v *values) count(value tree.Value, what key) uint64 {
 		return 0
 	}
 	return uint64(n)
+}
+
+// instant takes nanoseconds since 1970. Tools that rewrite JSON may have turned so large a number into a float.
+func (v *values) instant(value tree.Value, what key) time.Time {
+	if value.Kind() == tree.Number {
+		if n, err := strconv.ParseFloat(v.doc.Text(value), 64); err == nil && n >= 0 && n < math.MaxInt64 {
+			return time.Unix(0, int64(n))
+		}
+	}
+	return time.Unix(0, v.integer(value, what))
 }
 
 func quoted(text string) string { return strconv.Quote(words.Shorten(text, 40)) }
