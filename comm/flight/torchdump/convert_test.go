@@ -86,6 +86,12 @@ func TestARankThatNeverUsedTheGroup(t *testing.T) {
 	assert.Contains(t, analyze(t, dumps...).String(), `absent: rank 2 (group rank 1) never arrived at broadcast #1 of group "1"`)
 }
 
+func TestACollectiveOfAnUnknownKind(t *testing.T) {
+	dumps := world(2, 1)
+	dumps[0].call("0", scheduled, 4, "all_shuffle_oop")
+	assert.Contains(t, analyze(t, dumps...).String(), "rank 1 never arrived at all-shuffle-oop #2")
+}
+
 func TestGroupsThatShareAName(t *testing.T) {
 	dumps := world(4, 1)
 	for rank, d := range dumps {

@@ -72,7 +72,7 @@ func parseTitle(text string) (title, error) {
 		peer:    -1,
 		closing: name == coalesced || name == "ALLGATHER_coalesced" || name == "REDUCE_SCATTER_coalesced",
 	}
-	t.part = strings.HasSuffix(name, "_oop")
+	t.part = name == "_broadcast_oop" || name == "_reduce_oop"
 	if t.kind == "" {
 		t.kind = strings.ReplaceAll(name, "_", "-")
 	}
