@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 
@@ -64,6 +65,17 @@ type Source struct {
 	Progress func(path string, done, total int)
 }
 
+// openInPlace reads a snapshot into the memory of the one before, which it collects first. With an empty
+// heap, the runtime would then give that memory back to the system only to fault it in again, and would
+// collect at every doubling. A reader makes little garbage, so the collector is slowed while it runs.
+func (src Source) openInPlace(path string) (*snapshot.Snapshot, error) {
+	const whileReading = 400 // percent
+	usual := debug.SetGCPercent(whileReading)
+	defer debug.SetGCPercent(usual)
+	runtime.GC()
+	return src.Open(path)
+}
+
 // attempt is what came of reading a candidate.
 type attempt[T any] struct {
 	candidate
@@ -86,9 +98,6 @@ func Read[T any](ctx context.Context, src Source, digest func(*snapshot.Snapshot
 		attempts[i] = try(c, src, digest)
 		if err := ctx.Err(); err != nil {
 			return nil, err
-		}
-		if attempts[i].refusal == nil {
-			runtime.GC() // The next snapshot then takes this one's memory, and not as much again.
 		}
 	}
 	job := sortOut(attempts)
@@ -119,7 +128,7 @@ func try[T any](c candidate, src Source, digest func(*snapshot.Snapshot) (T, err
 	var snap *snapshot.Snapshot
 	a.Err = c.err
 	if a.Err == nil {
-		snap, a.Err = src.Open(c.path)
+		snap, a.Err = src.openInPlace(c.path)
 	}
 	if a.Err != nil {
 		a.refusal = a.Err
