@@ -70,6 +70,7 @@ func TestViewOfAJobInABrowser(t *testing.T) {
 		p.Click(p.Find("[data-name=peak] a"))
 		p.Await("document.querySelector('[aria-sort]')")
 		assert.Equal(t, "rank18.pickle", p.Text("#files .file"))
+		assert.Regexp(t, `^ok\s*outlier$`, p.Text("#files td:last-child"))
 
 		follow(".finding a")
 		assert.Equal(t, "rank18.pickle", p.Text("#title"))

@@ -109,7 +109,7 @@ func (e *Explanation) Empty() string {
 
 // String returns the summary, a row for each file, the findings, and the explanation of the file that most needs one.
 func (e *Explanation) String() string {
-	text := e.text(peakColumn, reservedColumn, growthColumn, column{"verdict", "l", verdict}) + words.Notes(e.Notes)
+	text := e.text(peakColumn, reservedColumn, growthColumn, column{"verdict", "l", (*Row).Verdict}) + words.Notes(e.Notes)
 	rows := e.measured()
 	if len(rows) == 0 {
 		return text
@@ -138,7 +138,8 @@ func atStake(row *Row) device.Size {
 	return row.explanation.Findings[0].Bytes
 }
 
-func verdict(row *Row) string {
+// Verdict says in a few words what is wrong with a row of an [Explanation] that has figures, or "ok".
+func (row *Row) Verdict() string {
 	e := row.explanation
 	var parts []string
 	if e.Failure != nil {

@@ -51,12 +51,11 @@ type shownFinding struct {
 
 type shownRow struct {
 	*row
-	Linked   bool         // The row's page can be opened.
-	Marks    []ranks.Kind // These are the kinds of the findings that set the row apart.
-	Outline  string
-	Tone     tone
-	Verdicts []string
-	Summary  string
+	Linked  bool         // The row's page can be opened.
+	Marks   []ranks.Kind // These are the kinds of the findings that set the row apart.
+	Outline string
+	Tone    tone
+	Summary string
 }
 
 // overview returns the markup of the overview, with links to the rows that have a page, and with some notes of the caller's.
@@ -104,7 +103,7 @@ func (j *Job) overview(hasPage func(*row) bool, notes []string) (template.HTML, 
 	return template.HTML(markup.String()), err //nolint:gosec // The template has escaped all that it was given.
 }
 
-// judge fills in the verdict of the row's explanation.
+// judge fills in what the row's explanation says. Growth from dump to dump shows only in the job's findings.
 func (r *shownRow) judge() {
 	e := r.explanation
 	r.Tone = warn
@@ -112,18 +111,10 @@ func (r *shownRow) judge() {
 		return
 	}
 	r.Summary = e.Summary
-	if e.Failure != nil {
-		r.Tone = bad
-		r.Verdicts = append(r.Verdicts, "out of memory")
-	}
-	for _, f := range e.Findings {
-		r.Verdicts = append(r.Verdicts, strings.ReplaceAll(string(f.Cause), "-", " "))
-	}
 	switch {
-	case e.Sound():
+	case e.Failure != nil:
+		r.Tone = bad
+	case e.Sound() && !slices.Contains(r.Marks, ranks.Growth):
 		r.Tone = good
-		r.Verdicts = []string{"ok"}
-	case len(r.Verdicts) == 0:
-		r.Verdicts = []string{"over the limit"}
 	}
 }
