@@ -69,6 +69,8 @@ func testPartialLists(t *testing.T, b *browser.Browser) {
 	s.do(trace.OOM, 0, 500*mib, nil)
 	p := open(t, b, written(t, s.snapshot(), "pinned"))
 	assert.Equal(t, "A partial list: these are 32 of the 40 live blocks in their segments, and 3.69 GiB of the free memory is in other segments.", p.Text("#answer .partial"))
+	p.Click(p.Find("#answer summary"))
+	assert.Contains(t, p.Text("#answer details"), "26 more blocks not described here")
 	assert.Equal(t, "20 more sites, with 200 MiB, not listed. Show more", p.Text("#holder-list .partial"))
 	p.Click(p.Find("#holder-list .partial button"))
 	assert.Len(t, listed(p), 50)

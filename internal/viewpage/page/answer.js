@@ -17,7 +17,7 @@ function showAnswer(app) {
   const columns = [
     column('findings', failed ? 'Why' : 'Findings', findings.map((finding, f) => findingItem(app, finding, history.culprits[f] ?? []))),
     column('advice', 'What would help', advice.map(adviceItem)),
-    column('trials', why?.limit_bytes ? 'Replays, and what each needs' : 'Replays, and what each reserves', trialRows(trials)),
+    column('trials', why?.limit_bytes ? 'Replays, and what each needs' : 'Replays, and what each reserves', trialRows(trials, history.limitBelow)),
   ].filter(Boolean);
   const notes = [
     why?.limit_basis && element('span', element('span.tag', `limit ${formatLimit(history)}`), sentence(why.limit_basis)),
@@ -42,10 +42,12 @@ function findingItem(app, finding, blocks) {
   const showChips = n => fill(chips, named.slice(0, n).map(chip),
     named.length > n && button('.link', () => showChips(n + 10 * MOST_CHIPS), `${formatNumber(named.length - n)} more`));
   showChips(MOST_CHIPS);
+  const undescribed = named.filter(b => !finding.details?.some(line => line.includes(history.address(history.blocks.position[b])))).length;
   return element('div.item',
     element('p', element('span.tag', `${finding.cause.replaceAll('-', ' ')} · ${formatSize(finding.bytes)}`), unbroken(finding.message)),
     named.length > 0 && [chips, omissionNote(history, finding, named)],
-    finding.details && element('details', element('summary', 'Details'), finding.details.map(line => element('p', line))));
+    finding.details && element('details', element('summary', 'Details'), finding.details.map(line => element('p', line)),
+      undescribed > 0 && element('p', `${formatCount(undescribed, 'more block')} not described here; their buttons are above.`)));
 }
 
 // omissionNote says so if a finding about the free space in segments names only some of the blocks in them.
@@ -80,14 +82,17 @@ function adviceItem({ message, setting, replayed }) {
   return element('div.item', element('p', basis, unbroken(message)), setting && element('div.setting', code, copy));
 }
 
-function trialRows(trials) {
-  const bytesOf = trial => trial.needs_bytes ?? (trial.fits ? trial.peak_reserved_bytes : 0), most = Math.max(...trials.map(bytesOf), 1);
+function trialRows(trials, limitBelow) {
+  // A trial also fits under a limit at which it makes no retry, if the program can have had that limit.
+  const unretried = trial => trial.no_retries_from_bytes < limitBelow ? trial.no_retries_from_bytes : 0;
+  const bytesOf = trial => trial.needs_bytes ?? (trial.fits ? trial.peak_reserved_bytes : unretried(trial)), most = Math.max(...trials.map(bytesOf), 1);
   return trials.map(trial => {
     const { name, fits } = trial, bytes = bytesOf(trial);
     const [kind, mark, outcome] = fits ? ['fits', '✓', 'fits'] :
-      bytes ? ['might', '?', `fits only if the limit was at least ${formatSize(bytes)}`] : ['fails', '✕', 'runs out of memory'];
+      bytes ? ['might', '?', `fits if the limit was at least ${formatSize(bytes)}`] : ['fails', '✕', 'runs out of memory'];
     return having(element(`div.trial.${kind}`, element('b', mark),
-      element('span.grow', name, trial.as_recorded && element('span.faint', ' as recorded')),
+      element('span.grow', name, trial.as_recorded && element('span.faint', ' as recorded'),
+        trial.no_retries_from_bytes && element('span.faint', unbroken(` · no retries from ${formatSize(trial.no_retries_from_bytes)}`))),
       meter(bytes / most), element('span', bytes ? formatSize(bytes) : fits ? 'fits' : 'fails'),
     ), { title: `${name}: ${outcome}` });
   });
