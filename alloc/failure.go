@@ -11,6 +11,7 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/sizes"
 	"github.com/segalloc/segalloc/alloc/internal/stats"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/shortage"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -38,21 +39,23 @@ func (p *Pool) explain(size, segmentSize device.Size, cause error) (*OOMError, o
 	a.unlockAll()
 
 	short := segmentSize - sharedRoom
+	limit := e.Limit
 	switch {
 	case e.PoolLimit:
 		short = segmentSize - ownRoom
 	case short <= 0: // No limit was in the way, so the device has run out.
 		short = max(segmentSize-e.DeviceFree, 1)
+		limit = e.Reserved + e.DeviceFree
 		known := a.listProcesses(e)
-		blame.AddOutside(e.Outside, a.info.Capacity, e.Processes, known)
+		blame.AddOutside(shortage.TakenByOthers(e.Outside, a.info.Capacity, e.Processes, known))
 	}
 	// Bytes that could have held the block itself need not add up to a segment.
-	e.Reason = Reason(blame.Reason(min(short, size)))
+	e.Reason = Reason(blame.Reason(shortage.Request{Size: min(size, sizes.MaxRequest), Short: min(short, size), Limit: limit}))
 	return e, oom.Failure{Allocated: e.Allocated, Limit: e.Limit, Frees: frees}
 }
 
 // survey fills in the figures of the memory under the limit that counts. The caller holds every lock.
-func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
+func (p *Pool) survey(e *OOMError) (blame shortage.Blame) {
 	a := p.alloc
 	e.Reserved, e.Limit = p.reserved(), p.limit
 	if !e.PoolLimit {
@@ -65,7 +68,7 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 		if !seg.backed || e.PoolLimit && seg.pool != p {
 			continue
 		}
-		s := oom.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: seg.isIdle() && idleIsHeldUp}
+		s := shortage.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: seg.isIdle() && idleIsHeldUp}
 		var live []oom.Live[*block]
 		for _, part := range parts {
 			switch stateOf(part.block) {
@@ -89,7 +92,7 @@ func (p *Pool) survey(e *OOMError) (blame oom.Blame) {
 	}
 	for seg := range a.segments.releasing.All() {
 		if seg.reservedBytes() > 0 && (!e.PoolLimit || seg.pool == p) {
-			blame.Add(oom.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: true})
+			blame.Add(shortage.Segment{Size: seg.Size, OtherPool: seg.pool != p, HeldUp: true})
 		}
 	}
 	e.Allocated, e.Pending = blame.Allocated, blame.Pending

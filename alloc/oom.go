@@ -4,21 +4,23 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/segalloc/segalloc/alloc/internal/oom"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/shortage"
 )
 
 // Reason is why a request found no memory.
 type Reason uint8
 
-// The reasons. Where several of the last four apply, it is the one that accounts for the most
-// memory. The live blocks of other pools count only if nothing else explains the failure.
+// The reasons. Memory is full if the cache could not have made room; or if the live blocks and the request come to over
+// 98% of the limit, and under a fifth of what is reserved is unused. If it is not full, the reason is the one that accounts
+// for the most memory. If it is, the reason is other processes, or the live blocks of other pools, where they hold enough
+// to make room and a fifth as much as is reserved.
 const (
-	Full           = Reason(oom.Full)           // live blocks leave no room, however they were placed
-	Fragmented     = Reason(oom.Fragmented)     // the pool has the bytes cached, in pieces or on other streams
-	PendingFrees   = Reason(oom.PendingFrees)   // the pool has them in frees that wait for other streams, collectives or graphs
-	OtherPools     = Reason(oom.OtherPools)     // other pools hold them
-	OtherProcesses = Reason(oom.OtherProcesses) // other processes have taken them
+	Full           = Reason(shortage.Full)           // live blocks leave no room, however they were placed
+	Fragmented     = Reason(shortage.Fragmented)     // the pool has the bytes cached, in pieces or on other streams
+	PendingFrees   = Reason(shortage.PendingFrees)   // the pool has them in frees that wait for other streams, collectives or graphs
+	OtherPools     = Reason(shortage.OtherPools)     // other pools hold them
+	OtherProcesses = Reason(shortage.OtherProcesses) // other processes have taken them
 )
 
 // String returns words such as "really full".

@@ -228,3 +228,15 @@ func TestLatencies(t *testing.T) {
 	assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
 	assert.ErrorContains(t, err, "operation 3 of 3")
 }
+
+func TestTheDeviceThatFailedIsReplayedBeforeTheBusiest(t *testing.T) {
+	allocation := func(p device.Ptr) trace.Event { return trace.Event{Action: trace.Alloc, Addr: p, Size: device.MiB} }
+	snap := &snapshot.Snapshot{Traces: []snapshot.Trace{
+		{Device: 0, Events: []trace.Event{allocation(1 << 30), allocation(2 << 30), allocation(3 << 30)}},
+		{Device: 1, Events: []trace.Event{allocation(4 << 30), {Action: trace.OOM, Size: device.GiB}}},
+	}}
+	w, err := replay.FromSnapshot(snap, replay.BusiestDevice)
+	require.NoError(t, err)
+	assert.Equal(t, 1, w.Device)
+	assert.Contains(t, w.Notes, "of the recorded devices [0 1], this is device 1, which ran out of memory")
+}

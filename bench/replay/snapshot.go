@@ -1,7 +1,6 @@
 package replay
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -39,13 +38,11 @@ func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 	if err := addEvents(b, snap, t); err != nil {
 		return nil, err
 	}
-	var reserved device.Size
 	private := false
 	for _, seg := range snap.Segments {
 		if seg.Device != t.Device {
 			continue
 		}
-		reserved += seg.Size
 		private = private || seg.Private()
 		for _, block := range seg.Blocks {
 			if block.State != snapshot.Inactive {
@@ -66,9 +63,14 @@ func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
 	if err != nil {
 		return nil, err
 	}
+	w.Device = t.Device
+	recorded := timeline.New(snap, t.Device)
 	// Less than was requested means that the recording lacks segments or their events.
-	if peak := recordedPeak(t.Events, reserved); peak >= w.PeakRequested {
+	if peak := slices.Max(recorded.ReservedForTrace()); peak >= w.PeakRequested {
 		w.RecordedPeak = peak
+	}
+	if most := slices.Max(recorded.Reserved); w.RecordedPeak > 0 && most > w.RecordedPeak {
+		w.Notes = append(w.Notes, fmt.Sprintf("the recorded peak leaves out cache that earlier work left and that these calls did not use; with it, the peak is %v", most))
 	}
 	return w, nil
 }
@@ -97,9 +99,13 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record", ErrNoTrace)
 	}
 	if ordinal == BusiestDevice {
-		t := slices.MaxFunc(traces, func(x, y snapshot.Trace) int { return cmp.Compare(len(x.Events), len(y.Events)) })
+		t := traces[slices.Index(devices, timeline.Choose(&snapshot.Snapshot{Traces: traces}, nil))]
+		why := "the busiest"
+		if has(t, trace.OOM) {
+			why = "which ran out of memory"
+		}
 		if len(traces) > 1 {
-			b.note("of the recorded devices %v, this is device %d, the busiest", devices, t.Device)
+			b.note("of the recorded devices %v, this is device %d, %s", devices, t.Device, why)
 		}
 		return t, nil
 	}
@@ -168,20 +174,4 @@ func emptying(snap *snapshot.Snapshot, t snapshot.Trace) func(event int) bool {
 		_, found := slices.BinarySearch(indices, event)
 		return found
 	}
-}
-
-// recordedPeak returns the most that was reserved, given what was at the end.
-func recordedPeak(events []trace.Event, final device.Size) device.Size {
-	var change, highest device.Size
-	for _, e := range events {
-		switch e.Action {
-		case trace.SegmentAlloc, trace.SegmentMap:
-			change += e.Size
-		case trace.SegmentFree, trace.SegmentUnmap:
-			change -= e.Size
-		default:
-		}
-		highest = max(highest, change)
-	}
-	return max(final-change, 0) + highest
 }

@@ -37,10 +37,13 @@ type Op struct {
 // Workload is a sequence of calls, and what the recording says about them.
 type Workload struct {
 	Ops            []Op
+	Device         int // the ordinal of the recorded device
 	Streams, Slots int
 	Count          int         // allocations and frees
 	PeakRequested  device.Size // the most bytes live at once
-	RecordedPeak   device.Size // the most bytes that were reserved; 0 if the recording does not say
+	// RecordedPeak is the most bytes that were reserved, and 0 if the recording does not say.
+	// It leaves out cache that was idle when the recording began, and that its calls did not use.
+	RecordedPeak device.Size
 	// RecordedMaps counts the recording's segment_alloc and segment_map events, and
 	// RecordedLateMaps those among them that the second half of Ops made.
 	// Both are 0 if the recording does not say, as when segalloc's pages moved in it.
@@ -51,7 +54,7 @@ type Workload struct {
 	origins []origin // one for each of Ops, or none
 }
 
-// BusiestDevice asks for the device with the most events in a recording.
+// BusiestDevice asks for the device of a recording that ran out of memory, or else the one with the most events.
 const BusiestDevice = -1
 
 // ErrUnknownFormat means that a file is neither a snapshot nor a log.

@@ -20,6 +20,8 @@ import (
 	"github.com/segalloc/segalloc/device/topology"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/settings"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
@@ -65,7 +67,7 @@ ran out, with every event of every pass and the recording's stacks and labels.`,
 	flags.StringVarP(&f.out, "out", "o", "", "write a snapshot to this file: a pickle, or as its .json or .gz says; with -, to standard output, and the report to standard error")
 	flags.BoolVar(&f.json, "json", false, "print JSON")
 	flags.IntVar(&f.device, "device", 0, "the GPU to run on")
-	flags.IntVar(&f.traceDevice, "trace-device", replay.BusiestDevice, "the recorded device to replay; -1 is the one with the most events")
+	flags.IntVar(&f.traceDevice, "trace-device", replay.BusiestDevice, "the recorded device to replay; -1 is the one that failed, or else the one with the most events")
 	flags.StringVar(&f.nccl, "nccl", "", ncclUsage)
 	completeFlag(cmd, "backend", oneOf(backends...))
 	completeFlag(cmd, "policy", oneOf(policies...))
@@ -120,16 +122,33 @@ func (f *replayFlags) options(cmd *cobra.Command) ([]alloc.Option, error) {
 	return options, nil
 }
 
-func (f *replayFlags) load(cmd *cobra.Command, args []string) (name string, w *replay.Workload, err error) {
+// recordedWork is a workload, and what the allocator that recorded it reserves when it is replayed.
+type recordedWork struct {
+	*replay.Workload
+	name     string
+	baseline device.Size
+}
+
+func (f *replayFlags) load(cmd *cobra.Command, args []string) (recordedWork, error) {
 	switch {
 	case len(args) == 0 && f.traceDevice > 0:
-		return "", nil, usageError{errors.New("--trace-device: the bundled recording has only device 0")}
+		return recordedWork{}, usageError{errors.New("--trace-device: the bundled recording has only device 0")}
 	case len(args) == 0:
-		w, err = replay.Bundled()
-		return replay.BundledName, w, err
+		w, err := replay.Bundled()
+		if err != nil {
+			return recordedWork{}, err
+		}
+		// The tests of package replay show that PyTorch's placement reproduces this recording to the byte.
+		return recordedWork{w, replay.BundledName, w.RecordedPeak}, nil
 	}
-	w, err = analyse(cmd, args[0], replay.FromSnapshot, f.traceDevice)
-	return args[0], w, err
+	return analyse(cmd, args[0], func(snap *snapshot.Snapshot, ordinal int) (recordedWork, error) {
+		w, err := replay.FromSnapshot(snap, ordinal)
+		work := recordedWork{Workload: w, name: args[0]}
+		if err == nil && w.RecordedPeak > 0 {
+			work.baseline = whatif.Baseline(cmd.Context(), snap, timeline.New(snap, w.Device))
+		}
+		return work, err
+	}, f.traceDevice)
 }
 
 func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
@@ -141,7 +160,7 @@ func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	name, w, err := f.load(cmd, args)
+	w, err := f.load(cmd, args)
 	if err != nil {
 		return err
 	}
@@ -149,10 +168,10 @@ func (f *replayFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	r := newReplayReport(name, w, m)
-	snap, err := f.play(cmd, w, m, r)
+	r := newReplayReport(w, m)
+	snap, err := f.play(cmd, w.Workload, m, r)
 	if err = errors.Join(err, m.Close()); err != nil {
-		err = fmt.Errorf("replaying %s: %w", inputName(name), err)
+		err = fmt.Errorf("replaying %s: %w", inputName(w.name), err)
 	}
 	if snap != nil {
 		w.Attribute(snap)

@@ -7,6 +7,7 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/bench/replay"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/internal/words"
 )
 
@@ -19,6 +20,7 @@ type replayReport struct {
 	Ops             int           `json:"ops"`
 	PeakRequested   device.Size   `json:"peak_requested_bytes"`
 	RecordedPeak    device.Size   `json:"recorded_peak_reserved_bytes,omitempty"`
+	Baseline        device.Size   `json:"as_recorded_peak_reserved_bytes,omitempty"`
 	Registrations   int64         `json:"registrations"`
 	Deregistrations int64         `json:"deregistrations"`
 	Passes          []replay.Pass `json:"passes"`
@@ -30,11 +32,11 @@ type replayReport struct {
 	recordedMaps, recordedLateMaps int
 }
 
-func newReplayReport(file string, w *replay.Workload, m *segalloc.Memory) *replayReport {
+func newReplayReport(w recordedWork, m *segalloc.Memory) *replayReport {
 	info := m.Device().Info()
 	r := &replayReport{
-		File: file, Backend: info.Backend, Policy: m.Policy().String(), deviceName: info.Name,
-		Ops: w.Count, PeakRequested: w.PeakRequested, RecordedPeak: w.RecordedPeak, Notes: w.Notes,
+		File: w.name, Backend: info.Backend, Policy: m.Policy().String(), deviceName: info.Name,
+		Ops: w.Count, PeakRequested: w.PeakRequested, RecordedPeak: w.RecordedPeak, Baseline: w.baseline, Notes: w.Notes,
 		recordedMaps: w.RecordedMaps, recordedLateMaps: w.RecordedLateMaps,
 	}
 	for _, setting := range m.Ineffective() {
@@ -51,6 +53,34 @@ func (r *replayReport) efficiency(reserved device.Size) string {
 		return "-"
 	}
 	return fmt.Sprintf("%.1f%%", 100*float64(r.PeakRequested)/float64(reserved))
+}
+
+// comparison claims a saving only if the recorded allocator, given the same calls, reserves what the recording shows.
+// Otherwise the difference may come from what a replay leaves out, such as earlier work or private pools.
+func (r *replayReport) comparison() string {
+	peak := r.Passes[0].PeakReserved
+	change := func(bytes device.Size, direction string) string {
+		return fmt.Sprintf("%v (%.1f%%) %s than recorded.", bytes, 100*float64(bytes)/float64(r.RecordedPeak), direction)
+	}
+	switch {
+	case r.RecordedPeak == 0:
+		return "The recording does not say what was reserved."
+	case peak == r.RecordedPeak:
+		return "The same as recorded, to the byte."
+	case peak > r.RecordedPeak:
+		return change(peak-r.RecordedPeak, "more")
+	case r.Baseline == r.RecordedPeak:
+		return change(r.RecordedPeak-peak, "less")
+	case whatif.Agree(peak, r.RecordedPeak):
+		return "About the same as recorded."
+	case r.Baseline == 0:
+		return "The two peaks cannot be compared, since this replay cannot reproduce the recording."
+	case !whatif.Agree(r.Baseline, r.RecordedPeak):
+		return fmt.Sprintf("The two peaks cannot be compared: in a replay, the recorded allocator itself reserves %v.", r.Baseline)
+	case whatif.Agree(peak, r.Baseline):
+		return "About the same as recorded."
+	}
+	return change(r.RecordedPeak-peak, "less")
 }
 
 func (r *replayReport) String() string {
@@ -75,18 +105,7 @@ func (r *replayReport) String() string {
 			i+1, p.PeakReserved, r.efficiency(p.PeakReserved), p.SegmentsCreated, p.SegmentsCreatedLate, p.Reclaims, p.NsPerOp)
 	}
 
-	saved := r.RecordedPeak - r.Passes[0].PeakReserved
-	percent := 100 * float64(saved) / float64(r.RecordedPeak)
-	switch {
-	case r.RecordedPeak == 0:
-		b.WriteString("\nThe recording does not say what was reserved.\n")
-	case saved == 0:
-		b.WriteString("\nThe same as recorded, to the byte.\n")
-	case saved > 0:
-		fmt.Fprintf(&b, "\n%v (%.1f%%) less than recorded.\n", saved, percent)
-	default:
-		fmt.Fprintf(&b, "\n%v (%.1f%%) more than recorded.\n", -saved, -percent)
-	}
+	b.WriteString("\n" + r.comparison() + "\n")
 	b.WriteString("A map is the driver's work of putting memory at an address. Late ones are in the second half of a pass.\n")
 	if r.Out != "" && r.Out != standard {
 		fmt.Fprintf(&b, "The snapshot is in %s; ns/op includes recording it.\n", words.Printable(r.Out))

@@ -30,6 +30,20 @@ func (t *Timeline) Born(from, to Moment) iter.Seq[*Block] {
 	}
 }
 
+// AllocationsBy returns the number of blocks that had been allocated by a moment, whether or not they were freed.
+func (t *Timeline) AllocationsBy(m Moment) int {
+	n, _ := slices.BinarySearchFunc(t.Blocks, m+1, func(b Block, m Moment) int { return cmp.Compare(b.From, m) })
+	return n
+}
+
+// Turnover returns the bytes that the trace allocated up to a moment, whether or not they were freed.
+func (t *Timeline) Turnover(end Moment) (sum device.Size) {
+	for b := range t.Born(1, end) {
+		sum += b.Size
+	}
+	return sum
+}
+
 // At returns the segments at a moment, by address, with their holders and with blocks that tile them.
 // Blocks that lie in no segment are left out. The result must not be changed.
 func (t *Timeline) At(m Moment) []snapshot.Segment {

@@ -68,6 +68,9 @@ func (f *blockFollower) follow(e *trace.Event, m Moment) {
 			}
 			i = len(f.Blocks) - 1
 		}
+		if i != gone && f.Blocks[i].From > 0 && e.Stack != nil && e.Stack != f.Blocks[i].Stack {
+			f.freeStacks = true
+		}
 		switch {
 		case i == gone:
 			if e.Action == trace.FreeRequested || !f.requests { // count a free once

@@ -2,6 +2,7 @@ package timeline
 
 import (
 	"fmt"
+	"iter"
 	"slices"
 	"strings"
 
@@ -57,34 +58,54 @@ var passes = []string{
 // moment to another was in a single pass over a model, such as one call of its forward method.
 func (t *Timeline) WithinOnePass(calls *Calls, from, to Moment) bool {
 	events := t.Events[max(from, 1)-1 : min(to, t.Now()-1)]
-	// A function frees its locals as it returns, so the stacks of frees show where one call
-	// ends and the next begins. Without them, only a change of line can show that.
-	seesReturns := slices.ContainsFunc(events, func(e trace.Event) bool { return e.Action == trace.FreeRequested && e.Stack != nil })
-	var shared []trace.Frame // These are the outermost frames, down to the pass.
-	seen := map[*trace.Stack]bool{nil: true}
-	for i := range events {
-		// A free completes, and a segment goes, at the stack of some other call.
-		if action := events[i].Action; action != trace.Alloc && action != trace.FreeRequested {
-			continue
-		}
-		stack := calls.Of(events[i].Stack)
-		if seen[stack] {
-			continue
-		}
-		seen[stack] = true
+	var pass []trace.Frame // This is the pass that the first event is in, and its callers.
+	lines := map[int]bool{}
+	for stack := range calls.distinct(events) {
 		frames := downToPass(stack.Frames())
-		if shared == nil {
-			shared = frames
+		if pass == nil {
+			pass = frames
 		}
-		if len(frames) == 0 || len(frames) != len(shared) || !slices.Equal(frames[1:], shared[1:]) {
+		if !samePass(frames, pass) {
 			return false
 		}
-		if frames[0].Function != shared[0].Function || !seesReturns && frames[0] != shared[0] {
-			return false
+		lines[frames[0].Line] = true
+	}
+	if pass == nil { // PyTorch's backward pass runs on a thread that has no Python frames.
+		return slices.ContainsFunc(t.Blocks, func(b Block) bool { return b.From > 0 && calls.Of(b.Stack) != nil })
+	}
+	// A function frees its locals as it returns, so the stacks of frees would have shown the end of a call.
+	if t.freeStacks || len(lines) == 1 {
+		return true
+	}
+	// Repeated calls would have run all the function's lines, whereas a loop inside it leaves out those before and after.
+	for stack := range calls.distinct(t.Events) {
+		if frames := downToPass(stack.Frames()); samePass(frames, pass) && !lines[frames[0].Line] {
+			return true
 		}
 	}
-	// PyTorch's backward pass runs on a thread that has no Python frames.
-	return shared != nil || slices.ContainsFunc(t.Blocks, func(b Block) bool { return b.From > 0 && calls.Of(b.Stack) != nil })
+	return false
+}
+
+// distinct yields each stack once at which the program allocated or freed. A free completes, and a segment goes, inside some other call.
+func (c *Calls) distinct(events []trace.Event) iter.Seq[*trace.Stack] {
+	return func(yield func(*trace.Stack) bool) {
+		seen := map[*trace.Stack]bool{nil: true}
+		for i := range events {
+			if action := events[i].Action; action != trace.Alloc && action != trace.FreeRequested {
+				continue
+			}
+			stack := c.Of(events[i].Stack)
+			if !seen[stack] && !yield(stack) {
+				return
+			}
+			seen[stack] = true
+		}
+	}
+}
+
+// samePass reports whether two results of downToPass are of one function with the same callers, at whichever of its lines.
+func samePass(x, y []trace.Frame) bool {
+	return len(x) > 0 && len(x) == len(y) && x[0].Function == y[0].Function && slices.Equal(x[1:], y[1:])
 }
 
 // downToPass returns the outermost pass among frames and its callers, or nil if there is no pass.

@@ -2,6 +2,7 @@ package timeline
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
 
 	"github.com/segalloc/segalloc/snapshot"
@@ -22,6 +23,12 @@ type Range struct {
 
 // Holds reports whether the event that leads to m is inside r.
 func (r Range) Holds(m Moment) bool { return r.From <= m && m < r.Until }
+
+// passMark matches the names of ranges that are around one pass over a model's layers or tensors.
+var passMark = regexp.MustCompile(`(?i)(^|[^a-z])(forward|backward|fwd|bwd)([^a-z]|$)|^Optimizer\.step#`)
+
+// IsPass reports whether r's name says that it is around one pass over a model, so that a loop inside it is not over steps.
+func (r Range) IsPass() bool { return passMark.MatchString(r.Name) }
 
 // Ranges returns the device's annotations in the order of their starts. It leaves out those that
 // ended before the trace began, and returns none if the events have no times to place them by.

@@ -1,6 +1,9 @@
 package timeline
 
 import (
+	"iter"
+	"slices"
+
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -22,19 +25,35 @@ func Moves(source snapshot.Source, events []trace.Event, i int) bool {
 // have that request's stack. Where there are no stacks, needed says whether the allocator would have
 // made the releases from event first on for the map at event next.
 func Emptyings(source snapshot.Source, events []trace.Event, needed func(first, next int) bool) (indices []int) {
-	for i := 0; i < len(events); i++ {
-		if !Unmaps(&events[i]) || Moves(source, events, i) {
-			continue
-		}
-		first := i
-		for i < len(events) && (Unmaps(&events[i]) || events[i].Action == trace.FreeCompleted) {
-			i++
-		}
-		if i == len(events) || !forRequest(events, first, i, needed) {
+	for first, next := range releaseRuns(source, events) {
+		if next == len(events) || !forRequest(events, first, next, needed) {
 			indices = append(indices, first)
 		}
 	}
 	return indices
+}
+
+// releaseRuns yields the index of the first event of each run of releases, and that of the event after the run.
+func releaseRuns(source snapshot.Source, events []trace.Event) iter.Seq2[int, int] {
+	return func(yield func(first, next int) bool) {
+		for i := 0; i < len(events); i++ {
+			if !Unmaps(&events[i]) || Moves(source, events, i) {
+				continue
+			}
+			first := i
+			for i < len(events) && (Unmaps(&events[i]) || events[i].Action == trace.FreeCompleted) {
+				i++
+			}
+			if !yield(first, i) {
+				return
+			}
+		}
+	}
+}
+
+// shareStack reports whether no release has another stack than the request's.
+func shareStack(releases []trace.Event, request *trace.Event) bool {
+	return !slices.ContainsFunc(releases, func(e trace.Event) bool { return Unmaps(&e) && e.Stack != request.Stack })
 }
 
 // forRequest reports whether the releases from event first on were made for the request at event next.
@@ -46,7 +65,7 @@ func forRequest(events []trace.Event, first, next int, needed func(first, next i
 	case !Maps(request):
 		return false
 	case release.Stack != nil && request.Stack != nil:
-		return release.Stack == request.Stack
+		return shareStack(events[first:next], request)
 	}
 	return needed(first, next)
 }

@@ -49,6 +49,8 @@ type Timeline struct {
 	remaps      []int                 // the indices of the events that map or unmap
 	// A trace recorded with skip_actions may lack either kind of free.
 	requests, completions bool
+	// freeStacks says that frees have stacks of their own. With context="alloc", PyTorch gives them their block's.
+	freeStacks bool
 }
 
 // Block is the life of one allocation. It is allocated from From up to but not including

@@ -17,7 +17,7 @@ type Setup struct {
 	// PyTorch makes the torch policy fail where PyTorch would: it does not search
 	// its cache again after waiting for frees.
 	PyTorch bool
-	// Recorded says that the trace was made by this setup, so the segments that were idle when it began are its own.
+	// Recorded says that the trace was made by this setup, on a device of the recorded size.
 	Recorded bool
 }
 
@@ -99,7 +99,8 @@ func (r *runner) begin(ctx context.Context, s *Script) (fits bool, err error) {
 	if err = r.setLimit(0); err == nil {
 		fits, err = r.run(ctx, s.start)
 	}
-	if !r.limited && !r.setup.Recorded { // or it could never be seen to reserve less
+	// With no limit the peaks are compared, and cache that earlier work left would count against every setup, or against one alone.
+	if !r.limited {
 		err = errors.Join(err, r.empty())
 	}
 	if fits && err == nil {
@@ -139,6 +140,12 @@ func (r *runner) step(o op) (fits bool, err error) {
 	case opEmpty:
 		return true, r.empty()
 	case opHold:
+		return r.shift(o.size, 0)
+	case opHoldBesideCache:
+		// PyTorch keeps its cache while any private pool is in use. segalloc does so only during a capture.
+		if r.limited && (r.setup.PyTorch || o.capturing) && r.reserved()+r.held+o.size > r.limit {
+			return false, nil
+		}
 		return r.shift(o.size, 0)
 	case opRoom:
 		return r.shift(0, o.size)

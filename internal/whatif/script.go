@@ -51,6 +51,8 @@ type Request struct {
 	Size   device.Size
 	Stream device.StreamID
 	Pool   timeline.Pool
+	// KeptCache says that the allocator did not release its idle segments for the request, which was for a private pool.
+	KeptCache bool
 }
 
 type kind uint8
@@ -60,18 +62,20 @@ const (
 	opFree  kind = iota
 	opDefer      // the block is freed, but waits for a stream; a shortage ends the wait
 	opEmpty
-	opHold // memory that is not replayed changes by size
-	opRoom // the limit changes by size
+	opHold            // memory that is not replayed changes by size
+	opHoldBesideCache // the same, and no cache is released to make room
+	opRoom            // the limit changes by size
 	opAlloc
 )
 
 type op struct {
-	size   device.Size
-	at     timeline.Moment
-	slot   int32
-	pool   int32
-	stream uint16
-	kind   kind
+	size      device.Size
+	at        timeline.Moment
+	slot      int32
+	pool      int32
+	stream    uint16
+	kind      kind
+	capturing bool
 }
 
 // Script is the calls that a program made. It can be run many times, side by side.
@@ -116,7 +120,7 @@ func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 		}
 		slot, ok := placed[b.Addr]
 		if delete(placed, b.Addr); !ok || b.From > 0 {
-			s.ops = append(s.ops, s.allocation(b.From, Request{b.Requested, b.Stream, b.Pool}))
+			s.ops = append(s.ops, s.allocation(b.From, Request{Size: b.Requested, Stream: b.Stream, Pool: b.Pool}))
 			slot = int32(s.slots - 1)
 		}
 		if b.Until <= p.End && (b.Until > b.Freed+1 || b.Until > last) {
@@ -129,9 +133,11 @@ func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 	s.holdFixed(t, last)
 	s.addRoom(t, p)
 	s.addEmptyings(t, last, p)
-	if r := p.Request; r != nil && s.fixed[r.Pool] {
+	switch r := p.Request; {
+	case r == nil:
+	case r.KeptCache, s.fixed[r.Pool]:
 		s.ops = append(s.ops, op{kind: opHold, at: last + 1, size: SegmentFor(r.Size)})
-	} else if r != nil {
+	default:
 		s.ops = append(s.ops, s.allocation(last+1, *r))
 	}
 	if len(s.caches) > mostCaches {
@@ -148,8 +154,21 @@ func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 		}
 	}
 	slices.SortStableFunc(s.ops, func(x, y op) int { return cmp.Or(cmp.Compare(x.at, y.at), cmp.Compare(x.kind, y.kind)) })
+	if p.Request != nil && p.Request.KeptCache {
+		s.keepCache(p.Request.Stream != 0) // The default stream cannot be captured.
+	}
 	s.findPeak()
 	return s, nil
+}
+
+// keepCache has no cache released for the private pool's last segments, which no other allocation followed.
+func (s *Script) keepCache(capturing bool) {
+	for i := len(s.ops) - 1; i >= 0 && s.ops[i].kind != opAlloc; i-- {
+		if o := &s.ops[i]; o.kind == opHold && o.size > 0 {
+			o.kind = opHoldBesideCache
+			o.capturing = capturing
+		}
+	}
 }
 
 // allocation returns the call for a request, in a new slot.
@@ -182,8 +201,12 @@ func (s *Script) holdFixed(t *timeline.Timeline, last timeline.Moment) {
 
 // addEmptyings empties the cache where the program did, up to the last moment.
 func (s *Script) addEmptyings(t *timeline.Timeline, last timeline.Moment, p Plan) {
+	retried := map[int]bool{}
+	for _, r := range t.Retries(SegmentFor) {
+		retried[r.First] = true
+	}
 	needed := func(first, next int) bool {
-		return p.Thrifty || p.Limit > 0 && t.Reserved[first]+t.Events[next].Size > p.Limit
+		return p.Thrifty || retried[first] || p.Limit > 0 && t.Reserved[first]+t.Events[next].Size > p.Limit
 	}
 	for _, i := range timeline.Emptyings(t.Source, t.Events, needed) {
 		if m := timeline.Moment(i + 1); m <= last {
@@ -216,7 +239,7 @@ func (s *Script) findPeak() {
 			live, sizes[o.slot] = live+o.size, o.size
 		case opFree, opDefer:
 			live, sizes[o.slot] = live-sizes[o.slot], 0
-		case opHold:
+		case opHold, opHoldBesideCache:
 			live += o.size
 		case opRoom:
 			live -= o.size

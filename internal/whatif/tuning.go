@@ -14,6 +14,7 @@ import (
 
 // Keys of PYTORCH_CUDA_ALLOC_CONF and SEGALLOC_CONF that decide where blocks go.
 const (
+	KeyPolicy       = "policy"
 	KeyPages        = "pages"
 	KeyExpandable   = "expandable_segments"
 	KeyMaxSplit     = "max_split_size_mb"

@@ -77,9 +77,9 @@ func TestAResumedReplayReservesWhatTheRecordingDid(t *testing.T) {
 			l := timeline.New(snap, 0)
 			s, err := NewScript(l, Plan{End: l.Now(), Resume: true})
 			require.NoError(t, err)
-			assert.Equal(t, Outcome{true, slices.Max(l.Reserved)}, run(t, s, recorded, Limit{}), "%s from %d", path, cut)
+			assert.Equal(t, Outcome{true, slices.Max(l.Reserved)}, run(t, s, recorded, Limit{Bytes: device.TiB}), "%s from %d", path, cut)
 			if cut == len(events)-1 {
-				assert.Less(t, run(t, s, plain, Limit{}).PeakReserved, slices.Max(l.Reserved), "another setup has no use for the idle segments")
+				assert.Less(t, run(t, s, recorded, Limit{}).PeakReserved, slices.Max(l.Reserved), "with no limit, the idle segments are left out")
 			}
 		}
 	}

@@ -5,14 +5,13 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/shortage"
 	"github.com/segalloc/segalloc/internal/whatif"
+	"github.com/segalloc/segalloc/snapshot/analysis/internal/growth"
 )
 
 // Thresholds, as the parts of a whole.
 const (
-	// A device is really full if the live blocks and the request leave less than this part of
-	// the limit. No allocator wastes less for long, so a better placement would only put the failure off.
-	fullWithin = 50
 	// Beside a failure, a lesser cause is listed if it accounts for this part of what was missing.
 	partOfShortfall = 4
 	// Without a failure, a cause is listed if it accounts for this part of what is reserved, and for leastWaste.
@@ -20,16 +19,11 @@ const (
 	leastWaste     = 64 * device.MiB
 )
 
-// forContext returns the part of a device that is taken for what any process needs, and blamed on nobody.
-func forContext(capacity device.Size) device.Size {
-	return max(capacity/64, min(capacity/8, device.GiB))
-}
-
 func worthNaming(reserved device.Size) device.Size { return max(reserved/partOfReserved, leastWaste) }
 
 // wasteful reports whether far more was taken than was ever live.
 func (q *inquiry) wasteful() bool {
-	most := max(slices.Max(q.t.Reserved), slices.Max(q.t.Active))
+	most := max(q.t.Reserved[q.mostReserved()], slices.Max(q.t.Active))
 	return most-q.t.Allocated[q.t.Peak] >= worthNaming(most)
 }
 
@@ -56,36 +50,106 @@ func (q *inquiry) diagnose() {
 		}
 		return
 	}
-	wastes := []Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}
-	if q.request != nil || q.showsUse() {
-		wastes = append(wastes, q.idle(s))
+	if q.request == nil {
+		q.diagnoseRun(s)
+	} else {
+		q.diagnoseFailure(s)
 	}
-	if q.request == nil && q.t.HasTrace() && !q.wasteful() {
-		wastes = nil
+}
+
+// wastes returns the findings on the memory that is reserved and not live, and any others, the largest first.
+func (q *inquiry) wastes(s *survey, others ...Finding) []Finding {
+	all := append([]Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}, others...)
+	slices.SortStableFunc(all, func(x, y Finding) int { return cmp.Compare(y.Bytes, x.Bytes) })
+	return all
+}
+
+// diagnoseRun looks at a run in which no request failed.
+func (q *inquiry) diagnoseRun(s *survey) {
+	q.report(q.growth(), 1)
+	if q.LimitBasis == basisGiven && q.mostLive() > q.Limit {
+		q.report(q.full(s), 1)
 	}
+	q.report(q.retried(), 1)
+	if !q.knowsSegments() && s.pending == 0 || q.t.HasTrace() && !q.wasteful() {
+		return
+	}
+	var idle Finding
+	if q.showsUse() {
+		idle = q.idle(s)
+	}
+	for _, f := range q.wastes(s, idle) {
+		q.report(f, worthNaming(s.reserved))
+	}
+}
+
+// report adds a finding if it accounts for enough bytes.
+func (q *inquiry) report(f Finding, least device.Size) {
+	if f.Bytes >= max(least, 1) {
+		q.Findings = append(q.Findings, f)
+	}
+}
+
+// causesOf has the causes into which the analysis divides each of the allocator's reasons.
+var causesOf = map[shortage.Reason][]Cause{
+	shortage.Fragmented:     {Pinned, Stranded, Idle},
+	shortage.PendingFrees:   {PendingFrees, Idle},
+	shortage.OtherPools:     {PrivatePools},
+	shortage.OtherProcesses: {Outside},
+}
+
+// diagnoseFailure puts first the cause that the allocator's own rule gives, and then the lesser ones.
+func (q *inquiry) diagnoseFailure(s *survey) {
+	outside := q.outside()
+	s.blame.AddOutside(outside.Bytes)
+	full := q.isFull(s)
+	reason := s.blame.Reason(q.shortage(s))
+	if q.bounds.high == 0 {
+		reason = shortage.Full
+	}
+	s.blamesLive = full && reason == shortage.OtherPools
+
+	wastes := q.wastes(s, q.idle(s), outside)
+	main := slices.IndexFunc(wastes, func(f Finding) bool { return slices.Contains(causesOf[reason], f.Cause) })
 	least := worthNaming(s.reserved)
-	full := false
-	if q.request != nil {
-		wastes = append(wastes, q.outside())
-		if full = q.isFull(s); !full || q.mayNotBeFull(s) {
-			least = q.shortfall(s) / partOfShortfall
+	if !full || q.mayNotBeFull(s) {
+		main = max(main, 0)
+		least = q.shortfall(s) / partOfShortfall
+	}
+	if main >= 0 {
+		q.report(wastes[main], 1)
+		wastes = slices.Delete(wastes, main, main+1)
+	}
+	for _, f := range wastes {
+		if f.Cause == Outside {
+			q.report(f, min(least, q.shortfall(s)))
+		} else {
+			q.report(f, least)
 		}
 	}
-	slices.SortStableFunc(wastes, func(x, y Finding) int { return cmp.Compare(y.Bytes, x.Bytes) })
-	for i, f := range wastes {
-		main := i == 0 && q.request != nil && (!full || q.mayNotBeFull(s))
-		if f.Bytes > 0 && (main || f.Bytes >= least || f.Cause == Outside && f.Bytes >= q.shortfall(s)) {
-			q.Findings = append(q.Findings, f)
+	if full {
+		q.placeFull(s, reason)
+	}
+	q.placeGrowth(s)
+}
+
+// placeGrowth lists growth that matters beside a failure. It goes first if the
+// request would have fitted without it, and no other cause accounts for more than it left behind.
+func (q *inquiry) placeGrowth(s *survey) {
+	f := q.growth()
+	if f.Bytes < max(q.shortfall(s)/partOfShortfall, 1) {
+		return
+	}
+	at := 0
+	if len(q.Findings) > 0 {
+		main := q.Findings[0]
+		enough := f.Bytes >= s.allocated+q.request.Size-q.bounds.low
+		outweighs := main.Cause == Full || q.grown.Pattern != growth.Rising && f.Bytes > main.Bytes
+		if !enough || !outweighs {
+			at = len(q.Findings)
 		}
 	}
-	q.placeFull(s, full)
-	if growth := q.growth(); growth.Bytes > 0 && (q.request == nil || growth.Bytes >= q.shortfall(s)/partOfShortfall) {
-		at := len(q.Findings)
-		if q.request == nil || at == 0 || q.Findings[0].Cause == Full && growth.Bytes >= s.allocated+q.request.Size-q.bounds.low {
-			at = 0
-		}
-		q.Findings = slices.Insert(q.Findings, at, growth)
-	}
+	q.Findings = slices.Insert(q.Findings, at, f)
 }
 
 // wouldBeServed reports whether a request that is said to have failed cannot have, in the state that the file shows.
@@ -93,23 +157,15 @@ func (q *inquiry) wouldBeServed(s *survey) bool {
 	if !q.supposed() || !q.knowsSegments() {
 		return false
 	}
-	return s.largest >= q.request.Size && !s.late && !q.tuning.Has(whatif.KeyMaxSplit) || s.reserved-total(s.idle)+q.segment() <= q.bounds.low
+	return s.largest >= q.request.Size && !s.late && !q.recorder.Tuning.Has(whatif.KeyMaxSplit) || s.reserved-total(s.idle)+q.segment() <= q.bounds.low
 }
 
-// placeFull puts the finding that memory was really full where it belongs, if anywhere.
-func (q *inquiry) placeFull(s *survey, full bool) {
+// placeFull lists the finding that memory was really full. It comes second if others hold the
+// memory, or if most of the limits that the run may have had leave room.
+func (q *inquiry) placeFull(s *survey, reason shortage.Reason) {
 	at := 0
-	switch {
-	case q.request == nil:
-		if q.LimitBasis != basisGiven || q.mostLive() <= q.Limit {
-			return
-		}
-	case !full:
-		return
-	case len(q.Findings) > 0 && q.Findings[0].Cause == Outside && q.Findings[0].Bytes >= max(q.shortfall(s), worthNaming(s.reserved)):
-		at = 1
-	case q.mayNotBeFull(s) && 2*(s.allocated+q.request.Size) < q.bounds.low+q.bounds.high:
-		at = min(1, len(q.Findings)) // most of the limits that it may have had leave room
+	if reason != shortage.Full || q.mayNotBeFull(s) && 2*(s.allocated+q.request.Size) < q.bounds.low+q.bounds.high {
+		at = min(1, len(q.Findings))
 	}
 	q.Findings = slices.Insert(q.Findings, at, q.full(s))
 }
@@ -123,7 +179,14 @@ func (q *inquiry) shortfall(s *survey) device.Size {
 	return max(min(s.reserved+q.segment()-q.bounds.low, q.request.Size), 1)
 }
 
-func tooMuch(need, limit device.Size) bool { return need > limit-limit/fullWithin }
+// shortage describes the failed request, under the lowest limit that the run may have had.
+func (q *inquiry) shortage(s *survey) shortage.Request {
+	r := shortage.Request{Size: q.request.Size, Limit: q.bounds.low}
+	if q.knowsSegments() {
+		r.Short = q.shortfall(s)
+	}
+	return r
+}
 
 // isFull goes by the lowest limit that the run may have had.
 func (q *inquiry) isFull(s *survey) bool {
@@ -131,10 +194,10 @@ func (q *inquiry) isFull(s *survey) bool {
 	if q.bounds.high == 0 { // nothing is known, but for what has fitted before
 		return need > slices.Max(q.t.Allocated[:q.at+1])
 	}
-	return tooMuch(need, q.bounds.low) || q.knowsSegments() && s.waste() < q.shortfall(s)
+	return s.blame.IsFull(q.shortage(s))
 }
 
 // mayNotBeFull reports whether the highest limit that the run may have had leaves room.
 func (q *inquiry) mayNotBeFull(s *survey) bool {
-	return q.bounds.low < q.bounds.high && !tooMuch(s.allocated+q.request.Size, q.bounds.high)
+	return q.bounds.low < q.bounds.high && !shortage.TooMuch(s.allocated+q.request.Size, q.bounds.high)
 }

@@ -5,18 +5,20 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/segalloc/segalloc/alloc"
+	"cmp"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis/internal/growth"
 	"github.com/segalloc/segalloc/trace"
 )
 
 // ExplainOptions are the choices for [Explain].
 type ExplainOptions struct {
 	// Device is an ordinal, or nil for the one that failed, or else the busiest.
+	// With a Limit, the one with the most live memory comes before the busiest.
 	Device *int
 	// Limit is the most that may be reserved. If it is 0, it is inferred from the snapshot.
 	Limit device.Size
@@ -35,15 +37,18 @@ type inquiry struct {
 	*Explanation
 	snap *snapshot.Snapshot
 	t    *timeline.Timeline
-	own  snapshot.Device // zero unless the snapshot is segalloc's
 
-	policy alloc.Policy  // as recorded
-	tuning whatif.Tuning // as recorded
+	recorder whatif.Recorder
+	own      snapshot.Device // the recorder's, with a limit that is in range
 
 	at      timeline.Moment // what the findings describe
 	request *whatif.Request // nil if none failed
 	state   *survey         // of that moment
-	bounds  bounds          // on the limit that it failed under
+	bounds  bounds          // on the limit that it ran under
+	retries []timeline.Retry
+	grown   growth.Growth
+	// faithful says that the replay with the recorded settings does what the recording shows.
+	faithful bool
 }
 
 // Explain finds out why a device ran out of memory, or what wastes it. It then replays the
@@ -55,11 +60,14 @@ func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*E
 	if min(o.Limit, o.Request) < 0 || max(o.Limit, o.Request) > mostBytes {
 		return nil, fmt.Errorf("%w: a limit or request that no device has", device.ErrInvalid)
 	}
-	ordinal := timeline.Choose(snap, o.Device)
+	rec := NewRecording(snap)
+	ordinal := rec.toExplain(o)
 	q := &inquiry{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
-	q.t = timeline.New(snap, ordinal)
+	q.t = rec.timeline(ordinal)
 	q.readSettings()
+	q.findRetries()
 	q.findFailure(o.Request)
+	q.PeakAllocated = q.t.Allocated[q.t.Peak]
 	q.Moment, q.Reserved, q.Allocated = int(q.at), q.t.Reserved[q.at], q.t.Allocated[q.at]
 	q.Pending = q.t.Active[q.at] - q.Allocated
 	q.findLimit(o.Limit)
@@ -70,14 +78,36 @@ func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*E
 	q.advise()
 	q.summarise()
 	q.noteGaps()
+	if q.wouldBeServed(q.state) {
+		q.Failure = nil
+	}
 	return q.Explanation, nil
+}
+
+// toExplain chooses the device. Under a limit it is the one that is nearest to running out, since the answer is taken for the whole program.
+func (rec *Recording) toExplain(o ExplainOptions) int {
+	usual := timeline.Choose(rec.snap, o.Device)
+	if o.Device != nil || o.Limit == 0 || o.Request > 0 || len(rec.timeline(usual).Failures) > 0 {
+		return usual
+	}
+	peak := func(ordinal int) device.Size { return slices.Max(rec.timeline(ordinal).Allocated) }
+	return slices.MaxFunc(append([]int{usual}, timeline.Devices(rec.snap)...), func(x, y int) int { return cmp.Compare(peak(x), peak(y)) })
 }
 
 func (q *inquiry) note(format string, args ...any) {
 	q.Notes = append(q.Notes, fmt.Sprintf(format, args...))
 }
 
-func (q *inquiry) from(source snapshot.Source) bool { return q.snap.Source == source }
+// from reports whether the program ran on the given allocator.
+func (q *inquiry) from(allocator snapshot.Source) bool { return q.snap.Source.Allocator() == allocator }
+
+// either chooses between the words for a PyTorch program and those for any other.
+func (q *inquiry) either(pytorch, other string) string {
+	if ofPyTorchProgram(q.snap, q.t) {
+		return pytorch
+	}
+	return other
+}
 
 // knowsSegments is false for a trace alone, which does not say what was reserved.
 func (q *inquiry) knowsSegments() bool {
@@ -95,40 +125,16 @@ func (q *inquiry) showsUse() bool {
 	if !q.t.HasTrace() || !q.midRun() {
 		return q.t.HasTrace()
 	}
-	return q.turnover(q.t.Now()-1) >= q.t.Allocated[q.t.Peak]
-}
-
-// turnover returns the bytes that were allocated up to a moment, whether or not they were freed.
-func (q *inquiry) turnover(end timeline.Moment) (sum device.Size) {
-	for b := range q.t.Born(1, end) {
-		sum += b.Size
-	}
-	return sum
+	return q.t.Turnover(q.t.Now()-1) >= q.t.Allocated[q.t.Peak]
 }
 
 func (q *inquiry) readSettings() {
-	var whole bool
-	if q.tuning, whole = whatif.ParseTuning(q.snap.Settings); !whole {
-		q.note("of the recorded settings %q, only %q are understood", words.Shorten(q.snap.Settings, 200), q.tuning)
+	q.recorder = whatif.RecorderOf(q.snap, q.t)
+	if !q.recorder.Understood {
+		q.note("of the recorded settings %q, only %q are understood", words.Shorten(q.snap.Settings, 200), q.recorder.Tuning)
 	}
-	q.policy = alloc.Torch
-	// The string is only the last that was given, and an earlier one may have turned these on.
-	if !q.tuning.Expandable() && q.t.HasPages() {
-		q.tuning = q.tuning.With(whatif.KeyExpandable, "True")
-	}
-	if !q.from(snapshot.Segalloc) {
-		return
-	}
-	if i := slices.IndexFunc(q.snap.Devices, func(d snapshot.Device) bool { return d.Ordinal == q.Device }); i >= 0 {
-		q.own = q.snap.Devices[i]
-		q.own.Limit = min(max(q.own.Limit, 0), mostBytes)
-	}
-	if q.policy = alloc.Lean; len(q.own.Pools) > 0 {
-		if p, err := alloc.ParsePolicy(q.own.Pools[0].Policy); err == nil {
-			q.policy = p
-		}
-	}
-	q.tuning = q.tuning.Without(whatif.KeyExpandable, keyPolicy)
+	q.own = q.recorder.Device
+	q.own.Limit = min(max(q.own.Limit, 0), mostBytes)
 }
 
 // findFailure chooses the moment to look at: the last failure, or else the peak; or,
@@ -146,29 +152,47 @@ func (q *inquiry) findFailure(supposed device.Size) {
 		q.at = timeline.Moment(i)
 		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: min(max(e.DeviceFree, 0), mostBytes), Site: siteAndCaller(e.Stack, e.Label)}
 		q.request = &whatif.Request{Size: q.Failure.Requested, Stream: e.Stream, Pool: q.poolOfFailure(e)}
+		q.request.KeptCache = q.keptCache()
 		if len(t.Failures) > 1 {
 			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
 		}
 		if after := len(slices.Collect(t.Born(q.at+1, t.Now()-1))); after > 0 {
 			q.note("the program made %s after the failure, so it may have handled it", words.Count(after, "allocation"))
 		}
-	case !q.showsUse():
+	case !t.HasTrace():
 		q.at = t.Now()
-	case !q.wasteful():
-		q.at = t.Peak
 	default:
-		for m := range t.Now() + 1 {
-			if t.Reserved[m] > t.Reserved[q.at] || t.Reserved[m] == t.Reserved[q.at] && t.Allocated[m] > t.Allocated[q.at] {
-				q.at = m
-			}
+		q.at = q.mostReserved()
+		if !q.showsUse() || !q.wasteful() {
+			q.at = t.Peak
 		}
 	}
 }
 
+// mostReserved returns the fullest of the moments at which the traced work had the most reserved.
+func (q *inquiry) mostReserved() (at timeline.Moment) {
+	reserved, live := q.t.ReservedForTrace(), q.t.Allocated
+	for m := range q.t.Now() + 1 {
+		if cmp.Or(cmp.Compare(reserved[m], reserved[at]), cmp.Compare(live[m], live[at])) > 0 {
+			at = m
+		}
+	}
+	return at
+}
+
+// keptCache reports whether PyTorch failed with idle segments in its default pool.
+// It releases those before it fails, unless the request is for a graph's pool or a MemPool.
+func (q *inquiry) keptCache() bool {
+	return q.from(snapshot.PyTorch) && slices.ContainsFunc(q.t.At(q.at), func(s snapshot.Segment) bool {
+		return !s.Private() && s.Bytes(snapshot.Inactive) == s.Size
+	})
+}
+
 // poolOfFailure goes by the stream's last block if the event names no pool: a capture allocates in its graph's.
+// The default stream is never captured, so a request on it is taken for a MemPool's only if the cache was kept.
 func (q *inquiry) poolOfFailure(e *trace.Event) timeline.Pool {
 	pool := timeline.PoolOfEvent(e)
-	if !pool.IsDefault() || e.Pool != "" || e.Stream == 0 {
+	if !pool.IsDefault() || e.Pool != "" || e.Stream == 0 && !q.keptCache() {
 		return pool
 	}
 	for b := range q.t.Born(1, q.at) {
@@ -212,6 +236,9 @@ func (q *inquiry) noteGaps() {
 			where = "where they were"
 		}
 		q.note("the trace begins mid-run, with %v in use; the replays start with those blocks %s", t.Active[0], where)
+	}
+	if q.request != nil && len(q.retries) > 0 {
+		q.note("the allocator had to flush its cache for %s that then succeeded", words.Count(len(q.retries), "other request"))
 	}
 	if len(t.Blocks) > 0 && !t.HasStacks() {
 		q.note("the blocks have no stacks; %s", howToRecord(q.snap, lackStacks))

@@ -76,7 +76,8 @@ func FuzzExplain(f *testing.F) {
 		require.NoError(t, err)
 		text := unwrapped(e)
 		require.NotRegexp(t, nonsense, text)
-		require.Equal(t, e.Sound(), strings.HasPrefix(e.Summary, "Nothing is wrong"), text)
+		served := strings.Contains(e.Summary, "would not fail") && !strings.Contains(e.Summary, "would not fit")
+		require.Equal(t, e.Sound(), strings.HasPrefix(e.Summary, "Nothing is wrong") || served, text)
 		require.True(t, e.LimitBelow == 0 || e.LimitBelow > e.Limit, text)
 		for _, finding := range e.Findings {
 			require.True(t, finding.Bytes > 0 || finding.Cause == analysis.Full, text)

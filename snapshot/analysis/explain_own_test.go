@@ -132,7 +132,7 @@ func TestExplainOnOurOwnSnapshots(t *testing.T) {
 			_, err := p.pool("cache").Alloc(1200*device.MiB, nil)
 			require.NoError(p.t, err)
 			p.fail(1000)
-		}, causes{analysis.Full}, "really full"},
+		}, causes{analysis.PrivatePools, analysis.Full}, "1.17 GiB was held by other pools"},
 		{"a pool's own limit", nil, func(p *program) {
 			p.take(1000, nil)
 			pool := p.pool("small", alloc.PoolLimit(100*device.MiB))

@@ -254,6 +254,7 @@ func TestARequestThatCannotHaveFailedIsBlamedOnNothing(t *testing.T) {
 		e, err := analysis.Explain(t.Context(), snap, analysis.ExplainOptions{Request: c.request, Limit: c.limit})
 		require.NoError(t, err)
 		assert.Contains(t, e.Summary, "would not fail in the state that the file shows", c)
+		assert.Nil(t, e.Failure, c)
 		assert.Empty(t, e.Findings, c)
 		assert.Empty(t, e.Advice, c)
 		assert.Equal(t, c.limit, e.Limit)
@@ -290,7 +291,7 @@ func TestExplainOnOtherFailures(t *testing.T) {
 		},
 			causes{analysis.Pinned}, ""},
 		"a cap that was lowered":         {gone, causes{analysis.Pinned}, ""},
-		"idle segments that were kept":   {idleOn(0), causes{analysis.Idle, analysis.Pinned}, "Empty the cache before the capture"},
+		"idle segments that were kept":   {idleOn(0), causes{analysis.Idle, analysis.Pinned}, "before a capture begins"},
 		"the same, on some other stream": {idleOn(7), causes{analysis.Idle, analysis.Pinned}, "2 GiB is in 1 segment with no live block"},
 	} {
 		snap := recording(t, "oom.pickle")

@@ -11,7 +11,7 @@ type Explanation struct {
 	Device int `json:"device"`
 	// Summary is the answer in a sentence or two.
 	Summary string `json:"summary"`
-	// Failure is the last request that failed, and nil if none did.
+	// Failure is the last request that failed, and nil if none did, or if [ExplainOptions.Request] would not.
 	Failure *Failure `json:"failure,omitempty"`
 	// Moment is the number of events before the state that the figures and findings describe.
 	// One more than the trace has means the snapshot itself.
@@ -20,6 +20,8 @@ type Explanation struct {
 	Reserved  device.Size `json:"reserved_bytes"`
 	Allocated device.Size `json:"allocated_bytes"`
 	Pending   device.Size `json:"pending_bytes"`
+	// PeakAllocated is the most that was live at any moment that the file shows.
+	PeakAllocated device.Size `json:"peak_allocated_bytes"`
 	// Limit is the most that could be reserved, and 0 if nothing says. LimitBasis says how it is known.
 	// If only a range is known, Limit is its lower end, and the limit was under LimitBelow.
 	Limit      device.Size `json:"limit_bytes"`
@@ -64,6 +66,7 @@ const (
 	PrivatePools Cause = "private-pools" // pools hold cache that nothing else can use
 	Growth       Cause = "growth"        // live memory rises from step to step
 	Idle         Cause = "idle"          // whole segments are cached, and serve no request
+	Retries      Cause = "retries"       // requests found no room until the cache had been flushed
 	Outside      Cause = "outside"       // other processes or libraries have the memory
 )
 
@@ -100,6 +103,8 @@ type Trial struct {
 	// Needs is the lowest limit, to 1%, under which it was seen to fit. It is 0 if there
 	// is no limit, or if it fits under none that the program can have had.
 	Needs device.Size `json:"needs_bytes,omitempty"`
+	// NoRetriesFrom is the lowest limit under which it never has to flush its cache. It is 0 unless [Retries] is among the findings.
+	NoRetriesFrom device.Size `json:"no_retries_from_bytes,omitempty"`
 }
 
 // Advice is something to try.

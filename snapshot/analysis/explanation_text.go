@@ -60,6 +60,9 @@ func (e *Explanation) writeFigures(b *strings.Builder) {
 		memory = fmt.Sprintf("%v reserved: %s, %v cached", e.Reserved, memory, max(e.Reserved-e.Allocated-e.Pending, 0))
 	}
 	fmt.Fprintf(b, "device %-3d%s\n", e.Device, memory)
+	if e.PeakAllocated > e.Allocated {
+		fmt.Fprintf(b, "peak      %v live\n", e.PeakAllocated)
+	}
 	if f := e.Failure; f != nil {
 		fmt.Fprintf(b, "request   %v on stream %#x%s\n", f.Requested, f.Stream, words.Printable(comingFrom(f.Site)))
 	}
@@ -100,6 +103,12 @@ func (e *Explanation) writeTrials(b *strings.Builder) {
 
 func (t Trial) outcome(limit device.Size) string {
 	switch {
+	case t.Fits && t.NoRetriesFrom > limit:
+		return fmt.Sprintf("fits by retrying; makes no retry from a limit of %v", t.NoRetriesFrom)
+	case t.NoRetriesFrom > limit:
+		return fmt.Sprintf("runs out; makes no retry from a limit of %v", t.NoRetriesFrom)
+	case t.Fits && t.NoRetriesFrom > 0:
+		return fmt.Sprintf("fits with no retry, and reserves %v", t.PeakReserved)
 	case t.Fits && t.Needs > 0:
 		return fmt.Sprintf("fits, and needs %v", t.Needs)
 	case t.Fits && limit > 0:

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/shortage"
 	"github.com/segalloc/segalloc/internal/site"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
@@ -69,9 +70,9 @@ func (q *inquiry) pinned(s *survey) Finding {
 	}
 	switch {
 	case q.request == nil:
-	case q.policy == torchPolicy && whatif.Small(q.request.Size):
+	case q.recorder.Policy == torchPolicy && whatif.Small(q.request.Size):
 		f.Message += " A request of up to 1 MiB can use only the small segments, of 2 MiB."
-	case s.largest >= q.request.Size && q.tuning.Has(whatif.KeyMaxSplit):
+	case s.largest >= q.request.Size && q.recorder.Tuning.Has(whatif.KeyMaxSplit):
 		f.Message += " It is large enough, but max_split_size_mb keeps it for requests of its own size."
 	}
 	f.Details = describeCulprits(f.Blocks)
@@ -151,7 +152,15 @@ func (q *inquiry) pendingFrees(s *survey) Finding {
 func (q *inquiry) privatePools(s *survey) Finding {
 	f := Finding{Cause: PrivatePools, Bytes: total(s.private)}
 	pools := tally(s.private, func(seg share) (timeline.Pool, device.Size) { return timeline.PoolOf(seg.Segment), seg.free })
-	f.Message = fmt.Sprintf("%v is cached in %s, which the rest of the program cannot use.", f.Bytes, words.Count(len(pools), "private pool"))
+	kind := "private pool"
+	if !s.pool.IsDefault() {
+		kind = "other pool"
+	}
+	f.Message = fmt.Sprintf("%v is cached in %s, which the rest of the program cannot use.", f.Bytes, words.Count(len(pools), kind))
+	if s.blamesLive {
+		f.Bytes += s.blame.Elsewhere
+		f.Message = fmt.Sprintf("Other pools hold %v, of which %v is in live blocks.", f.Bytes, s.blame.Elsewhere)
+	}
 	f.Details = detail(pools, func(g group[timeline.Pool]) string {
 		return fmt.Sprintf("%v in %s of %v", g.bytes, words.Count(g.count, "segment"), g.key)
 	})
@@ -162,7 +171,7 @@ func (q *inquiry) idle(s *survey) Finding {
 	f := Finding{Cause: Idle, Bytes: total(s.idle)}
 	where := words.Count(len(s.idle), "segment")
 	switch paged := slices.DeleteFunc(slices.Clone(s.idle), func(seg share) bool { return !seg.Expandable }); {
-	case q.tuning.Expandable() || len(paged) == len(s.idle):
+	case q.recorder.Tuning.Expandable() || len(paged) == len(s.idle):
 		where = "pages"
 	case len(paged) > 0:
 		where = "pages and segments"
@@ -176,8 +185,12 @@ func (q *inquiry) idle(s *survey) Finding {
 		}
 	case q.supposed(): // it would have gone before the request failed
 		return Finding{}
+	case q.from(snapshot.Segalloc):
+		f.Message += ". It was not given back, as happens during a capture, in a pool that keeps its segments, or while a stream or a communicator is stuck."
+	case q.request.Stream == 0:
+		f.Message += ". PyTorch gives nothing back for a request to a private pool. The default stream cannot be captured, so that pool was a MemPool."
 	default:
-		f.Message += ". It was not given back, as happens while a graph is being captured."
+		f.Message += ". PyTorch gives nothing back for a request to a private pool, which may be a MemPool or that of a graph being captured."
 	}
 	return f
 }
@@ -189,8 +202,8 @@ func (q *inquiry) outside() Finding {
 		return f
 	}
 	had := q.Reserved + q.Failure.DeviceFree
-	if taken := q.own.Capacity - had; q.own.Capacity > 0 && taken > forContext(q.own.Capacity) {
-		f.Bytes = taken - forContext(q.own.Capacity)
+	if taken := q.own.Capacity - had; q.own.Capacity > 0 && shortage.BeyondContext(taken, q.own.Capacity) > 0 {
+		f.Bytes = shortage.BeyondContext(taken, q.own.Capacity)
 		f.Message = fmt.Sprintf("%v of the device's %v is in use outside this allocator, by other processes or by libraries in this one. That is %v more than a process needs for itself.",
 			taken, q.own.Capacity, f.Bytes)
 	} else if most := slices.Max(q.t.Reserved[:q.at+1]); most > had+driverSlack {

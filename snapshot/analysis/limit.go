@@ -53,7 +53,7 @@ func (q *inquiry) findLimit(given device.Size) {
 
 // segment returns what the failed request asked of the device.
 func (q *inquiry) segment() device.Size {
-	if q.policy == torchPolicy {
+	if q.recorder.Policy == torchPolicy {
 		return whatif.SegmentFor(q.request.Size)
 	}
 	return q.request.Size.RoundUp(granule)
@@ -63,6 +63,9 @@ func (q *inquiry) inferLimit() bounds {
 	recorded := exactly(q.own.Limit, true, "the allocator's limit")
 	if q.own.Limit == 0 {
 		recorded = bounds{}
+	}
+	if q.request == nil && recorded.low == 0 && len(q.retries) > 0 {
+		return q.limitOfRetries()
 	}
 	if q.request == nil {
 		return recorded
@@ -90,7 +93,7 @@ func (q *inquiry) inferLimit() bounds {
 		b.basis = fmt.Sprintf("inferred: the device had %v free, so there was a cap, which the file does not record", free)
 	}
 	// The device is at least as large as what was reserved and what was free.
-	byFraction := device.Size(q.tuning.Fraction() * float64(q.Reserved+free))
+	byFraction := device.Size(q.recorder.Tuning.Fraction() * float64(q.Reserved+free))
 	for _, granted := range []device.Size{slices.Max(q.t.Reserved[:q.at+1]), q.mostGranted(), byFraction} {
 		if granted < b.high { // otherwise the cap has been lowered since
 			b.low = max(b.low, granted)

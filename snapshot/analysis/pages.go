@@ -17,7 +17,7 @@ type pager interface {
 // pages returns the pager of the moment that the findings describe.
 func (q *inquiry) pages() pager {
 	if !q.from(snapshot.Segalloc) {
-		return evenPages{q.tuning}
+		return evenPages{q.recorder.Tuning}
 	}
 	p := tracedPages{known: extent.New[struct{}](), exhausted: q.request != nil && !q.supposed()}
 	for i := range q.t.Spans {

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/segalloc/segalloc/internal/shortage"
+	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -25,6 +27,8 @@ func (c Cause) title() string {
 		return "growth from step to step"
 	case Idle:
 		return "idle segments"
+	case Retries:
+		return "cache flushed for retries"
 	case Outside:
 		return "memory taken outside the allocator"
 	}
@@ -32,22 +36,31 @@ func (c Cause) title() string {
 }
 
 // clause returns a finding as the end of a sentence.
-func (f Finding) clause() string {
+func (q *inquiry) clause(f Finding) string {
 	switch f.Cause {
 	case Full:
 		return fmt.Sprintf("memory was really full, with %v live", f.Bytes)
 	case Growth:
-		return fmt.Sprintf("live memory grows from step to step, by %v over the trace", f.Bytes)
+		return q.growthClause()
+	case Retries:
+		return fmt.Sprintf("the program is at its limit: %s had to flush the cache and retry", words.Count(len(q.retries), "request"))
 	case Idle:
 		return fmt.Sprintf("%v sat in idle segments", f.Bytes)
 	case Outside:
 		return fmt.Sprintf("%v was taken outside the allocator", f.Bytes)
-	case Pinned, Stranded, PendingFrees, PrivatePools:
+	case PrivatePools:
+		if q.state.blamesLive {
+			return fmt.Sprintf("%v was held by other pools", f.Bytes)
+		}
+	case Pinned, Stranded, PendingFrees:
 	}
 	return fmt.Sprintf("%v was lost to %s", f.Bytes, f.Cause.title())
 }
 
-func (q *inquiry) summarise() { q.Summary = strings.TrimSpace(q.whatHappened() + " " + q.whatFits()) }
+func (q *inquiry) summarise() {
+	sentences := []string{q.whatHappened(), q.hintAtLimit().summary, q.whatFits()}
+	q.Summary = strings.Join(slices.DeleteFunc(sentences, func(s string) bool { return s == "" }), " ")
+}
 
 // whatFits returns what the replays showed, if anything.
 func (q *inquiry) whatFits() string {
@@ -55,6 +68,12 @@ func (q *inquiry) whatFits() string {
 	given := q.LimitBasis == basisGiven
 	offered := slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Replayed && a.isSetting() })
 	switch {
+	case q.wouldBeServed(q.state) && q.wouldFail():
+		return fmt.Sprintf("The trace that leads to that state would not fit under a limit of %v.", q.Limit)
+	case q.wouldBeServed(q.state):
+		return ""
+	case q.request == nil && !given && offered && len(q.retries) > 0:
+		return "Other settings may avoid the retries."
 	case q.request == nil && !given && offered:
 		return "Other settings would reserve less."
 	case !known || q.Limit == 0 || q.request == nil && !given:
@@ -100,12 +119,12 @@ func (q *inquiry) whatHappened() string {
 	case q.wouldFail():
 		return fmt.Sprintf("No request failed, but with the recorded settings one would under a limit of %v.", q.Limit)
 	case len(q.Findings) > 0:
-		return fmt.Sprintf("No request failed, but %s.", q.Findings[0].clause())
-	case !q.knowsSegments():
+		return fmt.Sprintf("No request failed, but %s.", q.clause(q.Findings[0]))
+	case !q.knowsSegments() && slices.Max(q.t.Reserved) == 0:
 		return fmt.Sprintf("Nothing is wrong: no request failed, and at most %v was live.", q.t.Allocated[q.t.Peak])
-	case q.showsUse():
-		return fmt.Sprintf("Nothing is wrong: no request failed, and of up to %v reserved, up to %v was live.", slices.Max(q.t.Reserved), q.mostLive())
-	case tooMuch(q.Allocated, q.Reserved):
+	case q.t.HasTrace():
+		return fmt.Sprintf("Nothing is wrong: no request failed, and of up to %v reserved, up to %v was live.", q.t.Reserved[q.mostReserved()], q.mostLive())
+	case shortage.TooMuch(q.Allocated, q.Reserved):
 		return fmt.Sprintf("Nothing is wrong with the cache: %v of %v reserved is live. If this program ran out of memory, it was really full.", q.Allocated, q.Reserved)
 	}
 	return fmt.Sprintf("Nothing is wrong in this one moment: %v of %v reserved is live, and %v could be given back.",
@@ -131,13 +150,13 @@ func (q *inquiry) whyItFailed() string {
 		return failed + ", though as much had been live before." + unseen
 	case len(q.Findings) == 0:
 		return failed + ", though the limit had room for it." + unseen
-	case full >= 0 && waste >= 0 && q.mayNotBeFull(q.state):
+	case full >= 0 && waste >= 0 && q.mayNotBeFull(q.state) && q.Findings[0].Cause != Growth:
 		return fmt.Sprintf("%s under a limit that the file does not record. If it was under %v, memory was really full; if not, %s.",
-			failed, q.Findings[full].Bytes+q.request.Size, q.Findings[waste].clause())
+			failed, q.Findings[full].Bytes+q.request.Size, q.clause(q.Findings[waste]))
 	case full == 0 && q.bounds.high == 0:
 		return fmt.Sprintf("%s with %v live. The file does not give the limit, so give it with --limit.", failed, q.Allocated)
 	case full == 0 && q.request.Size > q.bounds.high:
 		return fmt.Sprintf("%s: it is larger than the whole limit of %v.", failed, q.bounds.high)
 	}
-	return fmt.Sprintf("%s: %s.", failed, q.Findings[0].clause())
+	return fmt.Sprintf("%s: %s.", failed, q.clause(q.Findings[0]))
 }

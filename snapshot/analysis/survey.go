@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/shortage"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/snapshot"
@@ -18,12 +19,18 @@ type survey struct {
 	strandsIdle bool
 	// passesPages makes an exception of pages, since segalloc's go to whichever stream needs them.
 	passesPages bool
+	// poolsYield says that a program can empty or pause any pool for the sake of another, as it can on segalloc.
+	poolsYield bool
+	// blamesLive says that the live blocks of other pools are the reason for the failure.
+	blamesLive bool
 
 	pools               map[timeline.Pool]bool // that have memory, and count against the limit
 	reserved, allocated device.Size
 	// Each byte that is not live is in one of these.
 	pinned, stranded, private, idle []share
 	pending                         device.Size
+
+	blame shortage.Blame // This has the same segments, as the allocator's rule takes them.
 
 	waiting []*timeline.Block // the blocks behind pending
 	late    bool              // their frees finished only during the failed request
@@ -43,8 +50,6 @@ func total(shares []share) (sum device.Size) {
 	return sum
 }
 
-func (s *survey) waste() device.Size { return s.reserved - s.allocated }
-
 func (q *inquiry) survey() *survey {
 	s := &survey{stream: q.workingStream(), pools: map[timeline.Pool]bool{}}
 	if q.request != nil {
@@ -56,6 +61,7 @@ func (q *inquiry) survey() *survey {
 	// Idle cache on another stream is no obstacle to a request, which has it released.
 	s.strandsIdle = q.request == nil && q.showsUse()
 	s.passesPages = q.from(snapshot.Segalloc)
+	s.poolsYield = q.from(snapshot.Segalloc) && q.request != nil
 	pages := q.pages()
 	for i := range segments {
 		seg := &segments[i]
@@ -70,6 +76,7 @@ func (q *inquiry) survey() *survey {
 	}
 	if !q.knowsSegments() {
 		s.reserved, s.allocated, s.pending = q.Allocated+q.Pending, q.Allocated, q.Pending
+		s.blame.Add(shortage.Segment{Size: s.reserved, Allocated: s.allocated, Pending: s.pending})
 	}
 	return s
 }
@@ -91,7 +98,7 @@ func (q *inquiry) lateFrees() (late []*timeline.Block) {
 // search looks through a segment that the request could have used. It returns the bytes that would hold the request, and
 // that came free only while it was being served: PyTorch does not search its cache again after it has waited for frees.
 func (q *inquiry) search(seg *snapshot.Segment, late []*timeline.Block, s *survey) (reopened device.Size) {
-	if q.request != nil && q.policy == torchPolicy && seg.Small != whatif.Small(q.request.Size) {
+	if q.request != nil && q.recorder.Policy == torchPolicy && seg.Small != whatif.Small(q.request.Size) {
 		return 0
 	}
 	from := func(p device.Ptr) int {
@@ -119,7 +126,9 @@ func (s *survey) add(seg *snapshot.Segment, reopened, idle device.Size) {
 	if idle = min(idle, free.free); live+pending == 0 {
 		idle = free.free
 	}
-	private, elsewhere := pool != s.pool && !pool.IsDefault(), pool == s.pool && seg.Stream != s.stream
+	private := pool != s.pool && (!pool.IsDefault() || s.poolsYield)
+	elsewhere := pool == s.pool && seg.Stream != s.stream
+	s.addBlame(seg, shortage.Segment{Size: seg.Size, Allocated: live, Pending: pending, OtherPool: private}, idle)
 	strands := elsewhere && s.strandsIdle && (!seg.Expandable || !s.passesPages)
 	if idle > 0 && !private && !strands {
 		s.idle, free.free = append(s.idle, share{seg, idle}), free.free-idle
@@ -135,4 +144,18 @@ func (s *survey) add(seg *snapshot.Segment, reopened, idle device.Size) {
 	default:
 		s.pinned = append(s.pinned, free)
 	}
+}
+
+// addBlame gives the allocator's rule a segment, of which some bytes are idle.
+func (s *survey) addBlame(seg *snapshot.Segment, sum shortage.Segment, idle device.Size) {
+	switch {
+	case sum.OtherPool && !s.poolsYield: // The live blocks of a graph's pool are as much the program's as any.
+		s.blame.Add(shortage.Segment{Size: sum.Allocated, Allocated: sum.Allocated})
+		sum.Size -= sum.Allocated
+		sum.Allocated = 0
+	case !sum.OtherPool && (seg.Releasing || !seg.Private()): // The default pool releases all that it can before it fails.
+		s.blame.Add(shortage.Segment{Size: idle, HeldUp: true})
+		sum.Size -= idle
+	}
+	s.blame.Add(sum)
 }

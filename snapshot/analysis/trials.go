@@ -13,15 +13,11 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/fanout"
-	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
-const (
-	torchPolicy = alloc.Torch
-	keyPolicy   = "policy"
-)
+const torchPolicy = alloc.Torch
 
 // setups returns what to try: the recorded allocator first if it is known, then from the most to the least advisable.
 func (q *inquiry) setups() (all []whatif.Setup) {
@@ -31,19 +27,19 @@ func (q *inquiry) setups() (all []whatif.Setup) {
 			all = append(all, s)
 		}
 	}
-	pytorch, base := !q.from(snapshot.Segalloc), q.tuning.Untuned()
-	if q.snap.Source.HasSegments() {
-		add(whatif.Setup{Policy: q.policy, Tuning: q.tuning, PyTorch: pytorch, Recorded: true})
+	pytorch, base := !q.from(snapshot.Segalloc), q.recorder.Tuning.Untuned()
+	if !q.from(snapshot.RMM) {
+		add(q.recorder.Setup)
 	}
 	ours := func() {
 		for _, p := range []alloc.Policy{alloc.Lean, alloc.Tight} {
 			if pytorch {
 				add(whatif.Setup{Policy: p})
-			} else if p != q.policy || q.tuning.Whole() {
+			} else if p != q.recorder.Policy || q.recorder.Tuning.Whole() {
 				add(whatif.Setup{Policy: p, Tuning: base})
 			}
 		}
-		if !pytorch && q.tuning.Whole() && q.policy != alloc.Tight { // the program may have its reasons to avoid pages
+		if !pytorch && q.recorder.Tuning.Whole() && q.recorder.Policy != alloc.Tight { // the program may have its reasons to avoid pages
 			add(whatif.Setup{Policy: alloc.Tight, Tuning: base.With(whatif.KeyPages, "False")})
 		}
 	}
@@ -70,7 +66,7 @@ func confOf(s whatif.Setup) string {
 	if s.PyTorch {
 		return s.Tuning.String()
 	}
-	return s.Tuning.With(keyPolicy, s.Policy.String()).String()
+	return s.Tuning.With(whatif.KeyPolicy, s.Policy.String()).String()
 }
 
 func trialOf(s whatif.Setup) Trial {
@@ -91,30 +87,22 @@ func trialOf(s whatif.Setup) Trial {
 }
 
 // resumes reports whether the replays can begin with the cache as it was, which takes knowing how the policy fills a segment.
-func (q *inquiry) resumes() bool { return q.policy == torchPolicy && len(q.t.Spans) > 0 }
-
-// keptWhole reports whether a communicator has kept the program from using pages.
-func (q *inquiry) keptWhole() bool {
-	return !q.t.HasPages() && slices.ContainsFunc(q.t.Spans, func(s timeline.Span) bool { return len(s.Registered) > 0 })
-}
+func (q *inquiry) resumes() bool { return q.recorder.Policy == torchPolicy && len(q.t.Spans) > 0 }
 
 func (q *inquiry) plan() whatif.Plan {
-	p := whatif.Plan{End: q.t.Now(), Request: q.request, Whole: q.keptWhole(), Resume: q.resumes(), Thrifty: q.policy != torchPolicy || q.tuning.Has(whatif.KeyGC)}
-	p.Capacity = q.own.Capacity
+	p := q.recorder.Plan(q.t)
+	p.Request = q.request
+	p.Resume = q.resumes()
 	if q.request != nil {
 		p.End = q.at
 	}
 	if p.Limit = q.bounds.low; q.bounds.pool {
 		p.Limit = q.own.Limit
 	}
-	for i, pool := range q.own.Pools {
-		if pool.Policy == q.policy.String() { // it most likely follows the allocator's
-			pool.Policy = ""
-		}
+	for i := range p.Pools {
 		if q.bounds.pool && q.requestedOf(i) {
-			pool.Limit = q.Limit
+			p.Pools[i].Limit = q.Limit
 		}
-		p.Pools = append(p.Pools, pool)
 	}
 	return p
 }
@@ -138,14 +126,38 @@ func (q *inquiry) runTrials(ctx context.Context, progress func(done, total int))
 	if plan.Whole {
 		q.note("the replays use no pages, since a communicator is attached, which keeps segments whole")
 	}
-	if !q.tuning.Modelled() {
+	if !q.recorder.Tuning.Modelled() {
 		q.note("the replay of the recorded settings leaves out max_split_size_mb and roundup_power2_divisions, which are not modelled with expandable segments")
 	}
 	limit := whatif.Limit{Bytes: q.Limit, Cap: q.bounds.cap || q.bounds.high == 0}
 	if q.bounds.pool {
 		limit.Bytes = plan.Limit
 	}
-	return q.tryAll(ctx, script, q.setups(), limit, progress)
+	if err := q.tryAll(ctx, script, q.setups(), limit, progress); err != nil {
+		return err
+	}
+	q.checkReplay()
+	return nil
+}
+
+// checkReplay compares the replay of the recorded settings with a recording in which nothing failed.
+// Under a limit that was given, the replay answers another question, and so it need not agree.
+func (q *inquiry) checkReplay() {
+	recorded, known := q.recorded()
+	if !known || q.request != nil {
+		return
+	}
+	want := slices.Max(q.t.Reserved)
+	q.faithful = recorded.Fits && whatif.Agree(recorded.PeakReserved, want)
+	switch {
+	case q.faithful || q.LimitBasis == basisGiven || want == 0:
+	case recorded.Fits && recorded.PeakReserved < want && q.t.Reserved[0] > q.t.Active[0]:
+		q.note("the recording has up to %v reserved, with cache from before the trace; the replays start without that cache, so they cannot show what other settings would save", want)
+	case recorded.Fits:
+		q.note("the replay with the recorded settings reserves %v where the recording has %v, so it cannot show what other settings would save", recorded.PeakReserved, want)
+	default:
+		q.note("the replay with the recorded settings runs out where the recording did not, so it cannot show what other settings would save")
+	}
 }
 
 // patience is how long the replays of a trace may take, and as long again for each million events. Real ones
@@ -190,6 +202,11 @@ func (q *inquiry) try(ctx context.Context, script *whatif.Script, setup whatif.S
 	t := trialOf(setup)
 	out, err := script.Run(ctx, setup, limit)
 	t.Fits, t.PeakReserved = out.Fits, out.PeakReserved
+	if err == nil && q.find(Retries) >= 0 {
+		var unlimited whatif.Outcome
+		unlimited, err = script.Run(ctx, setup, whatif.Limit{})
+		t.NoRetriesFrom = unlimited.PeakReserved
+	}
 	if err != nil || limit.Bytes == 0 || q.bounds.pool || q.request == nil && q.LimitBasis != basisGiven {
 		return t, err
 	}

@@ -1,3 +1,4 @@
+// Package oom names the blocks that pin segments after a request has failed, and decides whether it is worth trying again.
 package oom
 
 import (
