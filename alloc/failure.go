@@ -43,11 +43,12 @@ func (p *Pool) explain(size, segmentSize device.Size, cause error) (*OOMError, o
 	switch {
 	case e.PoolLimit:
 		short = segmentSize - ownRoom
-	case short <= 0: // No limit was in the way, so the device has run out.
+	case short <= 0, availableErr == nil && e.DeviceFree < sharedRoom: // The device had less left than the limit allowed.
 		short = max(segmentSize-e.DeviceFree, 1)
 		limit = e.Reserved + e.DeviceFree
 		known := a.listProcesses(e)
-		blame.AddOutside(shortage.TakenByOthers(e.Outside, a.info.Capacity, e.Processes, known))
+		taken := shortage.TakenByOthers(e.Outside, a.info.Capacity, e.Processes, known)
+		blame.AddOutside(shortage.WithinLimit(taken, limit, e.Limit))
 	}
 	// Bytes that could have held the block itself need not add up to a segment.
 	e.Reason = Reason(blame.Reason(shortage.Request{Size: min(size, sizes.MaxRequest), Short: min(short, size), Limit: limit}))

@@ -91,6 +91,15 @@ func TakenByOthers(outside, capacity device.Size, processes []device.Process, kn
 	return BeyondContext(outside, capacity)
 }
 
+// WithinLimit returns the part of what others have taken that an allocator could have had,
+// given the bytes that it did get and its own limit, which is 0 if it has none.
+func WithinLimit(taken, got, limit device.Size) device.Size {
+	if limit == 0 {
+		return taken
+	}
+	return min(taken, max(limit-got, 0))
+}
+
 // AddOutside counts the bytes that others have taken.
 func (b *Blame) AddOutside(taken device.Size) { b.bytes[OtherProcesses] = taken }
 

@@ -101,7 +101,7 @@ var causesOf = map[shortage.Reason][]Cause{
 // diagnoseFailure puts first the cause that the allocator's own rule gives, and then the lesser ones.
 func (q *inquiry) diagnoseFailure(s *survey) {
 	outside := q.outside()
-	s.blame.AddOutside(outside.Bytes)
+	s.blame.AddOutside(shortage.WithinLimit(outside.Bytes, q.Reserved+q.Failure.DeviceFree, q.own.Limit))
 	full := q.isFull(s)
 	reason := s.blame.Reason(q.shortage(s))
 	if q.bounds.high == 0 {

@@ -159,7 +159,7 @@ func TestNoSavingIsClaimedFromAReplayThatDisagrees(t *testing.T) {
 	}, e.Advice[0])
 
 	snap := recording(t, "gpt2-stacks.pickle.gz")
-	snap.Settings = "roundup_power2_divisions:1" // The recording was not made with these.
+	snap.Settings = "max_split_size_mb:21" // The recording was not made with these.
 	e = explainUnder(t, snap, 0)
 	assert.Empty(t, settingsOf(e, true))
 	assert.NotContains(t, e.String(), " less")

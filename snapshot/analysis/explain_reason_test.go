@@ -23,10 +23,11 @@ func runUntilItFails(t *testing.T, r *rand.Rand) (*program, *alloc.OOMError) {
 		p.lose(lost)
 	}
 	streams := []*alloc.Stream{nil, anyOf(r, nil, p.stream())}
-	pools := []*alloc.Pool{p.DefaultPool(), anyOf(r, p.DefaultPool(), p.pool("other"), p.pool("lockstep", alloc.Lockstep()))}
+	lockstep := p.pool("lockstep", alloc.Lockstep())
+	pools := []*alloc.Pool{p.DefaultPool(), anyOf(r, p.DefaultPool(), p.pool("other"), lockstep)}
 	stuck := p.stream()
 	t.Cleanup(stuck.Raw().(*sim.Stream).Hold())
-	waits := r.IntN(3) == 0
+	waits := r.IntN(3) == 0 && pools[1] != lockstep
 	largest := anyOf(r, 60, 300, 900)
 
 	var live []alloc.Block
@@ -34,7 +35,7 @@ func runUntilItFails(t *testing.T, r *rand.Rand) (*program, *alloc.OOMError) {
 		if len(live) > 0 && r.IntN(9) < 4 {
 			i := r.IntN(len(live))
 			if waits && r.IntN(4) == 0 {
-				require.NoError(t, ignoreInvalid(p.RecordStream(live[i], stuck)))
+				require.NoError(t, p.RecordStream(live[i], stuck))
 			}
 			p.give(live[i])
 			live = slices.Delete(live, i, i+1)
@@ -44,18 +45,9 @@ func runUntilItFails(t *testing.T, r *rand.Rand) (*program, *alloc.OOMError) {
 		if failure, ok := errors.AsType[*alloc.OOMError](err); ok {
 			return p, failure
 		}
-		if require.NoError(t, ignoreInvalid(err)); err == nil {
-			live = append(live, b)
-		}
+		require.NoError(t, err)
+		live = append(live, b)
 	}
-}
-
-// ignoreInvalid passes over the calls that a lockstep pool refuses.
-func ignoreInvalid(err error) error {
-	if errors.Is(err, alloc.ErrInvalid) {
-		return nil
-	}
-	return err
 }
 
 func TestTheErrorAndExplainGiveOneReason(t *testing.T) {
