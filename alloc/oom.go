@@ -18,7 +18,7 @@ type Reason uint8
 const (
 	Full           = Reason(shortage.Full)           // live blocks leave no room, however they were placed
 	Fragmented     = Reason(shortage.Fragmented)     // the pool has the bytes cached, in pieces or on other streams
-	PendingFrees   = Reason(shortage.PendingFrees)   // the pool has them in frees that wait for other streams, collectives or graphs
+	PendingFrees   = Reason(shortage.PendingFrees)   // they are in frees that wait for other streams, collectives or graphs
 	OtherPools     = Reason(shortage.OtherPools)     // other pools hold them
 	OtherProcesses = Reason(shortage.OtherProcesses) // other processes have taken them
 )

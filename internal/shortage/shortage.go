@@ -63,7 +63,8 @@ func (b *Blame) Add(s Segment) {
 	switch {
 	case s.OtherPool:
 		b.Elsewhere += s.Allocated
-		b.bytes[OtherPools] += s.Size - s.Allocated
+		b.bytes[PendingFrees] += s.Pending
+		b.bytes[OtherPools] += s.Size - s.Allocated - s.Pending
 	case s.HeldUp, s.Allocated == 0 && s.Pending > 0:
 		b.bytes[PendingFrees] += s.Size
 	default:

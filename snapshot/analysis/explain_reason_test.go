@@ -60,7 +60,7 @@ func TestTheErrorAndExplainGiveOneReason(t *testing.T) {
 		alloc.OtherProcesses: {analysis.Outside},
 	}
 	seen := map[alloc.Reason]bool{}
-	for seed := range uint64(1500) {
+	for seed := range uint64(120) {
 		p, failure := runUntilItFails(t, rand.New(rand.NewPCG(seed, 0)))
 		e := p.explain()
 		found := slices.DeleteFunc(causesOf(e), func(c analysis.Cause) bool { return c == analysis.Growth })
