@@ -51,6 +51,7 @@ func TestPage(t *testing.T) {
 		{"a search says what is live", testSearchSaysWhatIsLive},
 		{"the tooltip follows", testTooltipFollows},
 		{"a segment's history", testSegmentHistory},
+		{"one verdict", testOneVerdict},
 		{"a scale that fits", testScaleFits},
 		{"small windows", testSmallWindows},
 		{"the zoom is shown", testZoomIsShown},

@@ -12,6 +12,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/browser"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/viewer"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -41,6 +42,18 @@ func testSegmentHistory(t *testing.T, b *browser.Browser) {
 	assert.Equal(t, "Segment of 20 MiB", p.Text("#details h2"), "the selection outlasts its first page")
 	p.Press("End")
 	assert.Equal(t, "gone by now", p.Text("#details .tag"), "and is not what comes to its address later")
+}
+
+func testOneVerdict(t *testing.T, b *browser.Browser) {
+	snap := recorded(t, "gpt2-stacks.pickle.gz")
+	p := open(t, b, writtenWith(t, snap, viewer.Options{Request: device.GiB, Limit: 2560 * mib}))
+	assert.Contains(t, p.Text("#summary"), "would not fail")
+	assert.Equal(t, "The request fits", p.Text(".verdict .tag"))
+	assert.Zero(t, number(p, "document.querySelectorAll('#answer.bad, #answer .tag.bad').length"))
+
+	p = open(t, b, writtenWith(t, snap, viewer.Options{Request: 3 * device.GiB, Limit: 2560 * mib}))
+	assert.NotContains(t, p.Text("#summary"), "would not fail")
+	assert.Equal(t, "Out of memory", p.Text(".verdict .tag.bad"))
 }
 
 func testCutShort(t *testing.T, b *browser.Browser) {
