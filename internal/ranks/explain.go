@@ -33,11 +33,11 @@ type explanationPart struct{ *analysis.Explanation }
 // Explain explains every device of each snapshot of a job, and compares the ranks.
 func Explain(ctx context.Context, src rankfiles.Source, o analysis.ExplainOptions) (*Explanation, error) {
 	m := measurer{options: analysis.TopOptions{Device: o.Device}}
-	r, err := m.report(ctx, src, func(row *Row, snap *snapshot.Snapshot, _ *analysis.Recording) (err error) {
+	r, err := m.report(ctx, src, func(row *Row, snap *snapshot.Snapshot, rec *analysis.Recording) (err error) {
 		if row.Device == nil {
 			return nil
 		}
-		row.explanation, err = explainFrom(ctx, snap, *row.Device, o)
+		row.explanation, err = explainFrom(ctx, rec, *row.Device, timeline.Devices(snap), o)
 		if err != nil {
 			return err
 		}
@@ -64,21 +64,21 @@ func Explain(ctx context.Context, src rankfiles.Source, o analysis.ExplainOption
 // ExplainEveryDevice is [analysis.Explain] on each device of a snapshot, unless the options name one. It returns the
 // explanation of the first device with which something is wrong, with a note on each other such device.
 func ExplainEveryDevice(ctx context.Context, snap *snapshot.Snapshot, o analysis.ExplainOptions) (*analysis.Explanation, error) {
-	return explainFrom(ctx, snap, timeline.Choose(snap, o.Device), o)
+	return explainFrom(ctx, analysis.NewRecording(snap), timeline.Choose(snap, o.Device), timeline.Devices(snap), o)
 }
 
 // explainFrom begins with the device that is shown if nothing is wrong with any.
-func explainFrom(ctx context.Context, snap *snapshot.Snapshot, first int, o analysis.ExplainOptions) (*analysis.Explanation, error) {
-	others := slices.DeleteFunc(timeline.Devices(snap), func(ordinal int) bool { return ordinal == first || o.Device != nil })
+func explainFrom(ctx context.Context, rec *analysis.Recording, first int, devices []int, o analysis.ExplainOptions) (*analysis.Explanation, error) {
+	others := slices.DeleteFunc(devices, func(ordinal int) bool { return ordinal == first || o.Device != nil })
 	o.Device = &first
-	shown, err := analysis.Explain(ctx, snap, o)
+	shown, err := rec.Explain(ctx, o)
 	if err != nil {
 		return nil, err
 	}
 	o.Request = 0 // It failed on one device only.
 	for _, ordinal := range others {
 		o.Device = &ordinal
-		e, err := analysis.Explain(ctx, snap, o)
+		e, err := rec.Explain(ctx, o)
 		switch {
 		case err != nil:
 			return nil, err

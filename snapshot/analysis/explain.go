@@ -54,13 +54,18 @@ type inquiry struct {
 // Explain finds out why a device ran out of memory, or what wastes it. It then replays the
 // trace, with the request that failed, under other settings, to see what would have fitted.
 func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*Explanation, error) {
+	return NewRecording(snap).Explain(ctx, o)
+}
+
+// Explain is the package's [Explain].
+func (rec *Recording) Explain(ctx context.Context, o ExplainOptions) (*Explanation, error) {
+	snap := rec.snap
 	if err := checkDevice(snap, o.Device); err != nil {
 		return nil, err
 	}
 	if min(o.Limit, o.Request) < 0 || max(o.Limit, o.Request) > mostBytes {
 		return nil, fmt.Errorf("%w: a limit or request that no device has", device.ErrInvalid)
 	}
-	rec := NewRecording(snap)
 	ordinal := rec.toExplain(o)
 	q := &inquiry{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
 	q.t = rec.timeline(ordinal)
