@@ -17,7 +17,7 @@ import (
 const (
 	oom = "../../snapshot/snapfile/testdata/oom.pickle"
 	log = "Thread,Time,Action,Pointer,Size,Stream\n" +
-		"1,t,allocate,0x10,31457280,0\n1,t,free,0x10,31457280,0\n1,t,allocate,0x10,41943040,0\n"
+		"1,10:00:00,allocate,0x10,31457280,0\n1,10:00:00,free,0x10,31457280,0\n1,10:00:00,allocate,0x10,41943040,0\n"
 )
 
 func run(t *testing.T, stdin string, args ...string) (code int, stdout, stderr string) {

@@ -15,6 +15,8 @@ import (
 type Step struct {
 	Name        string // This is its mark's, if the mark is around the whole step.
 	From, Until Moment
+	// Trailing marks what follows the optimizer's last step: the start of a step that failed, or only the program's tidying up.
+	Trailing bool
 }
 
 // StepBasis says how the steps of a trace were found.
@@ -36,7 +38,7 @@ func (b StepBasis) String() string {
 // Steps returns the steps in order, and how they were found. Each ends where the next begins, and the last one
 // at the end of the trace, so that it may be unfinished. What comes before the first step is in none.
 func (t *Timeline) Steps() ([]Step, StepBasis) {
-	steps := markedSteps(t.Ranges())
+	steps := markedSteps(t.Ranges(), t.Now())
 	basis := StepsByMark
 	if len(steps) == 0 {
 		steps, basis = t.recurringSteps()
@@ -62,7 +64,7 @@ var (
 )
 
 // markedSteps returns the steps that annotations show, without their Until.
-func markedSteps(ranges []Range) []Step {
+func markedSteps(ranges []Range, end Moment) []Step {
 	var steps []Step
 	for _, r := range outermost(ranges, wholeStep) {
 		steps = append(steps, Step{Name: r.Name, From: r.From})
@@ -71,7 +73,7 @@ func markedSteps(ranges []Range) []Step {
 		if len(steps) >= 2 {
 			break
 		}
-		if around := stepsAround(ranges, outermost(ranges, pattern)); len(around) > len(steps) {
+		if around := stepsAround(ranges, outermost(ranges, pattern), end); len(around) > len(steps) {
 			steps = around
 		}
 	}
@@ -98,7 +100,7 @@ func outermost(ranges []Range, pattern *regexp.Regexp) (found []Range) {
 }
 
 // stepsAround returns a step for each of marks, which come once in a step.
-func stepsAround(ranges, marks []Range) (steps []Step) {
+func stepsAround(ranges, marks []Range, end Moment) (steps []Step) {
 	if len(marks) == 0 {
 		return nil
 	}
@@ -118,6 +120,9 @@ func stepsAround(ranges, marks []Range) (steps []Step) {
 			steps = append(steps, Step{From: from})
 		}
 		from = mark.Until
+	}
+	if len(steps) >= 2 && from < end {
+		steps = append(steps, Step{From: from, Trailing: true})
 	}
 	return steps
 }

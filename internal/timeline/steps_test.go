@@ -1,6 +1,7 @@
 package timeline_test
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -40,11 +41,11 @@ func TestMarkedSteps(t *testing.T) {
 	const optimize = " (Optimizer.step#SGD.step . Optimizer.step#SGD.step) "
 	type steps = []timeline.Step
 	for script, want := range map[string]steps{
-		". (ProfilerStep#4 . ProfilerStep#4) . (ProfilerStep#5 ." + optimize: {{"ProfilerStep#4", 2, 4}, {"ProfilerStep#5", 4, 6}},
-		"(train_step . (step . step) train_step)":                            {{"train_step", 1, 3}},
-		"." + optimize + "." + optimize + ".":                                {{"", 1, 3}, {"", 3, 6}},
-		"." + optimize + optimize + "." + optimize + optimize:                {{"", 1, 4}, {"", 4, 7}},
-		". (forward . forward) . (forward . forward)":                        {{"", 2, 4}, {"", 4, 5}},
+		". (ProfilerStep#4 . ProfilerStep#4) . (ProfilerStep#5 ." + optimize: {{Name: "ProfilerStep#4", From: 2, Until: 4}, {Name: "ProfilerStep#5", From: 4, Until: 6}},
+		"(train_step . (step . step) train_step)":                            {{Name: "train_step", From: 1, Until: 3}},
+		"." + optimize + "." + optimize + ".":                                {{From: 1, Until: 3}, {From: 3, Until: 5}, {From: 5, Until: 6, Trailing: true}},
+		"." + optimize + optimize + "." + optimize + optimize:                {{From: 1, Until: 4}, {From: 4, Until: 7}},
+		". (forward . forward) . (forward . forward)":                        {{From: 2, Until: 4}, {From: 4, Until: 5}},
 		"(forward (layer . layer) (layer . layer) (layer . layer) forward)":  nil,
 	} {
 		got, _ := annotated(script).Steps()
@@ -56,7 +57,7 @@ func TestTheStepsOfARecordingAreFoundWithLessAndLessToGoBy(t *testing.T) {
 	snap := open(t, "gpt2-stacks.pickle.gz")
 	check := func(want timeline.StepBasis) {
 		steps, basis := timeline.New(snap, 0).Steps()
-		assert.Len(t, steps, 3, want)
+		assert.Len(t, slices.DeleteFunc(steps, func(s timeline.Step) bool { return s.Trailing }), 3, want)
 		assert.Equal(t, want, basis)
 	}
 	check(timeline.StepsByMark)

@@ -204,3 +204,13 @@ func TestALimitThatNoGPUHasSuggestsOtherProcesses(t *testing.T) {
 	events[slices.IndexFunc(events, func(e trace.Event) bool { return e.Action == trace.OOM })].DeviceFree = 70 * device.GiB
 	assert.Contains(t, unwrapped(explainUnder(t, snap, 0)), "Raise the cap")
 }
+
+func TestARunIsNotSaidToBreakALimitThatItKeptTo(t *testing.T) {
+	snap := recording(t, "expandable.pickle")
+	snap.Settings = "large_segment_size_mb:900" // The recording was not made with these, and they need more.
+	stats, err := analysis.Stats(snap, analysis.StatsOptions{})
+	require.NoError(t, err)
+	e := explainUnder(t, snap, stats.Devices[0].PeakReserved)
+	assert.True(t, e.Sound(), e.String())
+	assert.Contains(t, unwrapped(e), "the replays are left out")
+}

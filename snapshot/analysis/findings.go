@@ -104,6 +104,9 @@ func describeCulprits(blocks []Culprit) (lines []string) {
 	for _, b := range blocks[:min(len(blocks), mostDetails)] {
 		lines = append(lines, fmt.Sprintf("%v at %v pins a segment of %v%s", b.Size, b.Addr, b.SegmentSize, comingFrom(b.Site)))
 	}
+	if len(blocks) > mostDetails {
+		lines = append(lines, "and more, in segments that have no more free space than these")
+	}
 	return lines
 }
 

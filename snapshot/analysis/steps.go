@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
@@ -75,11 +74,9 @@ func Steps(snap *snapshot.Snapshot, o StepsOptions) (*StepTable, error) {
 	if before := measureStep(t, timeline.Step{From: 1, Until: steps[0].From}); before.Allocations > 0 {
 		table.Before = &before
 	}
-	last := &steps[len(steps)-1]
-	if end := endOfLastStep(t, steps); end < last.Until {
-		after := measureStep(t, timeline.Step{From: end, Until: last.Until})
-		table.After = &after
-		last.Until = end
+	if last := steps[len(steps)-1]; last.Trailing {
+		table.After = new(measureStep(t, last))
+		steps = steps[:len(steps)-1]
 	}
 	for i, step := range steps {
 		measured := measureStep(t, step)
@@ -94,24 +91,6 @@ func Steps(snap *snapshot.Snapshot, o StepsOptions) (*StepTable, error) {
 	}
 	table.Notes = append(table.Notes, slices.Concat(t.Notes, otherDevices(snap, t, o.Device))...)
 	return table, nil
-}
-
-// endOfLastStep returns the Until of the last step. If the one before it ends with an optimizer step, so does the last.
-// Otherwise it would also have what follows, such as one more zero_grad or the start of a step that failed.
-func endOfLastStep(t *timeline.Timeline, steps []timeline.Step) timeline.Moment {
-	last := steps[len(steps)-1]
-	end := last.From
-	byOptimizer := false
-	for _, r := range t.Ranges() {
-		if strings.HasPrefix(r.Name, "Optimizer.step#") {
-			byOptimizer = byOptimizer || r.Until == last.From
-			end = max(end, r.Until)
-		}
-	}
-	if !byOptimizer || last.Name != "" || end == last.From {
-		return last.Until
-	}
-	return end
 }
 
 func measureStep(t *timeline.Timeline, step timeline.Step) Step {

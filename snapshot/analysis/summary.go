@@ -142,6 +142,8 @@ func (q *inquiry) whyItFailed() string {
 	waste := slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause != Full && f.Cause != Growth })
 	const unseen = " The file has no segments, so it cannot show whether the cache was fragmented or others took the memory."
 	switch {
+	case q.wouldBeServed(q.state) && q.t.HasTrace():
+		return fmt.Sprintf("A request for %v would not fail in the state that the file shows, which is the one after its trace.", q.request.Size)
 	case q.wouldBeServed(q.state):
 		return fmt.Sprintf("A request for %v would not fail in the state that the file shows. If the snapshot was taken after the error had freed memory, take the next with a trace.", q.request.Size)
 	case len(q.Findings) == 0 && q.knowsSegments():

@@ -150,13 +150,14 @@ func (q *inquiry) checkReplay() {
 	want := slices.Max(q.t.Reserved)
 	q.faithful = recorded.Fits && whatif.Agree(recorded.PeakReserved, want)
 	switch {
+	case !recorded.Fits && 0 < want && want <= q.Limit:
+		q.Trials = []Trial{}
+		q.note("the replays are left out, since the one with the recorded settings runs out under a limit that the recording kept to")
 	case q.faithful || q.LimitBasis == basisGiven || want == 0:
 	case recorded.Fits && recorded.PeakReserved < want && q.t.Reserved[0] > q.t.Active[0]:
 		q.note("the recording has up to %v reserved, with cache from before the trace; the replays start without that cache, so they cannot show what other settings would save", want)
 	case recorded.Fits:
 		q.note("the replay with the recorded settings reserves %v where the recording has %v, so it cannot show what other settings would save", recorded.PeakReserved, want)
-	default:
-		q.note("the replay with the recorded settings runs out where the recording did not, so it cannot show what other settings would save")
 	}
 }
 
