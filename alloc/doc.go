@@ -93,7 +93,7 @@
 //	lifecycle   the phase of a segment, and its leases
 //	stats       counts, with exact peaks over all streams
 //	history     numbers events, keeps them, and delivers them to subscribers
-//	oom         finds the reason for a failure, and decides whether a handler is making progress
+//	oom         names the blocks that pin segments, and decides whether a handler is making progress
 //	wait        polls until nothing blocks, and remembers what did
 //
 // The others serve one feature each, or are small data structures. A new policy goes in
