@@ -11,7 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/internal/format/budget"
+	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
+	"github.com/segalloc/segalloc/trace"
 )
 
 func TestEveryTruncation(t *testing.T) {
@@ -114,33 +116,35 @@ func TestBombs(t *testing.T) {
 		much  = "expands to more than"
 	)
 	for name, c := range map[string]struct{ head, unit, want string }{
-		"zeros":              {"", "\x00", "neither a PyTorch snapshot"},
-		"spaces":             {"[", " ", "white space in a row"},
-		"a pickle string":    {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "gzip bomb"},
-		"a JSON string":      {`["`, "x", "gzip bomb"},
-		"values":             {proto, "N", much},
-		"values popped":      {proto, "N0", much},
-		"frames":             {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
-		"memo entries":       {proto + "N", "\x94", much},
-		"dicts":              {proto, "}", much},
-		"appends":            {proto + "]", "Na", much},
-		"tuples":             {proto + "N", "\x85", much},
-		"JSON events":        {`{"device_traces":[[`, `{"action":"alloc","addr":139622304710656,"size":1,"stream":0},`, much},
-		"other trace events": {`{"traceEvents":[`, `{"cat":"kernel","name":"k","args":{"grid":[1,1,1]}},`, much},
-		"memory events":      {`{"traceEvents":[`, memory(1, 0x1000, 512, 512, 512) + ",", much},
-		"operators":          {`{"traceEvents":[`, span("cpu_op", "aten::mm", 1, 2) + ",", much},
-		"annotations":        {`{"traceEvents":[`, span("user_annotation", "step", 1, 2) + ",", much},
-		"a skipped list":     {`{"traceEvents":[],"x":[`, "0,", much},
-		"a skipped string":   {`{"traceEvents":[],"x":"`, "x", "gzip bomb"},
-		"timeline rows":      {"[", "[1,2,512,7],", much},
-		"new versions":       {"[", "[1,3,-512,7],[1,3,512,7],", much},
-		"a page's pickle":    {pageStart + "gARO", "Tk5O", much},
-		"a page's end":       {pageStart + "gARdLgAA\"}]", "x", "gzip bomb"},
-		"empty frames":       {`{"device_traces":[[`, `{"action":"oom","frames":[` + strings.Repeat("{},", 1000) + "{}]},", much},
-		"rows":               {header, "1,t,allocate,0x10,8,0\n1,t,free,0x10,8,0\n", much},
-		"blank rows":         {header, ",,\n", much},
-		"blank lines":        {header, "\n", "no row ends within 1 MiB"},
-		"an open quote":      {header + `"`, "x\n", "no row ends within 1 MiB"},
+		"zeros":                      {"", "\x00", "neither a PyTorch snapshot"},
+		"spaces":                     {"[", " ", "white space in a row"},
+		"a pickle string":            {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "gzip bomb"},
+		"a JSON string":              {`["`, "x", "gzip bomb"},
+		"values":                     {proto, "N", much},
+		"values popped":              {proto, "N0", much},
+		"frames":                     {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
+		"memo entries":               {proto + "N", "\x94", much},
+		"dicts":                      {proto, "}", much},
+		"appends":                    {proto + "]", "Na", much},
+		"tuples":                     {proto + "N", "\x85", much},
+		"JSON events":                {`{"device_traces":[[`, `{"action":"alloc","addr":139622304710656,"size":1,"stream":0},`, much},
+		"other trace events":         {`{"traceEvents":[`, `{"cat":"kernel","name":"k","args":{"grid":[1,1,1]}},`, much},
+		"memory events":              {`{"traceEvents":[`, memory(1, 0x1000, 512, 512, 512) + ",", much},
+		"operators":                  {`{"traceEvents":[`, span("cpu_op", "aten::mm", 1, 2) + ",", much},
+		"annotations":                {`{"traceEvents":[`, span("user_annotation", "step", 1, 2) + ",", much},
+		"a skipped list":             {`{"traceEvents":[],"x":[`, "0,", much},
+		"a skipped string":           {`{"traceEvents":[],"x":"`, "x", "gzip bomb"},
+		"timeline rows":              {"[", "[1,2,512,7],", much},
+		"new versions":               {"[", "[1,3,-512,7],[1,3,512,7],", much},
+		"a page's pickle":            {pageStart + "gARO", "Tk5O", much},
+		"a page's end":               {pageStart + "gARdLgAA\"}]", "x", "gzip bomb"},
+		"empty frames":               {`{"device_traces":[[`, `{"action":"oom","frames":[` + strings.Repeat("{},", 1000) + "{}]},", much},
+		"our own header":             {`{"segalloc":{"version":1},"device_traces":[[`, `{"action":"oom"},`, much},
+		"our own header, and labels": {`{"segalloc":{"version":1},"device_traces":[[`, `{"action":"oom","user_metadata":"` + strings.Repeat("x", 1<<17) + `"},`, "gzip bomb"},
+		"rows":                       {header, "1,t,allocate,0x10,8,0\n1,t,free,0x10,8,0\n", much},
+		"blank rows":                 {header, ",,\n", much},
+		"blank lines":                {header, "\n", "no row ends within 1 MiB"},
+		"an open quote":              {header + `"`, "x\n", "no row ends within 1 MiB"},
 	} {
 		// Members of a gzip file are joined, so this unpacks to a gibibyte or so.
 		member := gzipped(t, []byte(strings.Repeat(c.unit, 1<<18/len(c.unit))))
@@ -165,6 +169,27 @@ func TestTheDecodedSizeIsBounded(t *testing.T) {
 	assert.ErrorIs(t, err, snapfile.ErrLimit)
 	assert.ErrorContains(t, err, "the gzip data unpacks to more than")
 	assert.Greater(t, bomb.Len(), 3000*len(events))
+}
+
+func TestWhatWeWriteIsNeverABomb(t *testing.T) {
+	lowerTheAllowance(t)
+	frames := make([]trace.Frame, 300)
+	deepening := repeated(len(frames), trace.Event{Action: trace.Alloc})
+	for i := range frames {
+		deepening.Traces[0].Events[i].Stack = trace.NewStack(frames[:i+1]...)
+	}
+	longList := trace.Extra(`{"x":[` + strings.Repeat("0,", 1000) + "0]}")
+	for name, snap := range map[string]*snapshot.Snapshot{
+		"new stacks":   deepening,
+		"one stack":    repeated(1500, trace.Event{Action: trace.Alloc, Stack: trace.NewStack(frames...)}),
+		"unknown keys": repeated(300, trace.Event{Action: trace.Alloc, Recorded: &trace.Recorded{Extra: longList}}),
+		"equal events": repeated(15_000, trace.Event{Action: trace.Alloc}),
+		"long labels":  repeated(150, trace.Event{Action: trace.Alloc, Label: strings.Repeat("x", 100_000)}),
+	} {
+		for _, ending := range []string{".pickle.gz", ".json.gz"} {
+			assert.NoError(t, refusal(written(t, snap, formats[ending])), name+ending)
+		}
+	}
 }
 
 func TestALargeTraceIsNotABomb(t *testing.T) {

@@ -29,18 +29,26 @@ var ErrLimit = errors.New("over a limit")
 // Budget counts a file's bytes and the memory that they took. The nil Budget has no bounds.
 type Budget struct {
 	earned atomic.Int64
+	own    atomic.Bool
 	worked int64
 	spent  int64
 	room   int64 // what the process can spare; 0 until it matters
 	err    error
 }
 
-// Earn notes that n more bytes of the file have been read. Unlike the other methods, any goroutine may call it.
+// Earn notes that n more bytes of the file have been read. Any goroutine may call it.
 func (b *Budget) Earn(n int) {
 	if b != nil {
 		b.earned.Add(int64(n) * PerByte)
 	}
 }
+
+// SetOwn notes that the file begins as those that segalloc writes do. Such a file must open in every
+// later release, so it is held only to the limits that its writer kept to, and those must never tighten.
+func (b *Budget) SetOwn() { b.own.Store(true) }
+
+// Own reports whether SetOwn has been called. Any goroutine may call it.
+func (b *Budget) Own() bool { return b != nil && b.own.Load() }
 
 // Spend notes that n bytes are about to be taken, and reports whether they may be.
 // Once it has refused, it always does.

@@ -12,13 +12,11 @@ import (
 	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
-// maxUnpacked returns how much gzip data may unpack to, once so many packed bytes have been read.
-// It bounds the time of a bomb that takes no memory. Real pickles and profiler traces
-// expand less than the ratio, so they pass at any size. With the usual Base, the allowance is 2 GiB.
-func maxUnpacked(packed int64) int64 {
-	const ratio = 40
-	return 8*budget.Base + ratio*packed
-}
+// How far gzip data may expand, after an allowance. A plain bomb expands about a thousand times.
+const (
+	usualRatio = 40  // Real pickles and profiler traces expand less, so they pass at any size.
+	ownRatio   = 500 // Our JSON spells out every stack, and [Packer] pads what would expand more.
+)
 
 // Open returns a window on the contents of r, unpacked if they start like gzip.
 // The bytes of r earn memory in b as they are read. Once done has returned, r is no longer in use.
@@ -74,8 +72,17 @@ func (g *gunzipper) nextMember() error {
 	return err
 }
 
+// maxUnpacked returns how much the data that has been read so far may unpack to. It bounds
+// the time of a bomb that takes no memory.
+func (g *gunzipper) maxUnpacked() int64 {
+	if g.file.budget.Own() {
+		return budget.Base/2 + ownRatio*g.file.n
+	}
+	return 8*budget.Base + usualRatio*g.file.n
+}
+
 func (g *gunzipper) Read(p []byte) (int, error) {
-	if most := maxUnpacked(g.file.n); g.unpacked > most {
+	if most := g.maxUnpacked(); g.unpacked > most {
 		return 0, fmt.Errorf("%w: the gzip data unpacks to more than %v, like a gzip bomb; if the file is genuine, unpack it first", budget.ErrLimit, device.Size(most))
 	}
 	n, err := g.member.Read(p)

@@ -24,12 +24,13 @@ const maxSpace = 1 << 20 // bytes of white space in a row
 // take nothing in the tree, and without this an endless list of them would be read to its end.
 const itemCost = 96
 
-// itemWork is the work that an item of a list counts as, unless it is a dict. A
+// ItemWork is the work that an item of a list counts as, unless it is a dict. A
 // snapshot has few such, and they are what a bomb of short lists is made of.
-const itemWork = 16
+const ItemWork = 16
 
 // valueWork is the work that any key or value counts as. It is low, since a real snapshot spells its stacks
 // out again and again, and still stops a bomb of tiny values long before the limit on the decoded size.
+// Our own files are not padded for it, and so are spared it.
 const valueWork = 3
 
 var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
@@ -131,7 +132,7 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 		}
 		v := d.value(depth)
 		if kind == tree.List && v.Kind() != tree.Dict {
-			d.doc.Budget.Work(itemWork)
+			d.doc.Budget.Work(ItemWork)
 		}
 		if d.stack = append(d.stack, v); len(d.stack)-base == tree.Batch {
 			if long == 0 {
@@ -152,7 +153,9 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 			d.expected("a comma or " + string(closer))
 		}
 	}
-	d.doc.Budget.Work(valueWork * (len(d.stack) - base))
+	if !d.doc.Budget.Own() {
+		d.doc.Budget.Work(valueWork * (len(d.stack) - base))
+	}
 	if d.fail(d.doc.Budget.Err()); d.err != nil {
 		return 0
 	}
