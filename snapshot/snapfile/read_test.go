@@ -306,3 +306,11 @@ func TestSeveralGzipMembers(t *testing.T) {
 	data := load(t, "oom.pickle")
 	assert.Equal(t, mustRead(t, data), mustRead(t, bytes.Join([][]byte{gzipped(t, data[:1]), gzipped(t, nil), gzipped(t, data[1:]), make([]byte, 500)}, nil)))
 }
+
+func TestAnUnknownActionWithASizeIsNoted(t *testing.T) {
+	snap := mustRead(t, `{"device_traces":[[{"action":"mark"},{"action":"ALLOC","addr":512,"size":512}]]}`)
+	want := []string{`events with an unknown action, such as "ALLOC", are passed over, so the figures of the trace may be wrong`}
+	assert.Equal(t, want, snap.Notes)
+	assert.Equal(t, want, mustRead(t, written(t, snap, snapfile.Format{})).Notes)
+	assert.Empty(t, mustRead(t, `{"device_traces":[[{"action":"mark"}]]}`).Notes)
+}
