@@ -100,6 +100,9 @@ func (in instance) neverArrived(ranks []int) *finding {
 	}
 	in.account(f, ranks)
 	v, issued := g.views[ranks[0]], in.issued()
+	if f.overlapping() && v.history.nextChannel() == in.channel {
+		f.remoteness = -1 // The rank is missed in several operations, and this is the one that it stopped before.
+	}
 	switch {
 	case v.failedBefore(issued):
 		f.detail("The group had already failed on %s: %s", g.ranks(v.Rank), v.Failure)

@@ -120,6 +120,18 @@ func (h *history) settle() {
 	}
 }
 
+// nextChannel returns the channel that the device would use next, if the program goes
+// on as it did the last time that it made its latest call. It returns nil if there was no such time.
+func (h *history) nextChannel() *channel {
+	for i := len(h.entries) - 2; i >= 0; i-- {
+		earlier, last := &h.entries[i], &h.entries[len(h.entries)-1]
+		if earlier.channel == last.channel && earlier.Site == last.Site && earlier.call() == last.call() {
+			return h.entries[i+1].channel
+		}
+	}
+	return nil
+}
+
 // failedBefore reports whether the group had failed by a time. Its work was then out of the way.
 func (v *view) failedBefore(at time.Time) bool { return v.Failure != "" && v.failedBy.Before(at) }
 

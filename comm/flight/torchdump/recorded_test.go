@@ -66,18 +66,18 @@ func TestJobsThatRanOnAGPU(t *testing.T) {
 		"dtype":     {"mismatch [0]", "rank 0: all-reduce, 8 MiB, bfloat16"},
 		"splits":    {"mismatch [2]", "rank 2: all-to-all, 16 MiB, float32, receives 28 MiB"},
 		"uneven":    {"absent [0]", "rank 0 never arrived at all-gather #4"},
-		"unmatched": {"absent [1]", "rank 1 never issued the send"},
+		"unmatched": {"unmatched [1]", "unmatched: rank 1 never issued the send"},
 		"crossed":   {"crossed [2 3]", "each rank receives first"},
 		"batch":     {"order [3]", "and not yet transfer #3 from rank 3 to rank 0"},
 		"order":     {"order [2]", `rank 2 issued all-reduce #2 of group "second" at order (/tmp/job/record.py:158) before`},
 		"killed":    {"no-dump [3]", "there is no dump from rank 3"},
 		"kernel":    {"stalled [1]", "it never started on rank 1"},
 		"sharded":   {"absent [5]", `all-gather #19 of group "mesh_shard"`},
-		"grid":      {"absent [9]", "from rank 5 (group rank 1) to rank 9 (group rank 2) in group \"pipeline\" at grid"},
+		"grid":      {"absent [9]", `absent: rank 9 (group rank 1) never arrived at all-reduce #8 of group "tensor"`},
 	} {
 		t.Run(job, func(t *testing.T) {
 			// With onlyActive, the calls that finished are not there to compare.
-			active, differs := map[string]string{"size": "", "dtype": "", "splits": "stalled [2]"}[job]
+			active, differs := map[string]string{"size": "", "dtype": "", "splits": "stalled [2]", "unmatched": "absent [1]"}[job]
 			if !differs {
 				active = c.want
 			}
