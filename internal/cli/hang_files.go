@@ -3,6 +3,7 @@ package cli
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -55,6 +56,8 @@ func readDumps(ctx context.Context, args []string, stdin io.Reader) (dumps []*fl
 	var torchFiles []*torchdump.File
 	for _, f := range files {
 		switch {
+		case f.named && len(files) > 1 && (errors.Is(f.err, flight.ErrDamaged) || errors.Is(f.err, flight.ErrNotDump)):
+			return nil, nil, fmt.Errorf("%w; to go on without it, leave it out, or give its directory", f.err)
 		case f.err != nil && f.named:
 			return nil, nil, f.err
 		case f.err != nil:

@@ -94,6 +94,7 @@ func TestHangWithBadFiles(t *testing.T) {
 	cut := filepath.Join(dir, "cut\x1b[2J.json")
 	require.NoError(t, os.WriteFile(cut, []byte(`{"segalloc_flight": 1, "ti`), 0o600))
 	fails("cut short", flightDumps, cut)
+	fails("to go on without it, leave it out, or give its directory", flightDumps, cut)
 	fails("no file is a dump", dir)
 
 	require.NoError(t, (&flight.Dump{Recorder: "r"}).WriteFile(filepath.Join(dir, "good.JSON")))
