@@ -162,6 +162,9 @@ func (in instance) noDump(ranks []int, othersHeld bool) *finding {
 	f := in.finding(NoDump, ranks, "%v waits, and there is no dump from %s", in, in.group.ranks(ranks...))
 	f.detail("A rank leaves none if it is killed, or if none of its groups has failed, as when it never arrived.")
 	f.weak = othersHeld
+	if queued := in.inState(Queued); len(queued) > 0 && len(in.inState(Enqueued)) > 0 && !othersHeld {
+		f.detail("It started on other ranks, but never on %s: look there too.", in.group.ranks(queued...))
+	}
 	in.listWaiting(f)
 	return f
 }
@@ -196,10 +199,15 @@ func (in instance) late() *finding {
 	return f
 }
 
+// inState returns the ranks on which the operation is open, and in a state.
+func (in instance) inState(state State) []int {
+	return in.ranks(func(_ party, e *entry) bool { return e != nil && e.open && e.State == state })
+}
+
 func (in instance) stalled() *finding {
 	g := in.group
-	launching := in.ranks(func(_ party, e *entry) bool { return e != nil && e.open && e.State == Launching })
-	queued := in.ranks(func(_ party, e *entry) bool { return e != nil && e.open && e.State == Queued })
+	launching := in.inState(Launching)
+	queued := in.inState(Queued)
 	ended := in.ranks(in.ended)
 	var f *finding
 	switch {

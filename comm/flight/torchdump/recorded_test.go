@@ -125,6 +125,12 @@ func TestTheRankAtFaultLeavesNoDump(t *testing.T) {
 	}
 }
 
+func TestAMissingDumpDoesNotHideAStuckGPU(t *testing.T) {
+	r := report(t, loadRecordings(t).files(t, "nccl/kernel/pickle", "nccl_trace_rank_3")...)
+	assert.Equal(t, "no-dump [3]", causes(r))
+	assert.Contains(t, r.String(), "It started on other ranks, but never on rank 1")
+}
+
 func TestSeveralFilesOfARank(t *testing.T) {
 	all := loadRecordings(t)
 	files := slices.Concat(all.files(t, "nccl/skipped/active"), all.files(t, "nccl/skipped/json"), all.files(t, "nccl/skipped/pickle"))
