@@ -86,7 +86,8 @@ func (t *Timeline) WithinOnePass(calls *Calls, from, to Moment) bool {
 	return false
 }
 
-// distinct yields each stack once at which the program allocated or freed. A free completes, and a segment goes, inside some other call.
+// distinct yields each stack once at which the program allocated or freed, but for those of the
+// backward pass, which do not show who called it. A free completes, and a segment goes, inside some other call.
 func (c *Calls) distinct(events []trace.Event) iter.Seq[*trace.Stack] {
 	return func(yield func(*trace.Stack) bool) {
 		seen := map[*trace.Stack]bool{nil: true}
@@ -95,12 +96,20 @@ func (c *Calls) distinct(events []trace.Event) iter.Seq[*trace.Stack] {
 				continue
 			}
 			stack := c.Of(events[i].Stack)
-			if !seen[stack] && !yield(stack) {
+			if !seen[stack] && !onBackwardThread(stack) && !yield(stack) {
 				return
 			}
 			seen[stack] = true
 		}
 	}
+}
+
+// onBackwardThread reports whether s begins where PyTorch's backward pass calls into
+// Python: to run a custom function's backward method, or to recompute a checkpoint.
+func onBackwardThread(s *trace.Stack) bool {
+	frames := s.Frames()
+	file := frames[len(frames)-1].File
+	return strings.HasSuffix(file, "torch/autograd/function.py") || strings.HasSuffix(file, "torch/utils/checkpoint.py")
 }
 
 // samePass reports whether two results of downToPass are of one function with the same callers, at whichever of its lines.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
@@ -29,6 +30,9 @@ var passMark = regexp.MustCompile(`(?i)(^|[^a-z])(forward|backward|fwd|bwd)([^a-
 
 // IsPass reports whether r's name says that it is around one pass over a model, so that a loop inside it is not over steps.
 func (r Range) IsPass() bool { return passMark.MatchString(r.Name) }
+
+// IsOptimizerStep reports whether r is the mark that PyTorch puts around an optimizer's step method.
+func (r Range) IsOptimizerStep() bool { return strings.HasPrefix(r.Name, "Optimizer.step#") }
 
 // Ranges returns the device's annotations in the order of their starts. It leaves out those that
 // ended before the trace began, and returns none if the events have no times to place them by.

@@ -104,7 +104,7 @@ func stepsAround(ranges, marks []Range, end Moment) (steps []Step) {
 	if len(marks) == 0 {
 		return nil
 	}
-	if !strings.HasPrefix(marks[0].Name, "Optimizer.step#") {
+	if !marks[0].IsOptimizerStep() {
 		for _, mark := range marks {
 			steps = append(steps, Step{From: mark.From})
 		}

@@ -62,10 +62,34 @@ func Find(t *timeline.Timeline) Growth {
 	end := t.Now() - 1
 	g := f.leftBehind(end, min(t.Peak, end))
 	// The program may have freed it all on its way out.
-	if g.Pattern == None && t.Peak < end && t.Peak > end-end/3 {
-		g = f.leftBehind(t.Peak, t.Peak)
+	moments := []timeline.Moment{t.Peak}
+	// Without stacks, the temporaries of the last allocations would be taken for leaks by their sizes.
+	if n := t.AllocationsBy(end); n > 0 && t.HasStacks() {
+		moments = append(moments, t.Blocks[n-1].From)
+	}
+	for _, m := range moments {
+		if g.Pattern != None || m >= end || m <= end-end/3 {
+			continue
+		}
+		earlier := f.leftBehind(m, min(t.Peak, m))
+		if earlier.Pattern != Leak || f.freedTogether(earlier.Blocks) {
+			g = earlier
+		}
 	}
 	return f.finish(g, end)
+}
+
+// freedTogether reports whether most of the bytes of some blocks were freed with no allocation between them.
+// A backward pass also frees what many forward passes have left, but it allocates as it goes.
+func (f *finder) freedTogether(blocks []*timeline.Block) bool {
+	freed := map[int]device.Size{}
+	var most device.Size
+	for _, b := range blocks {
+		n := f.t.AllocationsBy(min(b.Freed, f.t.Now()-1))
+		freed[n] += b.Size
+		most = max(most, freed[n])
+	}
+	return most > sizeOf(blocks)/2
 }
 
 // Before looks at the part of a trace that leads to a moment, such as that of a failure.
@@ -161,8 +185,17 @@ func (f *finder) withinOnePass(from, to timeline.Moment) bool {
 	if i := f.stepAt(from); f.marked && i >= 0 && i == f.stepAt(to) && i < len(f.steps)-1 {
 		return true
 	}
-	holdsBoth := func(r timeline.Range) bool { return r.Holds(from) && r.Holds(to) && r.IsPass() }
-	return slices.ContainsFunc(f.ranges, holdsBoth) || f.t.WithinOnePass(&f.calls, from, to)
+	if slices.ContainsFunc(f.ranges, func(r timeline.Range) bool { return r.Holds(from) && r.Holds(to) && r.IsPass() }) {
+		return true
+	}
+	optimizer := slices.IndexFunc(f.ranges, timeline.Range.IsOptimizerStep)
+	switch {
+	case optimizer >= 0 && !f.marked && !f.t.HasStacks(): // The optimizer ran only once, so all that came before was one step.
+		return to < f.ranges[optimizer].Until
+	case optimizer < 0 && f.marked && f.stepAt(from) != f.stepAt(to): // The stacks of a loop that only calls the model are those of one pass.
+		return false
+	}
+	return f.t.WithinOnePass(&f.calls, from, to)
 }
 
 func sizeOf(blocks []*timeline.Block) (sum device.Size) {

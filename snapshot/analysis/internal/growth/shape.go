@@ -69,7 +69,9 @@ func evenBursts(blocks []*timeline.Block, least int) (bursts [][]*timeline.Block
 
 // risingPeaks looks for steps that free what they make, and each need more than the last.
 func (f *finder) risingPeaks(end timeline.Moment) Growth {
-	if end < stretches {
+	// The first steps of any training need more and more, as gradients and then the optimizer's state appear.
+	warmingUp := slices.ContainsFunc(f.ranges, timeline.Range.IsOptimizerStep) && (!f.marked || f.stepAt(end) < leastKnownSteps)
+	if end < stretches || warmingUp {
 		return Growth{}
 	}
 	live := f.t.Allocated
