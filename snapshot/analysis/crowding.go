@@ -29,6 +29,9 @@ func (q *inquiry) hintAtLimit() limitHint {
 	if q.request == nil || q.supposed() || q.find(Full) < 0 || q.find(Outside) >= 0 || q.bounds.pool || q.bounds.high == 0 {
 		return limitHint{}
 	}
+	if q.request.Size > slices.Max(gpuSizes)*device.GiB { // No device would have served it.
+		return limitHint{}
+	}
 	free := q.Failure.DeviceFree
 	had := q.Reserved + free
 	switch {

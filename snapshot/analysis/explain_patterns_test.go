@@ -214,3 +214,10 @@ func TestARunIsNotSaidToBreakALimitThatItKeptTo(t *testing.T) {
 	assert.True(t, e.Sound(), e.String())
 	assert.Contains(t, unwrapped(e), "the replays are left out")
 }
+
+func TestOtherProcessesAreNotBlamedForARequestThatNoGPUCouldServe(t *testing.T) {
+	snap := recording(t, "modelled/crowded")
+	events := snap.Traces[0].Events
+	events[slices.IndexFunc(events, func(e trace.Event) bool { return e.Action == trace.OOM })].Size = 4000 * device.GiB
+	assert.NotContains(t, unwrapped(explainUnder(t, snap, 0)), "other processes")
+}
