@@ -69,7 +69,7 @@ func (e *Explanation) writeFigures(b *strings.Builder) {
 	switch {
 	case e.LimitBelow > 0 && e.Limit < granule:
 		prose(b, "limit     ", fmt.Sprintf("under %v (%s)", e.LimitBelow, e.LimitBasis))
-	case e.LimitBelow > 0:
+	case e.LimitBelow > 0 && e.LimitBelow.String() != e.Limit.String():
 		prose(b, "limit     ", fmt.Sprintf("from %v to %v (%s)", e.Limit, e.LimitBelow, e.LimitBasis))
 	case e.Limit > 0:
 		prose(b, "limit     ", fmt.Sprintf("%v (%s)", e.Limit, e.LimitBasis))

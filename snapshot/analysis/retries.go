@@ -72,7 +72,7 @@ func (q *inquiry) adviseAgainstRetries() {
 		case best.NoRetriesFrom > q.Limit:
 			q.offer(best, q.faithful, "makes no retry if the limit was at least %v. Give --limit to be sure.", best.NoRetriesFrom)
 		default:
-			q.offer(best, q.faithful, "makes no retry, and reserves %v.", best.NoRetriesFrom)
+			q.offer(best, q.faithful, "makes no retry, and reserves %v.", best.PeakReserved)
 		}
 	}
 }

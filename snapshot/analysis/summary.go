@@ -118,6 +118,8 @@ func (q *inquiry) whatHappened() string {
 		return fmt.Sprintf("No request failed, but it would not fit under a limit of %v: live blocks alone reach %v.", q.Limit, q.Findings[full].Bytes)
 	case q.wouldFail():
 		return fmt.Sprintf("No request failed, but with the recorded settings one would under a limit of %v.", q.Limit)
+	case q.find(Retries) > 0:
+		return fmt.Sprintf("No request failed, but %s, and %s.", q.clause(q.Findings[0]), q.clause(q.Findings[q.find(Retries)]))
 	case len(q.Findings) > 0:
 		return fmt.Sprintf("No request failed, but %s.", q.clause(q.Findings[0]))
 	case !q.knowsSegments() && slices.Max(q.t.Reserved) == 0:
