@@ -162,9 +162,11 @@ func (t *Timeline) recurringSteps() ([]Step, StepBasis) {
 	if starts == nil {
 		return nil, NoSteps
 	}
-	middle := len(starts) / 2
-	if byCalls && t.WithinOnePass(&calls, starts[middle-1], starts[middle+1]) {
-		return nil, NoSteps
+	// The layers of two passes also recur, and then the middle one is at the end of a pass.
+	for _, i := range []int{len(starts) / 2, max(len(starts)/4, 1)} {
+		if byCalls && t.WithinOnePass(&calls, starts[i-1], starts[i+1]) {
+			return nil, NoSteps
+		}
 	}
 	steps := make([]Step, len(starts))
 	for i, start := range starts {

@@ -76,3 +76,21 @@ func TestTheLayersOfOnePassAreNotSteps(t *testing.T) {
 	assert.Empty(t, steps)
 	assert.Equal(t, timeline.NoSteps, basis)
 }
+
+func TestTheLayersOfTwoPassesAreNotSteps(t *testing.T) {
+	main := trace.Frame{Function: "main", File: "train.py"}
+	layer := trace.NewStack(trace.Frame{Function: "forward", File: "model.py"}, main)
+	var events []trace.Event
+	write := func(action trace.Action, stack *trace.Stack) {
+		events = append(events, trace.Event{Action: action, Addr: 1 << 20, Size: 512, Stack: stack})
+	}
+	for range 2 {
+		for _, stack := range append(slices.Repeat([]*trace.Stack{layer}, 24), trace.NewStack(main)) {
+			write(trace.Alloc, stack)
+			write(trace.FreeRequested, stack)
+			write(trace.FreeCompleted, stack)
+		}
+	}
+	steps, _ := timeline.New(&snapshot.Snapshot{Traces: []snapshot.Trace{{Events: events}}}, 0).Steps()
+	assert.Empty(t, steps)
+}
