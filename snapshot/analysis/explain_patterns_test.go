@@ -221,3 +221,8 @@ func TestOtherProcessesAreNotBlamedForARequestThatNoGPUCouldServe(t *testing.T) 
 	events[slices.IndexFunc(events, func(e trace.Event) bool { return e.Action == trace.OOM })].Size = 4000 * device.GiB
 	assert.NotContains(t, unwrapped(explainUnder(t, snap, 0)), "other processes")
 }
+
+func TestGrowthIsHedgedWhereNothingTellsStepsFromLayers(t *testing.T) {
+	e := explainUnder(t, withoutStacks(withoutAnnotations(recording(t, "modelled/one-forward"))), 0)
+	assert.Contains(t, e.Summary, "unless those steps are the layers of one pass")
+}

@@ -42,10 +42,14 @@ func (q *inquiry) growth() Finding {
 // growthClause returns the growth that was found as the end of a sentence.
 func (q *inquiry) growthClause() string {
 	g := q.grown
-	if g.Pattern != growth.Collected {
-		return fmt.Sprintf("live memory grows from step to step, by %v over the trace", g.Bytes)
+	if g.Pattern == growth.Collected {
+		return fmt.Sprintf("%v of the %v peak is left from earlier steps, and seems to wait for %s garbage collector", g.Bytes, g.Peak, q.either("Python's", "the"))
 	}
-	return fmt.Sprintf("%v of the %v peak is left from earlier steps, and seems to wait for %s garbage collector", g.Bytes, g.Peak, q.either("Python's", "the"))
+	clause := fmt.Sprintf("live memory grows from step to step, by %v over the trace", g.Bytes)
+	if g.MayBeLayers {
+		clause += ", unless those steps are the layers of one pass"
+	}
+	return clause
 }
 
 func (q *inquiry) growthAdvice() string {
