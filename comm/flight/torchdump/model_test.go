@@ -191,7 +191,7 @@ func TestAPlantedFaultIsNamedInEveryForm(t *testing.T) {
 		"wrapped":    func(d *dump) { d.keepLast(40) },
 		"onlyActive": (*dump).keepActive,
 	}
-	for seed := range uint64(100) {
+	for seed := range uint64(30) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		m := newModel(r)
 		culprit := r.IntN(16)

@@ -17,6 +17,7 @@ import (
 	"github.com/segalloc/segalloc/comm/flight"
 	"github.com/segalloc/segalloc/comm/flight/torchdump"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
 func gzipped(t testing.TB, data []byte) []byte {
@@ -53,16 +54,19 @@ func TestTheOldestFormatIsAListOfEntries(t *testing.T) {
 	assert.Equal(t, "absent [0]", causes(r))
 }
 
-// repeats returns a pickle of a dump whose one entry has a million shapes that are one list of a million lengths.
+// repeats returns a pickle of a dump whose one entry has thousands of shapes that are one list of thousands of lengths.
 func repeats() string {
-	const million = 1 << 20
+	const many = 1 << 13
 	text := func(s string) string { return "\x8c" + string(rune(len(s))) + s }
-	shapes := "](](" + strings.Repeat("K\x01", million) + "eq\x00" + strings.Repeat("h\x00", million) + "e"
+	shapes := "](](" + strings.Repeat("K\x01", many) + "eq\x00" + strings.Repeat("h\x00", many) + "e"
 	return "\x80\x04](}(" + text("profiling_name") + text("nccl:reduce") + text("record_id") + "K\x00" + text("seq_id") + "K\x01" +
 		text("state") + text("started") + text("input_sizes") + shapes + "ue."
 }
 
 func TestReadRefuses(t *testing.T) {
+	usual := budget.Base
+	budget.Base = 1 << 20 // A lower allowance is used up sooner.
+	t.Cleanup(func() { budget.Base = usual })
 	text := string(absentRank(2)[0].call("0", scheduled, 4, "send 0->1").json(t))
 	with := func(old, replacement string) string { return strings.Replace(text, old, replacement, 1) }
 	for _, c := range []struct {
