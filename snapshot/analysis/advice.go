@@ -75,7 +75,8 @@ func (q *inquiry) choose(trials []Trial, cost func(Trial) device.Size) (Trial, b
 
 // advise gives the settings that the replays found, then what follows from the findings alone.
 func (q *inquiry) advise() {
-	if hint := q.hintAtLimit(); hint.summary != "" {
+	hint := q.hintAtLimit()
+	if hint.summary != "" {
 		q.Advice = append(q.Advice, Advice{Message: hint.advice})
 	}
 	recorded, known := q.recorded()
@@ -95,7 +96,7 @@ func (q *inquiry) advise() {
 		q.adviseToSave(recorded)
 	}
 	q.advisePlugIn()
-	if hint := q.hintAtLimit(); hint.summary == "" && hint.advice != "" {
+	if hint.summary == "" && hint.advice != "" {
 		q.Advice = append(q.Advice, Advice{Message: hint.advice})
 	}
 	for _, f := range q.Findings {
@@ -217,7 +218,7 @@ func (q *inquiry) adviseToSave(recorded Trial) {
 	if !recorded.Fits {
 		return
 	}
-	before := min(recorded.PeakReserved, slices.Max(q.t.ReservedForTrace()))
+	before := min(recorded.PeakReserved, q.reservedForTrace)
 	toBeat := before
 	peak := func(t Trial) device.Size {
 		worthwhile := before / partSavedByAllocator

@@ -23,7 +23,7 @@ func worthNaming(reserved device.Size) device.Size { return max(reserved/partOfR
 
 // wasteful reports whether far more was taken than was ever live.
 func (q *inquiry) wasteful() bool {
-	most := max(q.t.Reserved[q.mostReserved()], slices.Max(q.t.Active))
+	most := max(q.t.Reserved[q.mostReserved], slices.Max(q.t.Active))
 	return most-q.t.Allocated[q.t.Peak] >= worthNaming(most)
 }
 
@@ -71,7 +71,7 @@ func (q *inquiry) diagnoseRun(s *survey) {
 		q.report(q.full(s), 1)
 	}
 	q.report(q.retried(), 1)
-	if !q.knowsSegments() && s.pending == 0 || q.t.HasTrace() && !q.wasteful() {
+	if q.t.HasTrace() && !q.wasteful() {
 		return
 	}
 	var idle Finding

@@ -158,13 +158,13 @@ func (d *Difference) String() string {
 
 	rows = [][]string{{"change", "blocks", "after", d.By.heading(d.Inferred)}}
 	row := func(c Change) {
-		rows = append(rows, c.rows(signedSize(c.Bytes), signedCount(c.Blocks), c.After.Bytes.String())...)
+		rows = append(rows, c.Rows(signedSize(c.Bytes), signedCount(c.Blocks), c.After.Bytes.String())...)
 	}
 	for _, c := range slices.Concat(d.Grew, d.Shrank) {
 		row(c)
 	}
 	if d.omitted > 0 || d.Rest != (Amount{}) {
-		rows = append(rows, restOwner(d.omitted).rows(signedSize(d.Rest.Bytes), signedCount(d.Rest.Blocks), "")...)
+		rows = append(rows, restOwner(d.omitted).Rows(signedSize(d.Rest.Bytes), signedCount(d.Rest.Blocks), "")...)
 	}
 	if d.Unknown.Amount != (Amount{}) {
 		row(d.Unknown)

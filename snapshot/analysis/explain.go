@@ -47,6 +47,10 @@ type inquiry struct {
 	bounds  bounds          // on the limit that it ran under
 	retries []timeline.Retry
 	grown   growth.Growth
+	// mostReserved is the fullest of the moments at which the traced work had the most reserved, and reservedForTrace
+	// is those bytes, without the cache that earlier work left. Both are set only for a trace in which nothing failed.
+	mostReserved     timeline.Moment
+	reservedForTrace device.Size
 	// faithful says that the replay with the recorded settings does what the recording shows.
 	faithful bool
 }
@@ -95,7 +99,10 @@ func (rec *Recording) toExplain(o ExplainOptions) int {
 	if o.Device != nil || o.Limit == 0 || o.Request > 0 || len(rec.timeline(usual).Failures) > 0 {
 		return usual
 	}
-	peak := func(ordinal int) device.Size { return slices.Max(rec.timeline(ordinal).Allocated) }
+	peak := func(ordinal int) device.Size {
+		t := rec.timeline(ordinal)
+		return t.Allocated[t.Peak]
+	}
 	return slices.MaxFunc(append([]int{usual}, timeline.Devices(rec.snap)...), func(x, y int) int { return cmp.Compare(peak(x), peak(y)) })
 }
 
@@ -156,8 +163,8 @@ func (q *inquiry) findFailure(supposed device.Size) {
 		e := &t.Events[i]
 		q.at = timeline.Moment(i)
 		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: min(max(e.DeviceFree, 0), mostBytes), Site: siteAndCaller(e.Stack, e.Label)}
-		q.request = &whatif.Request{Size: q.Failure.Requested, Stream: e.Stream, Pool: q.poolOfFailure(e)}
-		q.request.KeptCache = q.keptCache()
+		q.request = &whatif.Request{Size: q.Failure.Requested, Stream: e.Stream, KeptCache: q.keptCache()}
+		q.request.Pool = q.poolOfFailure(e)
 		if len(t.Failures) > 1 {
 			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
 		}
@@ -167,22 +174,24 @@ func (q *inquiry) findFailure(supposed device.Size) {
 	case !t.HasTrace():
 		q.at = t.Now()
 	default:
-		q.at = q.mostReserved()
+		q.findMostReserved()
+		q.at = q.mostReserved
 		if !q.showsUse() || !q.wasteful() {
 			q.at = t.Peak
 		}
 	}
 }
 
-// mostReserved returns the fullest of the moments at which the traced work had the most reserved.
-func (q *inquiry) mostReserved() (at timeline.Moment) {
+func (q *inquiry) findMostReserved() {
+	var at timeline.Moment
 	reserved, live := q.t.ReservedForTrace(), q.t.Allocated
 	for m := range q.t.Now() + 1 {
 		if cmp.Or(cmp.Compare(reserved[m], reserved[at]), cmp.Compare(live[m], live[at])) > 0 {
 			at = m
 		}
 	}
-	return at
+	q.mostReserved = at
+	q.reservedForTrace = reserved[at]
 }
 
 // keptCache reports whether PyTorch failed with idle segments in its default pool.
@@ -197,7 +206,7 @@ func (q *inquiry) keptCache() bool {
 // The default stream is never captured, so a request on it is taken for a MemPool's only if the cache was kept.
 func (q *inquiry) poolOfFailure(e *trace.Event) timeline.Pool {
 	pool := timeline.PoolOfEvent(e)
-	if !pool.IsDefault() || e.Pool != "" || e.Stream == 0 && !q.keptCache() {
+	if !pool.IsDefault() || e.Pool != "" || e.Stream == 0 && !q.request.KeptCache {
 		return pool
 	}
 	for b := range q.t.Born(1, q.at) {

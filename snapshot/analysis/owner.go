@@ -26,8 +26,5 @@ func (c *Call) appendKey(key []byte) []byte {
 	return fmt.Appendf(key, "%q %q %d\n", c.Function, perProcess.ReplaceAllString(c.File, ""), c.Line)
 }
 
-// Rows returns a row of a table that has the cells and then the owner's name, and a row for each frame that is shown of its stack.
-func (o Owner) Rows(cells ...string) [][]string { return o.rows(cells...) }
-
 // UnknownOwner returns what stands for the owner of the blocks in Unknown.
 func (r *Ranking) UnknownOwner() Owner { return r.By.unknownOwner() }

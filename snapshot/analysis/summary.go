@@ -125,7 +125,7 @@ func (q *inquiry) whatHappened() string {
 	case !q.knowsSegments() && slices.Max(q.t.Reserved) == 0:
 		return fmt.Sprintf("Nothing is wrong: no request failed, and at most %v was live.", q.t.Allocated[q.t.Peak])
 	case q.t.HasTrace():
-		return fmt.Sprintf("Nothing is wrong: no request failed, and of up to %v reserved, up to %v was live.", q.t.Reserved[q.mostReserved()], q.mostLive())
+		return fmt.Sprintf("Nothing is wrong: no request failed, and of up to %v reserved, up to %v was live.", q.t.Reserved[q.mostReserved], q.mostLive())
 	case shortage.TooMuch(q.Allocated, q.Reserved):
 		return fmt.Sprintf("Nothing is wrong with the cache: %v of %v reserved is live. If this program ran out of memory, it was really full.", q.Allocated, q.Reserved)
 	}

@@ -148,7 +148,7 @@ func (r *Ranking) String() string {
 	row := func(a Amount, o Owner) {
 		if a != (Amount{}) {
 			share := fmt.Sprintf("%.1f%%", 100*float64(a.Bytes)/float64(max(r.Allocated, 1)))
-			rows = append(rows, o.rows(a.Bytes.String(), share, strconv.Itoa(a.Blocks))...)
+			rows = append(rows, o.Rows(a.Bytes.String(), share, strconv.Itoa(a.Blocks))...)
 		}
 	}
 	for _, h := range r.Holders {
@@ -166,8 +166,8 @@ func (r *Ranking) String() string {
 	return text + phasesText(r.Phases) + notesText(r.Notes)
 }
 
-// rows returns a row of a table that ends in o's name, and the rows of its stack.
-func (o Owner) rows(cells ...string) [][]string {
+// Rows returns a row of a table that has the cells and then the owner's name, and a row for each frame that is shown of its stack.
+func (o Owner) Rows(cells ...string) [][]string {
 	rows := [][]string{append(cells, words.Shorten(o.Name, 160))}
 	for _, line := range o.context {
 		rows = append(rows, append(make([]string, len(cells)), "  "+line))
