@@ -3,7 +3,7 @@ module github.com/segalloc/segalloc/contrib/capi
 go 1.26.0
 
 require (
-	github.com/segalloc/segalloc v0.0.0-20270102090214-1a3cf0fc81b4
+	github.com/segalloc/segalloc v0.0.0-20270102094750-36fcd943b18a
 	github.com/stretchr/testify v1.12.1
 )
 
