@@ -34,11 +34,11 @@ contrib-pin:
 # Archives of the command for each platform, and their checksums, in dist/. Only the one
 # for this machine has NVML, if it runs Linux and has a C compiler. CGO_ENABLED=0 leaves it out.
 dist:
-	@$(GO) run -trimpath ./internal/dist
+	@$(GO) run -trimpath ./cmd/segalloc/internal/dist
 
 # Install as users do, outside the checkout: from a git URL and from the archives.
 install-test:
-	$(GO) test -tags install -count 1 -timeout 20m -v ./internal/installtest
+	$(GO) test -tags install -count 1 -timeout 20m -v ./cmd/segalloc/internal/installtest
 
 # The tests that need a GPU and NCCL. One package at a time, since they measure free memory.
 gpu-test:

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // Report is what a run did and found.
@@ -67,8 +67,8 @@ func (f Finding) String() string {
 
 func (r *Report) totals() string {
 	return strings.Join([]string{
-		words.Count(int(r.Corruptions), "corruption"), words.Count(int(r.LeakedSegments), "leaked segment"),
-		words.Count(int(r.LeakedRegistrations), "leaked registration"), words.Count(int(r.Violations), "violation"),
+		textfmt.Count(int(r.Corruptions), "corruption"), textfmt.Count(int(r.LeakedSegments), "leaked segment"),
+		textfmt.Count(int(r.LeakedRegistrations), "leaked registration"), textfmt.Count(int(r.Violations), "violation"),
 	}, ", ")
 }
 
@@ -97,7 +97,7 @@ func (r *Report) String() string {
 		fmt.Fprintln(&b, f)
 	}
 	fmt.Fprintf(&b, "\n%s in %v and %s, under a limit of %v a rank",
-		words.Count(int(r.Ops), "operation"), r.Elapsed.Round(100*time.Millisecond), words.Count(int(r.Rounds), "round"), r.Limit)
+		textfmt.Count(int(r.Ops), "operation"), r.Elapsed.Round(100*time.Millisecond), textfmt.Count(int(r.Rounds), "round"), r.Limit)
 	if r.Interrupted {
 		b.WriteString("; interrupted")
 	}

@@ -21,7 +21,7 @@ import (
 	"context"
 	"os"
 
-	"github.com/segalloc/segalloc/internal/cli"
+	"github.com/segalloc/segalloc/cmd/segalloc/internal/cli"
 )
 
 func main() { os.Exit(cli.Run(context.Background(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr)) }

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // Analyze says what the dumps of one job show to be wrong. They may come in any
@@ -54,8 +54,8 @@ type finding struct {
 func (in instance) finding(kind Kind, suspects []int, format string, args ...any) *finding {
 	g := in.group
 	f := &finding{at: in.issued(), involved: []instance{in}, Finding: Finding{
-		Kind: kind, Group: words.Printable(g.id), GroupName: words.Printable(g.name),
-		Suspects: sortedSet(g.inJob(suspects)), Message: words.Printable(fmt.Sprintf(format, args...)),
+		Kind: kind, Group: textfmt.Printable(g.id), GroupName: textfmt.Printable(g.name),
+		Suspects: sortedSet(g.inJob(suspects)), Message: textfmt.Printable(fmt.Sprintf(format, args...)),
 	}}
 	f.remoteness = in.remoteness()
 	if !in.own() {
@@ -89,7 +89,7 @@ func (in instance) remoteness() int {
 }
 
 func (f *finding) detail(format string, args ...any) {
-	f.Details = append(f.Details, words.Printable(fmt.Sprintf(format, args...)))
+	f.Details = append(f.Details, textfmt.Printable(fmt.Sprintf(format, args...)))
 }
 
 // tiers is lower for the kinds that are surer to be the cause.

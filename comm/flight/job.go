@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // job lines the devices' histories up by group and by channel.
@@ -96,7 +96,7 @@ func newJob(dumps []*Dump) *job {
 }
 
 func (j *job) note(format string, args ...any) {
-	j.notes = append(j.notes, words.Printable(fmt.Sprintf(format, args...)))
+	j.notes = append(j.notes, textfmt.Printable(fmt.Sprintf(format, args...)))
 }
 
 // seat gives a view its place in its group.

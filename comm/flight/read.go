@@ -10,7 +10,7 @@ import (
 	"unique"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // Errors that [Read] wraps.
@@ -52,7 +52,7 @@ func Read(r io.Reader) (*Dump, error) {
 		err = d.check()
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w: %s", ErrDamaged, words.Printable(err.Error()))
+		return nil, fmt.Errorf("%w: %s", ErrDamaged, textfmt.Printable(err.Error()))
 	}
 	for i := range d.Ops { // a job's dumps repeat these millions of times
 		op := &d.Ops[i]

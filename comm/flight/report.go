@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // Kind says what a [Finding] found.
@@ -98,6 +98,6 @@ func (r Report) String() string {
 		b.WriteString("Nothing is wrong: these ranks agree, and no operation is waiting.\n")
 	}
 	list(notes)
-	fmt.Fprintf(&b, "Read %s of %s, with %s.\n", words.Count(r.Dumps, "dump"), words.Count(r.Devices, "device"), words.Count(r.Groups, "group"))
+	fmt.Fprintf(&b, "Read %s of %s, with %s.\n", textfmt.Count(r.Dumps, "dump"), textfmt.Count(r.Devices, "device"), textfmt.Count(r.Groups, "group"))
 	return b.String()
 }

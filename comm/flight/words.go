@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 func abridged(items []string) []string {
@@ -42,9 +42,9 @@ func (g *group) inJob(ranks []int) []int {
 func (g *group) ranks(ranks ...int) string {
 	numbers := g.inJob(ranks)
 	if slices.Equal(numbers, ranks) {
-		return words.Ranks(numbers)
+		return textfmt.Ranks(numbers)
 	}
-	return fmt.Sprintf("%s (group %s)", words.Ranks(numbers), words.Ranks(ranks))
+	return fmt.Sprintf("%s (group %s)", textfmt.Ranks(numbers), textfmt.Ranks(ranks))
 }
 
 func (g *group) String() string { return fmt.Sprintf("group %q", cmp.Or(g.name, g.id)) }

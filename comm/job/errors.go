@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 var (
@@ -39,7 +39,7 @@ func (e *MissingError) Error() string {
 	var parts []string
 	add := func(ranks []int, what string) {
 		if len(ranks) > 0 {
-			parts = append(parts, words.Ranks(ranks)+" "+what)
+			parts = append(parts, textfmt.Ranks(ranks)+" "+what)
 		}
 	}
 	add(e.Died, "died")

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/comm"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // A majority meeting is one instance of Paxos, whose value is the set of ranks that go on.
@@ -98,7 +98,7 @@ func (a *meetingCall) shortfall(deadline time.Time) error {
 func (a *meetingCall) noMajority(present []int) error {
 	electorate, set := a.electorate(), setOf(present)
 	absent := slices.DeleteFunc(slices.Clone(electorate), set.has)
-	return fmt.Errorf("job: %s: %w: %d of %d ranks, without %s", a.name, comm.ErrNoMajority, len(electorate)-len(absent), len(electorate), words.Ranks(absent))
+	return fmt.Errorf("job: %s: %w: %d of %d ranks, without %s", a.name, comm.ErrNoMajority, len(electorate)-len(absent), len(electorate), textfmt.Ranks(absent))
 }
 
 // leadMajority tries for a decision under one ballot. It may return nil without one.

@@ -21,10 +21,10 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/commtest"
+	"github.com/segalloc/segalloc/comm/flight"
 	"github.com/segalloc/segalloc/comm/job"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/cli"
 	"github.com/segalloc/segalloc/internal/gputest"
 )
 
@@ -249,9 +249,19 @@ func TestGPUHangSpotsRanksThatDisagreeOnTheOrder(t *testing.T) {
 	})
 }
 
-// hang runs the command, which must find something wrong.
+// hang returns what the dumps in dir say, which must be that something is wrong.
 func hang(t *testing.T, dir string) string {
-	var out strings.Builder
-	assert.Equal(t, 1, cli.Run(t.Context(), []string{"hang", dir}, nil, &out, &out))
-	return out.String()
+	files, err := filepath.Glob(filepath.Join(dir, "*.json"))
+	require.NoError(t, err)
+	var dumps []*flight.Dump
+	for _, file := range files {
+		text, err := os.ReadFile(file)
+		require.NoError(t, err)
+		dump, err := flight.Read(bytes.NewReader(text))
+		require.NoError(t, err)
+		dumps = append(dumps, dump)
+	}
+	report := flight.Analyze(dumps...)
+	assert.NotEmpty(t, report.Findings)
+	return report.String()
 }

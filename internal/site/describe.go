@@ -6,7 +6,7 @@ import (
 	"path"
 	"strings"
 
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -19,7 +19,7 @@ const (
 // Describe formats f for a line of text, as in "forward (torch/nn/modules/linear.py:134)".
 // Long names and paths are shortened. It may hold control characters.
 func Describe(f trace.Frame) string {
-	name, file := words.Shorten(shortFunction(f), maxFunction), shortFile(f.File)
+	name, file := textfmt.Shorten(shortFunction(f), maxFunction), shortFile(f.File)
 	switch {
 	case file == "" || file == unknownFile:
 		return name
@@ -66,7 +66,7 @@ func shortFile(file string) string {
 	for rest := file; len(file) > maxFile; {
 		i := strings.IndexAny(rest[1:], `/\`)
 		if i < 0 {
-			return words.Shorten(file, 2*maxFile)
+			return textfmt.Shorten(file, 2*maxFile)
 		}
 		rest = rest[1+i:]
 		file = gap + rest

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -40,7 +40,7 @@ func (t *Timeline) followBlocks(initial []snapshot.Block) {
 		}
 	}
 	if f.gaps > 0 {
-		t.note("the trace has gaps: %s without a counterpart", words.Count(f.gaps, "event"))
+		t.note("the trace has gaps: %s without a counterpart", textfmt.Count(f.gaps, "event"))
 	}
 	if len(t.final) > 0 {
 		f.reconcile()
@@ -162,10 +162,10 @@ func (f *blockFollower) reconcile() {
 		}
 	}
 	if unseen > 0 {
-		f.note("the trace has no free_requested events, so the peak may count %s that had been freed", words.Count(unseen, "pending block"))
+		f.note("the trace has no free_requested events, so the peak may count %s that had been freed", textfmt.Count(unseen, "pending block"))
 	}
 	if late > 0 {
-		f.note("the trace stops before the snapshot: %s came or went in between", words.Count(late, "block"))
+		f.note("the trace stops before the snapshot: %s came or went in between", textfmt.Count(late, "block"))
 	}
 }
 

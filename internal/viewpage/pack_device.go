@@ -7,8 +7,8 @@ import (
 	"sort"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/trace"
@@ -182,7 +182,7 @@ func (p *packer) addSpans(d *deviceData, all []timeline.Span) {
 		"until":      p.values(n, func(i int) int64 { return int64(all[i].Until) }),
 		"mapped":     p.values(n, func(i int) int64 { return int64(all[i].Mapped) }),
 		"stream":     p.values(n, func(i int) int64 { return stream(all[i].Stream) }),
-		"pool":       p.values(n, func(i int) int64 { return p.texts.of(words.Pool(all[i].Pool, all[i].PoolID)) }),
+		"pool":       p.values(n, func(i int) int64 { return p.texts.of(textfmt.Pool(all[i].Pool, all[i].PoolID)) }),
 		"flags":      p.values(n, func(i int) int64 { return flags(&all[i].Segment) }),
 		"stack":      p.values(n, func(i int) int64 { return p.stacks.of(all[i].Stack) }),
 		"registered": p.values(n, func(i int) int64 { return list(all[i].Registered) }),

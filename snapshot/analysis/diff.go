@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -154,7 +154,7 @@ func (d *Difference) String() string {
 	}
 	counts("segments", d.Before.Segments, d.After.Segments)
 	counts("blocks", d.Before.Blocks, d.After.Blocks)
-	text := heading + words.Table("lrrr", rows) + "\n"
+	text := heading + textfmt.Table("lrrr", rows) + "\n"
 
 	rows = [][]string{{"change", "blocks", "after", d.By.heading(d.Inferred)}}
 	row := func(c Change) {
@@ -172,7 +172,7 @@ func (d *Difference) String() string {
 	if len(rows) == 1 {
 		return text + "Nothing that is allocated grew or shrank.\n" + notesText(d.Notes)
 	}
-	return text + words.Table("rrrl", rows) + notesText(d.Notes)
+	return text + textfmt.Table("rrrl", rows) + notesText(d.Notes)
 }
 
 func signedSize(s device.Size) string {

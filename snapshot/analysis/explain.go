@@ -7,9 +7,9 @@ import (
 
 	"cmp"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/analysis/internal/growth"
 	"github.com/segalloc/segalloc/trace"
@@ -143,7 +143,7 @@ func (q *inquiry) showsUse() bool {
 func (q *inquiry) readSettings() {
 	q.recorder = whatif.RecorderOf(q.snap, q.t)
 	if !q.recorder.Understood {
-		q.note("of the recorded settings %q, only %q are understood", words.Shorten(q.snap.Settings, 200), q.recorder.Tuning)
+		q.note("of the recorded settings %q, only %q are understood", textfmt.Shorten(q.snap.Settings, 200), q.recorder.Tuning)
 	}
 	q.own = q.recorder.Device
 	q.own.Limit = min(max(q.own.Limit, 0), mostBytes)
@@ -169,7 +169,7 @@ func (q *inquiry) findFailure(supposed device.Size) {
 			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
 		}
 		if after := len(slices.Collect(t.Born(q.at+1, t.Now()-1))); after > 0 {
-			q.note("the program made %s after the failure, so it may have handled it", words.Count(after, "allocation"))
+			q.note("the program made %s after the failure, so it may have handled it", textfmt.Count(after, "allocation"))
 		}
 	case !t.HasTrace():
 		q.at = t.Now()
@@ -252,7 +252,7 @@ func (q *inquiry) noteGaps() {
 		q.note("the trace begins mid-run, with %v in use; the replays start with those blocks %s", t.Active[0], where)
 	}
 	if q.request != nil && len(q.retries) > 0 {
-		q.note("the allocator had to flush its cache for %s that then succeeded", words.Count(len(q.retries), "other request"))
+		q.note("the allocator had to flush its cache for %s that then succeeded", textfmt.Count(len(q.retries), "other request"))
 	}
 	if len(t.Blocks) > 0 && !t.HasStacks() {
 		q.note("the blocks have no stacks; %s", howToRecord(q.snap, lackStacks))

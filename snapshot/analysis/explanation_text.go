@@ -6,12 +6,12 @@ import (
 	"unicode/utf8"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // prose writes text in lines that fit, the first after lead and the others indented as far.
 func prose(b *strings.Builder, lead, text string) {
-	b.WriteString(words.Wrap(lead+words.Printable(text), strings.Repeat(" ", len(lead))) + "\n")
+	b.WriteString(textfmt.Wrap(lead+textfmt.Printable(text), strings.Repeat(" ", len(lead))) + "\n")
 }
 
 // String returns the explanation for people.
@@ -21,10 +21,10 @@ func (e *Explanation) String() string {
 	b.WriteByte('\n')
 	e.writeFigures(&b)
 	for _, f := range e.Findings {
-		fmt.Fprintf(&b, "\n%s: %v\n", capital(words.Printable(f.Cause.title())), f.Bytes)
+		fmt.Fprintf(&b, "\n%s: %v\n", capital(textfmt.Printable(f.Cause.title())), f.Bytes)
 		prose(&b, "  ", f.Message)
 		for _, line := range f.Details {
-			fmt.Fprintf(&b, "    %s\n", words.Printable(line))
+			fmt.Fprintf(&b, "    %s\n", textfmt.Printable(line))
 		}
 	}
 	e.writeTrials(&b)
@@ -37,7 +37,7 @@ func (e *Explanation) String() string {
 			lead = "  replayed  "
 		}
 		if prose(&b, lead, a.Message); a.Setting != "" {
-			fmt.Fprintf(&b, "%*s%s\n", len(lead)+2, "", words.Printable(a.Setting))
+			fmt.Fprintf(&b, "%*s%s\n", len(lead)+2, "", textfmt.Printable(a.Setting))
 		}
 	}
 	return b.String() + notesText(e.Notes)
@@ -64,7 +64,7 @@ func (e *Explanation) writeFigures(b *strings.Builder) {
 		fmt.Fprintf(b, "peak      %v live\n", e.PeakAllocated)
 	}
 	if f := e.Failure; f != nil {
-		fmt.Fprintf(b, "request   %v on stream %#x%s\n", f.Requested, f.Stream, words.Printable(comingFrom(f.Site)))
+		fmt.Fprintf(b, "request   %v on stream %#x%s\n", f.Requested, f.Stream, textfmt.Printable(comingFrom(f.Site)))
 	}
 	switch {
 	case e.LimitBelow > 0 && e.Limit < granule:
@@ -91,7 +91,7 @@ func (e *Explanation) writeTrials(b *strings.Builder) {
 	}
 	names, width := make([]string, len(e.Trials)), 0
 	for i, t := range e.Trials {
-		if names[i] = words.Printable(t.Name); t.AsRecorded {
+		if names[i] = textfmt.Printable(t.Name); t.AsRecorded {
 			names[i] += " (as recorded)"
 		}
 		width = max(width, len(names[i]))

@@ -8,9 +8,9 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/shortage"
 	"github.com/segalloc/segalloc/internal/site"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -64,7 +64,7 @@ func (q *inquiry) pinned(s *survey) Finding {
 		}
 	}
 	f.Message = fmt.Sprintf("%v is free in %s that cannot be given back, because of %s (%v) in %s.",
-		f.Bytes, words.Count(len(s.pinned), "segment"), words.Count(blocks, "live block"), live, oneOrMore(len(s.pinned), "it", "them"))
+		f.Bytes, textfmt.Count(len(s.pinned), "segment"), textfmt.Count(blocks, "live block"), live, oneOrMore(len(s.pinned), "it", "them"))
 	if s.largest > 0 {
 		f.Message += fmt.Sprintf(" The largest free piece is %v.", s.largest)
 	}
@@ -132,12 +132,12 @@ func (q *inquiry) stranded(s *survey) Finding {
 	f := Finding{Cause: Stranded, Bytes: total(s.stranded), Blocks: pinning(s.stranded)}
 	streams := tally(s.stranded, func(seg share) (device.StreamID, device.Size) { return seg.Stream, seg.free })
 	f.Message = fmt.Sprintf("%v is cached on %s. Cache serves only its own stream, and the work is on stream %#x.",
-		f.Bytes, words.Count(len(streams), "other stream"), s.stream)
+		f.Bytes, textfmt.Count(len(streams), "other stream"), s.stream)
 	if len(f.Blocks) > 0 && q.request != nil {
 		f.Message += " Live blocks keep it from being given back."
 	}
 	f.Details = append(detail(streams, func(g group[device.StreamID]) string {
-		return fmt.Sprintf("%v in %s of stream %#x", g.bytes, words.Count(g.count, "segment"), g.key)
+		return fmt.Sprintf("%v in %s of stream %#x", g.bytes, textfmt.Count(g.count, "segment"), g.key)
 	}), describeCulprits(f.Blocks)...)
 	return f
 }
@@ -145,7 +145,7 @@ func (q *inquiry) stranded(s *survey) Finding {
 func (q *inquiry) pendingFrees(s *survey) Finding {
 	f := Finding{Cause: PendingFrees, Bytes: s.pending, Details: q.bySite(s.waiting)}
 	f.Message = fmt.Sprintf("%v is held up by %s that the program has freed, but that other streams may still use.",
-		f.Bytes, words.Count(max(len(s.waiting), 1), "block"))
+		f.Bytes, textfmt.Count(max(len(s.waiting), 1), "block"))
 	if s.late {
 		f.Message += " The allocator waited, but did not search its cache again: the same request would have succeeded a moment later."
 	}
@@ -159,20 +159,20 @@ func (q *inquiry) privatePools(s *survey) Finding {
 	if !s.pool.IsDefault() {
 		kind = "other pool"
 	}
-	f.Message = fmt.Sprintf("%v is cached in %s, which the rest of the program cannot use.", f.Bytes, words.Count(len(pools), kind))
+	f.Message = fmt.Sprintf("%v is cached in %s, which the rest of the program cannot use.", f.Bytes, textfmt.Count(len(pools), kind))
 	if s.blamesLive {
 		f.Bytes += s.blame.Elsewhere
 		f.Message = fmt.Sprintf("Other pools hold %v, of which %v is in live blocks.", f.Bytes, s.blame.Elsewhere)
 	}
 	f.Details = detail(pools, func(g group[timeline.Pool]) string {
-		return fmt.Sprintf("%v in %s of %v", g.bytes, words.Count(g.count, "segment"), g.key)
+		return fmt.Sprintf("%v in %s of %v", g.bytes, textfmt.Count(g.count, "segment"), g.key)
 	})
 	return f
 }
 
 func (q *inquiry) idle(s *survey) Finding {
 	f := Finding{Cause: Idle, Bytes: total(s.idle)}
-	where := words.Count(len(s.idle), "segment")
+	where := textfmt.Count(len(s.idle), "segment")
 	switch paged := slices.DeleteFunc(slices.Clone(s.idle), func(seg share) bool { return !seg.Expandable }); {
 	case q.recorder.Tuning.Expandable() || len(paged) == len(s.idle):
 		where = "pages"
@@ -277,6 +277,6 @@ func (q *inquiry) bySite(blocks []*timeline.Block) []string {
 		return names[o], b.Size
 	})
 	return detail(sites, func(g group[string]) string {
-		return fmt.Sprintf("%v in %s%s", g.bytes, words.Count(g.count, "block"), g.key)
+		return fmt.Sprintf("%v in %s%s", g.bytes, textfmt.Count(g.count, "block"), g.key)
 	})
 }

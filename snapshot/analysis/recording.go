@@ -1,9 +1,9 @@
 package analysis
 
 import (
-	"github.com/segalloc/segalloc/internal/category"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis/internal/category"
 )
 
 // Recording makes several reports on one snapshot, and follows each device's trace only once

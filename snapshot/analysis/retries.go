@@ -5,9 +5,9 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/internal/whatif"
-	"github.com/segalloc/segalloc/internal/words"
 )
 
 // findRetries lists the requests that the allocator served only after it had flushed its cache. It finds none for
@@ -43,7 +43,7 @@ func (q *inquiry) retried() Finding {
 	}
 	f.Message = fmt.Sprintf("%s found no room until the allocator had flushed its cache, of up to %v. "+
 		"A flush waits for the GPU and calls the driver for each segment, and it means that the program is close to running out.",
-		words.Count(len(q.retries), "request"), f.Bytes)
+		textfmt.Count(len(q.retries), "request"), f.Bytes)
 	if q.recorder.Tuning.Has(whatif.KeyMaxSplit) {
 		f.Message += " With max_split_size_mb, a flush may take only the oversize segments, and num_alloc_retries does not count those."
 	}
@@ -52,7 +52,7 @@ func (q *inquiry) retried() Finding {
 		return siteAndCaller(e.Stack, e.Label), r.Released
 	})
 	f.Details = detail(sites, func(g group[string]) string {
-		return fmt.Sprintf("%v flushed for %s%s", g.bytes, words.Count(g.count, "request"), comingFrom(g.key))
+		return fmt.Sprintf("%v flushed for %s%s", g.bytes, textfmt.Count(g.count, "request"), comingFrom(g.key))
 	})
 	return f
 }

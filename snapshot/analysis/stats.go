@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -202,7 +202,7 @@ func summarizePools(declared []snapshot.Pool, segments []*snapshot.Segment) []Po
 		}
 	}
 	for _, seg := range segments {
-		k := key{words.Pool(seg.Pool, seg.PoolID), seg.Private()}
+		k := key{textfmt.Pool(seg.Pool, seg.PoolID), seg.Private()}
 		if _, seen := members[k]; !seen {
 			pools = append(pools, PoolSummary{Name: k.name, Private: k.private})
 		}

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // summaryRows is the most pools of a device, and streams of a pool, that the text lists. The rest are summed.
@@ -18,31 +18,31 @@ const summaryRows = 12
 // String returns a table and a few lines for each device.
 func (s *Summary) String() string {
 	var b strings.Builder
-	origin := words.Printable(cmp.Or(map[string]string{"pytorch": "PyTorch", "rmm": "RMM", "pytorch-profiler": "PyTorch's profiler", "pytorch-timeline": "PyTorch's profiler"}[s.Source], s.Source))
-	state := fmt.Sprintf("%v allocated of %v reserved, in %s", s.Allocated, s.Reserved, words.Count(s.Segments, "segment"))
+	origin := textfmt.Printable(cmp.Or(map[string]string{"pytorch": "PyTorch", "rmm": "RMM", "pytorch-profiler": "PyTorch's profiler", "pytorch-timeline": "PyTorch's profiler"}[s.Source], s.Source))
+	state := fmt.Sprintf("%v allocated of %v reserved, in %s", s.Allocated, s.Reserved, textfmt.Count(s.Segments, "segment"))
 	if s.Usage == (Usage{}) && s.Events > 0 { // "0 B allocated" would be false of a log
 		state = "No segments"
 	}
-	fmt.Fprintf(&b, "%s; %s; recorded by %s\n", state, words.Count(s.Events, "event"), origin)
+	fmt.Fprintf(&b, "%s; %s; recorded by %s\n", state, textfmt.Count(s.Events, "event"), origin)
 	if s.Settings != "" {
-		fmt.Fprintf(&b, "Settings: %s\n", words.Printable(s.Settings))
+		fmt.Fprintf(&b, "Settings: %s\n", textfmt.Printable(s.Settings))
 	}
 	for i := range s.Devices {
 		b.WriteString("\n" + s.Devices[i].text())
 	}
 	if s.Host != nil {
-		fmt.Fprintf(&b, "\nPinned host memory: %v allocated of %v reserved, in %s\n", s.Host.Allocated, s.Host.Reserved, words.Count(s.Host.Segments, "segment"))
+		fmt.Fprintf(&b, "\nPinned host memory: %v allocated of %v reserved, in %s\n", s.Host.Allocated, s.Host.Reserved, textfmt.Count(s.Host.Segments, "segment"))
 	}
 	return b.String() + notesText(s.Notes)
 }
 
 func (d *DeviceSummary) text() string {
 	about := slices.DeleteFunc([]string{d.Name, d.Backend, sizeIfAny("%v", d.Capacity), sizeIfAny("limit %v", d.Limit)}, func(s string) bool { return s == "" })
-	text := words.Printable(strings.TrimSuffix(fmt.Sprintf("Device %d: %s", d.Device, strings.Join(about, ", ")), ": ")) + "\n"
+	text := textfmt.Printable(strings.TrimSuffix(fmt.Sprintf("Device %d: %s", d.Device, strings.Join(about, ", ")), ": ")) + "\n"
 	if d.Segments > 0 {
-		text += words.Table("lrrrrrr", d.rows()) + "\n"
+		text += textfmt.Table("lrrrrrr", d.rows()) + "\n"
 	}
-	return text + words.Table("ll", d.facts())
+	return text + textfmt.Table("ll", d.facts())
 }
 
 func (d *DeviceSummary) rows() [][]string {
@@ -50,7 +50,7 @@ func (d *DeviceSummary) rows() [][]string {
 	row := func(name string, u Usage) {
 		cells := []string{"  " + name, strconv.Itoa(u.Segments)}
 		for _, size := range []device.Size{u.Reserved, u.Allocated, u.Pending, u.Cached, u.LargestFree} {
-			cells = append(cells, words.SizeOrDash(size))
+			cells = append(cells, textfmt.SizeOrDash(size))
 		}
 		rows = append(rows, cells)
 	}
@@ -65,7 +65,7 @@ func (d *DeviceSummary) rows() [][]string {
 			otherPools.add(p.Usage)
 			continue
 		}
-		row("pool "+words.Shorten(p.Name, 32), p.Usage)
+		row("pool "+textfmt.Shorten(p.Name, 32), p.Usage)
 		var otherStreams Usage
 		for j, s := range p.Streams {
 			if j < summaryRows {
@@ -75,11 +75,11 @@ func (d *DeviceSummary) rows() [][]string {
 			}
 		}
 		if n := len(p.Streams) - summaryRows; n > 0 {
-			row("  "+words.Count(n, "other stream"), otherStreams)
+			row("  "+textfmt.Count(n, "other stream"), otherStreams)
 		}
 	}
 	if n := len(d.Pools) - summaryRows; n > 0 {
-		row(words.Count(n, "other pool"), otherPools)
+		row(textfmt.Count(n, "other pool"), otherPools)
 	}
 	return rows
 }
@@ -91,7 +91,7 @@ func (d *DeviceSummary) facts() (rows [][]string) {
 			rows = append(rows, []string{"  " + name, fmt.Sprintf(format, args...)})
 		}
 	}
-	fact(d.Blocks > 0, "allocated", "%s; rounding wastes %v", words.Count(d.Blocks, "block"), d.Rounding)
+	fact(d.Blocks > 0, "allocated", "%s; rounding wastes %v", textfmt.Count(d.Blocks, "block"), d.Rounding)
 	fact(d.Cached > 0, "cached", "%v in idle segments, %v in segments that are in use", d.Idle, d.Cached-d.Idle)
 	fact(d.PeakAllocated > 0, "peak", "%v allocated%s", d.PeakAllocated, sizeIfAny(", %v reserved", d.PeakReserved))
 	fact(d.TraceEnd > 0, "at the end", "%v allocated, by the trace", d.TraceEnd)
@@ -100,7 +100,7 @@ func (d *DeviceSummary) facts() (rows [][]string) {
 		fact(p.Paused > 0, "paused", "%s: %v given back", p.Name, p.Paused)
 	}
 	for _, r := range d.Registrations {
-		fact(true, "registered", "%s: %s, %v", r.Communicator, words.Count(r.Segments, "segment"), r.Bytes)
+		fact(true, "registered", "%s: %s, %v", r.Communicator, textfmt.Count(r.Segments, "segment"), r.Bytes)
 	}
 	actions := slices.SortedFunc(maps.Keys(d.Actions), func(x, y string) int {
 		return cmp.Or(cmp.Compare(d.Actions[y], d.Actions[x]), cmp.Compare(x, y))
@@ -113,7 +113,7 @@ func (d *DeviceSummary) facts() (rows [][]string) {
 		fact(true, name, "%s", strings.Join(line, ", "))
 		name = ""
 	}
-	fact(d.Failures > 0, "failures", "%s ran out of memory", words.Count(d.Failures, "request"))
+	fact(d.Failures > 0, "failures", "%s ran out of memory", textfmt.Count(d.Failures, "request"))
 	return rows
 }
 
@@ -126,4 +126,4 @@ func sizeIfAny(format string, size device.Size) string {
 }
 
 // notesText returns the paragraph of a report's notes, after a blank line, or nothing.
-func notesText(notes []string) string { return words.Notes(notes) }
+func notesText(notes []string) string { return textfmt.Notes(notes) }

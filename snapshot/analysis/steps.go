@@ -7,8 +7,8 @@ import (
 	"strconv"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -130,7 +130,7 @@ func (t *StepTable) String() string {
 	if t.After != nil && t.After.Peak > highest.Peak && (t.Before == nil || t.After.Peak > t.Before.Peak) {
 		peak = fmt.Sprintf("%v, after the last whole step", t.After.Peak)
 	}
-	text := fmt.Sprintf("Device %d: %s; the highest peak is %s\n\n", t.Device, words.Count(len(t.Steps), "step"), peak)
+	text := fmt.Sprintf("Device %d: %s; the highest peak is %s\n\n", t.Device, textfmt.Count(len(t.Steps), "step"), peak)
 	rows := [][]string{{"step", "at start", "peak", "at end", "change", "reserved", "allocations", "driver calls", "peak at event", ""}}
 	if t.Before != nil {
 		rows = append(rows, t.Before.row("before"))
@@ -151,7 +151,7 @@ func (t *StepTable) String() string {
 	if t.After != nil {
 		rows = append(rows, t.After.row("after"))
 	}
-	return text + words.Table("rrrrrrrrrl", rows) + words.Notes(t.Notes)
+	return text + textfmt.Table("rrrrrrrrrl", rows) + textfmt.Notes(t.Notes)
 }
 
 func omittedSteps(n int) [][]string {
@@ -162,7 +162,7 @@ func omittedSteps(n int) [][]string {
 }
 
 func (s *Step) row(title string) []string {
-	remark := words.Shorten(s.Name, 60)
+	remark := textfmt.Shorten(s.Name, 60)
 	if s.Failures > 0 {
 		remark = "ran out of memory"
 	}
@@ -171,7 +171,7 @@ func (s *Step) row(title string) []string {
 		change = signedSize(s.End - s.Start)
 	}
 	return []string{
-		title, s.Start.String(), s.Peak.String(), s.End.String(), change, words.SizeOrDash(s.Reserved),
+		title, s.Start.String(), s.Peak.String(), s.End.String(), change, textfmt.SizeOrDash(s.Reserved),
 		strconv.Itoa(s.Allocations), strconv.Itoa(s.DriverCalls), strconv.Itoa(s.PeakMoment), remark,
 	}
 }

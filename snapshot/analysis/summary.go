@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/internal/shortage"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -43,7 +43,7 @@ func (q *inquiry) clause(f Finding) string {
 	case Growth:
 		return q.growthClause()
 	case Retries:
-		return fmt.Sprintf("the program is at its limit: %s had to flush the cache and retry", words.Count(len(q.retries), "request"))
+		return fmt.Sprintf("the program is at its limit: %s had to flush the cache and retry", textfmt.Count(len(q.retries), "request"))
 	case Idle:
 		return fmt.Sprintf("%v sat in idle segments", f.Bytes)
 	case Outside:

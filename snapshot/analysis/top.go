@@ -7,8 +7,8 @@ import (
 	"strconv"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -142,7 +142,7 @@ func (r *Ranking) rank(g *grouper, blocks []*timeline.Block, n int, wholeStacks 
 
 // String returns a line on the moment, and a table of the holders.
 func (r *Ranking) String() string {
-	text := fmt.Sprintf("Device %d, %s: %v allocated in %s%s%s\n", r.Device, r.At.describe(r.Moment), r.Allocated, words.Count(r.Blocks, "block"),
+	text := fmt.Sprintf("Device %d, %s: %v allocated in %s%s%s\n", r.Device, r.At.describe(r.Moment), r.Allocated, textfmt.Count(r.Blocks, "block"),
 		sizeIfAny(", %v pending", r.Pending), sizeIfAny(", %v reserved", r.Reserved))
 	rows := [][]string{{"bytes", "share", "blocks", r.By.heading(r.Inferred)}}
 	row := func(a Amount, o Owner) {
@@ -157,18 +157,18 @@ func (r *Ranking) String() string {
 	row(r.Rest, restOwner(r.omitted))
 	unknown := r.By.unknownOwner()
 	for _, h := range r.UnknownSizes {
-		unknown.context = append(unknown.context, fmt.Sprintf("%s of %v", words.Count(h.Blocks, "block"), h.BlockSize))
+		unknown.context = append(unknown.context, fmt.Sprintf("%s of %v", textfmt.Count(h.Blocks, "block"), h.BlockSize))
 	}
 	row(r.Unknown, unknown)
 	if len(rows) > 1 {
-		text += "\n" + words.Table("rrrl", rows)
+		text += "\n" + textfmt.Table("rrrl", rows)
 	}
 	return text + phasesText(r.Phases) + notesText(r.Notes)
 }
 
 // Rows returns a row of a table that has the cells and then the owner's name, and a row for each frame that is shown of its stack.
 func (o Owner) Rows(cells ...string) [][]string {
-	rows := [][]string{append(cells, words.Shorten(o.Name, 160))}
+	rows := [][]string{append(cells, textfmt.Shorten(o.Name, 160))}
 	for _, line := range o.context {
 		rows = append(rows, append(make([]string, len(cells)), "  "+line))
 	}

@@ -3,10 +3,10 @@ package analysis
 import (
 	"slices"
 
-	"github.com/segalloc/segalloc/internal/category"
 	"github.com/segalloc/segalloc/internal/site"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis/internal/category"
 	"github.com/segalloc/segalloc/trace"
 )
 

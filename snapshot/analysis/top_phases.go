@@ -8,10 +8,10 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/category"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
+	"github.com/segalloc/segalloc/snapshot/analysis/internal/category"
 )
 
 // Phase is what happened in one phase and in those nested inside it, over all the times that the trace enters it.
@@ -73,7 +73,7 @@ func newPhases(t *timeline.Timeline) *phases {
 func (p *phases) change(m timeline.Moment, open []timeline.Range) {
 	var path []string
 	for i, r := range open {
-		switch name := words.Shorten(r.Name, 100); {
+		switch name := textfmt.Shorten(r.Name, 100); {
 		case i == 0:
 			path = append(path, name)
 		case r.Name != open[i-1].Name:
@@ -166,7 +166,7 @@ func phasesText(all []Phase) string {
 	}
 	rows := [][]string{{"peak", "at event", "allocations", "phase"}}
 	for _, p := range all {
-		rows = append(rows, []string{p.Peak.String(), strconv.Itoa(p.PeakMoment), strconv.Itoa(p.Allocations), words.Shorten(p.Name, 160)})
+		rows = append(rows, []string{p.Peak.String(), strconv.Itoa(p.PeakMoment), strconv.Itoa(p.Allocations), textfmt.Shorten(p.Name, 160)})
 	}
-	return fmt.Sprintf("\nThe most that was allocated during each phase, over the whole trace:\n\n%s", words.Table("rrrl", rows))
+	return fmt.Sprintf("\nThe most that was allocated during each phase, over the whole trace:\n\n%s", textfmt.Table("rrrl", rows))
 }

@@ -113,7 +113,7 @@ func TestTopByPhase(t *testing.T) {
 }
 
 func TestTopByCategory(t *testing.T) {
-	snap, err := snapfile.ReadFile("../../internal/category/testdata/mlp.pickle.gz")
+	snap, err := snapfile.ReadFile("../../snapshot/analysis/internal/category/testdata/mlp.pickle.gz")
 	require.NoError(t, err)
 	r, err := analysis.Top(snap, analysis.TopOptions{By: analysis.ByCategory, At: analysis.AtPeak})
 	require.NoError(t, err)
@@ -249,7 +249,7 @@ func TestPhasesInsideAnOptimizersClosure(t *testing.T) {
 }
 
 func TestAStepThatFailsIsNotPartOfTheOneBefore(t *testing.T) {
-	snap, err := snapfile.ReadFile("../../internal/category/testdata/mlp-fails.pickle.gz")
+	snap, err := snapfile.ReadFile("../../snapshot/analysis/internal/category/testdata/mlp-fails.pickle.gz")
 	require.NoError(t, err)
 	table, err := analysis.Steps(snap, analysis.StepsOptions{})
 	require.NoError(t, err)

@@ -5,8 +5,8 @@ import (
 	"strconv"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -40,12 +40,12 @@ func (w When) event() (int, bool) {
 // Phrase returns words for a sentence, such as "now", "at the peak" or "after 12 events".
 func (w When) Phrase() string {
 	if n, ok := w.event(); ok {
-		return "after " + words.Count(n, "event")
+		return "after " + textfmt.Count(n, "event")
 	}
 	if w == AtNow {
 		return "now"
 	}
-	return "at the " + words.Printable(string(w))
+	return "at the " + textfmt.Printable(string(w))
 }
 
 // describe adds to the phrase the number of events before the moment, where the phrase lacks it.
@@ -75,7 +75,7 @@ func (w When) moment(snap *snapshot.Snapshot, t *timeline.Timeline) (timeline.Mo
 	case w == AtPeak:
 		return t.Peak, nil
 	case n > int(t.Now()): // Reports give Now as a number too, which is one more than the last event's.
-		return 0, fmt.Errorf("%w: the trace of device %d has only %s", ErrLacks, t.Device, words.Count(len(t.Events), "event"))
+		return 0, fmt.Errorf("%w: the trace of device %d has only %s", ErrLacks, t.Device, textfmt.Count(len(t.Events), "event"))
 	}
 	return timeline.Moment(n), nil
 }

@@ -7,7 +7,7 @@ import (
 	"strconv"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // flushAt is how many bytes gather before they are written.
@@ -118,7 +118,7 @@ func (e *encoder) end(args ...arg) {
 func (e *encoder) quote(text string) []byte {
 	if e.quoted[text] == nil {
 		plain, _ := json.Marshal(text) // which cannot fail on a string
-		e.quoted[text] = words.AppendPrintableJSON(nil, plain)
+		e.quoted[text] = textfmt.AppendPrintableJSON(nil, plain)
 	}
 	return e.quoted[text]
 }

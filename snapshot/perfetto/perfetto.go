@@ -17,8 +17,8 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/site"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -95,7 +95,7 @@ func (p process) segments() {
 		if s.Expandable && p.Source == snapshot.Segalloc {
 			kind = "pages"
 		}
-		p.out.slice("segment", kind+" of pool "+words.Pool(s.Pool, s.PoolID), p.times[s.From], p.times[s.Until],
+		p.out.slice("segment", kind+" of pool "+textfmt.Pool(s.Pool, s.PoolID), p.times[s.From], p.times[s.Until],
 			number("bytes", s.Size), hex("address", s.Addr), hex("stream", s.Stream),
 			text("site", p.site(s.Stack)), text("registered", strings.Join(s.Registered, ", ")))
 	}

@@ -17,8 +17,8 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/site"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/words"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -103,10 +103,10 @@ func (b *builder) sample(key sampleKey) *profile.Sample {
 	}
 	s := &profile.Sample{
 		Location: b.stack(key), Value: make([]int64, len(b.profile.SampleType)),
-		Label: map[string][]string{"device": {strconv.Itoa(key.device)}, "stream": {fmt.Sprintf("%#x", key.stream)}, "pool": {words.Printable(words.Pool(key.pool.Name, key.pool.ID))}},
+		Label: map[string][]string{"device": {strconv.Itoa(key.device)}, "stream": {fmt.Sprintf("%#x", key.stream)}, "pool": {textfmt.Printable(textfmt.Pool(key.pool.Name, key.pool.ID))}},
 	}
 	if key.label != "" {
-		s.Label["label"] = []string{words.Printable(key.label)}
+		s.Label["label"] = []string{textfmt.Printable(key.label)}
 	}
 	b.samples[key], b.profile.Sample = s, append(b.profile.Sample, s)
 	return s
@@ -132,7 +132,7 @@ func (b *builder) location(f trace.Frame) *profile.Location {
 	p, name := b.profile, [2]string{f.Function, f.File}
 	if b.functions[name] == nil {
 		// With a SystemName, pprof would take "<module>" for a C++ template and cut it out. It prints names as they are.
-		b.functions[name] = &profile.Function{ID: uint64(len(p.Function) + 1), Name: words.Printable(f.Function), Filename: words.Printable(f.File)}
+		b.functions[name] = &profile.Function{ID: uint64(len(p.Function) + 1), Name: textfmt.Printable(f.Function), Filename: textfmt.Printable(f.File)}
 		p.Function = append(p.Function, b.functions[name])
 	}
 	l := &profile.Location{ID: uint64(len(p.Location) + 1), Mapping: p.Mapping[0], Line: []profile.Line{{Function: b.functions[name], Line: int64(f.Line)}}}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/segalloc/segalloc/comm/flight"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // ErrNoCalls means that the files of a job cannot show whether it hung, as none records a call.
@@ -92,7 +92,7 @@ func (c *converter) newID(name string) string {
 }
 
 func (c *converter) note(format string, args ...any) {
-	c.notes = append(c.notes, words.Printable(fmt.Sprintf(format, args...)))
+	c.notes = append(c.notes, textfmt.Printable(fmt.Sprintf(format, args...)))
 }
 
 // newest keeps one file of each rank: the last written, or else the one that says most.

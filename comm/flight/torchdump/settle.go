@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/comm/flight"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // lead is a collective that one rank has finished, though by its file another has not issued it.
@@ -74,7 +74,7 @@ func (j *job) settle() {
 			}
 		}
 		if len(ranks) > 0 {
-			j.note("the last calls of %s were not seen to end, but they ended on other ranks, and no rank waits in a later one", words.Ranks(ranks))
+			j.note("the last calls of %s were not seen to end, but they ended on other ranks, and no rank waits in a later one", textfmt.Ranks(ranks))
 		}
 		j.finishAll()
 	}
@@ -98,7 +98,7 @@ func (j *job) noteOverruns() {
 		}
 	}
 	if full && len(overrun) > 0 {
-		j.note("no finished call is left in the ring of %s, so the first stuck ones may be lost; raise TORCH_FR_BUFFER_SIZE", words.Ranks(overrun))
+		j.note("no finished call is left in the ring of %s, so the first stuck ones may be lost; raise TORCH_FR_BUFFER_SIZE", textfmt.Ranks(overrun))
 	}
 }
 

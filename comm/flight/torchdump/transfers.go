@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/comm/flight"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // link is the sends from one rank of a group to another, and their receives.
@@ -76,7 +76,7 @@ func (j *job) matchTransfers() {
 		}
 	}
 	if len(unplaced) > 0 {
-		j.note("transfers of %s are left out, as their peers are not known", words.Ranks(slices.Collect(maps.Keys(unplaced))))
+		j.note("transfers of %s are left out, as their peers are not known", textfmt.Ranks(slices.Collect(maps.Keys(unplaced))))
 	}
 	var delivered []*call
 	for _, p := range j.processes {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/internal/format/tree"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // fields holds the values of a dict's known keys. One that is missing is null.
@@ -102,4 +102,4 @@ func (v *values) instant(value tree.Value, what key) time.Time {
 	return time.Unix(0, v.integer(value, what))
 }
 
-func quoted(text string) string { return strconv.Quote(words.Shorten(text, 40)) }
+func quoted(text string) string { return strconv.Quote(textfmt.Shorten(text, 40)) }

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // number formats x with a decimal place below 100, and with commas. It is empty if x was not measured.
@@ -71,19 +71,19 @@ func describe(benchmark string) string {
 	}
 	switch kind, _, _ := strings.Cut(benchmark, "/"); {
 	case kind == "Pair":
-		return size + ", " + words.Count(goroutines, "goroutine")
+		return size + ", " + textfmt.Count(goroutines, "goroutine")
 	case kind == "TwoBlocks":
 		return "4 and 8 KiB, freed in that order"
 	case kind == "RoundStreams":
 		return "1 goroutine round " + key(benchmark, "streams") + " streams"
 	case kind == "OneStream":
-		return words.Count(goroutines, "goroutine") + " on one stream"
+		return textfmt.Count(goroutines, "goroutine") + " on one stream"
 	case kind == "CrossStream":
 		return size + ", used on a second stream"
 	case kind == "FirstBlock":
 		return size
 	case kind == "Recording" && goroutines > 0:
-		return "pair, " + words.Count(goroutines, "goroutine")
+		return "pair, " + textfmt.Count(goroutines, "goroutine")
 	case kind == "Recording":
 		return "warm replay of " + key(benchmark, "trace") + ", on " + key(benchmark, "backend")
 	default:

@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // The configuration lines that a report shows.
@@ -64,10 +64,10 @@ func parse(text string) (*Results, error) {
 }
 
 func (r *Results) configure(key, value string) error {
-	if old, ok := r.config[key]; ok && old != words.Printable(value) {
+	if old, ok := r.config[key]; ok && old != textfmt.Printable(value) {
 		return fmt.Errorf("%s is %q here and %q above; compare such runs with benchstat", key, value, old)
 	}
-	r.config[key] = words.Printable(value)
+	r.config[key] = textfmt.Printable(value)
 	return nil
 }
 
@@ -76,7 +76,7 @@ func (r *Results) add(fields []string) error {
 	if len(fields) < 4 || len(fields)%2 != 0 {
 		return errors.New("a result must have a name, a count, and a unit after each value")
 	}
-	name := words.Printable(fields[0])
+	name := textfmt.Printable(fields[0])
 	if !slices.Contains(r.names, name) {
 		r.names = append(r.names, name)
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/segalloc/segalloc/internal/format/input"
 	"github.com/segalloc/segalloc/internal/format/jsontext"
 	"github.com/segalloc/segalloc/internal/format/schema"
-	"github.com/segalloc/segalloc/internal/words"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -166,7 +166,7 @@ func (p *profile) snapshot() *snapshot.Snapshot {
 		}
 	}
 	if leftOut > 0 {
-		snap.Notes = append(snap.Notes, fmt.Sprintf("another kind of accelerator is left out, with its %s", words.Count(leftOut, "event")))
+		snap.Notes = append(snap.Notes, fmt.Sprintf("another kind of accelerator is left out, with its %s", textfmt.Count(leftOut, "event")))
 	}
 	snap.Annotations = p.marks(snap.Traces)
 	return snap
