@@ -91,7 +91,7 @@ func TestReportFailures(t *testing.T) {
 		want string
 	}{
 		{"stats missing.pickle", 1, "missing.pickle: no such file"},
-		{"stats ../words", 1, "there is no snapshot in ../words"},
+		{"stats ../version", 1, "there is no snapshot in ../version"},
 		{"stats cli.go", 1, "cli.go: "},
 		{"stats -", 1, "standard input: "},
 		{"diff " + oom + " cli.go", 1, "cli.go: "},

@@ -11,7 +11,7 @@ import (
 	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
-const annotatedTraining = "../category/testdata/mlp.pickle.gz"
+const annotatedTraining = "../../../../snapshot/analysis/internal/category/testdata/mlp.pickle.gz"
 
 func decodeRun[R any](t *testing.T, args ...string) (report R) {
 	code, stdout, stderr := run(t, "", append(args, "--json")...)
