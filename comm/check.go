@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/deviceorder"
 )
@@ -58,7 +59,7 @@ func (c *Comm) check(op *checked) (err error) {
 	case op.Kind.hasPeer() && (op.Peer < 0 || op.Peer >= c.size):
 		return invalid("no rank %d among %d", op.Peer, c.size)
 	case op.Kind == Permute:
-		err = CheckPairs(op.Pairs, c.size)
+		err = ranklist.CheckPairs(op.Pairs, c.size)
 	case op.Kind.reduces():
 		err = c.checkReduction(&op.Op)
 	}

@@ -35,16 +35,3 @@ type Engine interface {
 	Owned() bool
 	Close() error
 }
-
-// Alerter is an [Engine] that can reach some of its peers without a [Link].
-type Alerter interface {
-	// Alert is called before Revoke. Once it returns, their Err gives the notice, or they have no lease. It bounds its own wait.
-	Alert(notice PeerError)
-}
-
-// Abandoner is an [Engine] that cannot safely be destroyed if a graph with its
-// collectives still existed, or still ran, when it was revoked.
-type Abandoner interface {
-	// Abandon is then called in place of Abort. It reports whether it has left its own memory allocated.
-	Abandon() (leaked bool, err error)
-}

@@ -209,8 +209,8 @@ func (c *Comm) alert(f *groupFailure) {
 	if c.link != nil {
 		c.announce(notice)
 	}
-	if alerter, ok := c.engine.(Alerter); ok {
-		alerter.Alert(notice)
+	if c.features.Alert != nil {
+		c.features.Alert(notice)
 	}
 }
 

@@ -28,7 +28,11 @@ const (
 // Features is what an engine's ranks have agreed on, and what the engine can do beyond [Engine]. The zero Features is always safe to claim.
 type Features struct {
 	Registration Registration
-	// OneMachine says that [Alerter.Alert] reaches every rank.
+
+	// Alert tells peers, without a [Link], that this rank is about to be revoked. Once it returns, their
+	// [Engine.Err] gives the notice, or they have no lease. It must bound its own wait. It may be nil.
+	Alert func(notice PeerError)
+	// OneMachine says that Alert reaches every rank.
 	OneMachine bool
 	// Leased is [Link.Leased] for an engine whose Alert reaches other machines by itself. It may be nil.
 	Leased func() (bool, error)
@@ -48,6 +52,10 @@ type Features struct {
 	// work for good. It is called after the engine has ended, so it should not keep the engine from being collected.
 	// If it is nil, the blocks of failed work are never reused.
 	PeersStopped func() bool
+
+	// Abandon is called in place of [Engine.Abort] if a graph with the engine's collectives still existed, or still ran, at the
+	// revoke. It is for a library that cannot safely be destroyed then, and reports whether it has left its own memory allocated. It may be nil.
+	Abandon func() (leaked bool, err error)
 }
 
 // Featured is an [Engine] that has features. It is asked once, in [Attach].

@@ -24,7 +24,7 @@ type Guard struct {
 }
 
 // Lock takes the communicator's lock, for an application that calls the library
-// itself. Hold it round each call, or from ncclGroupStart to ncclGroupEnd. It is
+// itself. Hold it around each call, or from ncclGroupStart to ncclGroupEnd. It is
 // not reentrant: the Comm's own collectives, and Close, wait for it.
 //
 // Allocating and freeing work under the lock. Segments cannot be deregistered

@@ -27,25 +27,6 @@ type Op struct {
 // Pair is one transfer of a permute, between ranks of the group.
 type Pair struct{ From, To int }
 
-// CheckPairs returns an error unless the pairs can be a permute among size
-// ranks: none sends twice, and none receives twice.
-func CheckPairs(pairs []Pair, size int) error {
-	size = max(size, 0)
-	taken := make([]bool, 2*size)
-	for _, p := range pairs {
-		switch {
-		case p.From < 0 || p.From >= size || p.To < 0 || p.To >= size:
-			return invalid("the pair %d>%d is outside %d ranks", p.From, p.To, size)
-		case taken[p.From]:
-			return invalid("rank %d sends twice", p.From)
-		case taken[size+p.To]:
-			return invalid("rank %d receives twice", p.To)
-		}
-		taken[p.From], taken[size+p.To] = true, true
-	}
-	return nil
-}
-
 // describePairs is the same for any order of the same pairs.
 func describePairs(pairs []Pair) string {
 	var words []string
@@ -112,7 +93,7 @@ func (c *Comm) Permute(ctx context.Context, send, recv alloc.Block, pairs []Pair
 
 // Send pairs with the next Recv from this rank on rank to, which must be of the same
 // size. It holds up the group's later operations until then: ranks that send to
-// each other, or round a ring, must put the send and the receive in one batch.
+// each other, or around a ring, must put the send and the receive in one batch.
 func (c *Comm) Send(ctx context.Context, b alloc.Block, to int, s *alloc.Stream) (*Work, error) {
 	return c.one(ctx, s, Op{Kind: Send, Send: b, Peer: to})
 }

@@ -35,7 +35,7 @@ type settings struct {
 	allowMinority               bool
 	noRegistration, copyEngines bool
 	fabric                      func(device.Info) (device.Fabric, error)
-	wrappers                    []EngineWrapper
+	wrappers                    []func(*hooks.Hooks, string, Engine) Engine
 }
 
 // WithName names the group in errors, snapshots and dumps. Give all its ranks the same.
@@ -92,12 +92,10 @@ func WithFabric(f func(device.Info) (device.Fabric, error)) Option {
 	return func(s *settings) { s.fabric = f }
 }
 
-// EngineWrapper returns what is to stand between a communicator and the engine that is being attached to h.
-// The result should pass on the methods of [Alerter], [Abandoner] and [Featured].
-type EngineWrapper func(h *hooks.Hooks, name string, e Engine) Engine
-
-// WithEngineWrapper wraps the engine, to check or to trace its calls. A later wrapper goes around an earlier one.
-func WithEngineWrapper(wrap EngineWrapper) Option {
+// WithEngineWrapper puts what wrap returns between a communicator and its engine, to check or to trace the engine's calls.
+// The function gets the hooks and the name that were given to [Attach]. Its result should be [Featured], and pass
+// on the engine's features. A later wrapper goes around an earlier one.
+func WithEngineWrapper(wrap func(h *hooks.Hooks, name string, e Engine) Engine) Option {
 	return func(s *settings) { s.wrappers = append(slices.Clip(s.wrappers), wrap) }
 }
 

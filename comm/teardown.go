@@ -85,11 +85,10 @@ func (t target) Abort() error {
 }
 
 func (c *Comm) abortEngine() error {
-	abandoner, ok := c.engine.(Abandoner)
-	if !ok || !c.graphs.outlastedRevoke() {
+	if c.features.Abandon == nil || !c.graphs.outlastedRevoke() {
 		return c.engine.Abort()
 	}
-	leaked, err := abandoner.Abandon()
+	leaked, err := c.features.Abandon()
 	if leaked {
 		c.alloc.Logger().Warn("a graph outlasted the revoke, so the communicator's own memory cannot be freed",
 			"communicator", c.name, "to_avoid", "set NCCL_GRAPH_REGISTER=0")

@@ -95,12 +95,13 @@ func (e *engine) CanReduce(comm.DataType, comm.Reduction) error { return nil }
 func (e *engine) Features() comm.Features {
 	running := e.group.running
 	return comm.Features{
-		OneMachine: true, RegisterSpan: e.registerSpan, LongestSpan: math.MaxInt, RegisterWindow: e.registerWindow,
+		Alert: e.alert, OneMachine: true,
+		RegisterSpan: e.registerSpan, LongestSpan: math.MaxInt, RegisterWindow: e.registerWindow,
 		PeersStopped: func() bool { return running.Load() == 0 },
 	}
 }
 
-func (e *engine) Alert(notice comm.PeerError) { e.group.notice.CompareAndSwap(nil, &notice) }
+func (e *engine) alert(notice comm.PeerError) { e.group.notice.CompareAndSwap(nil, &notice) }
 
 func (e *engine) Err() error {
 	if notice := e.group.notice.Load(); notice != nil {

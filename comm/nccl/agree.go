@@ -123,7 +123,7 @@ func (e *engine) adoptTerms(all offers, log *slog.Logger) {
 
 // Features implements [comm.Featured].
 func (e *engine) Features() comm.Features {
-	f := comm.Features{Registration: e.terms.Registration, OneMachine: e.oneMachine, AllToAll: e.copyEngines}
+	f := comm.Features{Registration: e.terms.Registration, Alert: e.alert, OneMachine: e.oneMachine, Abandon: e.abandon, AllToAll: e.copyEngines}
 	if e.lib.version >= windowVersion {
 		f.RegisterWindow = e.registerWindow
 	}

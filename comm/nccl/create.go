@@ -118,7 +118,7 @@ func (l *Library) CreateAll(ctx context.Context, ranks []*hooks.Hooks, options .
 // Adopt keeps every segment of h registered with a communicator that the
 // application made, with this same library and on the GPU of h.
 //
-// From now on the application must hold [comm.Comm.Lock] round its own calls on
+// From now on the application must hold [comm.Comm.Lock] around its own calls on
 // the handle. [comm.Comm.Close] detaches, and leaves the communicator alive.
 // The ranks cannot agree on what they register, so give them the same pools, options and settings. They take no spans.
 // If several of its ranks are in this process, abort them all, side by side.

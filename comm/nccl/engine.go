@@ -142,7 +142,7 @@ func (e *engine) Err() error {
 	return nil
 }
 
-func (e *engine) Alert(notice comm.PeerError) {
+func (e *engine) alert(notice comm.PeerError) {
 	e.alarm.raise(notice)
 	if e.link != nil {
 		e.link.announce(notice)

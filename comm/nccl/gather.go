@@ -73,7 +73,7 @@ func (e *engine) gatherInto(ctx context.Context, gathered, mine []byte, room dev
 
 // giveUpSetUp revokes a communicator that is not attached yet. The ranks that have finished their set-up must hear of it first.
 func (e *engine) giveUpSetUp() error {
-	e.Alert(comm.PeerError{Member: e.member, Fault: true, Reason: "its set-up has failed"})
+	e.alert(comm.PeerError{Member: e.member, Fault: true, Reason: "its set-up has failed"})
 	return e.Revoke()
 }
 

@@ -78,7 +78,7 @@ type Library struct {
 	version Version
 	gather  func(context.Context, *engine, []byte) ([][]byte, error) // Tests of one rank stand in for its peers here.
 
-	asking sync.Mutex // It is held round ncclCommGetAsyncError.
+	asking sync.Mutex // It is held around ncclCommGetAsyncError.
 
 	mu       sync.Mutex
 	live     map[Handle]*engine

@@ -47,10 +47,10 @@ func (e *engine) Abort() error {
 	return e.abort()
 }
 
-// Abandon leaves a revoked communicator allocated. A capture adds its own reference to a
+// abandon leaves a revoked communicator allocated. A capture adds its own reference to a
 // registration, and a revoke is NCCL's last look at which graphs are gone. An abort
 // would clean up the rest through state that it has freed, and crash.
-func (e *engine) Abandon() (leaked bool, err error) {
+func (e *engine) abandon() (leaked bool, err error) {
 	if !e.lib.CanRevoke() || !mayRegisterGraphs(!e.owned) {
 		return false, e.Abort()
 	}

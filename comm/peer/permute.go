@@ -11,6 +11,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/ranklist"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/poll"
 )
@@ -71,7 +72,7 @@ func (b *Buffer) checkPermute(send, recv alloc.Block, pairs []comm.Pair, s *allo
 	if errors.Is(sendErr, alloc.ErrSpans) { // A copy reads across pages, and the communicator stages the block.
 		sendErr = nil
 	}
-	if err := cmp.Or(streamErr, sendErr, comm.CheckPairs(pairs, len(b.peers))); err != nil {
+	if err := cmp.Or(streamErr, sendErr, ranklist.CheckPairs(pairs, len(b.peers))); err != nil {
 		return nil, err
 	}
 	n := recv.Size()

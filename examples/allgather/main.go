@@ -1,4 +1,4 @@
-// Allgather shows segments being registered and deregistered round an all-gather.
+// Allgather shows segments being registered and deregistered around an all-gather.
 //
 // It allocates, creates communicators, allocates more, all-gathers, checks the
 // bytes, empties the cache and aborts, printing events as they happen. It uses

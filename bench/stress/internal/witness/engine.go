@@ -41,6 +41,12 @@ func (e *Engine) Features() (f comm.Features) {
 	if featured, ok := e.Engine.(comm.Featured); ok {
 		f = featured.Features()
 	}
+	if abandon := f.Abandon; abandon != nil {
+		f.Abandon = func() (leaked bool, err error) {
+			err = e.last("Abandon", func() error { leaked, err = abandon(); return err })
+			return leaked, err
+		}
+	}
 	inner := f.RegisterSpan
 	f.RegisterSpan = nil
 	if inner != nil && !e.NoSpans {
@@ -121,20 +127,3 @@ func (e *Engine) Abort() error { return e.last("Abort", e.Engine.Abort) }
 
 // Close implements [comm.Engine].
 func (e *Engine) Close() error { return e.last("Close", e.Engine.Close) }
-
-// Alert implements [comm.Alerter].
-func (e *Engine) Alert(notice comm.PeerError) {
-	if alerter, ok := e.Engine.(comm.Alerter); ok {
-		alerter.Alert(notice)
-	}
-}
-
-// Abandon implements [comm.Abandoner].
-func (e *Engine) Abandon() (leaked bool, err error) {
-	abandoner, ok := e.Engine.(comm.Abandoner)
-	if !ok {
-		return false, e.Abort()
-	}
-	err = e.last("Abandon", func() error { leaked, err = abandoner.Abandon(); return err })
-	return leaked, err
-}
