@@ -14,7 +14,7 @@ import (
 
 func TestWhatIsWellFormed(t *testing.T) {
 	s := newStage(t)
-	a, whole := s.attach(newPuppet(1, 3)), s.block(1024)
+	a, whole := s.attach(newFakeEngine(1, 3)), s.block(1024)
 	pinned, err := s.HostPool().Alloc(8, nil)
 	require.NoError(t, err)
 	freed := s.block(8)
@@ -135,7 +135,7 @@ func TestBadOptionsEndTheEngine(t *testing.T) {
 	for i, option := range []comm.Option{
 		comm.WithTimeout(0), comm.WithMembers(), comm.WithMembers(0), comm.WithMembers(1, 1), comm.WithMembers(-1, 0),
 	} {
-		p := newPuppet(0, 2)
+		p := newFakeEngine(0, 2)
 		assert.ErrorIs(t, second(comm.Attach(t.Context(), s.Hooks, "test", p, option)), alloc.ErrInvalid, i)
 		assert.True(t, p.destroyed, i)
 	}

@@ -336,7 +336,7 @@ func TestALaunchThatWaitsForAnotherGroupHoldsItsBlocksAlready(t *testing.T) {
 		s := newStage(t)
 		a, other, b := s.group(), s.group(), s.block(size)
 		proceed, launched := make(chan struct{}), make(chan error, 1)
-		other.puppet.once("launch", func() error { <-proceed; return nil })
+		other.fakeEngine.once("launch", func() error { <-proceed; return nil })
 		go func() { assert.NoError(t, second(other.Batch(t.Context(), nil, comm.Op{Kind: comm.Barrier}))) }()
 		synctest.Wait()
 		go func() { launched <- second(a.Batch(t.Context(), nil, reduction(b))) }()
@@ -345,6 +345,6 @@ func TestALaunchThatWaitsForAnotherGroupHoldsItsBlocksAlready(t *testing.T) {
 		assert.Equal(t, size, s.Stats().ActiveBytes.All.Current)
 		close(proceed)
 		assert.NoError(t, <-launched)
-		other.puppet.finish()
+		other.fakeEngine.finish()
 	})
 }

@@ -104,7 +104,7 @@ func TestACaptureRegistersAPoolThatResumesDuringIt(t *testing.T) {
 	a, b, on, dev := s.group(), s.block(8), s.stream(), s.Device().(*sim.Device)
 	require.NoError(t, s.DefaultPool().Pause(t.Context(), alloc.DiscardContents))
 	registered := -1
-	a.puppet.once("launch", func() error { registered = len(a.Segments()); return nil })
+	a.fakeEngine.once("launch", func() error { registered = len(a.Segments()); return nil })
 	_, err := s.Capture(on, nil, func(*alloc.Graph) error {
 		dev.Intercept(func(sim.Call) error { // as the barrier maps its scratch memory, under the lock
 			dev.Intercept(nil)

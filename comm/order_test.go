@@ -27,7 +27,7 @@ func TestAnOperationRunsOnItsOwnStreamAfterTheCallers(t *testing.T) {
 	computed := caller.Raw().(*sim.Stream).Hold()
 	w, err := a.try(caller)
 	require.NoError(t, err)
-	a.puppet.finish()
+	a.fakeEngine.finish()
 	assert.False(t, done(t, w))
 	computed()
 	assert.True(t, done(t, w))
@@ -37,7 +37,7 @@ func TestAnOperationRunsOnItsOwnStreamAfterTheCallers(t *testing.T) {
 	assert.True(t, idle(t, caller), "only a stream that asks waits")
 	assert.False(t, idle(t, reader))
 	defer caller.Raw().(*sim.Stream).Hold()()
-	a.puppet.finish()
+	a.fakeEngine.finish()
 	assert.True(t, idle(t, reader))
 	assert.True(t, done(t, w), "what the caller enqueues later does not hold it up")
 }
@@ -45,7 +45,7 @@ func TestAnOperationRunsOnItsOwnStreamAfterTheCallers(t *testing.T) {
 func TestBeforeReportsWorkThatHasFailed(t *testing.T) {
 	a := newStage(t).group()
 	good, bad := a.start(), a.start()
-	a.puppet.finish()
+	a.fakeEngine.finish()
 	require.True(t, done(t, good))
 	a.Fail(errEngine)
 	assert.NoError(t, good.Before(nil))
@@ -92,14 +92,14 @@ func TestADevicesGroupsRunInTheOrderOfIssue(t *testing.T) {
 	s := newStage(t)
 	a, b, free := s.group(), s.group(), s.group(comm.Unordered())
 	first, apart, behind := a.start(), free.start(), b.start()
-	b.puppet.finish()
-	free.puppet.finish()
+	b.fakeEngine.finish()
+	free.fakeEngine.finish()
 	assert.True(t, done(t, apart), "an unordered group waits for no other")
 	assert.False(t, done(t, behind))
 
 	hung, last := free.start(), a.start()
-	a.puppet.finish()
-	a.puppet.finish()
+	a.fakeEngine.finish()
+	a.fakeEngine.finish()
 	assert.True(t, done(t, first) && done(t, behind) && done(t, last), "and none waits for it")
 	assert.False(t, done(t, hung))
 }
@@ -108,12 +108,12 @@ func TestTheOrderHoldsAfterALaunchThatFailed(t *testing.T) {
 	s := newStage(t)
 	a, broken, c := s.group(), s.group(), s.group()
 	a.start()
-	broken.puppet.once("launch", func() error { return errEngine })
+	broken.fakeEngine.once("launch", func() error { return errEngine })
 	require.ErrorIs(t, second(broken.try(nil)), errEngine)
 	w := c.start()
-	c.puppet.finish()
+	c.fakeEngine.finish()
 	assert.False(t, done(t, w))
-	a.puppet.finish()
+	a.fakeEngine.finish()
 	assert.NoError(t, w.Wait(t.Context()))
 }
 
@@ -121,7 +121,7 @@ func TestALaunchThatBlocksHoldsUpOnlyOrderedGroups(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newStage(t)
 		stuck, waiting, free := s.group(), s.group(), s.group(comm.Unordered())
-		stuck.puppet.once("launch", stuck.puppet.hang)
+		stuck.fakeEngine.once("launch", stuck.fakeEngine.hang)
 		go stuck.try(nil) //nolint:errcheck // it ends with the test
 		synctest.Wait()
 		free.start()
@@ -141,7 +141,7 @@ func TestALaunchThatBlocksHoldsUpOnlyOrderedGroups(t *testing.T) {
 }
 
 func TestTwoRanksOfAGroupCannotShareAnAllocator(t *testing.T) {
-	s, first, other := newStage(t), newPuppet(0, 2), newPuppet(1, 2)
+	s, first, other := newStage(t), newFakeEngine(0, 2), newFakeEngine(1, 2)
 	first.id, other.id = "same", "same"
 	a := s.attach(first)
 	assert.ErrorIs(t, second(comm.Attach(t.Context(), s.Hooks, "test", other)), alloc.ErrInvalid)
@@ -156,7 +156,7 @@ func TestEventsAreReusedThoughNobodyWaits(t *testing.T) {
 		a := s.group()
 		for range 1000 {
 			a.start()
-			a.puppet.finish()
+			a.fakeEngine.finish()
 		}
 		assert.Less(t, s.Device().(*sim.Device).Usage().Events, 100)
 	})
@@ -184,8 +184,8 @@ func TestInlineOperationsRunOnTheCallersStreamsInOrder(t *testing.T) {
 		require.NoError(t, err)
 		later, err := a.try(second)
 		require.NoError(t, err)
-		a.puppet.finish()
-		a.puppet.finish()
+		a.fakeEngine.finish()
+		a.fakeEngine.finish()
 		assert.False(t, idle(t, second), "it waits for the group's last operation")
 		computed()
 		assert.True(t, done(t, earlier) && done(t, later))
@@ -193,7 +193,7 @@ func TestInlineOperationsRunOnTheCallersStreamsInOrder(t *testing.T) {
 		w, err := a.try(first)
 		require.NoError(t, err)
 		assert.False(t, idle(t, first))
-		a.puppet.finish()
+		a.fakeEngine.finish()
 		assert.True(t, idle(t, first) && done(t, w))
 	}
 }
@@ -209,7 +209,7 @@ func TestWaitingForTheLastOfManyGivesAllTheirEventsBack(t *testing.T) {
 				w = a.start()
 			}
 			for range 10 {
-				a.puppet.finish()
+				a.fakeEngine.finish()
 			}
 			require.True(t, done(t, w))
 			events = append(events, dev.Usage().Events)

@@ -34,7 +34,7 @@ func TestRemovePoolDeregistersNothingUnderUnfinishedWork(t *testing.T) {
 	assert.ErrorIs(t, a.RemovePool(brief, p), context.DeadlineExceeded)
 	assert.Len(t, a.Segments(), 1)
 
-	a.puppet.finish()
+	a.fakeEngine.finish()
 	assert.ErrorIs(t, a.RemovePool(t.Context(), nil), alloc.ErrInvalid)
 	require.NoError(t, a.RemovePool(t.Context(), p))
 	assert.Empty(t, a.Segments())

@@ -68,7 +68,7 @@ func TestAStreamReportsTheApplicationsOwnCallsButNotWorkThatEndedWell(t *testing
 	a, good, own := s.group(), s.stream(), s.stream()
 	w := a.start()
 	require.NoError(t, w.Before(good))
-	a.puppet.finish()
+	a.fakeEngine.finish()
 	require.NoError(t, good.Synchronize(t.Context()))
 
 	g, err := a.Lock(t.Context())
@@ -92,7 +92,7 @@ func TestAGroupThatSendsWhatFailedWorkLeftFailsToo(t *testing.T) {
 		if !failsFirst {
 			require.NoError(t, err)
 			tensor.Fail(errEngine)
-			data.puppet.finish()
+			data.fakeEngine.finish()
 			err = w.Wait(t.Context())
 		}
 		assert.ErrorIs(t, err, errEngine)
@@ -118,7 +118,7 @@ func TestAcrossMachinesWorkSucceedsOnlyUnderALease(t *testing.T) {
 		link := &leasing{Link: links[0]}
 		a := s.group(comm.WithLink(link))
 		w := a.start()
-		a.puppet.finish()
+		a.fakeEngine.finish()
 		assert.False(t, done(t, w), "a peer's notice may be on its way")
 		if aborted {
 			links[1].Announce(t.Context(), a.ID(), a.Members(), comm.PeerError{Member: 1, Fault: true})
@@ -147,13 +147,13 @@ func TestALaunchThatIgnoresTheRevokeHoldsUpNoOtherGroup(t *testing.T) {
 		s := newStage(t)
 		stuck, other := s.group(comm.WithTimeout(timeout)), s.group(comm.WithTimeout(3*timeout))
 		release, returned := make(chan struct{}), make(chan error, 1)
-		stuck.puppet.once("launch", func() error { <-release; return nil })
+		stuck.fakeEngine.once("launch", func() error { <-release; return nil })
 		b := s.block(8)
 		go func() { returned <- second(stuck.Batch(t.Context(), nil, reduction(b))) }()
 		synctest.Wait()
 		for range 2 {
 			w := other.start()
-			other.puppet.finish()
+			other.fakeEngine.finish()
 			assert.NoError(t, outcome(w))
 		}
 		assert.Empty(t, returned)

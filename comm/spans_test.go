@@ -31,7 +31,7 @@ func (a actor) run(b alloc.Block) {
 	t := a.stage.t
 	w, err := a.Batch(t.Context(), nil, reduction(b))
 	require.NoError(t, err)
-	a.puppet.finish()
+	a.fakeEngine.finish()
 	require.NoError(t, w.Wait(t.Context()))
 }
 
@@ -101,7 +101,7 @@ func TestADeregistrationThatBlocksALaunchTimesOutAndHoldsUpNoOtherGroup(t *testi
 		b := pagetest.Spanning(t, s.Allocator, s.DefaultPool(), nil)
 		a, other := s.group(withSpans(100), comm.WithTimeout(timeout)), s.group(comm.WithTimeout(timeout/10))
 		a.run(pagetest.Across(t, s.Allocator, b, 64))
-		a.puppet.once("deregister", a.puppet.hang)
+		a.fakeEngine.once("deregister", a.fakeEngine.hang)
 		blocked := make(chan error, 1)
 		go func() { blocked <- second(a.Batch(t.Context(), nil, reduction(b))) }() // Its span replaces the first.
 		synctest.Wait()

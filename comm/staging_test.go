@@ -16,19 +16,19 @@ import (
 	"github.com/segalloc/segalloc/internal/pagetest"
 )
 
-// witness is a puppet that keeps the last task that it was given.
+// witness is a fake engine that keeps the last task that it was given.
 type witness struct {
-	*puppet
+	*fakeEngine
 	last comm.Task
 }
 
 func (w *witness) Launch(ctx context.Context, l comm.Launch) error {
 	w.last = l.Tasks[len(l.Tasks)-1]
-	return w.puppet.Launch(ctx, l)
+	return w.fakeEngine.Launch(ctx, l)
 }
 
 func (s stage) witnessVia(h *hooks.Hooks) (*comm.Comm, *witness) {
-	w := &witness{puppet: newPuppet(0, 2)}
+	w := &witness{fakeEngine: newFakeEngine(0, 2)}
 	c, err := comm.Attach(s.t.Context(), h, "test", w)
 	require.NoError(s.t, err)
 	s.t.Cleanup(func() { assert.NoError(s.t, c.Abort(context.Background())) })

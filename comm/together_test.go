@@ -35,7 +35,7 @@ func (a actor) call() comm.Call {
 func TestAStepRunsSideBySideAndTheNextWaits(t *testing.T) {
 	s := newStage(t)
 	a, b := s.group(comm.WithMembers(0, 1)), s.group(comm.WithMembers(0, 2))
-	all, outside := s.attach(newPuppet(0, 3), comm.Unordered()), s.group()
+	all, outside := s.attach(newFakeEngine(0, 3), comm.Unordered()), s.group()
 	plan := planOf(t, []overlap.Group{{0, 1}}, []overlap.Group{{3, 4}}, []overlap.Group{{0, 2}}, []overlap.Group{{0, 1, 2}})
 	require.Equal(t, [][]int{{0, 1, 2}, {3}}, plan.Steps())
 	run := func() []*comm.Work {
@@ -47,25 +47,25 @@ func TestAStepRunsSideBySideAndTheNextWaits(t *testing.T) {
 	for _, order := range [][2]int{{0, 2}, {2, 0}} {
 		works, actors := run(), []actor{0: a, 2: b}
 		after := outside.start()
-		outside.puppet.finish()
-		actors[order[0]].puppet.finish()
-		all.puppet.finish()
+		outside.fakeEngine.finish()
+		actors[order[0]].fakeEngine.finish()
+		all.fakeEngine.finish()
 		assert.True(t, done(t, works[order[0]]))
 		assert.False(t, done(t, works[3]) || done(t, after))
-		actors[order[1]].puppet.finish()
+		actors[order[1]].fakeEngine.finish()
 		assert.True(t, done(t, works[3]) && done(t, after))
 	}
 
 	outside.start()
 	works := run()
 	after := outside.start()
-	a.puppet.finish()
-	b.puppet.finish()
+	a.fakeEngine.finish()
+	b.fakeEngine.finish()
 	assert.False(t, done(t, works[0]) || done(t, works[2]), "all of the first step waits for earlier work")
-	outside.puppet.finish()
-	outside.puppet.finish()
+	outside.fakeEngine.finish()
+	outside.fakeEngine.finish()
 	assert.False(t, done(t, after), "and later work for the last")
-	all.puppet.finish()
+	all.fakeEngine.finish()
 
 	var steps []uint64
 	for _, op := range a.Dump().Ops[:4] {

@@ -44,12 +44,12 @@ func TestTheWatchdogAborts(t *testing.T) {
 			return outcome(behind)
 		}, first, []flight.State{flight.Enqueued, flight.Enqueued}},
 		"a launch that blocks": {func(a actor) error {
-			a.puppet.once("launch", a.puppet.hang)
+			a.fakeEngine.once("launch", a.fakeEngine.hang)
 			return second(a.try(nil))
 		}, first, []flight.State{flight.Launching}},
 		"a caller that never gets the lock": {func(a actor) error {
 			blocked, b := make(chan struct{}), a.stage.block(8)
-			a.puppet.once("register", func() error { close(blocked); return a.puppet.hang() })
+			a.fakeEngine.once("register", func() error { close(blocked); return a.fakeEngine.hang() })
 			pool, _ := a.stage.NewPool("invited", alloc.ByInvitation())
 			_, _ = pool.Alloc(8, nil)
 			go a.AddPool(a.stage.t.Context(), pool) //nolint:errcheck // it only holds the lock
@@ -58,7 +58,7 @@ func TestTheWatchdogAborts(t *testing.T) {
 		}, &comm.TimeoutError{Timeout: timeout}, nil},
 		"an error in the background, that nobody waits for": {func(a actor) error {
 			a.start()
-			a.puppet.locked(func() { a.puppet.lost = errEngine })
+			a.fakeEngine.locked(func() { a.fakeEngine.lost = errEngine })
 			<-a.Done()
 			return a.Err()
 		}, errors.Join(errEngine), []flight.State{flight.Enqueued}},
@@ -86,14 +86,14 @@ func TestTheWatchdogAborts(t *testing.T) {
 				assert.Equal(t, c.states, states)
 
 				<-a.Done()
-				assert.True(t, a.puppet.destroyed)
+				assert.True(t, a.fakeEngine.destroyed)
 				assert.Empty(t, a.Segments())
 				assert.Equal(t, s.Hooks.Stats().Registrations, s.Hooks.Stats().Deregistrations)
 				assert.ErrorIs(t, second(a.try(nil)), aborted)
 
 				next := s.group()
 				w := next.start()
-				next.puppet.finish()
+				next.fakeEngine.finish()
 				assert.NoError(t, outcome(w))
 			})
 		})
@@ -103,7 +103,7 @@ func TestTheWatchdogAborts(t *testing.T) {
 func TestAnAdoptedCommunicatorIsAbortedOnlyWithATimeout(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		adopt := func(options ...comm.Option) actor {
-			p := newPuppet(0, 2)
+			p := newFakeEngine(0, 2)
 			p.adopted = true
 			return newStage(t).attach(p, options...)
 		}
@@ -111,19 +111,19 @@ func TestAnAdoptedCommunicatorIsAbortedOnlyWithATimeout(t *testing.T) {
 		hung, slow := watched.start(), free.start()
 		time.Sleep(comm.DefaultTimeout + time.Second)
 		assert.ErrorIs(t, outcome(hung), comm.ErrTimeout)
-		assert.True(t, watched.puppet.destroyed)
+		assert.True(t, watched.fakeEngine.destroyed)
 		assert.False(t, done(t, slow))
 
 		free.Fail(errEngine)
 		time.Sleep(timeout)
 		assert.ErrorIs(t, outcome(slow), errEngine)
 		assert.NotErrorIs(t, free.Err(), comm.ErrAborted)
-		assert.False(t, free.puppet.destroyed)
+		assert.False(t, free.fakeEngine.destroyed)
 	})
 }
 
 func TestAnAdoptionThatFailsLeavesTheCommunicatorAlive(t *testing.T) {
-	s, p := newStage(t), newPuppet(0, 2)
+	s, p := newStage(t), newFakeEngine(0, 2)
 	s.block(8)
 	s.block(size)
 	p.adopted = true
@@ -142,7 +142,7 @@ func TestAttachingToAGroupThatAPeerHasAborted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, links := newStage(t), inprocess.Links(2)
 		links[1].Announce(t.Context(), "late", []int{0, 1}, comm.PeerError{Member: 1})
-		p := newPuppet(0, 2)
+		p := newFakeEngine(0, 2)
 		p.id = "late"
 		c, err := comm.Attach(t.Context(), s.Hooks, "test", p, comm.WithLink(slowFollow{links[0]}))
 		assert.Nil(t, c)
@@ -170,7 +170,7 @@ func TestAQueueThatMovesDoesNotTimeOut(t *testing.T) {
 		last := behind.start()
 		for range 5 {
 			time.Sleep(timeout * 3 / 4)
-			busy.puppet.finish()
+			busy.fakeEngine.finish()
 		}
 		assert.ErrorIs(t, second(hung.Done()), comm.ErrTimeout, "it waited for none of that")
 		time.Sleep(timeout * 3 / 4)
@@ -183,7 +183,7 @@ func TestAnIdleGroupDoesNotTimeOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a := newStage(t).group(comm.WithTimeout(timeout))
 		a.start()
-		a.puppet.finish()
+		a.fakeEngine.finish()
 		time.Sleep(2 * timeout)
 		assert.NoError(t, a.Err())
 	})
@@ -194,7 +194,7 @@ func TestTheTimeThatAProcessIsStoppedDoesNotCount(t *testing.T) {
 		a := newStage(t).group(comm.WithTimeout(timeout))
 		w := a.start()
 		time.Sleep(timeout / 2)
-		a.puppet.once("err", func() error { time.Sleep(3 * timeout); return nil }) // stops the watchdog
+		a.fakeEngine.once("err", func() error { time.Sleep(3 * timeout); return nil }) // stops the watchdog
 		time.Sleep(3*timeout + timeout/4)
 		assert.False(t, done(t, w))
 		time.Sleep(timeout / 2)
@@ -216,7 +216,7 @@ func TestADumpShowsTheMomentOfTheFailure(t *testing.T) {
 	a, other := s.group(), s.group()
 	w := other.start()
 	a.Fail(errEngine)
-	other.puppet.finish()
+	other.fakeEngine.finish()
 	require.True(t, done(t, w))
 	assert.Equal(t, flight.Enqueued, readDump(t, a.Err()).Ops[0].State)
 }
@@ -224,7 +224,7 @@ func TestADumpShowsTheMomentOfTheFailure(t *testing.T) {
 func TestAGroupThatHasClosedCannotFail(t *testing.T) {
 	a := newStage(t).group()
 	require.NoError(t, a.Close(t.Context()))
-	a.puppet.locked(func() { a.puppet.lost = errEngine })
+	a.fakeEngine.locked(func() { a.fakeEngine.lost = errEngine })
 	a.Fail(errEngine)
 	assert.ErrorIs(t, a.Err(), alloc.ErrClosed)
 	assert.NoError(t, a.Close(t.Context()))

@@ -47,7 +47,7 @@ func (j *Job) Announce(ctx context.Context, group string, members []int, notice 
 	ctx, cancel := context.WithTimeout(ctx, announceLimit)
 	defer cancel()
 	if !open {
-		j.fanOut(members, func(to int) { j.insist(ctx, to, d.message(), nil) })
+		j.fanOut(members, func(to int) { j.sendUntilAnswered(ctx, to, d.message(), nil) })
 		return
 	}
 	select {
@@ -81,7 +81,7 @@ func (j *Job) startDelivery(d *delivery, members []int) (delivered <-chan struct
 		defer close(done)
 		j.fanOut(members, func(to int) { j.deliver(d, to) })
 		j.locked(func() {
-			if j.open.Err() == nil { // otherwise the farewell takes the notice along
+			if j.open.Err() == nil { // otherwise the leave message takes the notice along
 				delete(j.deliveries, d)
 			}
 		})
@@ -91,7 +91,7 @@ func (j *Job) startDelivery(d *delivery, members []int) (delivered <-chan struct
 
 func (j *Job) deliver(d *delivery, to int) {
 	for !j.gone(to) {
-		if _, answered := j.insist(j.open, to, d.message(), nil); answered {
+		if _, answered := j.sendUntilAnswered(j.open, to, d.message(), nil); answered {
 			j.locked(func() { delete(d.untold, to) })
 			return
 		}
@@ -111,9 +111,9 @@ func (j *Job) uninformed() rankSet {
 	return setOf(append(ranks, j.lost...))
 }
 
-// farewell returns the message by which this rank leaves. It carries the notices that the
+// leaveMessage returns the message by which this rank leaves. It carries the notices that the
 // receiver has not acknowledged, since the receiver's leases do without a rank that has left.
-func (j *Job) farewell(to int) message {
+func (j *Job) leaveMessage(to int) message {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	msg := message{Kind: msgLeave}

@@ -12,9 +12,9 @@
 // messages before it draws a conclusion from silence.
 //
 // Each rank holds idle connections to about a dozen others. One that finds a port closed, and
-// no farewell among its messages, tells everyone that the rank has died. One whose connection
+// no leave message among its messages, tells everyone that the rank has died. One whose connection
 // TCP's keep-alive ends tells everyone that the machine is unreachable. Both fail the
-// rank's groups, but only a death or a farewell is proof that the rank has ended.
+// rank's groups, but only a death or a leave message is proof that the rank has ended.
 //
 // The lowest member gathers a meeting. With patience, another can take over: see
 // [Job.Meet] for the contract, and elect.go for why all agree. majority.go explains why

@@ -28,9 +28,9 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 	}
 	for {
 		var over, late bool
-		var shortfall error
+		var majorityError error
 		a.locked(func() {
-			over, late, shortfall = a.over(), a.leftOut(), a.shortfall(deadline)
+			over, late, majorityError = a.over(), a.leftOut(), a.majorityError(deadline)
 			if a.m.ballot != ballot {
 				ballot = a.m.ballot
 				clear(passed)
@@ -44,8 +44,8 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 			return nil
 		case late:
 			return a.late()
-		case shortfall != nil:
-			return shortfall
+		case majorityError != nil:
+			return majorityError
 		case ctx.Err() != nil:
 			return a.unfinished(ctx, leader)
 		case leader == a.env.Rank:
@@ -56,17 +56,19 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 		}
 		overdue := !time.Now().Before(deadline)
 		r, _ := a.send(ctx, leader, a.about(msgArrive, message{}), a.own)
-		a.heed(r)
+		a.applyReceipt(r)
 		if !r.Here && (overdue || r.Over) {
 			passed[leader] = true
 			continue
 		}
 		pause := time.Until(deadline)
 		if overdue {
-			pause = grace
+			pause = answerWait
 		}
 		wait, cancel := context.WithTimeout(ctx, pause)
-		a.await(wait, func() bool { return a.deposed(ballot) || a.fates[leader] != living || a.shortfall(deadline) != nil })
+		a.await(wait, func() bool {
+			return a.superseded(ballot) || a.fates[leader] != living || a.majorityError(deadline) != nil
+		})
 		cancel()
 	}
 }
@@ -117,15 +119,15 @@ func (a *meetingCall) claim() (ballot int) {
 	return a.m.ballot
 }
 
-// deposed reports whether nothing more can be decided under ballot. It needs a.mu.
-func (a *meetingCall) deposed(ballot int) bool {
+// superseded reports whether nothing more can be decided under ballot. It needs a.mu.
+func (a *meetingCall) superseded(ballot int) bool {
 	return a.m.ballot != ballot || a.over() || a.leftOut()
 }
 
 // stillLeads reads the messages that have arrived, and reports whether ballot is still the highest.
 func (a *meetingCall) stillLeads(ctx context.Context, ballot int) (yes bool) {
 	if a.drain(ctx) {
-		a.locked(func() { yes = !a.deposed(ballot) })
+		a.locked(func() { yes = !a.superseded(ballot) })
 	}
 	return yes && ctx.Err() == nil
 }
@@ -133,22 +135,22 @@ func (a *meetingCall) stillLeads(ctx context.Context, ballot int) (yes bool) {
 // lead tries for a decision under one ballot. It may return nil without one.
 func (a *meetingCall) lead(ctx context.Context, deadline time.Time) error {
 	ballot := a.claim()
-	settled := a.call(ctx, ballot)
+	completed := a.call(ctx, ballot)
 	if !a.stillLeads(ctx, ballot) {
 		return nil
 	}
 	var offer *message
 	if a.locked(func() { offer = a.m.offer }); offer == nil {
-		if settled { // its proposal never got here
+		if completed { // its proposal never got here
 			return a.late()
 		}
 		wait, cancel := context.WithDeadline(ctx, deadline)
-		a.await(wait, func() bool { return a.deposed(ballot) || a.awaited() == nil })
+		a.await(wait, func() bool { return a.superseded(ballot) || a.awaited() == nil })
 		cancel()
 		if !a.stillLeads(ctx, ballot) {
 			return nil
 		}
-		wait, cancel = context.WithTimeout(ctx, grace)
+		wait, cancel = context.WithTimeout(ctx, answerWait)
 		a.await(wait, func() bool { return a.m.loading == 0 }) // arrivals that the drain found
 		cancel()
 		a.locked(func() {
@@ -164,7 +166,7 @@ func (a *meetingCall) lead(ctx context.Context, deadline time.Time) error {
 	if err != nil {
 		return err
 	}
-	proposal, all := a.about(msgPropose, message{Ballot: ballot, Ranks: offer.Ranks}), sharesOf(ranks, data)
+	proposal, all := a.about(msgPropose, message{Ballot: ballot, Ranks: offer.Ranks}), payloadsOf(ranks, data)
 	a.hearOwn(proposal)
 	a.fanOut(a.members, func(to int) {
 		if proposal.Ranks.has(to) {
@@ -182,20 +184,20 @@ func (a *meetingCall) lead(ctx context.Context, deadline time.Time) error {
 }
 
 // call claims the lead, takes the data of those who are waiting, and reports whether any has finished.
-func (a *meetingCall) call(ctx context.Context, ballot int) (settled bool) {
+func (a *meetingCall) call(ctx context.Context, ballot int) (completed bool) {
 	a.fanOut(a.members, func(to int) {
 		r, _ := a.send(ctx, to, a.about(msgCall, message{Ballot: ballot}), nil)
-		a.heed(r)
+		a.applyReceipt(r)
 		a.locked(func() {
-			if settled = settled || r.Settled; r.Here {
+			if completed = completed || r.Completed; r.Here {
 				a.m.data[to] = append([]byte{}, r.Data...)
 			}
 		})
 	})
-	return settled
+	return completed
 }
 
 func (a *meetingCall) hearOwn(msg message) {
 	m, _ := a.hearMeeting(msg)
-	a.takeShares(m, msg, nil)
+	a.takePayloads(m, msg, nil)
 }

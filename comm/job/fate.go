@@ -7,7 +7,7 @@ type fate uint8
 
 const (
 	living fate = iota
-	left        // it has said farewell
+	left        // it has sent its leave message
 	died        // its kernel has closed its port
 	// unreachable means that its machine has stopped answering. The rank may still run beyond a partition.
 	unreachable
@@ -45,7 +45,7 @@ func (j *Job) record(rank int, f fate) bool {
 		j.lastLoss = j.clock()
 	}
 	if f != left {
-		j.fireAll(f.notice(rank))
+		j.notifyAll(f.notice(rank))
 	}
 	j.wake()
 	return true

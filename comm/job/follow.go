@@ -37,12 +37,12 @@ func (j *Job) Follow(group string, members []int, ended func(comm.PeerError)) (s
 	j.followers[f] = struct{}{}
 	for _, a := range j.notices {
 		if f.hears(a) {
-			j.fire(f, a.Notice)
+			j.notify(f, a.Notice)
 		}
 	}
 	for _, r := range members {
 		if fate := j.fates[r]; fate == died || fate == unreachable {
-			j.fire(f, fate.notice(r))
+			j.notify(f, fate.notice(r))
 		}
 	}
 	return func() {
@@ -56,28 +56,28 @@ func (j *Job) Follow(group string, members []int, ended func(comm.PeerError)) (s
 
 func (f *follower) hears(a heardNotice) bool { return f.group == a.Group && f.members.has(a.from) }
 
-// fire calls ended, unless it has been called. It needs j.mu.
-func (j *Job) fire(f *follower, why comm.PeerError) {
+// notify calls ended, unless it has been called. It needs j.mu.
+func (j *Job) notify(f *follower, why comm.PeerError) {
 	if f.done != nil || j.open.Err() != nil {
 		return
 	}
 	f.done = make(chan struct{})
-	j.firing++
+	j.notifying++
 	j.wg.Go(func() {
 		f.ended(why)
 		j.locked(func() {
 			delete(j.followers, f)
-			j.firing--
+			j.notifying--
 		})
 		close(f.done)
 	})
 }
 
-// fireAll tells the followers of a member of its death. It needs j.mu.
-func (j *Job) fireAll(death comm.PeerError) {
+// notifyAll tells the followers of a member of its death. It needs j.mu.
+func (j *Job) notifyAll(death comm.PeerError) {
 	for f := range j.followers {
 		if f.members.has(death.Member) {
-			j.fire(f, death)
+			j.notify(f, death)
 		}
 	}
 }
@@ -96,7 +96,7 @@ func (j *Job) hearNotices(from int, notices []announcement) (running []chan stru
 			if !f.hears(a) {
 				continue
 			}
-			j.fire(f, a.Notice)
+			j.notify(f, a.Notice)
 			if f.done != nil {
 				running = append(running, f.done)
 			}

@@ -68,7 +68,7 @@ func TestDeathsReachThoseWhoDoNotWatch(t *testing.T) {
 
 	ended = follow(jobs[0], 0, 23)
 	for _, j := range jobs[1:] { // its watchers first
-		j.disappear()
+		j.cancelAlive()
 	}
 	assert.Equal(t, deathOf(23), receive(t, ended))
 }

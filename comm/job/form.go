@@ -39,11 +39,11 @@ func Form(ctx context.Context, rank, size int, at netip.Addr, allGather func(ctx
 	ctx, cancel := withDefaultDeadline(ctx)
 	defer cancel()
 
-	var lobby net.Listener
+	var masterListener net.Listener
 	var mine invitation
 	var listenErr error
 	if rank == 0 {
-		lobby, mine, listenErr = invite(at)
+		masterListener, mine, listenErr = invite(at)
 	}
 	first, err := exchangeInvitations(ctx, mine, size, allGather)
 	if listenErr != nil {
@@ -53,15 +53,15 @@ func Form(ctx context.Context, rank, size int, at netip.Addr, allGather func(ctx
 	if err == nil {
 		env.Master, env.ID, env.Secret = first.Master.String(), first.ID, Secret(first.Secret)
 		j = newJob(env)
-		j.farewellLimit = 2*grace + time.Duration(size)*100*time.Microsecond
-		j.lobby = lobby
+		j.leaveLimit = 2*answerWait + time.Duration(size)*100*time.Microsecond
+		j.masterListener = masterListener
 		j.listenAt, err = addressTowards(first.Master, rank)
 	}
 	if err == nil && size > 1 {
 		err = j.join(ctx)
 	}
-	if lobby != nil && (err != nil || size == 1) {
-		_ = lobby.Close()
+	if masterListener != nil && (err != nil || size == 1) {
+		_ = masterListener.Close()
 	}
 	if err != nil {
 		if j != nil {

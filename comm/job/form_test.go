@@ -50,7 +50,7 @@ func TestFormedJobsWorkAndDiffer(t *testing.T) {
 	untilLeased(t, jobs[2], 0, 1, 2)
 	assert.NotEqual(t, jobs[0].Env().ID, alone[0].Env().ID)
 	assert.NotEqual(t, jobs[0].Env().Secret, alone[0].Env().Secret)
-	assert.Equal(t, loopbackAddr, addressOf(jobs[0].lobby.Addr()).Addr())
+	assert.Equal(t, loopbackAddr, addressOf(jobs[0].masterListener.Addr()).Addr())
 }
 
 func TestFormTellsAllThatRank0CannotListen(t *testing.T) {
@@ -81,7 +81,7 @@ func TestClosingAFormedJobDoesNotNeedThePeers(t *testing.T) {
 	t.Parallel()
 	formed := results(t, formSoon(t, 2, loopbackAddr))[0]
 	j := newJob(formed.env)
-	j.peers, j.farewellLimit = formed.peers, formed.farewellLimit
+	j.peers, j.leaveLimit = formed.peers, formed.leaveLimit
 	j.dial = func(ctx context.Context, _ string) (net.Conn, error) {
 		<-ctx.Done() // which only the limit brings about
 		return nil, ctx.Err()

@@ -13,12 +13,12 @@ import (
 	"time"
 )
 
-// lobby is rank 0's side of the rendezvous. It stays open while the job
+// joinServer is rank 0's side of the rendezvous. It stays open while the job
 // lives, to tell latecomers why they cannot join.
-type lobby struct {
+type joinServer struct {
 	env     Env
 	left    func(rank int) bool
-	settled chan struct{} // closed once out and framed are set
+	fixed   chan struct{} // closed once out and framed are set
 	telling sync.WaitGroup
 
 	mu      sync.Mutex
@@ -32,21 +32,21 @@ type lobby struct {
 // host is rank 0's part. It returns the IP at which it finds its own machine.
 func (j *Job) host(ctx context.Context, port uint16) (outcome, netip.Addr, error) {
 	self, _ := netip.ParseAddr(cmp.Or(j.listenAt, loopback))
-	l, err := j.openLobby(ctx, port)
+	l, err := j.listenAsMaster(ctx, port)
 	if err != nil {
 		return outcome{}, self, err
 	}
-	b := &lobby{env: j.env, left: j.hasLeft, settled: make(chan struct{}), peers: make([]netip.AddrPort, j.env.Size), present: 1}
+	b := &joinServer{env: j.env, left: j.hasLeft, fixed: make(chan struct{}), peers: make([]netip.AddrPort, j.env.Size), present: 1}
 	b.peers[0] = netip.AddrPortFrom(netip.IPv4Unspecified(), port)
 	j.wg.Go(func() {
 		accept(j.alive, l, &j.wg, func(c net.Conn) func() { return func() { b.serve(c) } })
 	})
 	select {
-	case <-b.settled:
+	case <-b.fixed:
 	case <-ctx.Done():
 	}
 	b.mu.Lock()
-	b.settle(endingOf(ctx))
+	b.fixOutcome(endingOf(ctx))
 	refusal := b.refusal
 	b.mu.Unlock()
 	b.telling.Wait()
@@ -58,10 +58,10 @@ func (j *Job) host(ctx context.Context, port uint16) (outcome, netip.Addr, error
 	return b.out, self, nil
 }
 
-// openLobby listens at the master's port, unless Form has done so.
-func (j *Job) openLobby(ctx context.Context, port uint16) (net.Listener, error) {
-	if j.lobby != nil {
-		return j.lobby, nil
+// listenAsMaster listens at the master's port, unless Form has done so.
+func (j *Job) listenAsMaster(ctx context.Context, port uint16) (net.Listener, error) {
+	if j.masterListener != nil {
+		return j.masterListener, nil
 	}
 	_, masterPort, _ := j.env.route()
 	l, err := listen(j.listenAt, masterPort)
@@ -69,9 +69,9 @@ func (j *Job) openLobby(ctx context.Context, port uint16) (net.Listener, error) 
 		return l, nil
 	}
 	// If a job has the port, it can say whether it is ours.
-	brief, cancel := context.WithTimeout(ctx, grace)
+	brief, cancel := context.WithTimeout(ctx, answerWait)
 	defer cancel()
-	if _, _, why := j.visitOnce(brief, port); errors.Is(why, ErrRefused) {
+	if _, _, why := j.callMasterOnce(brief, port); errors.Is(why, ErrRefused) {
 		return nil, why
 	}
 	if l, err = listen(j.listenAt, masterPort); err != nil { // its holder may have been ending
@@ -80,8 +80,8 @@ func (j *Job) openLobby(ctx context.Context, port uint16) (net.Listener, error) 
 	return l, nil
 }
 
-// settle fixes the outcome, unless it is fixed. It needs b.mu.
-func (b *lobby) settle(why ending) {
+// fixOutcome fixes the outcome, unless it is fixed. It needs b.mu.
+func (b *joinServer) fixOutcome(why ending) {
 	if b.framed != nil {
 		return
 	}
@@ -96,16 +96,16 @@ func (b *lobby) settle(why ending) {
 		b.out = outcome{Failed: &absence{Missing: setOf(missing), Ending: why}}
 	}
 	b.framed = frame(b.out)
-	close(b.settled)
+	close(b.fixed)
 }
 
-func (b *lobby) serve(c net.Conn) {
+func (b *joinServer) serve(c net.Conn) {
 	ch := challenge{Protocol: protocol, Nonce: rand.Text()}
 	if writeFrame(c, ch) != nil {
 		return
 	}
 	// A caller that drips bytes gets no longer than a silent one. A rank that is cut off calls again.
-	_ = c.SetReadDeadline(time.Now().Add(2 * stall))
+	_ = c.SetReadDeadline(time.Now().Add(2 * stallLimit))
 	h, err := readFrame[hello](c, maxHello)
 	if err != nil {
 		_ = writeFrame(c, answer{Refusal: "this port is for the ranks of a segalloc job"})
@@ -125,7 +125,7 @@ func (b *lobby) serve(c net.Conn) {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		if err == nil && quit.Failed != nil {
-			b.settle(quit.Failed.Ending)
+			b.fixOutcome(quit.Failed.Ending)
 		} else if b.framed == nil { // it has died, and may be started again
 			b.peers[h.Rank] = netip.AddrPort{}
 			b.present--
@@ -133,13 +133,13 @@ func (b *lobby) serve(c net.Conn) {
 		}
 	}()
 	select {
-	case <-b.settled:
+	case <-b.fixed:
 	case <-read:
 	}
 	b.mu.Lock()
 	framed := b.framed
 	b.mu.Unlock()
-	_, _ = steady{c}.Write(framed)
+	_, _ = stallConn{c}.Write(framed)
 	if b.telling.Done(); framed != nil {
 		b.telling.Wait() // hanging up says that every rank has been sent the outcome
 	}
@@ -157,7 +157,7 @@ func seenAt(ip netip.Addr, port uint16) netip.AddrPort {
 }
 
 // enter lets a rank in, or says why not.
-func (b *lobby) enter(h hello, ch challenge, address netip.AddrPort) answer {
+func (b *joinServer) enter(h hello, ch challenge, address netip.AddrPort) answer {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	var refusal string
@@ -178,7 +178,7 @@ func (b *lobby) enter(h hello, ch challenge, address netip.AddrPort) answer {
 		b.telling.Add(1)
 		b.peers[h.Rank] = address
 		if b.present++; b.present == b.env.Size {
-			b.settle("")
+			b.fixOutcome("")
 		}
 		return answer{}
 	}

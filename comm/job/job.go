@@ -13,22 +13,22 @@ import (
 
 // Job is one process's membership of a job. It is safe from any goroutine.
 type Job struct {
-	env   Env
-	key   []byte                                          // signs passes
-	peers []string                                        // addresses, by rank
-	dial  func(context.Context, string) (net.Conn, error) // reaches a peer
-	born  time.Time
+	env     Env
+	key     []byte                                          // signs tokens
+	peers   []string                                        // addresses, by rank
+	dial    func(context.Context, string) (net.Conn, error) // reaches a peer
+	started time.Time
 
-	listenAt string       // the host at which this rank listens, or empty for all interfaces
-	lobby    net.Listener // rank 0's port for joining, if Form has opened it
+	listenAt       string       // the host at which this rank listens, or empty for all interfaces
+	masterListener net.Listener // rank 0's port for joining, if Form has opened it
 
-	silenceLimit  time.Duration // how long a member may keep a lease from being renewed
-	farewellLimit time.Duration // how long Close may take to tell the others, or 0 for no limit
+	silenceLimit time.Duration // how long a member may keep a lease from being renewed
+	leaveLimit   time.Duration // how long Close may take to tell the others, or 0 for no limit
 
-	open, alive     context.Context // end as Close begins, and once the others have been told
-	shut, disappear context.CancelFunc
-	closing         sync.Once
-	wg              sync.WaitGroup
+	open, alive             context.Context // end as Close begins, and once the others have been told
+	cancelOpen, cancelAlive context.CancelFunc
+	closing                 sync.Once
+	wg                      sync.WaitGroup
 
 	mu         sync.Mutex
 	changed    chan struct{} // closed and replaced on each change to a fate or a meeting
@@ -36,12 +36,12 @@ type Job struct {
 	lost       []int         // the ranks that are unreachable
 	lastLoss   time.Duration // when the latest of them was recorded, by clock
 	untold     []int         // ranks that this rank has found gone, and has yet to tell the others of
-	callers    map[*caller]struct{}
+	inbound    map[*inbound]struct{}
 	admitted   uint64
 	meetings   map[meetingID]*meeting
 	series     map[digest]series
 	followers  map[*follower]struct{}
-	firing     int // followers whose callback has been started and has not returned
+	notifying  int // followers whose callback has been started and has not returned
 	notices    []heardNotice
 	deliveries map[*delivery]struct{}
 	leases     leases
@@ -52,14 +52,14 @@ var _ comm.Link = (*Job)(nil)
 func newJob(env Env) *Job {
 	j := &Job{
 		env: env, dial: dial, changed: make(chan struct{}), fates: make([]fate, env.Size),
-		callers: map[*caller]struct{}{}, followers: map[*follower]struct{}{},
+		inbound: map[*inbound]struct{}{}, followers: map[*follower]struct{}{},
 		meetings: map[meetingID]*meeting{}, series: map[digest]series{},
 		deliveries: map[*delivery]struct{}{}, leases: newLeases(env.Size),
-		born: time.Now(), silenceLimit: lostAfter,
+		started: time.Now(), silenceLimit: lostAfter,
 	}
 	_, _, j.listenAt = env.route()
-	j.alive, j.disappear = context.WithCancel(context.Background())
-	j.open, j.shut = context.WithCancel(j.alive)
+	j.alive, j.cancelAlive = context.WithCancel(context.Background())
+	j.open, j.cancelOpen = context.WithCancel(j.alive)
 	return j
 }
 
@@ -78,12 +78,12 @@ func (j *Job) Size() int { return j.env.Size }
 func (j *Job) Close() error {
 	j.closing.Do(func() {
 		j.mu.Lock()
-		j.shut()
+		j.cancelOpen()
 		j.mu.Unlock()
-		if j.farewellLimit > 0 {
-			defer time.AfterFunc(j.farewellLimit, j.disappear).Stop()
+		if j.leaveLimit > 0 {
+			defer time.AfterFunc(j.leaveLimit, j.cancelAlive).Stop()
 		}
-		j.fanOut(j.everyone(), func(to int) { j.send(j.alive, to, j.farewell(to), nil) })
+		j.fanOut(j.everyone(), func(to int) { j.send(j.alive, to, j.leaveMessage(to), nil) })
 		j.halt()
 	})
 	return nil
@@ -91,7 +91,7 @@ func (j *Job) Close() error {
 
 // halt ends every goroutine and connection, without a word to the others.
 func (j *Job) halt() {
-	j.disappear()
+	j.cancelAlive()
 	j.wg.Wait()
 }
 

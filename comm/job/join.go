@@ -92,11 +92,11 @@ func (j *Job) join(ctx context.Context) error {
 		return fmt.Errorf("job: %w", err)
 	}
 	port := addressOf(l.Addr()).Port()
-	attend := j.visit
+	rendezvous := j.callMaster
 	if j.env.Rank == 0 {
-		attend = j.host
+		rendezvous = j.host
 	}
-	out, master, err := attend(ctx, port)
+	out, master, err := rendezvous(ctx, port)
 	switch {
 	case err != nil:
 	case out.Failed != nil:
@@ -132,11 +132,11 @@ func locate(peers []netip.AddrPort, master netip.Addr) []string {
 	return addresses
 }
 
-// visit is the part of every rank but 0. It returns the IP at which it found the master.
-func (j *Job) visit(ctx context.Context, port uint16) (outcome, netip.Addr, error) {
+// callMaster is the part of every rank but 0. It returns the IP at which it found the master.
+func (j *Job) callMaster(ctx context.Context, port uint16) (outcome, netip.Addr, error) {
 	var last error
-	for pause := time.Millisecond; ; pause = min(2*pause, grace/2) {
-		out, master, err := j.visitOnce(ctx, port)
+	for pause := time.Millisecond; ; pause = min(2*pause, answerWait/2) {
+		out, master, err := j.callMasterOnce(ctx, port)
 		if err == nil || errors.Is(err, ErrRefused) {
 			return out, master, err
 		}
@@ -151,24 +151,24 @@ func (j *Job) visit(ctx context.Context, port uint16) (outcome, netip.Addr, erro
 	}
 }
 
-func (j *Job) visitOnce(ctx context.Context, port uint16) (out outcome, master netip.Addr, err error) {
+func (j *Job) callMasterOnce(ctx context.Context, port uint16) (out outcome, master netip.Addr, err error) {
 	host, masterPort, _ := j.env.route()
 	// An exchange that has begun outlasts ctx a little, to learn who is missing.
-	overtime, cancel := context.WithCancel(j.alive)
+	extended, cancel := context.WithCancel(j.alive)
 	defer cancel()
 	j.wg.Go(func() {
 		select {
 		case <-ctx.Done():
-			sleep(overtime, 2*grace)
+			sleep(extended, 2*answerWait)
 			cancel()
-		case <-overtime.Done():
+		case <-extended.Done():
 		}
 	})
 	c, err := dial(ctx, net.JoinHostPort(host, masterPort))
 	if err != nil {
 		return out, master, err
 	}
-	defer closeWith(overtime, c)()
+	defer closeWith(extended, c)()
 	if err := j.greet(c, port); err != nil {
 		return out, master, err
 	}

@@ -139,7 +139,7 @@ func TestTheNextJobWaitsForTheLastToEnd(t *testing.T) {
 	until(t, jobs[0], func() bool { return jobs[0].fates[1] == left })
 	next := joinSoon(bounded(t), t, envs[1])
 
-	_, _, err := newJob(envs[1]).visitOnce(bounded(t), 1)
+	_, _, err := newJob(envs[1]).callMasterOnce(bounded(t), 1)
 	require.NotErrorIs(t, err, ErrRefused)
 	assert.ErrorContains(t, err, "still in an earlier job")
 
@@ -156,7 +156,7 @@ func TestAFailedJoinDoesNotRefuseTheNextAttempt(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	require.ErrorIs(t, master.join(ctx), context.Canceled)
-	_, _, err := newJob(envs[1]).visitOnce(bounded(t), 1)
+	_, _, err := newJob(envs[1]).callMasterOnce(bounded(t), 1)
 	assert.NotErrorIs(t, err, ErrRefused)
 	assert.ErrorContains(t, err, "still in an earlier job")
 }

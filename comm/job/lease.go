@@ -14,7 +14,7 @@ import (
 // earlier notice. Announce keeps every promise in the same way: it waits for each
 // acknowledgement, or else for longer than any promise lasts.
 //
-// A lease is the promises of all the other members. The lowest member, called the keeper,
+// A lease is the promises of all the other members. The lowest member, called the collector,
 // collects them and passes them on, so that a renewal costs a group of n ranks 2n messages
 // and not n². No rank outside the group has a part in it. A rank counts a promise from the
 // moment before it asked, so a delay or a stop at any point only shortens the lease.
@@ -22,21 +22,21 @@ const (
 	leaseTime = 3 * time.Second
 	// announceLimit exceeds leaseTime by the most that the rates of two clocks may differ.
 	announceLimit = leaseTime + leaseTime/10
-	// collectBelow is the time left on a promise at which the keeper asks for a new one.
+	// collectBelow is the time left on a promise at which the collector asks for a new one.
 	collectBelow = 2 * time.Second
 	// renewBelow is the time left on a lease at which a rank that uses it renews it.
 	renewBelow = time.Second
-	// collectLimit is how long a keeper waits for promises, and renewLimit how long a rank waits for the keeper.
-	collectLimit = 2 * grace
-	renewLimit   = collectLimit + grace
+	// collectLimit is how long a collector waits for promises, and renewLimit how long a rank waits for the collector.
+	collectLimit = 2 * answerWait
+	renewLimit   = collectLimit + answerWait
 )
 
-// leases is a rank's state as a holder of leases and as a keeper. Job.mu guards it.
+// leases is a rank's state as a holder of leases and as a collector. Job.mu guards it.
 // Its times are readings of Job.clock.
 type leases struct {
 	covered  []time.Duration     // by rank: until when its promise covers this rank
 	renewals map[uint64]*renewal // those in progress, by the hash of their members
-	promises []promise           // by rank: what this rank has collected as a keeper
+	promises []promise           // by rank: what this rank has collected as a collector
 }
 
 type renewal struct {
@@ -54,7 +54,7 @@ func newLeases(size int) leases {
 }
 
 // clock is monotonic, and goes on while the process is stopped.
-func (j *Job) clock() time.Duration { return time.Since(j.born) }
+func (j *Job) clock() time.Duration { return time.Since(j.started) }
 
 // Leased reports whether every notice from an [Job.Announce] that has returned on one of
 // members has reached this rank's followers. It does not wait.
@@ -88,7 +88,7 @@ func (j *Job) Leased(members []int) (bool, error) {
 		renewal := j.renewalFor(members)
 		renewal.needed = renewal.needed || remaining <= 0
 	}
-	return remaining > 0 && j.firing == 0, nil
+	return remaining > 0 && j.notifying == 0, nil
 }
 
 var membersSeed = maphash.MakeSeed()
@@ -112,7 +112,7 @@ func (j *Job) renewalFor(members []int) *renewal {
 // renew asks for a lease until it has one, nobody needs one, or the group has failed.
 func (j *Job) renew(hash uint64, members []int) {
 	var spent time.Duration
-	for pause := time.Millisecond; ; pause = min(2*pause, grace/2) {
+	for pause := time.Millisecond; ; pause = min(2*pause, answerWait/2) {
 		began := j.clock()
 		silent := j.renewOnce(members)
 		j.mu.Lock()
@@ -120,7 +120,7 @@ func (j *Job) renew(hash uint64, members []int) {
 		again := len(silent) > 0 && j.leases.renewals[hash].needed && j.open.Err() == nil
 		if again && spent >= j.silenceLimit {
 			// The rank keeps its fate, since it may be only stopped, and can then still regroup.
-			j.fireAll(unreachable.notice(silent[0]))
+			j.notifyAll(unreachable.notice(silent[0]))
 			again = false
 		}
 		if !again {
@@ -135,7 +135,7 @@ func (j *Job) renew(hash uint64, members []int) {
 	}
 }
 
-// renewOnce asks the keeper for the members' promises, and returns the members whose promise it did not get.
+// renewOnce asks the collector for the members' promises, and returns the members whose promise it did not get.
 func (j *Job) renewOnce(members []int) (silent []int) {
 	var others []int
 	j.locked(func() {
@@ -146,14 +146,14 @@ func (j *Job) renewOnce(members []int) (silent []int) {
 	}
 	asked := j.clock()
 	var r receipt
-	if keeper := others[0]; j.env.Rank < keeper {
+	if collector := others[0]; j.env.Rank < collector {
 		r = j.collectPromises(j.env.Rank, others)
 	} else {
 		ctx, cancel := context.WithTimeout(j.open, renewLimit)
 		defer cancel()
 		var err error
-		if r, err = j.exchange(ctx, keeper, message{Kind: msgRenew, Ranks: setOf(others)}, nil, 0); err != nil {
-			return []int{keeper}
+		if r, err = j.exchange(ctx, collector, message{Kind: msgRenew, Ranks: setOf(others)}, nil, 0); err != nil {
+			return []int{collector}
 		}
 	}
 	j.mu.Lock()
@@ -168,7 +168,7 @@ func (j *Job) renewOnce(members []int) (silent []int) {
 	return silent
 }
 
-// collectPromises is the keeper's part. Its receipt has those of members whose promise covers holder, and for how long.
+// collectPromises is the collector's part. Its receipt has those of members whose promise covers holder, and for how long.
 func (j *Job) collectPromises(holder int, members []int) receipt {
 	members = slices.DeleteFunc(slices.Clone(members), func(r int) bool { return r >= j.env.Size })
 	promises := j.leases.promises
@@ -197,7 +197,7 @@ func (j *Job) collectPromises(holder int, members []int) receipt {
 	lease := leaseTime
 	var promised []int
 	for _, r := range members {
-		if p := promises[r]; p.until-now > grace && !p.excludes.has(holder) {
+		if p := promises[r]; p.until-now > answerWait && !p.excludes.has(holder) {
 			promised = append(promised, r)
 			lease = min(lease, p.until-now)
 		}

@@ -52,7 +52,7 @@ func TestALeaseMakesNoGarbageAndNoTraffic(t *testing.T) {
 
 func TestNoLeaseOutlastsTheAnnounceOfARankThatIsCutOff(t *testing.T) {
 	t.Parallel()
-	for _, announcer := range []int{0, 2} { // the keeper, and another
+	for _, announcer := range []int{0, 2} { // the collector, and another
 		jobs, network := startWithCuts(t, 3)
 		ended := follow(jobs[1], 0, 1, 2)
 		untilLeased(t, jobs[1], 0, 1, 2)
@@ -88,7 +88,7 @@ func TestTheKeeperPassesOnNoPromiseToARankThatLacksANotice(t *testing.T) {
 
 	require.NoError(t, jobs[3].Close())
 	untilLeased(t, jobs[1], 0, 1, 2, 3)
-	require.Len(t, ended, 1, "the farewell carries the notice")
+	require.Len(t, ended, 1, "the leave message carries the notice")
 	assert.Equal(t, notice, <-ended)
 }
 

@@ -79,9 +79,9 @@ func isMajority(ranks, electorate []int) bool {
 	return 2*count > len(electorate)
 }
 
-// shortfall returns an error if this rank need not wait any longer for a majority: too many members
+// majorityError returns an error if this rank need not wait any longer for a majority: too many members
 // are unreachable, or a leader has found too few after this rank's deadline. It needs a.mu.
-func (a *meetingCall) shortfall(deadline time.Time) error {
+func (a *meetingCall) majorityError(deadline time.Time) error {
 	if !a.id.byMajority() {
 		return nil
 	}
@@ -129,14 +129,14 @@ func (a *meetingCall) leadMajority(ctx context.Context, deadline time.Time) erro
 	case !overdue && len(awaited) > 0:
 		wait, cancel := context.WithDeadline(ctx, deadline)
 		defer cancel()
-		a.await(wait, func() bool { return a.deposed(ballot) || a.awaited() == nil || a.shortfall(deadline) != nil })
+		a.await(wait, func() bool { return a.superseded(ballot) || a.awaited() == nil || a.majorityError(deadline) != nil })
 	case isMajority(came, electorate):
 		a.propose(ctx, ballot, setOf(came))
 	default:
 		a.tell(ctx, came, a.about(msgTooFew, message{Ranks: setOf(came)}), nil)
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		if !a.deposed(ballot) { // or else a new leader may have counted this rank
+		if !a.superseded(ballot) { // or else a new leader may have counted this rank
 			return a.noMajority(came)
 		}
 	}
@@ -151,14 +151,14 @@ func (a *meetingCall) rollCall(ctx context.Context, ballot int) (answered []int)
 		expected = a.m.came()
 		a.m.data = map[int][]byte{a.env.Rank: {}}
 	})
-	return a.canvass(ctx, a.about(msgCall, message{Ballot: ballot}), expected, stall+grace)
+	return a.askMembers(ctx, a.about(msgCall, message{Ballot: ballot}), expected, stallLimit+answerWait)
 }
 
 // propose decides on ranks if a majority accepts them.
 func (a *meetingCall) propose(ctx context.Context, ballot int, ranks rankSet) {
 	proposal := a.about(msgPropose, message{Ballot: ballot, Ranks: ranks})
 	a.hearOwn(proposal)
-	accepted := a.canvass(ctx, proposal, ranks, lostAfter+lossSpread)
+	accepted := a.askMembers(ctx, proposal, ranks, lostAfter+lossSpread)
 	var wait time.Duration
 	a.locked(func() {
 		if slices.ContainsFunc(a.members, func(r int) bool { return a.fates[r] == unreachable }) {
@@ -177,23 +177,23 @@ func (a *meetingCall) propose(ctx context.Context, ballot int, ranks rankSet) {
 	}
 }
 
-// canvass sends msg to every living member, and returns those that answered, with this rank.
+// askMembers sends msg to every living member, and returns those that answered, with this rank.
 // It tries each for limit at most. It waits longer for the answer of an expected member,
 // so that one that is merely slow is not left out.
-func (a *meetingCall) canvass(ctx context.Context, msg message, expected rankSet, limit time.Duration) (answered []int) {
+func (a *meetingCall) askMembers(ctx context.Context, msg message, expected rankSet, limit time.Duration) (answered []int) {
 	answered = []int{a.env.Rank}
 	a.fanOut(a.members, func(to int) {
 		ctx, cancel := context.WithTimeout(ctx, limit)
 		defer cancel()
-		wait := grace
+		wait := answerWait
 		if expected.has(to) {
-			wait = stall
+			wait = stallLimit
 		}
-		r, ok := a.persist(ctx, to, msg, wait)
+		r, ok := a.sendUntilDelivered(ctx, to, msg, wait)
 		if !ok {
 			return
 		}
-		a.heed(r)
+		a.applyReceipt(r)
 		a.locked(func() {
 			answered = append(answered, to)
 			if r.Here {

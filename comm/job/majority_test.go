@@ -101,7 +101,7 @@ func TestRanksThatEndedDoNotCount(t *testing.T) {
 	waits := majoritySoon(bounded(t), jobs[18:], forever)
 	require.NoError(t, jobs[0].Close())
 	for _, j := range jobs[1:18] {
-		j.disappear()
+		j.cancelAlive()
 	}
 	allGet(t, []int{18, 19}, waits)
 }
@@ -146,7 +146,7 @@ func TestANewLeaderTakesOverAnAcceptedProposal(t *testing.T) {
 	t.Parallel()
 	jobs := start(t, 3)
 	a := jobs[0].newCall("key", jobs[0].everyone(), "majority")
-	_, answered := a.insist(bounded(t), 2, a.about(msgPropose, message{Ballot: 3, Ranks: setOf([]int{0, 2})}), nil)
+	_, answered := a.sendUntilAnswered(bounded(t), 2, a.about(msgPropose, message{Ballot: 3, Ranks: setOf([]int{0, 2})}), nil)
 	require.True(t, answered)
 	jobs[0].halt()
 	allFail(t, ErrLate, majoritySoon(bounded(t), jobs[1:2], forever))

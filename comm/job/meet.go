@@ -19,7 +19,7 @@ type meetingCall struct {
 	terms   digest
 	name    string
 	members []int // ascending
-	own     *shares
+	own     *payloads
 }
 
 // Meet hands in data, and returns that of each member that came. All who return without
@@ -56,7 +56,7 @@ func (j *Job) Meet(ctx context.Context, key string, members []int, patience time
 	case members[0] == j.env.Rank:
 		a.gather(ctx)
 	default:
-		a.attend(ctx)
+		a.followLeader(ctx)
 	}
 	var all map[int][]byte
 	if err == nil {
@@ -96,7 +96,7 @@ func (a *meetingCall) arrive(data []byte) {
 	if a.m.quit == nil { // or else this rank is the one that came too late
 		a.m.data[a.env.Rank] = append([]byte{}, data...)
 	}
-	a.own = sharesOf([]int{a.env.Rank}, a.m.data)
+	a.own = payloadsOf([]int{a.env.Rank}, a.m.data)
 }
 
 func (a *meetingCall) exit(completed bool) {
@@ -124,13 +124,13 @@ func (a *meetingCall) decide(result message) {
 	})
 }
 
-// heed takes in what a receipt says of the meeting.
-func (a *meetingCall) heed(r receipt) {
+// applyReceipt takes in what a receipt says of the meeting.
+func (a *meetingCall) applyReceipt(r receipt) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.m.consider(r.Offer)
-	if r.Clash || r.Ballot > a.m.ballot || r.Result != nil {
-		a.m.clash = a.m.clash || r.Clash
+	if r.Mismatch || r.Ballot > a.m.ballot || r.Result != nil {
+		a.m.mismatch = a.m.mismatch || r.Mismatch
 		a.m.ballot = max(a.m.ballot, r.Ballot)
 		a.m.result = cmp.Or(a.m.result, r.Result)
 		a.wake()
@@ -138,7 +138,7 @@ func (a *meetingCall) heed(r receipt) {
 }
 
 // over reports whether there is no more to wait for. It needs a.mu.
-func (a *meetingCall) over() bool { return a.m.result != nil || a.m.clash }
+func (a *meetingCall) over() bool { return a.m.result != nil || a.m.mismatch }
 
 // losses returns the members that are gone. It needs a.mu.
 func (a *meetingCall) losses() (lost absence, some bool) {
@@ -151,8 +151,8 @@ func (a *meetingCall) losses() (lost absence, some bool) {
 	return absence{Died: setOf(append(by[died], by[unreachable]...)), Left: setOf(by[left])}, some
 }
 
-// blame adds to why the members that have not come, if it is a context that has ended.
-func blame(why absence, missing []int) *absence {
+// withMissing adds to why the members that have not come, if it is a context that has ended.
+func withMissing(why absence, missing []int) *absence {
 	if why.Ending != "" {
 		why.Missing = setOf(slices.DeleteFunc(missing, func(r int) bool { return why.Died.has(r) || why.Left.has(r) }))
 	}
@@ -166,36 +166,36 @@ func (a *meetingCall) gather(ctx context.Context) {
 		return lost || a.over() || a.m.quit != nil || len(a.m.data) >= len(a.members)
 	})
 	var result message
-	var all *shares
-	var clash bool
+	var all *payloads
+	var mismatch bool
 	a.locked(func() {
 		why, lost := a.losses()
 		if why.Ending = endingOf(ctx); a.m.quit != nil {
 			why, lost = *a.m.quit, a.m.quit.Ending == ""
 		}
 		if missing := a.m.lacks(a.members); lost || missing != nil {
-			result.Failed = blame(why, missing)
+			result.Failed = withMissing(why, missing)
 		} else {
-			result.Ranks, all = setOf(a.members), sharesOf(a.members, a.m.data)
+			result.Ranks, all = setOf(a.members), payloadsOf(a.members, a.m.data)
 		}
-		if clash = a.m.clash; !clash {
+		if mismatch = a.m.mismatch; !mismatch {
 			a.m.result = &result
 		}
 	})
-	if !clash {
+	if !mismatch {
 		a.tell(a.open, a.members, a.about(msgDecide, result), all)
 	}
 }
 
-// attend follows in a meeting without patience.
-func (a *meetingCall) attend(ctx context.Context) {
+// followLeader follows in a meeting without patience.
+func (a *meetingCall) followLeader(ctx context.Context) {
 	leader := a.members[0]
 	arrival, cancel := context.WithCancel(a.open)
 	arrived := make(chan struct{})
 	go func() {
 		defer close(arrived)
-		r, _ := a.insist(arrival, leader, a.about(msgArrive, message{}), a.own)
-		a.heed(r)
+		r, _ := a.sendUntilAnswered(arrival, leader, a.about(msgArrive, message{}), a.own)
+		a.applyReceipt(r)
 	}()
 	defer func() {
 		cancel()
@@ -214,14 +214,14 @@ func (a *meetingCall) attend(ctx context.Context) {
 	}
 	// Only the leader knows who came, and whether one that is gone had finished first.
 	why.Ending = endingOf(ctx)
-	brief, cancelBrief := context.WithTimeout(a.open, 2*grace)
+	brief, cancelBrief := context.WithTimeout(a.open, 2*answerWait)
 	defer cancelBrief()
 	select {
 	case <-arrived:
-	case <-time.After(grace):
+	case <-time.After(answerWait):
 	}
 	r, answered := a.send(brief, leader, a.about(msgQuit, message{Failed: &why}), nil)
-	a.heed(r)
+	a.applyReceipt(r)
 	missing := []int{leader}
 	if answered && !r.Over {
 		missing = slices.DeleteFunc(slices.Clone(a.members), r.Came.has)
@@ -233,7 +233,7 @@ func (a *meetingCall) attend(ctx context.Context) {
 		}
 		a.await(wait, func() bool { return a.over() || a.fates[leader] != living })
 	}
-	last, cancelLast := context.WithTimeout(a.open, stall)
+	last, cancelLast := context.WithTimeout(a.open, stallLimit)
 	defer cancelLast()
 	a.drain(last)
 	if len(missing) == 0 {
@@ -243,12 +243,12 @@ func (a *meetingCall) attend(ctx context.Context) {
 		if !a.over() {
 			why, _ = a.losses()
 			why.Ending = endingOf(ctx)
-			a.m.result = &message{Failed: blame(why, missing)}
+			a.m.result = &message{Failed: withMissing(why, missing)}
 		}
 	})
 }
 
-// load waits for shares that are on their way, and returns the data of ranks.
+// load waits for payloads that are on their way, and returns the data of ranks.
 func (a *meetingCall) load(ctx context.Context, ranks []int) (map[int][]byte, error) {
 	var missing []int
 	a.await(ctx, func() bool {
@@ -285,7 +285,7 @@ func (a *meetingCall) result() ([]int, error) {
 	a.locked(func() { result = a.m.result })
 	switch {
 	case result == nil:
-		a.tell(a.open, a.members, message{Kind: msgArrive, Meeting: a.id}, nil) // empty terms clash with everyone's
+		a.tell(a.open, a.members, message{Kind: msgArrive, Meeting: a.id}, nil) // empty terms differ from everyone's
 		return nil, invalid("%s: the ranks disagree on its members, or on whether it has patience", a.name)
 	case result.Failed != nil:
 		return nil, result.Failed.err(a.name)

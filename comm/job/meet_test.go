@@ -148,7 +148,7 @@ func TestASuccessorRepeatsTheProposal(t *testing.T) {
 	a := jobs[0].enter("key", all, true, dataOf(0))
 	data, err := a.load(ctx, all)
 	require.NoError(t, err)
-	a.tell(ctx, all, a.about(msgPropose, message{Ballot: 3, Ranks: setOf(all)}), sharesOf(all, data))
+	a.tell(ctx, all, a.about(msgPropose, message{Ballot: 3, Ranks: setOf(all)}), payloadsOf(all, data))
 	a.tell(ctx, []int{2}, a.about(msgDecide, message{Ranks: setOf(all)}), nil)
 	jobs[0].halt()
 	allGet(t, all, waits)

@@ -20,11 +20,11 @@ type series struct{ entered, completed uint64 }
 
 // meeting is what this rank has heard of a meeting, perhaps before entering it. Job.mu guards it.
 type meeting struct {
-	terms   digest // of the members, and whether there is patience
-	clash   bool   // someone has other terms
-	callers int    // calls of this rank that are in the meeting
-	data    map[int][]byte
-	loading int // messages whose shares are still being read
+	terms    digest // of the members, and whether there is patience
+	mismatch bool   // someone has other terms
+	callers  int    // calls of this rank that are in the meeting
+	data     map[int][]byte
+	loading  int // messages whose payloads are still being read
 
 	quit   *absence // without patience: why a member stopped waiting. Nobody arrives after that.
 	ballot int      // with patience: the highest heard of
@@ -42,21 +42,21 @@ func (j *Job) meetingFor(id meetingID, terms digest) *meeting {
 		m = &meeting{terms: terms, data: map[int][]byte{}}
 		j.meetings[id] = m
 	}
-	m.clash = m.clash || m.terms != terms
+	m.mismatch = m.mismatch || m.terms != terms
 	return m
 }
 
-// hearMeeting takes in a message about a meeting. It returns nil if the message's shares are of no use.
+// hearMeeting takes in a message about a meeting. It returns nil if the message's payloads are of no use.
 func (j *Job) hearMeeting(msg message) (*meeting, receipt) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if s := j.series[msg.Meeting.Key]; !msg.Meeting.byMajority() && msg.Meeting.N <= s.entered && j.meetings[msg.Meeting] == nil {
-		return nil, receipt{Over: true, Settled: msg.Meeting.N <= s.completed}
+		return nil, receipt{Over: true, Completed: msg.Meeting.N <= s.completed}
 	}
 	defer j.wake()
 	m := j.meetingFor(msg.Meeting, msg.Terms)
-	if m.clash {
-		return nil, receipt{Clash: true}
+	if m.mismatch {
+		return nil, receipt{Mismatch: true}
 	}
 	r := receipt{Here: m.callers > 0, Over: m.result != nil}
 	m.ballot = max(m.ballot, msg.Ballot)
@@ -84,8 +84,8 @@ func (j *Job) hearMeeting(msg message) (*meeting, receipt) {
 	return m, r
 }
 
-// takeShares follows hearMeeting. A member's data is the same whoever relays it.
-func (j *Job) takeShares(m *meeting, msg message, data map[int][]byte) {
+// takePayloads follows hearMeeting. A member's data is the same whoever relays it.
+func (j *Job) takePayloads(m *meeting, msg message, data map[int][]byte) {
 	if m == nil {
 		return
 	}

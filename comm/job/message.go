@@ -17,8 +17,8 @@ const (
 	msgDied     kind = "died"     // Ranks have died, and Lost are unreachable
 	msgAnnounce kind = "announce" // the sender announces Notices
 
-	msgRenew   kind = "renew"   // to a keeper: the sender wants the promises of Ranks
-	msgPromise kind = "promise" // from a keeper: the sender wants the receiver's promise
+	msgRenew   kind = "renew"   // to a collector: the sender wants the promises of Ranks
+	msgPromise kind = "promise" // from a collector: the sender wants the receiver's promise
 
 	msgArrive  kind = "arrive"  // the sender has come, with its data
 	msgQuit    kind = "quit"    // the sender wants to stop waiting, because of Failed
@@ -28,26 +28,26 @@ const (
 	msgTooFew  kind = "too few" // the sender stops leading, since Ranks are no majority
 )
 
-// A connection carries a pass, a message and its shares one way, and a receipt back.
+// A connection carries a token, a message and its payloads one way, and a receipt back.
 type (
 	message struct {
-		Kind    kind
-		Ranks   rankSet        `json:",omitzero"`
-		Lost    rankSet        `json:",omitzero"`
-		Notices []announcement `json:",omitzero"`
-		Meeting meetingID      `json:",omitzero"`
-		Terms   digest         `json:",omitzero"`
-		Ballot  int            `json:",omitzero"`
-		Failed  *absence       `json:",omitzero"`
-		Shares  int            `json:",omitzero"`
+		Kind     kind
+		Ranks    rankSet        `json:",omitzero"`
+		Lost     rankSet        `json:",omitzero"`
+		Notices  []announcement `json:",omitzero"`
+		Meeting  meetingID      `json:",omitzero"`
+		Terms    digest         `json:",omitzero"`
+		Ballot   int            `json:",omitzero"`
+		Failed   *absence       `json:",omitzero"`
+		Payloads int            `json:",omitzero"`
 	}
 	receipt struct {
-		Here    bool    `json:",omitzero"` // the receiver is in the meeting
-		Data    []byte  `json:",omitzero"` // its data, in answer to a call
-		Came    rankSet `json:",omitzero"` // in answer to a quit
-		Over    bool    `json:",omitzero"` // the receiver has the meeting's result, or is past it
-		Settled bool    `json:",omitzero"` // it has completed this meeting, or a later one of the key
-		Clash   bool    `json:",omitzero"` // it knows the meeting under other terms
+		Here      bool    `json:",omitzero"` // the receiver is in the meeting
+		Data      []byte  `json:",omitzero"` // its data, in answer to a call
+		Came      rankSet `json:",omitzero"` // in answer to a quit
+		Over      bool    `json:",omitzero"` // the receiver has the meeting's result, or is past it
+		Completed bool    `json:",omitzero"` // it has completed this meeting, or a later one of the key
+		Mismatch  bool    `json:",omitzero"` // it knows the meeting under other terms
 
 		// In a majority meeting, these are the fields of the receiver's record.
 		Ballot int      `json:",omitzero"`
@@ -56,9 +56,9 @@ type (
 
 		Promised   rankSet       `json:",omitzero"` // in answer to a renewal: whose promises cover the sender
 		Lease      time.Duration `json:",omitzero"` // and how long they all last
-		Uninformed rankSet       `json:",omitzero"` // in answer to a keeper: whom the promise excludes
+		Uninformed rankSet       `json:",omitzero"` // in answer to a collector: whom the promise excludes
 
-		Shunned bool `json:",omitzero"` // in answer to a watch: the receiver has found the sender unreachable
+		FoundUnreachable bool `json:",omitzero"` // in answer to a watch: the receiver has found the sender unreachable
 	}
 )
 
@@ -70,22 +70,22 @@ func digestOf(name string) digest {
 	return digest{binary.BigEndian.Uint64(sum[:]), binary.BigEndian.Uint64(sum[8:])}
 }
 
-const passSize = 4 + sha256.Size
+const tokenSize = 4 + sha256.Size
 
-// pass opens a connection: the sender's rank, and proof that it is of this job.
-func (j *Job) pass(from, to int) []byte {
+// token opens a connection: the sender's rank, and proof that it is of this job.
+func (j *Job) token(from, to int) []byte {
 	sender := binary.BigEndian.AppendUint32(nil, uint32(from))
 	return append(sender, sign(j.key, "pass", sender, binary.BigEndian.AppendUint32(nil, uint32(to)))...)
 }
 
-// shares are members' data, encoded once for any number of receivers.
-type shares struct {
+// payloads are members' data, encoded once for any number of receivers.
+type payloads struct {
 	count int
 	bytes []byte
 }
 
-func sharesOf(ranks []int, data map[int][]byte) *shares {
-	s := &shares{count: len(ranks)}
+func payloadsOf(ranks []int, data map[int][]byte) *payloads {
+	s := &payloads{count: len(ranks)}
 	for _, r := range ranks {
 		s.bytes = binary.BigEndian.AppendUint16(s.bytes, uint16(r))
 		s.bytes = binary.BigEndian.AppendUint16(s.bytes, uint16(len(data[r])))
@@ -94,7 +94,7 @@ func sharesOf(ranks []int, data map[int][]byte) *shares {
 	return s
 }
 
-func readShares(r io.Reader, count, size int) (map[int][]byte, error) {
+func readPayloads(r io.Reader, count, size int) (map[int][]byte, error) {
 	data := map[int][]byte{}
 	for range min(count, size) {
 		var head [4]byte

@@ -12,25 +12,25 @@ import (
 	"time"
 )
 
-// caller is a connection whose message has not been read yet.
-type caller struct {
-	order   uint64
-	raw     syscall.RawConn
-	knocked atomic.Bool // set before anything is read
-	heard   chan struct{}
+// inbound is a connection whose message has not been read yet.
+type inbound struct {
+	order     uint64
+	raw       syscall.RawConn
+	tokenSeen atomic.Bool // set before anything is read
+	heard     chan struct{}
 }
 
-// knocking reports whether a whole pass waits on the socket, or it is closed. It consumes nothing.
-func knocking(fd uintptr) bool {
-	var pass [passSize]byte
-	n, _, err := syscall.Recvfrom(int(fd), pass[:], syscall.MSG_PEEK)
-	return n == passSize || n == 0 && err == nil
+// tokenWaits reports whether a whole token waits on the socket, or it is closed. It consumes nothing.
+func tokenWaits(fd uintptr) bool {
+	var token [tokenSize]byte
+	n, _, err := syscall.Recvfrom(int(fd), token[:], syscall.MSG_PEEK)
+	return n == tokenSize || n == 0 && err == nil
 }
 
-// hasKnocked tells a caller that is worth waiting for from a silent one.
-func (c *caller) hasKnocked() (yes bool) {
-	_ = c.raw.Control(func(fd uintptr) { yes = knocking(fd) })
-	return yes || c.knocked.Load()
+// hasSentToken tells a caller that is worth waiting for from a silent one.
+func (c *inbound) hasSentToken() (yes bool) {
+	_ = c.raw.Control(func(fd uintptr) { yes = tokenWaits(fd) })
+	return yes || c.tokenSeen.Load()
 }
 
 // admit lists a connection among those that a later drain waits for.
@@ -39,35 +39,35 @@ func (j *Job) admit(conn net.Conn) func() {
 	if err != nil {
 		return func() {}
 	}
-	c := &caller{raw: raw, heard: make(chan struct{})}
+	c := &inbound{raw: raw, heard: make(chan struct{})}
 	j.locked(func() {
 		j.admitted++
-		c.order, j.callers[c] = j.admitted, struct{}{}
+		c.order, j.inbound[c] = j.admitted, struct{}{}
 	})
 	return func() { j.serve(conn, c) }
 }
 
-func (j *Job) serve(conn net.Conn, c *caller) {
+func (j *Job) serve(conn net.Conn, c *inbound) {
 	heard := sync.OnceFunc(func() {
-		j.locked(func() { delete(j.callers, c) })
+		j.locked(func() { delete(j.inbound, c) })
 		close(c.heard)
 	})
 	defer heard()
-	_ = conn.SetReadDeadline(time.Now().Add(2 * stall))
-	if c.raw.Read(knocking) != nil && !c.hasKnocked() {
+	_ = conn.SetReadDeadline(time.Now().Add(2 * stallLimit))
+	if c.raw.Read(tokenWaits) != nil && !c.hasSentToken() {
 		return
 	}
-	c.knocked.Store(true)
+	c.tokenSeen.Store(true)
 
-	var pass [passSize]byte
-	if _, err := io.ReadFull(steady{conn}, pass[:]); err != nil {
+	var token [tokenSize]byte
+	if _, err := io.ReadFull(stallConn{conn}, token[:]); err != nil {
 		return
 	}
-	from := int(binary.BigEndian.Uint32(pass[:]))
-	if from >= j.env.Size || !hmac.Equal(pass[:], j.pass(from, j.env.Rank)) {
+	from := int(binary.BigEndian.Uint32(token[:]))
+	if from >= j.env.Size || !hmac.Equal(token[:], j.token(from, j.env.Rank)) {
 		return
 	}
-	in := bufio.NewReader(steady{conn})
+	in := bufio.NewReader(stallConn{conn})
 	msg, err := readFrame[message](in, maxFrame)
 	if err != nil {
 		return
@@ -77,13 +77,13 @@ func (j *Job) serve(conn net.Conn, c *caller) {
 	switch msg.Kind {
 	case msgWatch:
 		heard()
-		_ = writeFrame(conn, receipt{Shunned: j.fateOf(from) == unreachable})
+		_ = writeFrame(conn, receipt{FoundUnreachable: j.fateOf(from) == unreachable})
 		_ = conn.SetReadDeadline(time.Time{})
-		_, _ = conn.Read(pass[:1])
+		_, _ = conn.Read(token[:1])
 		return
 	case msgDrain:
 		heard()
-		j.awaitCallers(c.order)
+		j.awaitInbound(c.order)
 	case msgLeave:
 		j.hearNotices(from, msg.Notices)
 		j.locked(func() { j.record(from, left) })
@@ -104,8 +104,8 @@ func (j *Job) serve(conn net.Conn, c *caller) {
 		var m *meeting
 		m, r = j.hearMeeting(msg)
 		heard()
-		data, err := readShares(in, msg.Shares, j.env.Size)
-		j.takeShares(m, msg, data)
+		data, err := readPayloads(in, msg.Payloads, j.env.Size)
+		j.takePayloads(m, msg, data)
 		if err != nil {
 			return
 		}
@@ -114,18 +114,18 @@ func (j *Job) serve(conn net.Conn, c *caller) {
 	_ = writeFrame(conn, r)
 }
 
-// awaitCallers waits until the messages of those admitted before this one have been read.
-func (j *Job) awaitCallers(before uint64) {
-	var earlier []*caller
+// awaitInbound waits until the messages of those admitted before this one have been read.
+func (j *Job) awaitInbound(before uint64) {
+	var earlier []*inbound
 	j.locked(func() {
-		for c := range j.callers {
+		for c := range j.inbound {
 			if c.order < before {
 				earlier = append(earlier, c)
 			}
 		}
 	})
 	for _, c := range earlier {
-		if c.hasKnocked() {
+		if c.hasSentToken() {
 			<-c.heard
 		}
 	}

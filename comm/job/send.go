@@ -14,14 +14,14 @@ import (
 const width = 32
 
 // post writes a message on c.
-func (j *Job) post(c net.Conn, to int, msg message, s *shares) error {
+func (j *Job) post(c net.Conn, to int, msg message, s *payloads) error {
 	if s == nil {
-		s = &shares{}
+		s = &payloads{}
 	}
-	msg.Shares = s.count
-	_, err := steady{c}.Write(append(j.pass(j.env.Rank, to), frame(msg)...))
+	msg.Payloads = s.count
+	_, err := stallConn{c}.Write(append(j.token(j.env.Rank, to), frame(msg)...))
 	if err == nil {
-		_, err = steady{c}.Write(s.bytes)
+		_, err = stallConn{c}.Write(s.bytes)
 	}
 	return err
 }
@@ -30,7 +30,7 @@ func (j *Job) post(c net.Conn, to int, msg message, s *shares) error {
 var errUnanswered = errors.New("no answer")
 
 // exchange delivers a message, and waits for the receipt: for as long as ctx lasts if wait is 0.
-func (j *Job) exchange(ctx context.Context, to int, msg message, s *shares, wait time.Duration) (receipt, error) {
+func (j *Job) exchange(ctx context.Context, to int, msg message, s *payloads, wait time.Duration) (receipt, error) {
 	c, err := j.dial(ctx, j.peers[to])
 	if err != nil {
 		return receipt{}, err
@@ -50,12 +50,12 @@ func (j *Job) exchange(ctx context.Context, to int, msg message, s *shares, wait
 }
 
 // send delivers a message unless the rank cannot be reached, and waits briefly for the receipt.
-func (j *Job) send(ctx context.Context, to int, msg message, s *shares) (r receipt, answered bool) {
+func (j *Job) send(ctx context.Context, to int, msg message, s *payloads) (r receipt, answered bool) {
 	for try := range 3 {
 		if j.gone(to) || !sleep(ctx, time.Duration(try)*backoff) {
 			break
 		}
-		r, err := j.exchange(ctx, to, msg, s, grace)
+		r, err := j.exchange(ctx, to, msg, s, answerWait)
 		if err == nil || errors.Is(err, errUnanswered) || errors.Is(err, syscall.ECONNREFUSED) {
 			return r, err == nil
 		}
@@ -63,9 +63,9 @@ func (j *Job) send(ctx context.Context, to int, msg message, s *shares) (r recei
 	return receipt{}, false
 }
 
-// insist sends a message until it is answered, the rank is gone, or ctx ends.
-func (j *Job) insist(ctx context.Context, to int, msg message, s *shares) (r receipt, answered bool) {
-	for pause := backoff; !j.gone(to); pause = min(2*pause, grace) {
+// sendUntilAnswered sends a message until it is answered, the rank is gone, or ctx ends.
+func (j *Job) sendUntilAnswered(ctx context.Context, to int, msg message, s *payloads) (r receipt, answered bool) {
+	for pause := backoff; !j.gone(to); pause = min(2*pause, answerWait) {
 		r, err := j.exchange(ctx, to, msg, s, 0)
 		if err == nil || errors.Is(err, syscall.ECONNREFUSED) || !sleep(ctx, pause) {
 			return r, err == nil
@@ -74,8 +74,8 @@ func (j *Job) insist(ctx context.Context, to int, msg message, s *shares) (r rec
 	return receipt{}, false
 }
 
-// persist sends a message until it is delivered, the rank is gone, or ctx ends. It waits so long for the receipt.
-func (j *Job) persist(ctx context.Context, to int, msg message, wait time.Duration) (r receipt, answered bool) {
+// sendUntilDelivered sends a message until it is delivered, the rank is gone, or ctx ends. It waits so long for the receipt.
+func (j *Job) sendUntilDelivered(ctx context.Context, to int, msg message, wait time.Duration) (r receipt, answered bool) {
 	for !j.gone(to) {
 		r, err := j.exchange(ctx, to, msg, nil, wait)
 		if err == nil || errors.Is(err, errUnanswered) || !sleep(ctx, backoff) {
@@ -86,7 +86,7 @@ func (j *Job) persist(ctx context.Context, to int, msg message, wait time.Durati
 }
 
 // tell sends a message to the other living ranks among these.
-func (j *Job) tell(ctx context.Context, ranks []int, msg message, s *shares) {
+func (j *Job) tell(ctx context.Context, ranks []int, msg message, s *payloads) {
 	j.fanOut(ranks, func(to int) { j.send(ctx, to, msg, s) })
 }
 
@@ -104,15 +104,15 @@ func (j *Job) fanOut(ranks []int, f func(to int)) {
 		wg.Go(func() {
 			release := sync.OnceFunc(func() { <-slots })
 			defer release()
-			defer time.AfterFunc(grace, release).Stop()
+			defer time.AfterFunc(answerWait, release).Stop()
 			f(to)
 		})
 	}
 	wg.Wait()
 }
 
-// drain reports whether every message that had reached this machine has been read. Their shares may not have been.
+// drain reports whether every message that had reached this machine has been read. Their payloads may not have been.
 func (j *Job) drain(ctx context.Context) bool {
-	_, answered := j.insist(ctx, j.env.Rank, message{Kind: msgDrain}, nil)
+	_, answered := j.sendUntilAnswered(ctx, j.env.Rank, message{Kind: msgDrain}, nil)
 	return answered
 }

@@ -21,7 +21,7 @@ func (j *Job) startWatching() {
 			offset *= 4
 		}
 	}
-	j.wg.Go(j.spread)
+	j.wg.Go(j.reportLosses)
 }
 
 // watchFrom watches the first living rank from this one on, and the next when that is gone.
@@ -43,7 +43,7 @@ func (j *Job) watchFrom(first int) {
 		if machineLost {
 			found, suspect = j.machineOf(rank), true
 		}
-		if !j.drain(j.open) { // a farewell may be waiting
+		if !j.drain(j.open) { // a leave message may be waiting
 			return
 		}
 		j.locked(func() {
@@ -76,7 +76,7 @@ func (j *Job) machineOf(rank int) []int {
 func (j *Job) watch(rank int, suspect *bool) (f fate, machineLost bool) {
 	var pause time.Duration
 	var hungUp bool // the rank's kernel has closed the last connection
-	for rebuffs, unanswered := 0, 0; !j.gone(rank) && sleep(j.open, pause); {
+	for unansweredWatches, unanswered := 0, 0; !j.gone(rank) && sleep(j.open, pause); {
 		c, err := j.dial(j.open, j.peers[rank])
 		switch {
 		case err != nil && hungUp: // its address may have gone with it, as a container's does
@@ -92,7 +92,7 @@ func (j *Job) watch(rank int, suspect *bool) (f fate, machineLost bool) {
 			if os.IsTimeout(err) || errors.Is(err, syscall.ENETUNREACH) {
 				unanswered++
 			}
-			if *suspect && unanswered >= int(lostAfter/stall) {
+			if *suspect && unanswered >= int(lostAfter/stallLimit) {
 				return unreachable, true
 			}
 			pause = backoff
@@ -100,19 +100,19 @@ func (j *Job) watch(rank int, suspect *bool) (f fate, machineLost bool) {
 		}
 		*suspect, unanswered = false, 0
 		r, answered, err := j.hold(c, rank)
-		if r.Shunned || timedOut(err) {
-			return unreachable, !r.Shunned
+		if r.FoundUnreachable || timedOut(err) {
+			return unreachable, !r.FoundUnreachable
 		}
 		hungUp = answered && errors.Is(err, io.EOF)
 		if answered {
-			rebuffs = 0
+			unansweredWatches = 0
 		} else if j.open.Err() == nil {
-			rebuffs++
+			unansweredWatches++
 		}
-		if rebuffs == 5 { // another program has the port now
+		if unansweredWatches == 5 { // another program has the port now
 			return died, false
 		}
-		pause = time.Duration(rebuffs) * backoff / 4
+		pause = time.Duration(unansweredWatches) * backoff / 4
 	}
 	return living, false
 }
@@ -126,7 +126,7 @@ func (j *Job) hold(c net.Conn, rank int) (r receipt, answered bool, err error) {
 	if r, err = readFrame[receipt](c, maxHello); err != nil {
 		return r, false, err
 	}
-	if !r.Shunned {
+	if !r.FoundUnreachable {
 		_, err = c.Read(make([]byte, 1))
 	}
 	return r, true, err
@@ -139,8 +139,8 @@ func timedOut(err error) bool {
 	return slices.Contains([]syscall.Errno{syscall.ETIMEDOUT, syscall.EHOSTUNREACH, syscall.EHOSTDOWN, syscall.ENETUNREACH, syscall.ECONNREFUSED}, errno)
 }
 
-// spread tells everyone of the ranks that this rank finds gone.
-func (j *Job) spread() {
+// reportLosses tells everyone of the ranks that this rank finds gone.
+func (j *Job) reportLosses() {
 	for j.await(j.open, func() bool { return j.untold != nil }) {
 		var by [unreachable + 1][]int
 		j.locked(func() {

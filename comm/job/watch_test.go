@@ -33,7 +33,7 @@ func (c fading) Read(p []byte) (int, error) {
 func answerOnce(r receipt) net.Conn {
 	near, far := net.Pipe()
 	go func() {
-		_, _ = io.ReadFull(far, make([]byte, passSize))
+		_, _ = io.ReadFull(far, make([]byte, tokenSize))
 		_, _ = readFrame[message](far, maxFrame)
 		_ = writeFrame(far, r)
 		_ = far.Close()
@@ -89,7 +89,7 @@ func TestWhatIsProofOfAnEnd(t *testing.T) {
 		"a hang-up, and then no route":  {answers(receipt{}), fails(syscall.EHOSTUNREACH), died},
 		"no route":                      {fails(syscall.EHOSTUNREACH), fails(syscall.ECONNREFUSED), unreachable},
 		"a closed port after a silence": {fails(os.ErrDeadlineExceeded), fails(syscall.ECONNREFUSED), unreachable},
-		"a rank that has given this up": {answers(receipt{Shunned: true}), fails(syscall.ECONNREFUSED), unreachable},
+		"a rank that has given this up": {answers(receipt{FoundUnreachable: true}), fails(syscall.ECONNREFUSED), unreachable},
 	} {
 		var dials atomic.Int32
 		j := watcher(t, 2, func(int) (net.Conn, error) {

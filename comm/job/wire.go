@@ -16,16 +16,16 @@ import (
 )
 
 const (
-	// grace is how long a rank waits for an answer that a running process gives at once.
-	grace = 500 * time.Millisecond
-	// stall is how long a dial, a read or a write may make no progress.
-	stall = 3 * time.Second
+	// answerWait is how long a rank waits for an answer that a running process gives at once.
+	answerWait = 500 * time.Millisecond
+	// stallLimit is how long a dial, a read or a write may make no progress.
+	stallLimit = 3 * time.Second
 	// backoff is the pause before something that failed is tried again.
 	backoff = 20 * time.Millisecond
 
 	maxHello = 8 << 10  // a frame from someone who has proved nothing yet
 	maxFrame = 2 << 20  // any other: the longest holds maxSize addresses
-	chunk    = 64 << 10 // the most that one write must get through within stall
+	chunk    = 64 << 10 // the most that one write must get through within stallLimit
 )
 
 const (
@@ -45,7 +45,7 @@ func listen(host, port string) (net.Listener, error) {
 }
 
 func dial(ctx context.Context, address string) (net.Conn, error) {
-	dialer := net.Dialer{Timeout: stall, KeepAliveConfig: keepAlive}
+	dialer := net.Dialer{Timeout: stallLimit, KeepAliveConfig: keepAlive}
 	return dialer.DialContext(ctx, "tcp", address)
 }
 
@@ -88,13 +88,13 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	return ctx.Err() == nil
 }
 
-// steady is a connection that fails when it stalls. It tries each call twice,
+// stallConn is a connection that fails when it stalls. It tries each call twice,
 // since a deadline also passes while this process is stopped.
-type steady struct{ net.Conn }
+type stallConn struct{ net.Conn }
 
-func (c steady) Read(p []byte) (n int, err error) {
+func (c stallConn) Read(p []byte) (n int, err error) {
 	for range 2 {
-		_ = c.SetReadDeadline(time.Now().Add(stall))
+		_ = c.SetReadDeadline(time.Now().Add(stallLimit))
 		if n, err = c.Conn.Read(p); !errors.Is(err, os.ErrDeadlineExceeded) {
 			break
 		}
@@ -102,9 +102,9 @@ func (c steady) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
-func (c steady) Write(p []byte) (done int, err error) {
+func (c stallConn) Write(p []byte) (done int, err error) {
 	for stalls := 0; done < len(p); {
-		_ = c.SetWriteDeadline(time.Now().Add(stall))
+		_ = c.SetWriteDeadline(time.Now().Add(stallLimit))
 		n, err := c.Conn.Write(p[done:min(len(p), done+chunk)])
 		done += n
 		if err == nil {
@@ -127,7 +127,7 @@ func frame[M wireType](m M) []byte {
 }
 
 func writeFrame[M wireType](c net.Conn, m M) error {
-	_, err := steady{c}.Write(frame(m))
+	_, err := stallConn{c}.Write(frame(m))
 	return err
 }
 

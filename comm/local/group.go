@@ -62,12 +62,12 @@ type group struct {
 
 	running *atomic.Int64 // ranks that have not ended; apart from the group, since it is asked for longer
 
-	mu      sync.Mutex
-	changed chan struct{} // closed and replaced at each change
-	current *meeting
-	mail    map[route][]*message // not yet taken, oldest first
-	closed  []int                // ranks
-	err     error                // once set, nothing more succeeds
+	mu         sync.Mutex
+	changed    chan struct{} // closed and replaced at each change
+	current    *meeting
+	unreceived map[route][]*message // not yet taken, oldest first
+	closed     []int                // ranks
+	err        error                // once set, nothing more succeeds
 }
 
 type meeting struct {
@@ -89,7 +89,7 @@ type message struct {
 func newGroup(id string, size int) *group {
 	running := new(atomic.Int64)
 	running.Store(int64(size))
-	return &group{id: id, size: size, running: running, changed: make(chan struct{}), mail: map[route][]*message{}}
+	return &group{id: id, size: size, running: running, changed: make(chan struct{}), unreceived: map[route][]*message{}}
 }
 
 // change calls f under the lock, and wakes all who wait.
@@ -158,16 +158,16 @@ func (g *group) meet(ctx context.Context, rank int, s shape, data []byte) (_ [][
 
 func (g *group) post(r route, data []byte, unregistered bool) *message {
 	m := &message{route: r, data: data, unregistered: unregistered}
-	g.change(func() { g.mail[r] = append(g.mail[r], m) })
+	g.change(func() { g.unreceived[r] = append(g.unreceived[r], m) })
 	return m
 }
 
 func (g *group) take(ctx context.Context, r route, size device.Size, unregistered bool) (data []byte, err error) {
-	if err := g.await(ctx, r.from, func() bool { return g.err == nil && len(g.mail[r]) > 0 }); err != nil {
+	if err := g.await(ctx, r.from, func() bool { return g.err == nil && len(g.unreceived[r]) > 0 }); err != nil {
 		return nil, err
 	}
 	g.change(func() {
-		m := g.mail[r][0]
+		m := g.unreceived[r][0]
 		if data = m.data; device.Size(len(data)) != size {
 			err = fmt.Errorf("ranks disagree: rank %d sent %d bytes, and rank %d received %d", r.from, len(data), r.to, size)
 			return
@@ -176,7 +176,7 @@ func (g *group) take(ctx context.Context, r route, size device.Size, unregistere
 			err = fmt.Errorf("ranks disagree: %w: in a send from rank %d to rank %d", ErrMixed, r.from, r.to)
 			return
 		}
-		m.taken, g.mail[r] = true, slices.Delete(g.mail[r], 0, 1)
+		m.taken, g.unreceived[r] = true, slices.Delete(g.unreceived[r], 0, 1)
 	})
 	return data, err
 }

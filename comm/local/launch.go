@@ -23,7 +23,7 @@ func (e *engine) Launch(ctx context.Context, l comm.Launch) error {
 		send, sendErr := e.find(t.Send)
 		recv, recvErr := e.find(t.Recv)
 		if err := errors.Join(sendErr, recvErr); err != nil {
-			return e.tell(err)
+			return e.failGroup(err)
 		}
 		tasks[i] = task{t, send, recv}
 	}
@@ -31,7 +31,7 @@ func (e *engine) Launch(ctx context.Context, l comm.Launch) error {
 		// Like NCCL's kernels, it reports a failure through Err, and leaves the stream alive.
 		memory := direct{stream.Device().(*host.Device)}
 		return stream.Launch(func() error {
-			if err := e.tell(e.run(e.revoked, memory, tasks)); err != nil {
+			if err := e.failGroup(e.run(e.revoked, memory, tasks)); err != nil {
 				e.failure.CompareAndSwap(nil, &err)
 			}
 			return nil
@@ -43,11 +43,11 @@ func (e *engine) Launch(ctx context.Context, l comm.Launch) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(e.revoked, cancel)()
-	return e.tell(e.run(ctx, l.Stream, tasks))
+	return e.failGroup(e.run(ctx, l.Stream, tasks))
 }
 
-// tell passes a failure on to the other ranks.
-func (e *engine) tell(err error) error {
+// failGroup passes a failure on to the other ranks.
+func (e *engine) failGroup(err error) error {
 	if err != nil {
 		e.group.fail(fmt.Errorf("rank %d failed: %w", e.rank, err))
 	}

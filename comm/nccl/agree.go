@@ -19,14 +19,14 @@ import (
 func (e *engine) offerFor(h *hooks.Hooks, options comm.EngineOptions) offer {
 	info := e.gpu.Info()
 	o := e.lib.newOffer(info)
-	o.Alarm, o.CopyEngines = e.alarm.identity(), e.copyEngines
+	o.FlagID, o.CopyEngines = e.abortFlag.identity(), e.copyEngines
 	switch {
-	case o.Wish == wishNothing || options.NoRegistration:
-		o.Wish = wishNothing
+	case o.Request == requestNothing || options.NoRegistration:
+		o.Request = requestNothing
 	case friend.Of(h).AsksForAll():
-		o.Wish = wishAllPools
+		o.Request = requestAllPools
 	case friend.Of(h).NamesPools():
-		o.Wish = wishNamedPools
+		o.Request = requestNamedPools
 	}
 	if options.Fabric != nil && info.SharesAcrossMachines && !ncclenv.Is("NCCL_MNNVL_ENABLE", 0) {
 		if fabric, err := options.Fabric(info); err == nil { // A GPU that is taken to be in no fabric only registers less.
@@ -36,7 +36,7 @@ func (e *engine) offerFor(h *hooks.Hooks, options comm.EngineOptions) offer {
 	return o
 }
 
-// agree has the ranks of a new communicator settle what they register, and how they tell each other of an abort.
+// agree has the ranks of a new communicator agree on what they register, and how they tell each other of an abort.
 func (e *engine) agree(ctx context.Context, h *hooks.Hooks, id UniqueID, options comm.EngineOptions) error {
 	all, err := e.exchangeOffers(ctx, e.offerFor(h, options), options)
 	if err == nil {
@@ -45,10 +45,10 @@ func (e *engine) agree(ctx context.Context, h *hooks.Hooks, id UniqueID, options
 	if err != nil {
 		return fmt.Errorf("agreeing on what to register: %w", err)
 	}
-	e.adoptTerms(all, h.Logger())
-	e.oneMachine = all.shareAnAlarm()
+	e.setTerms(all, h.Logger())
+	e.oneMachine = all.shareAnAbortFlag()
 	// Ranks on other machines reach this one only through its network card, unless there is NVLink between the machines.
-	e.alarmHasAllWriters = e.oneMachine || all.on(all[e.rank].Machine).shareAnAlarm() && !e.gpu.Info().SharesAcrossMachines
+	e.flagHasAllWriters = e.oneMachine || all.on(all[e.rank].Machine).shareAnAbortFlag() && !e.gpu.Info().SharesAcrossMachines
 	if e.oneMachine || options.Link != nil {
 		return nil
 	}
@@ -101,11 +101,11 @@ func (e *engine) gatherOverLink(ctx context.Context, mine []byte, options comm.E
 
 // assumeTerms is for an adopted communicator, on which this package makes no collective call of its own. So it assumes the worst of the other ranks.
 func (e *engine) assumeTerms(h *hooks.Hooks, options comm.EngineOptions) {
-	e.adoptTerms(inSeparateProcesses(e.offerFor(h, options), min(e.size, 2)), h.Logger())
+	e.setTerms(inSeparateProcesses(e.offerFor(h, options), min(e.size, 2)), h.Logger())
 	e.terms.Spans = false
 }
 
-func (e *engine) adoptTerms(all offers, log *slog.Logger) {
+func (e *engine) setTerms(all offers, log *slog.Logger) {
 	e.terms = termsOf(all)
 	log = log.With("communicator", e.name())
 	switch {
@@ -133,8 +133,8 @@ func (e *engine) Features() comm.Features {
 	if e.link != nil {
 		f.Leased = e.link.leased
 	}
-	if e.alarmHasAllWriters && e.alarm != nil {
-		f.PeersStopped = e.alarm.allStopped
+	if e.flagHasAllWriters && e.abortFlag != nil {
+		f.PeersStopped = e.abortFlag.allStopped
 	}
 	return f
 }

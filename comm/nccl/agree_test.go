@@ -131,12 +131,12 @@ func TestAThreadWhoseSetUpFailsFreesTheOthers(t *testing.T) {
 	assert.NoError(t, poll.For(10*time.Second, func() (bool, error) { return good.Allocator().Device().(simGPU).Usage() == sim.Usage{}, nil }))
 }
 
-func TestAnAlarmDoesNotVouchForAPeerOnTheMachineThatLacksIt(t *testing.T) {
+func TestAnAbortFlagDoesNotVouchForAPeerOnTheMachineThatLacksIt(t *testing.T) {
 	for machine, vouches := range map[string]bool{"this": false, "another": true} {
 		f, h := newFake(t, RevokeVersion), newHooks(t)
 		e, err := f.newEngine(h)
 		require.NoError(t, err)
-		e.size, e.alarm = 2, openTestAlarms(t, 1)[0]
+		e.size, e.abortFlag = 2, openTestFlags(t, 1)[0]
 		links, theirs := inprocess.Links(2), f.newOffer(device.Info{})
 		if machine == "another" {
 			theirs.Machine = identityOf(machine)
@@ -151,7 +151,7 @@ func TestAnAlarmDoesNotVouchForAPeerOnTheMachineThatLacksIt(t *testing.T) {
 	}
 }
 
-// The ranks share no alarm, and the application gives them no link. Rank 1's revoke ends rank 0's kernel.
+// The ranks share no abort flag, and the application gives them no link. Rank 1's revoke ends rank 0's kernel.
 func TestRanksOnSeveralMachinesMakeALinkOfTheirOwn(t *testing.T) {
 	all, wires := newProcesses(t, 2), [2]chan []byte{make(chan []byte, 1), make(chan []byte, 1)}
 	id, err := all[0].NewUniqueID()
@@ -160,10 +160,10 @@ func TestRanksOnSeveralMachinesMakeALinkOfTheirOwn(t *testing.T) {
 	copy(id[12:], []byte{127, 0, 0, 1})
 	each(t, all, func(rank int, p *process) (err error) {
 		p.gather = func(_ context.Context, e *engine, mine []byte) ([][]byte, error) {
-			if e.alarm != nil { // This is the exchange of offers.
-				e.alarm.unlink()
-				e.alarm.leave(false)
-				e.alarm = nil
+			if e.abortFlag != nil { // This is the exchange of offers.
+				e.abortFlag.unlink()
+				e.abortFlag.leave(false)
+				e.abortFlag = nil
 				mine, _ = binary.Append(nil, binary.LittleEndian, e.offerFor(p.hooks, comm.EngineOptions{}))
 			}
 			wires[rank] <- mine
@@ -179,25 +179,25 @@ func TestRanksOnSeveralMachinesMakeALinkOfTheirOwn(t *testing.T) {
 	assert.Equal(t, &comm.PeerError{Member: 9, Fault: true, Reason: "no more disk"}, failUnderWork(t, all))
 }
 
-func openTestAlarms(t *testing.T, n int) (alarms []*alarm) {
-	path := t.TempDir() + "/" + alarmPrefix + "test"
+func openTestFlags(t *testing.T, n int) (flags []*abortFlag) {
+	path := t.TempDir() + "/" + flagPrefix + "test"
 	for range n {
-		a, err := openAlarmAt(path)
+		a, err := openAbortFlagAt(path)
 		require.NoError(t, err)
-		alarms = append(alarms, a)
+		flags = append(flags, a)
 	}
-	return alarms
+	return flags
 }
 
-func TestAnAlarmTellsWhenEveryRankHasStoppedOrDied(t *testing.T) {
-	ranks := openTestAlarms(t, 3)
+func TestAnAbortFlagTellsWhenEveryRankHasStoppedOrDied(t *testing.T) {
+	ranks := openTestFlags(t, 3)
 	ranks[0].leave(true)
 	ranks[1].leave(false)
 	assert.False(t, ranks[0].allStopped())
 	ranks[2].leave(true)
 	assert.True(t, ranks[0].allStopped())
 
-	ranks = openTestAlarms(t, 2)
+	ranks = openTestFlags(t, 2)
 	ranks[0].leave(true)
 	ranks[1].close() // That is what the system does when a process is killed.
 	assert.False(t, ranks[0].allStopped(), "its kernels may still run")
@@ -205,16 +205,16 @@ func TestAnAlarmTellsWhenEveryRankHasStoppedOrDied(t *testing.T) {
 	assert.True(t, ranks[0].allStopped())
 }
 
-func TestOnlyTheAlarmsOfKilledRanksAreRemoved(t *testing.T) {
+func TestOnlyTheAbortFlagsOfKilledRanksAreRemoved(t *testing.T) {
 	for name, c := range map[string]struct{ old, killed bool }{"alive": {old: true}, "new": {killed: true}, "stale": {true, true}} {
-		a := openTestAlarms(t, 1)[0]
+		a := openTestFlags(t, 1)[0]
 		if c.killed {
 			a.close()
 		}
 		if c.old {
 			require.NoError(t, os.Chtimes(a.path, time.Time{}, time.Now().Add(-2*staleAge)))
 		}
-		removeStaleAlarms(filepath.Dir(a.path))
+		removeStaleFlags(filepath.Dir(a.path))
 		_, err := os.Stat(a.path)
 		assert.Equal(t, name == "stale", err != nil, name)
 	}

@@ -64,10 +64,10 @@ func (l *Library) Create(ctx context.Context, h *hooks.Hooks, id UniqueID, rank,
 		e.member = given.Members[rank]
 	}
 	e.copyEngines = given.CopyEngines && l.version >= copyEngineVersion
-	if e.alarm, err = openAlarm(id); err != nil {
+	if e.abortFlag, err = openAbortFlag(id); err != nil {
 		h.Logger().Warn("this rank shares no memory with the machine's others, so the group uses a link, and the blocks of its failed work are never reused", "communicator", e.name(), "error", err)
 	}
-	defer e.alarm.unlink()
+	defer e.abortFlag.unlink()
 
 	ctx, cancel := bounded(ctx)
 	defer cancel()
@@ -112,7 +112,7 @@ func (l *Library) CreateAll(ctx context.Context, ranks []*hooks.Hooks, options .
 	if err != nil {
 		return nil, err
 	}
-	return inprocess.CreateAll(ctx, l.redeem, ticket, ranks, options)
+	return inprocess.CreateAll(ctx, l.createFromTicket, ticket, ranks, options)
 }
 
 // Adopt keeps every segment of h registered with a communicator that the

@@ -29,11 +29,11 @@ type engine struct {
 	done        <-chan struct{} // the Comm's; guarded by Library.mu
 
 	// The ranks agree on these during set-up.
-	terms              Terms
-	oneMachine         bool
-	alarmHasAllWriters bool // every rank that can write to this one's memory shares its alarm
-	alarm              *alarm
-	link               *ownLink // nil unless the ranks need one
+	terms             Terms
+	oneMachine        bool
+	flagHasAllWriters bool // every rank that can write to this one's memory shares its abort flag
+	abortFlag         *abortFlag
+	link              *ownLink // nil unless the ranks need one
 
 	segments map[hooks.Handle]device.Ptr // the addresses of the registered segments
 	windows  map[device.Ptr]window       // by the address of their segment
@@ -44,9 +44,9 @@ type engine struct {
 	revoked    atomic.Bool // Revoke has been called
 	giveUp     atomic.Bool // an abort has begun: stop waiting for calls in progress
 
-	// life keeps Err, which takes no other lock, away from a handle that is being destroyed.
-	life  sync.RWMutex
-	ended bool
+	// handleMu keeps Err, which takes no other lock, away from a handle that is being destroyed.
+	handleMu sync.RWMutex
+	ended    bool
 }
 
 func (e *engine) Rank() int   { return e.rank }
@@ -95,10 +95,10 @@ func (e *engine) call(ctx context.Context, name string, f func() result) error {
 	if err := e.gpu.Do(func() error { r = f(); return nil }); err != nil {
 		return err
 	}
-	return e.settle(ctx, name, r)
+	return e.complete(ctx, name, r)
 }
 
-func (e *engine) settle(ctx context.Context, name string, r result) error {
+func (e *engine) complete(ctx context.Context, name string, r result) error {
 	if r == inProgress {
 		return e.await(ctx, name)
 	}
@@ -123,14 +123,14 @@ func (e *engine) await(ctx context.Context, name string) error {
 func (e *engine) Settle() error { return e.await(context.Background(), "ncclCommGetAsyncError") }
 
 func (e *engine) Err() error {
-	if !e.life.TryRLock() {
+	if !e.handleMu.TryRLock() {
 		return nil
 	}
-	defer e.life.RUnlock()
+	defer e.handleMu.RUnlock()
 	if e.ended {
 		return nil
 	}
-	if err := e.alarm.err(); err != nil {
+	if err := e.abortFlag.err(); err != nil {
 		return err
 	}
 	if e.link != nil && e.link.err() != nil {
@@ -143,7 +143,7 @@ func (e *engine) Err() error {
 }
 
 func (e *engine) alert(notice comm.PeerError) {
-	e.alarm.raise(notice)
+	e.abortFlag.raise(notice)
 	if e.link != nil {
 		e.link.announce(notice)
 	}

@@ -15,13 +15,13 @@ import (
 
 // gatherBytes all-gathers slices of one length on a communicator that is not attached yet.
 func gatherBytes(ctx context.Context, e *engine, mine []byte) (_ [][]byte, err error) {
-	sealed := e.seal(e.rank, mine)
-	gathered := make([]byte, len(sealed)*e.size)
-	room, err := e.gpu.Map(device.Size(len(gathered)).RoundUp(e.gpu.Info().Granularity))
+	checked := e.withChecksum(e.rank, mine)
+	gathered := make([]byte, len(checked)*e.size)
+	scratch, err := e.gpu.Map(device.Size(len(gathered)).RoundUp(e.gpu.Info().Granularity))
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, e.gpu.Unmap(room)) }()
+	defer func() { err = errors.Join(err, e.gpu.Unmap(scratch)) }()
 	stream, err := e.gpu.NewStream()
 	if err != nil {
 		return nil, err
@@ -29,9 +29,9 @@ func gatherBytes(ctx context.Context, e *engine, mine []byte) (_ [][]byte, err e
 	defer func() { err = errors.Join(err, stream.Close()) }()
 
 	done := make(chan error, 1)
-	go func() { done <- e.gatherInto(ctx, gathered, sealed, room, stream) }()
-	// A rank in this process that has given up waits in its revoke for this one, so the alarm is watched too.
-	if err = poll.Until(ctx, func() (bool, error) { return len(done) > 0, e.alarm.err() }); err != nil && len(done) == 0 {
+	go func() { done <- e.gatherInto(ctx, gathered, checked, scratch, stream) }()
+	// A rank in this process that has given up waits in its revoke for this one, so the abort flag is watched too.
+	if err = poll.Until(ctx, func() (bool, error) { return len(done) > 0, e.abortFlag.err() }); err != nil && len(done) == 0 {
 		err = errors.Join(err, unlessUnsupported(e.giveUpSetUp())) // That frees a launch that is blocked on a peer.
 		<-done
 	} else {
@@ -42,9 +42,9 @@ func gatherBytes(ctx context.Context, e *engine, mine []byte) (_ [][]byte, err e
 		return nil, errors.Join(err, e.abortSetUp(), stream.Synchronize(context.WithoutCancel(ctx)))
 	}
 	var all [][]byte
-	for theirs := range slices.Chunk(gathered, len(sealed)) {
+	for theirs := range slices.Chunk(gathered, len(checked)) {
 		data := theirs[:len(mine)]
-		if !bytes.Equal(theirs, e.seal(len(all), data)) {
+		if !bytes.Equal(theirs, e.withChecksum(len(all), data)) {
 			return nil, fmt.Errorf("rank %d has given up, or does not make its communicator through this package", len(all))
 		}
 		all = append(all, data)
@@ -52,23 +52,23 @@ func gatherBytes(ctx context.Context, e *engine, mine []byte) (_ [][]byte, err e
 	return all, nil
 }
 
-// seal appends a checksum, since a peer's revoke ends the kernel with wrong bytes and no error.
-func (e *engine) seal(rank int, data []byte) []byte {
+// withChecksum appends a checksum, since a peer's revoke ends the kernel with wrong bytes and no error.
+func (e *engine) withChecksum(rank int, data []byte) []byte {
 	sum := sha256.Sum256(fmt.Append(nil, e.id, rank, data))
 	return slices.Concat(data, sum[:8])
 }
 
-func (e *engine) gatherInto(ctx context.Context, gathered, mine []byte, room device.Ptr, stream device.Stream) error {
-	own := room.Add(device.Size(e.rank * len(mine)))
+func (e *engine) gatherInto(ctx context.Context, gathered, mine []byte, scratch device.Ptr, stream device.Stream) error {
+	own := scratch.Add(device.Size(e.rank * len(mine)))
 	if err := stream.Upload(own, mine); err != nil {
 		return err
 	}
 	if err := e.call(ctx, "ncclAllGather", func() result {
-		return e.api.allGather(own, room, uintptr(len(mine)), int32(comm.Uint8), e.handle, stream.ID())
+		return e.api.allGather(own, scratch, uintptr(len(mine)), int32(comm.Uint8), e.handle, stream.ID())
 	}); err != nil {
 		return err
 	}
-	return stream.Download(ctx, gathered, room)
+	return stream.Download(ctx, gathered, scratch)
 }
 
 // giveUpSetUp revokes a communicator that is not attached yet. The ranks that have finished their set-up must hear of it first.

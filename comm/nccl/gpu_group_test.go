@@ -77,7 +77,7 @@ func (r *rank) join(options ...comm.Option) *comm.Comm {
 func TestGPUConformance(t *testing.T) {
 	for name, setup := range map[string]struct {
 		size   int
-		linked bool // without, children are made through NCCL, and only the alarm tells of an abort
+		linked bool // without, children are made through NCCL, and only the abort flag tells of an abort
 		option comm.Option
 	}{"2processes": {size: 2}, "2inline": {2, true, comm.Inline()}, "4processes": {size: 4, linked: true}} {
 		t.Run(name, func(t *testing.T) {

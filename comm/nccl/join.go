@@ -40,7 +40,7 @@ func (l *Library) Join(ctx context.Context, h *hooks.Hooks, link comm.Link, opti
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
 	defer link.Follow("nccl join", members, func(death comm.PeerError) { giveUp(&death) })()
-	return l.redeem(ctx, h, tickets[0], link.Rank(), link.Size(), append([]comm.Option{comm.WithLink(link)}, options...)...)
+	return l.createFromTicket(ctx, h, tickets[0], link.Rank(), link.Size(), append([]comm.Option{comm.WithLink(link)}, options...)...)
 }
 
 // bounded gives a deadline to a context that has none.
@@ -59,7 +59,7 @@ func (l *Library) newTicket() ([]byte, error) {
 	return id[:], nil
 }
 
-func (l *Library) redeem(ctx context.Context, h *hooks.Hooks, ticket []byte, rank, size int, options ...comm.Option) (*comm.Comm, error) {
+func (l *Library) createFromTicket(ctx context.Context, h *hooks.Hooks, ticket []byte, rank, size int, options ...comm.Option) (*comm.Comm, error) {
 	if len(ticket) != len(UniqueID{}) {
 		return nil, errors.New("nccl: the first rank could not make an id")
 	}
@@ -71,5 +71,5 @@ func (l *Library) redeem(ctx context.Context, h *hooks.Hooks, ticket []byte, ran
 func (e *engine) NewTicket() ([]byte, error) { return e.lib.newTicket() }
 
 func (e *engine) Create(ctx context.Context, h *hooks.Hooks, ticket []byte, rank, size int, options ...comm.Option) (*comm.Comm, error) {
-	return e.lib.redeem(ctx, h, ticket, rank, size, options...)
+	return e.lib.createFromTicket(ctx, h, ticket, rank, size, options...)
 }

@@ -27,7 +27,7 @@ type process struct {
 }
 
 // setUpTogether makes the first set-up of each rank wait for the others', as NCCL's does. It takes each rank's fake.
-// Create needs that wait, so that all ranks have opened the alarm before one of them unlinks it.
+// Create needs that wait, so that all ranks have opened the abort flag before one of them unlinks it.
 func setUpTogether(fakes ...*fakeNCCL) {
 	var arrived sync.WaitGroup
 	arrived.Add(len(fakes))
@@ -130,13 +130,13 @@ func TestJoinFailsOnAllRanksIfTheFirstHasNoID(t *testing.T) {
 	})
 }
 
-// bereaved is a link that reports a death to all who follow once it is set.
-type bereaved struct {
+// deathLink is a link that reports a death to all who follow once it is set.
+type deathLink struct {
 	comm.Link
 	death *comm.PeerError
 }
 
-func (l *bereaved) Follow(_ string, _ []int, ended func(comm.PeerError)) func() {
+func (l *deathLink) Follow(_ string, _ []int, ended func(comm.PeerError)) func() {
 	if l.death != nil {
 		ended(*l.death)
 	}
@@ -144,7 +144,7 @@ func (l *bereaved) Follow(_ string, _ []int, ended func(comm.PeerError)) func() 
 }
 
 func TestSetUpDoesNotWaitForARankThatHasDied(t *testing.T) {
-	f, h, link := newFake(t, RevokeVersion), newHooks(t), &bereaved{Link: inprocess.Links(1)[0]}
+	f, h, link := newFake(t, RevokeVersion), newHooks(t), &deathLink{Link: inprocess.Links(1)[0]}
 	parent, err := f.Join(t.Context(), h, link)
 	require.NoError(t, err)
 	f.stall, link.death = make(chan struct{}), &comm.PeerError{Member: 1, Died: true}

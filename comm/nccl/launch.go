@@ -19,7 +19,7 @@ func (e *engine) Launch(_ context.Context, l comm.Launch) (err error) {
 	stream := l.Stream.ID()
 	if len(l.Tasks) == 1 {
 		name, r := e.enqueue(&l.Tasks[0], stream)
-		err = e.settle(context.Background(), name, r)
+		err = e.complete(context.Background(), name, r)
 	} else if err = e.api.check("ncclGroupStart", e.api.groupStart()); err == nil {
 		for i := 0; i < len(l.Tasks) && err == nil; i++ {
 			if name, r := e.enqueue(&l.Tasks[i], stream); r != inProgress {
@@ -27,7 +27,7 @@ func (e *engine) Launch(_ context.Context, l comm.Launch) (err error) {
 			}
 		}
 		// After a call that failed, this launches nothing, and takes the thread out of the group.
-		if endErr := e.settle(context.Background(), "ncclGroupEnd", e.api.groupEnd()); err == nil {
+		if endErr := e.complete(context.Background(), "ncclGroupEnd", e.api.groupEnd()); err == nil {
 			err = endErr
 		}
 	}

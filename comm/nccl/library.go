@@ -78,7 +78,7 @@ type Library struct {
 	version Version
 	gather  func(context.Context, *engine, []byte) ([][]byte, error) // Tests of one rank stand in for its peers here.
 
-	asking sync.Mutex // It is held around ncclCommGetAsyncError.
+	asyncErrorMu sync.Mutex // It is held around ncclCommGetAsyncError.
 
 	mu       sync.Mutex
 	live     map[Handle]*engine
@@ -120,8 +120,8 @@ func Load(path string) (*Library, error) {
 // AsyncError returns a communicator's state as an ncclResult_t, as ncclCommGetAsyncError gives it. Use it in place of that
 // call on an adopted communicator that is non-blocking. The call frees a job that has finished, so two at once can free it twice.
 func (l *Library) AsyncError(h Handle) int32 {
-	l.asking.Lock()
-	defer l.asking.Unlock()
+	l.asyncErrorMu.Lock()
+	defer l.asyncErrorMu.Unlock()
 	var state result
 	if r := l.api.asyncError(h, &state); r != success {
 		return int32(r)

@@ -16,7 +16,7 @@ import (
 	"github.com/segalloc/segalloc/comm/job"
 )
 
-// ownLink carries word of an abort between ranks that share no alarm, and that the application has given no link. It lives as long as the communicator.
+// ownLink carries the notice of an abort between ranks that share no abort flag, and that the application has given no link. It lives as long as the communicator.
 type ownLink struct {
 	job     *job.Job
 	group   string

@@ -57,7 +57,7 @@ func (e *engine) abandon() (leaked bool, err error) {
 	if !e.end() {
 		return false, nil
 	}
-	e.alarm.leave(true) // The revoke has ended its kernels.
+	e.abortFlag.leave(true) // The revoke has ended its kernels.
 	e.siblings.leave()
 	return true, e.siblingErr
 }
@@ -69,7 +69,7 @@ func (e *engine) abort() (err error) {
 	}
 	abortErr := e.last("ncclCommAbort", e.api.abort, e.handle)
 	if abortErr == nil {
-		e.alarm.leave(true)
+		e.abortFlag.leave(true)
 	}
 	return errors.Join(err, e.siblingErr, abortErr)
 }
@@ -78,7 +78,7 @@ func (e *engine) Close() error {
 	if !e.end() || !e.owned {
 		return nil
 	}
-	e.alarm.leave(false) // Its work has ended.
+	e.abortFlag.leave(false) // Its work has ended.
 	handles, parked := e.siblings.park(e.handle)
 	if !parked {
 		return e.abort()
@@ -92,10 +92,10 @@ func (e *engine) Close() error {
 
 // end shuts Err out, and reports whether this is the first call.
 func (e *engine) end() bool {
-	e.life.Lock()
+	e.handleMu.Lock()
 	first := !e.ended
 	e.ended = true
-	e.life.Unlock()
+	e.handleMu.Unlock()
 	if first && e.link != nil {
 		e.link.close()
 	}

@@ -14,22 +14,22 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// wish is what a rank has been asked to register.
-type wish uint8
+// request is what a rank has been asked to register.
+type request uint8
 
 const (
-	wishDefault    wish = iota
-	wishNothing         // It has comm.NoRegistration, or NCCL's registration is switched off.
-	wishNamedPools      // Its hooks are from WithPools.
-	wishAllPools        // Its hooks are from WithAllPools.
+	requestDefault    request = iota
+	requestNothing            // It has comm.NoRegistration, or NCCL's registration is switched off.
+	requestNamedPools         // Its hooks are from WithPools.
+	requestAllPools           // Its hooks are from WithAllPools.
 )
 
 // offer is what a rank tells the others when the communicator is made. It travels as its fixed-size fields.
 type offer struct {
 	Machine, Process identity
-	Alarm            uint64 // It is equal on ranks that share an alarm, and 0 on one that has none.
+	FlagID           uint64 // It is equal on ranks that share an abort flag, and 0 on one that has none.
 	Version          int32
-	Wish             wish
+	Request          request
 	Fabric           device.Fabric
 
 	Multicast      bool // The GPU has multicast, and NVLS is not switched off.
@@ -57,7 +57,7 @@ func (l *Library) newOffer(info device.Info) offer {
 		MultiSegment:   !ncclenv.Is("NCCL_MULTI_SEGMENT_REGISTER", 0),
 	}
 	if ncclenv.Is("NCCL_LOCAL_REGISTER", 0) || ncclenv.Is("NCCL_CUMEM_ENABLE", 0) || isOn("NCCL_P2P_USE_CUDA_MEMCPY") {
-		o.Wish = wishNothing
+		o.Request = requestNothing
 	}
 	return o
 }
@@ -113,9 +113,9 @@ func (all offers) shareAProcess() bool {
 	return len(countBy(all, func(o offer) identity { return o.Process })) < len(all)
 }
 
-// shareAnAlarm reports whether a rank can tell all the others of its abort through memory.
-func (all offers) shareAnAlarm() bool {
-	return len(all) == 1 || all.every(func(o offer) bool { return o.Alarm != 0 && o.Alarm == all[0].Alarm })
+// shareAnAbortFlag reports whether a rank can tell all the others of its abort through memory.
+func (all offers) shareAnAbortFlag() bool {
+	return len(all) == 1 || all.every(func(o offer) bool { return o.FlagID != 0 && o.FlagID == all[0].FlagID })
 }
 
 func (all offers) on(machine identity) offers {
@@ -145,14 +145,14 @@ func (all offers) nvlsCanHang() bool {
 }
 
 func termsOf(all offers) Terms {
-	allWish := func(w wish) bool { return all.every(func(o offer) bool { return o.Wish == w }) }
+	allRequest := func(w request) bool { return all.every(func(o offer) bool { return o.Request == w }) }
 	nvls := fmt.Sprintf("NVLS can hang on registered memory before NCCL %v", SpanVersion)
 	switch {
-	case all.some(func(o offer) bool { return o.Wish == wishNothing }):
+	case all.some(func(o offer) bool { return o.Request == requestNothing }):
 		return Terms{comm.RegisterNothing, false, "registration is switched off, by comm.NoRegistration, NCCL_LOCAL_REGISTER, NCCL_CUMEM_ENABLE or NCCL_P2P_USE_CUDA_MEMCPY"}
-	case all.nvlsCanHang() && allWish(wishNamedPools):
+	case all.nvlsCanHang() && allRequest(requestNamedPools):
 		return Terms{comm.RegisterNamedPools, false, nvls}
-	case all.nvlsCanHang() && !allWish(wishAllPools):
+	case all.nvlsCanHang() && !allRequest(requestAllPools):
 		return Terms{comm.RegisterAddedPools, false, nvls}
 	case all.oldest() < SpanVersion:
 		return Terms{Reason: fmt.Sprintf("NCCL before %v cannot register several pages as one", SpanVersion)}

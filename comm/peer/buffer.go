@@ -29,7 +29,7 @@ type Buffer struct {
 	layout   *layout
 	stream   *alloc.Stream
 	signaler device.Signaler // stream's
-	callers  []*net.UnixConn // the other ends of the peers' lines
+	served   []*net.UnixConn // the other ends of the peers' lines
 	detect   atomic.Bool
 
 	turn      chan struct{} // full while a permute is being enqueued, and for good once closing
@@ -45,20 +45,20 @@ type Buffer struct {
 	closed     chan struct{}
 	outcome    error // of closing
 
-	mu         sync.Mutex      // the holder of turn may read board and peers without it
+	mu         sync.Mutex      // the holder of turn may read signal page and peers without it
 	failure    *permuteFailure // nil until a permute has failed
-	board      *board          // nil if the device has no counters
+	page       *signalPage     // nil if the device has no counters
 	peers      []remote        // by rank
 	unfinished []*Work         // oldest first
-	spare      []device.Event
+	freeEvents []device.Event
 	failedAt   time.Time
 }
 
 // remote is what this rank has of another.
 type remote struct {
 	memory share.Span    // zero outside the domain
-	board  *board        // nil unless transfers go by copy
-	line   *net.UnixConn // to another process; it ends when that does
+	page   *signalPage   // nil unless transfers go by copy
+	conn   *net.UnixConn // to another process; it ends when that does
 	gone   bool          // the line has ended
 }
 
@@ -114,7 +114,7 @@ func (b *Buffer) Memory(rank int) (device.Ptr, device.Size, error) {
 	case rank == b.rank:
 		return b.block.Ptr(), b.block.Size(), nil
 	}
-	c := b.layout.cards[rank]
+	c := b.layout.ranks[rank]
 	return b.peers[rank].memory.Start().Add(c.Offset), c.Size, nil
 }
 
@@ -129,10 +129,10 @@ func (b *Buffer) Err() error { return b.poll() }
 // event returns one that no unfinished work has. It needs the turn.
 func (b *Buffer) event() (device.Event, error) {
 	b.mu.Lock()
-	if n := len(b.spare) - 1; n >= 0 {
+	if n := len(b.freeEvents) - 1; n >= 0 {
 		defer b.mu.Unlock()
-		e := b.spare[n]
-		b.spare = b.spare[:n]
+		e := b.freeEvents[n]
+		b.freeEvents = b.freeEvents[:n]
 		return e, nil
 	}
 	b.mu.Unlock()

@@ -26,7 +26,7 @@ func (b *Buffer) Close(ctx context.Context) error {
 	case <-ctx.Done():
 		b.fail(fmt.Errorf("closing: %w", context.Cause(ctx)))
 	}
-	ctx, cancel := context.WithTimeout(ctx, grace+b.alloc.Timeout())
+	ctx, cancel := context.WithTimeout(ctx, noticeWait+b.alloc.Timeout())
 	defer cancel()
 	if err := poll.Closed(ctx, b.closed); err != nil {
 		return errors.Join(context.Cause(b.alive), fmt.Errorf("%s: %w: %w", b.name, alloc.ErrBusy, err))
@@ -47,11 +47,11 @@ func (b *Buffer) leave() {
 	b.fail(err)
 	if b.poll() == nil {
 		b.mu.Lock()
-		if b.board != nil && b.alive.Err() == nil {
-			b.board.state.Store(stateLeaving)
+		if b.page != nil && b.alive.Err() == nil {
+			b.page.state.Store(stateLeaving)
 		}
 		b.mu.Unlock()
-		b.fail(b.meet())
+		b.fail(b.awaitAllClosing())
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -59,12 +59,12 @@ func (b *Buffer) leave() {
 		b.hold.Taint()
 	}
 	b.end(errClosed)
-	b.settle(never, b.outcome)
+	b.endWorks(never, b.outcome)
 }
 
-// meet waits for every rank to close this very buffer.
-func (b *Buffer) meet() error {
-	word := b.layout.cards[0].Nonce
+// awaitAllClosing waits for every rank to close this very buffer.
+func (b *Buffer) awaitAllClosing() error {
+	word := b.layout.ranks[0].Nonce
 	words, err := b.group.Exchange(b.alive, []byte(word))
 	for rank, theirs := range words {
 		if err == nil && string(theirs) != word {
@@ -81,14 +81,14 @@ func (b *Buffer) release() error {
 		errs = append(errs, b.drop(&b.peers[rank]))
 	}
 	b.mu.Lock()
-	own := remote{board: b.board}
-	b.board = nil
+	own := remote{page: b.page}
+	b.page = nil
 	b.mu.Unlock()
 	errs = append(errs, b.drop(&own))
 	if b.stream != nil { // Map can fail before it makes the stream.
 		errs = append(errs, b.stream.Close())
 	}
-	for _, conn := range b.callers {
+	for _, conn := range b.served {
 		errs = append(errs, conn.Close())
 	}
 	for _, e := range b.events {
@@ -105,11 +105,11 @@ func (b *Buffer) drop(r *remote) error {
 	*r = remote{}
 	b.mu.Unlock()
 	errs := []error{had.memory.Unmap()}
-	if had.board != nil {
-		errs = append(errs, b.sharer.UnmapHost(had.board.ptr))
+	if had.page != nil {
+		errs = append(errs, b.sharer.UnmapHost(had.page.ptr))
 	}
-	if had.line != nil {
-		errs = append(errs, had.line.Close())
+	if had.conn != nil {
+		errs = append(errs, had.conn.Close())
 	}
 	return errors.Join(errs...)
 }

@@ -8,7 +8,7 @@
 //
 // # A transfer
 //
-// Each rank has a board: counters in host memory that the machine's other ranks and
+// Each rank has a signal page: counters in host memory that the machine's other ranks and
 // devices have mapped. They do the work of events. For permute number n:
 //
 //	receiver                              sender
@@ -29,7 +29,7 @@
 // # Failure
 //
 // A buffer and its communicator fail together. The rank then writes a notice on its
-// board. Once every rank's communicator has failed, it raises from the CPU the counters
+// signal page. Once every rank's communicator has failed, it raises from the CPU the counters
 // that its stream waits for. That work ends like any other, so an outcome is read in
 // this order: the counter, then the notices.
 //

@@ -25,7 +25,7 @@ func (b *Buffer) SkipReady() { b.skipReady = true }
 
 // StallCopies has stall enqueue work that stands for the rest of each copy to a rank.
 func (b *Buffer) StallCopies(to int, stall func(device.Stream)) {
-	b.signaler = stalling{b.signaler, b.board.address(&b.board.lanes[to].done), func() { stall(b.stream.Raw()) }}
+	b.signaler = stalling{b.signaler, b.page.address(&b.page.pairs[to].done), func() { stall(b.stream.Raw()) }}
 }
 
 type stalling struct {
@@ -58,9 +58,9 @@ func (c *counting) Signal(p device.Ptr, value uint64) error {
 	return c.Signaler.Signal(p, value)
 }
 
-// Shelved returns how many ranks are offering memory directly.
-func Shelved() (n int) {
-	for range shelf.Range {
+// DirectOffers returns how many ranks are offering memory directly.
+func DirectOffers() (n int) {
+	for range directHandles.Range {
 		n++
 	}
 	return n
@@ -85,9 +85,9 @@ func (b *Buffer) Age(d time.Duration) {
 	b.unfinished[0].since = b.unfinished[0].since.Add(-d)
 }
 
-// AllKnow reports whether a failed buffer's stream need be held no longer.
-func (b *Buffer) AllKnow() bool {
+// AllHaveFailed reports whether a failed buffer's stream need be held no longer.
+func (b *Buffer) AllHaveFailed() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.allKnow()
+	return b.allHaveFailed()
 }

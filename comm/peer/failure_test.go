@@ -54,7 +54,7 @@ func outcome(t *testing.T) func(*peer.Work, error) error {
 	}
 }
 
-func TestAnAbortFreesTheStreamsAndSpoilsTheBlock(t *testing.T) {
+func TestAnAbortFreesTheStreamsAndTaintsTheBlock(t *testing.T) {
 	w := newWorld(t, "a1 a2").mapped()
 	release := hold(t, w[0].stream.Raw())
 	works := w.permute(pair(0, 1))
@@ -78,7 +78,7 @@ func TestAnAbortFreesTheStreamsAndSpoilsTheBlock(t *testing.T) {
 	assert.ErrorIs(t, w[0].buffer.Close(ctx), alloc.ErrBusy)
 	release()
 	assert.NotErrorIs(t, w[0].buffer.Close(t.Context()), alloc.ErrBusy)
-	assert.True(t, r.holds(next, 5), "the late copy went to the spoiled block")
+	assert.True(t, r.holds(next, 5), "the late copy went to the tainted block")
 }
 
 func TestAfterAFailureACopyWaitsAWhileForItsReceiver(t *testing.T) {
@@ -201,7 +201,7 @@ func TestRanksThatShareCountersNeedNotWaitForTheAbort(t *testing.T) {
 		r.buffer, err = peer.MapOver(t.Context(), undying{r.comm}, r.recv, r.options...)
 		assert.NoError(t, err)
 	})
-	assert.False(t, w[0].buffer.AllKnow())
+	assert.False(t, w[0].buffer.AllHaveFailed())
 	w[0].comm.Fail(errInjected)
-	assert.Eventually(t, w[0].buffer.AllKnow, 10*time.Second, time.Millisecond)
+	assert.Eventually(t, w[0].buffer.AllHaveFailed, 10*time.Second, time.Millisecond)
 }

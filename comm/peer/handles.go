@@ -11,28 +11,28 @@ import (
 	"github.com/segalloc/segalloc/internal/share"
 )
 
-// parcel is a rank's handles for one route: its segments', then its board's if it has one.
-type parcel []device.Handle
+// handleSet is a rank's handles for one route: its segments', then its signal page's if it has one.
+type handleSet []device.Handle
 
-func (p parcel) close() error { return share.Close(p) }
+func (p handleSet) close() error { return share.Close(p) }
 
-// offer tells the other ranks how to get a rank's parcels.
+// offer tells the other ranks how to get a rank's handles.
 type offer struct {
 	Reach    device.Route  // the furthest that it has not been refused
 	Segments []device.Size // the size of each
-	Board    device.Size   // 0 if it has none
-	Key      string        // in shelf
-	Desk     address
+	Page     device.Size   // 0 if it has none
+	Key      string        // in directHandles
+	Server   address
 	Fabric   [][64]byte // by segment
 }
 
-// blank returns the parcel that the offer describes, without what carries the memory.
-func (o offer) blank(r device.Route) (p parcel) {
+// blank returns the handles that the offer describes, without what carries the memory.
+func (o offer) blank(r device.Route) (p handleSet) {
 	for _, size := range o.Segments {
 		p = append(p, device.Handle{Route: r, Size: size})
 	}
-	if o.Board != 0 && r != device.ByFabric {
-		p = append(p, device.Handle{Route: r, Size: o.Board, Host: true})
+	if o.Page != 0 && r != device.ByFabric {
+		p = append(p, device.Handle{Route: r, Size: o.Page, Host: true})
 	}
 	return p
 }
@@ -45,9 +45,9 @@ func (o offer) size() (total device.Size) {
 	return total
 }
 
-// shelf has, by key, the direct parcels of the ranks that are inside Map. Ranks
+// directHandles has, by key, the direct handles of the ranks that are inside Map. Ranks
 // of one process have nothing else in common but bytes.
-var shelf sync.Map
+var directHandles sync.Map
 
 // refused reports whether err is a reason to do without r, and logs it. A fabric that is
 // not set up fails in many ways, so there only the device's own troubles are errors.
@@ -62,7 +62,7 @@ func (s *setup) refused(r device.Route, err error) bool {
 
 // export fills in s.offer, for the routes that some rank needs.
 func (s *setup) export() error {
-	s.exports = map[device.Route]parcel{}
+	s.exports = map[device.Route]handleSet{}
 	for _, seg := range s.segments {
 		s.offer.Segments = append(s.offer.Segments, seg.Size)
 	}
@@ -85,8 +85,8 @@ func (s *setup) exportBy(r device.Route) (err error) {
 	for _, seg := range s.segments {
 		mappings = append(mappings, seg.Addr)
 	}
-	if s.board != nil && r != device.ByFabric {
-		mappings = append(mappings, s.board.ptr)
+	if s.page != nil && r != device.ByFabric {
+		mappings = append(mappings, s.page.ptr)
 	}
 	for _, p := range mappings {
 		h, err := s.sharer.Export(p, r)
@@ -95,16 +95,16 @@ func (s *setup) exportBy(r device.Route) (err error) {
 		}
 		s.exports[r] = append(s.exports[r], h)
 		if h.Host {
-			s.offer.Board = h.Size
+			s.offer.Page = h.Size
 		}
 	}
 	switch r {
 	case device.Direct:
 		s.offer.Key = rand.Text()
-		shelf.Store(s.offer.Key, s.exports[r])
+		directHandles.Store(s.offer.Key, s.exports[r])
 	case device.ByDescriptor:
-		if s.desk, err = openDesk(s.exports[r]); err == nil {
-			s.offer.Desk = s.desk.address
+		if s.fdServer, err = newFDServer(s.exports[r]); err == nil {
+			s.offer.Server = s.fdServer.address
 		}
 	case device.ByFabric:
 		for _, h := range s.exports[r] {
@@ -114,11 +114,11 @@ func (s *setup) exportBy(r device.Route) (err error) {
 	return err
 }
 
-// withdraw ends the offer. What has been imported stays.
-func (s *setup) withdraw() error {
-	shelf.Delete(s.offer.Key)
-	if s.desk != nil {
-		s.callers = s.desk.close()
+// endOffer ends the offer. What has been imported stays.
+func (s *setup) endOffer() error {
+	directHandles.Delete(s.offer.Key)
+	if s.fdServer != nil {
+		s.served = s.fdServer.close()
 	}
 	return s.exports[device.ByDescriptor].close()
 }
@@ -148,12 +148,12 @@ func (s *setup) importFrom(ctx context.Context, rank int, r device.Route, o offe
 	handles := o.blank(r)
 	switch r {
 	case device.Direct:
-		found, _ := shelf.Load(o.Key)
-		if handles, _ = found.(parcel); handles == nil {
+		found, _ := directHandles.Load(o.Key)
+		if handles, _ = found.(handleSet); handles == nil {
 			return errors.New("it has given up")
 		}
 	case device.ByDescriptor:
-		if p.line, err = collect(ctx, o.Desk, handles); err != nil {
+		if p.conn, err = fetchDescriptors(ctx, o.Server, handles); err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, handles.close()) }()
@@ -168,7 +168,7 @@ func (s *setup) importFrom(ctx context.Context, rank int, r device.Route, o offe
 	}
 	at, err := s.sharer.Import(handles[len(o.Segments)])
 	if err == nil {
-		p.board, err = viewBoard(s.sharer, at, len(s.peers))
+		p.page, err = viewPage(s.sharer, at, len(s.peers))
 	}
 	return err
 }

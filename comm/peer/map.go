@@ -77,7 +77,7 @@ func mapOver(ctx context.Context, g group, block alloc.Block, options []Option) 
 			option(&s.config)
 		}
 	}
-	if err := errors.Join(s.run(ctx), s.withdraw()); err != nil {
+	if err := errors.Join(s.run(ctx), s.endOffer()); err != nil {
 		if s.lost || s.agreed { // some rank may have its buffer
 			s.fail(err)
 			s.hold.Taint()
@@ -94,8 +94,8 @@ type setup struct {
 	config
 	segments []alloc.Segment // under the block, side by side
 	offer    offer
-	exports  map[device.Route]parcel
-	desk     *desk // nil unless another process needs descriptors
+	exports  map[device.Route]handleSet
+	fdServer *fdServer // nil unless another process needs descriptors
 
 	round  int
 	lost   bool // the ranks no longer know how far each has got
@@ -104,15 +104,15 @@ type setup struct {
 
 // run takes three rounds. Every rank goes through each, whatever has failed, until one has told the rest.
 func (s *setup) run(ctx context.Context) error {
-	mine, err := s.introduce()
-	cards, err := agree(ctx, s, mine, err)
+	mine, err := s.prepare()
+	ranks, err := exchangeRound(ctx, s, mine, err)
 	if err != nil {
 		return err
 	}
-	s.layout = newLayout(cards)
+	s.layout = newLayout(ranks)
 
 	err = s.export()
-	offers, err := agree(ctx, s, s.offer, err)
+	offers, err := exchangeRound(ctx, s, s.offer, err)
 	if err != nil {
 		return err
 	}
@@ -121,7 +121,7 @@ func (s *setup) run(ctx context.Context) error {
 	}
 
 	reach, err := s.importAll(ctx, offers)
-	reaches, err := agree(ctx, s, reach, err)
+	reaches, err := exchangeRound(ctx, s, reach, err)
 	if err != nil {
 		return err
 	}
@@ -132,8 +132,8 @@ func (s *setup) run(ctx context.Context) error {
 	return s.dropUnreachable()
 }
 
-// agree returns every rank's value, or an error on all if one has a failure.
-func agree[T any](ctx context.Context, s *setup, value T, failure error) ([]T, error) {
+// exchangeRound returns every rank's value, or an error on all if one has a failure.
+func exchangeRound[T any](ctx context.Context, s *setup, value T, failure error) ([]T, error) {
 	type message struct {
 		Round   int
 		Value   T
@@ -163,8 +163,8 @@ func agree[T any](ctx context.Context, s *setup, value T, failure error) ([]T, e
 	return values, errors.Join(failure, err)
 }
 
-// introduce checks and holds the block, and makes what this rank needs of its own.
-func (s *setup) introduce() (c card, err error) {
+// prepare checks and holds the block, and makes what this rank needs of its own.
+func (s *setup) prepare() (c rankInfo, err error) {
 	a, info := s.alloc, s.alloc.Device().Info()
 	if s.segments, err = a.SegmentsOf(s.block); err != nil {
 		return c, err
@@ -181,12 +181,12 @@ func (s *setup) introduce() (c card, err error) {
 	if s.after, err = s.event(); err != nil {
 		return c, err
 	}
-	if err = s.makeBoard(); err != nil {
+	if err = s.makePage(); err != nil {
 		return c, err
 	}
-	c = card{
+	c = rankInfo{
 		Place: device.Place{Machine: info.Backend + " " + s.machine}, Process: s.process, Nonce: rand.Text(),
-		Offset: device.Size(s.block.Ptr() - s.segments[0].Addr), Size: s.block.Size(), Counts: s.board != nil,
+		Offset: device.Size(s.block.Ptr() - s.segments[0].Addr), Size: s.block.Size(), HasPage: s.page != nil,
 	}
 	if s.fabric != nil {
 		if fabric, err := s.fabric(info); err != nil {
@@ -198,21 +198,21 @@ func (s *setup) introduce() (c card, err error) {
 	return c, nil
 }
 
-// makeBoard leaves s without one where the device has no counters.
-func (s *setup) makeBoard() error {
+// makePage leaves s without one where the device has no counters.
+func (s *setup) makePage() error {
 	if s.signaler, _ = s.stream.Raw().(device.Signaler); s.sharer == nil || s.signaler == nil {
 		return nil
 	}
-	p, err := s.sharer.MapShared(boardSize(len(s.peers)).RoundUp(s.alloc.Device().Info().Granularity))
+	p, err := s.sharer.MapShared(signalPageSize(len(s.peers)).RoundUp(s.alloc.Device().Info().Granularity))
 	if errors.Is(err, errors.ErrUnsupported) {
 		s.alloc.Logger().Info("peer buffer permutes through the communicator", "reason", err)
 		return nil
 	}
 	if err == nil {
-		s.board, err = viewBoard(s.sharer, p, len(s.peers))
+		s.page, err = viewPage(s.sharer, p, len(s.peers))
 	}
 	if err == nil {
-		s.board.reset()
+		s.page.reset()
 	}
 	return err
 }

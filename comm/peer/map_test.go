@@ -41,21 +41,21 @@ func TestRanksAgreeOnTheirDomains(t *testing.T) {
 		{"the other rack keeps its fabric", "a1X b1X c1Y d1Y", failing("import", device.ByFabric, refused), []string{"----", "----", "---f", "--f-"}},
 		{"a descriptor is refused", "a1 a2 a1", failing("import", device.ByDescriptor, refused), []string{"--d", "---", "d--"}},
 		{"no peer access", "a1 a1 a2", failing("import", device.Direct, refused), []string{"---", "---", "---"}},
-		{"no counters", "a1 a2 a3", failing("board", 0, refused), []string{"-ss", "s-s", "ss-"}},
+		{"no counters", "a1 a2 a3", failing("signal page", 0, refused), []string{"-ss", "s-s", "ss-"}},
 		{"one rank", "a1", nil, []string{"-"}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			w := newWorld(t, c.places)
 			w[min(1, len(w)-1)].gpu.fault = c.fault
 			for _, r := range w.mapped() {
-				routes, boards := "", 1
+				routes, pages := "", 1
 				var domain []int
 				for _, other := range w {
 					route := r.buffer.Route(other.index)
 					routes += string("-dsf"[route])
 					if r.buffer.Copies(other.index) {
 						assert.Contains(t, []device.Route{device.Direct, device.ByDescriptor}, route)
-						boards++
+						pages++
 					}
 					if route == 0 && other != r {
 						_, _, err := r.buffer.Memory(other.index)
@@ -67,7 +67,7 @@ func TestRanksAgreeOnTheirDomains(t *testing.T) {
 				}
 				assert.Equal(t, c.routes[r.index], routes)
 				assert.Equal(t, domain, r.buffer.Domain())
-				assert.LessOrEqual(t, r.gpu.mappings(), len(domain)-1+boards, "what came by a dropped route is unmapped")
+				assert.LessOrEqual(t, r.gpu.mappings(), len(domain)-1+pages, "what came by a dropped route is unmapped")
 			}
 			w.checkPermute(ring(len(w), 1)...)
 			w.each(func(r *rank) { assert.NoError(t, r.buffer.Close(t.Context())) })
@@ -99,7 +99,7 @@ func TestAFaultOnOneRankIsAnErrorOnAllAndLeaksNothing(t *testing.T) {
 		errs := w.tryMap()
 		if calls < failAt {
 			require.NoError(t, errors.Join(errs...))
-			assert.Equal(t, 11, calls, "a board, five exports and five imports")
+			assert.Equal(t, 11, calls, "a signal page, five exports and five imports")
 			break
 		}
 		for i, err := range errs {
@@ -230,7 +230,7 @@ type quitting struct {
 	exchanges int
 }
 
-func (*quitting) Fail(error) {} // so that only the board can tell
+func (*quitting) Fail(error) {} // so that only the signal page can tell
 
 func (g *quitting) Exchange(ctx context.Context, data []byte) ([][]byte, error) {
 	all, err := g.Comm.Exchange(ctx, data)

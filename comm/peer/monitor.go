@@ -14,20 +14,20 @@ import (
 const (
 	tick = 10 * time.Millisecond
 
-	// grace is how long, after a failure, the stream is held for the other ranks to hear of it, and
+	// noticeWait is how long, after a failure, the stream is held for the other ranks to hear of it, and
 	// a copy for a receiver that lives. Freed early, a copy overwrites what the receiver's earlier work is reading.
-	grace = time.Second
+	noticeWait = time.Second
 )
 
 // start runs the goroutines that watch b until it is closed.
 func (b *Buffer) start() {
 	var listeners sync.WaitGroup
 	for rank, p := range b.peers {
-		if p.line == nil {
+		if p.conn == nil {
 			continue
 		}
 		listeners.Go(func() {
-			_, _ = p.line.Read(make([]byte, 1)) // nothing is ever sent
+			_, _ = p.conn.Read(make([]byte, 1)) // nothing is ever sent
 			b.mu.Lock()
 			defer b.mu.Unlock()
 			b.peers[rank].gone = true
@@ -58,25 +58,25 @@ func (b *Buffer) monitor(stop <-chan struct{}) {
 			return
 		case <-ticker.C:
 			if b.poll() != nil {
-				b.free()
+				b.unblockStream()
 			}
 		}
 	}
 }
 
-// free raises the counters that the stream may be waiting for. Nobody else waits
+// unblockStream raises the counters that the stream may be waiting for. Nobody else waits
 // for them. It is repeated, since a peer's late signal lowers one again.
-func (b *Buffer) free() {
+func (b *Buffer) unblockStream() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	elapsed := time.Since(b.failedAt)
-	if len(b.unfinished) == 0 || elapsed < grace && !b.allKnow() {
+	if len(b.unfinished) == 0 || elapsed < noticeWait && !b.allHaveFailed() {
 		return
 	}
-	overdue := elapsed > min(grace, b.group.Timeout())
+	overdue := elapsed > min(noticeWait, b.group.Timeout())
 	for _, p := range b.peers {
-		if p.board != nil {
-			l := &p.board.lanes[b.rank]
+		if p.page != nil {
+			l := &p.page.pairs[b.rank]
 			l.done.Store(never)
 			if p.gone || overdue {
 				l.ready.Store(never)
@@ -85,14 +85,14 @@ func (b *Buffer) free() {
 	}
 }
 
-// allKnow reports whether no rank's communicator can succeed any more. Until then, a
+// allHaveFailed reports whether no rank's communicator can succeed any more. Until then, a
 // freed stream could pass wrong data on, and the rank that got it would not know. It needs b.mu.
-func (b *Buffer) allKnow() bool {
+func (b *Buffer) allHaveFailed() bool {
 	for rank, p := range b.peers {
 		if rank == b.rank {
-			p.board = b.board
+			p.page = b.page
 		}
-		if !p.gone && (p.board == nil || p.board.told.Load() == 0) {
+		if !p.gone && (p.page == nil || p.page.groupFailed.Load() == 0) {
 			return poll.IsClosed(b.group.Done()) // an abort tells the peers first
 		}
 	}
@@ -107,45 +107,45 @@ func (b *Buffer) poll() error {
 		groupErr = b.group.Err()
 	}
 	b.mu.Lock()
-	var news error
+	var first error
 	if b.alive.Err() == nil {
-		news = b.note(b.trouble(finished, groupErr))
+		first = b.recordFailure(b.checkFailure(finished, groupErr))
 	}
 	err := context.Cause(b.alive)
-	b.settle(finished, err)
+	b.endWorks(finished, err)
 	b.mu.Unlock()
-	b.tell(news)
+	b.failGroup(first)
 	return err
 }
 
 // fail puts b and its communicator out of use, unless err is nil or b is already.
 func (b *Buffer) fail(err error) {
 	b.mu.Lock()
-	err = b.note(notice{dead: nobody}, err)
+	err = b.recordFailure(notice{dead: noRank}, err)
 	b.mu.Unlock()
-	b.tell(err)
+	b.failGroup(err)
 }
 
-// tell passes what note has returned on to the communicator.
-func (b *Buffer) tell(news error) {
-	if news == nil {
+// failGroup passes what recordFailure has returned on to the communicator.
+func (b *Buffer) failGroup(first error) {
+	if first == nil {
 		return
 	}
-	b.group.Fail(news)
+	b.group.Fail(first)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.board != nil {
-		b.board.told.Store(1)
+	if b.page != nil {
+		b.page.groupFailed.Store(1)
 	}
 }
 
-// note returns err, named, if it is b's first failure, and nil if not. It needs b.mu.
-func (b *Buffer) note(n notice, err error) error {
+// recordFailure returns err, named, if it is b's first failure, and nil if not. It needs b.mu.
+func (b *Buffer) recordFailure(n notice, err error) error {
 	if err == nil || poll.IsClosed(b.alive.Done()) {
 		return nil
 	}
-	if b.board != nil {
-		b.board.post(n)
+	if b.page != nil {
+		b.page.post(n)
 	}
 	err = fmt.Errorf("%s: %w", b.name, err)
 	b.failedAt = time.Now()
@@ -156,9 +156,9 @@ func (b *Buffer) note(n notice, err error) error {
 // finished returns the number of the last permute that the stream is known to have passed.
 func (b *Buffer) finished() (seq uint64) {
 	b.mu.Lock()
-	if b.board != nil {
+	if b.page != nil {
 		defer b.mu.Unlock()
-		return b.board.finished.Load()
+		return b.page.finished.Load()
 	}
 	works := slices.Clone(b.unfinished)
 	b.mu.Unlock()
@@ -175,12 +175,12 @@ func (b *Buffer) finished() (seq uint64) {
 	return seq
 }
 
-// settle ends the works up to finished. It needs b.mu.
-func (b *Buffer) settle(finished uint64, outcome error) {
+// endWorks ends the works up to finished. It needs b.mu.
+func (b *Buffer) endWorks(finished uint64, outcome error) {
 	for len(b.unfinished) > 0 && b.unfinished[0].seq <= finished {
 		w := b.unfinished[0]
 		b.unfinished[0], b.unfinished = nil, b.unfinished[1:]
-		b.spare = append(b.spare, w.end)
+		b.freeEvents = append(b.freeEvents, w.end)
 		w.hold.Release() // peers write only to b's own block, which has its own hold
 		w.err = outcome
 		w.endOutcome()

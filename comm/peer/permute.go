@@ -56,7 +56,7 @@ func (b *Buffer) Permute(ctx context.Context, send, recv alloc.Block, pairs []co
 	}
 	p := permute{b, w, send, recv}
 	if err = p.copy(ctx); err == nil {
-		err = p.relay(ctx, pairs)
+		err = p.sendTheRest(ctx, pairs)
 	}
 	p.failWith(err) // before the stream can be seen to pass it
 	p.failWith(p.finish())
@@ -108,7 +108,7 @@ func (b *Buffer) takeTurn(ctx context.Context) error {
 
 // begin does the last that can fail without harm, and numbers the work. It needs the turn.
 func (b *Buffer) begin(send, recv alloc.Block, pairs []comm.Pair, s *alloc.Stream) (*Work, error) {
-	w := &Work{buffer: b, seq: b.seq + 1, from: nobody, to: nobody, detect: b.detect.Load(), since: time.Now()}
+	w := &Work{buffer: b, seq: b.seq + 1, from: noRank, to: noRank, detect: b.detect.Load(), since: time.Now()}
 	for _, pair := range pairs {
 		if pair.From == b.rank {
 			w.to = pair.To
@@ -175,8 +175,8 @@ func (p permute) copy(ctx context.Context) error {
 	if !p.Copies(w.from) {
 		return nil
 	}
-	sender := p.peers[w.from].board
-	theirs := &sender.lanes[p.rank]
+	sender := p.peers[w.from].page
+	theirs := &sender.pairs[p.rank]
 	if err := p.awaitHost(ctx, &theirs.sent); err != nil {
 		return err
 	}
@@ -185,7 +185,7 @@ func (p permute) copy(ctx context.Context) error {
 }
 
 func (p permute) announceReady() error {
-	mine := &p.board.lanes[p.work.from]
+	mine := &p.page.pairs[p.work.from]
 	if err := p.signal(&mine.ready); err != nil {
 		return err
 	}
@@ -197,8 +197,8 @@ func (p permute) announceReady() error {
 
 func (p permute) push(ctx context.Context) error {
 	w := p.work
-	receiver := p.peers[w.to].board
-	mine, theirs := &p.board.lanes[w.to], &receiver.lanes[p.rank]
+	receiver := p.peers[w.to].page
+	mine, theirs := &p.page.pairs[w.to], &receiver.pairs[p.rank]
 	if err := p.awaitHost(ctx, &theirs.posted); err != nil {
 		return err
 	}
@@ -216,7 +216,7 @@ func (p permute) push(ctx context.Context) error {
 		}
 		mine.watched.Store(w.seq)
 	}
-	dst := p.peers[w.to].memory.Start().Add(p.layout.cards[w.to].Offset + device.Size(theirs.offset.Load()))
+	dst := p.peers[w.to].memory.Start().Add(p.layout.ranks[w.to].Offset + device.Size(theirs.offset.Load()))
 	if err := p.stream.Raw().Copy(dst, p.send.Ptr(), p.send.Size()); err != nil {
 		return err
 	}
@@ -228,7 +228,7 @@ func (p permute) push(ctx context.Context) error {
 }
 
 func (p permute) signal(own *atomic.Uint64) error {
-	return p.signaler.Signal(p.board.address(own), p.work.seq)
+	return p.signaler.Signal(p.page.address(own), p.work.seq)
 }
 
 // awaitHost waits for a peer's host to reach this permute. The monitor times it out.
@@ -242,8 +242,8 @@ func (p permute) awaitHost(ctx context.Context, counter *atomic.Uint64) error {
 	})
 }
 
-// relay does what is left: the pairs that go through the communicator, a rank's pair with itself, and zeros.
-func (p permute) relay(ctx context.Context, pairs []comm.Pair) (err error) {
+// sendTheRest does what is left: the pairs that go through the communicator, a rank's pair with itself, and zeros.
+func (p permute) sendTheRest(ctx context.Context, pairs []comm.Pair) (err error) {
 	w, raw := p.work, p.stream.Raw()
 	copied := func(pair comm.Pair) bool { return p.layout.copies(pair.From, pair.To) }
 	relayed := func(pair comm.Pair) bool { return pair.From != pair.To && !copied(pair) }
@@ -251,11 +251,11 @@ func (p permute) relay(ctx context.Context, pairs []comm.Pair) (err error) {
 		return p.join(p.group.Permute(ctx, p.send, p.recv, pairs, p.stream))
 	}
 	var ops []comm.Op
-	if w.to != nobody && relayed(comm.Pair{From: p.rank, To: w.to}) {
+	if w.to != noRank && relayed(comm.Pair{From: p.rank, To: w.to}) {
 		ops = append(ops, comm.Op{Kind: comm.Send, Send: p.send, Peer: w.to})
 	}
 	switch {
-	case w.from == nobody:
+	case w.from == noRank:
 		err = raw.Fill(p.recv.Ptr(), 0, p.recv.Size())
 	case w.from == p.rank:
 		err = raw.Copy(p.recv.Ptr(), p.send.Ptr(), p.send.Size())
@@ -280,8 +280,8 @@ func (p permute) join(relayed *comm.Work, err error) error {
 // finish marks the end of the work, however much of it was enqueued.
 func (p permute) finish() error {
 	var err error
-	if p.board != nil {
-		err = p.signal(&p.board.finished)
+	if p.page != nil {
+		err = p.signal(&p.page.finished)
 	}
 	err = errors.Join(err, p.work.end.Record(p.stream.Raw()))
 	p.work.enqueued.Store(err == nil)

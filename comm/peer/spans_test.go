@@ -75,7 +75,7 @@ func TestAFaultAmongThePagesLeaksNothing(t *testing.T) {
 		errs := w.tryMap()
 		if calls < failAt {
 			require.NoError(t, errors.Join(errs...))
-			assert.Equal(t, 8, calls, "a board, three exports, a reservation and three imports")
+			assert.Equal(t, 8, calls, "a signal page, three exports, a reservation and three imports")
 			break
 		}
 		assert.ErrorAs(t, errs[0], new(*peer.MapError))

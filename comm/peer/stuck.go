@@ -9,13 +9,13 @@ func (b *Buffer) diagnose(w *Work) *StuckError {
 		return nil
 	}
 	if b.Copies(w.to) {
-		sender, receiver := &b.board.lanes[w.to], &b.peers[w.to].board.lanes[b.rank]
+		sender, receiver := &b.page.pairs[w.to], &b.peers[w.to].page.pairs[b.rank]
 		if stage := stageOf(w.seq, sender, receiver, true); stage != 0 {
 			return &StuckError{w.seq, comm.Pair{From: b.rank, To: w.to}, stage}
 		}
 	}
 	if b.Copies(w.from) {
-		sender, receiver := &b.peers[w.from].board.lanes[b.rank], &b.board.lanes[w.from]
+		sender, receiver := &b.peers[w.from].page.pairs[b.rank], &b.page.pairs[w.from]
 		watched := w.senderDetects.Load() || sender.watched.Load() == w.seq
 		if stage := stageOf(w.seq, sender, receiver, watched); stage != 0 {
 			return &StuckError{w.seq, comm.Pair{From: w.from, To: b.rank}, stage}
@@ -25,7 +25,7 @@ func (b *Buffer) diagnose(w *Work) *StuckError {
 }
 
 // stageOf returns 0 for a transfer that is done, or that an unwatched sender may have begun.
-func stageOf(seq uint64, sender, receiver *lane, watched bool) Stage {
+func stageOf(seq uint64, sender, receiver *pairCounters, watched bool) Stage {
 	switch {
 	case sender.done.Load() >= seq:
 		return 0

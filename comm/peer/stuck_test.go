@@ -32,7 +32,7 @@ var jams = []jam{
 	{"the copy hangs", -1, -1, peer.CopyUnfinished},
 }
 
-// check has rank first time out, and both ranks give the verdict.
+// check has rank first time out, and both ranks give the diagnosis.
 func (j jam) check(t *testing.T, w world, first int, hold func(device.Stream)) {
 	expire := w.timingOut()
 	w.checkPermute(swap...)

@@ -19,7 +19,7 @@ import (
 type Work struct {
 	buffer   *Buffer
 	seq      uint64
-	from, to int       // ranks, or nobody
+	from, to int       // ranks, or noRank
 	since    time.Time // when it became the oldest; guarded by Buffer.mu
 	hold     *alloc.Hold
 	outcome  *alloc.Hold // It holds no block, and tells the streams that have waited whether the permute has failed.
@@ -27,7 +27,7 @@ type Work struct {
 
 	detect        bool
 	senderDetects atomic.Bool
-	stuck         *StuckError // the last verdict before any failure; guarded by Buffer.mu
+	stuck         *StuckError // the last diagnosis before any failure; guarded by Buffer.mu
 
 	end      device.Event // a later work's, once this one is over
 	enqueued atomic.Bool  // end has been recorded

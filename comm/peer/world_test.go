@@ -71,7 +71,7 @@ func (g *gpu) Unmap(p device.Ptr) error     { g.unhold(p); return g.Device.Unmap
 func (g *gpu) UnmapHost(p device.Ptr) error { g.unhold(p); return g.Device.UnmapHost(p) }
 
 func (g *gpu) MapShared(n device.Size) (device.Ptr, error) {
-	if err := g.check("board", 0); err != nil {
+	if err := g.check("signal page", 0); err != nil {
 		return 0, err
 	}
 	return g.hold(g.Device.MapShared(n))
@@ -169,7 +169,7 @@ func newWorld(t *testing.T, places string) world {
 			assert.Zero(t, r.gpu.reservations.Load(), "rank %d", r.index)
 			assert.NoError(t, r.gpu.Close())
 		}
-		assert.Zero(t, peer.Shelved())
+		assert.Zero(t, peer.DirectOffers())
 		assert.Equal(t, before, descriptors(t))
 	})
 	return w

@@ -19,15 +19,15 @@ import (
 	"github.com/segalloc/segalloc/comm/internal/ncclenv"
 )
 
-// alarm is a little memory that the ranks of a communicator on one machine share. A nil alarm is one that could not be made.
+// abortFlag is a little memory that the ranks of a communicator on one machine share. A nil abort flag is one that could not be made.
 //
 // They share NCCL's buffers too, and a kernel that is revoked releases its peers'
-// with wrong data and no error. So a rank raises the alarm before it revokes, and work counts
-// only if the alarm is still clear after it. Unlike a message, that holds for a peer that was stopped.
+// with wrong data and no error. So a rank raises the abort flag before it revokes, and work counts
+// only if the abort flag is still clear after it. Unlike a message, that holds for a peer that was stopped.
 //
-// The alarm also tells when no rank can write to another's memory any more. Each rank counts itself as running, and has
+// The abort flag also tells when no rank can write to another's memory any more. Each rank counts itself as running, and has
 // a shared lock on the file, until its kernels have ended. If it is killed, the count stays, but the system drops its lock.
-type alarm struct {
+type abortFlag struct {
 	path string
 
 	mu            sync.RWMutex // It is held for writing to change the fields after it.
@@ -47,15 +47,15 @@ type sharedWords struct {
 
 // The notice holds the member that raised it, above these.
 const (
-	alarmRaised = 1 << iota
-	alarmDied
-	alarmFault
-	alarmBits = iota
+	flagRaised = 1 << iota
+	flagDied
+	flagFault
+	flagBits = iota
 )
 
 const (
-	alarmPrefix = "segalloc-alarm-"
-	alarmSize   = int(unsafe.Sizeof(sharedWords{}))
+	flagPrefix = "segalloc-alarm-"
+	flagSize   = int(unsafe.Sizeof(sharedWords{}))
 	// exitTime is how long the driver gets to stop a killed process's kernels, after the process has lost its lock.
 	// It counts from this rank's own end, whose revoke has let those kernels run to theirs in any case.
 	exitTime = 300 * time.Millisecond
@@ -65,36 +65,36 @@ const (
 	staleAge = time.Minute
 )
 
-// openAlarm is called before the communicator is made, so that the file can go as soon as it has been.
-func openAlarm(id UniqueID) (a *alarm, err error) {
+// openAbortFlag is called before the communicator is made, so that the file can go as soon as it has been.
+func openAbortFlag(id UniqueID) (a *abortFlag, err error) {
 	// Ranks that pose as different hosts share nothing.
-	name := fmt.Sprintf("%s%.16x", alarmPrefix, sha256.Sum256(append(id[:], ncclenv.Get("NCCL_HOSTID")...)))
+	name := fmt.Sprintf("%s%.16x", flagPrefix, sha256.Sum256(append(id[:], ncclenv.Get("NCCL_HOSTID")...)))
 	for _, dir := range []string{"/dev/shm", os.TempDir()} {
-		removeStaleAlarms(dir)
-		if a, err = openAlarmAt(filepath.Join(dir, name)); err == nil {
+		removeStaleFlags(dir)
+		if a, err = openAbortFlagAt(filepath.Join(dir, name)); err == nil {
 			break
 		}
 	}
 	return a, err
 }
 
-func openAlarmAt(path string) (*alarm, error) {
+func openAbortFlagAt(path string) (*abortFlag, error) {
 	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	var memory []byte
 	// To write a byte takes the page now. On a full disk, the first touch of a hole would be a crash.
-	if _, err = f.WriteAt([]byte{0}, int64(alarmSize)); err == nil {
+	if _, err = f.WriteAt([]byte{0}, int64(flagSize)); err == nil {
 		err = unix.Flock(int(f.Fd()), unix.LOCK_SH)
 	}
 	if err == nil {
-		memory, err = unix.Mmap(int(f.Fd()), 0, alarmSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		memory, err = unix.Mmap(int(f.Fd()), 0, flagSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	}
 	if err != nil {
 		return nil, errors.Join(err, f.Close(), os.Remove(path))
 	}
-	a := &alarm{path: path, file: f, shared: (*sharedWords)(unsafe.Pointer(&memory[0]))}
+	a := &abortFlag{path: path, file: f, shared: (*sharedWords)(unsafe.Pointer(&memory[0]))}
 	a.unmap = runtime.AddCleanup(a, unmap, memory) // A peer may never stop, and the file closes itself in the same way.
 	a.shared.identity.CompareAndSwap(0, rand.Uint64()|1)
 	a.shared.running.Add(1)
@@ -104,9 +104,9 @@ func openAlarmAt(path string) (*alarm, error) {
 // unmap fails only for memory that is not mapped.
 func unmap(memory []byte) { _ = unix.Munmap(memory) }
 
-// removeStaleAlarms removes the files of ranks that were all killed during their set-up. What it cannot remove is another user's.
-func removeStaleAlarms(dir string) {
-	paths, _ := filepath.Glob(filepath.Join(dir, alarmPrefix+"*"))
+// removeStaleFlags removes the files of ranks that were all killed during their set-up. What it cannot remove is another user's.
+func removeStaleFlags(dir string) {
+	paths, _ := filepath.Glob(filepath.Join(dir, flagPrefix+"*"))
 	for _, path := range paths {
 		f, err := os.OpenFile(path, os.O_RDWR|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
 		if err != nil {
@@ -126,14 +126,14 @@ func isUnlocked(f *os.File) bool {
 }
 
 // unlink removes the file's name, unless another rank has.
-func (a *alarm) unlink() {
+func (a *abortFlag) unlink() {
 	if a != nil {
 		_ = os.Remove(a.path)
 	}
 }
 
 // with calls f, unless there is no shared memory.
-func (a *alarm) with(f func(*sharedWords)) {
+func (a *abortFlag) with(f func(*sharedWords)) {
 	if a == nil {
 		return
 	}
@@ -144,35 +144,35 @@ func (a *alarm) with(f func(*sharedWords)) {
 	}
 }
 
-// identity returns a number that is equal on the ranks that share the alarm. It is 0 without an alarm.
-func (a *alarm) identity() (n uint64) {
+// identity returns a number that is equal on the ranks that share the abort flag. It is 0 without an abort flag.
+func (a *abortFlag) identity() (n uint64) {
 	a.with(func(w *sharedWords) { n = w.identity.Load() })
 	return n
 }
 
 // raise keeps the first notice.
-func (a *alarm) raise(notice comm.PeerError) {
-	word := uint64(notice.Member)<<alarmBits | alarmRaised
+func (a *abortFlag) raise(notice comm.PeerError) {
+	word := uint64(notice.Member)<<flagBits | flagRaised
 	if notice.Died {
-		word |= alarmDied
+		word |= flagDied
 	}
 	if notice.Fault {
-		word |= alarmFault
+		word |= flagFault
 	}
 	a.with(func(w *sharedWords) { w.notice.CompareAndSwap(0, word) })
 }
 
-func (a *alarm) err() error {
+func (a *abortFlag) err() error {
 	var word uint64
 	a.with(func(w *sharedWords) { word = w.notice.Load() })
 	if word == 0 {
 		return nil
 	}
-	return &comm.PeerError{Member: int(word >> alarmBits), Died: word&alarmDied != 0, Fault: word&alarmFault != 0}
+	return &comm.PeerError{Member: int(word >> flagBits), Died: word&flagDied != 0, Fault: word&flagFault != 0}
 }
 
-// leave says that this rank's kernels have ended. Unless the rank has failed, it has no more use for the alarm.
-func (a *alarm) leave(failed bool) {
+// leave says that this rank's kernels have ended. Unless the rank has failed, it has no more use for the abort flag.
+func (a *abortFlag) leave(failed bool) {
 	if a == nil {
 		return
 	}
@@ -189,8 +189,8 @@ func (a *alarm) leave(failed bool) {
 	}
 }
 
-// allStopped is [comm.Features.PeersStopped] for the ranks that share the alarm.
-func (a *alarm) allStopped() bool {
+// allStopped is [comm.Features.PeersStopped] for the ranks that share the abort flag.
+func (a *abortFlag) allStopped() bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.file == nil || !a.left {
@@ -208,9 +208,9 @@ func (a *alarm) allStopped() bool {
 }
 
 // close is called with the lock held for writing.
-func (a *alarm) close() {
+func (a *abortFlag) close() {
 	a.unmap.Stop()
-	unmap(unsafe.Slice((*byte)(unsafe.Pointer(a.shared)), alarmSize))
+	unmap(unsafe.Slice((*byte)(unsafe.Pointer(a.shared)), flagSize))
 	_ = a.file.Close() // Nothing that was written needs to last.
 	a.file, a.shared = nil, nil
 }

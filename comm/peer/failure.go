@@ -9,9 +9,9 @@ import (
 	"github.com/segalloc/segalloc/comm"
 )
 
-// trouble looks for a failure, and returns the account of it that says most. It needs b.mu.
-func (b *Buffer) trouble(finished uint64, groupErr error) (notice, error) {
-	// The verdict comes first: if a peer had raised counters by then, its notice is up.
+// checkFailure looks for a failure, and returns the account of it that says most. It needs b.mu.
+func (b *Buffer) checkFailure(finished uint64, groupErr error) (notice, error) {
+	// The diagnosis comes first: if a peer had raised counters by then, its notice is up.
 	var slow *Work // has used half its time: a collective that was issued before it may time out first
 	var late bool
 	var stuck *StuckError
@@ -21,31 +21,31 @@ func (b *Buffer) trouble(finished uint64, groupErr error) (notice, error) {
 			slow, late, stuck = w, age > timeout, b.diagnose(w)
 		}
 	}
-	plain, cause := notice{dead: nobody}, groupErr
+	plain, cause := notice{dead: noRank}, groupErr
 	for rank, p := range b.peers {
-		if p.board == nil {
+		if p.page == nil {
 			continue
 		}
-		switch n, hasFailed := p.board.read(); {
-		case n.dead != nobody:
+		switch n, hasFailed := p.page.read(); {
+		case n.dead != noRank:
 			return n, b.peerError(n.dead, true)
 		case n.stuck != nil:
 			return n, fmt.Errorf("%w: %w", b.peerError(rank, false), n.stuck)
 		case hasFailed:
 			cause = cmp.Or(cause, b.peerError(rank, false))
-		case p.gone && p.board.state.Load() == stateOpen:
+		case p.gone && p.page.state.Load() == stateOpen:
 			return notice{dead: rank}, b.peerError(rank, true)
 		}
 	}
 	if slow == nil {
 		return plain, cause
 	}
-	if cause == nil { // a failure sets streams moving, so only a verdict from before it counts
+	if cause == nil { // a failure sets streams moving, so only a diagnosis from before it counts
 		slow.stuck = stuck
 	}
 	switch stuck = slow.stuck; {
 	case late && stuck != nil:
-		return notice{stuck, nobody}, stuck
+		return notice{stuck, noRank}, stuck
 	case late:
 		return plain, fmt.Errorf("%s has not ended in %v: %w", b.describe(slow), b.group.Timeout(), comm.ErrTimeout)
 	case cause == nil:
@@ -53,7 +53,7 @@ func (b *Buffer) trouble(finished uint64, groupErr error) (notice, error) {
 	case stuck == nil:
 		return plain, fmt.Errorf("%w; %s had not ended", cause, b.describe(slow))
 	case errors.Is(cause, comm.ErrTimeout):
-		return notice{stuck, nobody}, fmt.Errorf("%w; %w", cause, stuck)
+		return notice{stuck, noRank}, fmt.Errorf("%w; %w", cause, stuck)
 	default:
 		return plain, fmt.Errorf("%w; %s had not ended: %v", cause, b.describe(slow), stuck.Stage)
 	}

@@ -9,11 +9,11 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// board is one rank's counters, as this rank has mapped them.
-type board struct {
+// signalPage is one rank's counters, as this rank has mapped them.
+type signalPage struct {
 	ptr device.Ptr
 	*header
-	lanes []lane // by rank
+	pairs []pairCounters // by rank
 }
 
 type header struct {
@@ -21,8 +21,8 @@ type header struct {
 
 	state                atomic.Uint64 // set last
 	seq, from, to, stage atomic.Uint64 // of stateStuck
-	dead                 atomic.Uint64 // of stateBereaved: a rank
-	told                 atomic.Uint64 // 1 once its communicator has failed too
+	dead                 atomic.Uint64 // of statePeerDied: a rank
+	groupFailed          atomic.Uint64 // 1 once its communicator has failed too
 }
 
 // The states of a rank. From stateFailed on, its streams may have been freed early.
@@ -31,11 +31,11 @@ const (
 	stateLeaving // in good order
 	stateFailed
 	stateStuck
-	stateBereaved
+	statePeerDied
 )
 
-// lane is what a board's owner tells one other rank. All but offset and size are numbers of permutes.
-type lane struct {
+// pairCounters is what a signal page's owner tells one other rank. All but offset and size are numbers of permutes.
+type pairCounters struct {
 	// As its receiver.
 	offset, size atomic.Uint64 // where the bytes go; they stay until the other has sent
 	posted       atomic.Uint64 // by the host: ready is enqueued
@@ -50,44 +50,44 @@ type lane struct {
 // never is beyond the number of any permute.
 const never = 1 << 62
 
-func boardSize(ranks int) device.Size {
-	return device.Size(unsafe.Sizeof(header{}) + uintptr(ranks)*unsafe.Sizeof(lane{}))
+func signalPageSize(ranks int) device.Size {
+	return device.Size(unsafe.Sizeof(header{}) + uintptr(ranks)*unsafe.Sizeof(pairCounters{}))
 }
 
-// viewBoard takes over the host mapping at p, even when it fails.
-func viewBoard(dev device.Sharer, p device.Ptr, ranks int) (*board, error) {
-	bytes, err := dev.HostBytes(p, boardSize(ranks))
+// viewPage takes over the host mapping at p, even when it fails.
+func viewPage(dev device.Sharer, p device.Ptr, ranks int) (*signalPage, error) {
+	bytes, err := dev.HostBytes(p, signalPageSize(ranks))
 	if err != nil {
 		return nil, errors.Join(err, dev.UnmapHost(p))
 	}
-	lanes := (*lane)(unsafe.Pointer(&bytes[unsafe.Sizeof(header{})]))
-	return &board{p, (*header)(unsafe.Pointer(&bytes[0])), unsafe.Slice(lanes, ranks)}, nil
+	pairs := (*pairCounters)(unsafe.Pointer(&bytes[unsafe.Sizeof(header{})]))
+	return &signalPage{p, (*header)(unsafe.Pointer(&bytes[0])), unsafe.Slice(pairs, ranks)}, nil
 }
 
-func (b *board) reset() {
+func (b *signalPage) reset() {
 	*b.header = header{}
-	clear(b.lanes)
+	clear(b.pairs)
 }
 
 // address returns the device's address of a counter of b's.
-func (b *board) address(counter *atomic.Uint64) device.Ptr {
+func (b *signalPage) address(counter *atomic.Uint64) device.Ptr {
 	return b.ptr + device.Ptr(uintptr(unsafe.Pointer(counter))-uintptr(unsafe.Pointer(b.header)))
 }
 
-// nobody stands for no rank.
-const nobody = -1
+// noRank stands for no rank.
+const noRank = -1
 
 // notice is what a rank that has failed tells the machine's others.
 type notice struct {
 	stuck *StuckError
-	dead  int // a rank, or nobody
+	dead  int // a rank, or noRank
 }
 
 func (h *header) post(n notice) {
 	switch {
-	case n.dead != nobody:
+	case n.dead != noRank:
 		h.dead.Store(uint64(n.dead))
-		h.state.Store(stateBereaved)
+		h.state.Store(statePeerDied)
 	case n.stuck != nil:
 		h.seq.Store(n.stuck.Sequence)
 		h.from.Store(uint64(n.stuck.Pair.From))
@@ -101,9 +101,9 @@ func (h *header) post(n notice) {
 
 func (h *header) read() (n notice, failed bool) {
 	state := h.state.Load()
-	n.dead = nobody
+	n.dead = noRank
 	switch state {
-	case stateBereaved:
+	case statePeerDied:
 		n.dead = int(h.dead.Load())
 	case stateStuck:
 		n.stuck = &StuckError{h.seq.Load(), comm.Pair{From: int(h.from.Load()), To: int(h.to.Load())}, Stage(h.stage.Load())}

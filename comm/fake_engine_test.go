@@ -19,8 +19,8 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 )
 
-// puppet is an engine on a simulated device. Each launch holds its stream until the test finishes it, or a revoke.
-type puppet struct {
+// fakeEngine is an engine on a simulated device. Each launch holds its stream until the test finishes it, or a revoke.
+type fakeEngine struct {
 	comm.Engine // it has no children
 	id          string
 	rank, size  int
@@ -35,34 +35,34 @@ type puppet struct {
 	destroyed bool
 }
 
-func newPuppet(rank, size int) *puppet {
-	return &puppet{rank: rank, size: size, revoked: make(chan struct{}), during: map[string]func() error{}}
+func newFakeEngine(rank, size int) *fakeEngine {
+	return &fakeEngine{rank: rank, size: size, revoked: make(chan struct{}), during: map[string]func() error{}}
 }
 
-func (p *puppet) Rank() int                                   { return p.rank }
-func (p *puppet) Size() int                                   { return p.size }
-func (p *puppet) ID() string                                  { return p.id }
-func (p *puppet) Owned() bool                                 { return !p.adopted }
-func (*puppet) CanReduce(comm.DataType, comm.Reduction) error { return nil }
-func (*puppet) Settle() error                                 { return nil }
-func (*puppet) Close() error                                  { return nil }
-func (p *puppet) Deregister(hooks.Handle) error               { return p.enter("deregister") }
-func (p *puppet) Register(alloc.Segment) (hooks.Handle, error) {
+func (p *fakeEngine) Rank() int                                   { return p.rank }
+func (p *fakeEngine) Size() int                                   { return p.size }
+func (p *fakeEngine) ID() string                                  { return p.id }
+func (p *fakeEngine) Owned() bool                                 { return !p.adopted }
+func (*fakeEngine) CanReduce(comm.DataType, comm.Reduction) error { return nil }
+func (*fakeEngine) Settle() error                                 { return nil }
+func (*fakeEngine) Close() error                                  { return nil }
+func (p *fakeEngine) Deregister(hooks.Handle) error               { return p.enter("deregister") }
+func (p *fakeEngine) Register(alloc.Segment) (hooks.Handle, error) {
 	return 1, p.enter("register")
 }
 
-func (p *puppet) locked(f func()) {
+func (p *fakeEngine) locked(f func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	f()
 }
 
-func (p *puppet) once(call string, f func() error) { p.locked(func() { p.during[call] = f }) }
+func (p *fakeEngine) once(call string, f func() error) { p.locked(func() { p.during[call] = f }) }
 
 // hang is a call that only a revoke ends, and that then says that it worked.
-func (p *puppet) hang() error { <-p.revoked; return nil }
+func (p *fakeEngine) hang() error { <-p.revoked; return nil }
 
-func (p *puppet) enter(call string) error {
+func (p *fakeEngine) enter(call string) error {
 	var f func() error
 	p.locked(func() { f, p.during[call] = p.during[call], nil })
 	if f == nil {
@@ -71,13 +71,13 @@ func (p *puppet) enter(call string) error {
 	return f()
 }
 
-func (p *puppet) Err() error {
+func (p *fakeEngine) Err() error {
 	err := p.enter("err")
 	p.locked(func() { err = errors.Join(err, p.lost) })
 	return err
 }
 
-func (p *puppet) Launch(_ context.Context, l comm.Launch) error {
+func (p *fakeEngine) Launch(_ context.Context, l comm.Launch) error {
 	s := l.Stream.(*sim.Stream)
 	p.locked(func() {
 		select {
@@ -92,9 +92,9 @@ func (p *puppet) Launch(_ context.Context, l comm.Launch) error {
 }
 
 // finish ends the oldest launch that has not ended.
-func (p *puppet) finish() { p.locked(func() { p.holds[0](); p.holds = p.holds[1:] }) }
+func (p *fakeEngine) finish() { p.locked(func() { p.holds[0](); p.holds = p.holds[1:] }) }
 
-func (p *puppet) Revoke() error {
+func (p *fakeEngine) Revoke() error {
 	p.locked(func() {
 		close(p.revoked)
 		for _, release := range p.holds {
@@ -104,7 +104,7 @@ func (p *puppet) Revoke() error {
 	return nil
 }
 
-func (p *puppet) Abort() error { p.locked(func() { p.destroyed = true }); return nil }
+func (p *fakeEngine) Abort() error { p.locked(func() { p.destroyed = true }); return nil }
 
 // stage is a simulated device that must be given back all that the test takes.
 type stage struct {
@@ -127,14 +127,14 @@ func newStage(t *testing.T) stage {
 	return stage{m, t}
 }
 
-// actor is a group whose engine is a puppet.
+// actor is a group whose engine is a fake engine.
 type actor struct {
 	*comm.Comm
-	stage  stage
-	puppet *puppet
+	stage      stage
+	fakeEngine *fakeEngine
 }
 
-func (s stage) attach(p *puppet, options ...comm.Option) actor {
+func (s stage) attach(p *fakeEngine, options ...comm.Option) actor {
 	c, err := comm.Attach(s.t.Context(), s.Hooks, "test", p, options...)
 	require.NoError(s.t, err)
 	s.t.Cleanup(func() {
@@ -144,7 +144,7 @@ func (s stage) attach(p *puppet, options ...comm.Option) actor {
 }
 
 // group returns the first of two ranks.
-func (s stage) group(options ...comm.Option) actor { return s.attach(newPuppet(0, 2), options...) }
+func (s stage) group(options ...comm.Option) actor { return s.attach(newFakeEngine(0, 2), options...) }
 
 func (s stage) block(n device.Size) alloc.Block {
 	b, err := s.Alloc(n, nil)

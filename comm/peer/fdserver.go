@@ -12,27 +12,27 @@ import (
 	"github.com/segalloc/segalloc/internal/share"
 )
 
-// address is what it takes to collect from a desk. Anyone on the machine can list
+// address is what it takes to collect from a server. Anyone on the machine can list
 // Name; only the group's ranks are told the passwords.
 type address struct {
-	Name        string // in the abstract namespace, so no file is made
-	Ask, Answer string
+	Name                           string // in the abstract namespace, so no file is made
+	RequestPassword, ReplyPassword string
 }
 
-// desk hands a parcel of descriptors to each process of this user's that knows its password.
-type desk struct {
+// fdServer hands a set of descriptors to each process of this user's that knows its password.
+type fdServer struct {
 	address
 	listener *net.UnixListener
 	stop     context.CancelFunc
 	running  sync.WaitGroup
 
-	mu      sync.Mutex
-	callers []*net.UnixConn // those served
+	mu     sync.Mutex
+	served []*net.UnixConn // those served
 }
 
-// openDesk needs p to stay open until the desk is closed.
-func openDesk(p parcel) (*desk, error) {
-	d := &desk{address: address{"segalloc-" + rand.Text(), rand.Text(), rand.Text()}}
+// newFDServer needs p to stay open until the server is closed.
+func newFDServer(p handleSet) (*fdServer, error) {
+	d := &fdServer{address: address{"segalloc-" + rand.Text(), rand.Text(), rand.Text()}}
 	var err error
 	if d.listener, err = share.Listen(d.Name); err != nil {
 		return nil, err
@@ -52,16 +52,16 @@ func openDesk(p parcel) (*desk, error) {
 	return d, nil
 }
 
-func (d *desk) serve(ctx context.Context, conn *net.UnixConn, p parcel) {
+func (d *fdServer) serve(ctx context.Context, conn *net.UnixConn, p handleSet) {
 	err := share.Converse(ctx, conn, func() error {
-		word := make([]byte, len(d.Ask)+1)
+		word := make([]byte, len(d.RequestPassword)+1)
 		n, err := conn.Read(word)
 		if err == nil {
-			err = share.CheckPassword(word[:n], []byte(d.Ask))
+			err = share.CheckPassword(word[:n], []byte(d.RequestPassword))
 		}
 		for some := range slices.Chunk(p, share.MaxDescriptors) {
 			if err == nil {
-				err = share.Send(conn, []byte(d.Answer), some)
+				err = share.Send(conn, []byte(d.ReplyPassword), some)
 			}
 		}
 		return err
@@ -72,30 +72,30 @@ func (d *desk) serve(ctx context.Context, conn *net.UnixConn, p parcel) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.callers = append(d.callers, conn)
+	d.served = append(d.served, conn)
 }
 
 // close returns the connections of those served. They take the end of one for this process's death.
-func (d *desk) close() []*net.UnixConn {
+func (d *fdServer) close() []*net.UnixConn {
 	_ = d.listener.Close() // it may be closed already
 	d.stop()
 	d.running.Wait()
-	return d.callers
+	return d.served
 }
 
-// collect gives each handle of a blank parcel its descriptor, and returns a connection on
+// fetchDescriptors gives each handle of a blank handles its descriptor, and returns a connection on
 // which nothing more is sent. If it fails, it has closed the descriptors that came.
-func collect(ctx context.Context, from address, into parcel) (*net.UnixConn, error) {
+func fetchDescriptors(ctx context.Context, from address, into handleSet) (*net.UnixConn, error) {
 	conn, err := share.Dial(ctx, from.Name)
 	if err != nil {
 		return nil, err
 	}
 	err = share.Converse(ctx, conn, func() error {
-		if _, err := conn.Write([]byte(from.Ask)); err != nil {
+		if _, err := conn.Write([]byte(from.RequestPassword)); err != nil {
 			return err
 		}
 		for some := range slices.Chunk(into, share.MaxDescriptors) {
-			if err := receive(conn, from.Answer, some); err != nil {
+			if err := receive(conn, from.ReplyPassword, some); err != nil {
 				return err
 			}
 		}
@@ -111,7 +111,7 @@ func collect(ctx context.Context, from address, into parcel) (*net.UnixConn, err
 }
 
 // receive reads one message, which must have the password, and a descriptor for each handle.
-func receive(conn *net.UnixConn, password string, into parcel) error {
+func receive(conn *net.UnixConn, password string, into handleSet) error {
 	word, came, err := share.Receive(conn, make([]byte, len(password)+1), len(into))
 	if err != nil {
 		return err

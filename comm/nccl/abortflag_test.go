@@ -12,9 +12,9 @@ import (
 	"github.com/segalloc/segalloc/device/sim"
 )
 
-// alarmPath returns where the file for id goes.
-func alarmPath(t *testing.T, id UniqueID) string {
-	a, err := openAlarm(id)
+// flagPath returns where the file for id goes.
+func flagPath(t *testing.T, id UniqueID) string {
+	a, err := openAbortFlag(id)
 	require.NoError(t, err)
 	require.FileExists(t, a.path)
 	a.unlink()
@@ -26,7 +26,7 @@ func TestWorkThatAPeersRevokeEndsHasFailed(t *testing.T) {
 	all := newProcesses(t, 2)
 	id, err := all[0].NewUniqueID()
 	require.NoError(t, err)
-	path := alarmPath(t, id)
+	path := flagPath(t, id)
 	each(t, all, func(rank int, p *process) (err error) {
 		p.comm, err = p.Create(t.Context(), p.hooks, id, rank, 2, comm.WithMembers(4, 9)) // and no link
 		return err
@@ -54,23 +54,23 @@ func failUnderWork(t *testing.T, all []*process) *comm.PeerError {
 	return peer
 }
 
-func TestACreateThatFailsLeavesNoAlarm(t *testing.T) {
+func TestACreateThatFailsLeavesNoAbortFlag(t *testing.T) {
 	f := newFake(t, RevokeVersion)
 	f.results["init"] = errSystem
 	id, err := f.NewUniqueID()
 	require.NoError(t, err)
-	path := alarmPath(t, id)
+	path := flagPath(t, id)
 	_, err = f.Create(t.Context(), newHooks(t), id, 0, 2)
 	require.Error(t, err)
 	assert.NoFileExists(t, path)
 }
 
-func TestAnAlarmKeepsTheFirstNoticeAndStaysOnItsHost(t *testing.T) {
+func TestAnAbortFlagKeepsTheFirstNoticeAndStaysOnItsHost(t *testing.T) {
 	id, err := newFake(t, RevokeVersion).NewUniqueID()
 	require.NoError(t, err)
-	open := func(host string) *alarm {
+	open := func(host string) *abortFlag {
 		t.Setenv("NCCL_HOSTID", host)
-		a, err := openAlarm(id)
+		a, err := openAbortFlag(id)
 		require.NoError(t, err)
 		t.Cleanup(func() { a.unlink(); a.close() })
 		return a

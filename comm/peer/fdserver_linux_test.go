@@ -14,28 +14,28 @@ import (
 	"github.com/segalloc/segalloc/internal/share"
 )
 
-func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
+func TestAnFDServerServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
 	read, write, err := os.Pipe()
 	require.NoError(t, err)
-	defer func() { assert.NoError(t, parcel{{File: read}, {File: write}}.close()) }()
-	d, err := openDesk(parcel{{File: write}})
+	defer func() { assert.NoError(t, handleSet{{File: read}, {File: write}}.close()) }()
+	d, err := newFDServer(handleSet{{File: write}})
 	require.NoError(t, err)
 	assert.True(t, strings.HasPrefix(d.listener.Addr().String(), "@"), "it is in no file system")
 
 	silent, err := share.Dial(t.Context(), d.Name)
 	require.NoError(t, err)
 
-	for _, ask := range []string{"x", d.Ask[1:], d.Ask + "x", d.Answer} {
-		_, err := collect(t.Context(), address{d.Name, ask, d.Answer}, make(parcel, 1))
+	for _, ask := range []string{"x", d.RequestPassword[1:], d.RequestPassword + "x", d.ReplyPassword} {
+		_, err := fetchDescriptors(t.Context(), address{d.Name, ask, d.ReplyPassword}, make(handleSet, 1))
 		assert.ErrorContains(t, err, "EOF")
 	}
-	_, err = collect(t.Context(), address{d.Name, d.Ask, d.Ask}, make(parcel, 1))
+	_, err = fetchDescriptors(t.Context(), address{d.Name, d.RequestPassword, d.RequestPassword}, make(handleSet, 1))
 	assert.ErrorContains(t, err, "wrong password")
-	_, err = collect(t.Context(), d.address, make(parcel, 2))
+	_, err = fetchDescriptors(t.Context(), d.address, make(handleSet, 2))
 	assert.ErrorContains(t, err, "1 of 2 descriptors")
 
-	got := make(parcel, 1)
-	line, err := collect(t.Context(), d.address, got)
+	got := make(handleSet, 1)
+	conn, err := fetchDescriptors(t.Context(), d.address, got)
 	require.NoError(t, err)
 	_, err = got[0].File.WriteString("ok")
 	require.NoError(t, err)
@@ -44,44 +44,44 @@ func TestADeskServesOnlyThoseWhoKnowItsPassword(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "ok", string(word))
 
-	callers := d.close()
-	assert.Len(t, callers, 3)
-	_, err = collect(t.Context(), d.address, make(parcel, 1))
+	served := d.close()
+	assert.Len(t, served, 3)
+	_, err = fetchDescriptors(t.Context(), d.address, make(handleSet, 1))
 	assert.ErrorContains(t, err, "connection refused")
-	for _, conn := range append(callers, line, silent) {
+	for _, conn := range append(served, conn, silent) {
 		assert.NoError(t, conn.Close())
 	}
 	assert.NoError(t, got.close())
 }
 
-func TestCollectingFromASilentDeskEndsWithItsContext(t *testing.T) {
+func TestFetchingFromASilentServerEndsWithItsContext(t *testing.T) {
 	name := "segalloc-test-" + thisProcess()
 	silent, err := share.Listen(name)
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, silent.Close()) }()
 	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer cancel()
-	_, err = collect(ctx, address{name, "ask", "answer"}, make(parcel, 1))
+	_, err = fetchDescriptors(ctx, address{name, "ask", "answer"}, make(handleSet, 1))
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 }
 
 func TestMoreDescriptorsThanAMessageTakesComeInOrder(t *testing.T) {
 	read, write, err := os.Pipe()
 	require.NoError(t, err)
-	defer func() { assert.NoError(t, parcel{{File: read}, {File: write}}.close()) }()
-	sent := slices.Repeat(parcel{{File: read}}, share.MaxDescriptors+2)
+	defer func() { assert.NoError(t, handleSet{{File: read}, {File: write}}.close()) }()
+	sent := slices.Repeat(handleSet{{File: read}}, share.MaxDescriptors+2)
 	sent[share.MaxDescriptors].File = write
-	d, err := openDesk(sent)
+	d, err := newFDServer(sent)
 	require.NoError(t, err)
 
-	got := make(parcel, len(sent))
-	line, err := collect(t.Context(), d.address, got)
+	got := make(handleSet, len(sent))
+	conn, err := fetchDescriptors(t.Context(), d.address, got)
 	require.NoError(t, err)
 	for i, h := range got {
 		_, err := h.File.WriteString("x")
 		assert.Equal(t, i == share.MaxDescriptors, err == nil, "only the writing end takes bytes, and this is descriptor %d", i)
 	}
-	for _, conn := range append(d.close(), line) {
+	for _, conn := range append(d.close(), conn) {
 		assert.NoError(t, conn.Close())
 	}
 	assert.NoError(t, got.close())
