@@ -35,7 +35,7 @@ func Qualified(f trace.Frame) string {
 	switch {
 	case isGo(f) && f.Function != "":
 		return f.Function
-	case isNative(f):
+	case IsNative(f):
 		return shortFunction(f)
 	}
 	dir, file := path.Split(slashed(f.File))
@@ -51,7 +51,7 @@ func shortFunction(f trace.Frame) string {
 	switch {
 	case isGo(f):
 		short = shortGo(f.Function)
-	case isNative(f) && strings.ContainsAny(f.Function, ":("):
+	case IsNative(f) && strings.ContainsAny(f.Function, ":("):
 		short = shortNative(f.Function)
 	}
 	return cmp.Or(short, f.Function, unknownFile)

@@ -16,8 +16,8 @@ const plugIn = "segalloc_torch"
 // The namespaces of PyTorch, and of what it is built with.
 var torchSpaces = setOf("at c10 c10d torch caffe2 cub at_cuda_detail thrust cudnn_frontend")
 
-// isNative reports whether f is of C or C++.
-func isNative(f trace.Frame) bool {
+// IsNative reports whether f is of C or C++.
+func IsNative(f trace.Frame) bool {
 	switch path.Ext(f.File) {
 	case ".py", ".go":
 		return false

@@ -107,7 +107,7 @@ func hasAnyPrefix(text string, prefixes ...string) bool {
 }
 
 // IsPython reports whether f is a call of Python code.
-func IsPython(f trace.Frame) bool { return !isGo(f) && !isNative(f) }
+func IsPython(f trace.Frame) bool { return !isGo(f) && !IsNative(f) }
 
 // InTorch returns the path of f's file inside PyTorch's package, such as "optim/adam.py". It is empty for any other file.
 func InTorch(f trace.Frame) string {

@@ -56,7 +56,7 @@ func (skip Skip) Index(s *trace.Stack) int {
 	// Most stacks are settled without a look at their C++ names, which are many and long.
 	for _, wanted := range []bool{false, true} {
 		for i, f := range frames {
-			if isNative(f) != wanted {
+			if IsNative(f) != wanted {
 				continue
 			}
 			// An operator calls others, and the outermost is the one that the program asked for.
@@ -86,7 +86,7 @@ func (skip Skip) rank(f trace.Frame) rank {
 	switch {
 	case isGo(f):
 		r = rankGo(f)
-	case isNative(f):
+	case IsNative(f):
 		r = rankNative(f.Function)
 	default:
 		r = rankPython(f)
@@ -100,7 +100,7 @@ func (skip Skip) rank(f trace.Frame) rank {
 }
 
 // IsUsers reports whether f is the user's own code.
-func (skip Skip) IsUsers(f trace.Frame) bool { return !isNative(f) && skip.rank(f) == user }
+func (skip Skip) IsUsers(f trace.Frame) bool { return !IsNative(f) && skip.rank(f) == user }
 
 // Callers returns the user's frames that led to frame i, innermost first.
 func (skip Skip) Callers(s *trace.Stack, i int) (callers []trace.Frame) {
@@ -117,7 +117,7 @@ func (skip Skip) Callers(s *trace.Stack, i int) (callers []trace.Frame) {
 func Callee(s *trace.Stack, i int) int {
 	found := -1
 	for j, f := range s.Frames()[:i] {
-		if !isNative(f) {
+		if !IsNative(f) {
 			return j
 		} else if rankNative(f.Function) == operator {
 			found = j
@@ -130,16 +130,12 @@ func Callee(s *trace.Stack, i int) int {
 func Telling(s *trace.Stack) (frames []trace.Frame) {
 	at := Index(s)
 	for i, f := range s.Frames() {
-		if i == at || !isNative(f) || rankNative(f.Function) >= operator {
+		if i == at || !IsNative(f) || rankNative(f.Function) >= operator {
 			frames = append(frames, f)
 		}
 	}
 	return frames
 }
-
-// Incidental reports whether f may differ between two runs of the same line. The interpreter's own
-// C frames do, as it specialises hot code, and so do those that have an address and no name.
-func Incidental(f trace.Frame) bool { return isNative(f) && !strings.ContainsAny(f.Function, ":(") }
 
 func slashed(path string) string { return strings.ReplaceAll(path, `\`, "/") }
 

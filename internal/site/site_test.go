@@ -167,8 +167,9 @@ func TestAroundTheSite(t *testing.T) {
 	assert.Equal(t, 4, site.Callee(s, 6))
 	assert.Equal(t, 1, site.Callee(stack(innerOp, linear, gpt, script), 3))
 	assert.Equal(t, stack(innerOp, outerOp, script).Frames(), site.Telling(s))
-	assert.True(t, site.Incidental(frame(evaluate)))
-	assert.False(t, site.Incidental(frame(innerOp)))
+	at := frame(innerOp)
+	assert.Equal(t, site.Key(at, nil), site.Key(at, []trace.Frame{frame(evaluate)}))
+	assert.NotEqual(t, site.Key(at, nil), site.Key(at, []trace.Frame{at}))
 }
 
 func TestNames(t *testing.T) {

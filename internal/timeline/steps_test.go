@@ -71,7 +71,7 @@ func TestTheStepsOfARecordingAreFoundWithLessAndLessToGoBy(t *testing.T) {
 }
 
 func TestTheLayersOfOnePassAreNotSteps(t *testing.T) {
-	snap := open(t, "../../analysis/testdata/one-pass.pickle.gz")
+	snap := open(t, "../../../internal/analysis/testdata/one-pass.pickle.gz")
 	steps, basis := timeline.New(snap, 0).Steps()
 	assert.Empty(t, steps)
 	assert.Equal(t, timeline.NoSteps, basis)

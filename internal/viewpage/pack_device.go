@@ -7,10 +7,10 @@ import (
 	"sort"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/trace"
 )
 

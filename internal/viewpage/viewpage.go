@@ -11,9 +11,9 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // Options has the fields of viewer.Options, which documents them.
@@ -46,30 +46,31 @@ func Pack(ctx context.Context, snap *snapshot.Snapshot, o Options, known *analys
 	p := newPacker(snap)
 	p.Title, p.First = o.Title, slices.Index(ordinals, first)
 	for i, ordinal := range ordinals {
-		choices := analysis.ExplainOptions{Device: &ordinal, Limit: o.Limit, Progress: o.share(i, len(ordinals))}
+		choices := analysis.ExplainOptions{Device: &ordinal, Limit: o.Limit, Progress: o.progressOf(i, len(ordinals))}
 		if ordinal == first {
 			choices.Request = o.Request
 		}
+		rec := analysis.NewRecording(snap)
 		why := known
 		var err error
 		if why == nil || why.Device != ordinal {
-			why, err = analysis.Explain(ctx, snap, choices)
+			why, err = rec.Explain(ctx, choices)
 		}
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
-		d := p.addDevice(timeline.New(snap, ordinal), why)
+		d := p.addDevice(rec.Timeline(ordinal), why)
 		d.Request = choices.Request
 		if err != nil {
 			d.Unexplained, d.Limit = err.Error(), o.Limit
 		}
-		o.share(i, len(ordinals))(1, 1)
+		o.progressOf(i, len(ordinals))(1, 1)
 	}
 	return p.bytes()
 }
 
-// share returns the progress function for the ith of n equal parts of the work.
-func (o *Options) share(i, n int) func(done, total int) {
+// progressOf returns the progress function for the ith of n equal parts of the work.
+func (o *Options) progressOf(i, n int) func(done, total int) {
 	const steps = 100
 	return func(done, total int) {
 		if o.Progress != nil {

@@ -2,17 +2,10 @@ package analysis
 
 import (
 	"context"
-	"fmt"
-	"slices"
 
-	"cmp"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/textfmt"
-	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/whatif"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis/internal/growth"
-	"github.com/segalloc/segalloc/trace"
 )
 
 // ExplainOptions are the choices for [Explain].
@@ -20,244 +13,110 @@ type ExplainOptions struct {
 	// Device is an ordinal, or nil for the one that failed, or else the busiest.
 	// With a Limit, the one with the most live memory comes before the busiest.
 	Device *int
-	// Limit is the most that may be reserved. If it is 0, it is inferred from the snapshot.
+	// Limit is the most that may be reserved in the replays. If it is 0, it is inferred from the snapshot.
+	// If the request that failed met its pool's own limit, Limit replaces that one.
 	Limit device.Size
-	// Request, if not 0, is the size of a request that failed just after the snapshot's
-	// last state. It is for files that do not record the failure themselves.
+	// Request, if not 0, is the size of a request that failed just after the snapshot's last state. It is for
+	// files that do not record the failure themselves. The answer says so if the request would not fail there.
 	Request device.Size
 	// Progress, if not nil, is told how many of the replays are done. Its calls do not overlap.
 	Progress func(done, total int)
 }
 
-// mostBytes is beyond any device, and keeps sums from overflowing.
-const mostBytes = 1 << 56
-
-// inquiry is an explanation being made.
-type inquiry struct {
-	*Explanation
-	snap *snapshot.Snapshot
-	t    *timeline.Timeline
-
-	recorder whatif.Recorder
-	own      snapshot.Device // the recorder's, with a limit that is in range
-
-	at      timeline.Moment // what the findings describe
-	request *whatif.Request // nil if none failed
-	state   *survey         // of that moment
-	bounds  bounds          // on the limit that it ran under
-	retries []timeline.Retry
-	grown   growth.Growth
-	// mostReserved is the fullest of the moments at which the traced work had the most reserved, and reservedForTrace
-	// is those bytes, without the cache that earlier work left. Both are set only for a trace in which nothing failed.
-	mostReserved     timeline.Moment
-	reservedForTrace device.Size
-	// faithful says that the replay with the recorded settings does what the recording shows.
-	faithful bool
-}
-
-// Explain finds out why a device ran out of memory, or what wastes it. It then replays the
-// trace, with the request that failed, under other settings, to see what would have fitted.
+// Explain finds out why a device's last failed request ran out of memory. If none failed, it judges the trace by its
+// peak, and looks for growth, retries and waste. It then replays the trace under other settings, to see what would have fitted.
+//
+// # Causes
+//
+// After a failure, the main cause is the one that the allocator's own error would give. Growth goes before it if the
+// request would have fitted without the growth. Other causes follow if they account for a quarter of what was missing.
+// With no failure, or beside a device that was surely full, waste counts from a fifth of the reserved memory and from 64 MiB.
+//
+// # The limit
+//
+// The limit is segalloc's own, or that of the request's pool, if the file records one. Otherwise, if the device
+// had too little free for the request, it is what was reserved plus what was free. If the device had enough, there was a cap,
+// which PyTorch does not record. The limit is then a range: from the most that was ever reserved, up to what the request would
+// have made that. Retries and [ExplainOptions.Request] give such a range too. A file that shows none of these has no limit.
+//
+// With a range, a setting fits only if it does under the lower end. An [ExplainOptions.Limit] within the
+// range is taken for the real limit, and so decides the cause too.
+//
+// # Replays
+//
+// Each replay runs the trace on a simulated device, up to and including the request that failed.
+// Advice counts as replayed if the recorded settings fail there and the advised ones do not. With no failure, a setting is
+// advised if it reserves a twentieth less, segalloc's plug-in if it reserves a tenth less, or either if it avoids the retries.
+// A saving must be 64 MiB or more, and has a figure only if the replay of the recorded settings is within 2% of the recording.
+// A line to paste keeps the program's other settings, and replaces those that tune placement.
+//
+//   - A step after the request that failed may need more, and a replay cannot show what a setting costs in time.
+//   - PyTorch's allocator is replayed by the torch policy, and its expandable segments by a model, which leaves out
+//     max_split_size_mb and roundup_power2_divisions. RMM's allocator is not replayed, so the log's own failure counts.
+//   - garbage_collection_threshold is replayed only if it was recorded, and is never advised: its replays fit where PyTorch did not.
+//   - The lean and tight policies are replayed with pages, and also without if the recorded settings have pages:False. If a
+//     communicator has registered the file's segments and the file has no pages, no replay has any. A file does not show alloc.PoolPages.
+//   - A trace that begins mid-run does not show how the cache got as it was. Its replays start with the blocks where they were, or
+//     packed together if the program ran on lean or tight. That is a guess, so only advice to use pages or expandable segments counts as replayed.
+//   - PyTorch's private pools, and pools that were paused, hold what they held in the recording.
+//     segalloc's other pools are replayed with their limits, but not as lockstep or lent.
+//   - The cache is emptied where the program seems to have done so, and not where the allocator did because it was short.
+//   - The replays get a minute, and another for each million events; a note counts any that did not finish.
+//     A trace with over 1,024 pairs of stream and pool, or over 16 TiB in use, is not replayed.
 func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*Explanation, error) {
-	return NewRecording(snap).Explain(ctx, o)
+	return analysis.Explain(ctx, snap, analysis.ExplainOptions(o))
 }
 
-// Explain is the package's [Explain].
-func (rec *Recording) Explain(ctx context.Context, o ExplainOptions) (*Explanation, error) {
-	snap := rec.snap
-	if err := checkDevice(snap, o.Device); err != nil {
-		return nil, err
-	}
-	if min(o.Limit, o.Request) < 0 || max(o.Limit, o.Request) > mostBytes {
-		return nil, fmt.Errorf("%w: a limit or request that no device has", device.ErrInvalid)
-	}
-	ordinal := rec.toExplain(o)
-	q := &inquiry{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
-	q.t = rec.timeline(ordinal)
-	q.readSettings()
-	q.findRetries()
-	q.findFailure(o.Request)
-	q.PeakAllocated = q.t.Allocated[q.t.Peak]
-	q.Moment, q.Reserved, q.Allocated = int(q.at), q.t.Reserved[q.at], q.t.Allocated[q.at]
-	q.Pending = q.t.Active[q.at] - q.Allocated
-	q.findLimit(o.Limit)
-	q.diagnose()
-	if err := q.runTrials(ctx, o.Progress); err != nil {
-		return nil, err
-	}
-	q.advise()
-	q.summarise()
-	q.noteGaps()
-	if q.wouldBeServed(q.state) {
-		q.Failure = nil
-	}
-	return q.Explanation, nil
-}
+// The result of [Explain], and its parts.
+type (
+	Explanation = analysis.Explanation // a Summary, with Findings, Trials and Advice; its Sound method reports whether nothing is wrong
+	Failure     = analysis.Failure     // the request that found no memory
+	Finding     = analysis.Finding     // a Cause, the Bytes that it accounts for, and the Blocks to blame
+	Culprit     = analysis.Culprit     // a block that a finding names
+	Trial       = analysis.Trial       // a replay under other settings: whether it Fits, and what it Needs
+	Advice      = analysis.Advice      // something to try: a Message, a Setting to paste, and whether it was Replayed
+)
 
-// toExplain chooses the device. Under a limit it is the one that is nearest to running out, since the answer is taken for the whole program.
-func (rec *Recording) toExplain(o ExplainOptions) int {
-	usual := timeline.Choose(rec.snap, o.Device)
-	if o.Device != nil || o.Limit == 0 || o.Request > 0 || len(rec.timeline(usual).Failures) > 0 {
-		return usual
-	}
-	peak := func(ordinal int) device.Size {
-		t := rec.timeline(ordinal)
-		return t.Allocated[t.Peak]
-	}
-	return slices.MaxFunc(append([]int{usual}, timeline.Devices(rec.snap)...), func(x, y int) int { return cmp.Compare(peak(x), peak(y)) })
-}
+// Cause is a kind of finding.
+type Cause = analysis.Cause
 
-func (q *inquiry) note(format string, args ...any) {
-	q.Notes = append(q.Notes, fmt.Sprintf(format, args...))
-}
+const (
+	// Full means that the live blocks leave no room, however they are placed.
+	Full = analysis.Full
+	// Pinned means that live blocks keep segments with free space from being released.
+	// The finding names those blocks, unless the segments are made of pages.
+	Pinned = analysis.Pinned
+	// Stranded means that the free space is on other streams. segalloc's idle pages go to any stream, so they count as Idle.
+	Stranded = analysis.Stranded
+	// PendingFrees means that freed blocks wait for other streams, or that they
+	// came free while the request waited, and PyTorch did not search its cache again.
+	PendingFrees = analysis.PendingFrees
+	// PrivatePools means that the free space is in graphs' pools, MemPools or other pools.
+	PrivatePools = analysis.PrivatePools
+	// Outside means that other processes or libraries have the memory. PyTorch's files show this only if it was taken during the trace.
+	Outside = analysis.Outside
 
-// from reports whether the program ran on the given allocator.
-func (q *inquiry) from(allocator snapshot.Source) bool { return q.snap.Source.Allocator() == allocator }
+	// Idle means that whole segments or pages are cached and serve no request. PyTorch fails beside them when the request is
+	// for a MemPool or a capture. With no failure, it is found only in a trace that is whole, or that allocates as much as was
+	// ever live. A page of segalloc's from before the trace is taken to be of 2 MiB.
+	Idle = analysis.Idle
 
-// either chooses between the words for a PyTorch program and those for any other.
-func (q *inquiry) either(pytorch, other string) string {
-	if ofPyTorchProgram(q.snap, q.t) {
-		return pytorch
-	}
-	return other
-}
+	// Growth means that live memory rises from step to step, in one of three ways:
+	//
+	//   - A leak: one line has live blocks from three or more steps, up to the last, that make up 0.5% of the peak.
+	//     If the steps are not known, it takes four even bursts over half the trace.
+	//   - Garbage: one line's blocks from three or more steps, 10% of the peak, are freed with no allocation
+	//     between them, and the program goes on. A list that is cleared looks the same.
+	//   - Rising peaks: the peak rises through each sixth of the trace, by 10% in all.
+	//
+	// Only the 256 lines that hold the most are looked at. Blocks that stacks or annotations place within one forward pass
+	// are never growth. Without either, blocks are grouped by size. The layers of one pass can then be taken for steps, which
+	// the summary says, and a leak can be missed if it is short or if other long-lived blocks have its size.
+	Growth = analysis.Growth
 
-// knowsSegments is false for a trace alone, which does not say what was reserved.
-func (q *inquiry) knowsSegments() bool {
-	return len(q.t.Spans) > 0 || len(q.t.Blocks) == 0 && q.snap.Source.HasSegments()
-}
-
-// supposed reports whether the failure is the caller's word, and not in the file.
-func (q *inquiry) supposed() bool { return q.Failure != nil && q.Failure.Event < 0 }
-
-func (q *inquiry) midRun() bool { return q.t.Active[0] > 0 || q.t.Reserved[0] > 0 }
-
-// showsUse reports whether enough is traced to show that cache is of no use. A
-// single moment cannot, and nor can the end of a step whose start is lost.
-func (q *inquiry) showsUse() bool {
-	if !q.t.HasTrace() || !q.midRun() {
-		return q.t.HasTrace()
-	}
-	return q.t.Turnover(q.t.Now()-1) >= q.t.Allocated[q.t.Peak]
-}
-
-func (q *inquiry) readSettings() {
-	q.recorder = whatif.RecorderOf(q.snap, q.t)
-	if !q.recorder.Understood {
-		q.note("of the recorded settings %q, only %q are understood", textfmt.Shorten(q.snap.Settings, 200), q.recorder.Tuning)
-	}
-	q.own = q.recorder.Device
-	q.own.Limit = min(max(q.own.Limit, 0), mostBytes)
-}
-
-// findFailure chooses the moment to look at: the last failure, or else the peak; or,
-// if far more was reserved than was ever live, the fullest moment with the most reserved.
-func (q *inquiry) findFailure(supposed device.Size) {
-	t := q.t
-	switch {
-	case supposed > 0:
-		q.at = t.Now()
-		q.Failure = &Failure{Event: -1, Requested: supposed, Stream: q.workingStream()}
-		q.request = &whatif.Request{Size: supposed, Stream: q.Failure.Stream}
-	case len(t.Failures) > 0:
-		i := t.Failures[len(t.Failures)-1]
-		e := &t.Events[i]
-		q.at = timeline.Moment(i)
-		q.Failure = &Failure{Event: i, Requested: min(e.Size, mostBytes), Stream: e.Stream, DeviceFree: min(max(e.DeviceFree, 0), mostBytes), Site: siteAndCaller(e.Stack, e.Label)}
-		q.request = &whatif.Request{Size: q.Failure.Requested, Stream: e.Stream, KeptCache: q.keptCache()}
-		q.request.Pool = q.poolOfFailure(e)
-		if len(t.Failures) > 1 {
-			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
-		}
-		if after := len(slices.Collect(t.Born(q.at+1, t.Now()-1))); after > 0 {
-			q.note("the program made %s after the failure, so it may have handled it", textfmt.Count(after, "allocation"))
-		}
-	case !t.HasTrace():
-		q.at = t.Now()
-	default:
-		q.findMostReserved()
-		q.at = q.mostReserved
-		if !q.showsUse() || !q.wasteful() {
-			q.at = t.Peak
-		}
-	}
-}
-
-func (q *inquiry) findMostReserved() {
-	var at timeline.Moment
-	reserved, live := q.t.ReservedForTrace(), q.t.Allocated
-	for m := range q.t.Now() + 1 {
-		if cmp.Or(cmp.Compare(reserved[m], reserved[at]), cmp.Compare(live[m], live[at])) > 0 {
-			at = m
-		}
-	}
-	q.mostReserved = at
-	q.reservedForTrace = reserved[at]
-}
-
-// keptCache reports whether PyTorch failed with idle segments in its default pool.
-// It releases those before it fails, unless the request is for a graph's pool or a MemPool.
-func (q *inquiry) keptCache() bool {
-	return q.from(snapshot.PyTorch) && slices.ContainsFunc(q.t.At(q.at), func(s snapshot.Segment) bool {
-		return !s.Private() && s.Bytes(snapshot.Inactive) == s.Size
-	})
-}
-
-// poolOfFailure goes by the stream's last block if the event names no pool: a capture allocates in its graph's.
-// The default stream is never captured, so a request on it is taken for a MemPool's only if the cache was kept.
-func (q *inquiry) poolOfFailure(e *trace.Event) timeline.Pool {
-	pool := timeline.PoolOfEvent(e)
-	if !pool.IsDefault() || e.Pool != "" || e.Stream == 0 && !q.request.KeptCache {
-		return pool
-	}
-	for b := range q.t.Born(1, q.at) {
-		if b.Stream == e.Stream {
-			pool = b.Pool
-		}
-	}
-	return pool
-}
-
-// workingStream returns the stream of the last allocation, or without a trace the one with the most in use.
-func (q *inquiry) workingStream() (stream device.StreamID) {
-	traced := false
-	for b := range q.t.Born(1, min(q.at, q.t.Now()-1)) {
-		stream, traced = b.Stream, true
-	}
-	if traced {
-		return stream
-	}
-	inUse := map[device.StreamID]device.Size{}
-	for b := range q.t.Live(q.at) {
-		if inUse[b.Stream] += b.Size; inUse[b.Stream] > inUse[stream] {
-			stream = b.Stream
-		}
-	}
-	return stream
-}
-
-// noteGaps says what the file lacks, and how to record it.
-func (q *inquiry) noteGaps() {
-	t := q.t
-	q.Notes = append(q.Notes, t.Notes...)
-	if !t.HasTrace() {
-		q.note("the file has no trace of allocations, so nothing was replayed; %s", howToRecord(q.snap, lackTrace))
-		if q.Failure == nil && len(t.Blocks) > 0 {
-			q.note("if a request failed, give its size with --request")
-		}
-	} else if q.midRun() {
-		where := "packed together"
-		if q.resumes() {
-			where = "where they were"
-		}
-		q.note("the trace begins mid-run, with %v in use; the replays start with those blocks %s", t.Active[0], where)
-	}
-	if q.request != nil && len(q.retries) > 0 {
-		q.note("the allocator had to flush its cache for %s that then succeeded", textfmt.Count(len(q.retries), "other request"))
-	}
-	if len(t.Blocks) > 0 && !t.HasStacks() {
-		q.note("the blocks have no stacks; %s", howToRecord(q.snap, lackStacks))
-	}
-	if others := timeline.Devices(q.snap); len(others) > 1 {
-		q.note("this is device %d of %v; --device chooses another", q.Device, others)
-	}
-}
+	// Retries means that no request failed, but some found room only after the allocator had flushed its cache. The finding's
+	// bytes are the largest flush. A retry is a run of releases that has the stack of the request after it. Without stacks, a single
+	// empty_cache() before a larger request looks like one. Retries are not looked for under lean, tight or
+	// garbage_collection_threshold, which release memory of their own accord.
+	Retries = analysis.Retries
+)

@@ -1,14 +1,7 @@
 package analysis
 
 import (
-	"cmp"
-	"fmt"
-	"slices"
-	"strconv"
-
-	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/textfmt"
-	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -26,179 +19,84 @@ type TopOptions struct {
 	WholeStacks bool
 }
 
-// Ranking says who holds one device's memory at one moment. Holders, Rest and Unknown add up to Allocated.
-type Ranking struct {
-	Device int  `json:"device"`
-	At     When `json:"at"`
-	// Moment is the number of events before it. One more than the trace has means the snapshot itself.
-	Moment int `json:"moment"`
-	// By is the grouping that was asked for, unless no block has what that takes.
-	By Grouping `json:"by"`
-	// Inferred says that the file does not record the categories, or some of the phases, so that they were worked out.
-	Inferred  bool        `json:"inferred"`
-	Allocated device.Size `json:"allocated_bytes"`
-	Blocks    int         `json:"allocated_blocks"`
-	Pending   device.Size `json:"pending_bytes"`
-	Reserved  device.Size `json:"reserved_bytes"` // 0 if the file knows of no segments
-
-	Holders []Holder `json:"holders"` // the largest first
-	Rest    Amount   `json:"rest"`    // the holders after the first N
-	Unknown Amount   `json:"unknown"` // the blocks that lack what the grouping goes by
-	// UnknownSizes is the sizes of block that make up the most of Unknown, which is all that is known of it.
-	UnknownSizes []Holder `json:"unknown_sizes"`
-	// Phases has the peak of each phase over the whole trace, the highest first, in a ranking by phase.
-	Phases []Phase  `json:"phases,omitempty"`
-	Notes  []string `json:"notes"`
-
-	omitted int // the holders in Rest
-}
-
-// Holder is a group of allocated blocks.
-type Holder struct {
-	Owner
-	Amount
-}
-
 // Top ranks those who hold a device's memory. It returns [ErrLacks] if the snapshot does not have the moment.
-func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) { return NewRecording(snap).Top(o) }
-
-// Top is the package's [Top].
-func (rec *Recording) Top(o TopOptions) (*Ranking, error) {
-	snap := rec.snap
-	if err := cmp.Or(checkDevice(snap, o.Device), checkGrouping(o.By, o.N)); err != nil {
-		return nil, err
-	}
-	if o.WholeStacks {
-		o.By = cmp.Or(o.By, ByStack)
-	}
-	t, at := rec.timeline(timeline.Choose(snap, o.Device)), cmp.Or(o.At, AtNow)
-	m, err := at.moment(snap, t)
-	if err != nil {
-		return nil, err
-	}
-	blocks := blocksIn(t, m, snapshot.Allocated)
-	g, notes := newGrouper(snap, cmp.Or(o.By, BySite), o.Skip, blocks)
-	notes = append(notes, g.learn(rec, t, blocks)...)
-	r := &Ranking{
-		Device: t.Device, At: at, Moment: int(m), By: g.by, Inferred: g.inferred, Allocated: t.Allocated[m], Blocks: len(blocks),
-		Pending: t.Active[m] - t.Allocated[m], Reserved: t.Reserved[m],
-		Notes: append([]string{}, notes...),
-	}
-	r.rank(g, blocks, o.N, o.WholeStacks)
-	r.Unknown.Bytes += unrecordedBytes(t, m, blocks)
-	var sizes Ranking
-	sizes.rank(&grouper{by: BySize}, slices.DeleteFunc(blocks, func(b *timeline.Block) bool { return g.key(b) != groupKey{} }), unknownSizes, false)
-	r.UnknownSizes = sizes.Holders
-	if g.by == ByPhase {
-		r.Phases = g.phases.peaks(o.N)
-	}
-
-	if r.Unknown.Blocks > 0 && g.by.needsStacks() && ofPyTorchProgram(snap, t) {
-		r.Notes = append(r.Notes, "a block has no stack if it is older than the recording, "+
-			`or if the backward pass made it and stacks="python" was set`)
-	}
-	if at != AtNow || !slices.ContainsFunc(snap.Segments, func(s snapshot.Segment) bool { return s.Device == t.Device }) {
-		r.Notes = append(r.Notes, t.Notes...)
-	}
-	r.Notes = append(r.Notes, otherDevices(snap, t, o.Device)...)
-	return r, nil
+//
+// A block's site is the frame of its stack that is the user's. A file does not say whose a frame is, so that is
+// judged by its path and name. The site is the innermost frame of the first kind that the stack has:
+//
+//  1. The user's Python or Go, notebook cells included.
+//  2. An installed library other than PyTorch: site-packages, dist-packages, Go's module cache or vendor.
+//  3. Generated code, such as Inductor's.
+//  4. PyTorch's Python, or segalloc's own packages.
+//  5. An autograd node, as on a backward thread.
+//  6. C++ that is not PyTorch's.
+//  7. An ATen operator, of which the outermost is taken.
+//  8. The standard library, launchers, and the frames that [TopOptions.Skip] names.
+//
+// So a library that was installed with pip install -e looks like the user's code, unless Skip names it. A program
+// that is installed in site-packages looks like a library, and [ByStack] then shows its frames.
+func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
+	return analysis.Top(snap, analysis.TopOptions(o))
 }
 
-// otherDevices returns a note if t's device was not asked for, but chosen among several.
-func otherDevices(snap *snapshot.Snapshot, t *timeline.Timeline, asked *int) []string {
-	others := slices.DeleteFunc(timeline.Devices(snap), func(d int) bool { return d == t.Device })
-	if len(others) == 0 || asked != nil {
-		return nil
-	}
-	return []string{"this is one device only; the file also has " + deviceList(others)}
-}
+// The result of [Top], and its parts.
+type (
+	Ranking = analysis.Ranking // the totals at one moment, and the Holders, the largest first
+	Holder  = analysis.Holder  // an Owner and its Amount
+	Owner   = analysis.Owner   // what a group of blocks has in common: a Name, and a Site, Stack, Label or BlockSize
+	Amount  = analysis.Amount  // Bytes and Blocks
+	Call    = analysis.Call    // a frame of a stack
+	Phase   = analysis.Phase   // the Peak of one phase over the whole trace
+)
 
-// unrecordedBytes returns what the allocator counted at a moment beyond its blocks, in a recording that missed some calls.
-func unrecordedBytes(t *timeline.Timeline, m timeline.Moment, blocks []*timeline.Block) device.Size {
-	bytes := t.Allocated[m]
-	for _, b := range blocks {
-		bytes -= b.Size
-	}
-	return bytes
-}
+// When is a moment of a recording: one of the named ones, or that of [AtEvent]. All but AtNow need a trace.
+type When = analysis.When
 
-// unknownSizes is the most sizes that a ranking gives of the blocks that have no owner.
-const unknownSizes = 3
+// The named moments.
+const (
+	AtNow     = analysis.AtNow     // when the snapshot was taken
+	AtPeak    = analysis.AtPeak    // when the most bytes were allocated
+	AtFailure = analysis.AtFailure // when a request last ran out of memory
+)
 
-// rank fills in Holders, Rest and Unknown.
-func (r *Ranking) rank(g *grouper, blocks []*timeline.Block, n int, wholeStacks bool) {
-	sums := g.tally(blocks)
-	r.Holders, r.Unknown = []Holder{}, sums[groupKey{}]
-	delete(sums, groupKey{})
-	for i, key := range heaviestFirst(sums, func(a Amount) device.Size { return a.Bytes }) {
-		if i < n || n == 0 {
-			r.Holders = append(r.Holders, Holder{g.owner(key, wholeStacks), sums[key]})
-		} else {
-			r.Rest.add(sums[key])
-			r.omitted++
-		}
-	}
-}
+// AtEvent returns the moment after the first n events of a device's trace. With 0 it is the start of the trace.
+func AtEvent(n int) When { return analysis.AtEvent(n) }
 
-// String returns a line on the moment, and a table of the holders.
-func (r *Ranking) String() string {
-	text := fmt.Sprintf("Device %d, %s: %v allocated in %s%s%s\n", r.Device, r.At.describe(r.Moment), r.Allocated, textfmt.Count(r.Blocks, "block"),
-		sizeIfAny(", %v pending", r.Pending), sizeIfAny(", %v reserved", r.Reserved))
-	rows := [][]string{{"bytes", "share", "blocks", r.By.heading(r.Inferred)}}
-	row := func(a Amount, o Owner) {
-		if a != (Amount{}) {
-			share := fmt.Sprintf("%.1f%%", 100*float64(a.Bytes)/float64(max(r.Allocated, 1)))
-			rows = append(rows, o.Rows(a.Bytes.String(), share, strconv.Itoa(a.Blocks))...)
-		}
-	}
-	for _, h := range r.Holders {
-		row(h.Amount, h.Owner)
-	}
-	row(r.Rest, restOwner(r.omitted))
-	unknown := r.By.unknownOwner()
-	for _, h := range r.UnknownSizes {
-		unknown.context = append(unknown.context, fmt.Sprintf("%s of %v", textfmt.Count(h.Blocks, "block"), h.BlockSize))
-	}
-	row(r.Unknown, unknown)
-	if len(rows) > 1 {
-		text += "\n" + textfmt.Table("rrrl", rows)
-	}
-	return text + phasesText(r.Phases) + notesText(r.Notes)
-}
+// Grouping is what the blocks that are summed together have in common.
+// If no block has the stack or label that a grouping needs, the report goes by label or size, and says so.
+type Grouping = analysis.Grouping
 
-// Rows returns a row of a table that has the cells and then the owner's name, and a row for each frame that is shown of its stack.
-func (o Owner) Rows(cells ...string) [][]string {
-	rows := [][]string{append(cells, textfmt.Shorten(o.Name, 160))}
-	for _, line := range o.context {
-		rows = append(rows, append(make([]string, len(cells)), "  "+line))
-	}
-	return rows
-}
+const (
+	// BySite groups by the frame that is the user's, as [Top] describes. A block without a stack goes by its label.
+	BySite = analysis.BySite
+	// ByStack groups by all the frames. A block without a stack goes by its label.
+	ByStack = analysis.ByStack
+	// ByFile groups by the file of the site.
+	ByFile = analysis.ByFile
+	// ByLabel groups by the block's label.
+	ByLabel = analysis.ByLabel
+	// BySize groups by the block's size.
+	BySize = analysis.BySize
 
-func restOwner(groups int) Owner {
-	if groups == 0 { // in a report that was decoded
-		return Owner{Name: "(the rest)"}
-	}
-	return Owner{Name: fmt.Sprintf("(%d more)", groups)}
-}
+	// ByModule groups by the innermost nn.Module whose forward method was running. A snapshot has no class names, so the name
+	// is the module's file and the line that called it; a profiler's trace gives the class. Parameters and gradients are in no module.
+	ByModule = analysis.ByModule
 
-func (by Grouping) unknownOwner() Owner {
-	switch by {
-	case ByLabel:
-		return Owner{Name: "(no label)"}
-	case ByCategory:
-		return Owner{Name: "(cannot be told)"}
-	case ByPhase:
-		return Owner{Name: "(in no phase)"}
-	default:
-		return Owner{Name: "(no stack)"}
-	}
-}
+	// ByPhase groups by the record_function ranges that were open at the allocation, up to four deep and without
+	// ProfilerStep#N. Outside them, the phase is the forward pass, backward pass or optimizer step that is inferred.
+	ByPhase = analysis.ByPhase
 
-// heading returns the title of the column of holders.
-func (by Grouping) heading(inferred bool) string {
-	if by == ByCategory && inferred {
-		return "category (inferred)"
-	}
-	return string(by)
-}
+	// ByCategory groups by what a block holds: parameters, gradients, optimizer state, activations, temporaries and a few more.
+	// A raw memory timeline of PyTorch's profiler records the categories. For any other file they are inferred
+	// from stacks, annotations, sizes and the order of frees, most surely if the recording began before the model was made.
+	// A block has one category for its whole life. These cannot be told:
+	//
+	//   - Without stacks, the parameters that FSDP gathers count as activations.
+	//   - Blocks that have no stack are matched by size. So frozen layers, an averaged copy of the model
+	//     or DDP's buckets may count as optimizer state, or stay unknown.
+	//   - With gradient_as_bucket_view=True, DDP's buckets count as gradients even while .grad is None.
+	//   - A tied weight's partial gradient counts as a gradient before it reaches .grad.
+	//   - A profiler's trace has one sum for the older memory that it never frees, which includes parameters and optimizer state.
+	//   - Without a trace, temporaries count as activations.
+	ByCategory = analysis.ByCategory
+)

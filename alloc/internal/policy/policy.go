@@ -22,7 +22,7 @@
 //     Unless ReleasesToLowerPeak is true, the pool's idle segments are not in Miss.Surplus.
 //  3. Give it a name in package settings and a constant in package alloc.
 //  4. Add it to each list of policies, which a search for Tight finds: in the tests, the stress test, bench/memory,
-//     the command and the manual. To have "segalloc explain" suggest it, add it to the trials in snapshot/analysis too.
+//     the command and the manual. To have "segalloc explain" suggest it, add it to the trials in internal/analysis too.
 package policy
 
 import (

@@ -14,9 +14,9 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/bench/replay"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/launch"
 	"github.com/segalloc/segalloc/internal/textfmt"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // Exit codes.

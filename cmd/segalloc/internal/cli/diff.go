@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 func diffCommand() *cobra.Command {

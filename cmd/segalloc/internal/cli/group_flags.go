@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/segalloc/segalloc/snapshot/analysis"
+	"github.com/segalloc/segalloc/internal/analysis"
 )
 
 // groupFlags are the flags of the commands that sum blocks by who allocated them.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/cli"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot/analysis"
+	"github.com/segalloc/segalloc/internal/analysis"
 )
 
 func outputOf(t *testing.T, args ...string) string {
@@ -42,7 +42,7 @@ func dropOurKeys(v any) {
 // would write on the plug-in with the given settings after the mark.
 func bothDumps(t *testing.T, recording, conf, marked string) (ours, theirs string) {
 	ours, theirs = filepath.Join(t.TempDir(), "ours.json"), filepath.Join(t.TempDir(), "theirs.json")
-	recording = "../../../../snapshot/analysis/testdata/" + recording + ".pickle.gz"
+	recording = "../../../../internal/analysis/testdata/" + recording + ".pickle.gz"
 	var out strings.Builder
 	require.Equal(t, 3, cli.Run(t.Context(), []string{"replay", recording, "--backend", "sim", "--conf", conf, "--out", ours}, nil, &out, &out), &out)
 	data, err := os.ReadFile(ours)

@@ -21,7 +21,7 @@ func TestReplayClaimsASavingOnlyIfItCanReproduceTheRecording(t *testing.T) {
 		{"modelled/mempool", "torch", "cannot be compared"},
 	} {
 		var out strings.Builder
-		args := []string{"replay", "../../../../snapshot/analysis/testdata/" + c.file + ".pickle.gz", "--backend", "sim", "--policy", c.policy}
+		args := []string{"replay", "../../../../internal/analysis/testdata/" + c.file + ".pickle.gz", "--backend", "sim", "--policy", c.policy}
 		require.Zero(t, cli.Run(t.Context(), args, nil, &out, &out), out.String())
 		assert.Contains(t, out.String(), c.want)
 	}

@@ -8,10 +8,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/snapshot/analysis"
+	"github.com/segalloc/segalloc/internal/analysis"
 )
 
-const annotatedTraining = "../../../../snapshot/analysis/internal/category/testdata/mlp.pickle.gz"
+const annotatedTraining = "../../../../internal/analysis/category/testdata/mlp.pickle.gz"
 
 func decodeRun[R any](t *testing.T, args ...string) (report R) {
 	code, stdout, stderr := run(t, "", append(args, "--json")...)

@@ -5,7 +5,7 @@ import (
 
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
-	"github.com/segalloc/segalloc/snapshot/analysis"
+	"github.com/segalloc/segalloc/internal/analysis"
 )
 
 func topCommand() *cobra.Command {

@@ -13,10 +13,10 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/viewpage"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // A bundle has the pages of at most mostBundled files. After the first, their data must fit in bundleBudget.

@@ -9,10 +9,10 @@ import (
 
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // Explanation is [analysis.Explanation] for a job.

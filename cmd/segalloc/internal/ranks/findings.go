@@ -8,8 +8,8 @@ import (
 
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/holdings"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // Kind is a kind of finding.

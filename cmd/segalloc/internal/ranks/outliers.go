@@ -7,7 +7,7 @@ import (
 
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/holdings"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot/analysis"
+	"github.com/segalloc/segalloc/internal/analysis"
 )
 
 // Ranks may differ for good reasons: their batches vary, or they are the stages of a pipeline. So the
@@ -200,7 +200,7 @@ func (s scale) phrase(rows []*Row, amount string) string {
 	if s.at == analysis.AtPeak {
 		return verb(rows, "peak") + " at " + amount
 	}
-	return verb(rows, "hold") + " " + amount + " " + s.at.Phrase()
+	return verb(rows, "hold") + " " + amount + " " + analysis.Phrase(s.at)
 }
 
 // agreement is the sentence about ranks that do not differ.

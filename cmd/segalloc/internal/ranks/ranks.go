@@ -12,8 +12,8 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/holdings"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -122,14 +122,14 @@ func (m *measurer) measure(snap *snapshot.Snapshot, rec *analysis.Recording) (*R
 		return row, nil
 	}
 	main := slices.MaxFunc(summary.Devices, func(x, y analysis.DeviceSummary) int {
-		return cmp.Or(cmp.Compare(min(x.Failures, 1), min(y.Failures, 1)), cmp.Compare(x.MostLive(), y.MostLive()))
+		return cmp.Or(cmp.Compare(min(x.Failures, 1), min(y.Failures, 1)), cmp.Compare(analysis.MostLive(&x), analysis.MostLive(&y)))
 	})
 	row.show(&main)
 	row.failures = main.Failures
 	row.failed = lastFailure(snap, main.Device)
 	for _, d := range summary.Devices {
 		if d.Device != main.Device {
-			row.elsewhere = max(row.elsewhere, d.MostLive())
+			row.elsewhere = max(row.elsewhere, analysis.MostLive(&d))
 		}
 		growth, err := rec.Growth(d.Device)
 		if err != nil {

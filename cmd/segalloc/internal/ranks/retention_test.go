@@ -12,8 +12,8 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/peakcheck"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 

@@ -9,9 +9,9 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/holdings"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // Ranking is [analysis.Ranking] for a job.
@@ -126,7 +126,7 @@ func (t *Ranking) spread(rows []*Row, by analysis.Grouping, n int) {
 func (t *Ranking) String() string {
 	columns := []column{peakColumn, growthColumn}
 	if t.At != analysis.AtPeak {
-		columns = append(columns, sizeColumn(t.At.Phrase(), func(row *Row) device.Size { return row.asked.bytes }))
+		columns = append(columns, sizeColumn(analysis.Phrase(t.At), func(row *Row) device.Size { return row.asked.bytes }))
 	}
 	columns = append(columns, column{"largest holder", "l", largestHolder})
 	return t.text(columns...) + t.holdersText() + textfmt.Notes(t.Notes)
@@ -138,7 +138,7 @@ func largestHolder(row *Row) string {
 	case len(r.Holders) > 0 && r.Holders[0].Bytes >= r.Unknown.Bytes:
 		return fmt.Sprintf("%s: %v", textfmt.Shorten(r.Holders[0].Name, 60), r.Holders[0].Bytes)
 	case r.Unknown.Bytes > 0:
-		return fmt.Sprintf("%s: %v", r.UnknownOwner().Name, r.Unknown.Bytes)
+		return fmt.Sprintf("%s: %v", analysis.UnknownOwner(r.By).Name, r.Unknown.Bytes)
 	}
 	return "-"
 }
@@ -166,10 +166,10 @@ func (t *Ranking) holdersText() string {
 			}
 			on = textfmt.Shorten(describe(most...), 40)
 		}
-		cells = append(cells, h.Rows(textfmt.SizeOrDash(h.Least), textfmt.SizeOrDash(h.Median), h.Most.String(), on)...)
+		cells = append(cells, analysis.OwnerRows(h.Owner, textfmt.SizeOrDash(h.Least), textfmt.SizeOrDash(h.Median), h.Most.String(), on)...)
 	}
 	if t.omitted > 0 {
 		cells = append(cells, []string{"", "", "", "", fmt.Sprintf("(%d more)", t.omitted)})
 	}
-	return "\n" + paragraph("Holders "+t.At.Phrase()+", across "+across+":") + textfmt.Table("rrrll", cells)
+	return "\n" + paragraph("Holders "+analysis.Phrase(t.At)+", across "+across+":") + textfmt.Table("rrrll", cells)
 }

@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // Owners keeps one copy of each owner, however many snapshots have it. The zero Owners is ready for use.
@@ -38,7 +38,7 @@ func (o *Owners) Table(r *analysis.Ranking) Table {
 		}
 	}
 	if r.Unknown.Bytes > 0 {
-		t.bytes[o.intern(r.UnknownOwner())] += r.Unknown.Bytes
+		t.bytes[o.intern(analysis.UnknownOwner(r.By))] += r.Unknown.Bytes
 	}
 	return t
 }
@@ -47,7 +47,7 @@ func (o *Owners) intern(found analysis.Owner) *owner {
 	if o.byKey == nil {
 		o.byKey = map[string]*owner{}
 	}
-	key := found.Key()
+	key := analysis.OwnerKey(found)
 	if o.byKey[key] == nil {
 		o.byKey[key] = &owner{found, key}
 	}
@@ -132,7 +132,7 @@ func Text(all []Excess, usual string) string {
 	}
 	rows := [][]string{{"", "extra", "holds", usual}}
 	for _, e := range all {
-		rows = append(rows, e.Rows("", "+"+e.Extra.String(), e.Bytes.String(), textfmt.SizeOrDash(e.Usual))...)
+		rows = append(rows, analysis.OwnerRows(e.Owner, "", "+"+e.Extra.String(), e.Bytes.String(), textfmt.SizeOrDash(e.Usual))...)
 	}
 	return textfmt.Table("lrrrl", rows)
 }

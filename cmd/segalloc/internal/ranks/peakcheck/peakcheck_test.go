@@ -10,7 +10,7 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/peakcheck"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/ranktest"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/snapshot/analysis"
+	"github.com/segalloc/segalloc/internal/analysis"
 )
 
 const (

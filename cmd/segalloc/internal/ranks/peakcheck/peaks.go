@@ -9,8 +9,8 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/holdings"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // peaks is all that a check needs of one snapshot.
@@ -53,7 +53,7 @@ func (r *reader) measure(snap *snapshot.Snapshot, ordinal *int) (*peaks, error) 
 	}
 	p := &peaks{failures: summary.Failures, notes: summary.Notes}
 	for _, d := range summary.Devices {
-		if d.MostLive() == 0 {
+		if analysis.MostLive(&d) == 0 {
 			continue
 		}
 		measured := devicePeak{ordinal: d.Device, traced: d.PeakAllocated > 0}

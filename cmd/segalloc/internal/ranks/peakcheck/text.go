@@ -10,8 +10,8 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/holdings"
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 )
 
 // place is a device of a file.
@@ -126,7 +126,7 @@ func (r *Report) String() string {
 		worst := slices.MaxFunc(over, byPeak)
 		rows := make([][]string, len(worst.Holders))
 		for i, h := range worst.Holders {
-			rows[i] = h.Rows("", h.Bytes.String())[0]
+			rows[i] = analysis.OwnerRows(h.Owner, "", h.Bytes.String())[0]
 		}
 		text += fmt.Sprintf("\nThe largest holders on %s:\n%s", textfmt.Printable(worst.String()), textfmt.Table("lrl", rows))
 	}

@@ -15,9 +15,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/segalloc/segalloc/internal/analysis"
 	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/snapshot"
-	"github.com/segalloc/segalloc/snapshot/analysis"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
