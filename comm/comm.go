@@ -264,8 +264,9 @@ func (c *Comm) Abort(ctx context.Context) error {
 // Done is closed when a Close or an abort has finished, even one that timed out first.
 func (c *Comm) Done() <-chan struct{} { return c.attachment.Done() }
 
-// Gone says that the application has destroyed an adopted communicator. See [hooks.Attachment.Gone].
-func (c *Comm) Gone() error { return c.attachment.Gone() }
+// Gone says that the application has destroyed an adopted communicator. Until then, the memory
+// that its captures have used cannot be paused, and those addresses are not used again. It is an error before Close has finished.
+func (c *Comm) Gone() error { return friend.Of(c.attachment).MarkDestroyed() }
 
 // forEngines hides engineAPI from the public API. The packages below this one reach it with friend.Of.
 type forEngines = friend.Methods[engineAPI]

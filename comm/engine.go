@@ -29,7 +29,9 @@ type Engine interface {
 	NewTicket() ([]byte, error)
 	Create(ctx context.Context, h *hooks.Hooks, ticket []byte, rank, size int, options ...Option) (*Comm, error)
 
-	// These are as in [hooks.Communicator].
+	// Revoke stops the work and frees any goroutine that is blocked in the engine. It is called without the lock, and may return
+	// [errors.ErrUnsupported]. Abort destroys the engine without its peers' help. Close is the last call to an engine that is
+	// idle and is not aborted. Owned reports whether Close destroys the engine; one that is not owned is never aborted unasked.
 	Revoke() error
 	Abort() error
 	Owned() bool

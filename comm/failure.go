@@ -2,7 +2,6 @@ package comm
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -11,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/comm/flight"
 	"github.com/segalloc/segalloc/internal/deviceorder"
 	"github.com/segalloc/segalloc/internal/failure"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -171,7 +171,7 @@ func (c *Comm) markHandled() {
 func (c *Comm) pollFailure() {
 	if !c.hasFailed() && !poll.IsClosed(c.Done()) {
 		c.fail(c.engine.Err())
-		c.fail(errors.Unwrap(c.attachment.Failure())) // To unwrap it drops the name.
+		c.fail(friend.Of(c.attachment).Failure())
 	}
 }
 

@@ -190,7 +190,7 @@ func (c *Comm) useAll(hold hooks.Guard, w *Work, ops []checked) error {
 // use has a block that is under the work's hold lie in one registration until the work has ended, if the group registers the block.
 func (c *Comm) use(hold hooks.Guard, b alloc.Block, w *Work) (err error) {
 	if c.registers(b) {
-		_, err = hold.Use(b, w.status)
+		_, err = friend.Of(c.attachment).Use(hold, b, w.status)
 	}
 	return err
 }

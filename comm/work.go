@@ -51,7 +51,7 @@ func (s *workStatus) poll() {
 	}
 }
 
-// Ended implements [hooks.Work].
+// Ended tells the hooks whether the work still needs its registrations.
 func (s *workStatus) Ended() bool {
 	s.poll()
 	return s.Stage() == oplog.Finished

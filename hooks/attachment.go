@@ -24,9 +24,9 @@ type Attachment struct {
 	hooks      *Hooks
 	name       string
 	target     Target
-	comm       Communicator // the target, if it is one
-	owned      bool         // it is one, and is owned
-	takesSpans bool         // the target is a SpanTarget, and says so
+	comm       communicator // It is the target, or nil if the target is no communicator.
+	owned      bool         // The target is a communicator that Close destroys.
+	takesSpans bool         // The target is a SpanTarget, and says so.
 	watch      watch
 
 	// turn is the target's lock. It serves its waiters in order, so neither the worker nor the application starves.
@@ -35,23 +35,25 @@ type Attachment struct {
 
 	wake chan struct{} // A value in it ends the worker's nap.
 
+	// The lock guards the fields after it.
 	mu      sync.Mutex
-	offers  []*lease.Lease // to register, oldest first
-	recalls []*lease.Lease // to deregister
+	offers  []*lease.Lease // These segments are to be registered, oldest first.
+	recalls []*lease.Lease // These segments are to be deregistered.
 	held    map[snapshot.SegmentID]registration
-	offered uint64 // offers ever made
-	handled uint64 // and dealt with
-	working bool   // the worker goroutine exists
-	stalled bool   // it is being seeded, or an allocation gave up waiting for it, and it has not caught up
-	guards  uint64 // guards ever given out
-	guard   uint64 // the one that holds the lock, or 0
+	uses    map[*use]struct{} // This work has not ended.
+	offered uint64            // This counts the offers that have ever been made.
+	handled uint64            // This counts the offers that have been registered or dropped.
+	working bool              // The worker goroutine exists.
+	behind  bool              // Allocations do not wait for the worker, which has the seed to register, or has been too slow and has not caught up.
+	guards  uint64            // This counts the guards that have ever been given out.
+	guard   uint64            // This is the number of the guard that holds the target's lock, or 0.
 	failure error
-	frozen  bool // recalls are left for the teardown
+	frozen  bool // The target's work has failed, so recalls are left for the teardown.
 
 	teardown
 }
 
-// registration is one segment's.
+// registration is a segment that the target has registered.
 type registration struct {
 	lease  *lease.Lease
 	handle Handle
@@ -71,11 +73,12 @@ type watch interface {
 }
 
 func newAttachment(h *Hooks, name string, t Target) *Attachment {
-	comm, _ := t.(Communicator)
+	comm, _ := t.(communicator)
 	spanTarget, isSpanTarget := t.(SpanTarget)
 	return &Attachment{
 		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(), takesSpans: isSpanTarget && spanTarget.TakesSpans(),
 		held:     map[snapshot.SegmentID]registration{},
+		uses:     map[*use]struct{}{},
 		wake:     make(chan struct{}, 1),
 		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
 	}
@@ -128,9 +131,6 @@ func (at *Attachment) Err() error {
 	return at.named(err)
 }
 
-// Failure is the part of Err that is not the target's being closed or aborted.
-func (at *Attachment) Failure() error { return at.named(at.failed()) }
-
 func (at *Attachment) named(err error) error {
 	if err == nil {
 		return nil
@@ -162,7 +162,7 @@ func (at *Attachment) acquire(ctx context.Context) bool {
 
 func (at *Attachment) release() { at.turn.Unlock() }
 
-// ready reports whether the holder of the lock has nothing to register first. It needs at.mu.
+// ready reports whether the holder of the lock has nothing to register first. The caller holds at.mu.
 func (at *Attachment) ready() bool { return len(at.offers) == 0 && at.usable() }
 
 // Guard is a hold on a target's lock. It belongs to one goroutine at a time.
@@ -172,8 +172,8 @@ type Guard struct {
 }
 
 // Lock takes the target's lock and registers the segments that were waiting for
-// it. Hold it round your own calls to the target, and no longer: segments cannot
-// be deregistered, and so not released, meanwhile. It is not reentrant.
+// it. Hold it around your own calls to the target, and no longer: segments cannot
+// be deregistered, and so not released, meanwhile. It is not reentrant. Most targets need only [Attachment.Use], which calls it.
 func (at *Attachment) Lock(ctx context.Context) (Guard, error) {
 	if !at.acquire(ctx) {
 		return Guard{}, cmp.Or(at.Err(), at.named(context.Cause(ctx)))
@@ -209,8 +209,7 @@ func (g Guard) state() (held, ready bool) {
 	return g.at.guard == g.id, g.at.ready()
 }
 
-// Sync registers the segments made since Lock. Allocating under the lock works,
-// but the target must not be given such a block before a Sync that returns nil.
+// Sync registers the segments that have been mapped since Lock, as by an allocation under the lock. [Guard.Use] calls it.
 func (g Guard) Sync() error {
 	switch held, ready := g.state(); {
 	case !held:

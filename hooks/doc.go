@@ -1,11 +1,17 @@
-// Package hooks keeps every segment of an allocator registered with every
-// communicator that is attached to it. Anything with a register and a deregister
-// call can attach: NCCL, an RDMA card, GPUDirect Storage.
+// Package hooks keeps every segment of an allocator registered with every target that is attached to it.
+// A target is anything with a register and a deregister call: an NCCL communicator, an RDMA card, GPUDirect Storage.
+//
+// To bring your own, implement [Target], call [Hooks.Attach], and give it work through [Attachment.Use]:
+//
+//	attached, err := mem.Hooks.Attach("card", card)
+//	done, err := attached.Use(ctx, block, stream, func(h hooks.Handle) error { return card.Send(h, block) })
+//	// ... the card says that the transfer has ended ...
+//	done()
 //
 // # Rules
 //
 //  1. Whoever holds a target's lock finds every segment of its pools registered with it, once.
-//     [Guard.Use] registers what a block of any other pool needs.
+//     [Attachment.Use] registers what a block of any other pool needs.
 //  2. A segment is deregistered everywhere before it is unmapped. Until then it
 //     stays mapped and counted.
 //  3. Attaching takes the segments there are and subscribes to the rest in one step.
@@ -41,11 +47,12 @@
 //
 // An allocation that maps a segment has the worker register it, and waits a
 // bounded time for that, unless the application holds the lock or the target is
-// still being seeded. It never calls a target itself, so a target cannot hang it.
+// still registering its seed, which is the segments that were there before it.
+// The allocation never calls a target itself, so a target cannot hang it.
 //
 // # Locks
 //
 // In the order in which they are taken: Attachment.turn, the target's lock; the
 // allocator's locks; Attachment.mu, which guards the queues and is never held
-// round a call to the target or to the allocator.
+// around a call to the target or to the allocator.
 package hooks

@@ -26,13 +26,19 @@ func (c *networkCard) Deregister(h hooks.Handle) error {
 	return nil
 }
 
+// send stands for the card's own work, which needs a registration and an offset in it.
+func (c *networkCard) send(h hooks.Handle, b alloc.Block) error {
+	fmt.Println("send", b.Size(), "from offset", device.Size(b.Ptr()-c.segments[h].Addr))
+	return nil
+}
+
 func ExampleHooks_Attach() {
-	ctx := context.Background()
 	mem, err := segalloc.Open(segalloc.Host, 0)
 	if err != nil {
 		log.Fatal(err)
 	}
-	attached, err := mem.Hooks.Attach("card", &networkCard{})
+	card := &networkCard{}
+	attached, err := mem.Hooks.Attach("card", card)
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -40,14 +46,15 @@ func ExampleHooks_Attach() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	if err := attached.Sync(ctx); err != nil { // before the card is given work on the block
+	done, err := attached.Use(context.Background(), block, nil, func(h hooks.Handle) error { return card.send(h, block) })
+	if err != nil {
 		log.Fatal(err)
 	}
-	fmt.Println("covered:", attached.Covers(block))
-	fmt.Println(errors.Join(mem.Free(block), mem.EmptyCache(), attached.Close(ctx), mem.Close()))
+	done() // A real card says later that the transfer has ended.
+	fmt.Println(errors.Join(mem.Free(block), mem.Close()))
 	// Output:
 	// register 64 MiB
-	// covered: true
+	// send 64 MiB from offset 0 B
 	// deregister 64 MiB
 	// <nil>
 }

@@ -1,11 +1,14 @@
 package hooks
 
 import (
+	"fmt"
+
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/deviceorder"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/lease"
 	"github.com/segalloc/segalloc/internal/oplog"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // These aliases hide the methods in this file from the public API. Package comm reaches them with friend.Of.
@@ -43,7 +46,28 @@ type attachmentAPI struct{ at *Attachment }
 // Registers reports whether the target is given a block that is not empty as registered memory. It needs no lock.
 func (api attachmentAPI) Registers(b alloc.Block) bool { return api.at.registers(b) }
 
-// UseInGraph is [Guard.Use] for work that a graph captures. It includes [Attachment.Captured].
+// Use is [Guard.Use] for work that has put the block under a hold of its own.
+func (attachmentAPI) Use(g Guard, b alloc.Block, w work) (Handle, error) { return g.useFor(b, w) }
+
+// UseInGraph is Use for work that a graph captures. It includes Captured.
 func (attachmentAPI) UseInGraph(g Guard, b alloc.Block, graph *alloc.Graph) error {
 	return g.useInGraph(b, graph)
 }
+
+// Captured says that a graph has captured the target's work on the live block b. Until the target
+// has been destroyed, the block's segment cannot be paused, and if it is released, its addresses are not used again.
+// If b spans pages of a pool that the target takes, and the target takes no spans, the error matches [alloc.ErrSpans].
+func (api attachmentAPI) Captured(b alloc.Block) error { return api.at.watch.Captured(b) }
+
+// MarkDestroyed says that the application has destroyed a communicator that Close only detached.
+// That lifts the rules of Captured. It is an error before [Attachment.Done] is closed.
+func (api attachmentAPI) MarkDestroyed() error {
+	if !poll.IsClosed(api.at.done) {
+		return api.at.named(fmt.Errorf("%w: it is still attached", alloc.ErrInvalid))
+	}
+	api.at.watch.MarkDestroyed()
+	return nil
+}
+
+// Failure returns the error that has failed the target, without the target's name. It is nil if the target has only been closed or aborted.
+func (api attachmentAPI) Failure() error { return api.at.failed() }

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/friend"
 )
 
 // The simulator hands a vacant address out again at once.
@@ -22,7 +23,7 @@ func TestAddressesThatACaptureHasSeenAreKept(t *testing.T) {
 		},
 		"used by a captured collective": func(w *world, f *fake, _ *alloc.Stream) alloc.Block {
 			b := w.block(20 * MiB)
-			require.NoError(w.t, f.Captured(b))
+			require.NoError(w.t, friend.Of(f.Attachment).Captured(b))
 			return b
 		},
 	} {
@@ -37,10 +38,10 @@ func TestAddressesThatACaptureHasSeenAreKept(t *testing.T) {
 				require.NoError(t, w.alloc.EmptyCache())
 				assert.Zero(t, w.dev.Usage().Bytes+w.reserved(), "the memory goes back")
 				assert.NotEqual(t, b.Ptr(), w.block(20*MiB).Ptr())
-				assert.ErrorIs(t, f.Gone(), alloc.ErrInvalid)
+				assert.ErrorIs(t, friend.Of(f.Attachment).MarkDestroyed(), alloc.ErrInvalid)
 				require.NoError(t, f.Close(t.Context()))
 				assert.Equal(t, adopted, b.Ptr() != w.block(20*MiB).Ptr(), "an adopted communicator lives on")
-				require.NoError(t, f.Gone())
+				require.NoError(t, friend.Of(f.Attachment).MarkDestroyed())
 				assert.Equal(t, 2, w.dev.Usage().Mappings)
 			})
 		}
@@ -51,11 +52,11 @@ func TestPauseRefusesWhatACapturedCollectiveUses(t *testing.T) {
 	w := newWorld(t)
 	f, p := w.attach("f"), w.alloc.DefaultPool()
 	b := w.block(MiB)
-	require.NoError(t, f.Captured(b))
+	require.NoError(t, friend.Of(f.Attachment).Captured(b))
 	err := p.Pause(t.Context(), alloc.KeepContents)
 	assert.ErrorIs(t, err, alloc.ErrBusy)
 	assert.ErrorContains(t, err, `"f"`)
 	assert.False(t, p.Paused())
 	require.NoError(t, errors.Join(f.Abort(t.Context()), p.Pause(t.Context(), alloc.KeepContents)))
-	assert.ErrorIs(t, w.attach("g").Captured(b), alloc.ErrPaused)
+	assert.ErrorIs(t, friend.Of(w.attach("g").Attachment).Captured(b), alloc.ErrPaused)
 }

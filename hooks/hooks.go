@@ -16,14 +16,21 @@ import (
 	"github.com/segalloc/segalloc/internal/oplog"
 )
 
-// Handle is a target's name for one registration.
+// Handle is a target's name for one registration. It may be any value, since the hooks only pass it back.
 type Handle uintptr
 
-// Target is something that segments are registered with. It is called by one
-// goroutine at a time, and must not allocate or empty the cache in these calls.
-// A panic in a call to a target counts as that call's error, since most calls run on a goroutine of the hooks' own.
+// Target is something that segments are registered with, such as a network card.
+//
+// Its methods are called one at a time, under the target's lock, and mostly on a goroutine of the hooks' own. So its state needs no
+// lock of its own if the program touches that state only inside [Attachment.Use], or under [Attachment.Lock].
+// The methods should not call the allocator, which may be waiting for them.
+//
+// An error or a panic fails the target for good, and [Attachment.Use] then returns it. Allocations go on.
+// A segment whose Deregister has failed stays mapped, and [Attachment.Close] tries it again.
 type Target interface {
+	// Register is called once for each segment, after its memory has been mapped.
 	Register(alloc.Segment) (Handle, error)
+	// Deregister is given a handle that Register has returned, before that segment's memory is unmapped.
 	Deregister(Handle) error
 }
 
@@ -38,8 +45,8 @@ type SpanTarget interface {
 	RegisterSpan([]alloc.Segment) (Handle, error)
 }
 
-// Communicator is a target that runs work on the memory, and that can hang on its peers.
-type Communicator interface {
+// communicator is a target of package comm's. It runs work on the memory, and can hang on its peers.
+type communicator interface {
 	Target
 	// Busy reports, without waiting, whether it has unfinished work.
 	Busy() bool
@@ -103,10 +110,10 @@ type Hooks struct {
 type registry struct {
 	alloc                          *alloc.Allocator
 	grace                          time.Duration
-	observers                      atomic.Pointer[[]*func(Event)] // replaced under mu
+	observers                      atomic.Pointer[[]*func(Event)] // The slice is replaced under mu.
 	registrations, deregistrations atomic.Int64
 
-	mu       sync.Mutex // taken before the allocator's locks
+	mu       sync.Mutex // It is taken before the allocator's locks.
 	attached []*Attachment
 	closed   bool
 
@@ -127,8 +134,9 @@ func (h *Hooks) Allocator() *alloc.Allocator { return h.alloc }
 // Attach starts keeping t registered. Errors and snapshots call it by name; if another
 // attached target has that name, a number is added, as in "dp (2)".
 //
-// The segments there are now are registered before it returns, unless t is slow
-// about it; [Attachment.Sync] makes sure, and reports a failure.
+// Attach waits up to 100 ms for t to register the segments that exist, and an allocation waits as long for a new segment.
+// So give t its work through [Attachment.Use], which waits for as long as it takes, and reports a registration that has failed.
+// Unless t is a [SpanTarget], attach it before you allocate the blocks that it is to use, since older blocks may span pages.
 func (h *Hooks) Attach(name string, t Target) (*Attachment, error) {
 	if h.alloc == nil || t == nil {
 		return nil, fmt.Errorf("hooks: %w: nil allocator or target", alloc.ErrInvalid)
@@ -238,7 +246,7 @@ func (h *Hooks) Stats() Stats {
 	return Stats{h.registrations.Load(), h.deregistrations.Load()}
 }
 
-// Close closes every attachment, side by side, since one may wait for another.
+// Close closes every attachment, all at the same time, since one may wait for another.
 // Nothing can attach afterwards.
 func (h *Hooks) Close(ctx context.Context) error {
 	h.mu.Lock()

@@ -14,6 +14,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/pagetest"
 )
 
@@ -47,7 +48,7 @@ func TestALateTargetGetsEveryMappingOfEveryPage(t *testing.T) {
 	require.NoError(t, err)
 	assert.True(t, f.Covers(inOnePage))
 	assert.False(t, f.Covers(first))
-	assert.ErrorIs(t, f.Captured(first), alloc.ErrSpans)
+	assert.ErrorIs(t, friend.Of(f.Attachment).Captured(first), alloc.ErrSpans)
 
 	w.free(first, second)
 	require.NoError(t, w.alloc.EmptyCache())
@@ -111,7 +112,7 @@ func TestPagesThatACaptureHasSeenAreNotRemapped(t *testing.T) {
 	b := w.spanning()
 	f := w.attach("f", func(f *fake) { f.adopted = true })
 	inOnePage, err := b.Slice(0, 8)
-	require.NoError(t, errors.Join(err, f.Captured(inOnePage), f.Close(t.Context())))
+	require.NoError(t, errors.Join(err, friend.Of(f.Attachment).Captured(inOnePage), f.Close(t.Context())))
 	w.free(b)
 	require.NoError(t, w.alloc.EmptyCache())
 	assert.Zero(t, w.dev.Usage().Bytes, "the memory goes back")
@@ -119,7 +120,7 @@ func TestPagesThatACaptureHasSeenAreNotRemapped(t *testing.T) {
 	pagetest.Fragment(t, w.alloc, w.alloc.DefaultPool(), nil)
 	assert.False(t, w.spans(w.block(2*pagetest.Size)))
 	assert.False(t, w.dev.Mapped(b.Ptr(), 8), "an adopted communicator lives on")
-	require.NoError(t, f.Gone())
+	require.NoError(t, friend.Of(f.Attachment).MarkDestroyed())
 	pagetest.Fragment(t, w.alloc, w.alloc.DefaultPool(), nil)
 	assert.True(t, w.spans(w.block(4*pagetest.Size)))
 }
@@ -142,7 +143,7 @@ func TestACaptureKeepsTheAddressesThatResizeHasLeftAsAnAlias(t *testing.T) {
 	require.NoError(t, errors.Join(g.Close(), f.Close(t.Context()), w.alloc.DefaultPool().Pause(t.Context(), alloc.KeepContents)))
 	assert.Zero(t, w.dev.Usage().Bytes)
 	kept := w.dev.Usage().Mappings
-	require.NoError(t, errors.Join(f.Gone(), w.alloc.EmptyCache()))
+	require.NoError(t, errors.Join(friend.Of(f.Attachment).MarkDestroyed(), w.alloc.EmptyCache()))
 	assert.Equal(t, kept-1, w.dev.Usage().Mappings, "the old addresses go only after the communicator")
 }
 

@@ -9,7 +9,6 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/lease"
-	"github.com/segalloc/segalloc/internal/poll"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -17,8 +16,8 @@ import (
 type selection struct {
 	filter   lease.PoolFilter
 	pools    []*alloc.Pool
-	askedAll bool // the user has chosen AllPools, and not just left it
-	lockstep bool // no other kind of pool may be added, and nothing is registered on demand
+	askedAll bool // The program has called WithAllPools, which overrides the rule for NVLS.
+	lockstep bool // Only lockstep pools may be added, and nothing is registered on demand.
 }
 
 // WithPools returns the same hooks, except that what attaches through the result
@@ -67,10 +66,13 @@ func (at *Attachment) AddPool(ctx context.Context, p *alloc.Pool) error {
 }
 
 // RemovePool undoes [Attachment.AddPool], and deregisters the segments of the pool, and of the lent pools that came with the default one.
-// The target's work on those segments must have ended. It does nothing to a pool that the target does not take, or takes without naming it.
+// It does nothing to a pool that the target does not take, or takes without naming it. While any work from Use has not ended, the error matches [alloc.ErrBusy].
 func (g Guard) RemovePool(p *alloc.Pool) error {
 	if err := g.Sync(); err != nil {
 		return err
+	}
+	if n := g.at.unfinishedUses(); n > 0 {
+		return g.at.named(fmt.Errorf("%w: the work on %d blocks has not ended", alloc.ErrBusy, n))
 	}
 	if err := g.at.watch.Remove(p, g.at.deregisterEach); err != nil {
 		return g.at.named(err)
@@ -91,19 +93,3 @@ func (at *Attachment) deregisterEach(segments []snapshot.SegmentID) {
 // Covers reports whether b lies in one segment of a pool that the target takes, and so in one registration.
 // It is false for a block that spans pages, although each of those is registered; see [Guard.Use].
 func (at *Attachment) Covers(b alloc.Block) bool { return at.watch.Covers(b) }
-
-// Captured says that a graph has captured the target's work on the live block b. Until the target
-// has been destroyed, the block's segment cannot be paused, and if it is released, its addresses are not used again.
-// If b spans pages of a pool that the target takes, and the target takes no spans, the error matches [alloc.ErrSpans].
-func (at *Attachment) Captured(b alloc.Block) error { return at.watch.Captured(b) }
-
-// Gone says that the application has destroyed a communicator that Close only
-// detached. Until then, the memory that its captures have seen cannot be paused, and
-// those addresses are not used again. It is an error before [Attachment.Done] is closed.
-func (at *Attachment) Gone() error {
-	if !poll.IsClosed(at.done) {
-		return at.named(fmt.Errorf("%w: it is still attached", alloc.ErrInvalid))
-	}
-	at.watch.MarkDestroyed()
-	return nil
-}

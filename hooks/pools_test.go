@@ -198,16 +198,14 @@ func TestRemovePoolDeregistersSpansToo(t *testing.T) {
 	g, err := c.Lock(t.Context())
 	require.NoError(t, err)
 	defer g.Unlock()
-	span, err := g.Use(b, endedWork{})
+	span, done, err := g.Use(b)
 	require.NoError(t, err)
 	require.Greater(t, len(c.segmentsOf(span)), 1)
+	assert.ErrorIs(t, g.RemovePool(p), alloc.ErrBusy)
+	done()
 	require.NoError(t, g.RemovePool(p))
 	assert.Empty(t, c.held)
 }
-
-type endedWork struct{}
-
-func (endedWork) Ended() bool { return true }
 
 func TestAPoolWithASourceMayJoinATargetInLockstep(t *testing.T) {
 	w := newWorld(t)

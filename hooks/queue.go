@@ -12,10 +12,10 @@ import (
 )
 
 // defaultGrace is how long an allocation waits for a new segment to be registered.
-// Going on without is safe, since the next to take the lock registers it.
+// To go on without the registration is safe, since whoever takes the target's lock next registers the segment.
 const defaultGrace = 100 * time.Millisecond
 
-// While recalls wait for work, the worker asks after it at intervals that grow from shortestNap to longestNap.
+// While recalls wait for work, the worker polls that work at intervals that grow from shortestNap to longestNap.
 const shortestNap, longestNap = 50 * time.Microsecond, 2 * time.Millisecond
 
 // watcher is the side of an Attachment that the allocator sees.
@@ -50,10 +50,10 @@ func (w *watcher) Flush() {
 	if poll.For(at.hooks.grace, func() (bool, error) {
 		at.mu.Lock()
 		defer at.mu.Unlock()
-		return at.handled >= offered || at.guard != 0 || at.stalled || !at.usable(), nil
+		return at.handled >= offered || at.guard != 0 || at.behind || !at.usable(), nil
 	}) != nil {
 		at.mu.Lock()
-		at.stalled = at.working
+		at.behind = at.working
 		at.mu.Unlock()
 	}
 }
@@ -61,7 +61,7 @@ func (w *watcher) Flush() {
 func (w *watcher) Recall(l *lease.Lease) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.stage == attached && !w.frozen { // otherwise the teardown gets to it
+	if w.stage == attached && !w.frozen { // Otherwise the teardown deregisters the segment.
 		w.recalls = append(w.recalls, l)
 		(*Attachment)(w).startWorker()
 	}
@@ -87,15 +87,15 @@ func (w *watcher) Needs(l *lease.Lease) bool {
 	return !w.spans.want(alloc.Segment(l.Segment()))
 }
 
-// usable needs at.mu.
+// usable reports whether the target has neither failed nor begun its teardown. The caller holds at.mu.
 func (at *Attachment) usable() bool { return at.stage == attached && at.failure == nil }
 
-// hasWork needs at.mu.
+// hasWork reports whether the worker has a segment to register or to deregister. The caller holds at.mu.
 func (at *Attachment) hasWork() bool {
 	return at.stage == attached && len(at.offers)+len(at.recalls) > 0
 }
 
-// startWorker needs at.mu.
+// startWorker starts the worker goroutine if there is work and no worker. The caller holds at.mu.
 func (at *Attachment) startWorker() {
 	if !at.working && at.hasWork() {
 		at.working = true
@@ -116,7 +116,7 @@ func (at *Attachment) work() {
 		}
 		at.mu.Lock()
 		more = at.hasWork()
-		at.working, at.stalled = more, at.stalled && more
+		at.working, at.behind = more, at.behind && more
 		at.mu.Unlock()
 	}
 }
@@ -210,8 +210,8 @@ func (at *Attachment) register(l *lease.Lease) {
 	}
 }
 
-// serveRecall needs the target's lock. If the target will not let go, the segment
-// stays mapped, and the teardown tries again.
+// serveRecall deregisters a segment that the allocator wants to unmap. If the target returns an error,
+// the segment stays mapped, and the teardown tries again. It needs the target's lock.
 func (at *Attachment) serveRecall(l *lease.Lease) {
 	if err := at.deregister(l); err != nil {
 		at.fail(err, false)
@@ -219,11 +219,11 @@ func (at *Attachment) serveRecall(l *lease.Lease) {
 	}
 }
 
-// deregister needs the target's lock.
+// deregister ends the spans that include a segment, and then the segment's own registration. It needs the target's lock.
 func (at *Attachment) deregister(l *lease.Lease) error {
 	r, ok := at.registrationOf(l.Segment().ID)
 	if !ok || r.lease != l {
-		return nil // recalled while a registration that then failed was under way
+		return nil // The lease was recalled during a registration that then failed.
 	}
 	if err := at.deregisterSpans(at.spans.over(alloc.Segment(l.Segment()))); err != nil {
 		return err

@@ -8,14 +8,14 @@ import "github.com/segalloc/segalloc/internal/poll"
 func (at *Attachment) beginSeed() {
 	at.mu.Lock()
 	defer at.mu.Unlock()
-	at.stalled = true
+	at.behind = true
 }
 
-// endSeed has allocations wait again. If the worker is still behind, it does that when it has caught up.
+// endSeed has allocations wait again. If the worker is still behind, they wait again only once it has caught up.
 func (at *Attachment) endSeed() {
 	at.mu.Lock()
 	defer at.mu.Unlock()
-	at.stalled = at.working && at.handled < at.offered
+	at.behind = at.working && at.handled < at.offered
 }
 
 // awaitSeed has the worker register the seed, waits a bounded time for that, and ends the seed.
@@ -25,7 +25,7 @@ func (at *Attachment) awaitSeed() {
 	offered := at.offered
 	at.startWorker()
 	at.mu.Unlock()
-	_ = poll.For(at.hooks.grace, func() (bool, error) { // whoever takes the lock registers the rest
+	_ = poll.For(at.hooks.grace, func() (bool, error) { // Whoever takes the lock registers the rest.
 		at.mu.Lock()
 		defer at.mu.Unlock()
 		return at.handled >= offered || !at.usable(), nil

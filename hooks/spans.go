@@ -26,7 +26,7 @@ type span struct {
 	segments   []alloc.Segment
 	start, end device.Ptr
 	handle     Handle
-	work       []Work // This work may use the span, and was unfinished when it was last asked.
+	work       []work // This work may use the span, and was unfinished when it was last asked.
 
 	firstWanted, lastWanted time.Time // The allocator has been asking for one of the span's pages from the one time to the other.
 	drainFailed             time.Time
@@ -43,7 +43,7 @@ func (s *span) idle() bool {
 }
 
 // hasEnded takes work that panics to be unfinished, which leaves its spans to the teardown.
-func hasEnded(w Work) (ended bool) {
+func hasEnded(w work) (ended bool) {
 	_ = catchPanic(func() error {
 		ended = w.Ended()
 		return nil
@@ -103,7 +103,7 @@ func (t *spanTable) holding(b alloc.Block) *span {
 	return nil
 }
 
-func (t *spanTable) addWork(b alloc.Block, w Work) {
+func (t *spanTable) addWork(b alloc.Block, w work) {
 	for s := range t.under(b) {
 		if len(s.work) == cap(s.work) { // A span sees work in every step, so what has ended must go.
 			s.idle()

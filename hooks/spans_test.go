@@ -13,6 +13,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/pagetest"
 	"github.com/segalloc/segalloc/internal/poll"
 )
@@ -76,7 +77,7 @@ func (c *spanCard) try(b alloc.Block, w hooks.Work) (hooks.Handle, error) {
 	g, err := c.Lock(c.t.Context())
 	require.NoError(c.t, err)
 	defer g.Unlock()
-	return g.Use(b, w)
+	return friend.Of(c.Attachment).Use(g, b, w)
 }
 
 func (c *spanCard) use(b alloc.Block, w hooks.Work) hooks.Handle {

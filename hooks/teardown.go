@@ -13,24 +13,23 @@ type stage uint8
 const (
 	attached stage = iota
 	closing
-	aborting // a close can turn into this
+	aborting // A close can turn into an abort.
 )
 
 // teardown is the state of an attachment's end. Attachment.mu guards stage and final.
 type teardown struct {
 	stage stage
-	final bool // the target is being destroyed: too late to revoke it
+	final bool // The target is being destroyed, so it is too late to revoke it.
 
 	detached  chan struct{}
 	revoked   chan struct{}
-	revokeErr error // read after revoked
+	revokeErr error // It may be read once revoked is closed.
 	done      chan struct{}
-	result    error // read after done
+	result    error // It may be read once done is closed.
 }
 
-// Close detaches the target. It waits for the lock and for a communicator's
-// unfinished work, deregisters every segment, and closes a communicator.
-// It also reports an earlier failure.
+// Close detaches the target. It waits for the lock and for the target's unfinished work, and deregisters every segment.
+// It closes a communicator of package comm's, and no other target. It also reports an earlier failure.
 //
 // An owned communicator is aborted instead if it has failed, or if ctx ends before
 // it is being destroyed. A ctx without a deadline gets the allocator's timeout.
@@ -40,7 +39,7 @@ func (at *Attachment) Close(ctx context.Context) error {
 	at.begin(closing)
 	err := at.await(ctx)
 	if at.owned {
-		at.begin(aborting) // too late, and so nothing, unless the wait ran out
+		at.begin(aborting) // This has an effect only if the wait has run out.
 	}
 	return at.named(errors.Join(at.failed(), err))
 }
@@ -63,7 +62,8 @@ func (at *Attachment) abortIfFailed() {
 // the registrations to the abort crashes the peer.
 //
 // A communicator that cannot be revoked has nothing deregistered under unfinished
-// work. For any other target, Abort is Close without the wait for the work on its spans. Deadlines are as for Close.
+// work. For any other target, Abort is Close without the wait for work from [Attachment.Use], whose blocks are then never reused.
+// Deadlines are as for Close.
 func (at *Attachment) Abort(ctx context.Context) error {
 	at.begin(aborting)
 	return at.named(at.await(ctx))
@@ -115,7 +115,7 @@ func (at *Attachment) await(ctx context.Context) error {
 
 // tearDown runs once, on a goroutine of its own, since any step can block.
 func (at *Attachment) tearDown() {
-	at.turn.Wait(nil, nil) // for good
+	at.turn.Wait(nil, nil) // The lock is never released, so nothing else calls the target again.
 	if at.comm != nil {
 		_ = poll.Until(context.Background(), func() (bool, error) {
 			if at.isAborting() {
@@ -127,8 +127,9 @@ func (at *Attachment) tearDown() {
 			return !busy, nil
 		})
 	} else {
-		_ = poll.Until(context.Background(), func() (bool, error) { return at.isAborting() || allIdle(at.spans.all), nil })
+		_ = poll.Until(context.Background(), func() (bool, error) { return at.isAborting() || at.isIdle(), nil })
 	}
+	at.taintUses()
 	// What fails gets a second try, since it would otherwise stay registered for good.
 	errs := at.deregisterAll()
 	errs = append(errs, at.deregisterAll()...)
@@ -152,6 +153,9 @@ func (at *Attachment) tearDown() {
 	at.hooks.remove(at)
 	close(at.done)
 }
+
+// isIdle reports whether all work of a target that is no communicator has ended. It needs the target's lock.
+func (at *Attachment) isIdle() bool { return at.unfinishedUses() == 0 && allIdle(at.spans.all) }
 
 // isBusy asks a communicator whether it has unfinished work. One that panics has failed, and is not waited for.
 func (at *Attachment) isBusy() (busy bool) {

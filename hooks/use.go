@@ -2,28 +2,124 @@ package hooks
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/poll"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
-// Work is something that a target does with registered memory.
-type Work interface {
+// Use is the way to give a target work on a live block. It waits for the work that has been enqueued on the stream after, where nil is
+// the default stream, so that the block has its contents and no earlier kernel still touches it. It then takes the target's lock,
+// makes sure that the block is registered, and calls start with the handle of a registration that holds all of the block.
+//
+// The work that start begins may outlast the call. Call done once it has ended, from any goroutine. Until then the block's
+// memory is not reused, deregistered or unmapped, even if the block is freed. After an error, done does nothing.
+//
+// No call to Register or Deregister overlaps start, so start may read what those methods write. Like them, it must
+// not take the target's lock again. A ctx without a deadline gets the allocator's timeout. [Guard.Use] lists the blocks that are refused.
+func (at *Attachment) Use(ctx context.Context, b alloc.Block, after *alloc.Stream, start func(Handle) error) (done func(), err error) {
+	ctx, cancel := poll.Bounded(ctx, at.hooks.alloc.Timeout())
+	defer cancel()
+	after, err = at.hooks.alloc.Resolve(after)
+	if err == nil {
+		err = after.Synchronize(ctx)
+	}
+	if err != nil {
+		return func() {}, at.named(err)
+	}
+	g, err := at.Lock(ctx)
+	if err != nil {
+		return func() {}, err
+	}
+	defer g.Unlock()
+	handle, end, err := g.Use(b)
+	if err != nil {
+		return end, err
+	}
+	started := false
+	defer func() {
+		if !started { // That is after an error, or a panic.
+			end()
+		}
+	}()
+	err = start(handle)
+	started = err == nil
+	return end, err
+}
+
+// Use is the middle step of [Attachment.Use], for work on several blocks, or for work that is ordered on a stream. It waits for no stream.
+// It returns the handle of one registration that holds all of a live block, and a function to call once the work on the block has ended.
+//
+// If the block's pool is not one that the target takes, Use registers the block's segments now. Pinned host memory is refused.
+// A block that is older than the target may span pages. A [SpanTarget] then gets a span, and for any other target the error matches
+// [alloc.ErrSpans]. For an empty block the handle is 0.
+func (g Guard) Use(b alloc.Block) (h Handle, done func(), err error) {
+	if err := g.Sync(); err != nil {
+		return 0, func() {}, err
+	}
+	u := &use{at: g.at, hold: alloc.NewHold(g.at.name, nil)}
+	g.at.mu.Lock()
+	g.at.uses[u] = struct{}{}
+	g.at.mu.Unlock()
+	err = g.at.hooks.alloc.Hold(b, u.hold)
+	if err == nil {
+		h, err = g.useFor(b, u)
+	}
+	if err != nil {
+		u.end()
+	}
+	return h, u.end, err
+}
+
+// work is something that a target does with registered memory.
+type work interface {
 	// Ended reports, without waiting, whether the work no longer needs its registrations.
 	// It is called under the target's lock. Work that has failed should say no, so that its spans stay until the abort.
 	Ended() bool
 }
 
-// Use returns the handle of one registration that holds all of a live block, for work that is about to begin.
-// If the block's pool is not one that the target takes, Use registers the block's segments now. If the block
-// spans pages, a [SpanTarget] gets a span, and for any other target the error matches [alloc.ErrSpans].
-//
+// use is the work on one block, from [Guard.Use] until its caller says that the work has ended.
+type use struct {
+	at   *Attachment
+	hold *alloc.Hold
+}
+
+func (u *use) Ended() bool {
+	u.at.mu.Lock()
+	defer u.at.mu.Unlock()
+	_, unfinished := u.at.uses[u]
+	return !unfinished
+}
+
+func (u *use) end() {
+	u.at.mu.Lock()
+	delete(u.at.uses, u)
+	u.at.mu.Unlock()
+	u.hold.Release()
+}
+
+func (at *Attachment) unfinishedUses() int {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	return len(at.uses)
+}
+
+// taintUses keeps the blocks of unfinished work from being reused, since nothing says that an aborted target has stopped writing to them.
+func (at *Attachment) taintUses() {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	for u := range at.uses {
+		u.hold.Taint()
+	}
+}
+
+// useFor returns the handle of one registration that holds a block. The caller keeps the block itself from being reused.
 // No span that overlaps the block is deregistered before the work has ended, because the target's library may choose any of them.
-// To keep the block itself from being reused is the caller's job; see [alloc.Hold].
-func (g Guard) Use(b alloc.Block, w Work) (Handle, error) {
+func (g Guard) useFor(b alloc.Block, w work) (Handle, error) {
 	if err := g.Sync(); err != nil || b.Size() == 0 {
 		return 0, err
 	}
@@ -94,7 +190,7 @@ func (w graphWork) Ended() bool { return w.graph.Closed() }
 func (g Guard) useInGraph(b alloc.Block, graph *alloc.Graph) error {
 	at := g.at
 	if !at.registers(b) {
-		return at.Captured(b)
+		return at.watch.Captured(b)
 	}
 	for kept := false; !kept; {
 		if err := g.Sync(); err != nil {
@@ -109,7 +205,7 @@ func (g Guard) useInGraph(b alloc.Block, graph *alloc.Graph) error {
 		}
 	}
 	at.spans.addWork(b, graphWork{graph})
-	return at.Captured(b)
+	return at.watch.Captured(b)
 }
 
 // keepSpans has the allocator keep the pages of the spans under a block for as long as a graph lives. If one
