@@ -4,7 +4,7 @@ GOLANGCI_LINT ?= golangci-lint
 # The race detector needs a C compiler. Without one, the tests run without it.
 RACE := $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env CC)" >/dev/null && echo -race)
 
-.PHONY: run test lint dist install-test gpu-test bench bench-memory bench-snapshots bench-collectives contrib-test contrib-lint contrib-pin
+.PHONY: run test browser-test screenshot lint dist install-test gpu-test bench bench-memory bench-snapshots bench-collectives contrib-test contrib-lint contrib-pin
 
 # Replay a real PyTorch workload: on a GPU if there is one, and in host memory if not.
 run:
@@ -14,9 +14,18 @@ run:
 test:
 	$(GO) test $(RACE) ./...
 
+# The viewer's page, in the Chromium or Chrome that is on PATH, or that SEGALLOC_CHROMIUM names.
+browser-test:
+	$(GO) test -C e2e -count 1 ./viewer
+
+# Rewrite docs/images/oom.png. It needs the same browser.
+screenshot:
+	$(GO) test -C e2e -count 1 -run Screenshot ./viewer -screenshot
+
 lint:
 	$(GO) vet -tags gpu,install ./...
 	$(GOLANGCI_LINT) run --build-tags gpu,install
+	cd e2e && $(GOLANGCI_LINT) run
 
 # The adapters. Each has a Makefile of its own, which says what it needs.
 contrib-test contrib-lint: contrib-%:
@@ -60,9 +69,10 @@ bench-memory:
 	$(GO) run ./bench/memory bench/replay/testdata/*.csv
 	$(GO) run ./bench/memory -limits bench/replay/testdata/mixed/*.csv
 
-# The snapshot tool, beside Python's pickle.
+# The snapshot tool, beside Python's pickle, and the viewer in Chromium.
 bench-snapshots:
 	$(GO) test -run '^$$' -bench Million -benchtime 3x -p 1 ./snapshot/...
+	$(GO) test -C e2e -run '^$$' -bench Million -benchtime 3x ./viewer
 	$(GO) run ./bench/snapshots
 
 # Collectives, on a GPU with NCCL.

@@ -21,7 +21,7 @@ const module = "github.com/segalloc/segalloc"
 func goList(t *testing.T, cgo string, args ...string) []string {
 	// To read the folders ties go test's cached result to the files in them.
 	require.NoError(t, filepath.WalkDir(".", func(name string, _ fs.DirEntry, err error) error {
-		if name == ".git" || name == "contrib" {
+		if name == ".git" || name == "contrib" || name == "e2e" {
 			return fs.SkipDir
 		}
 		return err

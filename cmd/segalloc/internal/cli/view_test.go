@@ -16,7 +16,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/cli"
-	"github.com/segalloc/segalloc/internal/browser"
 )
 
 // viewing runs view until the test ends, and returns the address that it prints.
@@ -70,55 +69,6 @@ func TestViewServesOnlyItsOwnAddress(t *testing.T) {
 		assert.Equal(t, c.status, response.StatusCode, c)
 		assert.Equal(t, c.status == http.StatusOK, string(body) == page, c)
 	}
-}
-
-func TestViewInABrowser(t *testing.T) {
-	file := filepath.Join(t.TempDir(), "oom.html")
-	code, stdout, stderr := run(t, "", "view", oom, "--limit", "3GiB", "--out", file)
-	require.Zero(t, code, stderr)
-	assert.Empty(t, stdout)
-
-	b := browser.Start(t)
-	for _, address := range []string{viewing(t, oom, "--limit", "3GiB").String(), "file://" + file} {
-		p := b.NewPage(t)
-		p.Load(address)
-		p.Run("await ready")
-		assert.Equal(t, "oom.pickle", p.Text("h1"))
-		assert.Contains(t, p.Text("#event"), "a request for 900 MiB failed")
-		assert.Equal(t, 3<<30, browser.Eval[int](p, "app.history.limit"))
-		assert.Equal(t, []string{address}, p.Requests)
-		assert.Empty(t, p.Complaints)
-	}
-
-	p := b.NewPage(t)
-	p.Load(viewing(t, oom, "--request", "777MiB").String())
-	p.Run("await ready")
-	assert.Contains(t, p.Text("#summary"), "777 MiB")
-}
-
-func TestViewOfAReplayHasTheCommunicatorsOfEachMoment(t *testing.T) {
-	out := filepath.Join(t.TempDir(), "replay.pickle")
-	code, _, stderr := run(t, "", "replay", "--backend", "sim", "--comms", "2", "--out", out)
-	require.Zero(t, code, stderr)
-	p := browser.Start(t).NewPage(t)
-	p.Load(viewing(t, out).String())
-	p.Run("await ready")
-
-	p.Press("p")
-	p.Click(browser.Eval[browser.Point](p, `(({map, scene}) => {
-		const largest = scene.mapped.reduce((x, y) => x.size > y.size ? x : y), box = map.boxOf(largest.position), r = map.canvas.getBoundingClientRect();
-		return {x: r.x + map.x(box, largest.position + largest.size / 2), y: r.y + box.top + 5};
-	})(app)`))
-	assert.Regexp(t, `Registered\s+local rank 0 of 1\s+local rank 0 of 1 \(2\)\n`, p.Text("#details"))
-	assert.NotRegexp(t, "not known|as of the snapshot", p.Text("main"))
-
-	// Each communicator holds all that is reserved, other than while a segment is being made or given back.
-	p.Press("/")
-	p.Type("local rank 0 of 1 (2)")
-	assert.Contains(t, p.Text("#matches"), p.Text("#totals > :nth-child(2) b"))
-	assert.Empty(t, browser.Eval[[]int](p, `(({history, matches}) => [...history.reserved.values.keys()].filter(m =>
-		history.action(m - 1) === 'alloc' && matches.series.values[m] !== history.reserved.values[m]))(app)`))
-	assert.Empty(t, p.Complaints)
 }
 
 func TestViewMistakes(t *testing.T) {

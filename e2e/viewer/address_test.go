@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/internal/browser"
+	"github.com/segalloc/segalloc/e2e/internal/browser"
 )
 
 // describeView lists what a user sees of the page's state.

@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/e2e/internal/browser"
 	"github.com/segalloc/segalloc/internal/analysis"
-	"github.com/segalloc/segalloc/internal/browser"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -390,14 +390,14 @@ func testRequestsAreSeen(t *testing.T, b *browser.Browser) {
 	}
 
 	p := fetchImage(written(t, small(), "small"))
-	assert.Contains(t, strings.Join(p.Complaints, ""), "img-src")
+	assert.Contains(t, strings.Join(p.Complaints(), ""), "img-src")
 	assert.Zero(t, hits.Load())
 	assert.Equal(t, "TypeError", text(p, "try { document.body.innerHTML = '<b>' } catch (error) { error.name }"))
 
 	unguarded := filepath.Join(t.TempDir(), "unguarded.html")
 	require.NoError(t, os.WriteFile(unguarded, []byte("<script>missing()</script>"), 0o600))
 	p = fetchImage(unguarded)
-	assert.Contains(t, p.Requests, server.URL+"/image")
-	assert.Contains(t, strings.Join(p.Complaints, ""), "missing is not defined")
+	assert.Contains(t, p.Requests(), server.URL+"/image")
+	assert.Contains(t, strings.Join(p.Complaints(), ""), "missing is not defined")
 	assert.Positive(t, hits.Load())
 }

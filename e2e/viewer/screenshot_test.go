@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/internal/browser"
+	"github.com/segalloc/segalloc/e2e/internal/browser"
 )
 
 var screenshot = flag.Bool("screenshot", false, "write docs/images/oom.png")

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/browser"
+	"github.com/segalloc/segalloc/e2e/internal/browser"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
@@ -20,10 +20,13 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-const mib = device.MiB
+const (
+	mib      = device.MiB
+	testdata = "../../snapshot/snapfile/testdata/"
+)
 
 func recorded(t testing.TB, name string) *snapshot.Snapshot {
-	f, err := os.Open(filepath.Join("../snapfile/testdata", name))
+	f, err := os.Open(testdata + name)
 	require.NoError(t, err)
 	snap, err := snapfile.Read(f)
 	require.NoError(t, err)
@@ -58,8 +61,8 @@ func openSized(t testing.TB, b *browser.Browser, path string, width, height int)
 	file, _, _ := strings.Cut(path, "#")
 	t.Cleanup(func() {
 		p.Run("")
-		require.Equal(t, []string{"file://" + file}, slices.Compact(p.Requests))
-		require.Empty(t, p.Complaints)
+		require.Equal(t, []string{"file://" + file}, slices.Compact(p.Requests()))
+		require.Empty(t, p.Complaints())
 	})
 	return p
 }

@@ -8,7 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/internal/browser"
+	"github.com/segalloc/segalloc/e2e/internal/browser"
 	"github.com/segalloc/segalloc/snapshot/viewer"
 )
 
