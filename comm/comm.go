@@ -68,6 +68,7 @@ func Attach(ctx context.Context, h *hooks.Hooks, name string, engine Engine, opt
 	}
 	c := &Comm{engine: engine, hooks: h, alloc: h.Allocator(), name: name, born: time.Now()}
 	c.attached, c.failed = make(chan struct{}), make(chan struct{})
+	c.scratch.turn = make(chan struct{}, 1)
 	c.forEngines = friend.Offer(engineAPI{c})
 	err := c.init(options)
 	if err == nil {

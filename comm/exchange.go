@@ -9,14 +9,13 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/turn"
 )
 
 // scratch is a group's own device memory: a byte for barriers, then room for exchanges.
 // It is not the allocator's, so a barrier works while a pool is paused or at its limit.
 type scratch struct {
-	turn     turn.Lock // whoever holds it may use the room
-	failures int       // of Comm.release; guarded by turn
+	turn     chan struct{} // Whoever has put a value in it may use the room.
+	failures int           // of Comm.release; guarded by turn
 
 	mu     sync.Mutex
 	mapped Buffer
@@ -61,10 +60,12 @@ func (c *Comm) withRoom(ctx context.Context, f func(room Buffer) error) error {
 	if !dev.Info().HoldsData {
 		return fmt.Errorf("%s: exchanging bytes through %v: %w", c.name, dev.Info(), errors.ErrUnsupported)
 	}
-	if !c.scratch.turn.Wait(ctx.Done(), nil) {
+	select {
+	case c.scratch.turn <- struct{}{}:
+		defer func() { <-c.scratch.turn }()
+	case <-ctx.Done():
 		return c.named(context.Cause(ctx))
 	}
-	defer c.scratch.turn.Unlock()
 	if err := cmp.Or(c.Err(), c.named(context.Cause(ctx))); err != nil {
 		return err
 	}

@@ -134,10 +134,15 @@ func (c *Comm) release() bool {
 	if c.reached(released) {
 		return true
 	}
-	if !c.reap() || !c.scratch.turn.TryLock() {
+	if !c.reap() {
 		return false
 	}
-	defer c.scratch.turn.Unlock()
+	select {
+	case c.scratch.turn <- struct{}{}:
+		defer func() { <-c.scratch.turn }()
+	default:
+		return false
+	}
 	err := c.stream.Close()
 	if errors.Is(err, alloc.ErrBusy) {
 		return false

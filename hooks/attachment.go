@@ -10,7 +10,6 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/lease"
-	"github.com/segalloc/segalloc/internal/turn"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -29,8 +28,9 @@ type Attachment struct {
 	takesSpans bool         // The target is a SpanTarget, and says so.
 	watch      watch
 
-	// turn is the target's lock. It serves its waiters in order, so neither the worker nor the application starves.
-	turn  turn.Lock
+	// turn is the target's lock, which is held while the channel has a value. A channel
+	// serves its waiters in order, so neither the worker nor the application starves.
+	turn  chan struct{}
 	spans spanTable // The holder of the target's lock may use it.
 
 	wake chan struct{} // A value in it ends the worker's nap.
@@ -79,6 +79,7 @@ func newAttachment(h *Hooks, name string, t Target) *Attachment {
 		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(), takesSpans: isSpanTarget && spanTarget.TakesSpans(),
 		held:     map[snapshot.SegmentID]registration{},
 		uses:     map[*use]struct{}{},
+		turn:     make(chan struct{}, 1),
 		wake:     make(chan struct{}, 1),
 		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
 	}
@@ -157,10 +158,29 @@ func (at *Attachment) fail(err error, freeze bool) {
 
 // acquire takes the target's lock, unless ctx ends or the target is detached first.
 func (at *Attachment) acquire(ctx context.Context) bool {
-	return at.turn.TryLock() || at.turn.Wait(at.detached, ctx.Done())
+	if at.tryAcquire() {
+		return true
+	}
+	select {
+	case at.turn <- struct{}{}:
+		return true
+	case <-at.detached:
+	case <-ctx.Done():
+	}
+	return false
 }
 
-func (at *Attachment) release() { at.turn.Unlock() }
+// tryAcquire takes the target's lock if it is free.
+func (at *Attachment) tryAcquire() bool {
+	select {
+	case at.turn <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
+func (at *Attachment) release() { <-at.turn }
 
 // ready reports whether the holder of the lock has nothing to register first. The caller holds at.mu.
 func (at *Attachment) ready() bool { return len(at.offers) == 0 && at.usable() }

@@ -2,6 +2,7 @@ package hooks
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime/debug"
 	"slices"
@@ -11,7 +12,6 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/deviceorder"
-	"github.com/segalloc/segalloc/internal/fanout"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/oplog"
 )
@@ -252,5 +252,12 @@ func (h *Hooks) Close(ctx context.Context) error {
 	h.mu.Lock()
 	h.closed = true
 	h.mu.Unlock()
-	return fanout.All(h.all(), func(at *Attachment) error { return at.Close(ctx) })
+	all := h.all()
+	errs := make([]error, len(all))
+	var wg sync.WaitGroup
+	for i, at := range all {
+		wg.Go(func() { errs[i] = at.Close(ctx) })
+	}
+	wg.Wait()
+	return errors.Join(errs...)
 }

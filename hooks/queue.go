@@ -80,10 +80,11 @@ func (w *watcher) Ready(ctx context.Context) bool {
 
 // Needs says no while the target's lock is held. The recall then waits for the work instead.
 func (w *watcher) Needs(l *lease.Lease) bool {
-	if !w.takesSpans || !w.turn.TryLock() {
+	at := (*Attachment)(w)
+	if !at.takesSpans || !at.tryAcquire() {
 		return false
 	}
-	defer w.turn.Unlock()
+	defer at.release()
 	return !w.spans.want(alloc.Segment(l.Segment()))
 }
 

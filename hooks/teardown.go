@@ -115,7 +115,7 @@ func (at *Attachment) await(ctx context.Context) error {
 
 // tearDown runs once, on a goroutine of its own, since any step can block.
 func (at *Attachment) tearDown() {
-	at.turn.Wait(nil, nil) // The lock is never released, so nothing else calls the target again.
+	at.turn <- struct{}{} // The lock is never released, so nothing else calls the target again.
 	if at.comm != nil {
 		_ = poll.Until(context.Background(), func() (bool, error) {
 			if at.isAborting() {

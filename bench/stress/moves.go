@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/fanout"
 )
 
 // pin frees a block under a pin, and tries to get it again. If the work that the pin stands for fails, it never must.
@@ -191,10 +191,11 @@ func (w *worker) raceFrees() error {
 	w.rank.model.remove(b)
 	b.freed.Store(true)
 	var first, second error
-	_ = fanout.All([]*error{&first, &second}, func(result *error) error {
-		*result = w.rank.unlessCheck(w.rank.mem.Free(b.Block))
-		return nil
-	})
+	var frees sync.WaitGroup
+	for _, result := range []*error{&first, &second} {
+		frees.Go(func() { *result = w.rank.unlessCheck(w.rank.mem.Free(b.Block)) })
+	}
+	frees.Wait()
 	if (first == nil) == (second == nil) || !errors.Is(errors.Join(first, second), alloc.ErrFreed) {
 		w.violation("%s: two frees of %v at once return %v and %v", w.name, b, first, second)
 	}

@@ -8,11 +8,11 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/internal/fanout"
 	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/snapshot"
 )
@@ -171,23 +171,26 @@ func (q *inquiry) tryAll(parent context.Context, script *whatif.Script, setups [
 	defer cancel()
 	trials := make([]Trial, len(setups))
 	var mu sync.Mutex
-	var next atomic.Int32
-	done, cores := 0, make(chan struct{}, runtime.GOMAXPROCS(0))
-	err := fanout.First(ctx, len(setups), func(ctx context.Context, _ int) error {
-		cores <- struct{}{}
-		defer func() { <-cores }()
-		i := next.Add(1) - 1
-		t, err := q.try(ctx, script, setups[i], limit)
-		if err != nil {
-			return fmt.Errorf("replaying on %s: %w", t.Name, err)
-		}
-		mu.Lock()
-		defer mu.Unlock()
-		if trials[i], done = t, done+1; progress != nil {
-			progress(done, len(setups))
-		}
-		return nil
-	})
+	done := 0
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i, setup := range setups {
+		group.Go(func() error {
+			t, err := q.try(ctx, script, setup, limit)
+			if err != nil {
+				return fmt.Errorf("replaying on %s: %w", t.Name, err)
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			trials[i] = t
+			done++
+			if progress != nil {
+				progress(done, len(setups))
+			}
+			return nil
+		})
+	}
+	err := group.Wait()
 	if errors.Is(err, context.DeadlineExceeded) && parent.Err() == nil {
 		if err = nil; trials[0].Name == "" { // the others say nothing without the first
 			clear(trials)

@@ -12,7 +12,6 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/turn"
 )
 
 // Work is one launch.
@@ -26,7 +25,7 @@ type Step struct{ _ byte }
 
 // Order is safe for concurrent use. The zero Order is ready.
 type Order struct {
-	turn   turn.Lock     // One group at a time launches.
+	turn   chan struct{} // It has a value while a group launches, and serves the waiting groups in order. The first Join makes it.
 	ended  atomic.Uint64 // This counts the work that has been seen to end.
 	joined atomic.Uint64
 
@@ -46,7 +45,11 @@ type Group struct {
 
 // Join returns the place of a new group.
 func (o *Order) Join() *Group {
-	o.joined.Add(1)
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.joined.Add(1) == 1 {
+		o.turn = make(chan struct{}, 1)
+	}
 	return &Group{order: o}
 }
 
@@ -56,13 +59,21 @@ func (o *Order) Joined() uint64 { return o.joined.Load() }
 // Enter waits until no other group is launching. It reports false if one of the channels is closed first, or if the group has left.
 func (g *Group) Enter(stop, alsoStop <-chan struct{}) bool {
 	o := g.order
-	if !o.turn.TryLock() && !o.turn.Wait(stop, alsoStop) {
-		return false
+	select {
+	case o.turn <- struct{}{}: // A free turn is taken even if a channel is closed.
+	default:
+		select {
+		case o.turn <- struct{}{}:
+		case <-stop:
+			return false
+		case <-alsoStop:
+			return false
+		}
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if g.left {
-		o.turn.Unlock()
+		<-o.turn
 		return false
 	}
 	o.launching, o.admitted = g, false
@@ -97,7 +108,7 @@ func (g *Group) Exit() {
 func (g *Group) exit() {
 	if o := g.order; o.launching == g {
 		o.launching = nil
-		o.turn.Unlock()
+		<-o.turn
 	}
 }
 

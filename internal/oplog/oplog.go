@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/ring"
 )
 
 // ringSize is how many operations a device remembers.
@@ -106,8 +107,7 @@ type Group struct {
 type Recorder struct {
 	mu     sync.Mutex
 	id     string
-	ring   []Entry
-	logged uint64 // This counts the entries that there have been.
+	recent *ring.Ring[Entry] // The first Join makes it.
 	steps  uint64
 	groups []*Group       // These have not ended.
 	names  map[string]int // This counts how often each name has stood in for an ID.
@@ -120,6 +120,7 @@ func (r *Recorder) Join(id Identity) (*Group, error) {
 	defer r.mu.Unlock()
 	if r.id == "" {
 		r.id, r.names = rand.Text()[:12], map[string]int{}
+		r.recent = ring.New[Entry](ringSize)
 	}
 	if id.ID == "" {
 		name := cmp.Or(id.Name, "unnamed")
@@ -187,18 +188,9 @@ func (g *Group) Log(launch *Launch, sameStep bool, ops ...Op) (first uint64, aft
 		if i == 0 {
 			first = e.Sequence
 		}
-		r.add(e)
+		*r.recent.Add() = e
 	}
 	return first, s.Counts
-}
-
-func (r *Recorder) add(e Entry) {
-	if len(r.ring) < ringSize {
-		r.ring = append(r.ring, e)
-	} else {
-		r.ring[r.logged%ringSize] = e
-	}
-	r.logged++
 }
 
 // Record is a copy of what a recorder remembers.
@@ -215,9 +207,8 @@ func (g *Group) Record() Record {
 	r := g.recorder
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	record := Record{RecorderID: r.id, Time: time.Now(), Dropped: r.logged - uint64(len(r.ring))}
-	oldest := record.Dropped % ringSize
-	record.Entries = slices.Concat(r.ring[oldest:], r.ring[:oldest])
+	record := Record{RecorderID: r.id, Time: time.Now()}
+	record.Entries, record.Dropped = r.recent.Values()
 	groups := append(slices.Clone(r.groups), g)
 	for _, e := range record.Entries {
 		groups = append(groups, e.Group)

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/segalloc/segalloc/alloc/internal/ring"
+	"github.com/segalloc/segalloc/internal/ring"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )

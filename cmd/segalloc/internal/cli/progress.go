@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
@@ -9,7 +10,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sys/unix"
+	"golang.org/x/term"
 
 	"github.com/segalloc/segalloc/internal/textfmt"
 )
@@ -26,18 +27,8 @@ func columns(stream any) (n int, ok bool) {
 	if !ok {
 		return 0, false
 	}
-	conn, err := f.SyscallConn()
-	if err != nil {
-		return 0, false
-	}
-	var size *unix.Winsize
-	if conn.Control(func(fd uintptr) { size, err = unix.IoctlGetWinsize(int(fd), unix.TIOCGWINSZ) }) != nil || err != nil {
-		return 0, false
-	}
-	if size.Col == 0 {
-		return 80, true
-	}
-	return int(size.Col), true
+	width, _, err := term.GetSize(int(f.Fd()))
+	return cmp.Or(width, 80), err == nil // A terminal that nobody has given a size says 0.
 }
 
 func isTerminal(w io.Writer) bool {

@@ -12,12 +12,13 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/fanout"
 )
 
 // ProbeCommand is the subcommand under which this program must call [Probe].
@@ -93,18 +94,12 @@ func Probe(ctx context.Context, gpus []string) error {
 	if err != nil {
 		return err
 	}
+	ranks, ctx := errgroup.WithContext(ctx) // The failure of either rank ends the other.
 	second := exec.CommandContext(ctx, self, append([]string{ProbeCommand}, gpus...)...)
 	second.Env, second.Stdout, second.Stderr = append(os.Environ(), idVariable+"="+hex.EncodeToString(id[:])), os.Stdout, os.Stderr
-	return fanout.First(ctx, 2, func(ctx context.Context, rank int) error {
-		if rank == 1 {
-			return second.Run()
-		}
-		err := probeRank(ctx, lib, id, gpus, 0)
-		if err != nil {
-			cancel()
-		}
-		return err
-	})
+	ranks.Go(second.Run)
+	ranks.Go(func() error { return probeRank(ctx, lib, id, gpus, 0) })
+	return ranks.Wait()
 }
 
 func probeRank(ctx context.Context, lib *nccl.Library, id nccl.UniqueID, gpus []string, rank int) (err error) {

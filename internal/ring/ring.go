@@ -10,10 +10,10 @@ const chunk = 1024
 type Ring[T any] struct {
 	capacity int
 	chunks   [][]T
-	next     int // the chunk to write after this one
-	rest     []T // of this one
+	next     int // This is the index of the chunk to write after the current one.
+	rest     []T // This is the unwritten part of the current chunk.
 	added    uint64
-	nowhere  T
+	nowhere  T // A ring with no room has its values written here.
 }
 
 // New returns a ring for up to capacity values. It takes memory as it fills.
@@ -23,7 +23,7 @@ func New[T any](capacity int) *Ring[T] { return &Ring[T]{capacity: max(capacity,
 // If the ring is full, it is that of the oldest.
 func (r *Ring[T]) Add() *T {
 	r.added++
-	if len(r.rest) == 0 && !r.turn() {
+	if len(r.rest) == 0 && !r.nextChunk() {
 		return &r.nowhere
 	}
 	place := &r.rest[0]
@@ -31,8 +31,8 @@ func (r *Ring[T]) Add() *T {
 	return place
 }
 
-// turn moves to the next chunk, if there is any.
-func (r *Ring[T]) turn() bool {
+// nextChunk moves to the next chunk, and reports false if the ring has no room at all.
+func (r *Ring[T]) nextChunk() bool {
 	if r.capacity == 0 {
 		return false
 	}

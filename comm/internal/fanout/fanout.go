@@ -1,4 +1,5 @@
-// Package fanout makes calls side by side, as those that wait for each other need.
+// Package fanout makes one call for each rank at the same time, since the ranks of a group wait for each other.
+// It stands in for errgroup, which package comm may not depend on.
 package fanout
 
 import (
