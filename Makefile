@@ -60,7 +60,7 @@ bench:
 	$(GO) build -o bin/speed ./bench/speed
 	if nvidia-smi -L >/dev/null 2>&1; then bench/torch/build.sh bin/speed-peer && peer='-peer bin/speed-peer' || exit; fi; \
 		bin/speed $$peer $(SPEED) bench/traces/*.pickle.gz > bin/speed.txt; status=$$?; \
-		bin/speed report bin/speed.txt && exit $$status
+		GO='$(GO)' bench/speed/tables.sh bin/speed.txt && exit $$status
 
 # What each policy reserves.
 bench-memory:

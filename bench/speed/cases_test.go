@@ -26,12 +26,12 @@ func (named) close() error { return nil }
 
 func TestTurnsRotateAndDropWhoeverFails(t *testing.T) {
 	s := &session{chosen: regexp.MustCompile(""), out: io.Discard, log: io.Discard}
-	var entrants []entrant[named]
+	var candidates []candidate[named]
 	for _, name := range []named{"a", "b", "c"} {
-		entrants = append(entrants, entrant[named]{string(name), func() (named, error) { return name, nil }})
+		candidates = append(candidates, candidate[named]{string(name), func() (named, error) { return name, nil }})
 	}
 	var order named
-	with(s, "Case", entrants, func(f field[named]) {
+	with(s, "Case", candidates, func(f group[named]) {
 		f.turns("Case", 4, func(r *runner[named]) (sample, error) {
 			if order += r.it; r.it == "c" && len(order) > 3 {
 				return sample{}, errors.New("broken")

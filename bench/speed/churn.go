@@ -103,14 +103,14 @@ func (c *churner) churn(n int) (reading, error) {
 }
 
 func (s *session) churnCases() {
-	among := func(key string, staying int, before layout) entrant[*churner] {
-		return entrant[*churner]{fmt.Sprintf("among=%d/layout=%s/%s", staying, key, label(lean)), func() (*churner, error) {
+	among := func(key string, staying int, before layout) candidate[*churner] {
+		return candidate[*churner]{fmt.Sprintf("among=%d/layout=%s/%s", staying, key, label(lean)), func() (*churner, error) {
 			return openChurner(s.backend, staying, before)
 		}}
 	}
-	all := []entrant[*churner]{among("alone", 0, adjacent), among("adjacent", s.live, adjacent), among("scattered", s.live, scattered)}
-	with(s, "Churn", all, func(f field[*churner]) {
-		f.turns("Churn", s.count, func(r *runner[*churner]) (sample, error) {
+	all := []candidate[*churner]{among("alone", 0, adjacent), among("adjacent", s.live, adjacent), among("scattered", s.live, scattered)}
+	with(s, "Churn", all, func(g group[*churner]) {
+		g.turns("Churn", s.count, func(r *runner[*churner]) (sample, error) {
 			got, err := r.paced(s.benchtime, (*churner).churn)
 			return timing(got, metric{r.it.heapBytes, "B/block"}), err
 		})

@@ -27,10 +27,10 @@ type contender interface {
 // pairJob says who allocates and frees, and where.
 type pairJob struct {
 	goroutines int
-	streams    int // a lone goroutine goes round them all; of several, each keeps to one
+	streams    int // A lone goroutine uses each in turn. With several goroutines, each keeps to one.
 	size       device.Size
-	cross      bool // one more stream is recorded for each block
-	two        bool // two blocks at a time, on the first stream: see runTwos
+	cross      bool // One more stream is recorded for each block.
+	two        bool // Two blocks are live at a time, as in runTwos.
 }
 
 // reading is what a contender has measured. Each call fills in its own part.
@@ -38,11 +38,11 @@ type reading struct {
 	Ops     int           `json:"ops"`
 	Elapsed time.Duration `json:"ns"`
 
-	Grew         int         `json:"grew"`          // how many of the passes took memory from the device
-	PeakReserved device.Size `json:"peak_reserved"` // in the last pass
+	Grew         int         `json:"grew"`          // So many of the passes took memory from the device.
+	PeakReserved device.Size `json:"peak_reserved"` // This is the peak of the last pass.
 
 	P50   time.Duration `json:"p50"`
 	P99   time.Duration `json:"p99"`
 	Worst time.Duration `json:"worst"`
-	Clock time.Duration `json:"clock"` // the part of those three that is a reading of the clock
+	Clock time.Duration `json:"clock"` // Reading the clock takes this much of each latency.
 }

@@ -123,7 +123,7 @@ func (o *ours) pairs(job pairJob, n int) (reading, error) {
 		}
 		wg.Go(func() {
 			err := run(len(own))
-			meet(&arrived, job.goroutines)
+			barrier(&arrived, job.goroutines)
 			starts[i] = time.Now()
 			errs[i] = errors.Join(err, run(n))
 			ends[i] = time.Now()
@@ -137,8 +137,8 @@ func (o *ours) pairs(job pairJob, n int) (reading, error) {
 	return reading{Ops: n * job.goroutines, Elapsed: elapsed}, errors.Join(errs...)
 }
 
-// meet returns once n goroutines have called it. Where each can have a CPU, it keeps that CPU meanwhile.
-func meet(arrived *atomic.Int64, n int) {
+// barrier returns once n goroutines have called it. Where each can have a CPU, it keeps that CPU meanwhile.
+func barrier(arrived *atomic.Int64, n int) {
 	crowded := n > runtime.GOMAXPROCS(0)
 	for arrived.Add(1); arrived.Load() < int64(n); {
 		if crowded {

@@ -15,8 +15,8 @@ import (
 )
 
 // variant is segalloc with a setting that key names. prepare, unless it is nil, is called once it is open.
-func variant(key string, backend segalloc.Backend, prepare func(*ours) error, options ...alloc.Option) entrant[*ours] {
-	return entrant[*ours]{key + "/" + label(lean), func() (*ours, error) {
+func variant(key string, backend segalloc.Backend, prepare func(*ours) error, options ...alloc.Option) candidate[*ours] {
+	return candidate[*ours]{key + "/" + label(lean), func() (*ours, error) {
 		o, err := openOurs(backend, options...)
 		if err == nil && prepare != nil {
 			if err = prepare(o); err != nil {
@@ -28,12 +28,12 @@ func variant(key string, backend segalloc.Backend, prepare func(*ours) error, op
 }
 
 // recorders returns segalloc with each way of recording events, and with none.
-func (s *session) recorders(backend segalloc.Backend) []entrant[*ours] {
+func (s *session) recorders(backend segalloc.Backend) []candidate[*ours] {
 	subscribe := func(o *ours) error {
 		o.Subscribe(func(trace.Event) {})
 		return nil
 	}
-	return []entrant[*ours]{
+	return []candidate[*ours]{
 		variant("record=nothing", backend, nil),
 		variant("record=history", backend, nil, alloc.WithHistory(s.events)),
 		variant("record=subscriber", backend, subscribe),
@@ -42,14 +42,14 @@ func (s *session) recorders(backend segalloc.Backend) []entrant[*ours] {
 }
 
 func (s *session) recordingCases() {
-	for _, n := range []int{1, crowd} {
+	for _, n := range []int{1, widest} {
 		name := fmt.Sprint("Recording/work=pair/goroutines=", n)
-		with(s, name, s.recorders(s.backend), func(f field[*ours]) {
-			f.each(name, func(r *runner[*ours]) error { // a ring grows until it is full
+		with(s, name, s.recorders(s.backend), func(g group[*ours]) {
+			g.each(name, func(r *runner[*ours]) error { // A history takes memory until it is full, which must not be timed.
 				_, err := r.it.pairs(onAStreamEach(n), s.events/(2*n)+1)
 				return err
 			})
-			f.time(name, func(o *ours, repeats int) (reading, error) { return o.pairs(onAStreamEach(n), repeats) })
+			g.time(name, func(o *ours, repeats int) (reading, error) { return o.pairs(onAStreamEach(n), repeats) })
 		})
 	}
 
@@ -61,18 +61,18 @@ func (s *session) recordingCases() {
 // recordedReplay is always on sim. A warm replay makes no driver call, and on a GPU, four allocators would take long to get there.
 func (s *session) recordedReplay(path string) {
 	name := "Recording/work=replay/trace=" + traceName(path) + "/backend=sim"
-	with(s, name, s.recorders(segalloc.Sim), func(f field[*ours]) {
+	with(s, name, s.recorders(segalloc.Sim), func(g group[*ours]) {
 		w, err := replay.ReadFile(path, replay.BusiestDevice)
 		if !s.note(name, err) {
 			return
 		}
-		f.each(name, func(r *runner[*ours]) error {
+		g.each(name, func(r *runner[*ours]) error {
 			if err := r.it.load(w); err != nil {
 				return err
 			}
 			return r.history.settle(r.it)
 		})
-		f.time(name, (*ours).passes)
+		g.time(name, (*ours).passes)
 	})
 }
 
@@ -85,7 +85,7 @@ func (o *ours) attach() (*comm.Comm, error) {
 	return ranks[0], nil
 }
 
-func withCommunicators(backend segalloc.Backend, n int) entrant[*ours] {
+func withCommunicators(backend segalloc.Backend, n int) candidate[*ours] {
 	return variant(fmt.Sprint("communicators=", n), backend, func(o *ours) error {
 		for range n {
 			if _, err := o.attach(); err != nil {
@@ -109,10 +109,10 @@ func (o *ours) misses(n int) (sum reading, err error) {
 }
 
 func (s *session) attachedCases() {
-	var all []entrant[*ours]
+	var all []candidate[*ours]
 	for _, n := range []int{0, 1, 8, 64} {
 		all = append(all, withCommunicators(s.backend, n))
 	}
-	race(s, "Attached/work=hit", all, func(o *ours, n int) (reading, error) { return o.pairs(onAStreamEach(1), n) })
-	race(s, "Attached/work=miss", all, (*ours).misses)
+	compare(s, "Attached/work=hit", all, func(o *ours, n int) (reading, error) { return o.pairs(onAStreamEach(1), n) })
+	compare(s, "Attached/work=miss", all, (*ours).misses)
 }

@@ -13,8 +13,8 @@ const (
 	largeSize = 64 * device.MiB
 )
 
-// crowd is the most goroutines, and the most streams, of any case.
-const crowd = 16
+// widest is the most goroutines, and the most streams, that any case has.
+const widest = 16
 
 func sizeKey(size device.Size) string { return "size=" + strings.ReplaceAll(size.String(), " ", "") }
 
@@ -27,25 +27,25 @@ func (job pairJob) run(c contender, n int) (reading, error) { return c.pairs(job
 
 // pairCases times an allocation and its free, in each arrangement of goroutines and streams.
 func (s *session) pairCases() {
-	all := s.entrants(lean, pytorch, expandable, driverPool, driverRaw)
+	all := s.candidates(lean, pytorch, expandable, driverPool, driverRaw)
 	pair := func(job pairJob) {
-		race(s, fmt.Sprintf("Pair/%s/goroutines=%d", sizeKey(job.size), job.goroutines), all, job.run)
+		compare(s, fmt.Sprintf("Pair/%s/goroutines=%d", sizeKey(job.size), job.goroutines), all, job.run)
 	}
-	for n := 1; n <= crowd; n *= 2 {
+	for n := 1; n <= widest; n *= 2 {
 		pair(onAStreamEach(n))
 	}
 	pair(pairJob{goroutines: 1, streams: 1, size: largeSize})
-	race(s, "TwoBlocks", all, pairJob{goroutines: 1, streams: 1, size: smallSize, two: true}.run)
-	race(s, fmt.Sprint("RoundStreams/streams=", crowd), all, pairJob{goroutines: 1, streams: crowd, size: smallSize}.run)
-	race(s, fmt.Sprint("OneStream/goroutines=", crowd), all, pairJob{goroutines: crowd, streams: 1, size: smallSize}.run)
+	compare(s, "TwoBlocks", all, pairJob{goroutines: 1, streams: 1, size: smallSize, two: true}.run)
+	compare(s, fmt.Sprint("RoundStreams/streams=", widest), all, pairJob{goroutines: 1, streams: widest, size: smallSize}.run)
+	compare(s, fmt.Sprint("OneStream/goroutines=", widest), all, pairJob{goroutines: widest, streams: 1, size: smallSize}.run)
 	for _, size := range []device.Size{smallSize, largeSize} {
-		race(s, "CrossStream/"+sizeKey(size), all, pairJob{goroutines: 1, streams: 1, size: size, cross: true}.run)
+		compare(s, "CrossStream/"+sizeKey(size), all, pairJob{goroutines: 1, streams: 1, size: size, cross: true}.run)
 	}
 
 	for _, size := range []device.Size{smallSize, largeSize} {
 		name := "FirstBlock/" + sizeKey(size)
-		with(s, name, all, func(f field[contender]) {
-			f.turns(name, s.count, func(r *runner[contender]) (sample, error) {
+		with(s, name, all, func(g group[contender]) {
+			g.turns(name, s.count, func(r *runner[contender]) (sample, error) {
 				got, err := r.it.firstBlock(size)
 				return timing(got), err
 			})

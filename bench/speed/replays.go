@@ -11,11 +11,11 @@ import (
 )
 
 const (
-	settlingPasses = 9  // those after the first that are reported one by one
-	quietPasses    = 9  // so many in a row without growing make an allocator warm
-	mostPasses     = 60 // bounds the wait for that
-	coldSamples    = 3  // at most: each maps and unmaps all of a trace's memory
-	latencySamples = 6  // at most: each is a whole pass
+	settlingPasses = 9  // So many passes after the first make the settling sample.
+	quietPasses    = 9  // An allocator is warm after so many passes in a row that took no memory from the device.
+	mostPasses     = 60 // After so many passes it counts as warm all the same.
+	coldSamples    = 3  // First passes are few, since each maps and unmaps all of a trace's memory.
+	latencySamples = 6  // Each of these is a whole pass.
 )
 
 // traceName returns a file's name without its extensions, fit to be part of a benchmark's.
@@ -28,8 +28,8 @@ func traceName(path string) string {
 type traceCase struct {
 	*session
 	workload                                   *replay.Workload
-	first, settling, warm, latency, statistics string                      // their names
-	afterFirst                                 map[string]map[string]int64 // each label's statistics
+	first, settling, warm, latency, statistics string                      // These are the benchmarks' names.
+	afterFirst                                 map[string]map[string]int64 // These are each allocator's statistics after the first pass.
 }
 
 func (s *session) replayCases() {
@@ -46,21 +46,21 @@ func (s *session) replayCases() {
 
 func (c *traceCase) run(path string) {
 	later := []string{c.settling, c.warm, c.latency, c.statistics}
-	entrants := slices.DeleteFunc(c.entrants(lean, pytorch, expandable, driverPool, torchLike), func(e entrant[contender]) bool {
+	candidates := slices.DeleteFunc(c.candidates(lean, pytorch, expandable, driverPool, torchLike), func(e candidate[contender]) bool {
 		return !c.wants(e.label, c.first) && !c.wants(e.label, later...)
 	})
-	if len(entrants) == 0 {
+	if len(candidates) == 0 {
 		return
 	}
 	var err error
 	if c.workload, err = replay.ReadFile(path, replay.BusiestDevice); !c.note("Replay", err) {
 		return
 	}
-	for heat := range slices.Chunk(entrants, c.roomFor(c.workload)) {
+	for batch := range slices.Chunk(candidates, c.roomFor(c.workload)) {
 		for range min(c.count, coldSamples) - 1 {
-			with(c.session, c.first, heat, c.firstPass)
+			with(c.session, c.first, batch, c.firstPass)
 		}
-		with(c.session, c.first, heat, c.fromColdToWarm, later...)
+		with(c.session, c.first, batch, c.fromColdToWarm, later...)
 	}
 	if c.wants(label(torchLike), c.statistics) {
 		c.compareStatistics()
@@ -84,7 +84,7 @@ func (c *traceCase) efficiency(r reading) metric {
 // history counts one allocator's passes.
 type history struct{ passes, lastGrew int }
 
-// pass makes one, and counts it.
+// pass replays the workload once, and counts the pass.
 func (h *history) pass(c contender) (reading, error) {
 	got, err := c.passes(1)
 	if h.passes++; got.Grew > 0 {
@@ -103,9 +103,9 @@ func (h *history) settle(c contender) error {
 	return nil
 }
 
-func (c *traceCase) firstPass(f field[contender]) {
-	f.each(c.first, func(r *runner[contender]) error { return r.it.load(c.workload) })
-	f.turns(c.first, 1, func(r *runner[contender]) (sample, error) {
+func (c *traceCase) firstPass(g group[contender]) {
+	g.each(c.first, func(r *runner[contender]) error { return r.it.load(c.workload) })
+	g.turns(c.first, 1, func(r *runner[contender]) (sample, error) {
 		got, err := r.history.pass(r.it)
 		if err == nil && c.afterFirst[r.label] == nil {
 			c.afterFirst[r.label], err = r.it.statistics()
@@ -114,18 +114,29 @@ func (c *traceCase) firstPass(f field[contender]) {
 	})
 }
 
-func (c *traceCase) fromColdToWarm(f field[contender]) {
-	c.firstPass(f)
-	f.only(c.settling, c.warm, c.latency).turns(c.settling, settlingPasses, func(r *runner[contender]) (sample, error) {
-		got, err := r.history.pass(r.it)
-		return timing(got), err
-	})
-	f.only(c.warm, c.latency).each(c.warm, func(r *runner[contender]) error { return r.history.settle(r.it) })
-	f.only(c.warm).turns(c.warm, c.count, func(r *runner[contender]) (sample, error) {
+// settlingPasses makes one sample of all the passes together, because a median of them would drop the few that map memory.
+func (c *traceCase) settlingPasses(g group[contender]) {
+	sums := map[string]reading{}
+	for range settlingPasses {
+		g.each(c.settling, func(r *runner[contender]) error {
+			got, err := r.history.pass(r.it)
+			sums[r.label] = reading{Ops: sums[r.label].Ops + got.Ops, Elapsed: sums[r.label].Elapsed + got.Elapsed}
+			return err
+		})
+		g.rotate()
+	}
+	g.turns(c.settling, 1, func(r *runner[contender]) (sample, error) { return timing(sums[r.label]), nil })
+}
+
+func (c *traceCase) fromColdToWarm(g group[contender]) {
+	c.firstPass(g)
+	c.settlingPasses(g.only(c.settling, c.warm, c.latency))
+	g.only(c.warm, c.latency).each(c.warm, func(r *runner[contender]) error { return r.history.settle(r.it) })
+	g.only(c.warm).turns(c.warm, c.count, func(r *runner[contender]) (sample, error) {
 		got, err := r.paced(c.benchtime, contender.passes)
 		return timing(got, c.efficiency(got), metric{float64(r.history.lastGrew), "passes-to-settle"}, metric{float64(got.Grew), "passes-that-grew"}), err
 	})
-	f.only(c.latency).turns(c.latency, min(c.count, latencySamples), func(r *runner[contender]) (sample, error) {
+	g.only(c.latency).turns(c.latency, min(c.count, latencySamples), func(r *runner[contender]) (sample, error) {
 		got, err := r.it.latencies()
 		return sample{got.Ops, []metric{
 			{float64(got.P50), "p50-ns"}, {float64(got.P99), "p99-ns"}, {float64(got.Worst), "worst-ns"}, {float64(got.Clock), "clock-ns"},
@@ -133,7 +144,7 @@ func (c *traceCase) fromColdToWarm(f field[contender]) {
 	})
 }
 
-// compareStatistics counts those of PyTorch's that the torch policy equals after one pass.
+// compareStatistics counts the statistics of PyTorch's that the torch policy equals after one pass.
 func (c *traceCase) compareStatistics() {
 	theirs, ours := c.afterFirst[label(pytorch)], c.afterFirst[label(torchLike)]
 	if len(theirs) == 0 || len(ours) == 0 {

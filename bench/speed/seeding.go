@@ -22,8 +22,8 @@ func (s *session) seedingCases() {
 	fill := func(o *ours) error { return o.mapSegments(s.segments) }
 	for _, work := range []string{"hit", "miss"} {
 		name := fmt.Sprintf("Seeding/segments=%d/work=%s", s.segments, work)
-		with(s, name, []entrant[*ours]{variant("backend=sim", segalloc.Sim, fill)}, func(f field[*ours]) {
-			f.turns(name, s.count, func(r *runner[*ours]) (sample, error) { return r.it.seed(s.segments, work == "miss") })
+		with(s, name, []candidate[*ours]{variant("backend=sim", segalloc.Sim, fill)}, func(g group[*ours]) {
+			g.turns(name, s.count, func(r *runner[*ours]) (sample, error) { return r.it.seed(s.segments, work == "miss") })
 		})
 	}
 }
@@ -58,7 +58,7 @@ func (o *ours) seed(segments int, miss bool) (sample, error) {
 		otherErr = operation() // fills the cache for hits
 	)
 	wg.Go(func() {
-		meet(&arrived, 2)
+		barrier(&arrived, 2)
 		start, last := time.Now(), time.Duration(0)
 		for otherErr == nil && len(held) < segments {
 			otherErr = operation()
@@ -69,7 +69,7 @@ func (o *ours) seed(segments int, miss bool) (sample, error) {
 			done++
 		}
 	})
-	meet(&arrived, 2)
+	barrier(&arrived, 2)
 	start := time.Now()
 	c, err := o.attach()
 	elapsed := time.Since(start)

@@ -16,17 +16,17 @@ import (
 // session is one run: its settings, its peers, and what has become of it.
 type session struct {
 	backend   segalloc.Backend
-	count     int           // samples of each benchmark
-	benchtime time.Duration // about how long one sample is
+	count     int           // Each benchmark has so many samples.
+	benchtime time.Duration // One sample takes about this long.
 	chosen    *regexp.Regexp
 	traces    []string
-	live      int // blocks that stay round the churn
-	segments  int // to seed a communicator with
-	events    int // that a history keeps
+	live      int // So many blocks stay live around the churned ones.
+	segments  int // A communicator is seeded with so many segments.
+	events    int // A history keeps so many events.
 	verbose   bool
 	out, log  io.Writer
 
-	dev      device.Device // open throughout, so that a GPU's context is made once
+	dev      device.Device // It stays open throughout, so that a GPU's context is made once.
 	peers    []*peer
 	samples  int
 	failures int
@@ -34,14 +34,14 @@ type session struct {
 
 func label(allocator string) string { return "allocator=" + allocator }
 
-// entrants returns those of the named allocators that the run has.
-func (s *session) entrants(names ...string) (all []entrant[contender]) {
+// candidates returns those of the named allocators that the run has.
+func (s *session) candidates(names ...string) (all []candidate[contender]) {
 	for _, name := range names {
 		policy, isOurs := map[string]alloc.Policy{lean: alloc.Lean, torchLike: alloc.Torch}[name]
 		if isOurs {
-			all = append(all, entrant[contender]{label(name), func() (contender, error) { return openOurs(s.backend, alloc.WithPolicy(policy)) }})
+			all = append(all, candidate[contender]{label(name), func() (contender, error) { return openOurs(s.backend, alloc.WithPolicy(policy)) }})
 		} else if i := slices.IndexFunc(s.peers, func(p *peer) bool { return p.name == name }); i >= 0 {
-			all = append(all, entrant[contender]{label(name), s.peers[i].open})
+			all = append(all, candidate[contender]{label(name), s.peers[i].open})
 		}
 	}
 	return all
@@ -73,7 +73,7 @@ func (s *session) run() error {
 	s.dev = m.Device()
 	s.backend = segalloc.Backend(s.dev.Info().Backend)
 	s.printConfig(s.startPeers())
-	for _, group := range []struct {
+	for _, cases := range []struct {
 		name string
 		run  func()
 	}{
@@ -81,8 +81,8 @@ func (s *session) run() error {
 		{"churn", s.churnCases}, {"seeding", s.seedingCases}, {"replays", s.replayCases},
 	} {
 		start, before := time.Now(), s.samples
-		if group.run(); s.samples > before {
-			_, _ = fmt.Fprintf(s.log, "speed: %s took %.1f s\n", group.name, time.Since(start).Seconds())
+		if cases.run(); s.samples > before {
+			_, _ = fmt.Fprintf(s.log, "speed: %s took %.1f s\n", cases.name, time.Since(start).Seconds())
 		}
 	}
 	for _, p := range s.peers {

@@ -73,7 +73,7 @@ func samples(output, name string) (all []string) {
 	return all
 }
 
-func TestAWholeRunAndItsReport(t *testing.T) {
+func TestAWholeRun(t *testing.T) {
 	t.Setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64") // reaches neither side
 	t.Setenv(alloc.ConfVariable, "limit:1")
 	status, out, log := beside(t, "", "-v", tinyTrace(t))
@@ -94,19 +94,10 @@ func TestAWholeRunAndItsReport(t *testing.T) {
 	} {
 		assert.Equal(t, []string{want, want}, samples(out, name), name)
 	}
-	assert.Len(t, samples(out, "Replay/phase=settling/trace=tiny_one/allocator=segalloc"), 9)
+	assert.Contains(t, out, "BenchmarkReplay/phase=settling/trace=tiny_one/allocator=pytorch\t36\t1000 ns/op\n", "nine passes of four operations")
 	assert.Contains(t, samples(out, "Replay/phase=warm/trace=tiny_one/allocator=segalloc")[0], "\t100 efficiency-%\t1 passes-to-settle\t")
 	assert.Equal(t, []string{"1 equal\t2 compared"}, samples(out, "Statistics/trace=tiny_one/allocator=segalloc-torch"))
 	assert.Contains(t, log, "allocation.all.peak is 77 in PyTorch and 2 here")
-
-	results, chart := filepath.Join(t.TempDir(), "speed.txt"), filepath.Join(t.TempDir(), "speed.svg")
-	require.NoError(t, os.WriteFile(results, []byte(out), 0o600))
-	status, tables, log := command(t, "report", "-chart", chart, results)
-	require.Zero(t, status, log)
-	assert.FileExists(t, chart)
-	sections := strings.Split(tables, "\n### ")
-	assert.Regexp(t, `\n\| 4 and 8 KiB, freed in that order \| [\d.,]+ \| 1,001 \|`, tables)
-	assert.Len(t, sections, 1+11, "every table finds its benchmarks")
 }
 
 func TestAPeerThatFailsLosesOnlyItsOwnCase(t *testing.T) {
@@ -165,9 +156,7 @@ func TestBadArguments(t *testing.T) {
 		{"-count 0", "must be positive", 2},
 		{"-run (", "missing closing )", 2},
 		{"absent.pickle", "absent.pickle", 2},
-		{"report", "usage:", 2},
 		{"-h", "usage:", 0},
-		{"report absent.txt", "absent.txt", 1},
 		{"-backend tpu", `no back end "tpu"`, 1},
 		{"-backend sim -run Nothing", `no benchmark matches "Nothing"`, 1},
 	} {

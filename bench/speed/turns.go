@@ -9,86 +9,92 @@ import (
 
 type closer interface{ close() error }
 
-// entrant is something to time that is not open yet.
-type entrant[T closer] struct {
-	label string // how the names of its benchmarks end
+// candidate is something to time that is not open yet.
+type candidate[T closer] struct {
+	label string // The names of its benchmarks end with this.
 	open  func() (T, error)
 }
 
-// runner is an entrant that is open, for one case.
+// runner is a candidate that is open, for one case.
 type runner[T closer] struct {
 	it      T
 	label   string
 	failed  bool
-	repeats int // how many make a sample; 0 before the first run
+	repeats int // So many repeats make a sample. It is 0 before the first run.
 	history history
 }
 
-// field is the runners that take turns in a case.
-type field[T closer] struct {
+// group is the runners that take turns in a case.
+type group[T closer] struct {
 	*session
 	runners []*runner[T]
 }
 
-// with opens the entrants for which the benchmark, or one of the others, is chosen.
+// with opens the candidates for which the benchmark, or one of the others, is chosen.
 // It calls use with those that did open, and closes them.
-func with[T closer](s *session, name string, entrants []entrant[T], use func(field[T]), others ...string) {
-	f := field[T]{session: s}
-	for _, e := range entrants {
+func with[T closer](s *session, name string, candidates []candidate[T], use func(group[T]), others ...string) {
+	g := group[T]{session: s}
+	for _, e := range candidates {
 		if !s.wants(e.label, name) && !s.wants(e.label, others...) {
 			continue
 		}
 		if it, err := e.open(); s.note(name+"/"+e.label, err) {
-			f.runners = append(f.runners, &runner[T]{it: it, label: e.label})
+			g.runners = append(g.runners, &runner[T]{it: it, label: e.label})
 		}
 	}
-	if len(f.runners) == 0 {
+	if len(g.runners) == 0 {
 		return
 	}
-	runtime.GC() // of what earlier cases have left
-	use(f)
-	for _, r := range f.runners {
+	runtime.GC() // The garbage of earlier cases must not cost this one time.
+	use(g)
+	for _, r := range g.runners {
 		s.note(name+"/"+r.label, r.it.close())
 	}
 }
 
-// race is a case of one benchmark. run does the work n times.
-func race[T closer](s *session, name string, entrants []entrant[T], run func(it T, n int) (reading, error)) {
-	with(s, name, entrants, func(f field[T]) { f.time(name, run) })
+// compare times a case that has one benchmark. The function run does the work n times.
+func compare[T closer](s *session, name string, candidates []candidate[T], run func(it T, n int) (reading, error)) {
+	with(s, name, candidates, func(g group[T]) { g.time(name, run) })
 }
 
 // only returns the runners for which one of the named benchmarks is chosen.
-func (f field[T]) only(names ...string) field[T] {
-	f.runners = slices.DeleteFunc(slices.Clone(f.runners), func(r *runner[T]) bool { return !f.wants(r.label, names...) })
-	return f
+func (g group[T]) only(names ...string) group[T] {
+	g.runners = slices.DeleteFunc(slices.Clone(g.runners), func(r *runner[T]) bool { return !g.wants(r.label, names...) })
+	return g
 }
 
 // each calls do for each runner that has not failed. One that fails is out of the rest of the case.
-func (f field[T]) each(name string, do func(*runner[T]) error) {
-	for _, r := range f.runners {
-		r.failed = r.failed || !f.note(name+"/"+r.label, do(r))
+func (g group[T]) each(name string, do func(*runner[T]) error) {
+	for _, r := range g.runners {
+		r.failed = r.failed || !g.note(name+"/"+r.label, do(r))
 	}
 }
 
 // turns takes count samples of each runner, one from each in turn, so that a drift in the
 // machine's speed falls on all alike. Another runner goes first in each round.
-func (f field[T]) turns(name string, count int, take func(*runner[T]) (sample, error)) {
-	for round := 0; round < count && len(f.runners) > 0; round++ {
-		f.each(name, func(r *runner[T]) error {
+func (g group[T]) turns(name string, count int, take func(*runner[T]) (sample, error)) {
+	for range count {
+		g.each(name, func(r *runner[T]) error {
 			got, err := take(r)
-			if err == nil && f.wants(r.label, name) {
-				f.print(name+"/"+r.label, got)
+			if err == nil && g.wants(r.label, name) {
+				g.print(name+"/"+r.label, got)
 			}
 			return err
 		})
-		f.runners = slices.Concat(f.runners[1:], f.runners[:1])
+		g.rotate()
 	}
 }
 
-// time is turns whose samples are a time alone.
-func (f field[T]) time(name string, run func(it T, n int) (reading, error)) {
-	f.turns(name, f.count, func(r *runner[T]) (sample, error) {
-		got, err := r.paced(f.benchtime, run)
+// rotate lets the next runner go first.
+func (g *group[T]) rotate() {
+	first := min(1, len(g.runners))
+	g.runners = slices.Concat(g.runners[first:], g.runners[:first])
+}
+
+// time takes turns at samples that have a time and no other metric.
+func (g group[T]) time(name string, run func(it T, n int) (reading, error)) {
+	g.turns(name, g.count, func(r *runner[T]) (sample, error) {
+		got, err := r.paced(g.benchtime, run)
 		return timing(got), err
 	})
 }
