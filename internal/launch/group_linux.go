@@ -3,10 +3,11 @@ package launch
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
+	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -41,13 +42,29 @@ func startTethered(cmd *exec.Cmd) (release func(), err error) {
 // onlyZombies reports whether all of a process group have exited. A container's
 // first process may never collect orphans, and they stay in the group until it does.
 func onlyZombies(group int) bool {
+	all := processes()
+	return len(all) > 0 && !slices.ContainsFunc(all, func(p process) bool { return p.group == group && !p.exited })
+}
+
+// process is what /proc says of one.
+type process struct {
+	pid, parent, group int
+	exited             bool
+}
+
+func processes() (all []process) {
 	files, _ := filepath.Glob("/proc/[0-9]*/stat")
 	for _, file := range files {
-		stat, _ := os.ReadFile(file)
-		fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]) // state, parent, group
-		if len(fields) > 2 && string(fields[2]) == strconv.Itoa(group) && string(fields[0]) != "Z" {
-			return false
+		stat, _ := os.ReadFile(file) // The process may be gone by now.
+		var p process
+		var state string
+		// The command's name comes second, in parentheses, and may hold any character.
+		_, errHead := fmt.Sscan(string(stat), &p.pid)
+		_, errTail := fmt.Sscan(string(stat[bytes.LastIndexByte(stat, ')')+1:]), &state, &p.parent, &p.group)
+		if errHead == nil && errTail == nil {
+			p.exited = state == "Z"
+			all = append(all, p)
 		}
 	}
-	return len(files) > 0
+	return all
 }

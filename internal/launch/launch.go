@@ -12,7 +12,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -28,6 +27,9 @@ type Config struct {
 	Tolerate int           // how many ranks may fail without ending the rest
 	Grace    time.Duration // between asking a rank to end and killing it
 	Prefix   bool          // start each line with its rank
+	// EndOrphans also ends, on Linux, the descendants that have left their rank's process group, as a daemon does.
+	// The caller must start no other child in a process group of its own while Run runs: it would be ended too.
+	EndOrphans bool
 
 	Stdout, Stderr io.Writer
 	// Signals are forwarded. The first ends the job, and a second cuts the grace short.
@@ -81,19 +83,25 @@ func Run(ctx context.Context, c Config) error {
 	defer runtime.UnlockOSThread()
 	s := newSupervisor(c)
 	defer s.killNow()
-	var ranks sync.WaitGroup
+	if c.EndOrphans {
+		adopted, stop, err := adoptOrphans()
+		if err != nil {
+			return err
+		}
+		defer stop()
+		s.orphans = adopted
+	}
+	var ranks []*rank
 	for n := range c.Ranks {
 		r, err := s.start(n, env)
 		if err != nil {
 			s.end(err, syscall.SIGTERM)
 			break
 		}
-		ranks.Go(func() { s.tend(r) })
+		ranks = append(ranks, r)
+		s.running.Go(func() { s.tend(r) })
 	}
-	go func() {
-		ranks.Wait()
-		close(s.exits)
-	}()
+	go s.finish(ranks)
 	s.supervise(ctx)
 	lost := s.flush(ctx)
 	if errors.Is(s.cause, lost) {
@@ -107,6 +115,8 @@ func environment(inherited []string, ranks, masterPort, ownPort int) []string {
 	env := slices.DeleteFunc(inherited, func(v string) bool {
 		return strings.HasPrefix(v, "TORCHELASTIC_") || strings.HasPrefix(v, "SEGALLOC_MASTER=")
 	})
+	// Python buffers what it prints to a pipe, and loses that when a signal ends it. The user's own value comes later, and wins.
+	env = slices.Insert(env, 0, "PYTHONUNBUFFERED=1")
 	return append(env,
 		"WORLD_SIZE="+strconv.Itoa(ranks), "LOCAL_WORLD_SIZE="+strconv.Itoa(ranks),
 		"MASTER_ADDR=127.0.0.1", "MASTER_PORT="+strconv.Itoa(masterPort),

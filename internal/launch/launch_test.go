@@ -16,6 +16,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -295,6 +296,61 @@ func TestAProcessThatLeavesItsGroupDoesNotHoldTheLauncher(t *testing.T) {
 	_, err := wait()
 	assert.ErrorIs(t, err, context.Canceled)
 	assert.NoError(t, syscall.Kill(pids[0], syscall.SIGKILL))
+}
+
+// This test must not be parallel: the launcher would take the ranks of other tests for orphans.
+func TestProcessesThatLeaveTheirGroupEndWithTheJob(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only on Linux")
+	}
+	for daemon, grace := range map[string]time.Duration{
+		`trap "echo saved; exit" TERM; sleep 600 & echo $$ $!; wait`: time.Hour,
+		`trap "" TERM; sleep 600 & echo $$ $!; wait`:                 time.Millisecond,
+	} {
+		c := shell(1, `setsid sh -c '`+daemon+`' & wait`)
+		c.EndOrphans, c.Grace = true, grace
+		ctx, cancel := context.WithCancel(t.Context())
+		pids, wait := background(ctx, t, c)
+		cancel()
+		output, err := wait()
+		assert.ErrorIs(t, err, context.Canceled)
+		assert.Equal(t, grace == time.Hour, strings.Contains(output, "saved"), output)
+		for _, pid := range pids {
+			assert.Empty(t, stateOf(pid), daemon)
+		}
+	}
+}
+
+func TestPythonDoesNotKeepItsOutputInABuffer(t *testing.T) {
+	valueFrom := func(inherited ...string) []string {
+		env := (&exec.Cmd{Env: environment(inherited, 1, 0, 0)}).Environ()
+		return slices.DeleteFunc(env, func(v string) bool { return !strings.HasPrefix(v, "PYTHON") })
+	}
+	assert.Equal(t, []string{"PYTHONUNBUFFERED=1"}, valueFrom())
+	assert.Equal(t, []string{"PYTHONUNBUFFERED="}, valueFrom("PYTHONUNBUFFERED="))
+}
+
+// slow is a reader that takes a while over each line.
+type slow struct{}
+
+func (slow) Write(p []byte) (int, error) {
+	time.Sleep(linger / 2)
+	return len(p), nil
+}
+
+func TestASlowReaderGetsAllOutputAfterASignal(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newSupervisor(Config{})
+		defer s.killNow()
+		s.hear(syscall.SIGTERM, time.Now())
+		s.writing.Go(func() {
+			for range 100 {
+				s.out.write(slow{}, nil)
+			}
+		})
+		assert.NoError(t, s.flush(t.Context()))
+		assert.EqualValues(t, 100, s.out.lines.Load())
+	})
 }
 
 func TestNothingOutlivesAKilledLauncher(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 
 const (
 	maxLine = 1 << 20 // a longer one is broken
-	// A process that left its group may hold a pipe open. Once the group has ended, reads
+	// A process that left its group may hold a pipe open. Once the job has ended, reads
 	// of the pipe get this much time in all, and as many bytes as it can have held.
 	linger  = time.Second
 	maxPipe = 1 << 20
@@ -27,6 +27,8 @@ type console struct {
 	mu   sync.Mutex
 	lost context.Context // its cause is the first failure: an *Error if a pipe was closed
 	lose context.CancelCauseFunc
+	// lines counts those that have been written.
+	lines atomic.Int64
 }
 
 func newConsole() *console {
@@ -38,10 +40,22 @@ func newConsole() *console {
 func (c *console) write(to io.Writer, line []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	defer c.lines.Add(1)
 	if _, err := to.Write(line); errors.Is(err, syscall.EPIPE) {
 		c.lose(&Error{Status: 128 + int(syscall.SIGPIPE), what: "output was lost: " + err.Error()})
 	} else if err != nil {
 		c.lose(fmt.Errorf("output was lost: %w", err))
+	}
+}
+
+// drains waits for a moment, and reports whether the reader has taken a line meanwhile. It returns false as soon as all is written.
+func (c *console) drains(written <-chan struct{}) bool {
+	before := c.lines.Load()
+	select {
+	case <-written:
+		return false
+	case <-time.After(linger):
+		return c.lines.Load() > before
 	}
 }
 

@@ -17,6 +17,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// longestPause bounds the time between two looks at whether processes have ended.
+const longestPause = 100 * time.Millisecond
+
 // rank is a process that leads a process group, so that its descendants can be signalled too.
 type rank struct {
 	n       int
@@ -39,7 +42,12 @@ func (s *supervisor) start(n int, env []string) (*rank, error) {
 	}
 	if err == nil {
 		r.cmd.Stdout, r.cmd.Stderr = r.relays[0].in, r.relays[1].in
-		r.release, err = startTethered(r.cmd)
+		s.orphans.except(func() (pid int) {
+			if r.release, err = startTethered(r.cmd); err != nil {
+				return 0
+			}
+			return r.cmd.Process.Pid
+		})
 	}
 	for i, to := range []io.Writer{s.Stdout, s.Stderr} {
 		if r.relays[i] != nil {
@@ -80,7 +88,7 @@ func (s *supervisor) tend(r *rank) {
 	case <-exited:
 	case <-grace.Done():
 	}
-	for pause := time.Millisecond; r.runs(); pause = min(2*pause, 100*time.Millisecond) {
+	for pause := time.Millisecond; r.runs(); pause = min(2*pause, longestPause) {
 		if grace.Err() != nil {
 			s.say("rank %d did not end on %s, and is killed", r.n, nameOf(signal))
 			break
@@ -91,9 +99,20 @@ func (s *supervisor) tend(r *rank) {
 	_ = r.cmd.Process.Kill() // it may have left its group
 	<-exited
 	r.release()
-	for _, relay := range r.relays {
-		relay.finish()
+}
+
+// finish waits for the ranks, and ends their orphans. Only then does it stop relaying output, since an orphan may have written some.
+func (s *supervisor) finish(ranks []*rank) {
+	s.running.Wait()
+	grace, cancel := context.WithTimeout(s.hurry, s.Grace)
+	defer cancel()
+	s.orphans.end(grace)
+	for _, r := range ranks {
+		for _, relay := range r.relays {
+			relay.finish()
+		}
 	}
+	close(s.exits)
 }
 
 // signal reports whether the rank's group had a process to send it to.

@@ -17,6 +17,8 @@ const echo = 100 * time.Millisecond
 type supervisor struct {
 	Config
 	out     *console
+	orphans *orphans // nil unless Config.EndOrphans is set
+	running sync.WaitGroup
 	writing sync.WaitGroup
 	exits   chan *Error // of the ranks that fail; closed when all have ended
 
@@ -79,7 +81,8 @@ func (s *supervisor) supervise(ctx context.Context) {
 	}
 }
 
-// flush waits for the output's reader, but not for long once the launcher has been told to end.
+// flush waits for the output's reader. Once the launcher has been told to end, it waits only
+// while the reader keeps reading, and until a second signal comes.
 func (s *supervisor) flush(ctx context.Context) error {
 	written := make(chan struct{})
 	go func() {
@@ -94,9 +97,16 @@ func (s *supervisor) flush(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}
+	for s.hurry.Err() == nil && s.out.drains(written) {
+		select {
+		case received := <-s.Signals:
+			s.hear(received, time.Now())
+		default:
+		}
+	}
 	select {
 	case <-written:
-	case <-time.After(2 * linger):
+	case <-time.After(linger):
 		s.out.lose(errors.New("output was lost: it was not being read"))
 	}
 	return context.Cause(s.out.lost)

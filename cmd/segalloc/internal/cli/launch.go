@@ -12,7 +12,7 @@ import (
 )
 
 func launchCommand() *cobra.Command {
-	var c launch.Config
+	c := launch.Config{EndOrphans: true}
 	cmd := &cobra.Command{
 		Use:   "launch -n N [flags] -- PROGRAM [ARG...]",
 		Short: "Run the ranks of a job on this machine",
