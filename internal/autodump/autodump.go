@@ -121,7 +121,7 @@ func (d *dumper) dump(take func() *snapshot.Snapshot) string {
 		defer close(reported)
 		<-before.ended
 		err = d.writeFile(path, snap)
-		d.settle(time.Since(began), path, err)
+		d.account(time.Since(began), path, err)
 		close(a.ended)
 		d.report(path, err)
 	}()
@@ -149,9 +149,9 @@ func (d *dumper) begin() (before, a *attempt) {
 	return before, d.last
 }
 
-// settle books an attempt. It removes the dumper's own file that is one too many, and the files of old runs.
+// account records an attempt. It removes the dumper's own file that is one too many, and the files of old runs.
 // The dumper's first file is kept, since the history of a program that retries fills up with its failures.
-func (d *dumper) settle(took time.Duration, path string, err error) {
+func (d *dumper) account(took time.Duration, path string, err error) {
 	var surplus string
 	d.mu.Lock()
 	d.ration.pause(took)
@@ -182,6 +182,14 @@ func (d *dumper) report(path string, err error) {
 	if d.Notify != nil {
 		d.Notify(path, err)
 	}
+}
+
+// awaitWrite waits for the last attempt, however long it takes.
+func (d *dumper) awaitWrite() {
+	d.mu.Lock()
+	last := d.last
+	d.mu.Unlock()
+	<-last.ended
 }
 
 // stop lets no dump begin, and waits for those under way.

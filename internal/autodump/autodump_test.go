@@ -117,6 +117,29 @@ func TestSignalsLeaveTheFirstFileAndTheLatest(t *testing.T) {
 	assert.ElementsMatch(t, append(paths[3:], paths[0]), left)
 }
 
+func TestASignalDuringASlowWriteIsNotLost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dev, err := sim.Open(sim.Config{})
+		require.NoError(t, err)
+		a, err := alloc.New(dev)
+		require.NoError(t, err)
+		d, err := newDumper(a, Config{Dir: t.TempDir()}, "signal", mostSignalFiles)
+		require.NoError(t, err)
+		written := 0
+		d.writeFile = func(string, *snapshot.Snapshot) error {
+			time.Sleep(2 * longestWait)
+			written++
+			return nil
+		}
+		signals := make(chan os.Signal, 2)
+		signals <- syscall.SIGUSR1
+		signals <- syscall.SIGUSR1
+		close(signals)
+		d.dumpOnEach(signals, a.Snapshot)
+		assert.Equal(t, 2, written)
+	})
+}
+
 func TestADiskThatHangsHoldsTheProgramUpOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		disk, began := make(chan error), time.Now()

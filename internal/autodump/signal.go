@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/snapshot"
 )
 
 const lastSignal = 64
@@ -31,14 +32,19 @@ func OnSignal(src Source, sig os.Signal, c Config) (stop func(), err error) {
 	}
 	signals := make(chan os.Signal, 1) // those that come during a dump make one more
 	signal.Notify(signals, sig)
-	go func() {
-		for range signals {
-			d.dump(src.Snapshot)
-		}
-	}()
+	go d.dumpOnEach(signals, src.Snapshot)
 	return sync.OnceFunc(func() {
 		d.stop()
 		signal.Stop(signals)
 		close(signals)
 	}), nil
+}
+
+// dumpOnEach writes a snapshot for each signal. It takes the next signal only when the last file
+// is written, because the dumper refuses to begin a dump behind a write that is overdue.
+func (d *dumper) dumpOnEach(signals <-chan os.Signal, take func() *snapshot.Snapshot) {
+	for range signals {
+		d.dump(take)
+		d.awaitWrite()
+	}
 }

@@ -19,10 +19,12 @@ const (
 )
 
 // Handler returns a handler that answers GET with a snapshot of src, for the program to mount
-// at a path of its choice. It checks no credentials, and a snapshot has labels and source paths.
+// at a path of its choice. The package opens no port and adds no route.
+// The handler checks no credentials, so serve it on loopback or behind your own check.
 //
 // The query's format is pickle, the default, json, pickle.gz or json.gz. The first two are
-// compressed on the way if the client accepts gzip. HEAD takes no snapshot.
+// compressed on the way if the client accepts gzip. Any other format gets status 400.
+// HEAD takes no snapshot, and other methods get status 405.
 //
 // Allocation pauses while the snapshot is taken, and not while it is sent. Two requests are
 // served at once; others wait for up to 10 seconds, and then get status 503. A client that
