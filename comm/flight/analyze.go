@@ -14,6 +14,10 @@ import (
 //
 // It takes whatever had not finished for stuck, so dumps of a job that is still
 // running well may show ranks that are merely behind.
+//
+// A finding that rests on a missing dump, or on calls that a ring has lost, says so in its Doubts.
+// Analyze cannot tell which of several identical calls was skipped, or a skipped call from a wrong order.
+// It does not see the replays of a graph, or waits between an unordered group and any other.
 func Analyze(dumps ...*Dump) Report {
 	j := newJob(dumps)
 	a := &analysis{mismatches: map[*channel]*finding{}, causes: map[*channel]*finding{}}
@@ -28,6 +32,9 @@ func Analyze(dumps ...*Dump) Report {
 
 	r := Report{Dumps: j.dumps, Devices: len(j.histories), Groups: len(j.groups), Findings: []Finding{}}
 	for _, f := range a.findings {
+		if !f.Consequence {
+			f.addDoubts()
+		}
 		r.Findings = append(r.Findings, f.Finding)
 	}
 	for _, g := range j.groups {

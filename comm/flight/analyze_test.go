@@ -130,7 +130,10 @@ func TestMismatches(t *testing.T) {
 		"queued behind a kill": {three, ranks{"a:barrier? a:all-reduce?", "a:barrier? a:all-gather?", "-"}, "no-dump a#1 [2]; mismatch a#2 [0 1]", "no dump"},
 		"rings of two sizes": {two, ranks{"a:reduce@0 a:barrier a:all-reduce/4 drop:2", "a:reduce@1 a:barrier a:all-reduce/8 drop:1"},
 			"mismatch a#3 [0 1]", "The ring of rank 0 has lost"},
-		"only in an earlier dump": {two, ranks{"a:reduce@0 dump a:barrier a:barrier drop:2", "a:reduce@1 a:barrier a:barrier"}, "mismatch a#1 [0 1]", "root rank 0"},
+		"the majority left no dump": {groups{"a": {0, 1, 2, 3, 4}}, ranks{program, program, skipping, "-", "-"}, "mismatch a#2 [0 1 2] skipped",
+			"Unsure: The dumps lack the call of ranks 3, 4\n!rank 2 skipped"},
+		"one dump cannot turn the majority": {groups{"a": {0, 1, 2, 3, 4}}, ranks{program, program, skipping, program, "-"}, "mismatch a#2 [2] skipped", "!Unsure"},
+		"only in an earlier dump":           {two, ranks{"a:reduce@0 dump a:barrier a:barrier drop:2", "a:reduce@1 a:barrier a:barrier"}, "mismatch a#1 [0 1]", "root rank 0"},
 	})
 }
 
@@ -163,6 +166,7 @@ func TestOrder(t *testing.T) {
 		"two ranks": {twice, ranks{ab, ba}, "order a#1 [0 1]",
 			"rank 0 issued barrier #1 of group \"a\" before barrier #1 of group \"b\"\nrank 1 issued barrier #1 of group \"b\" before\n!skipped"},
 		"one of three":       {both, ranks{ba, ab, ba}, "order b#1 [1]", "ranks 0, 2 issued"},
+		"some left no dump":  {groups{"a": {0, 1, 2, 3, 4}, "b": {0, 1, 2, 3, 4}}, ranks{ba, ab, ba, "-", "-"}, "order b#1 [0 1 2]", "Unsure: The dumps do not show the order in which ranks 3, 4"},
 		"hosts that wait":    {twice, ranks{"a:barrier?", "b:barrier?"}, "order a#1 [0 1]", "and not yet\nA skipped call looks the same"},
 		"one went on":        {twice, ranks{ab, "b:barrier?"}, "order a#1 [1]", "and not yet"},
 		"work between":       {twice, ranks{"a:barrier? a:own? b:barrier?", ba}, "order a#1 [0 1]", "!own"},

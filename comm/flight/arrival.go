@@ -107,7 +107,7 @@ func (in instance) neverArrived(ranks []int) *finding {
 	case v.failedBefore(issued):
 		f.detail("The group had already failed on %s: %s", g.ranks(v.Rank), v.Failure)
 	case !v.history.latest.Time.IsZero() && v.history.latest.Time.Before(issued):
-		f.detail("The last dump of %s is older than the operation, so it may have arrived since.", g.ranks(v.Rank))
+		f.doubt("The last dump of %s is older than the operation, so it may have arrived since.", g.ranks(v.Rank))
 	}
 	if entries := v.history.entries; len(entries) > 0 {
 		if last := entries[len(entries)-1]; last.Site != "" && last.channel != nil {
@@ -161,9 +161,11 @@ func (in instance) listSites(f *finding) {
 func (in instance) noDump(ranks []int, othersHeld bool) *finding {
 	f := in.finding(NoDump, ranks, "%v waits, and there is no dump from %s", in, in.group.ranks(ranks...))
 	f.detail("A rank leaves none if it is killed, or if none of its groups has failed, as when it never arrived.")
+	f.doubt("A rank without a dump may also have arrived, or be waiting for another rank.")
 	f.weak = othersHeld
 	if queued := in.inState(Queued); len(queued) > 0 && len(in.inState(Enqueued)) > 0 && !othersHeld {
 		f.detail("It started on other ranks, but never on %s: look there too.", in.group.ranks(queued...))
+		f.Suspects = sortedSet(append(f.Suspects, in.group.inJob(queued)...))
 	}
 	in.listWaiting(f)
 	return f
@@ -228,6 +230,9 @@ func (in instance) stalled() *finding {
 	}
 	in.listWaiting(f)
 	f.detail("Look at the network and the GPUs, or for an earlier kernel on the caller's stream.")
+	if e := in.first(); e != nil && e.Peer == nil && slices.Contains([]string{"broadcast", "reduce", "gather", "scatter"}, e.Kind) {
+		f.doubt("The dumps do not record the root, so the ranks may disagree on it.")
+	}
 	g.quoteFailure(f)
 	return f
 }
@@ -247,7 +252,7 @@ func (g *group) failed() *finding {
 	f := in.finding(GroupFailed, missing, "%v failed on %s, with no recorded operation waiting", g, g.ranks(failed...))
 	g.quoteFailure(f)
 	if len(missing) > 0 {
-		f.detail("There is no dump from %s.", g.ranks(missing...))
+		f.doubt("There is no dump from %s, and nothing else points to a rank.", g.ranks(missing...))
 	}
 	return f
 }

@@ -1,5 +1,14 @@
 // Package flight is the record of a device's recent collectives: the dump that a
 // failed group writes, and what the dumps of several ranks say about a hang.
+//
+// [Read] reads a dump, and [Analyze] compares the dumps of a job, as `segalloc hang` does.
+// Package torchdump converts the dumps of PyTorch's flight recorder.
+//
+// # The dump format
+//
+// A dump is one JSON object in UTF-8, with the keys of [Dump], [Group] and [Op]. It has at most
+// 64 MiB, and at most 262,144 operations or groups. It holds names, sizes and times, and never the contents of a buffer.
+// The key "segalloc_flight" gives the version of the format. Version 1 will stay readable, and a reader ignores keys that it does not know.
 package flight
 
 import (
@@ -12,6 +21,7 @@ import (
 const Version = 1
 
 // Dump is what one device has issued lately, on all its groups.
+// The device keeps its operations in a ring of fixed size, so a dump has only the latest.
 type Dump struct {
 	Version int       `json:"segalloc_flight"`
 	Time    time.Time `json:"time"`
@@ -27,6 +37,11 @@ type Dump struct {
 	// Then only the first unfinished step is known to hold up the rest. Each state was read from
 	// the device as the dump was written, so an operation is stuck even if a later one has finished.
 	Overlapping bool `json:"overlapping,omitempty"`
+	// Incomplete says that a converted dump lacks some calls, and cannot count them in Dropped.
+	// The turns of its sends and receives are then a guess.
+	Incomplete bool `json:"incomplete,omitempty"`
+	// Unrecorded names the calls that the other recorder leaves out, although a rank can wait for others in them.
+	Unrecorded string `json:"unrecorded,omitempty"`
 
 	// Groups holds those that are open, and those that Ops mentions.
 	Groups []Group `json:"groups"`

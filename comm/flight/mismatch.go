@@ -110,6 +110,8 @@ func (in instance) mismatch() *finding {
 		f := in.finding(Mismatch, []int{in.from, in.to}, "the ends of %v disagree: %s sends %s, and %s expects %s",
 			in, g.ranks(in.from), exactly(sides[0].call.bytes), g.ranks(in.to), exactly(sides[1].call.bytes))
 		in.listSites(f)
+		// If a ring has lost the first stuck transfer, the two that were compared may not be a pair.
+		f.weak = slices.ContainsFunc(in.parties, func(p party) bool { return p.view.history.latest.Incomplete && p.view.history.mayHaveLostAWait() })
 		return f
 	}
 	f := in.blame(sides)
@@ -124,7 +126,7 @@ func (in instance) mismatch() *finding {
 	}
 	if before := (instance{in.channel, in.position - 1}); before.position > 0 {
 		if lost := before.ranks(func(p party, e *entry) bool { return e == nil && p.entry(in.position) != nil }); len(lost) > 0 {
-			f.detail("The ring of %s has lost the collectives before it, so the disagreement may be older.", g.ranks(lost...))
+			f.doubt("The ring of %s has lost the collectives before it, so the disagreement may be older.", g.ranks(lost...))
 		}
 	}
 	return f
@@ -135,6 +137,16 @@ func (in instance) blame(sides []side) *finding {
 	g, most, rest := in.group, sides[0], sides[1]
 	tie := len(most.parties) == len(rest.parties)
 	where := fmt.Sprintf("ranks disagree on collective #%d of %v", in.position, g)
+	if unseen := in.unseen(); len(unseen) > 0 && len(unseen) >= len(most.parties)-len(rest.parties) {
+		// A call that one side skipped looks the same as one that the other side added, so only a majority can tell.
+		f := in.finding(Mismatch, in.ranks(func(_ party, e *entry) bool { return e != nil }), "%s", where)
+		f.Skipped = len(sides) == 2 && (rest.skips(most, in.position) || most.skips(rest, in.position))
+		if f.Skipped {
+			f.Message += ": one side skipped a call, or the other issued an extra one"
+		}
+		f.doubt("The dumps lack the call of %s, so either side may be the minority.", g.ranks(unseen...))
+		return f
+	}
 	if len(sides) == 2 {
 		if tie && most.furthest().issued < rest.furthest().issued {
 			most, rest = rest, most

@@ -46,13 +46,13 @@ func simulate(all groups, programs [][]step, ahead int) (scripts []string) {
 	return scripts
 }
 
-// A random program runs on a 3x3 grid, with one rank at fault.
-func TestAPlantedFaultIsNamedFirst(t *testing.T) {
-	grid := groups{
-		"world": {0, 1, 2, 3, 4, 5, 6, 7, 8},
-		"row0":  {0, 1, 2}, "row1": {3, 4, 5}, "row2": {6, 7, 8}, "col0": {6, 3, 0}, "col1": {7, 4, 1}, "col2": {8, 5, 2},
-	}
-	shared := 0
+var grid = groups{
+	"world": {0, 1, 2, 3, 4, 5, 6, 7, 8},
+	"row0":  {0, 1, 2}, "row1": {3, 4, 5}, "row2": {6, 7, 8}, "col0": {6, 3, 0}, "col1": {7, 4, 1}, "col2": {8, 5, 2},
+}
+
+// plantFaults runs random programs on a 3x3 grid, each with one rank at fault, and passes on the scripts of those that hang.
+func plantFaults(t *testing.T, hung func(r *rand.Rand, scripts []string, culprit int, about string)) {
 	for seed := range uint64(600) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		programs := make([][]step, 9)
@@ -90,16 +90,42 @@ func TestAPlantedFaultIsNamedFirst(t *testing.T) {
 		if fault == "is killed" {
 			scripts[culprit] = "-"
 		}
+		hung(r, scripts, culprit, fmt.Sprintf("seed %d: rank %d %s", seed, culprit, fault))
+	}
+}
+
+func TestAPlantedFaultIsNamedFirst(t *testing.T) {
+	shared := 0
+	plantFaults(t, func(_ *rand.Rand, scripts []string, culprit int, about string) {
 		report := flight.Analyze(run(grid, scripts...)...)
-		require.NotEmpty(t, report.Findings, "seed %d", seed)
+		require.NotEmpty(t, report.Findings, about)
 		first := report.Findings[0]
-		assert.False(t, first.Consequence, "seed %d", seed)
-		assert.Contains(t, first.Suspects, culprit, "seed %d: rank %d %s\n%v", seed, culprit, fault, report)
+		assert.False(t, first.Consequence, about)
+		assert.Contains(t, first.Suspects, culprit, "%s\n%v", about, report)
+		assert.Equal(t, first.Kind == flight.NoDump, len(first.Doubts) > 0, "%s\n%v", about, report)
 		if len(first.Suspects) > 1 {
 			shared++
 		}
-	}
+	})
 	assert.LessOrEqual(t, shared, 2, "only a cycle through three groups leaves a doubt")
+}
+
+func TestLostDumpsAndCallsNeverMakeAWrongAnswerSure(t *testing.T) {
+	plantFaults(t, func(r *rand.Rand, scripts []string, culprit int, about string) {
+		ring := 1 + r.IntN(12)
+		for rank, script := range scripts {
+			if lost := len(strings.Fields(script)) - ring; lost > 0 {
+				scripts[rank] += fmt.Sprint(" drop:", lost)
+			}
+		}
+		for range r.IntN(5) {
+			scripts[r.IntN(len(scripts))] = "-"
+		}
+		report := flight.Analyze(run(grid, scripts...)...)
+		if len(report.Findings) > 0 && len(report.Findings[0].Doubts) == 0 {
+			assert.Contains(t, report.Findings[0].Suspects, culprit, "%s\n%q\n%v", about, scripts, report)
+		}
+	})
 }
 
 // bigJob has 1,000 ranks with 2,048 operations each, of which the last few wait for rank 617.

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // waits is the wait-for graph of the operations that hung on some rank. An operation
@@ -156,10 +158,15 @@ func deadlock(links []link) *finding {
 	}
 	least := slices.MinFunc(links, func(a, b link) int { return cmp.Compare(a.suspicion(), b.suspicion()) })
 	groups, firsts := map[string]bool{}, map[string]bool{}
-	var suspects []int
+	var suspects, unseen []int
+	for _, l := range links {
+		unseen = append(unseen, l.later.group.inJob(l.later.unseen())...)
+	}
+	unseen = sortedSet(unseen)
 	for _, l := range links {
 		groups[l.later.group.String()], firsts[l.first] = true, true
-		if l.suspicion() == least.suspicion() {
+		// The ranks that are not seen could all be on the smallest link, and make it no smaller than this one.
+		if l.suspicion() == least.suspicion() || len(unseen) > 0 && len(l.ranks) <= len(least.ranks)+len(unseen) {
 			suspects = append(suspects, l.later.group.inJob(l.ranks)...)
 		}
 	}
@@ -174,6 +181,9 @@ func deadlock(links []link) *finding {
 		f = in.finding(Order, nil, "ranks issued the operations of %s in different orders, and wait for each other", where)
 	}
 	f.Suspects = sortedSet(suspects)
+	if len(unseen) > 0 {
+		f.doubt("The dumps do not show the order in which %s issued them.", textfmt.Ranks(unseen))
+	}
 	for _, l := range links {
 		f.involved = append(f.involved, l.later)
 		if who := l.later.group.ranks(l.ranks...); l.absent {

@@ -53,6 +53,17 @@ type Finding struct {
 
 	Message string   `json:"message"`
 	Details []string `json:"details,omitempty"`
+	// Doubts gives the reasons why Suspects may be wrong, such as a missing dump or a call that a ring has lost.
+	Doubts []string `json:"doubts,omitempty"`
+}
+
+// text returns the finding with its details and doubts, each on a line.
+func (f Finding) text() string {
+	lines := append([]string{string(f.Kind) + ": " + f.Message}, f.Details...)
+	for _, doubt := range f.Doubts {
+		lines = append(lines, "Unsure: "+doubt)
+	}
+	return strings.Join(lines, "\n  ") + "\n"
 }
 
 // Report is what a job's dumps say.
@@ -76,7 +87,7 @@ func (r Report) String() string {
 		if f.Consequence {
 			consequences = append(consequences, "  "+f.Message)
 		} else {
-			causes = append(causes, strings.Join(append([]string{string(f.Kind) + ": " + f.Message}, f.Details...), "\n  ")+"\n")
+			causes = append(causes, f.text())
 		}
 	}
 	for _, note := range r.Notes {

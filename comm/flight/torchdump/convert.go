@@ -160,6 +160,10 @@ func (p *process) hidesTransfers() bool {
 func (p *process) dump() *flight.Dump {
 	d := &flight.Dump{
 		Version: flight.Version, Recorder: "PyTorch rank " + strconv.Itoa(p.rank), Source: cmp.Or(p.path, "-"), Overlapping: true,
+		Incomplete: !p.whole, Unrecorded: "the making of a group or of its communicator",
+	}
+	if p.hidesTransfers() {
+		d.Unrecorded += ", or one of Gloo's sends and receives"
 	}
 	for _, name := range slices.Sorted(maps.Keys(p.parts)) {
 		part := p.parts[name]
@@ -191,6 +195,7 @@ func (c *converter) add(rank int, d *flight.Dump) {
 		return
 	}
 	d.Source = other.Source + " and " + d.Source
+	d.Incomplete = d.Incomplete || other.Incomplete
 	d.Groups = append(d.Groups, other.Groups...)
 	ops := slices.Concat(d.Ops, other.Ops)
 	slices.SortStableFunc(ops, func(a, b flight.Op) int { return a.Issued.Compare(b.Issued) })

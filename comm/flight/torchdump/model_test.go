@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -190,8 +191,13 @@ func TestAPlantedFaultIsNamedInEveryForm(t *testing.T) {
 		"whole":      func(*dump) {},
 		"wrapped":    func(d *dump) { d.keepLast(40) },
 		"onlyActive": (*dump).keepActive,
+		"overrun":    func(d *dump) { d.keepLast(3) },
 	}
+	seeds := []uint64{77, 107} // With these, overrun rings show waits and a mismatch that are not there.
 	for seed := range uint64(30) {
+		seeds = append(seeds, seed)
+	}
+	for _, seed := range seeds {
 		r := rand.New(rand.NewPCG(seed, 0))
 		m := newModel(r)
 		culprit := r.IntN(16)
@@ -226,6 +232,15 @@ func TestAPlantedFaultIsNamedInEveryForm(t *testing.T) {
 				dumps = append(dumps, d)
 			}
 			report := analyze(t, dumps...)
+			if form == "overrun" { // The first stuck calls are lost, so the answer may be wrong, but then it must say that it is unsure.
+				for _, f := range report.Findings {
+					sure := !slices.ContainsFunc(f.Doubts, func(doubt string) bool { return !strings.Contains(doubt, "not recorded") })
+					if sure && !f.Consequence {
+						require.Equal(t, want, f.Suspects, "seed %d: rank %d %s\n%v", seed, culprit, fault, report)
+					}
+				}
+				continue
+			}
 			require.Equal(t, want, suspects(report), "seed %d, %s: rank %d %s\n%v", seed, form, culprit, fault, report)
 		}
 	}

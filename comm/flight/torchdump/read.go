@@ -3,6 +3,13 @@
 // [Read] reads one rank's file. [Convert] takes the files of a job together, because a file says
 // little by itself: it does not hold its own rank, it may hold only the unfinished calls,
 // and it does not number the sends to each peer.
+//
+// PyTorch does not record the root or the reduction of a collective, Gloo's sends and receives, or the wait
+// for a communicator to be made. A rank that waits in one of those looks absent, and the finding says so in its Doubts.
+// If a ring has wrapped, or a dump was made with onlyActive, the first unfinished send is paired with the first unfinished receive.
+//
+// The package is tested on the dumps of PyTorch 2.11 with NCCL, and of 2.14 with Gloo, in jobs of 4 to 16 ranks.
+// The formats of releases before 2.9 have only been tested against a model of the recorder.
 package torchdump
 
 import (
@@ -21,7 +28,7 @@ import (
 	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
-// File is the dump of one rank.
+// File is the dump of one rank, as [Read] has parsed it. Its only use is to be passed to [Convert].
 type File struct {
 	path     string
 	configs  []config

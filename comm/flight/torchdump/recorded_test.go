@@ -127,7 +127,7 @@ func TestTheRankAtFaultLeavesNoDump(t *testing.T) {
 
 func TestAMissingDumpDoesNotHideAStuckGPU(t *testing.T) {
 	r := report(t, loadRecordings(t).files(t, "nccl/kernel/pickle", "nccl_trace_rank_3")...)
-	assert.Equal(t, "no-dump [3]", causes(r))
+	assert.Equal(t, "no-dump [1 3]", causes(r))
 	assert.Contains(t, r.String(), "It started on other ranks, but never on rank 1")
 }
 
@@ -143,4 +143,9 @@ func TestSeveralFilesOfARank(t *testing.T) {
 	r = report(t, slices.Concat(all.files(t, "nccl/healthy/pickle"), all.files(t, "gloo/absent/json"))...)
 	assert.Equal(t, "absent [2]", causes(r))
 	assert.Equal(t, flight.Report{Dumps: 4, Devices: 4, Groups: 4}, flight.Report{Dumps: r.Dumps, Devices: r.Devices, Groups: r.Groups})
+}
+
+func TestARankThatMayWaitInAnUnrecordedCallIsNotSurelyAbsent(t *testing.T) {
+	r := report(t, loadRecordings(t).files(t, "nccl/absent/pickle")...)
+	assert.Contains(t, r.String(), "Unsure: A rank also looks absent while it waits for others in a call that is not recorded: the making of a group")
 }

@@ -37,7 +37,7 @@ func TestHangFindsPyTorchsDumps(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "node1/nccl_trace_rank_3"), nil, 0o600))
 	code, stdout, stderr := run(t, "", "hang", dir)
 	assert.Equal(t, 1, code, stderr)
-	assert.Contains(t, stdout, "rank 1 skipped the all-gather")
+	assert.Contains(t, stdout, "Unsure: The dumps lack the call of rank 3, so either side may be the minority.")
 	assert.Contains(t, stdout, "nccl_trace_rank_3: not a flight dump: it is empty")
 	assert.Contains(t, stdout, "Read 3 dumps")
 
