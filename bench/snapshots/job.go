@@ -14,7 +14,7 @@ import (
 )
 
 // jobCommands are the reports that take a job. The budget is one that any snapshot passes.
-var jobCommands = [][]string{{"stats"}, {"top", "--peak"}, {"explain"}, {"check", "--max", "1024TiB"}}
+var jobCommands = [][]string{{"stats"}, {"top", "--peak"}, {"explain"}, {"check", "--partial", "--max", "1024TiB"}}
 
 // cost is what one run of the command took.
 type cost struct {

@@ -38,6 +38,7 @@ A folder stands for the snapshots in it and in its sub-folders.`,
 	flags.StringVar(&f.options.Baseline, "baseline", "", "the `file` of an earlier run, or a folder, which is matched by rank")
 	flags.StringVar(&f.tolerance, "tolerance", "2%", "how far a peak may pass its baseline: a percentage or a `size`")
 	flags.StringSliceVar(&f.options.Skip, "skip", nil, "take a frame for the framework's if its file or function contains this `text`; may be repeated")
+	flags.BoolVar(&f.options.Partial, "partial", false, "let a file pass although it shows only a part of the run")
 	deviceFlag(cmd, &f.options.Device, "the one device to check (default: all)")
 	flags.BoolVar(&f.asJSON, "json", false, "print JSON")
 	completeFlag(cmd, "baseline", files(inputEndings...))

@@ -23,6 +23,8 @@ type Options struct {
 	Device *int
 	// Skip names more code as framework, for the sites in the report.
 	Skip []string
+	// Partial lets a file pass although it, or its baseline, shows only a part of the run.
+	Partial bool
 }
 
 // Report is the outcome of a check.
@@ -55,9 +57,11 @@ type File struct {
 type Device struct {
 	Device int  `json:"device"`
 	OK     bool `json:"ok"`
-	// Peak is only what the snapshot holds if Traced is false. The true peak may then have been higher.
+	// Peak is only what the snapshot holds if Traced is false.
 	Peak   device.Size `json:"peak_allocated_bytes"`
 	Traced bool        `json:"traced"`
+	// Partial says that the file shows only a part of the run, so that the true peak may have been higher.
+	Partial bool `json:"partial"`
 	// Over is how far the peak passes the budget, and Holders who holds the most of such a peak.
 	Over    device.Size       `json:"over_bytes,omitempty"`
 	Holders []holdings.Excess `json:"holders,omitempty"`
@@ -106,6 +110,12 @@ func check(m member, base *baseline, o Options) File {
 		earlier, f.err = base.match(m.File)
 		f.Baseline = earlier.Path
 	}
+	if f.err == nil && !o.Partial {
+		f.err = m.Value.checkWhole(m.Path)
+	}
+	if f.err == nil && !o.Partial && base != nil {
+		f.err = earlier.Value.checkWhole("the baseline " + earlier.Path)
+	}
 	if f.err != nil {
 		f.Error = f.err.Error()
 	}
@@ -114,7 +124,7 @@ func check(m member, base *baseline, o Options) File {
 	}
 	f.Peak = m.Value.devices[0].peak.bytes
 	for i, measured := range m.Value.devices {
-		d := Device{Device: measured.ordinal, Peak: measured.peak.bytes, Traced: measured.traced}
+		d := Device{Device: measured.ordinal, Peak: measured.peak.bytes, Traced: measured.traced, Partial: measured.unseen != ""}
 		if o.Max > 0 && d.Peak > o.Max {
 			d.Over = d.Peak - o.Max
 			d.Holders = holdings.Main(measured.peak.held.Largest())

@@ -2,6 +2,7 @@ package peakcheck_test
 
 import (
 	"fmt"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,6 +12,8 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/ranktest"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/analysis"
+	"github.com/segalloc/segalloc/snapshot/snapfile"
+	"github.com/segalloc/segalloc/trace"
 )
 
 const (
@@ -120,21 +123,40 @@ func TestDevicesAgainstTheBaseline(t *testing.T) {
 	assert.Contains(t, check(t, against(t, baseline, "2%"), swapped).Summary, "device 0 of branch.pickle grew by 1 GiB")
 }
 
-func TestAFileWithoutATraceSaysSo(t *testing.T) {
+func TestAPartOfARunPassesOnlyIfAskedTo(t *testing.T) {
+	rank := ranktest.Rank{Weights: GiB, Activations: GiB}
+	whole := rank.Write(t, t.TempDir(), "whole.pickle")
+	for reason, keep := range map[string]func([]trace.Event) []trace.Event{
+		"no trace":                  func([]trace.Event) []trace.Event { return nil },
+		"begins mid-run":            func(events []trace.Event) []trace.Event { return events[len(events)-3:] },
+		"stops before the snapshot": func(events []trace.Event) []trace.Event { return events[:4] },
+	} {
+		snap, path := rank.Snapshot(), filepath.Join(t.TempDir(), "a.pickle")
+		snap.Traces[0].Events = keep(snap.Traces[0].Events)
+		require.NoError(t, snapfile.WriteFile(path, snap))
+
+		for _, r := range []*peakcheck.Report{check(t, peakcheck.Options{Max: 2 * GiB}, path), check(t, against(t, path, "0"), whole)} {
+			assert.ErrorIs(t, r.Err(), analysis.ErrLacks)
+			assert.ErrorContains(t, r.Err(), reason)
+		}
+		assert.True(t, check(t, peakcheck.Options{Max: GiB - 1}, path).Exceeded(), reason)
+
+		r := check(t, peakcheck.Options{Max: 2 * GiB, Partial: true}, path)
+		assert.True(t, r.OK, reason)
+		assert.Contains(t, r.Summary, "the peak may have been higher")
+		assert.Contains(t, r.String(), "at least")
+	}
+}
+
+func TestAPeakIsNotHeldAgainstALastState(t *testing.T) {
 	folder := t.TempDir()
 	rank := ranktest.Rank{Weights: GiB, Activations: GiB}
 	traced := rank.Write(t, folder, "traced.pickle")
 	rank.NoTrace = true
-	path := rank.Write(t, folder, "a.pickle")
-
-	r := check(t, peakcheck.Options{Max: GiB}, path)
+	o := against(t, rank.Write(t, folder, "a.pickle"), "0")
+	o.Partial = true
+	r := check(t, o, traced)
 	assert.True(t, r.OK)
-	assert.Contains(t, r.Summary, "Without a trace, 1 device cannot show a peak")
-	assert.Contains(t, r.String(), "at least 1 GiB")
-	assert.True(t, check(t, peakcheck.Options{Max: GiB - 1}, path).Exceeded())
-
-	r = check(t, against(t, path, "0"), traced)
-	assert.True(t, r.OK, "a peak is not held against a last state")
 	assert.Contains(t, r.String(), "their last states are compared")
 }
 

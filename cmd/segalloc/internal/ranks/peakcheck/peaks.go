@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/analysis"
+	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -23,6 +24,8 @@ type peaks struct {
 type devicePeak struct {
 	ordinal int
 	traced  bool
+	// unseen says why the file does not show the whole run, in a clause. It is empty if the file does.
+	unseen string
 	// peak is the same as last if there is no trace.
 	peak, last state
 }
@@ -56,7 +59,7 @@ func (r *reader) measure(snap *snapshot.Snapshot, ordinal *int) (*peaks, error) 
 		if analysis.MostLive(&d) == 0 {
 			continue
 		}
-		measured := devicePeak{ordinal: d.Device, traced: d.PeakAllocated > 0}
+		measured := devicePeak{ordinal: d.Device, traced: d.PeakAllocated > 0, unseen: unseenPart(rec.Timeline(d.Device))}
 		if measured.last, err = r.stateAt(rec, d.Device, analysis.AtNow); err != nil {
 			return nil, err
 		}
@@ -73,6 +76,31 @@ func (r *reader) measure(snap *snapshot.Snapshot, ordinal *int) (*peaks, error) 
 	}
 	slices.SortStableFunc(p.devices, func(x, y devicePeak) int { return cmp.Compare(y.peak.bytes, x.peak.bytes) })
 	return p, nil
+}
+
+// unseenPart returns a clause that says which part of the run a timeline lacks, or nothing if it has all of it.
+func unseenPart(t *timeline.Timeline) string {
+	untraced := func(b timeline.Block) bool { return b.From == t.Now() || b.Until == t.Now() }
+	switch {
+	case !t.HasTrace():
+		return "has no trace"
+	case t.Dropped > 0 || t.Active[0] > 0 || t.Reserved[0] > 0: // PyTorch does not count the events that its ring has lost.
+		return "has a trace that begins mid-run"
+	case slices.ContainsFunc(t.Blocks, untraced):
+		return "has a trace that stops before the snapshot"
+	}
+	return ""
+}
+
+// checkWhole returns an error unless the snapshot shows the whole run on every device.
+func (p *peaks) checkWhole(path string) error {
+	for _, d := range p.devices {
+		if d.unseen != "" {
+			return fmt.Errorf("%s: %w: device %d %s, so its peak may have been higher; record every event from the first allocation, or give --partial to check only what it shows",
+				path, analysis.ErrLacks, d.ordinal, d.unseen)
+		}
+	}
+	return nil
 }
 
 func (r *reader) stateAt(rec *analysis.Recording, ordinal int, at analysis.When) (state, error) {

@@ -79,8 +79,8 @@ func (r *Report) success() string {
 	if r.Tolerance != "" {
 		text += ", and no device grew by more than " + r.Tolerance
 	}
-	if untraced := r.places(func(d Device) bool { return !d.Traced }); len(untraced) > 0 {
-		return fmt.Sprintf("%s. Without a trace, %s cannot show a peak, which may have been higher.", text, textfmt.Count(len(untraced), "device"))
+	if partial := r.places(func(d Device) bool { return d.Partial }); len(partial) > 0 {
+		return fmt.Sprintf("%s. On %s only a part of the run is recorded, so the peak may have been higher.", text, textfmt.Count(len(partial), "device"))
 	}
 	return text + "."
 }
@@ -150,7 +150,7 @@ func (r *Report) table() string {
 		}
 		for _, d := range f.Devices {
 			peak := d.Peak.String()
-			if !d.Traced {
+			if d.Partial {
 				peak = "at least " + peak
 			}
 			row := []string{f.result(d), name, strconv.Itoa(d.Device), peak}
