@@ -93,3 +93,16 @@ func TestOnlyTheCommandHasCgoOfItsOwn(t *testing.T) {
 func TestTheRootPackageLeavesHTTPOut(t *testing.T) {
 	assert.NotContains(t, goList(t, "1", "-deps", "."), "net/http")
 }
+
+// The allocator reads its settings from the environment, and the launcher passes the environment on.
+func TestTestsAreKeptFromTheUsersEnvironment(t *testing.T) {
+	binaries := 0
+	for _, line := range goList(t, "1", "-test", "-f", `{{.ImportPath}} {{join .Deps " "}}`, "./...") {
+		names := strings.Fields(line)
+		if strings.HasSuffix(names[0], ".test") && (slices.Contains(names, "./alloc") || slices.Contains(names, "./internal/launch")) {
+			binaries++
+			assert.True(t, slices.Contains(names, "./internal/testenv"), "%s needs a TestMain that calls testenv.Main", names[0])
+		}
+	}
+	assert.Positive(t, binaries)
+}

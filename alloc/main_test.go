@@ -1,13 +1,9 @@
 package alloc_test
 
 import (
-	"os"
 	"testing"
 
-	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
-func TestMain(m *testing.M) {
-	_ = os.Unsetenv(alloc.ConfVariable) // The tests expect the defaults, whatever the user has set.
-	m.Run()
-}
+func TestMain(m *testing.M) { testenv.Main(m) }

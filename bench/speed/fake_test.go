@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
 // With fakeVariable set, the test binary is a peer program. The value is how PyTorch
@@ -18,7 +20,7 @@ func TestMain(m *testing.M) {
 	if fault, ok := os.LookupEnv(fakeVariable); ok {
 		fakePeer(os.Args[1], fault)
 	}
-	os.Exit(m.Run())
+	testenv.Main(m)
 }
 
 // fakePeer claims 1,000 ns an operation, or 2,000 with expandable segments. It grows in its first 12 passes.

@@ -1,13 +1,11 @@
 package stress_test
 
 import (
-	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
 	"os"
 	"regexp"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -69,10 +67,7 @@ type hastyEvent struct{ device.Event }
 
 func (d hasty) NewEvent() (device.Event, error) {
 	e, err := d.Device.NewEvent()
-	if bytes.Contains(debug.Stack(), []byte("segalloc/alloc.")) {
-		e = hastyEvent{e}
-	}
-	return e, err
+	return hastyEvent{e}, err
 }
 
 // Reserve hides the device's method, so that hasty is no [device.Aliaser]: a page could not be mapped where the last was never unmapped.
@@ -158,14 +153,22 @@ func TestPlantedPageInUseTwiceShowsWithoutBytes(t *testing.T) {
 	requireFinding(t, r, stress.Violation, "a page is in use through two mappings")
 }
 
-// forgetful tells the hooks that it has deregistered what it has not.
+// forgetful tells the hooks that it has deregistered the segment at addr, and has not.
 type forgetful struct {
 	comm.Engine
-	forgets func() bool
+	addr device.Ptr
+}
+
+func (e forgetful) Register(seg alloc.Segment) (hooks.Handle, error) {
+	h, err := e.Engine.Register(seg)
+	if seg.Addr == e.addr {
+		h = skipped
+	}
+	return h, err
 }
 
 func (e forgetful) Deregister(h hooks.Handle) error {
-	if e.forgets() {
+	if h == skipped {
 		return nil
 	}
 	return e.Engine.Deregister(h)
@@ -173,17 +176,31 @@ func (e forgetful) Deregister(h hooks.Handle) error {
 
 func TestPlantedMissedDeregistration(t *testing.T) {
 	for name, c := range map[string]struct {
-		caller string
-		kind   stress.Kind
-		text   string
+		release bool // whether the segment is released while the group lives
+		kind    stress.Kind
+		text    string
 	}{
-		"before an unmap": {"serveRecall", stress.Violation, `is unmapped while "local rank 0 of 2`},
-		"at the end":      {"tearDown", stress.LeakedRegistration, "rule 4"},
+		"before an unmap": {true, stress.Violation, `is unmapped while "local rank 0 of 2`},
+		"at the end":      {false, stress.LeakedRegistration, "rule 4"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: between(func(e comm.Engine, _ *hooks.Hooks) comm.Engine {
-				return forgetful{e, func() bool { return bytes.Contains(debug.Stack(), []byte(c.caller)) }}
-			})})
+			plant := func(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
+				mem := ranks[0].Allocator()
+				pool, err := mem.NewPool(rand.Text(), alloc.PoolPolicy(alloc.Torch))
+				assert.NoError(t, err)
+				b, err := pool.Alloc(64, nil)
+				if err != nil { // The harness has filled the device, so the next group gets the fault.
+					return local.New(ctx, ranks, options...)
+				}
+				seg, err := mem.SegmentOf(b)
+				assert.NoError(t, err)
+				group, err := between(func(e comm.Engine, _ *hooks.Hooks) comm.Engine { return forgetful{e, seg.Addr} })(ctx, ranks, options...)
+				if c.release {
+					assert.NoError(t, errors.Join(mem.Free(b), pool.EmptyCache()))
+				}
+				return group, err
+			}
+			r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: plant})
 			requireFinding(t, r, c.kind, c.text)
 			assert.Positive(t, r.Violations+r.LeakedRegistrations)
 		})

@@ -15,6 +15,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/internal/poll"
 )
 
 func connect(t *testing.T, address string) (c net.Conn) {
@@ -234,6 +235,7 @@ func TestAFalseMasterIsRefused(t *testing.T) {
 }
 
 func TestCloseLeavesNoGoroutines(t *testing.T) {
+	before := runtime.NumGoroutine()
 	jobs := start(t, 12)
 	connect(t, jobs[0].Env().Master)
 	connect(t, jobs[1].peers[1])
@@ -242,10 +244,7 @@ func TestCloseLeavesNoGoroutines(t *testing.T) {
 	for _, j := range jobs {
 		require.NoError(t, j.Close())
 	}
-	assert.EventuallyWithT(t, func(t *assert.CollectT) {
-		stacks := make([]byte, 1<<20)
-		assert.NotRegexp(t, `comm/job\.(\(\*|accept|closeWith)`, string(stacks[:runtime.Stack(stacks, true)]))
-	}, time.Minute, time.Millisecond)
+	assert.NoError(t, poll.For(time.Minute, func() (bool, error) { return runtime.NumGoroutine() <= before, nil }))
 }
 
 func TestAloneAndMisuse(t *testing.T) {

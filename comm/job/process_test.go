@@ -20,16 +20,14 @@ import (
 
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/internal/launch"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
 const asRank = "as-a-rank"
 
 func TestMain(m *testing.M) {
 	if len(os.Args) < 2 || os.Args[1] != asRank {
-		for _, name := range []string{"RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_ID"} {
-			_ = os.Unsetenv(name) // or the example would join a real job
-		}
-		m.Run()
+		testenv.Main(m)
 	} else if err := beRank(os.Args[2:]); err != nil {
 		fmt.Println(err)
 		os.Exit(1)

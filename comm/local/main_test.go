@@ -3,7 +3,7 @@ package local
 import (
 	"testing"
 
-	"github.com/segalloc/segalloc/internal/tidy"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
-func TestMain(m *testing.M) { tidy.Main(m) }
+func TestMain(m *testing.M) { testenv.Main(m) }

@@ -2,6 +2,7 @@ package peer
 
 import (
 	"context"
+	"testing"
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
@@ -18,6 +19,13 @@ func MapOver(ctx context.Context, g Group, block alloc.Block, options ...Option)
 // At has a rank pose as being on a machine and in a process.
 func At(machine, process string) Option {
 	return func(c *config) { c.machine, c.process = machine, process }
+}
+
+// WaitForNoticeWithoutLimit keeps a slow machine from ending the wait after a failure. A test calls it before it maps a buffer.
+func WaitForNoticeWithoutLimit(t *testing.T) {
+	old := noticeWait
+	noticeWait = time.Hour
+	t.Cleanup(func() { noticeWait = old })
 }
 
 // SkipReady takes the ready step out of b's copies.

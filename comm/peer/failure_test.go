@@ -82,6 +82,7 @@ func TestAnAbortFreesTheStreamsAndTaintsTheBlock(t *testing.T) {
 }
 
 func TestAfterAFailureACopyWaitsAWhileForItsReceiver(t *testing.T) {
+	peer.WaitForNoticeWithoutLimit(t)
 	w := newWorld(t, "a1 a1")
 	expire := w.timingOut()
 	require.NoError(t, errors.Join(w[0].stream.Fill(w[0].send, 2), w[1].stream.Fill(w[1].recv, 1), w[1].stream.Synchronize(t.Context())))
@@ -91,13 +92,10 @@ func TestAfterAFailureACopyWaitsAWhileForItsReceiver(t *testing.T) {
 	recv, err := w[1].comm.Allocator().Bytes(w[1].recv)
 	require.NoError(t, err)
 
-	start := time.Now()
 	w[0].comm.Fail(errInjected)
 	assert.ErrorIs(t, works[0].Wait(t.Context()), errInjected)
 	time.Sleep(50 * time.Millisecond)
-	if first := recv[0]; time.Since(start) < time.Second {
-		assert.EqualValues(t, 1, first)
-	}
+	assert.EqualValues(t, 1, recv[0])
 	expire(0)
 	assert.ErrorIs(t, w[0].stream.Synchronize(t.Context()), errInjected)
 }
@@ -106,6 +104,7 @@ func TestWhatAFreedStreamPassesOnIsNoSuccess(t *testing.T) {
 	for name, places := range map[string]string{"on the machine": "a1 a2 a3", "beyond it": "a1 a2 b1"} {
 		t.Run(name, func(t *testing.T) {
 			const lag = 50 * time.Millisecond
+			peer.WaitForNoticeWithoutLimit(t)
 			w := newWorld(t, places)
 			expire := w.failingBy(func(c *comm.Comm, err error) {
 				if c.Rank() == 1 { // its word is slow to travel
@@ -121,11 +120,8 @@ func TestWhatAFreedStreamPassesOnIsNoSuccess(t *testing.T) {
 			require.NoError(t, err)
 			got, err := w[2].comm.Batch(t.Context(), w[2].stream, comm.Op{Kind: comm.Recv, Recv: w[2].send, Peer: 1})
 			require.NoError(t, err)
-			start := time.Now()
 			expire(1)
-			if err := got.Wait(t.Context()); time.Since(start) < time.Second {
-				assert.ErrorIs(t, err, comm.ErrAborted)
-			}
+			assert.ErrorIs(t, got.Wait(t.Context()), comm.ErrAborted)
 			assert.ErrorIs(t, w[1].stream.Synchronize(t.Context()), comm.ErrTimeout)
 		})
 	}

@@ -13,11 +13,12 @@ import (
 
 const (
 	tick = 10 * time.Millisecond
-
-	// noticeWait is how long, after a failure, the stream is held for the other ranks to hear of it, and
-	// a copy for a receiver that lives. Freed early, a copy overwrites what the receiver's earlier work is reading.
-	noticeWait = time.Second
 )
+
+// noticeWait is how long, after a failure, the stream is held for the other ranks to hear of it, and
+// a copy for a receiver that lives. Freed early, a copy overwrites what the receiver's earlier work is reading.
+// Only tests change it.
+var noticeWait = time.Second
 
 // start runs the goroutines that watch b until it is closed.
 func (b *Buffer) start() {

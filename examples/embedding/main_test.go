@@ -8,7 +8,11 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/segalloc/segalloc/internal/testenv"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 func Example() {
 	main()

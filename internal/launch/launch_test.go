@@ -23,6 +23,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
 // TestMain is also a launcher that a test can kill.
@@ -33,7 +34,27 @@ func TestMain(m *testing.M) {
 		fmt.Println(Run(context.Background(), c))
 		return
 	}
-	m.Run()
+	testenv.Run(func() {
+		if err := provideSleep(); err != nil {
+			panic(err)
+		}
+		m.Run()
+	})
+}
+
+// provideSleep puts a sleep on PATH that lasts until the tests end, so that they need no program but sh.
+// It reads from a named pipe that this process holds open.
+func provideSleep() error {
+	dir := os.TempDir()
+	pipe := filepath.Join(dir, "pipe")
+	if err := syscall.Mkfifo(pipe, 0o600); err != nil {
+		return err
+	}
+	if _, err := syscall.Open(pipe, syscall.O_RDWR|syscall.O_CLOEXEC, 0); err != nil {
+		return err
+	}
+	script := fmt.Appendf(nil, "#!/bin/sh\nread line <%q\n", pipe)
+	return errors.Join(os.WriteFile(filepath.Join(dir, "sleep"), script, 0o700), os.Setenv("PATH", dir+":"+os.Getenv("PATH")))
 }
 
 // shell has a grace that no test outlasts.
@@ -76,13 +97,18 @@ func readPids(t *testing.T, lines *bufio.Reader, ranks int) (pids []int) {
 
 // stateOf is a letter of ps, or empty for no process.
 func stateOf(pid int) string {
+	if runtime.GOOS == "linux" { // A small container has no ps.
+		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+		_, state, _ := strings.Cut(string(stat), ") ")
+		return state[:min(1, len(state))]
+	}
 	state, _ := exec.Command("ps", "-o", "state=", "-p", strconv.Itoa(pid)).Output()
 	return string(state[:min(1, len(state))])
 }
 
 func awaitState(t *testing.T, pids []int, states ...string) {
 	t.Helper()
-	require.NotEmpty(t, stateOf(os.Getpid()), "ps does not work")
+	require.NotEmpty(t, stateOf(os.Getpid()), "the state of a process cannot be read")
 	for _, pid := range pids {
 		require.Eventually(t, func() bool { return slices.Contains(states, stateOf(pid)) }, time.Minute, 5*time.Millisecond)
 	}
@@ -113,7 +139,7 @@ func TestVariables(t *testing.T) {
 
 func TestLinesStayWhole(t *testing.T) {
 	t.Parallel()
-	c := shell(3, `for i in $(seq 200); do printf $RANK; printf -- -$RANK; echo; done; printf 'no\rend' >&2`)
+	c := shell(3, `i=0; while [ $((i += 1)) -le 200 ]; do printf $RANK; printf -- -$RANK; echo; done; printf 'no\rend' >&2`)
 	c.Prefix = true
 	out, stderr, err := run(t, c)
 	require.NoError(t, err)
@@ -124,7 +150,7 @@ func TestLinesStayWhole(t *testing.T) {
 
 func TestAnEndlessLineIsBroken(t *testing.T) {
 	t.Parallel()
-	out, _, err := run(t, shell(1, fmt.Sprintf("head -c %d /dev/zero", 2*maxLine+5)))
+	out, _, err := run(t, shell(1, fmt.Sprintf("printf %%%ds x", 2*maxLine+5)))
 	require.NoError(t, err)
 	require.Len(t, out, 3)
 	assert.Equal(t, []int{maxLine + 1, maxLine + 1, 6}, []int{len(out[0]), len(out[1]), len(out[2])})
@@ -273,7 +299,7 @@ func TestAClosedPipeEndsTheJobInGoodOrder(t *testing.T) {
 
 func TestTolerate(t *testing.T) {
 	t.Parallel()
-	c := shell(3, `[ $RANK = 0 ] && kill -9 $$; sleep 0.1; echo done`)
+	c := shell(3, `[ $RANK = 0 ] && kill -9 $$; echo done`)
 	c.Tolerate = 1
 	out, stderr, err := run(t, c)
 	require.NoError(t, err)

@@ -1,6 +1,6 @@
 // Package testenv keeps tests apart from the settings and the files of the user who runs them.
 //
-// Each package whose tests link code that reads the environment calls [Main] as its TestMain.
+// Each package whose tests link the allocator or the launcher calls [Main] as its TestMain.
 // A test in the root package checks that none has been left out.
 package testenv
 
@@ -24,7 +24,7 @@ const isolatedVariable = "SEGALLOC_TEST_ISOLATED"
 var userSettings = regexp.MustCompile(`^(` +
 	`(SEGALLOC|NCCL|PYTORCH|TORCH|GOMLX|XLA|PYTHON|GIT|XDG)_?.*|` +
 	`(SLURM|OMPI|PMIX?|MASTER|LOCAL|GROUP)_.*|RANK|WORLD_SIZE|` +
-	`TERM|COLUMNS|NO_COLOR|HTTP_PROXY|http_proxy` +
+	`MAKE.*|TERM|COLUMNS|NO_COLOR|HTTP_PROXY|http_proxy` +
 	`)$`)
 
 // toolVariables lists the variables that are kept, because they tell tests where a tool is.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"log/slog"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"runtime"
 	"strings"
@@ -18,6 +19,7 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/poll"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/dump"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
@@ -116,6 +118,10 @@ func TestAFailureToWriteIsReported(t *testing.T) {
 
 func TestOnSignal(t *testing.T) {
 	mem, _ := open(t)
+	// The first use of package signal starts a goroutine that never ends.
+	_, stopNotifying := signal.NotifyContext(t.Context(), syscall.SIGUSR2)
+	defer stopNotifying()
+	before := runtime.NumGoroutine()
 	written := make(chan string, 1)
 	stop, err := dump.OnSignal(mem, syscall.SIGUSR1, dump.WithDir(t.TempDir()), dump.WithNotify(func(path string, err error) {
 		assert.NoError(t, err)
@@ -140,10 +146,7 @@ func TestOnSignal(t *testing.T) {
 	}
 	stop()
 	stop()
-	assert.Eventually(t, func() bool {
-		stacks := make([]byte, 1<<20)
-		return !strings.Contains(string(stacks[:runtime.Stack(stacks, true)]), "/autodump.")
-	}, time.Minute, time.Millisecond, "a goroutine is left")
+	assert.NoError(t, poll.For(time.Minute, func() (bool, error) { return runtime.NumGoroutine() <= before, nil }), "a goroutine is left")
 }
 
 func TestBadArguments(t *testing.T) {

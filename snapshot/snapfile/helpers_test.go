@@ -20,8 +20,6 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-const shared = "../../../shared/"
-
 // formats has each format under the ending that asks for it.
 var formats = map[string]snapfile.Format{
 	".pickle": {}, ".pickle.gz": {Gzip: true}, ".json": {JSON: true}, ".json.gz": {JSON: true, Gzip: true},

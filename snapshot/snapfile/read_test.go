@@ -2,10 +2,7 @@ package snapfile_test
 
 import (
 	"bytes"
-	"encoding/json"
-	"errors"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -51,20 +48,10 @@ func TestRecordings(t *testing.T) {
 		"testdata/graph-pool.pickle":     {10, 150994944, 106976256, 39},
 		"testdata/gpt2-stacks.pickle.gz": {41, 2552233984, 339904512, 4734},
 	}
-	if data, err := os.ReadFile(shared + "snapshots/expected.json"); err == nil {
-		var more map[string]figures
-		require.NoError(t, json.Unmarshal(data, &more))
-		for name, f := range more {
-			want[shared+name] = f
-		}
-	}
 	for path, f := range want {
 		t.Run(filepath.Base(path), func(t *testing.T) {
 			t.Parallel()
 			snap, err := snapfile.ReadFile(path)
-			if errors.Is(err, fs.ErrNotExist) && strings.HasPrefix(path, shared) {
-				t.Skip("the file is absent")
-			}
 			require.NoError(t, err)
 			assert.Equal(t, f, figuresOf(snap))
 		})
@@ -82,15 +69,19 @@ func TestAnOOMEvent(t *testing.T) {
 // Python finds a file that has been through JSON and back equal to what it was, but for our
 // header. The layouts before 2.3 also gain the keys that later ones always have.
 func TestAConversionLosesNothing(t *testing.T) {
-	paths, _ := filepath.Glob(shared + "snapshots/public/*.gz")
-	paths = append(paths, "testdata/oom.pickle", "testdata/expandable.pickle", "testdata/graph-pool.pickle", "testdata/gpt2-stacks.pickle.gz", "testdata/metadata-dict.pickle.gz")
+	oldLayout := filepath.Join(t.TempDir(), "2023.pickle")
+	python(t, `
+import pickle, sys
+history = [{"addr": 1024, "real_size": 500, "frames": [{"filename": "a.py", "name": "f", "line": 3}]}]
+blocks = [{"size": 512, "requested_size": 500, "state": "active_allocated", "history": history}, {"size": 1536, "requested_size": 0, "state": "inactive"}]
+segment = {"device": 0, "address": 1024, "total_size": 2048, "allocated_size": 512, "active_size": 512, "requested_size": 500, "stream": 0, "segment_type": "small", "blocks": blocks}
+pickle.dump({"segments": [segment], "device_traces": [[]]}, open(sys.argv[1], "wb"))
+`, oldLayout)
+	paths := []string{oldLayout, "testdata/oom.pickle", "testdata/expandable.pickle", "testdata/graph-pool.pickle", "testdata/gpt2-stacks.pickle.gz", "testdata/metadata-dict.pickle.gz"}
 	var args []string
 	for _, path := range paths {
 		snap, err := snapfile.ReadFile(path)
 		require.NoError(t, err)
-		if figuresOf(snap).Events > 10000 { // too slow under the race detector
-			continue
-		}
 		out := filepath.Join(t.TempDir(), "out")
 		require.NoError(t, snapfile.WriteFile(out, mustRead(t, written(t, snap, snapfile.Format{JSON: true}))))
 		args = append(args, path, out)

@@ -12,7 +12,7 @@ import (
 
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/internal/launch"
-	"github.com/segalloc/segalloc/internal/tidy"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
 const childVariable = "SEGALLOC_TEST_EXAMPLE"
@@ -23,7 +23,7 @@ func Main(m *testing.M, example func()) {
 		example()
 		os.Exit(0)
 	}
-	tidy.Main(m)
+	testenv.Main(m)
 }
 
 // Launch runs the example as four processes, and returns and logs their output.

@@ -10,10 +10,10 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/examples/internal/group"
 	"github.com/segalloc/segalloc/examples/internal/model"
-	"github.com/segalloc/segalloc/internal/tidy"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
-func TestMain(m *testing.M) { tidy.Main(m) }
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 func TestAgreeFollowsTheRankThatGotFurthest(t *testing.T) {
 	require.NoError(t, group.OnHost(3).Run(t.Context(), func(ctx context.Context, c *comm.Comm) error {

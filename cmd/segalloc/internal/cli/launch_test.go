@@ -12,10 +12,10 @@ func TestLaunch(t *testing.T) {
 		code           int
 		stdout, stderr string
 	}{
-		{[]string{"-n", "1", "--prefix", "echo", "--tolerate"}, 0, "[0] --tolerate\n", "^$"},
+		{[]string{"-n", "1", "--prefix", "sh", "-c", "echo $0", "--tolerate"}, 0, "[0] --tolerate\n", "^$"},
 		{[]string{"-n", "2", "--", "sh", "-c", "exit $((RANK*9))"}, 9, "", "^segalloc: rank 1 exited with status 9\n$"},
 		{[]string{"-n", "2", "--tolerate", "1", "--", "sh", "-c", "exit $RANK"}, 0, "", "the others go on"},
-		{[]string{"-n", "1", "--", "sh", "-c", "kill -TERM $PPID; exec sleep 600"}, 143, "", "ended by SIGTERM"},
+		{[]string{"-n", "1", "--", "sh", "-c", "kill -TERM $PPID; while :; do :; done"}, 143, "", "ended by SIGTERM"},
 		{[]string{"-n", "1", "--", "sh", "-c", "trap 'echo saved; exit' QUIT; kill -QUIT $PPID; while :; do :; done"}, 131, "saved\n", "ended by SIGQUIT"},
 		{[]string{"-n", "2"}, 2, "", "no program"},
 		{[]string{"--", "true"}, 2, "", "number of ranks"},

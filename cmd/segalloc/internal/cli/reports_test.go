@@ -37,22 +37,6 @@ func totalsOf(t *testing.T, stdin, path string) (got totals) {
 
 func TestStatsEqualPythonsFigures(t *testing.T) {
 	assert.Equal(t, oomTotals, totalsOf(t, "", oom))
-	const shared = "../../../../../shared/"
-	text, err := os.ReadFile(shared + "snapshots/expected.json")
-	if err != nil {
-		t.Skip("the other files are not here")
-	}
-	var expected map[string]totals
-	require.NoError(t, json.Unmarshal(text, &expected))
-	for name, want := range expected {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			if _, err := os.Stat(shared + name); err != nil {
-				t.Skip(err)
-			}
-			assert.Equal(t, want, totalsOf(t, "", shared+name))
-		})
-	}
 }
 
 func TestReportFlags(t *testing.T) {
