@@ -44,30 +44,58 @@ func (t *Timeline) Ranges() []Range {
 	if len(times) == 0 || times[0] == 0 {
 		return nil
 	}
+	after := func(mark *snapshot.Annotation) Moment {
+		before, _ := slices.BinarySearch(times, mark.UnixMicro)
+		return Moment(before + 1)
+	}
+	var ranges []Range
+	for _, pair := range t.Annotated() {
+		if pair.Start == nil {
+			continue
+		}
+		r := Range{Name: pair.Name, From: after(pair.Start), Until: t.Now(), Depth: pair.depth, Unfinished: pair.End == nil}
+		if pair.End != nil {
+			r.Until = after(pair.End)
+		}
+		if r.Until > 1 {
+			ranges = append(ranges, r)
+		}
+	}
+	return ranges
+}
+
+// AnnotationPair is the two annotations of one range. Start or End is nil if the recording lacks it.
+type AnnotationPair struct {
+	Name       string
+	Start, End *snapshot.Annotation
+	depth      int // the number of ranges that were open at Start
+}
+
+// Annotated returns the device's annotations in the order of their times, with each end joined to the latest open start of its name.
+func (t *Timeline) Annotated() []AnnotationPair {
 	marks := slices.DeleteFunc(slices.Clone(t.annotations), func(a snapshot.Annotation) bool { return a.Device != t.Device })
 	slices.SortStableFunc(marks, func(x, y snapshot.Annotation) int { return cmp.Compare(x.UnixMicro, y.UnixMicro) })
 
-	var ranges []Range
-	open := map[string][]int{} // This has the indices of the unfinished ranges of each name.
+	var pairs []AnnotationPair
+	open := map[string][]int{} // This has the indices of the unfinished pairs of each name.
 	depth := 0
-	for _, mark := range marks {
-		before, _ := slices.BinarySearch(times, mark.UnixMicro)
-		next := Moment(before + 1)
+	for i := range marks {
+		mark := &marks[i]
 		started := open[mark.Name]
 		switch {
 		case !mark.End:
-			open[mark.Name] = append(started, len(ranges))
-			ranges = append(ranges, Range{Name: mark.Name, From: next, Until: t.Now(), Depth: depth, Unfinished: true})
+			open[mark.Name] = append(started, len(pairs))
+			pairs = append(pairs, AnnotationPair{Name: mark.Name, Start: mark, depth: depth})
 			depth++
-		case len(started) > 0:
-			r := &ranges[started[len(started)-1]]
-			r.Until = next
-			r.Unfinished = false
+		case len(started) == 0:
+			pairs = append(pairs, AnnotationPair{Name: mark.Name, End: mark})
+		default:
+			pairs[started[len(started)-1]].End = mark
 			open[mark.Name] = started[:len(started)-1]
 			depth--
 		}
 	}
-	return slices.DeleteFunc(ranges, func(r Range) bool { return r.Until == 1 })
+	return pairs
 }
 
 // SteadyTimes returns a time for each event. The times never go back, whatever the clock did.

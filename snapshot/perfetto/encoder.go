@@ -1,137 +1,108 @@
 package perfetto
 
 import (
+	"bufio"
 	"encoding/json"
 	"fmt"
 	"io"
-	"strconv"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
-// flushAt is how many bytes gather before they are written.
-const flushAt = 64 << 10
+// event is an element of the format's traceEvents.
+type event struct {
+	Phase    string  `json:"ph"`
+	Category string  `json:"cat,omitempty"`
+	Name     string  `json:"name"`
+	Process  int     `json:"pid"`
+	Thread   int     `json:"tid"`
+	Micros   float64 `json:"ts"`
+	Scope    string  `json:"s,omitempty"`
+	ID       sliceID `json:"id2,omitzero"`
+	Args     args    `json:"args,omitzero"`
+}
 
-// encoder writes trace events, one to a line. After a failed write it writes nothing more.
+// sliceID joins the two events of a slice.
+type sliceID struct {
+	Local string `json:"local"`
+}
+
+// args is what Perfetto lists for a selected event. The sizes are pointers so that a size of 0 is written.
+type args struct {
+	Name       string       `json:"name,omitempty"`
+	Bytes      *device.Size `json:"bytes,omitempty"`
+	DeviceFree *device.Size `json:"device_free_bytes,omitempty"`
+	Address    string       `json:"address,omitempty"`
+	Stream     string       `json:"stream,omitempty"`
+	Label      string       `json:"label,omitempty"`
+	Site       string       `json:"site,omitempty"`
+	Registered string       `json:"registered,omitempty"`
+	Pending    nanos        `json:"pending_ns,omitempty"`
+}
+
+// hex returns a number as a string, since the double that a reader would make of it cannot hold every address.
+func hex[T ~uint64 | ~uintptr](n T) string { return fmt.Sprintf("%#x", uint64(n)) }
+
+// encoder writes events as they come, one to a line. After an error it writes nothing more.
 type encoder struct {
-	w         io.Writer
-	buf       []byte
+	w         *bufio.Writer
 	err       error
 	separator string
-	pid       int64
-	slices    int64             // how many have been written, which gives each its ID
-	quoted    map[string][]byte // since a few names make up most of the file
+	processes int    // The events belong to the last process that was begun.
+	slices    uint64 // This counts the slices, and so gives each its ID.
 }
 
 func newEncoder(w io.Writer, origin int64) *encoder {
-	buf := fmt.Appendf(nil, `{"displayTimeUnit":"ns","otherData":{"first_unix_us":%d},"traceEvents":[`, origin)
-	return &encoder{w: w, buf: buf, separator: "\n", quoted: map[string][]byte{}}
-}
-
-// arg is one of an event's arguments. The zero arg is left out.
-type arg struct {
-	key, text string
-	number    int64
-	base      int // of number; 0 for text
-}
-
-func number[T ~int64](key string, n T) arg { return arg{key: key, number: int64(n), base: 10} }
-
-// hex is a string, as a double would not hold every address.
-func hex[T ~uint64 | ~uintptr](key string, n T) arg { return arg{key: key, number: int64(n), base: 16} }
-
-func text(key, value string) arg {
-	if value == "" {
-		return arg{}
-	}
-	return arg{key: key, text: value}
+	e := &encoder{w: bufio.NewWriterSize(w, 64<<10), separator: "\n"}
+	_, e.err = fmt.Fprintf(e.w, `{"displayTimeUnit":"ns","otherData":{"first_unix_us":%d},"traceEvents":[`, origin)
+	return e
 }
 
 // beginProcess starts the process that the next events belong to.
 func (e *encoder) beginProcess(name string) {
-	e.pid++
-	e.begin("M", "", "process_name", 0)
-	e.end(text("name", name))
+	e.processes++
+	e.write(0, event{Phase: "M", Name: "process_name", Args: args{Name: name}})
 }
 
-func (e *encoder) counter(name string, at nanos, bytes device.Size) {
-	e.begin("C", "", name, at)
-	e.end(number("bytes", bytes))
+func (e *encoder) counter(name string, at nanos, bytes *device.Size) {
+	e.write(at, event{Phase: "C", Name: name, Args: args{Bytes: bytes}})
 }
 
-func (e *encoder) instant(category, name string, at nanos, args ...arg) {
-	e.begin("i", category, name, at)
-	e.buf = append(e.buf, `,"s":"p"`...)
-	e.end(args...)
+func (e *encoder) instant(category, name string, at nanos, a args) {
+	e.write(at, event{Phase: "i", Category: category, Name: name, Scope: "p", Args: a})
 }
 
 // slice writes an asynchronous pair, the only kind of slice that may overlap others without nesting.
-func (e *encoder) slice(category, name string, from, until nanos, args ...arg) {
+func (e *encoder) slice(category, name string, from, until nanos, a args) {
 	e.slices++
-	half := func(phase string, at nanos, args []arg) {
-		e.begin(phase, category, name, at)
-		e.buf = append(strconv.AppendInt(append(e.buf, `,"id2":{"local":"0x`...), e.slices, 16), `"}`...)
-		e.end(args...)
-	}
-	half("b", from, args)
-	half("e", until, nil)
+	id := sliceID{hex(e.slices)}
+	e.write(from, event{Phase: "b", Category: category, Name: name, ID: id, Args: a})
+	e.write(until, event{Phase: "e", Category: category, Name: name, ID: id})
 }
 
-func (e *encoder) begin(phase, category, name string, at nanos) {
-	b := append(append(append(e.buf, e.separator...), `{"ph":"`...), phase...)
-	if category != "" {
-		b = append(append(b, `","cat":"`...), category...)
+func (e *encoder) write(at nanos, ev event) {
+	if e.err != nil {
+		return
 	}
-	b = append(append(b, `","name":`...), e.quote(name)...)
-	b = strconv.AppendInt(append(b, `,"pid":`...), e.pid, 10)
-	b = strconv.AppendInt(append(b, `,"tid":`...), e.pid, 10)
-	b = strconv.AppendInt(append(b, `,"ts":`...), int64(at/microsecond), 10)
-	if part := at % microsecond; part > 0 {
-		b = append(b, '.', byte('0'+part/100), byte('0'+part/10%10), byte('0'+part%10))
+	ev.Process, ev.Thread = e.processes, e.processes
+	ev.Micros = float64(at) / float64(microsecond)
+	text, err := json.Marshal(&ev)
+	if err != nil {
+		e.err = err
+		return
 	}
-	e.buf, e.separator = b, ",\n"
-}
-
-func (e *encoder) end(args ...arg) {
-	b, before, after := e.buf, `,"args":{"`, "}"
-	for _, a := range args {
-		if a.key == "" {
-			continue
-		}
-		b, before, after = append(append(append(b, before...), a.key...), `":`...), `,"`, "}}"
-		switch a.base {
-		case 10:
-			b = strconv.AppendInt(b, a.number, 10)
-		case 16:
-			b = append(strconv.AppendUint(append(b, `"0x`...), uint64(a.number), 16), '"')
-		default:
-			b = append(b, e.quote(a.text)...)
-		}
-	}
-	b = append(b, after...)
-	if e.buf = b; len(e.buf) >= flushAt {
-		e.flush()
-	}
-}
-
-func (e *encoder) quote(text string) []byte {
-	if e.quoted[text] == nil {
-		plain, _ := json.Marshal(text) // which cannot fail on a string
-		e.quoted[text] = textfmt.AppendPrintableJSON(nil, plain)
-	}
-	return e.quoted[text]
-}
-
-func (e *encoder) flush() {
-	if e.err == nil {
-		_, e.err = e.w.Write(e.buf)
-	}
-	e.buf = e.buf[:0]
+	line := append(e.w.AvailableBuffer(), e.separator...)
+	_, e.err = e.w.Write(textfmt.AppendPrintableJSON(line, text))
+	e.separator = ",\n"
 }
 
 func (e *encoder) close() error {
-	e.buf = append(e.buf, "\n]}\n"...)
-	e.flush()
-	return e.err
+	if e.err != nil {
+		return e.err
+	}
+	if _, err := e.w.WriteString("\n]}\n"); err != nil {
+		return err
+	}
+	return e.w.Flush()
 }

@@ -29,9 +29,8 @@ func Write(w io.Writer, snap *snapshot.Snapshot) error {
 		return fmt.Errorf("%w: the writer or the snapshot is nil", device.ErrInvalid)
 	}
 	ordinals := timeline.Devices(snap)
-	notes := map[int][]snapshot.Annotation{}
 	for _, a := range snap.Annotations {
-		ordinals, notes[a.Device] = append(ordinals, a.Device), append(notes[a.Device], a)
+		ordinals = append(ordinals, a.Device)
 	}
 	slices.Sort(ordinals)
 	c := newClock(snap)
@@ -48,7 +47,7 @@ func Write(w io.Writer, snap *snapshot.Snapshot) error {
 		p.segments()
 		p.blocks()
 		p.instants()
-		p.ranges(c, notes[ordinal])
+		p.ranges(c)
 	}
 	return out.close()
 }
@@ -82,10 +81,10 @@ func (p process) site(s *trace.Stack) string {
 func (p process) counter(name string, series []device.Size) {
 	for m, bytes := range series {
 		if m == 0 || bytes != series[m-1] {
-			p.out.counter(name, p.times[m], bytes)
+			p.out.counter(name, p.times[m], &series[m])
 		}
 	}
-	p.out.counter(name, p.times[len(series)], series[len(series)-1]) // so that the last value has a width
+	p.out.counter(name, p.times[len(series)], &series[len(series)-1]) // so that the last value has a width
 }
 
 func (p process) segments() {
@@ -95,9 +94,9 @@ func (p process) segments() {
 		if s.Expandable && p.Source == snapshot.Segalloc {
 			kind = "pages"
 		}
-		p.out.slice("segment", kind+" of pool "+textfmt.Pool(s.Pool, s.PoolID), p.times[s.From], p.times[s.Until],
-			number("bytes", s.Size), hex("address", s.Addr), hex("stream", s.Stream),
-			text("site", p.site(s.Stack)), text("registered", strings.Join(s.Registered, ", ")))
+		p.out.slice("segment", kind+" of pool "+textfmt.Pool(s.Pool, s.PoolID), p.times[s.From], p.times[s.Until], args{
+			Bytes: &s.Size, Address: hex(s.Addr), Stream: hex(s.Stream), Site: p.site(s.Stack), Registered: strings.Join(s.Registered, ", "),
+		})
 	}
 }
 
@@ -105,12 +104,11 @@ func (p process) segments() {
 func (p process) blocks() {
 	for i := range p.Blocks {
 		b := &p.Blocks[i]
-		var pending arg
+		a := args{Bytes: &b.Size, Address: hex(b.Addr), Stream: hex(b.Stream), Label: b.Label}
 		if b.Until > b.Freed+1 { // a free that completes at once is two events
-			pending = number("pending_ns", p.times[b.Until]-p.times[b.Freed])
+			a.Pending = p.times[b.Until] - p.times[b.Freed]
 		}
-		p.out.slice("block", cmp.Or(p.site(b.Stack), b.Label, "blocks without a stack"), p.times[b.From], p.times[b.Until],
-			number("bytes", b.Size), hex("address", b.Addr), hex("stream", b.Stream), text("label", b.Label), pending)
+		p.out.slice("block", cmp.Or(p.site(b.Stack), b.Label, "blocks without a stack"), p.times[b.From], p.times[b.Until], a)
 	}
 }
 
@@ -118,35 +116,26 @@ func (p process) instants() {
 	for i := range p.Events {
 		switch e, at := &p.Events[i], p.times[i+1]; e.Action {
 		case trace.OOM:
-			p.out.instant("failure", "out of memory: "+e.Size.String(), at, number("bytes", e.Size),
-				number("device_free_bytes", e.DeviceFree), hex("stream", e.Stream), text("site", site.Name(e.Stack, e.Label)))
+			p.out.instant("failure", "out of memory: "+e.Size.String(), at, args{
+				Bytes: &e.Size, DeviceFree: &e.DeviceFree, Stream: hex(e.Stream), Site: site.Name(e.Stack, e.Label),
+			})
 		case trace.Annotate, trace.Snapshot:
-			p.out.instant("annotation", e.Action.String(), at, text("label", e.Label), text("site", p.site(e.Stack)))
+			p.out.instant("annotation", e.Action.String(), at, args{Label: e.Label, Site: p.site(e.Stack)})
 		default:
 		}
 	}
 }
 
-// ranges pairs each end with the latest start of its name. One without the other runs to the edge of the trace.
-func (p process) ranges(c clock, annotations []snapshot.Annotation) {
-	type span struct {
-		name        string
-		from, until nanos
-	}
-	var spans []span
-	open := map[string][]int{}
-	for _, a := range annotations {
-		at, starts := c.at(a.UnixMicro), open[a.Name]
-		switch {
-		case !a.End:
-			open[a.Name], spans = append(starts, len(spans)), append(spans, span{a.Name, at, p.times[len(p.times)-1]})
-		case len(starts) == 0:
-			spans = append(spans, span{a.Name, 0, at})
-		default:
-			open[a.Name], spans[starts[len(starts)-1]].until = starts[:len(starts)-1], at
+// ranges writes the annotated ranges. One that lacks its start or its end runs to the edge of the trace.
+func (p process) ranges(c clock) {
+	for _, r := range p.Annotated() {
+		from, until := nanos(0), p.times[len(p.times)-1]
+		if r.Start != nil {
+			from = c.at(r.Start.UnixMicro)
 		}
-	}
-	for _, s := range spans {
-		p.out.slice("annotation", cmp.Or(s.name, "annotation"), s.from, max(s.until, s.from+1))
+		if r.End != nil {
+			until = c.at(r.End.UnixMicro)
+		}
+		p.out.slice("annotation", cmp.Or(r.Name, "annotation"), from, max(until, from+1), args{})
 	}
 }

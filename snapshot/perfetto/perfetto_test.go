@@ -139,6 +139,27 @@ func TestNothingToWrite(t *testing.T) {
 	assert.ErrorIs(t, perfetto.Write(w, recording()), io.ErrClosedPipe)
 }
 
+// BenchmarkMillion writes a trace of a million events, from a thousand sites.
+func BenchmarkMillion(b *testing.B) {
+	stacks := make([]*trace.Stack, 1000)
+	for i := range stacks {
+		stacks[i] = trace.NewStack(trace.Frame{Function: "forward", File: "model.py", Line: i + 1})
+	}
+	actions := []trace.Action{trace.Alloc, trace.FreeRequested, trace.FreeCompleted}
+	events := make([]trace.Event, 1_000_000)
+	for i := range events {
+		block := i / len(actions)
+		events[i] = trace.Event{
+			Action: actions[i%len(actions)], Addr: 0x7f0000000000, Size: device.MiB, Stack: stacks[block%len(stacks)], UnixMicro: int64(1 + block),
+		}
+	}
+	snap := &snapshot.Snapshot{Traces: []snapshot.Trace{{Events: events}}}
+	b.ReportAllocs()
+	for b.Loop() {
+		require.NoError(b, perfetto.Write(io.Discard, snap))
+	}
+}
+
 func ExampleWrite() {
 	snap, err := snapfile.ReadFile("../snapfile/testdata/oom.pickle")
 	if err != nil {
