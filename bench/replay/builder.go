@@ -1,11 +1,12 @@
 package replay
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // Limits far above any real recording. They keep sums from overflowing, and a
@@ -15,161 +16,127 @@ const (
 	maxStreams = 4096
 )
 
-// Errors that mean a gap in a recording. The builder is unchanged after them.
-var (
-	errStillLive  = errors.New("is allocated again before it is freed")
-	errFreedTwice = errors.New("is freed twice")
-)
-
-var errNoCalls = fmt.Errorf("%w: there are no allocations or frees in it", ErrNoTrace)
-
-// builder turns calls on addresses into a Workload.
-type builder struct {
-	ops     []Op
-	earlier []Op // allocations made before the recording began
-	live    map[device.Ptr]Op
-	seen    map[device.Ptr]bool // addresses that have been allocated or freed
-	streams map[device.StreamID]uint16
-	vacant  []uint32
-	slots   uint32
-	maps    []int // for each map in the recording, the index in ops of the call that made it
-	notes   []string
-	origins origins
-}
-
 // emptySlot is the slot of every null pointer. It only ever holds the empty block.
 const emptySlot = 0
 
-func newBuilder() *builder {
-	return &builder{
-		live: map[device.Ptr]Op{}, seen: map[device.Ptr]bool{},
-		streams: map[device.StreamID]uint16{0: 0}, slots: emptySlot + 1,
-	}
+// builder turns the lives of a timeline's blocks into the calls of a Workload.
+type builder struct {
+	*Workload
+	streams map[device.StreamID]uint16
+	vacant  []uint32    // the slots whose blocks have been freed
+	live    device.Size // the bytes that the calls so far leave allocated
 }
 
-func (b *builder) note(format string, args ...any) {
-	b.notes = append(b.notes, fmt.Sprintf(format, args...))
-}
-
-func (b *builder) newAlloc(size device.Size, stream device.StreamID) (Op, error) {
-	if size > maxBytes {
-		return Op{}, fmt.Errorf("a size of %v is beyond any device", size)
-	}
-	index, ok := b.streams[stream]
-	if !ok {
-		if len(b.streams) == maxStreams {
-			return Op{}, fmt.Errorf("more than %d streams", maxStreams)
+// build returns the calls in t. empties reports whether the program emptied the cache at an event that releases memory.
+func build(t *timeline.Timeline, empties func(event int) bool) (*Workload, error) {
+	b := &builder{Workload: &Workload{Device: t.Device, Slots: emptySlot + 1}, streams: map[device.StreamID]uint16{0: 0}}
+	frees := make([]Op, t.Now()+2) // This has the call that frees a block at each moment, or else the zero Op.
+	allocate := func(from timeline.Moment) error {
+		for block := range t.Born(from, from) {
+			op := Op{Kind: Alloc, Slot: b.takeSlot(), Size: block.Requested}
+			if err := b.alloc(op, block.Stream, origin{block.Stack, block.Label}); err != nil {
+				return err
+			}
+			frees[block.Until] = Op{Kind: Free, Slot: op.Slot, Size: op.Size}
 		}
-		index = uint16(len(b.streams))
-		b.streams[stream] = index
-	}
-	return Op{Kind: Alloc, Stream: index, Size: size}, nil
-}
-
-func (b *builder) newSlot() uint32 {
-	b.slots++
-	return b.slots - 1
-}
-
-func (b *builder) alloc(p device.Ptr, size device.Size, stream device.StreamID) error {
-	op, err := b.newAlloc(size, stream)
-	if err != nil {
-		return err
-	}
-	switch _, taken := b.live[p]; {
-	case p == 0 && size > 0:
-		return fmt.Errorf("%v were allocated at a null pointer", size)
-	case p == 0:
-		b.ops = append(b.ops, op)
 		return nil
-	case taken:
-		return fmt.Errorf("%v %w", p, errStillLive)
 	}
+	if err := allocate(0); err != nil {
+		return nil, err
+	}
+
+	var maps []int // For each map, this has the index of the next call, which is the allocation that needed it.
+	moved := false
+	for i := range t.Events {
+		e, m := &t.Events[i], timeline.Moment(i+1)
+		if frees[m].Kind == Free {
+			b.free(frees[m], e.Stack)
+		}
+		var err error
+		switch {
+		case e.Addr == 0 && e.Action == trace.Alloc: // A timeline has no block for a null pointer, but it took a call.
+			err = b.allocNull(e)
+		case e.Addr == 0 && e.Action == trace.FreeCompleted:
+			b.free(Op{Kind: Free, Slot: emptySlot}, e.Stack)
+		case e.Action == trace.Alloc:
+			err = allocate(m)
+		case timeline.Maps(e):
+			maps = append(maps, len(b.Ops))
+		case timeline.Unmaps(e):
+			moved = moved || timeline.Moves(t.Source, t.Events, i)
+			if empties(i) {
+				b.emptyCache()
+			}
+		}
+		if err != nil {
+			return nil, fmt.Errorf("event %d of device %d: %w", i, t.Device, err)
+		}
+	}
+	if !moved { // A file does not say which moves of its pages took a driver call.
+		early, _ := slices.BinarySearch(maps, len(b.Ops)/2)
+		b.RecordedMaps = len(maps)
+		b.RecordedLateMaps = len(maps) - early
+	}
+	if !slices.ContainsFunc(b.origins, func(o origin) bool { return o != origin{} }) {
+		b.origins = nil
+	}
+	b.Streams = len(b.streams)
+	return b.Workload, nil
+}
+
+func (b *builder) takeSlot() uint32 {
 	if last := len(b.vacant) - 1; last >= 0 {
-		op.Slot, b.vacant = b.vacant[last], b.vacant[:last]
-	} else {
-		op.Slot = b.newSlot()
+		slot := b.vacant[last]
+		b.vacant = b.vacant[:last]
+		return slot
 	}
-	b.live[p], b.seen[p] = op, true
-	b.ops = append(b.ops, op)
+	b.Slots++
+	return uint32(b.Slots - 1)
+}
+
+func (b *builder) add(op Op, o origin) {
+	b.Ops = append(b.Ops, op)
+	b.origins = append(b.origins, o)
+	if op.Kind != EmptyCache {
+		b.Count++
+	}
+}
+
+func (b *builder) alloc(op Op, stream device.StreamID, o origin) error {
+	if op.Size > maxBytes-b.live {
+		return fmt.Errorf("a size of %v, with %v live, is beyond any device", op.Size, b.live)
+	}
+	if _, known := b.streams[stream]; !known {
+		if len(b.streams) == maxStreams {
+			return fmt.Errorf("more than %d streams", maxStreams)
+		}
+		b.streams[stream] = uint16(len(b.streams))
+	}
+	op.Stream = b.streams[stream]
+	b.add(op, o)
+	b.live += op.Size
+	b.PeakRequested = max(b.PeakRequested, b.live)
 	return nil
 }
 
-// existed declares a block that was live when the recording began, unless the recording accounts for p.
-func (b *builder) existed(p device.Ptr, size device.Size, stream device.StreamID) error {
-	if b.seen[p] || p == 0 {
-		return nil
+func (b *builder) allocNull(e *trace.Event) error {
+	if e.Size > 0 {
+		return fmt.Errorf("%v were allocated at a null pointer", e.Size)
 	}
-	op, err := b.newAlloc(size, stream)
-	if err != nil {
-		return err
-	}
-	op.Slot = b.newSlot()
-	b.live[p], b.seen[p] = op, true
-	b.earlier = append(b.earlier, op)
-	return nil
+	return b.alloc(Op{Kind: Alloc, Slot: emptySlot}, e.Stream, origin{e.Stack, e.Label})
 }
 
-func (b *builder) free(p device.Ptr, size device.Size, stream device.StreamID) error {
-	if p == 0 {
-		b.ops = append(b.ops, Op{Kind: Free, Slot: emptySlot})
-		return nil
+func (b *builder) free(op Op, stack *trace.Stack) {
+	b.add(op, origin{stack: stack})
+	b.live -= op.Size
+	if op.Slot != emptySlot {
+		b.vacant = append(b.vacant, op.Slot)
 	}
-	if err := b.existed(p, size, stream); err != nil {
-		return err
-	}
-	op, ok := b.live[p]
-	if !ok {
-		return fmt.Errorf("%v %w", p, errFreedTwice)
-	}
-	delete(b.live, p)
-	b.vacant = append(b.vacant, op.Slot)
-	b.ops = append(b.ops, Op{Kind: Free, Slot: op.Slot, Size: op.Size})
-	return nil
 }
 
+// emptyCache adds one call for a run of releases.
 func (b *builder) emptyCache() {
-	if n := len(b.ops); n > 0 && b.ops[n-1].Kind != EmptyCache {
-		b.ops = append(b.ops, Op{Kind: EmptyCache})
-	}
-}
-
-// mapped counts a map, which a recording shows just before the allocation that needed it.
-func (b *builder) mapped() {
-	b.maps = append(b.maps, len(b.ops))
-}
-
-func (b *builder) finish() (*Workload, error) {
-	if len(b.ops) == 0 {
-		return nil, errNoCalls
-	}
-	if len(b.earlier) > 0 {
-		b.note("the recording begins mid-run; the blocks that were live then (%d) are allocated first", len(b.earlier))
-	}
-	w := &Workload{Ops: slices.Concat(b.earlier, b.ops), Streams: len(b.streams), Slots: int(b.slots), Notes: b.notes}
-	w.origins = b.allOrigins(w.Ops)
-	early, _ := slices.BinarySearch(b.maps, len(w.Ops)/2-len(b.earlier))
-	w.RecordedMaps, w.RecordedLateMaps = len(b.maps), len(b.maps)-early
-	var live device.Size
-	for _, op := range w.Ops {
-		switch op.Kind {
-		case Alloc:
-			live += op.Size
-		case Free:
-			live -= op.Size
-		case EmptyCache:
-			continue
-		}
-		w.Count++
-		if w.PeakRequested = max(w.PeakRequested, live); live > maxBytes {
-			return nil, fmt.Errorf("%v live at once is beyond any device", live)
-		}
-	}
-	return w, nil
-}
-
-func (b *builder) noteFailures(n int) {
-	if n > 0 {
-		b.note("allocations that failed in the recording (%d) are left out", n)
+	if n := len(b.Ops); n > 0 && b.Ops[n-1].Kind != EmptyCache {
+		b.add(Op{Kind: EmptyCache}, origin{})
 	}
 }

@@ -1,11 +1,7 @@
 package replay
 
 import (
-	"cmp"
-	"slices"
-
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -14,52 +10,6 @@ import (
 type origin struct {
 	stack *trace.Stack
 	label string
-}
-
-// origins is what a builder collects of them.
-type origins struct {
-	ops   []origin          // beside the builder's
-	final map[uint32]origin // of the blocks that are live at the end, by slot
-}
-
-// credit gives the operations that b has gained since the last call to an event.
-func (b *builder) credit(e *trace.Event) {
-	o := origin{e.Stack, timeline.BlockLabel(e)}
-	for len(b.origins.ops) < len(b.ops) {
-		b.origins.ops = append(b.origins.ops, o)
-	}
-}
-
-// creditFinal takes what the snapshot says of a live block, which may be more than its event does.
-func (b *builder) creditFinal(block *snapshot.Block) {
-	if op, ok := b.live[block.Addr]; ok && (block.Stack != nil || block.Label != "") {
-		if b.origins.final == nil {
-			b.origins.final = map[uint32]origin{}
-		}
-		b.origins.final[op.Slot] = origin{block.Stack, block.Label}
-	}
-}
-
-// allOrigins returns one for each of ops, the finished list, or nil if the recording gives none.
-func (b *builder) allOrigins(ops []Op) []origin {
-	if b.origins.final == nil && !slices.ContainsFunc(b.origins.ops, func(o origin) bool { return o != origin{} }) {
-		return nil
-	}
-	all, later := make([]origin, len(ops)), make([]origin, b.slots) // the latter is what was said of a slot's block after its allocation
-	copy(all[len(b.earlier):], b.origins.ops)
-	for slot, o := range b.origins.final {
-		later[slot] = o
-	}
-	for i, op := range slices.Backward(ops) {
-		switch o := later[op.Slot]; op.Kind {
-		case Alloc:
-			all[i] = origin{cmp.Or(o.stack, all[i].stack), cmp.Or(o.label, all[i].label)}
-		case Free:
-			later[op.Slot] = origin{label: all[i].label}
-		case EmptyCache:
-		}
-	}
-	return all
 }
 
 // Attribute gives the events, segments and blocks in a snapshot of a replay of w the stacks and

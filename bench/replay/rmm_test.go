@@ -52,10 +52,10 @@ func TestRMMLog(t *testing.T) {
 		require.NoError(t, err, name)
 		assert.Equal(t, &replay.Workload{
 			Ops: []replay.Op{
-				{Kind: replay.Alloc, Stream: 1, Slot: 3, Size: 50},
-				{Kind: replay.Alloc, Slot: 1, Size: 100}, {Kind: replay.Alloc, Stream: 1, Slot: 2, Size: 200}, {Kind: replay.Alloc},
-				{Kind: replay.Free, Slot: 1, Size: 100}, {Kind: replay.Free}, {Kind: replay.Free, Slot: 3, Size: 50},
-				{Kind: replay.Alloc, Slot: 3, Size: 10},
+				{Kind: replay.Alloc, Stream: 1, Slot: 1, Size: 50},
+				{Kind: replay.Alloc, Slot: 2, Size: 100}, {Kind: replay.Alloc, Stream: 1, Slot: 3, Size: 200}, {Kind: replay.Alloc},
+				{Kind: replay.Free, Slot: 2, Size: 100}, {Kind: replay.Free}, {Kind: replay.Free, Slot: 1, Size: 50},
+				{Kind: replay.Alloc, Slot: 1, Size: 10},
 			},
 			Streams: 2, Slots: 4, Count: 8, PeakRequested: 350,
 			Notes: []string{

@@ -1,13 +1,14 @@
 package replay
 
 import (
-	"errors"
+	"context"
 	"fmt"
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/timeline"
+	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -19,67 +20,72 @@ import (
 // did so of its own accord. If the trace begins mid-run, the blocks that were live then are
 // allocated first.
 func FromSnapshot(snap *snapshot.Snapshot, ordinal int) (*Workload, error) {
+	w, _, err := fromSnapshot(snap, ordinal)
+	return w, err
+}
+
+// FromSnapshotWithBaseline is [FromSnapshot], and also returns the peak that the recorded allocator, with the recorded
+// settings, reserves when it is given the same calls. Another allocator's peak can be compared with [Workload.RecordedPeak]
+// only if the baseline is close to that. The baseline is 0 if the recording cannot be reproduced, as when it has private pools.
+func FromSnapshotWithBaseline(ctx context.Context, snap *snapshot.Snapshot, ordinal int) (w *Workload, baseline device.Size, err error) {
+	w, t, err := fromSnapshot(snap, ordinal)
+	if err != nil || w.RecordedPeak == 0 {
+		return w, 0, err
+	}
+	return w, whatif.Baseline(ctx, snap, t), nil
+}
+
+func fromSnapshot(snap *snapshot.Snapshot, asked int) (*Workload, *timeline.Timeline, error) {
 	if snap == nil {
-		return nil, fmt.Errorf("%w: no snapshot", device.ErrInvalid)
+		return nil, nil, fmt.Errorf("%w: no snapshot", device.ErrInvalid)
 	}
-	b := newBuilder()
-	t, err := chooseTrace(snap, ordinal, b)
+	ordinal, notes, err := chooseDevice(snap, asked)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	for _, note := range snap.Notes {
-		b.note("%s", note)
-	}
-	for _, block := range t.Initial {
-		if err := b.existed(block.Addr, block.Size, 0); err != nil {
-			return nil, err
-		}
-	}
-	if err := addEvents(b, snap, t); err != nil {
-		return nil, err
-	}
-	private := false
-	for _, seg := range snap.Segments {
-		if seg.Device != t.Device {
-			continue
-		}
-		private = private || seg.Private()
-		for _, block := range seg.Blocks {
-			if block.State != snapshot.Inactive {
-				if err := b.existed(block.Addr, block.Requested, seg.Stream); err != nil {
-					return nil, err
-				}
-				b.creditFinal(&block)
-			}
-		}
-	}
-	if snap.Settings != "" {
-		b.note("recorded with the settings %.200q, which are not replayed", snap.Settings)
-	}
-	if private {
-		b.note("recorded with private pools, which are replayed as one cache")
-	}
-	w, err := b.finish()
+	t := timeline.New(snap, ordinal)
+	w, err := build(t, emptying(snap, t))
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	w.Device = t.Device
-	recorded := timeline.New(snap, t.Device)
+	if len(w.Ops) == 0 {
+		return nil, nil, errNoCalls
+	}
 	// Less than was requested means that the recording lacks segments or their events.
-	if peak := slices.Max(recorded.ReservedForTrace()); peak >= w.PeakRequested {
+	if peak := slices.Max(t.ReservedForTrace()); peak >= w.PeakRequested {
 		w.RecordedPeak = peak
 	}
-	if most := slices.Max(recorded.Reserved); w.RecordedPeak > 0 && most > w.RecordedPeak {
-		w.Notes = append(w.Notes, fmt.Sprintf("the recorded peak leaves out cache that earlier work left and that these calls did not use; with it, the peak is %v", most))
-	}
-	return w, nil
+	w.Notes = slices.Concat(notes, snap.Notes, differences(snap, t, w))
+	return w, t, nil
 }
+
+// differences returns a note for each way in which a replay of w must differ from what the program did.
+func differences(snap *snapshot.Snapshot, t *timeline.Timeline, w *Workload) (notes []string) {
+	note := func(applies bool, format string, args ...any) {
+		if applies {
+			notes = append(notes, fmt.Sprintf(format, args...))
+		}
+	}
+	private := slices.ContainsFunc(snap.Segments, func(s snapshot.Segment) bool { return s.Device == t.Device && s.Private() })
+	earlier, most := t.AllocationsBy(0), slices.Max(t.Reserved)
+	note(len(t.Failures) > 0, "allocations that failed in the recording (%d) are left out", len(t.Failures))
+	note(t.Gaps > 0, "the trace has gaps: allocations or frees without their counterpart (%d) are patched over", t.Gaps)
+	note(snap.Settings != "", "recorded with the settings %.200q, which are not replayed", snap.Settings)
+	note(private, "recorded with private pools, which are replayed as one cache")
+	note(earlier > 0, "the recording begins mid-run; the blocks that were live then (%d) are allocated first", earlier)
+	note(w.RecordedPeak > 0 && most > w.RecordedPeak,
+		"the recorded peak leaves out cache that earlier work left and that these calls did not use; with it, the peak is %v", most)
+	return notes
+}
+
+var errNoCalls = fmt.Errorf("%w: there are no allocations or frees in it", ErrNoTrace)
 
 func has(t snapshot.Trace, action trace.Action) bool {
 	return slices.ContainsFunc(t.Events, func(e trace.Event) bool { return e.Action == action })
 }
 
-func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Trace, error) {
+// chooseDevice returns the device to replay, and a note if it was chosen among several.
+func chooseDevice(snap *snapshot.Snapshot, ordinal int) (chosen int, notes []string, err error) {
 	var traces []snapshot.Trace
 	var devices []int
 	for _, t := range snap.Traces {
@@ -89,14 +95,14 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 	}
 	switch {
 	case snap.Source == snapshot.RMM && ordinal > 0:
-		return snapshot.Trace{}, fmt.Errorf("%w: there is no device %d: only a snapshot can hold several", ErrNoTrace, ordinal)
+		return 0, nil, fmt.Errorf("%w: there is no device %d: only a snapshot can hold several", ErrNoTrace, ordinal)
 	case len(traces) > 0:
 	case snap.Source == snapshot.RMM:
-		return snapshot.Trace{}, errNoCalls
+		return 0, nil, errNoCalls
 	case snap.Source == snapshot.Segalloc:
-		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; set SEGALLOC_CONF=history:100000, or call RecordHistory on the allocator before the work that you want to record; in PyTorch, call torch.cuda.memory._record_memory_history()", ErrNoTrace)
+		return 0, nil, fmt.Errorf("%w: the snapshot has no trace of allocations; set SEGALLOC_CONF=history:100000, or call RecordHistory on the allocator before the work that you want to record; in PyTorch, call torch.cuda.memory._record_memory_history()", ErrNoTrace)
 	default:
-		return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record", ErrNoTrace)
+		return 0, nil, fmt.Errorf("%w: the snapshot has no trace of allocations; call torch.cuda.memory._record_memory_history() before the work that you want to record", ErrNoTrace)
 	}
 	if ordinal == BusiestDevice {
 		t := traces[slices.Index(devices, timeline.Choose(&snapshot.Snapshot{Traces: traces}, nil))]
@@ -105,68 +111,23 @@ func chooseTrace(snap *snapshot.Snapshot, ordinal int, b *builder) (snapshot.Tra
 			why = "which ran out of memory"
 		}
 		if len(traces) > 1 {
-			b.note("of the recorded devices %v, this is device %d, %s", devices, t.Device, why)
+			notes = append(notes, fmt.Sprintf("of the recorded devices %v, this is device %d, %s", devices, t.Device, why))
 		}
-		return t, nil
+		return t.Device, notes, nil
 	}
-	if i := slices.Index(devices, ordinal); i >= 0 {
-		return traces[i], nil
+	if slices.Contains(devices, ordinal) {
+		return ordinal, nil, nil
 	}
-	return snapshot.Trace{}, fmt.Errorf("%w: the snapshot has traces for devices %v, and none for %d", ErrNoTrace, devices, ordinal)
-}
-
-func addEvents(b *builder, snap *snapshot.Snapshot, t snapshot.Trace) error {
-	free := trace.FreeCompleted
-	if !has(t, free) { // recorded with skip_actions
-		free = trace.FreeRequested
-	}
-	empties := emptying(snap, t)
-	failures, gaps, moved := 0, 0, false
-	for i, e := range t.Events {
-		var err error
-		switch e.Action {
-		case trace.Alloc:
-			if err = b.alloc(e.Addr, e.Size, e.Stream); errors.Is(err, errStillLive) {
-				gaps++
-				err = errors.Join(b.free(e.Addr, e.Size, e.Stream), b.alloc(e.Addr, e.Size, e.Stream))
-			}
-		case free:
-			if err = b.free(e.Addr, e.Size, e.Stream); errors.Is(err, errFreedTwice) {
-				gaps, err = gaps+1, nil
-			}
-		case trace.SegmentAlloc, trace.SegmentMap:
-			b.mapped()
-		case trace.SegmentFree, trace.SegmentUnmap:
-			moved = moved || timeline.Moves(snap.Source, t.Events, i)
-			if empties(i) {
-				b.emptyCache()
-			}
-		case trace.OOM:
-			failures++
-		default:
-		}
-		if err != nil {
-			return fmt.Errorf("event %d of device %d: %w", i, t.Device, err)
-		}
-		b.credit(&t.Events[i])
-	}
-	if moved { // A file does not say which of its moves took a driver call.
-		b.maps = nil
-	}
-	b.noteFailures(failures)
-	if gaps > 0 { // PyTorch's recording can be paused and resumed
-		b.note("the trace has gaps: allocations or frees without their counterpart (%d) are patched over", gaps)
-	}
-	return nil
+	return 0, nil, fmt.Errorf("%w: the snapshot has traces for devices %v, and none for %d", ErrNoTrace, devices, ordinal)
 }
 
 // emptying returns a function that reports whether the cache is to be emptied at a release in t.
 // PyTorch's placement releases memory only by emptying it, whereas lean and tight do so as they go.
-func emptying(snap *snapshot.Snapshot, t snapshot.Trace) func(event int) bool {
-	thrifty := slices.ContainsFunc(snap.Devices, func(d snapshot.Device) bool {
+func emptying(snap *snapshot.Snapshot, t *timeline.Timeline) func(event int) bool {
+	releasesUnasked := slices.ContainsFunc(snap.Devices, func(d snapshot.Device) bool {
 		return d.Ordinal == t.Device && slices.ContainsFunc(d.Pools, func(p snapshot.Pool) bool { return p.Policy != alloc.Torch.String() })
 	})
-	if !thrifty {
+	if !releasesUnasked {
 		return func(int) bool { return true }
 	}
 	indices := timeline.Emptyings(snap.Source, t.Events, func(int, int) bool { return true })

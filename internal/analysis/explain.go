@@ -39,7 +39,6 @@ type inquiry struct {
 	request *whatif.Request // nil if none failed
 	state   *survey         // of that moment
 	bounds  bounds          // on the limit that it ran under
-	retries []timeline.Retry
 	grown   growth.Growth
 	// mostReserved is the fullest of the moments at which the traced work had the most reserved, and reservedForTrace
 	// is those bytes, without the cache that earlier work left. Both are set only for a trace in which nothing failed.
@@ -68,7 +67,6 @@ func (rec *Recording) Explain(ctx context.Context, o ExplainOptions) (*Explanati
 	q := &inquiry{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
 	q.t = rec.Timeline(ordinal)
 	q.readSettings()
-	q.findRetries()
 	q.findFailure(o.Request)
 	q.PeakAllocated = q.t.Allocated[q.t.Peak]
 	q.Moment, q.Reserved, q.Allocated = int(q.at), q.t.Reserved[q.at], q.t.Allocated[q.at]
@@ -245,8 +243,8 @@ func (q *inquiry) noteGaps() {
 		}
 		q.note("the trace begins mid-run, with %v in use; the replays start with those blocks %s", t.Active[0], where)
 	}
-	if q.request != nil && len(q.retries) > 0 {
-		q.note("the allocator had to flush its cache for %s that then succeeded", textfmt.Count(len(q.retries), "other request"))
+	if q.request != nil && len(q.recorder.Retries) > 0 {
+		q.note("the allocator had to flush its cache for %s that then succeeded", textfmt.Count(len(q.recorder.Retries), "other request"))
 	}
 	if len(t.Blocks) > 0 && !t.HasStacks() {
 		q.note("the blocks have no stacks; %s", howToRecord(q.snap, lackStacks))

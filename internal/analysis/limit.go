@@ -64,7 +64,7 @@ func (q *inquiry) inferLimit() bounds {
 	if q.own.Limit == 0 {
 		recorded = bounds{}
 	}
-	if q.request == nil && recorded.low == 0 && len(q.retries) > 0 {
+	if q.request == nil && recorded.low == 0 && len(q.recorder.Retries) > 0 {
 		return q.limitOfRetries()
 	}
 	if q.request == nil {

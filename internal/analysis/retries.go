@@ -10,23 +10,15 @@ import (
 	"github.com/segalloc/segalloc/internal/whatif"
 )
 
-// findRetries lists the requests that the allocator served only after it had flushed its cache. It finds none for
-// lean and tight, or with garbage_collection_threshold, since those release memory when there is no shortage too.
-func (q *inquiry) findRetries() {
-	if !q.recorder.ReleasesUnasked() {
-		q.retries = q.t.Retries(whatif.SegmentFor)
-	}
-}
-
 // limitOfRetries returns the range that the retries reveal. The limit was at least the most that was reserved,
 // and too low for each request that was retried. If others took memory meanwhile, the last retry shows what was left.
 func (q *inquiry) limitOfRetries() bounds {
-	last := q.retries[len(q.retries)-1]
+	last := q.recorder.Retries[len(q.recorder.Retries)-1]
 	b := bounds{low: slices.Max(q.t.Reserved), basis: "inferred: the allocator had to flush its cache to stay under it"}
 	if last.Wanted <= b.low {
 		b.low = slices.Max(q.t.Reserved[last.First:])
 	}
-	for _, r := range q.retries {
+	for _, r := range q.recorder.Retries {
 		if r.Wanted > b.low && (b.high == 0 || r.Wanted < b.high) {
 			b.high = r.Wanted
 		}
@@ -38,16 +30,16 @@ func (q *inquiry) limitOfRetries() bounds {
 // retried returns a finding of no bytes if there were no retries.
 func (q *inquiry) retried() Finding {
 	f := Finding{Cause: Retries}
-	for _, r := range q.retries {
+	for _, r := range q.recorder.Retries {
 		f.Bytes = max(f.Bytes, r.Released)
 	}
 	f.Message = fmt.Sprintf("%s found no room until the allocator had flushed its cache, of up to %v. "+
 		"A flush waits for the GPU and calls the driver for each segment, and it means that the program is close to running out.",
-		textfmt.Count(len(q.retries), "request"), f.Bytes)
+		textfmt.Count(len(q.recorder.Retries), "request"), f.Bytes)
 	if q.recorder.Tuning.Has(whatif.KeyMaxSplit) {
 		f.Message += " With max_split_size_mb, a flush may take only the oversize segments, and num_alloc_retries does not count those."
 	}
-	sites := tally(q.retries, func(r timeline.Retry) (string, device.Size) {
+	sites := tally(q.recorder.Retries, func(r timeline.Retry) (string, device.Size) {
 		e := &q.t.Events[r.Request]
 		return siteAndCaller(e.Stack, e.Label), r.Released
 	})

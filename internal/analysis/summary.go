@@ -43,7 +43,7 @@ func (q *inquiry) clause(f Finding) string {
 	case Growth:
 		return q.growthClause()
 	case Retries:
-		return fmt.Sprintf("the program is at its limit: %s had to flush the cache and retry", textfmt.Count(len(q.retries), "request"))
+		return fmt.Sprintf("the program is at its limit: %s had to flush the cache and retry", textfmt.Count(len(q.recorder.Retries), "request"))
 	case Idle:
 		return fmt.Sprintf("%v sat in idle segments", f.Bytes)
 	case Outside:
@@ -72,7 +72,7 @@ func (q *inquiry) whatFits() string {
 		return fmt.Sprintf("The trace that leads to that state would not fit under a limit of %v.", q.Limit)
 	case q.wouldBeServed(q.state):
 		return ""
-	case q.request == nil && !given && offered && len(q.retries) > 0:
+	case q.request == nil && !given && offered && len(q.recorder.Retries) > 0:
 		return "Other settings may avoid the retries."
 	case q.request == nil && !given && offered:
 		return "Other settings would reserve less."

@@ -19,8 +19,7 @@ const gone = -1
 // blockFollower pairs allocations with their frees.
 type blockFollower struct {
 	*Timeline
-	at   map[device.Ptr]int // the index of the block at each address that the trace names, or gone
-	gaps int
+	at map[device.Ptr]int // the index of the block at each address that the trace names, or gone
 }
 
 func (t *Timeline) followBlocks(initial []snapshot.Block) {
@@ -39,8 +38,8 @@ func (t *Timeline) followBlocks(initial []snapshot.Block) {
 			f.follow(e, Moment(i+1))
 		}
 	}
-	if f.gaps > 0 {
-		t.note("the trace has gaps: %s without a counterpart", textfmt.Count(f.gaps, "event"))
+	if f.Gaps > 0 {
+		t.note("the trace has gaps: %s without a counterpart", textfmt.Count(f.Gaps, "event"))
 	}
 	if len(t.final) > 0 {
 		f.reconcile()
@@ -55,7 +54,7 @@ func (f *blockFollower) follow(e *trace.Event, m Moment) {
 	case trace.Alloc:
 		if i, ok := f.at[e.Addr]; ok && i != gone {
 			if f.Blocks[i].Freed > m {
-				f.gaps++
+				f.Gaps++
 			}
 			f.end(i, m)
 		}
@@ -74,10 +73,10 @@ func (f *blockFollower) follow(e *trace.Event, m Moment) {
 		switch {
 		case i == gone:
 			if e.Action == trace.FreeRequested || !f.requests { // count a free once
-				f.gaps++
+				f.Gaps++
 			}
 		case e.Action == trace.FreeCompleted || !f.completions:
-			f.Blocks[i].Label = cmp.Or(f.Blocks[i].Label, BlockLabel(e))
+			f.Blocks[i].Label = cmp.Or(f.Blocks[i].Label, blockLabel(e))
 			f.end(i, m)
 		default:
 			f.Blocks[i].Freed = min(f.Blocks[i].Freed, m)
@@ -86,9 +85,9 @@ func (f *blockFollower) follow(e *trace.Event, m Moment) {
 	}
 }
 
-// BlockLabel returns an event's label, if it is its block's. Our frees name a pool, and have the label
+// blockLabel returns an event's label, if it is its block's. Our frees name a pool, and have the label
 // that the block was given after it was allocated; PyTorch's have what was current at the free.
-func BlockLabel(e *trace.Event) string {
+func blockLabel(e *trace.Event) string {
 	if e.Action != trace.Alloc && e.Pool == "" {
 		return ""
 	}

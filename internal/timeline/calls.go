@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/segalloc/segalloc/internal/site"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -29,7 +30,7 @@ func (c *Calls) Of(s *trace.Stack) *trace.Stack {
 	var frames []trace.Frame
 	var text []byte
 	for _, f := range s.Frames() {
-		if isSource(f) {
+		if !site.IsNative(f) {
 			frames = append(frames, f)
 			text = fmt.Appendf(text, "%s\x00%s\x00%d\x00", f.Function, f.File, f.Line)
 		}
@@ -41,11 +42,6 @@ func (c *Calls) Of(s *trace.Stack) *trace.Stack {
 	}
 	c.byStack[s] = reduced
 	return reduced
-}
-
-// isSource reports whether f is of Python or Go. Python gives code from a string or a notebook a name in angle brackets.
-func isSource(f trace.Frame) bool {
-	return strings.HasSuffix(f.File, ".py") || strings.HasSuffix(f.File, ".go") || strings.HasPrefix(f.File, "<") || strings.HasSuffix(f.File, ".ipynb")
 }
 
 // passes has the functions whose loops go over a model's layers or tensors, and not over steps.

@@ -41,6 +41,8 @@ type Timeline struct {
 	Counts [math.MaxUint8 + 1]int
 	// Failures lists the indices of the oom events. Event i saw the state of moment i.
 	Failures []int
+	// Gaps counts the allocations and frees whose counterparts the trace lacks, as when recording was paused.
+	Gaps int
 	// Notes says where the recording is incomplete, in clauses without a full stop.
 	Notes []string
 

@@ -19,10 +19,21 @@ type Recorder struct {
 	Understood bool
 	// Whole says that a communicator has kept the program from using pages.
 	Whole bool
+	// Retries lists the requests that the allocator served only after it had flushed its cache. It is empty for
+	// lean and tight, or with garbage_collection_threshold, since those release memory when there is no shortage too.
+	Retries []timeline.Retry
 }
 
 // RecorderOf returns what snap says of the allocator of t's device.
 func RecorderOf(snap *snapshot.Snapshot, t *timeline.Timeline) Recorder {
+	r := readSettings(snap, t)
+	if !r.releasesUnasked() {
+		r.Retries = t.Retries(SegmentFor)
+	}
+	return r
+}
+
+func readSettings(snap *snapshot.Snapshot, t *timeline.Timeline) Recorder {
 	r := Recorder{Setup: Setup{Policy: alloc.Torch, PyTorch: snap.Source != snapshot.Segalloc, Recorded: true}}
 	r.Tuning, r.Understood = ParseTuning(snap.Settings)
 	r.Whole = !t.HasPages() && slices.ContainsFunc(t.Spans, func(s timeline.Span) bool { return len(s.Registered) > 0 })
@@ -46,12 +57,12 @@ func RecorderOf(snap *snapshot.Snapshot, t *timeline.Timeline) Recorder {
 	return r
 }
 
-// ReleasesUnasked reports whether the allocator gives memory back even when it is under its limit.
-func (r Recorder) ReleasesUnasked() bool { return r.Policy != alloc.Torch || r.Tuning.Has(KeyGC) }
+// releasesUnasked reports whether the allocator gives memory back even when it is under its limit.
+func (r Recorder) releasesUnasked() bool { return r.Policy != alloc.Torch || r.Tuning.Has(KeyGC) }
 
 // Plan returns the plan for the whole of t, with the blocks that were live at its start packed together.
 func (r Recorder) Plan(t *timeline.Timeline) Plan {
-	p := Plan{End: t.Now(), Whole: r.Whole, Thrifty: r.ReleasesUnasked(), Capacity: r.Device.Capacity}
+	p := Plan{End: t.Now(), Whole: r.Whole, ReleasesUnasked: r.releasesUnasked(), Retries: r.Retries, Capacity: r.Device.Capacity}
 	for _, pool := range r.Device.Pools {
 		if pool.Policy == r.Policy.String() { // It most likely follows the allocator's.
 			pool.Policy = ""
@@ -69,7 +80,7 @@ func Baseline(ctx context.Context, snap *snapshot.Snapshot, t *timeline.Timeline
 	}
 	r := RecorderOf(snap, t)
 	limit := Limit{Bytes: max(r.Device.Limit, 0), Cap: true}
-	if limit.Bytes == 0 && !r.ReleasesUnasked() && len(t.Retries(SegmentFor)) > 0 {
+	if limit.Bytes == 0 && len(r.Retries) > 0 {
 		limit = Limit{Bytes: slices.Max(t.Reserved)}
 	}
 	script, err := NewScript(t, r.Plan(t))

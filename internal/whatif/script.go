@@ -35,8 +35,10 @@ type Plan struct {
 	Pools []snapshot.Pool
 	// Limit is the one that the recording ran under, and 0 if it is not known.
 	Limit device.Size
-	// Thrifty says that the recorded allocator gave segments back even when it was under its limit.
-	Thrifty bool
+	// ReleasesUnasked says that the recorded allocator gave segments back even when it was under its limit.
+	ReleasesUnasked bool
+	// Retries is the recording's. The flushes that they made were not the program's doing.
+	Retries []timeline.Retry
 	// Whole says that the program cannot have segalloc's pages, whatever its settings.
 	Whole bool
 	// Capacity is that of the recorded device, or 0 if it is not known.
@@ -202,11 +204,11 @@ func (s *Script) holdFixed(t *timeline.Timeline, last timeline.Moment) {
 // addEmptyings empties the cache where the program did, up to the last moment.
 func (s *Script) addEmptyings(t *timeline.Timeline, last timeline.Moment, p Plan) {
 	retried := map[int]bool{}
-	for _, r := range t.Retries(SegmentFor) {
+	for _, r := range p.Retries {
 		retried[r.First] = true
 	}
 	needed := func(first, next int) bool {
-		return p.Thrifty || retried[first] || p.Limit > 0 && t.Reserved[first]+t.Events[next].Size > p.Limit
+		return p.ReleasesUnasked || retried[first] || p.Limit > 0 && t.Reserved[first]+t.Events[next].Size > p.Limit
 	}
 	for _, i := range timeline.Emptyings(t.Source, t.Events, needed) {
 		if m := timeline.Moment(i + 1); m <= last {

@@ -118,13 +118,13 @@ func TestWhichReleasesWereTheProgramsOwn(t *testing.T) {
 		plan    Plan
 		own     bool
 	}{
-		"before a cache hit":         {nil, trace.Event{Action: trace.Alloc}, Plan{Thrifty: true}, true},
+		"before a cache hit":         {nil, trace.Event{Action: trace.Alloc}, Plan{ReleasesUnasked: true}, true},
 		"before a failure":           {nil, trace.Event{Action: trace.OOM}, Plan{}, false},
 		"from another line":          {there, trace.Event{Action: trace.SegmentAlloc, Stack: here}, Plan{Limit: size}, true},
 		"from the request's line":    {here, trace.Event{Action: trace.SegmentAlloc, Stack: here}, Plan{}, false},
 		"with room to spare":         {nil, trace.Event{Action: trace.SegmentAlloc}, Plan{Limit: 2 * size}, true},
 		"at the limit":               {nil, trace.Event{Action: trace.SegmentAlloc}, Plan{Limit: 2*size - 1}, false},
-		"by an allocator that saves": {nil, trace.Event{Action: trace.SegmentAlloc}, Plan{Thrifty: true}, false},
+		"by an allocator that saves": {nil, trace.Event{Action: trace.SegmentAlloc}, Plan{ReleasesUnasked: true}, false},
 	} {
 		c.next.Addr, c.next.Size = 1<<40, size
 		l := timeline.New(&snapshot.Snapshot{Traces: []snapshot.Trace{{Events: []trace.Event{

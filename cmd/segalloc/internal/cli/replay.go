@@ -21,8 +21,6 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/settings"
 	"github.com/segalloc/segalloc/internal/textfmt"
-	"github.com/segalloc/segalloc/internal/timeline"
-	"github.com/segalloc/segalloc/internal/whatif"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
@@ -142,12 +140,8 @@ func (f *replayFlags) load(cmd *cobra.Command, args []string) (recordedWork, err
 		return recordedWork{w, replay.BundledName, w.RecordedPeak}, nil
 	}
 	return analyse(cmd, args[0], func(snap *snapshot.Snapshot, ordinal int) (recordedWork, error) {
-		w, err := replay.FromSnapshot(snap, ordinal)
-		work := recordedWork{Workload: w, name: args[0]}
-		if err == nil && w.RecordedPeak > 0 {
-			work.baseline = whatif.Baseline(cmd.Context(), snap, timeline.New(snap, w.Device))
-		}
-		return work, err
+		w, baseline, err := replay.FromSnapshotWithBaseline(cmd.Context(), snap, ordinal)
+		return recordedWork{w, args[0], baseline}, err
 	}, f.traceDevice)
 }
 
