@@ -1,5 +1,5 @@
 // Package snapshot is the data model of an allocator's state at one moment,
-// ours or PyTorch's. Its sub-packages read, write, analyse and show it.
+// segalloc's or PyTorch's. Its sub-packages read, write, analyse and show it.
 package snapshot
 
 import (

@@ -32,7 +32,7 @@ func build(t *timeline.Timeline, empties func(event int) bool) (*Workload, error
 	b := &builder{Workload: &Workload{Device: t.Device, Slots: emptySlot + 1}, streams: map[device.StreamID]uint16{0: 0}}
 	frees := make([]Op, t.Now()+2) // This has the call that frees a block at each moment, or else the zero Op.
 	allocate := func(from timeline.Moment) error {
-		for block := range t.Born(from, from) {
+		for block := range t.AllocatedBetween(from, from) {
 			op := Op{Kind: Alloc, Slot: b.takeSlot(), Size: block.Requested}
 			if err := b.alloc(op, block.Stream, origin{block.Stack, block.Label}); err != nil {
 				return err

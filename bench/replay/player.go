@@ -37,7 +37,7 @@ type Player struct {
 	blocks   []alloc.Block
 }
 
-// NewPlayer makes the streams that w needs.
+// NewPlayer returns a player of w on a, and makes the streams that w needs. [Player.Close] closes them.
 func NewPlayer(w *Workload, a *alloc.Allocator) (*Player, error) {
 	if w == nil || a == nil || w.Slots < 0 || slices.ContainsFunc(w.Ops, func(op Op) bool {
 		return int(op.Slot) >= w.Slots || int(op.Stream) >= w.Streams

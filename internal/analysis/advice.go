@@ -36,7 +36,7 @@ func settingLine(allocator, conf string) string {
 	return variable + "=" + conf
 }
 
-func (q *inquiry) recorded() (Trial, bool) {
+func (q *explainer) recorded() (Trial, bool) {
 	if len(q.Trials) == 0 || !q.Trials[0].AsRecorded {
 		return Trial{}, false
 	}
@@ -44,14 +44,14 @@ func (q *inquiry) recorded() (Trial, bool) {
 }
 
 // usable reports whether the program can have a trial's settings without changing its allocator.
-func (q *inquiry) usable(t Trial) bool { return t.Allocator == q.snap.Source.Allocator().String() }
+func (q *explainer) usable(t Trial) bool { return t.Allocator == q.snap.Source.Allocator().String() }
 
-func (q *inquiry) usableTrials() []Trial {
+func (q *explainer) usableTrials() []Trial {
 	return slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return !q.usable(t) })
 }
 
 // plugInTrials returns those that a PyTorch program can have by starting on segalloc's plug-in.
-func (q *inquiry) plugInTrials() []Trial {
+func (q *explainer) plugInTrials() []Trial {
 	return slices.DeleteFunc(slices.Clone(q.Trials), func(t Trial) bool { return q.usable(t) || !q.from(snapshot.PyTorch) })
 }
 
@@ -66,7 +66,7 @@ func bestOf(trials []Trial, cost func(Trial) device.Size) (best Trial, ok bool) 
 }
 
 // choose is bestOf for the program's own settings. Of the plug-in's policies it takes the first that will do, which is the default if that does.
-func (q *inquiry) choose(trials []Trial, cost func(Trial) device.Size) (Trial, bool) {
+func (q *explainer) choose(trials []Trial, cost func(Trial) device.Size) (Trial, bool) {
 	if i := slices.IndexFunc(trials, func(t Trial) bool { return cost(t) > 0 }); i >= 0 && !q.usable(trials[i]) {
 		return trials[i], true
 	}
@@ -74,7 +74,7 @@ func (q *inquiry) choose(trials []Trial, cost func(Trial) device.Size) (Trial, b
 }
 
 // advise gives the settings that the replays found, then what follows from the findings alone.
-func (q *inquiry) advise() {
+func (q *explainer) advise() {
 	hint := q.hintAtLimit()
 	if hint.summary != "" {
 		q.Advice = append(q.Advice, Advice{Message: hint.advice})
@@ -109,7 +109,7 @@ func (q *inquiry) advise() {
 	}
 }
 
-func (q *inquiry) offer(t Trial, replayed bool, format string, args ...any) {
+func (q *explainer) offer(t Trial, replayed bool, format string, args ...any) {
 	a := Advice{Message: t.Name + " " + fmt.Sprintf(format, args...), Replayed: replayed}
 	if q.midRun() && t.placesByHistory() {
 		a.Replayed = false
@@ -119,7 +119,8 @@ func (q *inquiry) offer(t Trial, replayed bool, format string, args ...any) {
 		a.Setting = settingLine(t.Allocator, t.Conf)
 	} else if q.from(snapshot.PyTorch) {
 		a.Message += " Install segalloc's PyTorch plug-in, and start your script like this:"
-		if a.Setting = plugInCommand; t.Conf != confOf(whatif.Setup{Policy: alloc.Lean}) {
+		a.Setting = plugInCommand
+		if t.Conf != confOf(whatif.Setup{Policy: alloc.Lean}) {
 			a.Setting = settingLine(t.Allocator, t.Conf) + " " + plugInCommand
 		}
 	}
@@ -142,7 +143,7 @@ func (a Advice) isPlugIn() bool { return strings.HasSuffix(a.Setting, plugInComm
 
 // advisePlugIn offers segalloc to a program that runs out of memory on PyTorch's allocator, if a replay on segalloc fits.
 // The default policy is tried first, so it is offered whenever it fits, even if another needs less.
-func (q *inquiry) advisePlugIn() {
+func (q *explainer) advisePlugIn() {
 	trials := q.plugInTrials()
 	i := slices.IndexFunc(trials, func(t Trial) bool { return t.Fits })
 	if i >= 0 && (q.wouldFail() || q.request != nil && q.Limit > 0) {
@@ -152,7 +153,7 @@ func (q *inquiry) advisePlugIn() {
 
 // adviseToFit offers the best of the program's own settings, and the best of another kind, since
 // some programs cannot use expandable segments. RMM is not replayed, so for a log it names the best of segalloc's.
-func (q *inquiry) adviseToFit() {
+func (q *explainer) adviseToFit() {
 	recorded, _ := q.recorded()
 	expandable := func(t Trial) bool { return strings.Contains(t.Conf, whatif.KeyExpandable) }
 	cost := func(t Trial) device.Size {
@@ -182,11 +183,11 @@ func (q *inquiry) adviseToFit() {
 }
 
 // surelyFull reports whether the request failed for want of memory under any limit that the run may have had.
-func (q *inquiry) surelyFull() bool {
+func (q *explainer) surelyFull() bool {
 	return q.request != nil && q.isFull(q.state) && !q.mayNotBeFull(q.state)
 }
 
-func (q *inquiry) offerFit(t Trial) {
+func (q *explainer) offerFit(t Trial) {
 	goal := "gets past this request"
 	if q.request == nil {
 		goal = "runs the whole trace"
@@ -205,7 +206,7 @@ func (q *inquiry) offerFit(t Trial) {
 	}
 }
 
-func (q *inquiry) adviseToNeedLess(recorded Trial) {
+func (q *explainer) adviseToNeedLess(recorded Trial) {
 	best, ok := bestOf(q.usableTrials(), func(t Trial) device.Size { return t.Needs })
 	if ok && best.Needs < recorded.Needs-recorded.Needs/partAlike {
 		q.offer(best, false, "needs %v less than the recorded settings in the replay.", recorded.Needs-best.Needs)
@@ -214,7 +215,7 @@ func (q *inquiry) adviseToNeedLess(recorded Trial) {
 
 // adviseToSave offers the best of the program's own settings, and then segalloc if that saves more.
 // It gives no figure unless the replay with the recorded settings agrees with the recording.
-func (q *inquiry) adviseToSave(recorded Trial) {
+func (q *explainer) adviseToSave(recorded Trial) {
 	if !recorded.Fits {
 		return
 	}
@@ -245,7 +246,7 @@ func (q *inquiry) adviseToSave(recorded Trial) {
 }
 
 // inferred returns what usually helps against a cause.
-func (q *inquiry) inferred(f Finding) Advice {
+func (q *explainer) inferred(f Finding) Advice {
 	switch f.Cause {
 	case Full:
 		return Advice{Message: "Use less at once: a smaller batch, recomputed activations, a narrower type, or sharding. segalloc top shows who holds the memory."}
@@ -276,7 +277,7 @@ func (q *inquiry) inferred(f Finding) Advice {
 }
 
 // untriedSetting returns the usual setting against pinning, unless the replays have had their say on it.
-func (q *inquiry) untriedSetting() Advice {
+func (q *explainer) untriedSetting() Advice {
 	recorded, replayed := q.recorded()
 	if replayed && (q.request == nil || !recorded.Fits || q.Limit > q.bounds.high) || slices.ContainsFunc(q.Advice, Advice.isSetting) {
 		return Advice{}
@@ -286,12 +287,12 @@ func (q *inquiry) untriedSetting() Advice {
 	switch {
 	case q.from(snapshot.PyTorch) && (!q.recorder.Tuning.Expandable() || !q.recorder.Tuning.Modelled()):
 		setup = whatif.Setup{Tuning: setup.Tuning.With(whatif.KeyExpandable, "True"), PyTorch: true}
-		message = "Expandable segments give back the free pages round a live block. They need PyTorch 2.1 or later, on Linux."
+		message = "Expandable segments give back the free pages around a live block. They need PyTorch 2.1 or later, on Linux."
 	case !q.from(snapshot.Segalloc):
 		return Advice{}
 	case q.recorder.Tuning.Whole() && q.recorder.Policy != torchPolicy && !q.recorder.Whole:
 		setup.Policy = q.recorder.Policy
-		message = "Without pages:False, the free pages round a live block can serve other requests."
+		message = "Without pages:False, the free pages around a live block can serve other requests."
 	case q.recorder.Policy == alloc.Tight:
 		return Advice{}
 	}

@@ -25,7 +25,7 @@ func fitsNoGPU(had device.Size) bool {
 type limitHint struct{ summary, advice string }
 
 // hintAtLimit returns no hint unless memory was full, since the findings then say all that the file shows.
-func (q *inquiry) hintAtLimit() limitHint {
+func (q *explainer) hintAtLimit() limitHint {
 	if q.request == nil || q.supposed() || q.find(Full) < 0 || q.find(Outside) >= 0 || q.bounds.pool || q.bounds.high == 0 {
 		return limitHint{}
 	}

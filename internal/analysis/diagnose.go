@@ -22,13 +22,13 @@ const (
 func worthNaming(reserved device.Size) device.Size { return max(reserved/partOfReserved, leastWaste) }
 
 // wasteful reports whether far more was taken than was ever live.
-func (q *inquiry) wasteful() bool {
+func (q *explainer) wasteful() bool {
 	most := max(q.t.Reserved[q.mostReserved], slices.Max(q.t.Active))
 	return most-q.t.Allocated[q.t.Peak] >= worthNaming(most)
 }
 
 // mostLive leaves out, where it can tell, the blocks of paused pools, which have no memory.
-func (q *inquiry) mostLive() (most device.Size) {
+func (q *explainer) mostLive() (most device.Size) {
 	if len(q.t.Spans) == 0 {
 		return q.t.Allocated[q.t.Peak]
 	}
@@ -39,9 +39,10 @@ func (q *inquiry) mostLive() (most device.Size) {
 }
 
 // diagnose fills in the findings.
-func (q *inquiry) diagnose() {
+func (q *explainer) diagnose() {
 	s := q.survey()
-	if q.state = s; !q.bounds.pool {
+	q.state = s
+	if !q.bounds.pool {
 		q.Allocated = s.allocated
 	}
 	if q.wouldBeServed(s) {
@@ -58,14 +59,14 @@ func (q *inquiry) diagnose() {
 }
 
 // wastes returns the findings on the memory that is reserved and not live, and any others, the largest first.
-func (q *inquiry) wastes(s *survey, others ...Finding) []Finding {
+func (q *explainer) wastes(s *survey, others ...Finding) []Finding {
 	all := append([]Finding{q.pinned(s), q.stranded(s), q.pendingFrees(s), q.privatePools(s)}, others...)
 	slices.SortStableFunc(all, func(x, y Finding) int { return cmp.Compare(y.Bytes, x.Bytes) })
 	return all
 }
 
 // diagnoseRun looks at a run in which no request failed.
-func (q *inquiry) diagnoseRun(s *survey) {
+func (q *explainer) diagnoseRun(s *survey) {
 	q.report(q.growth(), 1)
 	if q.LimitBasis == basisGiven && q.mostLive() > q.Limit {
 		q.report(q.full(s), 1)
@@ -84,7 +85,7 @@ func (q *inquiry) diagnoseRun(s *survey) {
 }
 
 // report adds a finding if it accounts for enough bytes.
-func (q *inquiry) report(f Finding, least device.Size) {
+func (q *explainer) report(f Finding, least device.Size) {
 	if f.Bytes >= max(least, 1) {
 		q.Findings = append(q.Findings, f)
 	}
@@ -99,7 +100,7 @@ var causesOf = map[shortage.Reason][]Cause{
 }
 
 // diagnoseFailure puts first the cause that the allocator's own rule gives, and then the lesser ones.
-func (q *inquiry) diagnoseFailure(s *survey) {
+func (q *explainer) diagnoseFailure(s *survey) {
 	outside := q.outside()
 	s.blame.AddOutside(shortage.WithinLimit(outside.Bytes, q.Reserved+q.Failure.DeviceFree, q.own.Limit))
 	full := q.isFull(s)
@@ -135,7 +136,7 @@ func (q *inquiry) diagnoseFailure(s *survey) {
 
 // placeGrowth lists growth that matters beside a failure. It goes first if the
 // request would have fitted without it, and no other cause accounts for more than it left behind.
-func (q *inquiry) placeGrowth(s *survey) {
+func (q *explainer) placeGrowth(s *survey) {
 	f := q.growth()
 	if f.Bytes < max(q.shortfall(s)/partOfShortfall, 1) {
 		return
@@ -153,7 +154,7 @@ func (q *inquiry) placeGrowth(s *survey) {
 }
 
 // wouldBeServed reports whether a request that is said to have failed cannot have, in the state that the file shows.
-func (q *inquiry) wouldBeServed(s *survey) bool {
+func (q *explainer) wouldBeServed(s *survey) bool {
 	if !q.supposed() || !q.knowsSegments() {
 		return false
 	}
@@ -162,7 +163,7 @@ func (q *inquiry) wouldBeServed(s *survey) bool {
 
 // placeFull lists the finding that memory was really full. It comes second if others hold the
 // memory, or if most of the limits that the run may have had leave room.
-func (q *inquiry) placeFull(s *survey, reason shortage.Reason) {
+func (q *explainer) placeFull(s *survey, reason shortage.Reason) {
 	at := 0
 	if reason != shortage.Full || q.mayNotBeFull(s) && 2*(s.allocated+q.request.Size) < q.bounds.low+q.bounds.high {
 		at = min(1, len(q.Findings))
@@ -172,7 +173,7 @@ func (q *inquiry) placeFull(s *survey, reason shortage.Reason) {
 
 // shortfall returns the bytes that, had they been to hand, would have served the request.
 // Those that could have held the block itself need not add up to a segment.
-func (q *inquiry) shortfall(s *survey) device.Size {
+func (q *explainer) shortfall(s *survey) device.Size {
 	if q.bounds.high == 0 {
 		return q.request.Size
 	}
@@ -180,7 +181,7 @@ func (q *inquiry) shortfall(s *survey) device.Size {
 }
 
 // shortage describes the failed request, under the lowest limit that the run may have had.
-func (q *inquiry) shortage(s *survey) shortage.Request {
+func (q *explainer) shortage(s *survey) shortage.Request {
 	r := shortage.Request{Size: q.request.Size, Limit: q.bounds.low}
 	if q.knowsSegments() {
 		r.Short = q.shortfall(s)
@@ -189,7 +190,7 @@ func (q *inquiry) shortage(s *survey) shortage.Request {
 }
 
 // isFull goes by the lowest limit that the run may have had.
-func (q *inquiry) isFull(s *survey) bool {
+func (q *explainer) isFull(s *survey) bool {
 	need := s.allocated + q.request.Size
 	if q.bounds.high == 0 { // nothing is known, but for what has fitted before
 		return need > slices.Max(q.t.Allocated[:q.at+1])
@@ -198,6 +199,6 @@ func (q *inquiry) isFull(s *survey) bool {
 }
 
 // mayNotBeFull reports whether the highest limit that the run may have had leaves room.
-func (q *inquiry) mayNotBeFull(s *survey) bool {
+func (q *explainer) mayNotBeFull(s *survey) bool {
 	return q.bounds.low < q.bounds.high && !shortage.TooMuch(s.allocated+q.request.Size, q.bounds.high)
 }

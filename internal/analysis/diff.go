@@ -75,7 +75,7 @@ func Diff(before, after *snapshot.Snapshot, o DiffOptions) (*Difference, error) 
 		return nil, err
 	}
 	g, notes := newGrouper(after, cmp.Or(o.By, ByStack), o.Skip, was.blocks(), is.blocks())
-	notes = slices.Concat(notes, was.teach(g), is.teach(g), was.notes(g.by), is.notes(g.by))
+	notes = slices.Concat(notes, was.nameBlocks(g), is.nameBlocks(g), was.notes(g.by), is.notes(g.by))
 	d := &Difference{
 		By: g.by, Inferred: g.inferred, From: from, At: at, Before: was.Totals, After: is.Totals, Change: is.less(was.Totals),
 		Grew: []Change{}, Shrank: []Change{}, Notes: distinct(notes),

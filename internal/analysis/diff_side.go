@@ -69,10 +69,10 @@ func (s *diffSide) blocks() (all []*timeline.Block) {
 	return all
 }
 
-// teach lets g learn the names of the side's blocks, and returns the notes on them.
-func (s *diffSide) teach(g *grouper) (notes []string) {
+// nameBlocks has g name the groups of the side's blocks, and returns the notes on those names.
+func (s *diffSide) nameBlocks(g *grouper) (notes []string) {
 	for _, d := range s.devices {
-		notes = append(notes, g.learn(NewRecording(s.snap), d.t, d.blocks)...)
+		notes = append(notes, g.nameGroups(NewRecording(s.snap), d.t, d.blocks)...)
 	}
 	return notes
 }

@@ -26,14 +26,14 @@ type ExplainOptions struct {
 // mostBytes is beyond any device, and keeps sums from overflowing.
 const mostBytes = 1 << 56
 
-// inquiry is an explanation being made.
-type inquiry struct {
+// explainer holds an explanation while it is made, and what has been worked out for it.
+type explainer struct {
 	*Explanation
 	snap *snapshot.Snapshot
 	t    *timeline.Timeline
 
 	recorder whatif.Recorder
-	own      snapshot.Device // the recorder's, with a limit that is in range
+	own      snapshot.Device // This is the recorded allocator's device, with its limit brought into range.
 
 	at      timeline.Moment // what the findings describe
 	request *whatif.Request // nil if none failed
@@ -64,7 +64,7 @@ func (rec *Recording) Explain(ctx context.Context, o ExplainOptions) (*Explanati
 		return nil, fmt.Errorf("%w: a limit or request that no device has", device.ErrInvalid)
 	}
 	ordinal := rec.toExplain(o)
-	q := &inquiry{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
+	q := &explainer{Explanation: &Explanation{Device: ordinal, Findings: []Finding{}, Trials: []Trial{}, Advice: []Advice{}}, snap: snap}
 	q.t = rec.Timeline(ordinal)
 	q.readSettings()
 	q.findFailure(o.Request)
@@ -98,15 +98,17 @@ func (rec *Recording) toExplain(o ExplainOptions) int {
 	return slices.MaxFunc(append([]int{usual}, timeline.Devices(rec.snap)...), func(x, y int) int { return cmp.Compare(peak(x), peak(y)) })
 }
 
-func (q *inquiry) note(format string, args ...any) {
+func (q *explainer) note(format string, args ...any) {
 	q.Notes = append(q.Notes, fmt.Sprintf(format, args...))
 }
 
 // from reports whether the program ran on the given allocator.
-func (q *inquiry) from(allocator snapshot.Source) bool { return q.snap.Source.Allocator() == allocator }
+func (q *explainer) from(allocator snapshot.Source) bool {
+	return q.snap.Source.Allocator() == allocator
+}
 
 // either chooses between the words for a PyTorch program and those for any other.
-func (q *inquiry) either(pytorch, other string) string {
+func (q *explainer) either(pytorch, other string) string {
 	if ofPyTorchProgram(q.snap, q.t) {
 		return pytorch
 	}
@@ -114,25 +116,25 @@ func (q *inquiry) either(pytorch, other string) string {
 }
 
 // knowsSegments is false for a trace alone, which does not say what was reserved.
-func (q *inquiry) knowsSegments() bool {
+func (q *explainer) knowsSegments() bool {
 	return len(q.t.Spans) > 0 || len(q.t.Blocks) == 0 && q.snap.Source.HasSegments()
 }
 
 // supposed reports whether the failure is the caller's word, and not in the file.
-func (q *inquiry) supposed() bool { return q.Failure != nil && q.Failure.Event < 0 }
+func (q *explainer) supposed() bool { return q.Failure != nil && q.Failure.Event < 0 }
 
-func (q *inquiry) midRun() bool { return q.t.Active[0] > 0 || q.t.Reserved[0] > 0 }
+func (q *explainer) midRun() bool { return q.t.Active[0] > 0 || q.t.Reserved[0] > 0 }
 
 // showsUse reports whether enough is traced to show that cache is of no use. A
 // single moment cannot, and nor can the end of a step whose start is lost.
-func (q *inquiry) showsUse() bool {
+func (q *explainer) showsUse() bool {
 	if !q.t.HasTrace() || !q.midRun() {
 		return q.t.HasTrace()
 	}
 	return q.t.Turnover(q.t.Now()-1) >= q.t.Allocated[q.t.Peak]
 }
 
-func (q *inquiry) readSettings() {
+func (q *explainer) readSettings() {
 	q.recorder = whatif.RecorderOf(q.snap, q.t)
 	if !q.recorder.Understood {
 		q.note("of the recorded settings %q, only %q are understood", textfmt.Shorten(q.snap.Settings, 200), q.recorder.Tuning)
@@ -143,7 +145,7 @@ func (q *inquiry) readSettings() {
 
 // findFailure chooses the moment to look at: the last failure, or else the peak; or,
 // if far more was reserved than was ever live, the fullest moment with the most reserved.
-func (q *inquiry) findFailure(supposed device.Size) {
+func (q *explainer) findFailure(supposed device.Size) {
 	t := q.t
 	switch {
 	case supposed > 0:
@@ -160,7 +162,7 @@ func (q *inquiry) findFailure(supposed device.Size) {
 		if len(t.Failures) > 1 {
 			q.note("%d requests failed; this is the last, and the replays leave the others out", len(t.Failures))
 		}
-		if after := len(slices.Collect(t.Born(q.at+1, t.Now()-1))); after > 0 {
+		if after := len(slices.Collect(t.AllocatedBetween(q.at+1, t.Now()-1))); after > 0 {
 			q.note("the program made %s after the failure, so it may have handled it", textfmt.Count(after, "allocation"))
 		}
 	case !t.HasTrace():
@@ -174,7 +176,7 @@ func (q *inquiry) findFailure(supposed device.Size) {
 	}
 }
 
-func (q *inquiry) findMostReserved() {
+func (q *explainer) findMostReserved() {
 	var at timeline.Moment
 	reserved, live := q.t.ReservedForTrace(), q.t.Allocated
 	for m := range q.t.Now() + 1 {
@@ -188,7 +190,7 @@ func (q *inquiry) findMostReserved() {
 
 // keptCache reports whether PyTorch failed with idle segments in its default pool.
 // It releases those before it fails, unless the request is for a graph's pool or a MemPool.
-func (q *inquiry) keptCache() bool {
+func (q *explainer) keptCache() bool {
 	return q.from(snapshot.PyTorch) && slices.ContainsFunc(q.t.At(q.at), func(s snapshot.Segment) bool {
 		return !s.Private() && s.Bytes(snapshot.Inactive) == s.Size
 	})
@@ -196,12 +198,12 @@ func (q *inquiry) keptCache() bool {
 
 // poolOfFailure goes by the stream's last block if the event names no pool: a capture allocates in its graph's.
 // The default stream is never captured, so a request on it is taken for a MemPool's only if the cache was kept.
-func (q *inquiry) poolOfFailure(e *trace.Event) timeline.Pool {
+func (q *explainer) poolOfFailure(e *trace.Event) timeline.Pool {
 	pool := timeline.PoolOfEvent(e)
 	if !pool.IsDefault() || e.Pool != "" || e.Stream == 0 && !q.request.KeptCache {
 		return pool
 	}
-	for b := range q.t.Born(1, q.at) {
+	for b := range q.t.AllocatedBetween(1, q.at) {
 		if b.Stream == e.Stream {
 			pool = b.Pool
 		}
@@ -210,9 +212,9 @@ func (q *inquiry) poolOfFailure(e *trace.Event) timeline.Pool {
 }
 
 // workingStream returns the stream of the last allocation, or without a trace the one with the most in use.
-func (q *inquiry) workingStream() (stream device.StreamID) {
+func (q *explainer) workingStream() (stream device.StreamID) {
 	traced := false
-	for b := range q.t.Born(1, min(q.at, q.t.Now()-1)) {
+	for b := range q.t.AllocatedBetween(1, min(q.at, q.t.Now()-1)) {
 		stream, traced = b.Stream, true
 	}
 	if traced {
@@ -220,7 +222,8 @@ func (q *inquiry) workingStream() (stream device.StreamID) {
 	}
 	inUse := map[device.StreamID]device.Size{}
 	for b := range q.t.Live(q.at) {
-		if inUse[b.Stream] += b.Size; inUse[b.Stream] > inUse[stream] {
+		inUse[b.Stream] += b.Size
+		if inUse[b.Stream] > inUse[stream] {
 			stream = b.Stream
 		}
 	}
@@ -228,7 +231,7 @@ func (q *inquiry) workingStream() (stream device.StreamID) {
 }
 
 // noteGaps says what the file lacks, and how to record it.
-func (q *inquiry) noteGaps() {
+func (q *explainer) noteGaps() {
 	t := q.t
 	q.Notes = append(q.Notes, t.Notes...)
 	if !t.HasTrace() {

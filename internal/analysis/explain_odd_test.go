@@ -94,7 +94,7 @@ func FuzzExplain(f *testing.F) {
 }
 
 func TestReplaysThatTakeTooLongAreLeftOut(t *testing.T) {
-	analysis.SetPatience(t, 0)
+	analysis.SetReplayTimeout(t, 0)
 	e := explainUnder(t, recording(t, "oom.pickle"), 0)
 	require.Empty(t, e.Trials)
 	require.Equal(t, []string{expandableLine}, settingsOf(e, false))

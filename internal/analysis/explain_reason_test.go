@@ -51,7 +51,7 @@ func runUntilItFails(t *testing.T, r *rand.Rand) (*program, *alloc.OOMError) {
 }
 
 func TestTheErrorAndExplainGiveOneReason(t *testing.T) {
-	analysis.SetPatience(t, time.Nanosecond) // The replays have no say in the cause.
+	analysis.SetReplayTimeout(t, time.Nanosecond) // The replays have no say in the cause.
 	causes := map[alloc.Reason][]analysis.Cause{
 		alloc.Full:           {analysis.Full},
 		alloc.Fragmented:     {analysis.Pinned, analysis.Stranded, analysis.Idle},

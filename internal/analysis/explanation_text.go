@@ -36,7 +36,8 @@ func (e *Explanation) String() string {
 		if a.Replayed {
 			lead = "  replayed  "
 		}
-		if prose(&b, lead, a.Message); a.Setting != "" {
+		prose(&b, lead, a.Message)
+		if a.Setting != "" {
 			fmt.Fprintf(&b, "%*s%s\n", len(lead)+2, "", textfmt.Printable(a.Setting))
 		}
 	}
@@ -91,7 +92,8 @@ func (e *Explanation) writeTrials(b *strings.Builder) {
 	}
 	names, width := make([]string, len(e.Trials)), 0
 	for i, t := range e.Trials {
-		if names[i] = textfmt.Printable(t.Name); t.AsRecorded {
+		names[i] = textfmt.Printable(t.Name)
+		if t.AsRecorded {
 			names[i] += " (as recorded)"
 		}
 		width = max(width, len(names[i]))

@@ -5,9 +5,9 @@ import (
 	"time"
 )
 
-// SetPatience changes how long the replays may take, until the test ends.
-func SetPatience(t *testing.T, d time.Duration) {
-	old := patience
-	patience = d
-	t.Cleanup(func() { patience = old })
+// SetReplayTimeout changes how long the replays may take, until the test ends.
+func SetReplayTimeout(t *testing.T, d time.Duration) {
+	old := replayTimeout
+	replayTimeout = d
+	t.Cleanup(func() { replayTimeout = old })
 }

@@ -21,7 +21,7 @@ const (
 	mostPerSegment = 4  // of those, from one segment
 )
 
-func (q *inquiry) full(s *survey) Finding {
+func (q *explainer) full(s *survey) Finding {
 	at := q.at
 	f := Finding{Cause: Full, Bytes: s.allocated}
 	switch limit := q.bounds.low; {
@@ -45,14 +45,14 @@ func (q *inquiry) full(s *survey) Finding {
 }
 
 // upTo words an excess over the lowest limit that the run may have had.
-func (q *inquiry) upTo(excess device.Size) string {
+func (q *explainer) upTo(excess device.Size) string {
 	if q.bounds.low < q.bounds.high {
 		return "up to " + excess.String()
 	}
 	return excess.String()
 }
 
-func (q *inquiry) pinned(s *survey) Finding {
+func (q *explainer) pinned(s *survey) Finding {
 	f := Finding{Cause: Pinned, Bytes: total(s.pinned), Blocks: pinning(s.pinned)}
 	var blocks int
 	var live device.Size
@@ -88,8 +88,8 @@ func oneOrMore(n int, one, more string) string {
 
 // pinning names the live blocks that are no more than three times the free space
 // in their segments, from the segments with the most of it. No one block holds an expandable segment.
-func pinning(shares []share) (named []Culprit) {
-	for _, seg := range slices.SortedStableFunc(slices.Values(shares), func(x, y share) int { return cmp.Compare(y.free, x.free) }) {
+func pinning(segments []freeSpace) (named []Culprit) {
+	for _, seg := range slices.SortedStableFunc(slices.Values(segments), func(x, y freeSpace) int { return cmp.Compare(y.free, x.free) }) {
 		most := min(len(named)+mostPerSegment, mostCulprits)
 		for _, b := range seg.Blocks {
 			if b.State == snapshot.Allocated && !seg.Expandable && b.Size/3 <= seg.free && len(named) < most {
@@ -128,9 +128,9 @@ func comingFrom(site string) string {
 	return ", from " + site
 }
 
-func (q *inquiry) stranded(s *survey) Finding {
+func (q *explainer) stranded(s *survey) Finding {
 	f := Finding{Cause: Stranded, Bytes: total(s.stranded), Blocks: pinning(s.stranded)}
-	streams := tally(s.stranded, func(seg share) (device.StreamID, device.Size) { return seg.Stream, seg.free })
+	streams := tally(s.stranded, func(seg freeSpace) (device.StreamID, device.Size) { return seg.Stream, seg.free })
 	f.Message = fmt.Sprintf("%v is cached on %s. Cache serves only its own stream, and the work is on stream %#x.",
 		f.Bytes, textfmt.Count(len(streams), "other stream"), s.stream)
 	if len(f.Blocks) > 0 && q.request != nil {
@@ -142,7 +142,7 @@ func (q *inquiry) stranded(s *survey) Finding {
 	return f
 }
 
-func (q *inquiry) pendingFrees(s *survey) Finding {
+func (q *explainer) pendingFrees(s *survey) Finding {
 	f := Finding{Cause: PendingFrees, Bytes: s.pending, Details: q.bySite(s.waiting)}
 	f.Message = fmt.Sprintf("%v is held up by %s that the program has freed, but that other streams may still use.",
 		f.Bytes, textfmt.Count(max(len(s.waiting), 1), "block"))
@@ -152,9 +152,9 @@ func (q *inquiry) pendingFrees(s *survey) Finding {
 	return f
 }
 
-func (q *inquiry) privatePools(s *survey) Finding {
+func (q *explainer) privatePools(s *survey) Finding {
 	f := Finding{Cause: PrivatePools, Bytes: total(s.private)}
-	pools := tally(s.private, func(seg share) (timeline.Pool, device.Size) { return timeline.PoolOf(seg.Segment), seg.free })
+	pools := tally(s.private, func(seg freeSpace) (timeline.Pool, device.Size) { return timeline.PoolOf(seg.Segment), seg.free })
 	kind := "private pool"
 	if !s.pool.IsDefault() {
 		kind = "other pool"
@@ -170,10 +170,10 @@ func (q *inquiry) privatePools(s *survey) Finding {
 	return f
 }
 
-func (q *inquiry) idle(s *survey) Finding {
+func (q *explainer) idle(s *survey) Finding {
 	f := Finding{Cause: Idle, Bytes: total(s.idle)}
 	where := textfmt.Count(len(s.idle), "segment")
-	switch paged := slices.DeleteFunc(slices.Clone(s.idle), func(seg share) bool { return !seg.Expandable }); {
+	switch paged := slices.DeleteFunc(slices.Clone(s.idle), func(seg freeSpace) bool { return !seg.Expandable }); {
 	case q.recorder.Tuning.Expandable() || len(paged) == len(s.idle):
 		where = "pages"
 	case len(paged) > 0:
@@ -186,7 +186,7 @@ func (q *inquiry) idle(s *survey) Finding {
 		if q.midRun() {
 			f.Message += " Work from before the trace may have needed it."
 		}
-	case q.supposed(): // it would have gone before the request failed
+	case q.supposed(): // The allocator would have released it before the request failed.
 		return Finding{}
 	case q.from(snapshot.Segalloc):
 		f.Message += ". It was not given back, as happens during a capture, in a pool that keeps its segments, or while a stream or a communicator is stuck."
@@ -199,7 +199,7 @@ func (q *inquiry) idle(s *survey) Finding {
 }
 
 // outside needs the device's size, or else that the allocator once had more than it could get now.
-func (q *inquiry) outside() Finding {
+func (q *explainer) outside() Finding {
 	f := Finding{Cause: Outside}
 	if q.bounds.cap || q.bounds.high == 0 {
 		return f
@@ -230,7 +230,9 @@ func tally[T any, K comparable](items []T, of func(T) (K, device.Size)) (groups 
 		key, size := of(item)
 		i, ok := index[key]
 		if !ok {
-			i, index[key], groups = len(groups), len(groups), append(groups, group[K]{key: key})
+			i = len(groups)
+			index[key] = i
+			groups = append(groups, group[K]{key: key})
 		}
 		groups[i].count++
 		groups[i].bytes += size
@@ -262,7 +264,7 @@ type origin struct {
 }
 
 // bySite says who allocated the blocks. If the file has no stacks, those without a label go by size.
-func (q *inquiry) bySite(blocks []*timeline.Block) []string {
+func (q *explainer) bySite(blocks []*timeline.Block) []string {
 	names := map[origin]string{}
 	if q.t.HasStacks() {
 		names[origin{}] = " with no stack"

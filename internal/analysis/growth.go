@@ -10,7 +10,7 @@ import (
 )
 
 // growth returns a finding of no bytes if there is none.
-func (q *inquiry) growth() Finding {
+func (q *explainer) growth() Finding {
 	if q.request != nil {
 		q.grown = growth.Before(q.t, q.at)
 	} else {
@@ -40,7 +40,7 @@ func (q *inquiry) growth() Finding {
 }
 
 // growthClause returns the growth that was found as the end of a sentence.
-func (q *inquiry) growthClause() string {
+func (q *explainer) growthClause() string {
 	g := q.grown
 	if g.Pattern == growth.Collected {
 		return fmt.Sprintf("%v of the %v peak is left from earlier steps, and seems to wait for %s garbage collector", g.Bytes, g.Peak, q.either("Python's", "the"))
@@ -52,7 +52,7 @@ func (q *inquiry) growthClause() string {
 	return clause
 }
 
-func (q *inquiry) growthAdvice() string {
+func (q *explainer) growthAdvice() string {
 	if q.grown.Pattern == growth.Collected {
 		return q.either("Break the cycle that holds those tensors, which torch.utils.viz._cycles.warn_tensor_cycles() reports; or call gc.collect() after each step.",
 			"Free those blocks with the step's scope, rather than leaving them to the collector.")

@@ -35,7 +35,7 @@ func exactly(limit device.Size, capped bool, basis string) bounds {
 // findLimit fills in the bounds, which the diagnosis goes by, and the limit for the replays.
 // A limit that is given counts for the diagnosis only if the request can have failed under it,
 // or if the failure is given too.
-func (q *inquiry) findLimit(given device.Size) {
+func (q *explainer) findLimit(given device.Size) {
 	q.bounds = q.inferLimit()
 	b := &q.bounds
 	if given > 0 {
@@ -46,20 +46,21 @@ func (q *inquiry) findLimit(given device.Size) {
 		q.Limit, q.LimitBasis = given, basisGiven
 		return
 	}
-	if q.Limit, q.LimitBasis = b.low, b.basis; b.high > b.low {
+	q.Limit, q.LimitBasis = b.low, b.basis
+	if b.high > b.low {
 		q.LimitBelow = b.high
 	}
 }
 
 // segment returns what the failed request asked of the device.
-func (q *inquiry) segment() device.Size {
+func (q *explainer) segment() device.Size {
 	if q.recorder.Policy == torchPolicy {
 		return whatif.SegmentFor(q.request.Size)
 	}
 	return q.request.Size.RoundUp(granule)
 }
 
-func (q *inquiry) inferLimit() bounds {
+func (q *explainer) inferLimit() bounds {
 	recorded := exactly(q.own.Limit, true, "the allocator's limit")
 	if q.own.Limit == 0 {
 		recorded = bounds{}
@@ -89,7 +90,8 @@ func (q *inquiry) inferLimit() bounds {
 		return exactly(max(q.Reserved+max(min(free, need-granule), 0), 1), false, "what was reserved, and what the device had left")
 	}
 	b := bounds{low: max(q.Reserved, 1), high: q.Reserved + need, cap: true}
-	if b.basis = "inferred: at least what was reserved, and too little for the request"; known {
+	b.basis = "inferred: at least what was reserved, and too little for the request"
+	if known {
 		b.basis = fmt.Sprintf("inferred: the device had %v free, so there was a cap, which the file does not record", free)
 	}
 	// The device is at least as large as what was reserved and what was free.
@@ -103,7 +105,7 @@ func (q *inquiry) inferLimit() bounds {
 }
 
 // mostGranted returns the most that a cap let through for PyTorch's expandable segments, which are checked as if they were not.
-func (q *inquiry) mostGranted() (most device.Size) {
+func (q *explainer) mostGranted() (most device.Size) {
 	if q.from(snapshot.Segalloc) {
 		return 0
 	}
@@ -119,12 +121,12 @@ func (q *inquiry) mostGranted() (most device.Size) {
 }
 
 // requestedOf reports whether the failed request was made of the allocator's ith pool.
-func (q *inquiry) requestedOf(i int) bool {
+func (q *explainer) requestedOf(i int) bool {
 	return q.own.Pools[i].Name == q.request.Pool.Name || i == 0 && q.request.Pool.IsDefault()
 }
 
 // poolLimit returns the own limit of the request's pool, if it has one, and what that pool had reserved.
-func (q *inquiry) poolLimit() (limit, reserved device.Size) {
+func (q *explainer) poolLimit() (limit, reserved device.Size) {
 	for i, p := range q.own.Pools {
 		if q.requestedOf(i) {
 			limit = p.Limit

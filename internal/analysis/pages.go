@@ -15,7 +15,7 @@ type pager interface {
 }
 
 // pages returns the pager of the moment that the findings describe.
-func (q *inquiry) pages() pager {
+func (q *explainer) pages() pager {
 	if !q.from(snapshot.Segalloc) {
 		return evenPages{q.recorder.Tuning}
 	}

@@ -44,7 +44,7 @@ func (rec *Recording) Growth(ordinal int) (Finding, error) {
 	if err := checkDevice(rec.snap, &ordinal); err != nil {
 		return Finding{}, err
 	}
-	q := &inquiry{Explanation: &Explanation{Device: ordinal}, snap: rec.snap, t: rec.Timeline(ordinal)}
+	q := &explainer{Explanation: &Explanation{Device: ordinal}, snap: rec.snap, t: rec.Timeline(ordinal)}
 	q.findFailure(0)
 	return q.growth(), nil
 }

@@ -12,7 +12,7 @@ import (
 
 // limitOfRetries returns the range that the retries reveal. The limit was at least the most that was reserved,
 // and too low for each request that was retried. If others took memory meanwhile, the last retry shows what was left.
-func (q *inquiry) limitOfRetries() bounds {
+func (q *explainer) limitOfRetries() bounds {
 	last := q.recorder.Retries[len(q.recorder.Retries)-1]
 	b := bounds{low: slices.Max(q.t.Reserved), basis: "inferred: the allocator had to flush its cache to stay under it"}
 	if last.Wanted <= b.low {
@@ -28,7 +28,7 @@ func (q *inquiry) limitOfRetries() bounds {
 }
 
 // retried returns a finding of no bytes if there were no retries.
-func (q *inquiry) retried() Finding {
+func (q *explainer) retried() Finding {
 	f := Finding{Cause: Retries}
 	for _, r := range q.recorder.Retries {
 		f.Bytes = max(f.Bytes, r.Released)
@@ -50,7 +50,7 @@ func (q *inquiry) retried() Finding {
 }
 
 // adviseAgainstRetries offers the best of the program's own settings under which nothing need be flushed, and then segalloc.
-func (q *inquiry) adviseAgainstRetries() {
+func (q *explainer) adviseAgainstRetries() {
 	need := func(t Trial) device.Size {
 		if t.NoRetriesFrom > max(q.Limit, q.LimitBelow-1) {
 			return 0

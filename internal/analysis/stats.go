@@ -122,8 +122,11 @@ func (rec *Recording) Stats(o StatsOptions) (*Summary, error) {
 	for _, t := range timelines {
 		d := summarizeDevice(snap, t)
 		s.add(d.Usage)
-		s.Events, s.Dropped, s.Failures = s.Events+d.Events, s.Dropped+d.Dropped, s.Failures+d.Failures
-		s.Devices, traced = append(s.Devices, d), traced || t.HasTrace()
+		s.Events += d.Events
+		s.Dropped += d.Dropped
+		s.Failures += d.Failures
+		s.Devices = append(s.Devices, d)
+		traced = traced || t.HasTrace()
 		for _, note := range t.Notes {
 			if len(timelines) > 1 {
 				note = fmt.Sprintf("on device %d, %s", t.Device, note)
@@ -158,7 +161,8 @@ func summarizeDevice(snap *snapshot.Snapshot, t *timeline.Timeline) DeviceSummar
 		if seg := &snap.Segments[i]; seg.Device == t.Device {
 			segments = append(segments, seg)
 			u := usageOf(seg)
-			if d.add(u); seg.Small {
+			d.add(u)
+			if seg.Small {
 				d.Small.add(u)
 			} else {
 				d.Large.add(u)

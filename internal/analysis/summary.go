@@ -36,7 +36,7 @@ func (c Cause) title() string {
 }
 
 // clause returns a finding as the end of a sentence.
-func (q *inquiry) clause(f Finding) string {
+func (q *explainer) clause(f Finding) string {
 	switch f.Cause {
 	case Full:
 		return fmt.Sprintf("memory was really full, with %v live", f.Bytes)
@@ -57,13 +57,13 @@ func (q *inquiry) clause(f Finding) string {
 	return fmt.Sprintf("%v was lost to %s", f.Bytes, f.Cause.title())
 }
 
-func (q *inquiry) summarise() {
+func (q *explainer) summarise() {
 	sentences := []string{q.whatHappened(), q.hintAtLimit().summary, q.whatFits()}
 	q.Summary = strings.Join(slices.DeleteFunc(sentences, func(s string) bool { return s == "" }), " ")
 }
 
 // whatFits returns what the replays showed, if anything.
-func (q *inquiry) whatFits() string {
+func (q *explainer) whatFits() string {
 	recorded, known := q.recorded()
 	given := q.LimitBasis == basisGiven
 	offered := slices.ContainsFunc(q.Advice, func(a Advice) bool { return a.Replayed && a.isSetting() })
@@ -107,7 +107,7 @@ func (q *inquiry) whatFits() string {
 	return "No setting that was tried would have fitted" + under + "."
 }
 
-func (q *inquiry) whatHappened() string {
+func (q *explainer) whatHappened() string {
 	if q.request != nil {
 		return q.whyItFailed()
 	}
@@ -134,11 +134,11 @@ func (q *inquiry) whatHappened() string {
 }
 
 // find returns the place of a cause among the findings, or -1.
-func (q *inquiry) find(c Cause) int {
+func (q *explainer) find(c Cause) int {
 	return slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause == c })
 }
 
-func (q *inquiry) whyItFailed() string {
+func (q *explainer) whyItFailed() string {
 	failed := fmt.Sprintf("A request for %v failed", q.request.Size)
 	full := q.find(Full)
 	waste := slices.IndexFunc(q.Findings, func(f Finding) bool { return f.Cause != Full && f.Cause != Growth })

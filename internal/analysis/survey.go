@@ -19,15 +19,15 @@ type survey struct {
 	strandsIdle bool
 	// passesPages makes an exception of pages, since segalloc's go to whichever stream needs them.
 	passesPages bool
-	// poolsYield says that a program can empty or pause any pool for the sake of another, as it can on segalloc.
-	poolsYield bool
+	// poolsReleasable says that a program can empty or pause any pool for the sake of another, as it can on segalloc.
+	poolsReleasable bool
 	// blamesLive says that the live blocks of other pools are the reason for the failure.
 	blamesLive bool
 
 	pools               map[timeline.Pool]bool // that have memory, and count against the limit
 	reserved, allocated device.Size
 	// Each byte that is not live is in one of these.
-	pinned, stranded, private, idle []share
+	pinned, stranded, private, idle []freeSpace
 	pending                         device.Size
 
 	blame shortage.Blame // This has the same segments, as the allocator's rule takes them.
@@ -37,20 +37,20 @@ type survey struct {
 	largest device.Size       // free piece that the request could have had
 }
 
-// share is the free bytes of a segment.
-type share struct {
+// freeSpace is the free bytes of a segment.
+type freeSpace struct {
 	*snapshot.Segment
 	free device.Size
 }
 
-func total(shares []share) (sum device.Size) {
-	for _, s := range shares {
+func total(segments []freeSpace) (sum device.Size) {
+	for _, s := range segments {
 		sum += s.free
 	}
 	return sum
 }
 
-func (q *inquiry) survey() *survey {
+func (q *explainer) survey() *survey {
 	s := &survey{stream: q.workingStream(), pools: map[timeline.Pool]bool{}}
 	if q.request != nil {
 		s.stream, s.pool = q.request.Stream, q.request.Pool
@@ -61,7 +61,7 @@ func (q *inquiry) survey() *survey {
 	// Idle cache on another stream is no obstacle to a request, which has it released.
 	s.strandsIdle = q.request == nil && q.showsUse()
 	s.passesPages = q.from(snapshot.Segalloc)
-	s.poolsYield = q.from(snapshot.Segalloc) && q.request != nil
+	s.poolsReleasable = q.from(snapshot.Segalloc) && q.request != nil
 	pages := q.pages()
 	for i := range segments {
 		seg := &segments[i]
@@ -82,7 +82,7 @@ func (q *inquiry) survey() *survey {
 }
 
 // lateFrees returns the blocks whose frees the failed request itself waited for, by address.
-func (q *inquiry) lateFrees() (late []*timeline.Block) {
+func (q *explainer) lateFrees() (late []*timeline.Block) {
 	if q.request == nil {
 		return nil
 	}
@@ -97,7 +97,7 @@ func (q *inquiry) lateFrees() (late []*timeline.Block) {
 
 // search looks through a segment that the request could have used. It returns the bytes that would hold the request, and
 // that came free only while it was being served: PyTorch does not search its cache again after it has waited for frees.
-func (q *inquiry) search(seg *snapshot.Segment, late []*timeline.Block, s *survey) (reopened device.Size) {
+func (q *explainer) search(seg *snapshot.Segment, late []*timeline.Block, s *survey) (reopened device.Size) {
 	if q.request != nil && q.recorder.Policy == torchPolicy && seg.Small != whatif.Small(q.request.Size) {
 		return 0
 	}
@@ -111,7 +111,9 @@ func (q *inquiry) search(seg *snapshot.Segment, late []*timeline.Block, s *surve
 		}
 		s.largest = max(s.largest, piece.Size)
 		if i, j := from(piece.Addr), from(piece.Addr.Add(piece.Size)); i < j && piece.Size >= q.request.Size {
-			reopened, s.waiting, s.late = reopened+piece.Size, append(s.waiting, late[i:j]...), true
+			reopened += piece.Size
+			s.waiting = append(s.waiting, late[i:j]...)
+			s.late = true
 		}
 	}
 	return reopened
@@ -120,24 +122,28 @@ func (q *inquiry) search(seg *snapshot.Segment, late []*timeline.Block, s *surve
 func (s *survey) add(seg *snapshot.Segment, reopened, idle device.Size) {
 	pool := timeline.PoolOf(seg)
 	live, pending := seg.Bytes(snapshot.Allocated), seg.Bytes(snapshot.PendingFree)+reopened
-	s.reserved, s.allocated, s.pending = s.reserved+seg.Size, s.allocated+live, s.pending+pending
+	s.reserved += seg.Size
+	s.allocated += live
+	s.pending += pending
 	s.pools[pool] = true
-	free := share{seg, seg.Size - live - pending}
-	if idle = min(idle, free.free); live+pending == 0 {
+	free := freeSpace{seg, seg.Size - live - pending}
+	idle = min(idle, free.free)
+	if live+pending == 0 {
 		idle = free.free
 	}
-	private := pool != s.pool && (!pool.IsDefault() || s.poolsYield)
+	private := pool != s.pool && (!pool.IsDefault() || s.poolsReleasable)
 	elsewhere := pool == s.pool && seg.Stream != s.stream
 	s.addBlame(seg, shortage.Segment{Size: seg.Size, Allocated: live, Pending: pending, OtherPool: private}, idle)
 	strands := elsewhere && s.strandsIdle && (!seg.Expandable || !s.passesPages)
 	if idle > 0 && !private && !strands {
-		s.idle, free.free = append(s.idle, share{seg, idle}), free.free-idle
+		s.idle = append(s.idle, freeSpace{seg, idle})
+		free.free -= idle
 	}
 	switch {
 	case free.free <= 0:
 	case private:
 		s.private = append(s.private, free)
-	case live == 0 && pending > 0: // it could go, but for them
+	case live == 0 && pending > 0: // Only the pending frees keep the segment from being released.
 		s.pending += free.free
 	case elsewhere:
 		s.stranded = append(s.stranded, free)
@@ -149,7 +155,7 @@ func (s *survey) add(seg *snapshot.Segment, reopened, idle device.Size) {
 // addBlame gives the allocator's rule a segment, of which some bytes are idle.
 func (s *survey) addBlame(seg *snapshot.Segment, sum shortage.Segment, idle device.Size) {
 	switch {
-	case sum.OtherPool && !s.poolsYield: // The live blocks of a graph's pool are as much the program's as any.
+	case sum.OtherPool && !s.poolsReleasable: // The live blocks of a graph's pool are as much the program's as any.
 		s.blame.Add(shortage.Segment{Size: sum.Allocated, Allocated: sum.Allocated})
 		sum.Size -= sum.Allocated
 		sum.Allocated = 0

@@ -74,7 +74,7 @@ func (rec *Recording) Top(o TopOptions) (*Ranking, error) {
 	}
 	blocks := blocksIn(t, m, snapshot.Allocated)
 	g, notes := newGrouper(snap, cmp.Or(o.By, BySite), o.Skip, blocks)
-	notes = append(notes, g.learn(rec, t, blocks)...)
+	notes = append(notes, g.nameGroups(rec, t, blocks)...)
 	r := &Ranking{
 		Device: t.Device, At: at, Moment: int(m), By: g.by, Inferred: g.inferred, Allocated: t.Allocated[m], Blocks: len(blocks),
 		Pending: t.Active[m] - t.Allocated[m], Reserved: t.Reserved[m],

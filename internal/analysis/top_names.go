@@ -10,9 +10,9 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// learn names the groups of some blocks of a timeline, if the grouping goes by
+// nameGroups names the groups of some blocks of a timeline, if the grouping goes by
 // names: of categories, phases, modules or files. It returns notes on how sure they are.
-func (g *grouper) learn(rec *Recording, t *timeline.Timeline, blocks []*timeline.Block) []string {
+func (g *grouper) nameGroups(rec *Recording, t *timeline.Timeline, blocks []*timeline.Block) []string {
 	snap := rec.snap
 	switch g.by {
 	case ByCategory:

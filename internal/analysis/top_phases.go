@@ -61,7 +61,7 @@ func newPhases(t *timeline.Timeline) *phases {
 		}
 	}
 	closeUpTo(t.Now())
-	for b := range t.Born(1, t.Now()-1) {
+	for b := range t.AllocatedBetween(1, t.Now()-1) {
 		if len(p.around(b.From)) > len(p.annotated(b.From)) {
 			p.inferred = true
 			break
@@ -125,7 +125,7 @@ func (p *phases) of(b *timeline.Block) string {
 func (p *phases) peaks(n int) []Phase {
 	var all []Phase
 	index := map[string]int{}
-	for b := range p.t.Born(1, p.t.Now()-1) {
+	for b := range p.t.AllocatedBetween(1, p.t.Now()-1) {
 		for _, name := range p.around(b.From) {
 			if _, ok := index[name]; !ok {
 				index[name] = len(all)

@@ -84,10 +84,10 @@ type grouper struct {
 	byKey    map[string]int
 	examples []*trace.Stack // the first stack of each groupKey.frames
 
-	// names has the name of each block's group, in a grouping that goes by names. See [grouper.learn].
+	// names has the name of each block's group, in a grouping that goes by names. See [grouper.nameGroups].
 	names    map[*timeline.Block]string
 	inferred bool
-	phases   *phases // of the timeline that was learnt last
+	phases   *phases // of the timeline whose groups were named last
 }
 
 func checkGrouping(by Grouping, n int) error {
@@ -197,7 +197,8 @@ func (g *grouper) owner(key groupKey, wholeStack bool) Owner {
 		return o
 	}
 	for _, f := range frames {
-		if o.Stack = append(o.Stack, Call{f.Function, f.File, f.Line}); wholeStack {
+		o.Stack = append(o.Stack, Call{f.Function, f.File, f.Line})
+		if wholeStack {
 			o.context = append(o.context, site.Describe(f))
 		}
 	}

@@ -20,7 +20,7 @@ import (
 const torchPolicy = alloc.Torch
 
 // setups returns what to try: the recorded allocator first if it is known, then from the most to the least advisable.
-func (q *inquiry) setups() (all []whatif.Setup) {
+func (q *explainer) setups() (all []whatif.Setup) {
 	add := func(s whatif.Setup) {
 		same := func(o whatif.Setup) bool { return o.PyTorch == s.PyTorch && confOf(o) == confOf(s) }
 		if !slices.ContainsFunc(all, same) {
@@ -87,16 +87,17 @@ func trialOf(s whatif.Setup) Trial {
 }
 
 // resumes reports whether the replays can begin with the cache as it was, which takes knowing how the policy fills a segment.
-func (q *inquiry) resumes() bool { return q.recorder.Policy == torchPolicy && len(q.t.Spans) > 0 }
+func (q *explainer) resumes() bool { return q.recorder.Policy == torchPolicy && len(q.t.Spans) > 0 }
 
-func (q *inquiry) plan() whatif.Plan {
+func (q *explainer) plan() whatif.Plan {
 	p := q.recorder.Plan(q.t)
 	p.Request = q.request
 	p.Resume = q.resumes()
 	if q.request != nil {
 		p.End = q.at
 	}
-	if p.Limit = q.bounds.low; q.bounds.pool {
+	p.Limit = q.bounds.low
+	if q.bounds.pool {
 		p.Limit = q.own.Limit
 	}
 	for i := range p.Pools {
@@ -108,7 +109,7 @@ func (q *inquiry) plan() whatif.Plan {
 }
 
 // runTrials replays the trace on each setup, side by side.
-func (q *inquiry) runTrials(ctx context.Context, progress func(done, total int)) error {
+func (q *explainer) runTrials(ctx context.Context, progress func(done, total int)) error {
 	if !q.t.HasTrace() {
 		return ctx.Err()
 	}
@@ -142,7 +143,7 @@ func (q *inquiry) runTrials(ctx context.Context, progress func(done, total int))
 
 // checkReplay compares the replay of the recorded settings with a recording in which nothing failed.
 // Under a limit that was given, the replay answers another question, and so it need not agree.
-func (q *inquiry) checkReplay() {
+func (q *explainer) checkReplay() {
 	recorded, known := q.recorded()
 	if !known || q.request != nil {
 		return
@@ -161,13 +162,13 @@ func (q *inquiry) checkReplay() {
 	}
 }
 
-// patience is how long the replays of a trace may take, and as long again for each million events. Real ones
+// replayTimeout is how long the replays of a trace may take, and as long again for each million events. Real ones
 // take a small part of it; but a miss costs more the more segments there are, so an odd file could take hours.
-var patience = time.Minute
+var replayTimeout = time.Minute
 
 // tryAll starts the trials in order, as cores come free, and keeps those that finish in time.
-func (q *inquiry) tryAll(parent context.Context, script *whatif.Script, setups []whatif.Setup, limit whatif.Limit, progress func(done, total int)) error {
-	ctx, cancel := context.WithTimeout(parent, patience+patience/1e6*time.Duration(len(q.t.Events)))
+func (q *explainer) tryAll(parent context.Context, script *whatif.Script, setups []whatif.Setup, limit whatif.Limit, progress func(done, total int)) error {
+	ctx, cancel := context.WithTimeout(parent, replayTimeout+replayTimeout/1e6*time.Duration(len(q.t.Events)))
 	defer cancel()
 	trials := make([]Trial, len(setups))
 	var mu sync.Mutex
@@ -192,7 +193,8 @@ func (q *inquiry) tryAll(parent context.Context, script *whatif.Script, setups [
 	}
 	err := group.Wait()
 	if errors.Is(err, context.DeadlineExceeded) && parent.Err() == nil {
-		if err = nil; trials[0].Name == "" { // the others say nothing without the first
+		err = nil
+		if trials[0].Name == "" { // The other trials mean nothing without the first, which they are compared with.
 			clear(trials)
 		}
 		trials = slices.DeleteFunc(trials, func(t Trial) bool { return t.Name == "" })
@@ -202,7 +204,7 @@ func (q *inquiry) tryAll(parent context.Context, script *whatif.Script, setups [
 	return err
 }
 
-func (q *inquiry) try(ctx context.Context, script *whatif.Script, setup whatif.Setup, limit whatif.Limit) (Trial, error) {
+func (q *explainer) try(ctx context.Context, script *whatif.Script, setup whatif.Setup, limit whatif.Limit) (Trial, error) {
 	t := trialOf(setup)
 	out, err := script.Run(ctx, setup, limit)
 	t.Fits, t.PeakReserved = out.Fits, out.PeakReserved

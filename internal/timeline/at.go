@@ -20,8 +20,8 @@ func (t *Timeline) Live(m Moment) iter.Seq[*Block] {
 	}
 }
 
-// Born yields the blocks that were allocated from one moment to another, both included, oldest first.
-func (t *Timeline) Born(from, to Moment) iter.Seq[*Block] {
+// AllocatedBetween yields the blocks that were allocated from one moment to another, both included, oldest first.
+func (t *Timeline) AllocatedBetween(from, to Moment) iter.Seq[*Block] {
 	return func(yield func(*Block) bool) {
 		i, _ := slices.BinarySearchFunc(t.Blocks, from, func(b Block, m Moment) int { return cmp.Compare(b.From, m) })
 		for i < len(t.Blocks) && t.Blocks[i].From <= to && yield(&t.Blocks[i]) {
@@ -38,7 +38,7 @@ func (t *Timeline) AllocationsBy(m Moment) int {
 
 // Turnover returns the bytes that the trace allocated up to a moment, whether or not they were freed.
 func (t *Timeline) Turnover(end Moment) (sum device.Size) {
-	for b := range t.Born(1, end) {
+	for b := range t.AllocatedBetween(1, end) {
 		sum += b.Size
 	}
 	return sum

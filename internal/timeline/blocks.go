@@ -112,7 +112,9 @@ func (f *blockFollower) begin(e *trace.Event, m Moment) *Block {
 
 func (f *blockFollower) end(i int, m Moment) {
 	b := &f.Blocks[i]
-	b.Freed, b.Until, f.at[b.Addr] = min(b.Freed, m), m, gone
+	b.Freed = min(b.Freed, m)
+	b.Until = m
+	f.at[b.Addr] = gone
 }
 
 // reconcile joins the end of the trace to the snapshot.
@@ -121,7 +123,8 @@ func (f *blockFollower) reconcile() {
 	kept := map[int]bool{}
 	var used footprint
 	late, unseen := 0, 0
-	// A pending block with no free in the trace was freed before it began, if it would show one; else after its last allocation at the latest.
+	// A pending block may have no free in the trace. If the trace records the requests to free, the block was freed
+	// before the trace began. Otherwise it is taken to have been freed just after the trace's last allocation.
 	shown, lastAlloc := f.requests || f.Counts[trace.FreeCompleted] == 0, Moment(0)
 	for i := range f.Blocks {
 		lastAlloc = max(lastAlloc, f.Blocks[i].From)
@@ -138,18 +141,23 @@ func (f *blockFollower) reconcile() {
 				}
 				b := Block{Addr: have.Addr, Requested: have.Requested, Stream: seg.Stream, Pool: PoolOf(&seg), Freed: f.never(), Until: f.never()}
 				if used.touches(have.Addr, have.Size) { // so it cannot have been there all along
-					b.From, late = now, late+1
+					b.From = now
+					late++
 				}
 				if have.State == snapshot.PendingFree && shown {
 					b.Freed = b.From
 				}
-				i, f.Blocks = len(f.Blocks), append(f.Blocks, b)
+				i = len(f.Blocks)
+				f.Blocks = append(f.Blocks, b)
 			}
 			b := &f.Blocks[i]
 			b.Size, b.Label, b.Stack = have.Size, cmp.Or(have.Label, b.Label), cmp.Or(have.Stack, b.Stack)
-			if kept[i] = true; have.State == snapshot.PendingFree && b.Freed > now {
-				if b.Freed = now; !f.requests {
-					b.Freed, unseen = max(lastAlloc+1, b.From), unseen+1
+			kept[i] = true
+			if have.State == snapshot.PendingFree && b.Freed > now {
+				b.Freed = now
+				if !f.requests {
+					b.Freed = max(lastAlloc+1, b.From)
+					unseen++
 				}
 			}
 		}

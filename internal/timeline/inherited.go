@@ -46,7 +46,7 @@ func (t *Timeline) ReservedForTrace() []device.Size {
 	}
 	// Pages go a few at a time, from a span whose other pages are in use. None that go before the first allocation were used.
 	first := t.Now()
-	for b := range t.Born(1, t.Now()) {
+	for b := range t.AllocatedBetween(1, t.Now()) {
 		first = b.From
 		break
 	}

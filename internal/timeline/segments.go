@@ -15,7 +15,7 @@ const smallSegment = 2 * device.MiB
 // Maps reports whether e adds to the reserved memory.
 func Maps(e *trace.Event) bool { return e.Action == trace.SegmentAlloc || e.Action == trace.SegmentMap }
 
-// Unmaps reports whether e takes from it.
+// Unmaps reports whether e takes from the reserved memory.
 func Unmaps(e *trace.Event) bool {
 	return e.Action == trace.SegmentFree || e.Action == trace.SegmentUnmap
 }
@@ -42,7 +42,8 @@ func (t *Timeline) segmentOf(e *trace.Event) *snapshot.Segment {
 func (t *Timeline) firstSegments() extent.Map[*snapshot.Segment] {
 	mapped := extent.New[*snapshot.Segment]()
 	put := func(s *snapshot.Segment) {
-		if mapped.Cut(s.Addr, s.Size); s.Size > 0 {
+		mapped.Cut(s.Addr, s.Size)
+		if s.Size > 0 {
 			mapped.Put(s.Addr, s.Size, s)
 		}
 	}
@@ -74,7 +75,8 @@ func (t *Timeline) followSegments() {
 	}
 	for _, i := range t.remaps {
 		e, m := &t.Events[i], Moment(i+1)
-		if f.end(e.Addr, e.Size, m); Maps(e) {
+		f.end(e.Addr, e.Size, m)
+		if Maps(e) {
 			f.begin(Span{Segment: *t.segmentOf(e), Mapped: m}, e.Addr, e.Size, m)
 		}
 	}
@@ -129,7 +131,8 @@ func (f spanFollower) reconcile() {
 			s := &f.Spans[e.Value]
 			stack := s.Stack
 			s.Segment, kept[e.Value] = have, true
-			if s.Addr, s.Size, s.Blocks = e.Start, e.Size, nil; stack != nil {
+			s.Addr, s.Size, s.Blocks = e.Start, e.Size, nil
+			if stack != nil {
 				s.Stack = stack
 			}
 		}

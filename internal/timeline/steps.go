@@ -141,7 +141,7 @@ func (t *Timeline) recurringSteps() ([]Step, StepBasis) {
 	byCalls := slices.ContainsFunc(t.Blocks, func(b Block) bool { return b.From > 0 && calls.Of(b.Stack) != nil })
 	made := map[kind][]Moment{}
 	latest := map[kind]Moment{}
-	for b := range t.Born(1, t.Now()-1) {
+	for b := range t.AllocatedBetween(1, t.Now()-1) {
 		k := kind{size: b.Requested}
 		if byCalls {
 			k = kind{calls: calls.Of(b.Stack)}

@@ -183,11 +183,12 @@ func New(snap *snapshot.Snapshot, ordinal int) *Timeline {
 	return t
 }
 
-// index spares the other steps a pass over the events.
+// index counts the events and lists the rare ones, so that the later steps need not search for them.
 func (t *Timeline) index() {
 	for i := range t.Events {
 		e := &t.Events[i]
-		if t.Counts[e.Action]++; e.Action == trace.OOM {
+		t.Counts[e.Action]++
+		if e.Action == trace.OOM {
 			t.Failures = append(t.Failures, i)
 		} else if Maps(e) || Unmaps(e) {
 			t.remaps = append(t.remaps, i)

@@ -139,12 +139,13 @@ func (x *expandable) grow(a *arena, size device.Size) *piece {
 		if x.limit.Bytes > 0 && x.total+n > x.limit.Bytes {
 			return nil
 		}
-		if a.unmapped.Delete(gap); gap.size > n {
+		a.unmapped.Delete(gap)
+		if gap.size > n {
 			a.unmapped.ReplaceOrInsert(gap.split(n))
 		}
 		x.total += n
 		x.peak, gap.mapped = max(x.peak, x.total), true
-		p = gap.settle()
+		p = gap.coalesce()
 	}
 	return p
 }
@@ -177,8 +178,8 @@ func (p *piece) split(size device.Size) *piece {
 	return rest
 }
 
-// settle merges an unused piece with the neighbours that are like it, and puts the result in its set.
-func (p *piece) settle() *piece {
+// coalesce merges an unused piece with the neighbours that are like it, and puts the result in its set.
+func (p *piece) coalesce() *piece {
 	set := p.arena.unmapped
 	if p.mapped {
 		set = p.arena.free
@@ -198,7 +199,8 @@ func (p *piece) settle() *piece {
 
 func (p *piece) absorbNext() *piece {
 	p.size += p.next.size
-	if p.next = p.next.next; p.next != nil {
+	p.next = p.next.next
+	if p.next != nil {
 		p.next.prev = p
 	}
 	return p
@@ -220,7 +222,8 @@ func (x *expandable) unmapFree() {
 			if start >= end {
 				continue
 			}
-			if a.free.Delete(p); start > p.offset {
+			a.free.Delete(p)
+			if start > p.offset {
 				head := p
 				p = head.split(start - head.offset)
 				a.free.ReplaceOrInsert(head)
@@ -229,7 +232,7 @@ func (x *expandable) unmapFree() {
 				a.free.ReplaceOrInsert(p.split(end - start))
 			}
 			x.total, p.mapped = x.total-p.size, false
-			p.settle()
+			p.coalesce()
 		}
 	}
 }
@@ -237,7 +240,7 @@ func (x *expandable) unmapFree() {
 func (x *expandable) free(slot int32) error {
 	if p := x.blocks[slot]; p != nil {
 		p.used, x.blocks[slot] = false, nil
-		p.settle()
+		p.coalesce()
 	}
 	return nil
 }

@@ -130,13 +130,15 @@ func (r *runner) step(o op) (fits bool, err error) {
 	case opFree:
 		if len(r.waiting) > 0 {
 			waits, known := r.waiting[o.slot]
-			if delete(r.waiting, o.slot); known && !waits {
+			delete(r.waiting, o.slot)
+			if known && !waits {
 				return true, nil
 			}
 		}
 		return true, r.free(o.slot)
 	case opDefer:
-		r.waiting[o.slot], r.queue = true, append(r.queue, o.slot)
+		r.waiting[o.slot] = true
+		r.queue = append(r.queue, o.slot)
 	case opEmpty:
 		return true, r.empty()
 	case opHold:
@@ -157,7 +159,9 @@ func (r *runner) step(o op) (fits bool, err error) {
 func (r *runner) finishFrees() (some bool, err error) {
 	for _, slot := range r.queue {
 		if r.waiting[slot] {
-			r.waiting[slot], some, err = false, true, errors.Join(err, r.free(slot))
+			r.waiting[slot] = false
+			some = true
+			err = errors.Join(err, r.free(slot))
 		}
 	}
 	r.queue = r.queue[:0]
@@ -185,7 +189,8 @@ func (r *runner) shift(held, room device.Size) (fits bool, err error) {
 		}
 		r.takePeak()
 	}
-	if r.held += held; !r.limited {
+	r.held += held
+	if !r.limited {
 		return true, nil
 	}
 	return true, r.setLimit(max(left, 1))

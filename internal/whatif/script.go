@@ -121,7 +121,8 @@ func NewScript(t *timeline.Timeline, p Plan) (*Script, error) {
 			continue
 		}
 		slot, ok := placed[b.Addr]
-		if delete(placed, b.Addr); !ok || b.From > 0 {
+		delete(placed, b.Addr)
+		if !ok || b.From > 0 {
 			s.ops = append(s.ops, s.allocation(b.From, Request{Size: b.Requested, Stream: b.Stream, Pool: b.Pool}))
 			slot = int32(s.slots - 1)
 		}
@@ -228,7 +229,8 @@ func (s *Script) addRoom(t *timeline.Timeline, p Plan) {
 	for reserved[until-1] <= p.Limit {
 		until--
 	}
-	s.extra, s.ops = extra, append(s.ops, op{kind: opRoom, at: timeline.Moment(until), size: -extra})
+	s.extra = extra
+	s.ops = append(s.ops, op{kind: opRoom, at: timeline.Moment(until), size: -extra})
 }
 
 // findPeak leaves out frees that wait, since a shortage ends their wait, and the extra room.
@@ -260,25 +262,28 @@ func fixedPools(t *timeline.Timeline) map[timeline.Pool]bool {
 		at   timeline.Moment
 		size device.Size
 	}
-	spare := map[timeline.Pool][]change{}
+	freeBytes := map[timeline.Pool][]change{}
 	for i := range t.Spans {
 		span := &t.Spans[i]
 		if pool := timeline.PoolOf(&span.Segment); pool.Name != "" {
-			spare[pool] = append(spare[pool], change{span.From, span.Size}, change{span.Until, -span.Size})
+			freeBytes[pool] = append(freeBytes[pool], change{span.From, span.Size}, change{span.Until, -span.Size})
 		} else if !pool.IsDefault() {
 			fixed[pool] = true
 		}
 	}
 	for i := range t.Blocks {
 		if b := &t.Blocks[i]; b.Pool.Name != "" {
-			spare[b.Pool] = append(spare[b.Pool], change{b.From, -b.Requested}, change{b.Until, b.Requested})
+			freeBytes[b.Pool] = append(freeBytes[b.Pool], change{b.From, -b.Requested}, change{b.Until, b.Requested})
 		}
 	}
-	for pool, changes := range spare {
+	for pool, changes := range freeBytes {
 		slices.SortFunc(changes, func(x, y change) int { return cmp.Or(cmp.Compare(x.at, y.at), cmp.Compare(y.size, x.size)) })
 		var sum device.Size
-		if slices.ContainsFunc(changes, func(c change) bool { sum += c.size; return sum < 0 }) {
-			fixed[pool] = true
+		for _, c := range changes {
+			sum += c.size
+			if sum < 0 {
+				fixed[pool] = true
+			}
 		}
 	}
 	return fixed

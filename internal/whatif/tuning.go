@@ -63,7 +63,7 @@ func (t Tuning) Without(keys ...string) Tuning {
 // Untuned returns t without the keys that decide where blocks go.
 func (t Tuning) Untuned() Tuning { return t.Without(placementKeys...) }
 
-// Tuned returns those keys alone.
+// Tuned returns only the keys that decide where blocks go.
 func (t Tuning) Tuned() Tuning {
 	return slices.DeleteFunc(slices.Clone(t), func(p conf.Pair) bool { return !slices.Contains(placementKeys, p.Key) })
 }

@@ -3,6 +3,21 @@
 // The page has the answer of analysis.Explain, live and reserved memory over time, and the map of the
 // segments at any moment. All that comes from the snapshot travels in one compressed block of data and
 // is shown as text, and the page's Content-Security-Policy allows its own script and style and no request.
+// The page holds the snapshot's stacks, with their paths, so it is as confidential as the snapshot.
+//
+// # Limits
+//
+//   - If the file has not recorded its registrations, each moment shows the snapshot's communicators,
+//     and "not known" for a segment that was released before the snapshot.
+//   - A profiler's file or an RMM log has no segments, so the map shows only its blocks.
+//   - One of segalloc's pages is drawn once, where it is or was last in use. Neighbouring pages are drawn as one segment.
+//   - A trace records only the size that was requested. So a block that was freed before the
+//     snapshot is drawn at that size, rounded up to 512 bytes.
+//   - Each column of pixels in the chart shows the fullest moment in it, so that no spike is lost.
+//   - The map has one scale, but very small segments and blocks are drawn wider so that they can be seen.
+//     A segment shows at most four of its communicators until it is selected.
+//   - Annotations are drawn three deep; a search finds the others. Pinned host memory is not shown.
+//   - The page is tested in Chromium only.
 package viewer
 
 import (

@@ -64,7 +64,7 @@ func (j *judge) findEnds() {
 		}
 	}
 	// Where nothing marks the first forward pass, it has begun by the time of the first block that is saved for the backward pass.
-	for b := range j.t.Born(1, j.setUp) {
+	for b := range j.t.AllocatedBetween(1, j.setUp) {
 		if b.Stack == nil && j.passes.at(b.Freed).kind == Backward {
 			j.setUp = b.From
 			break
@@ -90,7 +90,7 @@ func (j *judge) findEnds() {
 
 func (j *judge) findRecomputations() {
 	inside := false
-	for b := range j.t.Born(1, j.t.Now()-1) {
+	for b := range j.t.AllocatedBetween(1, j.t.Now()-1) {
 		c := j.reader.of(b.Stack)
 		switch {
 		case !c.recomputing:
@@ -237,7 +237,7 @@ func (j *judge) ofProgram(b *timeline.Block) Category {
 	return Other
 }
 
-// revise settles what the blocks cannot tell one at a time.
+// revise decides what the blocks cannot tell one at a time.
 func (j *judge) revise(categories map[*timeline.Block]Category) {
 	j.findRetainedGraphs(categories)
 	j.findWorkspaces(categories)
@@ -251,7 +251,7 @@ func (j *judge) revise(categories map[*timeline.Block]Category) {
 func (j *judge) findRetainedGraphs(categories map[*timeline.Block]Category) {
 	freed := map[timeline.Moment]int{}
 	kept := map[timeline.Moment][]*timeline.Block{}
-	for b := range j.t.Born(1, j.t.Now()-1) {
+	for b := range j.t.AllocatedBetween(1, j.t.Now()-1) {
 		if category := categories[b]; category == Activations || category == Outputs {
 			next, _ := j.backward.after(b.From)
 			if category == Outputs {
@@ -308,7 +308,7 @@ func (j *judge) followReplacements(categories map[*timeline.Block]Category) {
 			continue
 		}
 		var replacement *timeline.Block
-		for b := range j.t.Born(max(step.from, old.Freed-2*briefLife), old.Freed) {
+		for b := range j.t.AllocatedBetween(max(step.from, old.Freed-2*briefLife), old.Freed) {
 			if b.Requested == old.Requested && categories[b] == OptimizerState {
 				replacement = b
 			}

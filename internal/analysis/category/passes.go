@@ -144,7 +144,7 @@ func (f *passFinder) kindAt(m timeline.Moment) Kind {
 func (f *passFinder) divide() passes {
 	var found passes
 	var first *timeline.Block // This is the first block of the latest pass.
-	for b := range f.t.Born(1, f.t.Now()-1) {
+	for b := range f.t.AllocatedBetween(1, f.t.Now()-1) {
 		kind := f.kindAt(b.From)
 		if len(found) > 0 {
 			last := &found[len(found)-1]
@@ -217,13 +217,13 @@ func (f *passFinder) rootGradient(p *pass, first *timeline.Block) (root *timelin
 	if f.isRootGradient(first) {
 		return first
 	}
-	for earlier := range f.t.Born(1, p.from) {
+	for earlier := range f.t.AllocatedBetween(1, p.from) {
 		if earlier != first || f.reader.python[trace.FreeRequested] {
 			return nil
 		}
 	}
 	// The trace begins inside the pass, and its frees have no stacks to show where that ends.
-	for b := range f.t.Born(0, 0) {
+	for b := range f.t.AllocatedBetween(0, 0) {
 		if isScalar(f.t, b) && p.lastAlloc < b.Freed && b.Freed < f.t.Now() && (root == nil || b.Freed < root.Freed) {
 			root = b
 		}

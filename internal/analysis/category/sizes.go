@@ -135,7 +135,7 @@ func (m *matcher) byMultiples() census {
 	if len(m.gradients) == 0 {
 		// A backward pass still computes each gradient in a block of its own before it adds it to the old one.
 		computed := map[device.Size]bool{}
-		for b := range m.t.Born(m.backward[0].from, m.t.Now()-1) {
+		for b := range m.t.AllocatedBetween(m.backward[0].from, m.t.Now()-1) {
 			if m.passes.at(b.From).kind == Backward {
 				computed[b.Requested] = true
 			}
@@ -221,12 +221,12 @@ func (m *matcher) assignGradients(trained census) {
 		return
 	}
 	left := maps.Clone(m.gradients)
-	for b := range m.t.Born(0, 0) {
+	for b := range m.t.AllocatedBetween(0, 0) {
 		if m.categories[b] == Gradients {
 			left[b.Requested]--
 		}
 	}
-	for b := range m.t.Born(0, 0) {
+	for b := range m.t.AllocatedBetween(0, 0) {
 		if m.categories[b] == Unknown && !m.lasts(b) && !m.isReplaced(b) && left[b.Requested] > 0 {
 			m.categories[b] = Gradients
 			left[b.Requested]--

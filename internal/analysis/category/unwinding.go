@@ -40,7 +40,7 @@ func findUnwindings(t *timeline.Timeline, optimizerSteps passes) []pass {
 		score float64
 	}
 	var candidates []candidate
-	for b := range t.Born(1, t.Now()-1) {
+	for b := range t.AllocatedBetween(1, t.Now()-1) {
 		if !isScalar(t, b) {
 			continue
 		}

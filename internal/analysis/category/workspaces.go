@@ -51,7 +51,7 @@ func (j *judge) findWorkspaces(categories map[*timeline.Block]Category) {
 
 // gradientsAreFreed reports whether any gradient of the first backward pass is freed later.
 func (j *judge) gradientsAreFreed(categories map[*timeline.Block]Category) bool {
-	for b := range j.t.Born(j.backward[0].from, j.backward[0].until-1) {
+	for b := range j.t.AllocatedBetween(j.backward[0].from, j.backward[0].until-1) {
 		if categories[b] == Gradients && !j.lasts(b) && b.Size >= device.MiB {
 			return true
 		}

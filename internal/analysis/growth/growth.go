@@ -157,7 +157,7 @@ func (f *finder) kindOf(b *timeline.Block) kind {
 // Blocks that have no stack and whose sizes do not recur make one group.
 func (f *finder) survivors(m timeline.Moment) (groups [][]*timeline.Block) {
 	index := map[kind]int{}
-	for b := range f.t.Born(1, m) {
+	for b := range f.t.AllocatedBetween(1, m) {
 		if b.State(m) != snapshot.Allocated {
 			continue
 		}

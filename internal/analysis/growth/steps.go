@@ -84,7 +84,7 @@ func (f *finder) collected(end, peak timeline.Moment) (Growth, map[kind]bool) {
 			kinds = append(kinds, k)
 		}
 	}
-	for b := range f.t.Born(1, end) {
+	for b := range f.t.AllocatedBetween(1, end) {
 		k := f.kindOf(b)
 		if blocks, wanted := made[k]; wanted {
 			made[k] = append(blocks, b)
