@@ -24,6 +24,7 @@ type builder struct {
 	*Workload
 	streams map[device.StreamID]uint16
 	vacant  []uint32    // the slots whose blocks have been freed
+	earlier int         // the number of blocks that were live when the trace began
 	live    device.Size // the bytes that the calls so far leave allocated
 }
 
@@ -44,6 +45,7 @@ func build(t *timeline.Timeline, empties func(event int) bool) (*Workload, error
 	if err := allocate(0); err != nil {
 		return nil, err
 	}
+	b.earlier = len(b.Ops)
 
 	var maps []int // For each map, this has the index of the next call, which is the allocation that needed it.
 	moved := false
@@ -134,9 +136,9 @@ func (b *builder) free(op Op, stack *trace.Stack) {
 	}
 }
 
-// emptyCache adds one call for a run of releases.
+// emptyCache adds one call for a run of releases. It adds none before the trace's first call, since a replay has no cache then.
 func (b *builder) emptyCache() {
-	if n := len(b.Ops); n > 0 && b.Ops[n-1].Kind != EmptyCache {
+	if n := len(b.Ops); n > b.earlier && b.Ops[n-1].Kind != EmptyCache {
 		b.add(Op{Kind: EmptyCache}, origin{})
 	}
 }

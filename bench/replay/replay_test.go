@@ -193,6 +193,22 @@ func TestATraceWithGaps(t *testing.T) {
 	assert.Equal(t, []string{"the trace has gaps: allocations or frees without their counterpart (2) are patched over"}, w.Notes)
 }
 
+// The snapshot has a block that was made after the trace stopped, in memory that the trace had used.
+func TestABlockFromAfterTheTraceIsNotReplayed(t *testing.T) {
+	const base = 1 << 30
+	w, err := replay.FromSnapshot(&snapshot.Snapshot{
+		Traces: []snapshot.Trace{{Events: []trace.Event{
+			{Action: trace.Alloc, Addr: base, Size: 2048}, {Action: trace.FreeCompleted, Addr: base, Size: 2048},
+		}}},
+		Segments: []snapshot.Segment{{Addr: base, Size: 2048, Blocks: []snapshot.Block{
+			{Addr: base, Size: 1024}, {Addr: base + 1024, Size: 1024, Requested: 1024, State: snapshot.Allocated},
+		}}},
+	}, 0)
+	require.NoError(t, err)
+	assert.Equal(t, 2, w.Count)
+	assert.EqualValues(t, 2048, w.PeakRequested)
+}
+
 // Whatever is read without an error can be replayed.
 func FuzzRead(f *testing.F) {
 	for _, path := range []string{"testdata/stranded-streams.csv", "../../snapshot/snapfile/testdata/oom.pickle"} {
