@@ -15,7 +15,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
-	"github.com/segalloc/segalloc/internal/gputest"
+	"github.com/segalloc/segalloc/comm/internal/gputest"
 )
 
 // stopPeer is called by rank 0. It returns once the signal has reached all of the peer's threads.

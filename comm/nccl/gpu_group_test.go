@@ -22,10 +22,10 @@ import (
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/commtest"
 	"github.com/segalloc/segalloc/comm/flight"
+	"github.com/segalloc/segalloc/comm/internal/gputest"
 	"github.com/segalloc/segalloc/comm/job"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/gputest"
 )
 
 const chunk = 32 * device.MiB

@@ -13,8 +13,8 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/gputest"
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/gputest"
 	"github.com/segalloc/segalloc/internal/pagetest"
 )
 

@@ -13,9 +13,9 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/gputest"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
-	"github.com/segalloc/segalloc/internal/gputest"
 )
 
 // leftover is what NCCL logs for each registration that it finds at teardown.

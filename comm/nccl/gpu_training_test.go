@@ -18,10 +18,10 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/gputest"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/internal/friend"
-	"github.com/segalloc/segalloc/internal/gputest"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 

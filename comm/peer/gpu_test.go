@@ -20,11 +20,11 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
+	"github.com/segalloc/segalloc/comm/internal/gputest"
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/comm/peer"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
-	"github.com/segalloc/segalloc/internal/gputest"
 )
 
 const gpuTimeout = 10 * time.Second
