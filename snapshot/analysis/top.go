@@ -86,7 +86,19 @@ const (
 	// ProfilerStep#N. Outside them, the phase is the forward pass, backward pass or optimizer step that is inferred.
 	ByPhase = analysis.ByPhase
 
-	// ByCategory groups by what a block holds: parameters, gradients, optimizer state, activations, temporaries and a few more.
+	// ByCategory groups by what a block holds:
+	//
+	//   - parameters: made, moved or loaded by a module or by FSDP, or long-lived and of a gradient's size. Buffers count too.
+	//   - probably parameters: without a stack or a gradient, there before the model ran, and never freed, as a cache would be too.
+	//   - gradients: left behind by a backward pass, or freed by zero_grad.
+	//   - optimizer state: left behind by an optimizer, or further long-lived blocks of the parameters' sizes.
+	//   - activations: freed by a later backward pass, or recomputed in one. If none follows, what is live when the forward pass ends.
+	//   - temporaries: freed in the pass that made them, or before the next backward pass. The gradients of activations are here.
+	//   - outputs: made by a forward pass and kept beyond the backward pass.
+	//   - KV cache, communication buffers and cuBLAS workspaces: known by their stacks, and a workspace also by its size.
+	//   - other tensors: made by the user's code outside the passes, such as batches and metrics.
+	//   - rounding by the allocator: the bytes of all those blocks beyond what was asked for.
+	//
 	// A raw memory timeline of PyTorch's profiler records the categories. For any other file they are inferred
 	// from stacks, annotations, sizes and the order of frees, most surely if the recording began before the model was made.
 	// A block has one category for its whole life. These cannot be told:

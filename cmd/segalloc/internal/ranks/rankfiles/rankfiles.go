@@ -3,6 +3,10 @@
 //
 // A file is recognised by its contents, so every file in a folder is tried. One that is no snapshot is a
 // stray, unless its name says that it should have been one. Then it stays in the job, with its error.
+//
+// A file's rank is the number after the last "rank" in its path, other than a local, tensor-parallel or similar one.
+// Failing that, it is the last number that counts from 0 across the files and does not follow a word such as "step".
+// If ranks have several files, those that were written together are a round, and ranks are compared within a round.
 package rankfiles
 
 import (
