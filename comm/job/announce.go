@@ -27,8 +27,8 @@ type delivery struct {
 // Otherwise it returns after 3.3 seconds, when every lease that covers this rank has run out;
 // a member then gets no new lease until the notice has reached it.
 //
-// After [Job.Close], it still tries to tell the members, but their leases no longer depend on
-// this rank. With bad arguments it does nothing.
+// After [Job.Close], it still tries to tell the members, for as long.
+// With bad arguments it does nothing.
 func (j *Job) Announce(ctx context.Context, group string, members []int, notice comm.PeerError) {
 	members, err := j.sorted(members)
 	if err != nil {
@@ -117,6 +117,9 @@ func (j *Job) leaveMessage(to int) message {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	msg := message{Kind: msgLeave}
+	for f := range j.followers {
+		msg.Following = msg.Following || f.done == nil && f.members.has(to)
+	}
 	for d := range j.deliveries {
 		if d.untold[to] {
 			msg.Notices = append(msg.Notices, d.announcement)

@@ -41,6 +41,7 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 		})
 		switch {
 		case over:
+			a.forwardResult()
 			return nil
 		case late:
 			return a.late()
@@ -57,7 +58,7 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 		overdue := !time.Now().Before(deadline)
 		r, _ := a.send(ctx, leader, a.about(msgArrive, message{}), a.own)
 		a.applyReceipt(r)
-		if !r.Here && (overdue || r.Over) {
+		if r.Over || overdue && !r.Here {
 			passed[leader] = true
 			continue
 		}
@@ -71,6 +72,25 @@ func (a *meetingCall) elect(ctx context.Context, deadline time.Time) error {
 		})
 		cancel()
 	}
+}
+
+// forwardResult passes on another leader's decision, if some member takes this rank for the leader. That leader may
+// have died after telling only some, and the rest would wait for this rank until their patience ended.
+func (a *meetingCall) forwardResult() {
+	var result *message
+	a.locked(func() {
+		if a.m.followed && !a.decided {
+			result = a.m.result
+		}
+	})
+	if result == nil {
+		return
+	}
+	receivers := result.Ranks.list()
+	if a.id.byMajority() {
+		receivers = a.members
+	}
+	a.tell(a.open, receivers, a.about(msgDecide, message{Ranks: result.Ranks}), nil)
 }
 
 // leader returns the owner of the highest ballot, or else the lowest member that may lead. It needs a.mu.

@@ -19,7 +19,9 @@ const (
 	Launch   Launcher = "segalloc launch"
 	Torchrun Launcher = "torchrun"
 	OpenMPI  Launcher = "mpirun"
-	Slurm    Launcher = "srun"
+	// Hydra is the mpirun of MPICH and of Intel MPI.
+	Hydra Launcher = "mpiexec.hydra"
+	Slurm Launcher = "srun"
 	// Manual is anything else that sets RANK and WORLD_SIZE.
 	Manual Launcher = "RANK and WORLD_SIZE"
 )
@@ -41,17 +43,61 @@ type Env struct {
 	Master string
 	// ID tells jobs apart. It is not a secret.
 	ID string
-	// Secret must be the same on all ranks. It is never sent. If it is empty and the job
-	// listens beyond loopback, Join takes it from ~/.segalloc/secret, which it makes if need be.
-	Secret   Secret
+	// Secret must be the same on all ranks, which prove that they know it without sending it.
+	// If it is empty, [Join] takes it from ~/.segalloc/secret, which it makes if need be.
+	Secret Secret
+	// Launcher is what FromEnv has recognised. Join does not use it.
 	Launcher Launcher
 }
 
 // FromEnv reads the variables of the innermost launcher. With none, it returns [ErrNoLauncher].
+// A malformed variable is an error that names it, and matches alloc.ErrInvalid.
 //
-// SEGALLOC_MASTER (host:port) overrides the master's address, SEGALLOC_JOB is added
-// to the job's identity, and SEGALLOC_SECRET is the secret. Where the launcher gives
-// the job no identity, as in a launch by hand, one of those two must be set.
+// # Launchers
+//
+// The first row that matches counts, so torchrun or mpirun under srun is read as the inner one.
+//
+//	launcher          recognised by                          rank 0's host            its port
+//	torchrun          RANK, WORLD_SIZE, TORCHELASTIC_RUN_ID  MASTER_ADDR              derived
+//	segalloc launch   RANK, WORLD_SIZE, SEGALLOC_LAUNCH_ID   127.0.0.1                reserved by launch
+//	any other         RANK, WORLD_SIZE                       MASTER_ADDR              MASTER_PORT, or derived
+//	Open MPI          OMPI_COMM_WORLD_RANK                   MASTER_ADDR              MASTER_PORT, or derived
+//	MPICH, Intel MPI  MPI_LOCALNRANKS                        MASTER_ADDR              MASTER_PORT, or derived
+//	Slurm             SLURM_STEP_ID, SLURM_PROCID            MASTER_ADDR, or else     MASTER_PORT, or derived
+//	                                                         the step's first node
+//
+// A job on one machine needs no MASTER_ADDR. A derived port is a hash of the identity, from 20000 to 28999; if it is
+// taken, rank 0 fails and says so. Under torchrun the port is always derived, since torchrun's store has MASTER_PORT.
+//
+// A batch script or salloc shell with no srun has no launcher, whatever SLURM_NTASKS says. A process that another
+// MPI launcher has started gets an error, and needs a wrapper that sets RANK and WORLD_SIZE.
+//
+// With RANK and no LOCAL_RANK, the local rank is that of srun or mpirun if RANK is theirs,
+// the rank if the job is on loopback, and otherwise 0.
+//
+// Three variables of segalloc's own apply under any launcher:
+//
+//	SEGALLOC_MASTER  host:port for rank 0, in place of the above
+//	SEGALLOC_JOB     is added to the identity
+//	SEGALLOC_SECRET  a long random string; see [Env.Secret]
+//
+// # Identity
+//
+// Ranks join only a job of their own identity.
+//
+//	torchrun         its run id and its store's port; on one machine, also the
+//	                 restart count and the random name of its log directory
+//	segalloc launch  random
+//	Open MPI         the namespace
+//	Intel MPI        I_MPI_HYDRA_UUID
+//	MPICH            on one Linux machine, the process that started the ranks; otherwise none
+//	Slurm            the job and the step
+//	any other        that of an mpirun or srun around it with WORLD_SIZE tasks; otherwise none
+//
+// Without one, FromEnv fails unless SEGALLOC_JOB or SEGALLOC_SECRET is set. Give each launch its own value.
+//
+// On several machines, torchrun's default run id is the same for a launch and for workers that an earlier one has left
+// at the same host and port. If such a worker takes a rank's place, the new one gets [ErrRefused]. --rdzv-id avoids that.
 func FromEnv() (Env, error) { return fromVars(os.Getenv) }
 
 func fromVars(getenv func(string) string) (Env, error) {
@@ -63,12 +109,14 @@ func fromVars(getenv func(string) string) (Env, error) {
 		env, host, port = v.torch()
 	case v.has("OMPI_COMM_WORLD_RANK"):
 		env, host, port = v.openMPI()
+	case v.has("MPI_LOCALNRANKS"): // Hydra may itself run under srun, with one task a machine.
+		env, host, port = v.hydra()
 	case v.inSlurmStep():
 		env, host, port = v.slurm()
 	case v.has("RANK"):
 		return Env{}, invalid("RANK is set, but WORLD_SIZE is not")
 	default:
-		return Env{}, ErrNoLauncher
+		return Env{}, v.unknownLauncher()
 	}
 	if v.err != nil {
 		return Env{}, v.err
@@ -84,7 +132,7 @@ func fromVars(getenv func(string) string) (Env, error) {
 	}
 	if env.Master = v.get("SEGALLOC_MASTER"); env.Master == "" {
 		if host == "" {
-			return Env{}, invalid("%s: set MASTER_ADDR on every rank to the host of rank 0 (with mpirun: -x MASTER_ADDR=HOST)", env.Launcher)
+			return Env{}, invalid("%s: set MASTER_ADDR on every rank to the host of rank 0 (with Open MPI's mpirun: -x MASTER_ADDR=HOST)", env.Launcher)
 		}
 		if host = strings.Trim(host, "[]"); !isHost(host) {
 			v.fail("MASTER_ADDR", "a host's name or IP address, with no port")

@@ -19,6 +19,7 @@ const (
 		"SLURM_PROCID=5 SLURM_NODEID=2 SLURM_LOCALID=1 "
 	mpirun = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2 " +
 		"PMIX_NAMESPACE=prterun-a-9@1 "
+	hydra    = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 "
 	unnamed  = "RANK=2 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500 "
 	manual   = unnamed + "SEGALLOC_JOB=x "
 	torchrun = unnamed + "LOCAL_RANK=2 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=0 "
@@ -55,6 +56,10 @@ func TestLaunchers(t *testing.T) {
 			Env{2, 8, 2, 8, derived(loopback, torch.ID+"/1"), torch.ID + "/1", "", Torchrun}},
 		"mpirun through srun":        {srun + mpirun + "MASTER_ADDR=a", Env{3, 4, 1, 2, derived("a", mpi), mpi, "", OpenMPI}},
 		"mpirun, one machine":        {sbatch + mpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=4", Env{3, 4, 1, 4, derived(loopback, mpi), mpi, "", OpenMPI}},
+		"Intel MPI through srun":     {srun + hydra + "I_MPI_HYDRA_UUID=u MASTER_ADDR=a", Env{3, 4, 1, 2, derived("a", "hydra/u"), "hydra/u", "", Hydra}},
+		"MPICH":                      {hydra + "SEGALLOC_JOB=x MASTER_ADDR=a MASTER_PORT=5", Env{3, 4, 1, 2, "a:5", "manual/x", "", Hydra}},
+		"copied from Intel MPI":      {hydra + unnamed + "I_MPI_HYDRA_UUID=u RANK=3 WORLD_SIZE=4", Env{3, 4, 1, 0, "head:29500", "hydra/u", "", Manual}},
+		"srun with PMI":              {srun + "PMI_RANK=5 PMI_SIZE=7", slurm},
 		"launch under srun":          {srun + launched, Env{2, 8, 2, 8, "127.0.0.1:4000", "launch/abc", "s", Launch}},
 		"manual":                     {manual, Env{2, 8, 0, 0, "head:29500", "manual/x", "", Manual}},
 		"manual, on loopback":        {manual + "MASTER_ADDR=localhost", Env{2, 8, 2, 0, "localhost:29500", "manual/x", "", Manual}},
@@ -116,6 +121,9 @@ func TestNoLauncher(t *testing.T) {
 func TestBadVariables(t *testing.T) {
 	for settings, want := range map[string]string{
 		"RANK=1":                                 "WORLD_SIZE is not",
+		"PMI_RANK=0 PMI_SIZE=2":                  "PMI_RANK is set by a launcher that is not known",
+		sbatch + "PMIX_RANK=1":                   "set RANK and WORLD_SIZE",
+		srun + hydra + "PMI_RANK= PMI_ID=3":      `PMI_RANK is ""`,
 		manual + "RANK=-1":                       `RANK is "-1"`,
 		manual + "WORLD_SIZE=8.0":                `WORLD_SIZE is "8.0"`,
 		manual + "RANK=8":                        "rank 8 is outside a world of 8",

@@ -14,7 +14,7 @@ var (
 	ErrNoLauncher = errors.New("job: not started by torchrun, srun, mpirun or segalloc launch")
 	// ErrRefused means that this rank does not belong to the job at the master's address.
 	ErrRefused = errors.New("job: turned away")
-	// ErrLate means that a meeting went ahead without this rank.
+	// ErrLate means that a meeting went ahead without this rank, which should exit.
 	ErrLate = errors.New("job: the others met without this rank")
 	// ErrClosed means that this rank has left the job. It matches [alloc.ErrClosed].
 	ErrClosed = fmt.Errorf("job: %w", alloc.ErrClosed)
@@ -28,7 +28,8 @@ func invalid(format string, args ...any) error {
 // It wraps the context's error if a context ended the wait, this rank's or another's.
 type MissingError struct {
 	// Missing had not come. If the rank that gathers the others does not answer, it alone is named.
-	Missing    []int
+	Missing []int
+	// Died have ended without Close, or have stopped answering. Left have called Close.
 	Died, Left []int
 
 	during, detail string

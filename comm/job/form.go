@@ -25,7 +25,8 @@ type invitation struct {
 }
 
 // Form makes a job of ranks that have no launcher, but have an all-gather that they trust with a
-// secret. Every rank calls it. It calls allGather once, with 256 bytes, and expects each rank's in the order of ranks.
+// secret, such as MPI's. Rank 0 passes its port, and a random identity and secret, through it.
+// Every rank calls it. It calls allGather once, with 256 bytes, and expects each rank's in the order of ranks.
 //
 // Rank 0 listens only at the address at, which the others ignore: each listens only at the address from
 // which it reaches rank 0. Form reads no environment variable or file. It waits as [Join] does.

@@ -173,7 +173,7 @@ func (b *joinServer) enter(h hello, ch challenge, address netip.AddrPort) answer
 	case b.out.Failed != nil || b.left(h.Rank):
 		return answer{Early: true}
 	case b.peers[h.Rank].IsValid():
-		refusal = fmt.Sprintf("the job already has a rank %d", h.Rank)
+		refusal = fmt.Sprintf("the job already has a rank %d, which may be a process that an earlier launch has left running", h.Rank)
 	default:
 		b.telling.Add(1)
 		b.peers[h.Rank] = address

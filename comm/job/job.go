@@ -73,6 +73,10 @@ func (j *Job) Rank() int { return j.env.Rank }
 func (j *Job) Size() int { return j.env.Size }
 
 // Close leaves the job. A process that exits without it has died, as the others see it.
+//
+// Close a job after its groups. A rank that has left cannot tell its peers reliably of an abort, so a
+// group on several machines that is still open fails on the others, when their work next needs a lease.
+//
 // Meetings in progress end with [ErrClosed]. Close waits for callbacks
 // of Follow that are running, so they must not call it. Closing again does nothing.
 func (j *Job) Close() error {

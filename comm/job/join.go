@@ -51,13 +51,17 @@ func (h hello) proof(secret Secret, side string, c challenge) []byte {
 	return sign([]byte(secret), side, frame(c), frame(h))
 }
 
-// Join waits until every rank of the job has called it. If ctx has no deadline, it
-// waits for five minutes. The Job outlives ctx.
+// Join waits until every rank of the job has called it, in any order. If ctx has no deadline, it waits for
+// five minutes. The Job outlives ctx. One launch may run several jobs in turn: a rank that has called
+// [Job.Close] and joins again waits for rank 0 to do the same. A rank cannot rejoin a job that has formed.
 //
-// When the first rank gives up, all who came get a [MissingError]. One that does not
-// belong to the job gets [ErrRefused], and the job goes on.
+// When the first rank gives up, all who came get a [*MissingError]. A process with another identity, secret or world
+// size, or whose rank is taken, gets [ErrRefused], and the job goes on. An error that matches alloc.ErrInvalid
+// means that the ranks and sizes do not fit together, or that there is no secret.
 //
-// A job that listens beyond loopback needs a secret; see [Env].
+// A job of several ranks needs a secret. Without [Env.Secret], Join reads ~/.segalloc/secret, and makes that file if
+// it is missing, so on one machine or with shared homes there is nothing to do. Otherwise set SEGALLOC_SECRET, or copy the file
+// to every machine. It holds one line and must be private (chmod 600). Spaces and line ends around a secret do not count.
 func Join(ctx context.Context, env Env) (*Job, error) {
 	if err := env.check(); err != nil {
 		return nil, err

@@ -92,7 +92,6 @@ func TestOutsidersDoNotDisturbAJob(t *testing.T) {
 			"another job":          func(e *Env) { e.ID = "other" },
 			"another job than":     func(e *Env) { e.ID, e.Rank = "other", 0 },
 			"SEGALLOC_SECRET":      func(e *Env) { e.Secret = "guess" },
-			"SECRET differs":       func(e *Env) { e.Secret = "" },
 			"has 3 ranks, not 4":   func(e *Env) { e.Size = 4 },
 			"already has a rank 0": func(e *Env) { e.Rank = 0 },
 		} {

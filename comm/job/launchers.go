@@ -66,6 +66,8 @@ func (v *vars) torch() (env Env, host, port string) {
 	switch size := strconv.Itoa(env.Size); {
 	case v.get("OMPI_COMM_WORLD_SIZE") == size:
 		env.ID = v.openMPIIdentity()
+	case v.has("MPI_LOCALNRANKS") && v.get("PMI_SIZE") == size:
+		env.ID = v.hydraIdentity()
 	case v.inSlurmStep() && v.get("SLURM_STEP_NUM_TASKS") == size:
 		env.ID = v.slurmIdentity()
 	}
@@ -96,9 +98,11 @@ func (v *vars) slurmIdentity() string {
 
 // localRank stands in for LOCAL_RANK. A wrapper may have copied RANK from srun or mpirun, and no more.
 func (v *vars) localRank(env Env) int {
-	for _, outer := range [][2]string{{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"}, {"SLURM_PROCID", "SLURM_LOCALID"}} {
-		if v.has(outer[0]) && v.number(outer[0]) == env.Rank {
-			return v.number(outer[1])
+	for _, outer := range []struct{ rank, localRank string }{
+		{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"}, {"PMI_RANK", "MPI_LOCALRANKID"}, {"SLURM_PROCID", "SLURM_LOCALID"},
+	} {
+		if v.has(outer.rank) && v.has(outer.localRank) && v.number(outer.rank) == env.Rank {
+			return v.number(outer.localRank)
 		}
 	}
 	if env.onLoopback() { // the job is on one machine
@@ -114,6 +118,42 @@ func (v *vars) openMPI() (env Env, host, port string) {
 		ID:       v.openMPIIdentity(),
 		Launcher: OpenMPI,
 	}, v.get("MASTER_ADDR"), v.get("MASTER_PORT")
+}
+
+func (v *vars) hydra() (env Env, host, port string) {
+	return Env{
+		Rank: v.number("PMI_RANK"), Size: v.number("PMI_SIZE"),
+		LocalRank: v.number("MPI_LOCALRANKID"), LocalSize: v.number("MPI_LOCALNRANKS"),
+		ID:       v.hydraIdentity(),
+		Launcher: Hydra,
+	}, v.get("MASTER_ADDR"), v.get("MASTER_PORT")
+}
+
+// hydraIdentity makes do without a variable under MPICH, which sets none that names the launch. The ranks
+// of one machine each have a socket to the same proxy process, even if a wrapper script is their parent.
+func (v *vars) hydraIdentity() string {
+	if uuid := v.get("I_MPI_HYDRA_UUID"); uuid != "" {
+		return "hydra/" + uuid
+	}
+	fd, err := strconv.Atoi(v.get("PMI_FD"))
+	if err != nil || v.get("MPI_LOCALNRANKS") != v.get("PMI_SIZE") {
+		return ""
+	}
+	if proxy := peerProcess(fd); proxy != 0 {
+		return "hydra/" + strconv.Itoa(proxy)
+	}
+	return ""
+}
+
+// unknownLauncher returns [ErrNoLauncher], unless the process is a rank of some MPI launcher. A program
+// that runs alone on ErrNoLauncher would then run as many jobs of one rank, and nothing would show it.
+func (v *vars) unknownLauncher() error {
+	for _, name := range []string{"PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "MV2_COMM_WORLD_RANK"} {
+		if v.has(name) {
+			return invalid("%s is set by a launcher that is not known here; set RANK and WORLD_SIZE in a wrapper", name)
+		}
+	}
+	return ErrNoLauncher
 }
 
 // inSlurmStep reports whether srun started this task. A batch script and salloc's

@@ -5,6 +5,8 @@ import (
 	"hash/maphash"
 	"slices"
 	"time"
+
+	"github.com/segalloc/segalloc/comm"
 )
 
 // A lease lets a rank conclude from silence that no member of its group has aborted.
@@ -34,9 +36,10 @@ const (
 // leases is a rank's state as a holder of leases and as a collector. Job.mu guards it.
 // Its times are readings of Job.clock.
 type leases struct {
-	covered  []time.Duration     // by rank: until when its promise covers this rank
-	renewals map[uint64]*renewal // those in progress, by the hash of their members
-	promises []promise           // by rank: what this rank has collected as a collector
+	covered   []time.Duration     // by rank: until when its promise covers this rank
+	renewals  map[uint64]*renewal // those in progress, by the hash of their members
+	leftEarly []bool              // by rank: it has left the job with a group open, which it may yet abort
+	promises  []promise           // by rank: what this rank has collected as a collector
 }
 
 type renewal struct {
@@ -50,18 +53,25 @@ type promise struct {
 }
 
 func newLeases(size int) leases {
-	return leases{covered: make([]time.Duration, size), renewals: map[uint64]*renewal{}, promises: make([]promise, size)}
+	return leases{
+		covered: make([]time.Duration, size), renewals: map[uint64]*renewal{}, leftEarly: make([]bool, size), promises: make([]promise, size),
+	}
 }
 
 // clock is monotonic, and goes on while the process is stopped.
 func (j *Job) clock() time.Duration { return time.Since(j.started) }
 
-// Leased reports whether every notice from an [Job.Announce] that has returned on one of
-// members has reached this rank's followers. It does not wait.
+// Leased reports whether every notice from an [Job.Announce] that has returned on one of members
+// has reached this rank's followers. If so, work that has finished by now is sound. It does not wait.
 //
-// After false, ask again soon: the lease is being renewed. If a member keeps that from
-// succeeding for 15 seconds, its followers here are told that it has died.
-// The error is [ErrClosed], or a *comm.PeerError for a member that has died.
+// After false, ask again soon: the lease is being renewed. A lease lasts 3 seconds, and is renewed only while it is in use, so the
+// first call after a pause is false for two round trips. A rank renews every 1 to 2 seconds through the lowest member, which makes
+// or takes one or two short connections a second for each member. The members' clocks must run at the same rate within 10%.
+//
+// A member that is stopped or cut off holds up the leases of its own groups only. Once this
+// rank has needed a lease for 15 seconds, its followers are told that the member has died.
+//
+// The error is [ErrClosed], or a [*comm.PeerError] for a member that has died, or that has closed its job before its groups.
 func (j *Job) Leased(members []int) (bool, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -78,6 +88,10 @@ func (j *Job) Leased(members []int) (bool, error) {
 		case living:
 			if r != j.env.Rank {
 				remaining = min(remaining, j.leases.covered[r]-now)
+			}
+		case left:
+			if j.leases.leftEarly[r] && j.leases.covered[r] <= now {
+				return false, &comm.PeerError{Member: r, Fault: true, Reason: "it has closed its job before its groups"}
 			}
 		case died, unreachable:
 			death := j.fates[r].notice(r)

@@ -150,6 +150,22 @@ func TestLeasesOfRanksThatAreGone(t *testing.T) {
 	assert.ErrorIs(t, err, alloc.ErrInvalid)
 }
 
+func TestNoLeaseCoversARankThatLeftWithAGroupOpen(t *testing.T) {
+	t.Parallel()
+	jobs := start(t, 3)
+	follow(jobs[1], 0, 1)
+	stop := jobs[2].Follow("group", []int{0, 2}, func(comm.PeerError) {})
+	stop()
+	require.NoError(t, jobs[1].Close())
+	require.NoError(t, jobs[2].Close())
+	until(t, jobs[0], func() bool { return jobs[0].fates[1] == left && jobs[0].fates[2] == left })
+
+	leased, err := jobs[0].Leased([]int{0, 1})
+	assert.False(t, leased)
+	assert.EqualError(t, err, "rank 1 has aborted: it has closed its job before its groups")
+	untilLeased(t, jobs[0], 0, 2)
+}
+
 func TestAnnounceAfterCloseStillTells(t *testing.T) {
 	t.Parallel()
 	jobs := start(t, 2)

@@ -25,6 +25,9 @@ import (
 //
 // A key has one result at most, which every call gets that does not fail. Ranks that are not in it
 // get [ErrLate]. An error that matches [comm.ErrNoMajority] decides nothing, so the rank may call again.
+//
+// In a partition the larger side goes on after about 21 seconds, once the other side must have noticed
+// it too. A rank that has been cut off for 15 seconds stays out when the network heals.
 func (j *Job) MeetMajority(ctx context.Context, key string, members []int, patience time.Duration) ([]int, error) {
 	members, err := j.sorted(members)
 	switch {

@@ -20,6 +20,7 @@ type meetingCall struct {
 	name    string
 	members []int // ascending
 	own     *payloads
+	decided bool // the result is this call's own decision
 }
 
 // Meet hands in data, and returns that of each member that came. All who return without
@@ -33,6 +34,7 @@ type meetingCall struct {
 // after its leader did. They get [ErrLate]. It survives the death or stop of any members,
 // at any point; one that fails after it came may still be in the result. It needs no
 // majority, so each side of a partition goes on; [Job.MeetMajority] lets only one.
+// Stopped members add about 1.5 seconds to it.
 func (j *Job) Meet(ctx context.Context, key string, members []int, patience time.Duration, data []byte) (map[int][]byte, error) {
 	members, err := j.sorted(members)
 	switch {
@@ -119,7 +121,7 @@ func (a *meetingCall) about(k kind, n message) message {
 func (a *meetingCall) decide(result message) {
 	a.locked(func() {
 		if a.m.result == nil {
-			a.m.result = &result
+			a.m.result, a.decided = &result, true
 		}
 	})
 }

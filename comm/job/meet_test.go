@@ -154,6 +154,23 @@ func TestASuccessorRepeatsTheProposal(t *testing.T) {
 	allGet(t, all, waits)
 }
 
+// Rank 2 has heard of the leader's death and follows rank 1, which then gets the leader's last message.
+func TestARankThatIsFollowedForwardsADeadLeadersDecision(t *testing.T) {
+	t.Parallel()
+	jobs := start(t, 3)
+	ctx, all := bounded(t), []int{0, 1, 2}
+	waits := meetSoon(ctx, jobs[1:], forever)
+	untilCame(t, jobs[0], 2)
+	a := jobs[0].enter("key", all, true, dataOf(0))
+	data, err := a.load(ctx, all)
+	require.NoError(t, err)
+	a.tell(ctx, all, a.about(msgPropose, message{Ballot: 3, Ranks: setOf(all)}), payloadsOf(all, data))
+	jobs[2].locked(func() { jobs[2].record(0, died) })
+	until(t, jobs[1], func() bool { return jobs[1].meetings[first].followed })
+	a.tell(ctx, []int{1}, a.about(msgDecide, message{Ranks: setOf(all)}), nil)
+	allGet(t, all, waits)
+}
+
 func TestSurvivorsAgreeWheneverOthersDie(t *testing.T) {
 	t.Parallel()
 	for range 15 {

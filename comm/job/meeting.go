@@ -30,6 +30,8 @@ type meeting struct {
 	ballot int      // with patience: the highest heard of
 	offer  *message // and the proposal with the highest ballot
 	result *message
+	// followed says that a member takes this rank for the leader, and so waits to hear the result from it.
+	followed bool
 
 	tooFew   rankSet   // by majority: who had come when a leader last gave up
 	tooFewAt time.Time // and when this rank heard of that
@@ -61,6 +63,8 @@ func (j *Job) hearMeeting(msg message) (*meeting, receipt) {
 	r := receipt{Here: m.callers > 0, Over: m.result != nil}
 	m.ballot = max(m.ballot, msg.Ballot)
 	switch msg.Kind {
+	case msgArrive:
+		m.followed = true
 	case msgQuit:
 		if m.quit == nil {
 			m.quit = msg.Failed

@@ -31,15 +31,16 @@ const (
 // A connection carries a token, a message and its payloads one way, and a receipt back.
 type (
 	message struct {
-		Kind     kind
-		Ranks    rankSet        `json:",omitzero"`
-		Lost     rankSet        `json:",omitzero"`
-		Notices  []announcement `json:",omitzero"`
-		Meeting  meetingID      `json:",omitzero"`
-		Terms    digest         `json:",omitzero"`
-		Ballot   int            `json:",omitzero"`
-		Failed   *absence       `json:",omitzero"`
-		Payloads int            `json:",omitzero"`
+		Kind      kind
+		Ranks     rankSet        `json:",omitzero"`
+		Lost      rankSet        `json:",omitzero"`
+		Notices   []announcement `json:",omitzero"`
+		Following bool           `json:",omitzero"` // in a leave message: the sender still has a group with the receiver
+		Meeting   meetingID      `json:",omitzero"`
+		Terms     digest         `json:",omitzero"`
+		Ballot    int            `json:",omitzero"`
+		Failed    *absence       `json:",omitzero"`
+		Payloads  int            `json:",omitzero"`
 	}
 	receipt struct {
 		Here      bool    `json:",omitzero"` // the receiver is in the meeting

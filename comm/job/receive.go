@@ -86,7 +86,10 @@ func (j *Job) serve(conn net.Conn, c *inbound) {
 		j.awaitInbound(c.order)
 	case msgLeave:
 		j.hearNotices(from, msg.Notices)
-		j.locked(func() { j.record(from, left) })
+		j.locked(func() {
+			j.leases.leftEarly[from] = msg.Following
+			j.record(from, left)
+		})
 	case msgDied:
 		j.hearDeaths(from, msg)
 	case msgRenew:

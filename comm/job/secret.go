@@ -37,9 +37,9 @@ func parseSecret(text string) Secret {
 // secretFile is where the user's own secret is kept, under the home directory.
 const secretFile = ".segalloc/secret"
 
-// withSecret gives the user's own secret to a job that has none and listens beyond loopback.
+// withSecret gives the user's own secret to a job that has none. A job on loopback needs one too, since other users of the machine can connect to it.
 func (e Env) withSecret() (Env, error) {
-	if e.Secret != "" || e.Size == 1 || e.onLoopback() {
+	if e.Secret != "" || e.Size == 1 {
 		return e, nil
 	}
 	home, err := os.UserHomeDir()
@@ -47,7 +47,7 @@ func (e Env) withSecret() (Env, error) {
 		e.Secret, err = loadSecret(filepath.Join(home, secretFile))
 	}
 	if err != nil {
-		return e, invalid("a job beyond loopback needs a secret: %v; set SEGALLOC_SECRET to the same long random string on every rank, or mend ~/%s", err, secretFile)
+		return e, invalid("a job needs a secret: %v; set SEGALLOC_SECRET to the same long random string on every rank, or repair ~/%s", err, secretFile)
 	}
 	return e, nil
 }

@@ -40,10 +40,10 @@ func TestRanksThatStartAtOnceMakeOneSecret(t *testing.T) {
 	assert.NotEqual(t, envs[0], other)
 }
 
-func TestOnlyAJobBeyondLoopbackWithNoSecretNeedsAHome(t *testing.T) {
+func TestOnlyAJobOfSeveralWithNoSecretNeedsAHome(t *testing.T) {
 	t.Setenv("HOME", "")
 	for _, env := range []Env{
-		{Size: 1}, {Size: 2, Master: "localhost:1"}, {Size: 2, LocalSize: 2, Master: "head:1"}, {Size: 2, Master: "head:1", Secret: "s"},
+		{Size: 1}, {Size: 2, Master: "head:1", Secret: "s"},
 	} {
 		got, err := env.withSecret()
 		assert.NoError(t, err)
@@ -55,6 +55,20 @@ func TestOnlyAJobBeyondLoopbackWithNoSecretNeedsAHome(t *testing.T) {
 		assert.ErrorIs(t, err, alloc.ErrInvalid)
 		assert.ErrorContains(t, err, "set SEGALLOC_SECRET")
 	}
+}
+
+func TestAJobOnLoopbackRefusesARankWithoutTheUsersSecret(t *testing.T) {
+	t.Setenv("HOME", t.TempDir())
+	envs := places(t, 2)
+	envs[0].Secret, envs[1].Secret = "", ""
+	master := joinSoon(bounded(t), t, envs[0])
+
+	otherUser := newJob(envs[1])
+	defer otherUser.halt()
+	require.ErrorIs(t, otherUser.join(bounded(t)), ErrRefused)
+
+	jobs := results(t, []func() (*Job, error){master, joinSoon(bounded(t), t, envs[1])})
+	allGet(t, []int{0, 1}, meetSoon(bounded(t), jobs, 0))
 }
 
 func TestSecretFiles(t *testing.T) {

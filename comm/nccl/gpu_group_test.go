@@ -66,7 +66,7 @@ func (r *rank) join(options ...comm.Option) *comm.Comm {
 		address = l.Addr().String()
 		require.NoError(r, l.Close())
 	}
-	j, err := job.Join(r.Context(), job.Env{Rank: r.Index, Size: r.Size, Master: string(r.Exchange([]byte(address))[0]), ID: "test"})
+	j, err := job.Join(r.Context(), job.Env{Rank: r.Index, Size: r.Size, Master: string(r.Exchange([]byte(address))[0]), ID: "test", Secret: "test"})
 	require.NoError(r, err)
 	r.Cleanup(func() { assert.NoError(r, j.Close()) })
 	c, err := r.lib.Join(r.Context(), r.Mem.Hooks, j, options...)

@@ -68,7 +68,7 @@ func startJob(t *testing.T, size int) []*process {
 	t.Cleanup(release)
 	all := newProcesses(t, size)
 	each(t, all, func(rank int, p *process) (err error) {
-		p.job, err = job.Join(t.Context(), job.Env{Rank: rank, Size: size, Master: fmt.Sprint("127.0.0.1:", port), ID: "test"})
+		p.job, err = job.Join(t.Context(), job.Env{Rank: rank, Size: size, Master: fmt.Sprint("127.0.0.1:", port), ID: "test", Secret: "test"})
 		if err != nil {
 			return err
 		}
