@@ -18,19 +18,20 @@ import (
 // Buffer is one rank's view of the blocks given to [Map]. It is safe for
 // concurrent use. Close it before its communicator.
 type Buffer struct {
-	group    group
-	rank     int
-	name     string
-	alloc    *alloc.Allocator
-	sharer   device.Sharer // nil if the device is none
-	block    alloc.Block
-	hold     *alloc.Hold
-	source   *failure.Source
-	layout   *layout
-	stream   *alloc.Stream
-	signaler device.Signaler // stream's
-	served   []*net.UnixConn // the other ends of the peers' lines
-	detect   atomic.Bool
+	group      group
+	rank       int
+	name       string
+	alloc      *alloc.Allocator
+	sharer     device.Sharer // nil if the device is none
+	block      alloc.Block
+	hold       *alloc.Hold
+	source     *failure.Source // stands for the permutes
+	readSource *failure.Source // stands for the holds of Work.earlierReads
+	layout     *layout
+	stream     *alloc.Stream
+	signaler   device.Signaler // stream's
+	served     []*net.UnixConn // the other ends of the peers' lines
+	detect     atomic.Bool
 
 	turn      chan struct{} // full while a permute is being enqueued, and for good once closing
 	seq       uint64        // of the last permute
@@ -69,7 +70,7 @@ func newBuffer(g group, block alloc.Block) *Buffer {
 		turn:  make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}),
 	}
 	b.sharer, _ = b.alloc.Device().(device.Sharer)
-	b.source = new(failure.Source)
+	b.source, b.readSource = new(failure.Source), new(failure.Source)
 	b.hold = alloc.NewExportHold(b.name)
 	b.alive, b.end = context.WithCancelCause(context.Background())
 	return b

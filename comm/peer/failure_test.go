@@ -100,6 +100,35 @@ func TestAfterAFailureACopyWaitsAWhileForItsReceiver(t *testing.T) {
 	assert.ErrorIs(t, w[0].stream.Synchronize(t.Context()), errInjected)
 }
 
+func TestAStreamThatACopyHasOvertakenReportsTheFailure(t *testing.T) {
+	w := newWorld(t, "a1 a2").mapped()
+	sender, receiver := w[0], w[1]
+	saved := receiver.alloc(size)
+	require.NoError(t, errors.Join(sender.stream.Fill(sender.send, 2), receiver.stream.Fill(receiver.recv, 1), receiver.stream.Synchronize(t.Context())))
+	release := hold(t, receiver.stream.Raw())
+	require.NoError(t, receiver.stream.Copy(saved, receiver.recv))
+	require.NoError(t, w.permute(pair(0, 1))[0].Before(sender.stream))
+
+	sender.comm.Fail(errInjected)
+	require.ErrorIs(t, sender.stream.Synchronize(t.Context()), errInjected, "the copy has run")
+	release()
+	assert.ErrorContains(t, receiver.stream.Synchronize(t.Context()), "work that has failed")
+	receiver.stream.ClearFailure()
+	assert.True(t, receiver.holds(saved, 2), "its earlier work did read the wrong bytes")
+}
+
+func TestAStreamThatWasReadyInTimeKeepsItsResults(t *testing.T) {
+	w := newWorld(t, "a1 a2").mapped()
+	release := hold(t, w[0].stream.Raw())
+	w.permute(pair(0, 1))
+	w.permute(pair(0, 1))
+	require.NoError(t, w[1].stream.Synchronize(t.Context()), "it does not wait for the permutes")
+	w[0].comm.Fail(errInjected)
+	release()
+	assert.Error(t, w[0].buffer.Close(t.Context()))
+	assert.NoError(t, w[1].stream.Synchronize(t.Context()))
+}
+
 func TestWhatAFreedStreamPassesOnIsNoSuccess(t *testing.T) {
 	for name, places := range map[string]string{"on the machine": "a1 a2 a3", "beyond it": "a1 a2 b1"} {
 		t.Run(name, func(t *testing.T) {
@@ -173,6 +202,16 @@ func TestACrashedStreamFailsBothRanks(t *testing.T) {
 	crash <- errInjected
 	assert.ErrorIs(t, works[0].Wait(t.Context()), device.ErrFault)
 	assert.ErrorAs(t, works[1].Wait(t.Context()), new(*comm.PeerError))
+}
+
+func TestACrashedStreamIsNoticedWithoutAPoll(t *testing.T) {
+	w := newWorld(t, "a1 a2").mapped()
+	crash := make(chan error)
+	require.NoError(t, w[0].stream.Raw().(*host.Stream).Launch(func() error { return <-crash }))
+	w.permute(pair(0, 1))
+	crash <- errInjected
+	<-w[1].comm.Done()
+	assert.ErrorIs(t, w[0].buffer.Err(), device.ErrFault)
 }
 
 func TestACloseThatPeersNeverJoinEndsWithItsContext(t *testing.T) {

@@ -12,12 +12,12 @@ import (
 )
 
 const (
-	tick = 10 * time.Millisecond
+	tick                = 10 * time.Millisecond
+	streamCheckInterval = 100 * time.Millisecond
 )
 
-// noticeWait is how long, after a failure, the stream is held for the other ranks to hear of it, and
-// a copy for a receiver that lives. Freed early, a copy overwrites what the receiver's earlier work is reading.
-// Only tests change it.
+// noticeWait is how long, after a failure, the stream is held back so that the other ranks hear of the failure first.
+// It is also how long a copy that is enqueued already goes on waiting for a receiver that lives. Only tests change it.
 var noticeWait = time.Second
 
 // start runs the goroutines that watch b until it is closed.
@@ -43,25 +43,49 @@ func (b *Buffer) start() {
 		}()
 	})
 	go func() {
-		b.monitor(left)
+		var streamWatcher sync.WaitGroup
+		streamWatcher.Go(func() { every(streamCheckInterval, left, b.checkStream) })
+		every(tick, left, b.monitor)
+		streamWatcher.Wait()
 		b.outcome = errors.Join(b.outcome, b.release())
 		listeners.Wait()
 		close(b.closed)
 	}()
 }
 
-func (b *Buffer) monitor(stop <-chan struct{}) {
-	ticker := time.NewTicker(tick)
+// every calls f at intervals, until stop is closed.
+func every(interval time.Duration, stop <-chan struct{}, f func()) {
+	ticker := time.NewTicker(interval)
 	defer ticker.Stop()
 	for {
 		select {
 		case <-stop:
 			return
 		case <-ticker.C:
-			if b.poll() != nil {
-				b.unblockStream()
-			}
+			f()
 		}
+	}
+}
+
+// monitor looks for a failure, and after one keeps the stream from waiting for a peer.
+func (b *Buffer) monitor() {
+	if b.poll() != nil {
+		b.unblockStream()
+	}
+}
+
+// checkStream fails b if its stream has crashed, which the counters do not show. It asks the driver,
+// which can block behind the very stream that the monitor has to free, so it has a goroutine of its own.
+func (b *Buffer) checkStream() {
+	var oldest *Work
+	b.mu.Lock()
+	if len(b.unfinished) > 0 {
+		oldest = b.unfinished[0]
+	}
+	b.mu.Unlock()
+	if oldest != nil && oldest.enqueued.Load() {
+		_, err := oldest.end.Done()
+		b.fail(err)
 	}
 }
 
@@ -79,7 +103,8 @@ func (b *Buffer) unblockStream() {
 		if p.page != nil {
 			l := &p.page.pairs[b.rank]
 			l.done.Store(never)
-			if p.gone || overdue {
+			if (p.gone || overdue) && l.ready.Load() < l.posted.Load() {
+				p.page.overtaken.Store(1)
 				l.ready.Store(never)
 			}
 		}
@@ -185,6 +210,7 @@ func (b *Buffer) endWorks(finished uint64, outcome error) {
 		w.hold.Release() // peers write only to b's own block, which has its own hold
 		w.err = outcome
 		w.endOutcome()
+		w.endEarlierReads()
 		w.over.Store(true)
 		if len(b.unfinished) > 0 {
 			b.unfinished[0].since = time.Now()

@@ -139,6 +139,9 @@ func (b *Buffer) begin(send, recv alloc.Block, pairs []comm.Pair, s *alloc.Strea
 		w.hold.Release()
 		return nil, err
 	}
+	if b.Copies(w.from) {
+		w.watchEarlierReads(s)
+	}
 	b.seq++
 	b.mu.Lock()
 	defer b.mu.Unlock()

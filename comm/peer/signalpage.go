@@ -16,6 +16,7 @@ type signalPage struct {
 	pairs []pairCounters // by rank
 }
 
+// header has the counters of a signal page that concern all ranks.
 type header struct {
 	finished atomic.Uint64 // by the stream: the last permute that has ended
 
@@ -23,6 +24,9 @@ type header struct {
 	seq, from, to, stage atomic.Uint64 // of stateStuck
 	dead                 atomic.Uint64 // of statePeerDied: a rank
 	groupFailed          atomic.Uint64 // 1 once its communicator has failed too
+
+	// overtaken is set to 1 by a sender that has failed, before it lets a copy run for which this rank's stream is not ready.
+	overtaken atomic.Uint64
 }
 
 // The states of a rank. From stateFailed on, its streams may have been freed early.
@@ -34,7 +38,7 @@ const (
 	statePeerDied
 )
 
-// pairCounters is what a signal page's owner tells one other rank. All but offset and size are numbers of permutes.
+// pairCounters is what the owner of a signal page tells one other rank. All but offset and size are numbers of permutes.
 type pairCounters struct {
 	// As its receiver.
 	offset, size atomic.Uint64 // where the bytes go; they stay until the other has sent

@@ -23,7 +23,10 @@ type Work struct {
 	since    time.Time // when it became the oldest; guarded by Buffer.mu
 	hold     *alloc.Hold
 	outcome  *alloc.Hold // It holds no block, and tells the streams that have waited whether the permute has failed.
-	relayed  *comm.Work  // nil if the communicator has no part in it
+	// earlierReads holds no block. It tells the caller's stream whether the sender's copy may have overwritten
+	// recv while the stream's earlier work was still reading it. It is nil unless this rank receives by copy.
+	earlierReads *alloc.Hold
+	relayed      *comm.Work // nil if the communicator has no part in it
 
 	detect        bool
 	senderDetects atomic.Bool
@@ -93,11 +96,43 @@ func (w *Work) endOutcome() {
 		w.outcome.Release()
 		return
 	}
+	friend.Of(w.outcome).Fail(w.buffer.sharedFailure(w.err))
+}
+
+// watchEarlierReads makes s report the buffer's failure if the sender does not wait for the work that is on s now.
+//
+// The hold is polled only on behalf of work that has come after this point of s, and has ended.
+// So the earlier work has ended too, and it is sound unless a sender has overtaken it by then.
+func (w *Work) watchEarlierReads(s *alloc.Stream) {
 	b := w.buffer
-	if b.failure == nil {
-		b.failure = &permuteFailure{err: w.err}
+	w.earlierReads = alloc.NewHold(b.name, func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if !w.over.Load() {
+			w.endEarlierReads()
+		}
+	})
+	friend.Of(w.earlierReads).AwaitedBy(s, b.readSource, w.seq)
+}
+
+// endEarlierReads needs the buffer's lock. Only its first call counts.
+func (w *Work) endEarlierReads() {
+	switch b := w.buffer; {
+	case w.earlierReads == nil:
+	case b.page.overtaken.Load() == 0:
+		w.earlierReads.Release()
+	default:
+		cause := cmp.Or(context.Cause(b.alive), fmt.Errorf("%s: %w", b.name, comm.ErrAborted))
+		friend.Of(w.earlierReads).Fail(b.sharedFailure(cause))
 	}
-	friend.Of(w.outcome).Fail(b.failure)
+}
+
+// sharedFailure returns the one record that all of b's failed work has. The first error stays. It needs b.mu.
+func (b *Buffer) sharedFailure(err error) *permuteFailure {
+	if b.failure == nil {
+		b.failure = &permuteFailure{err: err}
+	}
+	return b.failure
 }
 
 // permuteFailure is the [failure.Record] of a buffer's failed permutes.
