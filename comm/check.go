@@ -12,12 +12,15 @@ import (
 	"github.com/segalloc/segalloc/comm/internal/ranklist"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/deviceorder"
+	"github.com/segalloc/segalloc/internal/failure"
 )
 
 // position is where a batch goes in the device's work.
 type position struct {
 	after *alloc.Stream
 	step  *deviceorder.Step // nil outside a plan
+	// producers is the work of other groups, in the plan's earlier steps, whose results the batch reads.
+	producers []failure.Work
 }
 
 // checked is an operation without the blocks that this rank ignores, and with the others looked up.

@@ -208,7 +208,7 @@ func (c *Comm) AddPool(ctx context.Context, p *alloc.Pool) error {
 }
 
 // RemovePool undoes [Comm.AddPool]. It waits for the unfinished work, and then deregisters p's segments.
-// No graph that holds a collective on them may be launched afterwards. A ctx without a deadline gets the allocator's timeout.
+// While an open graph holds a collective on them, it fails with [alloc.ErrBusy]. A ctx without a deadline gets the allocator's timeout.
 func (c *Comm) RemovePool(ctx context.Context, p *alloc.Pool) error {
 	ctx, cancel := poll.Bounded(ctx, c.alloc.Timeout())
 	defer cancel()
@@ -217,6 +217,9 @@ func (c *Comm) RemovePool(ctx context.Context, p *alloc.Pool) error {
 		return err
 	}
 	defer hold.Unlock()
+	if g := c.graphs.using(p); g != nil {
+		return fmt.Errorf("%s: %w: %v holds a collective on pool %q; close the graph first", c.name, alloc.ErrBusy, g, p.Name())
+	}
 	if err := poll.Until(ctx, func() (bool, error) { return c.reap(), c.explain(nil) }); err != nil {
 		return c.explain(err)
 	}
@@ -250,7 +253,7 @@ func (c *Comm) Err() error {
 func (c *Comm) Close(ctx context.Context) error {
 	c.noteEnd()
 	c.pollFailure()
-	return c.blameGraphs(c.attachment.Close(ctx))
+	return c.explainUnfinished(c.attachment.Close(ctx))
 }
 
 // Abort stops unfinished work, frees any goroutine that is blocked in the
@@ -259,7 +262,7 @@ func (c *Comm) Close(ctx context.Context) error {
 // begun an abort, it waits for that one. Graphs and deadlines are as for Close.
 func (c *Comm) Abort(ctx context.Context) error {
 	c.noteEnd()
-	return c.blameGraphs(c.attachment.Abort(ctx))
+	return c.explainUnfinished(c.attachment.Abort(ctx))
 }
 
 // Done is closed when a Close or an abort has finished, even one that timed out first.

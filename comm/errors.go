@@ -48,13 +48,19 @@ type TimeoutError struct {
 	Kind     Kind
 	Sequence uint64
 	Timeout  time.Duration
+	// Launching says that the call which issues the operation had not returned. An engine may block there until the peers call too.
+	Launching bool
 }
 
 func (e *TimeoutError) Error() string {
 	if e.Kind == 0 {
 		return fmt.Sprintf("a call timed out after %v", e.Timeout)
 	}
-	return fmt.Sprintf("%v %d timed out after %v", e.Kind, e.Sequence, e.Timeout)
+	text := fmt.Sprintf("%v %d timed out after %v", e.Kind, e.Sequence, e.Timeout)
+	if e.Launching {
+		text += " in its launch: a peer has not made the same call, or one goroutine calls several ranks in turn and needs comm.Together"
+	}
+	return text
 }
 
 // Is reports whether target is ErrTimeout.

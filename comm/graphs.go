@@ -3,9 +3,7 @@ package comm
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -16,11 +14,36 @@ import (
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
-// graphSet has the graphs that hold a group's collectives. It is safe for concurrent use, but for add.
+// graphSet has the graphs that hold a group's collectives. It is safe for concurrent use, but for the methods that need the attachment's lock.
 type graphSet struct {
 	all atomic.Pointer[[]*alloc.Graph] // The slice is replaced, and never changed.
 	// endedAtRevoke is what all was at the revoke, if none of those graphs existed or ran by then. The hooks order its write before its read.
 	endedAtRevoke *[]*alloc.Graph
+	pools         []poolUse // The attachment's lock guards it.
+}
+
+// poolUse says that a graph holds a collective on a block of a pool.
+type poolUse struct {
+	graph *alloc.Graph
+	pool  *alloc.Pool
+}
+
+// addPool needs the attachment's lock.
+func (s *graphSet) addPool(g *alloc.Graph, p *alloc.Pool) {
+	if use := (poolUse{g, p}); !slices.Contains(s.pools, use) {
+		s.pools = slices.DeleteFunc(s.pools, func(old poolUse) bool { return old.graph.Closed() })
+		s.pools = append(s.pools, use)
+	}
+}
+
+// using returns an open graph that holds a collective on a block of p, or nil. It needs the attachment's lock.
+func (s *graphSet) using(p *alloc.Pool) *alloc.Graph {
+	for _, use := range s.pools {
+		if use.pool == p && !use.graph.Closed() {
+			return use.graph
+		}
+	}
+	return nil
 }
 
 // add reports whether g is new to the set. The attachment's lock makes the caller the only writer.
@@ -44,6 +67,9 @@ func (c *Comm) capture(hold hooks.Guard, g *alloc.Graph, s *alloc.Stream, blocks
 		}
 		if err := friend.Of(c.attachment).UseInGraph(hold, b, g); err != nil {
 			return err
+		}
+		if b.Size() > 0 {
+			c.graphs.addPool(g, friend.Of(c.alloc).PoolOf(b))
 		}
 	}
 	if c.graphs.add(g) {
@@ -165,21 +191,14 @@ func (s *graphSet) outlive() error {
 	}))
 }
 
-// blameGraphs adds the graphs that still exist to the error of a teardown that has not ended.
-func (c *Comm) blameGraphs(err error) error {
-	if err == nil || poll.IsClosed(c.Done()) {
-		return err
-	}
-	var names []string
-	for _, g := range c.graphs.open() {
+// remaining names the graphs that still exist.
+func (s *graphSet) remaining() (names []string) {
+	for _, g := range s.open() {
 		if !friend.Of(g).Owned() {
 			names = append(names, g.String()+" (the application's)")
 		} else if !friend.Of(g).Destroyed() {
 			names = append(names, g.String())
 		}
 	}
-	if len(names) == 0 {
-		return err
-	}
-	return fmt.Errorf("%w; it cannot end until the graphs that hold its collectives are destroyed: %s", err, strings.Join(names, ", "))
+	return names
 }

@@ -5,13 +5,13 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/failure"
 	"github.com/segalloc/segalloc/internal/friend"
+	"github.com/segalloc/segalloc/internal/oplog"
 )
 
 // inputs has the work of other groups that this group's launches may have taken their data from: what
-// their streams had waited for. If such work fails, this group has passed wrong data on, and must fail too.
+// their streams had waited for, and earlier steps of their plans. If such work fails, this group has passed wrong data on, and must fail too.
 type inputs struct {
 	mu   sync.Mutex
 	list []input // They are in the order of their places.
@@ -23,13 +23,13 @@ type input struct {
 }
 
 // dependOnInputs is for the group's next launch. If an input has failed already, it fails the group, so that nothing wrong is sent.
-func (c *Comm) dependOnInputs(ops []checked, after *alloc.Stream) error {
+func (c *Comm) dependOnInputs(ops []checked, at position) error {
 	if !slices.ContainsFunc(ops, func(op checked) bool { return op.readsData(c.rank) }) {
 		return nil
 	}
-	for _, w := range friend.Of(after).Awaited(c.source) {
+	for _, w := range append(friend.Of(at.after).Awaited(c.source), at.producers...) {
 		if f := w.Failure(); f != nil {
-			c.failAfter(f)
+			c.failAfter(f.Cause())
 			return ErrAborted
 		}
 		c.inputs.add(input{w, c.launcher.places + 1})
@@ -41,8 +41,33 @@ func (op *checked) readsData(rank int) bool {
 	return op.Send.Size() > 0 || op.Kind == Broadcast && op.Peer == rank
 }
 
-func (c *Comm) failAfter(f failure.Record) {
-	c.fail(fmt.Errorf("its stream has waited for work that has failed: %w", f.Cause()))
+// readsResultOf reports whether op takes its data from memory that an earlier operation writes.
+func (op *checked) readsResultOf(earlier *checked, rank int) bool {
+	source := &op.send
+	if source.Size == 0 && op.readsData(rank) { // The root of a broadcast reads its one block.
+		source = &op.recv
+	}
+	return source.overlaps(&earlier.recv)
+}
+
+// producer is a Work as the [failure.Work] of a later step of its plan.
+type producer struct{ work *Work }
+
+func (p producer) Ended() bool {
+	over, _ := p.work.poll()
+	return over
+}
+
+func (p producer) Failure() failure.Record {
+	if p.work.status.Stage() != oplog.Failed {
+		return nil
+	}
+	return p.work.comm.failure.Load()
+}
+
+// failAfter fails the group for the failure of work whose results it sends.
+func (c *Comm) failAfter(cause error) {
+	c.fail(fmt.Errorf("it has waited for work that has failed: %w", cause))
 }
 
 // inputsHaveEnded reports whether the inputs of the launches up to a place have ended. It fails the group if one has failed.
@@ -56,7 +81,7 @@ func (c *Comm) inputsHaveEnded(place uint64) bool {
 			return false
 		}
 		if f := w.Failure(); f != nil {
-			c.failAfter(f)
+			c.failAfter(f.Cause())
 		}
 		c.inputs.remove(w)
 	}

@@ -68,7 +68,7 @@ func (c *Comm) issueLocked(ctx context.Context, hold hooks.Guard, ops []checked,
 		err = c.useAll(hold, w, ops)
 	}
 	if err == nil {
-		err = c.dependOnInputs(ops, at.after)
+		err = c.dependOnInputs(ops, at)
 	}
 	if err == nil && w.ordered && !c.order.Enter(c.failed, ctx.Done()) {
 		err = cmp.Or(context.Cause(ctx), ErrAborted)

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
 )
@@ -50,4 +51,43 @@ func TestAnAbortEndsTheWaitOfRemovePool(t *testing.T) {
 	err := <-removed
 	require.ErrorIs(t, err, comm.ErrAborted)
 	assert.Equal(t, 1, strings.Count(err.Error(), a.Name()+":"), err)
+}
+
+func TestRemovePoolRefusesWhileAGraphNeedsTheRegistration(t *testing.T) {
+	s := newStage(t)
+	a, stream := s.group(), s.stream()
+	p, err := s.NewPool("added", alloc.ByInvitation())
+	require.NoError(t, err)
+	require.NoError(t, a.AddPool(t.Context(), p))
+	b, err := p.Alloc(8, stream)
+	require.NoError(t, err)
+	g, err := s.Capture(stream, nil, func(*alloc.Graph) error { return second(a.Batch(t.Context(), stream, reduction(b))) })
+	require.NoError(t, err)
+
+	assert.ErrorIs(t, a.RemovePool(t.Context(), p), alloc.ErrBusy)
+	assert.Len(t, a.Segments(), 1)
+	require.NoError(t, g.Close())
+	require.NoError(t, a.RemovePool(t.Context(), p))
+	assert.Empty(t, a.Segments())
+}
+
+func TestEmptyCacheNamesAGroupWhoseLaunchIsBlocked(t *testing.T) {
+	m, err := segalloc.Open(segalloc.Sim, 0, alloc.WithTimeout(50*time.Millisecond))
+	require.NoError(t, err)
+	s, engine := stage{m, t}, newFakeEngine(0, 2)
+	c, err := comm.Attach(t.Context(), m.Hooks, "blocked rank", engine)
+	require.NoError(t, err)
+	b := s.block(8)
+	require.NoError(t, m.Free(s.block(32<<20)))
+	blocked, launched := make(chan struct{}), make(chan error)
+	engine.once("launch", func() error { close(blocked); return engine.hang() })
+	go func() { launched <- second(c.Batch(t.Context(), nil, reduction(b))) }()
+	<-blocked
+
+	err = m.EmptyCache()
+	assert.ErrorIs(t, err, alloc.ErrBusy)
+	assert.ErrorContains(t, err, "blocked rank")
+	c.Fail(errEngine)
+	assert.ErrorIs(t, <-launched, errEngine)
+	<-c.Done()
 }

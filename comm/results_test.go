@@ -96,7 +96,7 @@ func TestAGroupThatSendsWhatFailedWorkLeftFailsToo(t *testing.T) {
 			err = w.Wait(t.Context())
 		}
 		assert.ErrorIs(t, err, errEngine)
-		assert.ErrorContains(t, err, "its stream has waited for work that has failed")
+		assert.ErrorContains(t, err, "it has waited for work that has failed")
 		assert.Equal(t, failsFirst, data.Sequence().Collective == 0, "nothing is sent once the failure is known")
 
 		require.Error(t, tensor.Err())

@@ -15,8 +15,9 @@ const (
 
 // state is a communicator's life cycle: a phase, which only rises, and a failure, which is set at most once. It is safe for concurrent use.
 type state struct {
-	phase   atomic.Uint32
-	failure atomic.Pointer[groupFailure]
+	phase    atomic.Uint32
+	failure  atomic.Pointer[groupFailure]
+	inRevoke atomic.Bool // The engine's Revoke has been called, and has not returned.
 
 	attached chan struct{} // It is closed once Attach has set every field. The hooks can call the communicator before that.
 	failed   chan struct{} // It is closed once the failure is set.

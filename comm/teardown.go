@@ -3,7 +3,9 @@ package comm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -69,7 +71,29 @@ func (t target) Revoke() error {
 	if c.graphs.endedAtRevoke = gone.Load(); c.graphs.endedAtRevoke != nil {
 		time.Sleep(graphNotice)
 	}
+	c.inRevoke.Store(true)
+	defer c.inRevoke.Store(false)
 	return t.Engine.Revoke()
+}
+
+// explainUnfinished adds to the error of a teardown that has not ended what it waits for, and what the application must do.
+func (c *Comm) explainUnfinished(err error) error {
+	if err == nil || poll.IsClosed(c.Done()) {
+		return err
+	}
+	if names := c.graphs.remaining(); len(names) > 0 {
+		err = fmt.Errorf("%w; it cannot end until the graphs that hold its collectives are destroyed: %s", err, strings.Join(names, ", "))
+	}
+	adopted := !c.engine.Owned()
+	switch {
+	case c.inRevoke.Load() && adopted:
+		err = fmt.Errorf("%w; its revoke may be waiting for its other ranks in this process, which must be aborted too (see comm.Ranks.Abort)", err)
+	case c.inRevoke.Load():
+		err = fmt.Errorf("%w; its revoke has not returned, as when a peer on this machine is stopped", err)
+	case adopted && !c.reached(revoked):
+		err = fmt.Errorf("%w; do not destroy the communicator until Done is closed", err)
+	}
+	return err
 }
 
 func (t target) Abort() error {

@@ -24,6 +24,7 @@ type Call struct {
 type request struct {
 	ops []checked
 	position
+	readsFrom []int // In a plan, these are the earlier calls of other groups whose results it reads.
 }
 
 func (call Call) prepare(ctx context.Context) (r request, err error) {
@@ -33,6 +34,18 @@ func (call Call) prepare(ctx context.Context) (r request, err error) {
 	r.ops = make([]checked, len(call.Ops))
 	r.position, err = call.Comm.prepare(ctx, call.After, r.ops, call.Ops)
 	return r, err
+}
+
+// readsResultOf reports whether r, which is for c, reads what an earlier request writes. Neither may have been staged.
+func (r request) readsResultOf(earlier request, c *Comm) bool {
+	for i := range r.ops {
+		for k := range earlier.ops {
+			if r.ops[i].readsResultOf(&earlier.ops[k], c.rank) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // stageAll stages the request of each call, so that none is issued unless all have their memory.
@@ -95,8 +108,8 @@ func Together(ctx context.Context, calls ...Call) ([]*Work, error) {
 // part in it, and then the Work is nil. The calls of a step run side by side, once the
 // step before has ended on this device; what is issued after Run waits for the last step.
 //
-// Errors are as for [Together]. A step also goes on after one that has failed, with
-// wrong data, as a stream does after [Work.Before]: so check every Work, not only the last.
+// Errors are as for [Together]. A step also starts after one that has failed. A call that
+// reads a block which the failed call was to write then fails too, and so does its group.
 func Run(ctx context.Context, plan *overlap.Plan, calls ...Call) ([]*Work, error) {
 	requests, err := preparePlan(ctx, plan, calls)
 	if err != nil {
@@ -108,9 +121,18 @@ func Run(ctx context.Context, plan *overlap.Plan, calls ...Call) ([]*Work, error
 	}
 	works, errs := make([]*Work, len(calls)), make([]error, len(calls))
 	for i, call := range calls { // a plan keeps the order of its list
-		if call.Comm != nil {
-			works[i], errs[i] = call.Comm.issueOrFail(ctx, requests[i])
+		if call.Comm == nil {
+			continue
 		}
+		r := requests[i]
+		for _, earlier := range r.readsFrom {
+			if errs[earlier] != nil {
+				call.Comm.failAfter(errs[earlier])
+			} else {
+				r.producers = append(r.producers, producer{works[earlier]})
+			}
+		}
+		works[i], errs[i] = call.Comm.issueOrFail(ctx, r)
 	}
 	return works, errors.Join(errs...)
 }
@@ -137,6 +159,11 @@ func preparePlan(ctx context.Context, plan *overlap.Plan, calls []Call) ([]reque
 			if first >= 0 {
 				if err := checkPart(plan.Groups(i), calls[i].Comm, calls[first].Comm); err != nil {
 					return nil, fmt.Errorf("comm: collective %d of the plan: %w", i, err)
+				}
+			}
+			for earlier := range indices[0] {
+				if calls[earlier].Comm != calls[i].Comm && requests[i].readsResultOf(requests[earlier], calls[i].Comm) {
+					requests[i].readsFrom = append(requests[i].readsFrom, earlier)
 				}
 			}
 			requests[i].step, spans = step, spansOf(spans, requests[i].ops)

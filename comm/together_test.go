@@ -117,6 +117,34 @@ func TestPlansRunToTheEnd(t *testing.T) {
 	}
 }
 
+func TestAStepFailsIfItReadsTheResultOfWorkThatFailed(t *testing.T) {
+	for name, failsEarly := range map[string]bool{"before it is issued": true, "while it runs": false} {
+		t.Run(name, func(t *testing.T) {
+			s := newStage(t)
+			row, reader, bystander := s.group(comm.WithMembers(0, 1)), s.group(comm.WithMembers(0, 2)), s.group(comm.WithMembers(0, 3))
+			plan, err := overlap.NewPlan(
+				overlap.Collective{Groups: []overlap.Group{{0, 1}}},
+				overlap.Collective{Groups: []overlap.Group{{0, 2}}, After: []int{0}},
+				overlap.Collective{Groups: []overlap.Group{{0, 3}}, After: []int{0}})
+			require.NoError(t, err)
+			first := row.call()
+			if failsEarly {
+				row.Fail(errEngine)
+			}
+			works, err := comm.Run(t.Context(), plan, first, comm.Call{Comm: reader.Comm, Ops: first.Ops}, bystander.call())
+			if !failsEarly {
+				require.NoError(t, err)
+				reader.fakeEngine.finish()
+				row.Fail(errEngine)
+				assert.ErrorIs(t, works[1].Wait(t.Context()), errEngine)
+			}
+			assert.ErrorIs(t, reader.Err(), errEngine)
+			bystander.fakeEngine.finish()
+			assert.NoError(t, works[2].Wait(t.Context()))
+		})
+	}
+}
+
 func TestCallsThatDoNotFitAPlanAreRefused(t *testing.T) {
 	s := newStage(t)
 	a, b := s.group(comm.WithMembers(0, 1)), s.group(comm.WithMembers(0, 2))
@@ -174,4 +202,16 @@ func TestEachReturnsTheFirstFailureAndEndsTheRest(t *testing.T) {
 		return ctx.Err()
 	}))
 	assert.ErrorIs(t, g.Each(t.Context(), nil), alloc.ErrInvalid)
+}
+
+func TestRanksThatAreCalledInTurnTimeOutAndSayWhy(t *testing.T) {
+	devices, err := segalloc.OpenAll(segalloc.Sim, 2)
+	require.NoError(t, err)
+	g, err := local.New(t.Context(), devices.Hooks(), comm.WithTimeout(20*time.Millisecond))
+	require.NoError(t, err)
+	_, err = g[0].Batch(t.Context(), nil, reduction(world{devices, t}.block(0, 8)))
+	assert.ErrorIs(t, err, comm.ErrTimeout)
+	assert.ErrorContains(t, err, "comm.Together")
+	require.NoError(t, g.Abort(t.Context()))
+	assert.NoError(t, devices.Close())
 }

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/comm/internal/watchdog"
+	"github.com/segalloc/segalloc/internal/oplog"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
@@ -44,7 +45,7 @@ func (c *Comm) checkProgress(dog *watchdog.Watchdog) error {
 	switch dog.Check(s, time.Now()) {
 	case watchdog.OldestWork:
 		kind, number := w.firstOperation()
-		return &TimeoutError{kind, number, c.timeout}
+		return &TimeoutError{Kind: kind, Sequence: number, Timeout: c.timeout, Launching: kind != 0 && w.status.Stage() == oplog.Launching}
 	case watchdog.WaitingCaller:
 		return &TimeoutError{Timeout: c.timeout}
 	default:

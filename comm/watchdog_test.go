@@ -46,7 +46,7 @@ func TestTheWatchdogAborts(t *testing.T) {
 		"a launch that blocks": {func(a actor) error {
 			a.fakeEngine.once("launch", a.fakeEngine.hang)
 			return second(a.try(nil))
-		}, first, []flight.State{flight.Launching}},
+		}, &comm.TimeoutError{Kind: comm.AllReduce, Sequence: 1, Timeout: timeout, Launching: true}, []flight.State{flight.Launching}},
 		"a caller that never gets the lock": {func(a actor) error {
 			blocked, b := make(chan struct{}), a.stage.block(8)
 			a.fakeEngine.once("register", func() error { close(blocked); return a.fakeEngine.hang() })

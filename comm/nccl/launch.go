@@ -3,6 +3,7 @@ package nccl
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/internal/element"
@@ -16,6 +17,10 @@ func (e *engine) CanReduce(comm.DataType, comm.Reduction) error { return nil }
 // It ignores the end of ctx. The lock must stay held while a call is in
 // progress, or a deregistration would race with it; only an abort ends the wait.
 func (e *engine) Launch(_ context.Context, l comm.Launch) (err error) {
+	if l.Captured && e.terms.Registration != comm.RegisterAll && graphRegisterSetLate.Load() {
+		return fmt.Errorf("%w: NCCL was in the process before nccl.Load, so it may register captured buffers that the ranks have agreed not to; "+
+			"start the process with %s=0", errors.ErrUnsupported, graphRegister)
+	}
 	stream := l.Stream.ID()
 	if len(l.Tasks) == 1 {
 		name, r := e.enqueue(&l.Tasks[0], stream)

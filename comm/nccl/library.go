@@ -130,7 +130,7 @@ func (l *Library) AsyncError(h Handle) int32 {
 }
 
 // graphRegisterSetLate says that the application had loaded NCCL before Load switched NCCL_GRAPH_REGISTER off.
-// NCCL reads the variable once for the process, so the application's own communicators may have made it read the old value.
+// NCCL reads the variable once for the process, so it may have kept the old value, for every communicator.
 var graphRegisterSetLate atomic.Bool
 
 func setDefaults(loaded bool) error {
@@ -146,8 +146,8 @@ func setDefaults(loaded bool) error {
 }
 
 // mayRegisterGraphs reports whether NCCL may register the buffers of captured collectives by itself.
-func mayRegisterGraphs(adopted bool) bool {
-	return adopted && graphRegisterSetLate.Load() || !ncclenv.Is(graphRegister, 0)
+func mayRegisterGraphs() bool {
+	return graphRegisterSetLate.Load() || !ncclenv.Is(graphRegister, 0)
 }
 
 func newLibrary(a *api, path string, version Version) *Library {

@@ -180,6 +180,29 @@ func TestAdopt(t *testing.T) {
 	assert.ErrorIs(t, again.Err(), alloc.ErrClosed, "and the handle is left alone")
 }
 
+func TestATeardownThatTimesOutSaysWhatAnAdoptedRankNeeds(t *testing.T) {
+	f := newFake(t, RevokeVersion)
+	var ranks comm.Ranks
+	f.comms[1], f.comms[2] = &fakeComm{rank: 0, size: 2}, &fakeComm{rank: 1, size: 2}
+	for handle := range f.comms {
+		c, err := f.Adopt(t.Context(), newHooks(t), handle)
+		require.NoError(t, err)
+		ranks = append(ranks, c)
+	}
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	g, err := ranks[0].Lock(t.Context())
+	require.NoError(t, err)
+	assert.ErrorContains(t, ranks[0].Close(ended), "do not destroy the communicator until Done is closed")
+
+	require.Error(t, ranks[0].Abort(ended))
+	f.awaitCall("revoke")
+	assert.ErrorContains(t, ranks[0].Abort(ended), "waiting for its other ranks in this process")
+	_, err = g.Unlock()
+	assert.ErrorIs(t, err, comm.ErrAborted)
+	assert.NoError(t, ranks.Abort(t.Context()))
+}
+
 func TestBadArguments(t *testing.T) {
 	f, h, ctx := newFake(t, RevokeVersion), newHooks(t), t.Context()
 	host, err := segalloc.Open(segalloc.Host, 0)

@@ -242,17 +242,36 @@ func TestLoadSwitchesOffWhatWouldGoRoundTheAgreementUnlessTheUserHasSetIt(t *tes
 			_, err := Load(conf + ".so")
 			require.ErrorIs(t, err, ErrNotFound)
 			assert.Equal(t, []string{c.graphs, c.binding}, []string{os.Getenv(graphRegister), os.Getenv(bindSize)})
-			assert.Equal(t, c.registersGraphs, mayRegisterGraphs(true))
+			assert.Equal(t, c.registersGraphs, mayRegisterGraphs())
 		})
 	}
 }
 
-func TestASettingThatComesAfterTheLibraryIsNotTrustedForAnAdoptedCommunicator(t *testing.T) {
+func TestASettingThatComesAfterTheLibraryIsNotTrusted(t *testing.T) {
 	t.Setenv(graphRegister, "")
 	t.Cleanup(func() { graphRegisterSetLate.Store(false) })
 	require.NoError(t, setDefaults(true))
-	assert.True(t, mayRegisterGraphs(true))
-	assert.False(t, mayRegisterGraphs(false))
+	assert.True(t, mayRegisterGraphs())
+
+	capture := func(options ...comm.Option) error {
+		h := newHooks(t)
+		ranks, err := newFake(t, RevokeVersion).CreateAll(t.Context(), []*hooks.Hooks{h}, options...)
+		require.NoError(t, err)
+		stream, err := h.Allocator().NewStream()
+		require.NoError(t, err)
+		b := block(t, h)
+		g, err := h.Allocator().Capture(stream, nil, func(*alloc.Graph) error {
+			_, err := ranks[0].AllGather(t.Context(), b, b, stream)
+			return err
+		})
+		if err == nil {
+			require.NoError(t, g.Close())
+		}
+		assert.NoError(t, ranks[0].Err())
+		return err
+	}
+	assert.NoError(t, capture(), "NCCL finds the buffers registered")
+	assert.ErrorContains(t, capture(comm.NoRegistration()), "NCCL_GRAPH_REGISTER=0")
 }
 
 func TestAnAdoptedCommunicatorAssumesAProcessForEachGPU(t *testing.T) {

@@ -51,7 +51,7 @@ func (e *engine) Abort() error {
 // registration, and a revoke is NCCL's last look at which graphs are gone. An abort
 // would clean up the rest through state that it has freed, and crash.
 func (e *engine) abandon() (leaked bool, err error) {
-	if !e.lib.CanRevoke() || !mayRegisterGraphs(!e.owned) {
+	if !e.lib.CanRevoke() || !mayRegisterGraphs() {
 		return false, e.Abort()
 	}
 	if !e.end() {
