@@ -34,7 +34,8 @@ type meetingCall struct {
 // after its leader did. They get [ErrLate]. It survives the death or stop of any members,
 // at any point; one that fails after it came may still be in the result. It needs no
 // majority, so each side of a partition goes on; [Job.MeetMajority] lets only one.
-// Stopped members add about 1.5 seconds to it.
+// Stopped members add about 1.5 seconds to it. If the members' data comes to more than some tens of kilobytes,
+// a member can get ErrLate too when the leader dies in the middle of sending that to it.
 func (j *Job) Meet(ctx context.Context, key string, members []int, patience time.Duration, data []byte) (map[int][]byte, error) {
 	members, err := j.sorted(members)
 	switch {

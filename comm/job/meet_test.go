@@ -3,7 +3,9 @@ package job
 import (
 	"bytes"
 	"context"
+	"errors"
 	"math/rand/v2"
+	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -168,6 +170,29 @@ func TestARankThatIsFollowedForwardsADeadLeadersDecision(t *testing.T) {
 	jobs[2].locked(func() { jobs[2].record(0, died) })
 	until(t, jobs[1], func() bool { return jobs[1].meetings[first].followed })
 	a.tell(ctx, []int{1}, a.about(msgDecide, message{Ranks: setOf(all)}), nil)
+	allGet(t, all, waits)
+}
+
+// dying is a connection whose process is killed after its first write.
+type dying struct{ net.Conn }
+
+func (c dying) Write(p []byte) (int, error) {
+	n, err := c.Conn.Write(p)
+	return n, errors.Join(err, c.Close())
+}
+
+func TestALeadersDeathDoesNotPartAProposalFromItsData(t *testing.T) {
+	t.Parallel()
+	jobs := start(t, 3)
+	ctx, all := bounded(t), []int{0, 1, 2}
+	waits := meetSoon(ctx, jobs[1:], forever)
+	untilCame(t, jobs[0], 2)
+	a := jobs[0].enter("key", all, true, dataOf(0))
+	data, err := a.load(ctx, all)
+	require.NoError(t, err)
+	proposal := a.about(msgPropose, message{Ballot: 3, Ranks: setOf(all)})
+	_ = a.post(dying{connect(t, a.peers[1])}, 1, proposal, payloadsOf(all, data)) // The waits show what has arrived.
+	jobs[0].halt()
 	allGet(t, all, waits)
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -13,15 +14,17 @@ import (
 // width is how many ranks a fan-out talks to at once, not counting the slow ones.
 const width = 32
 
-// post writes a message on c.
+// post writes a message on c. The first write takes payloads along, so that a sender's death cannot part a proposal
+// from its data unless that is large. A member that has the one without the other can neither finish nor lead.
 func (j *Job) post(c net.Conn, to int, msg message, s *payloads) error {
 	if s == nil {
 		s = &payloads{}
 	}
 	msg.Payloads = s.count
-	_, err := stallConn{c}.Write(append(j.token(j.env.Rank, to), frame(msg)...))
+	head := min(len(s.bytes), chunk)
+	_, err := stallConn{c}.Write(slices.Concat(j.token(j.env.Rank, to), frame(msg), s.bytes[:head]))
 	if err == nil {
-		_, err = stallConn{c}.Write(s.bytes)
+		_, err = stallConn{c}.Write(s.bytes[head:])
 	}
 	return err
 }
