@@ -12,17 +12,9 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// Snapshot returns the allocator's snapshot, with the communicators that hold each segment.
-func (m *Memory) Snapshot() *snapshot.Snapshot { return m.Hooks.Snapshot() }
-
 // Dump writes a snapshot to a file, which appears whole or not at all. It is a pickle in PyTorch's
 // schema, or JSON if path ends in .json; a further .gz has it gzipped. For other ways, see package snapshot/dump.
 func (m *Memory) Dump(path string) error { return Devices{m}.Dump(path) }
-
-// ObserveOOM is [alloc.Allocator.ObserveOOM], with the communicators that hold each segment in its snapshots.
-func (m *Memory) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
-	return m.Hooks.ObserveOOM(f)
-}
 
 // Snapshot returns one snapshot of all the devices. Each is seen at one moment, one after another.
 // A snapshot has one settings string: that of the first device that has any.
@@ -54,7 +46,7 @@ func (d Devices) Dump(path string) error {
 	return schema.WriteFile(path, snap)
 }
 
-// ObserveOOM is [Memory.ObserveOOM] on each device. A snapshot is of the one that failed.
+// ObserveOOM is [alloc.Allocator.ObserveOOM] on each device. A snapshot is of the one that failed.
 func (d Devices) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
 	cancels := make([]func(), len(d))
 	for i, m := range d {

@@ -12,8 +12,8 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// Snapshot returns every segment and block at one moment, and the history up to
-// it if [Allocator.RecordHistory] is on. Allocation pauses while it is taken.
+// Snapshot returns every segment and block at one moment, with the targets that have each segment registered, and the history
+// up to that moment if [Allocator.RecordHistory] is on. Allocation pauses while it is taken, but it waits for no target.
 // Pinned host memory is seen a moment later.
 //
 // Its Settings is the last settings string. If that alone would not give the
@@ -121,6 +121,11 @@ func (s *segment) describe(parts []part, releasing bool) snapshot.Segment {
 		ID: s.ID, Device: s.Device, Addr: s.Addr, Size: s.Size, Stream: s.heap.stream.id, Small: s.sizePool == sizes.Small,
 		Pool: s.Pool, PoolID: s.pool.id, Paused: !s.backed, Releasing: releasing, Expandable: s.mapping != nil, Stack: s.stack,
 	}
+	for l := range s.state.Leases() {
+		if s.pool.alloc.events.InForce(l) {
+			d.Registered = append(d.Registered, l.Holder().Name)
+		}
+	}
 	for _, part := range parts {
 		b := part.block
 		described := snapshot.Block{Addr: part.addr, Size: part.size, State: stateOf(b), Label: b.Data.meta.Name(), Stack: b.Data.meta.Stack()}
@@ -150,6 +155,11 @@ func joinPages(segments []snapshot.Segment, insideBlock map[device.Ptr]bool) []s
 			last.Size += first.Size
 			last.Requested += first.Requested
 			s.Blocks = s.Blocks[1:]
+		}
+		for _, name := range s.Registered {
+			if !slices.Contains(run.Registered, name) {
+				run.Registered = append(run.Registered, name)
+			}
 		}
 		run.Size += s.Size
 		run.Blocks = append(run.Blocks, s.Blocks...)

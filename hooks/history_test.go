@@ -28,7 +28,7 @@ func (w *world) markEvent() (seq uint64) {
 // recorded returns a snapshot that has been through a file.
 func (w *world) recorded() *snapshot.Snapshot {
 	var file bytes.Buffer
-	require.NoError(w.t, snapfile.Write(&file, w.hooks.Snapshot(), snapfile.Format{}))
+	require.NoError(w.t, snapfile.Write(&file, w.alloc.Snapshot(), snapfile.Format{}))
 	snap, err := snapfile.Read(&file)
 	require.NoError(w.t, err)
 	return snap
@@ -166,7 +166,7 @@ func TestARunOfPagesShowsATargetThatHoldsOnlySomeOfThem(t *testing.T) {
 	closed := make(chan error)
 	go func() { closed <- f.Close(t.Context()) }()
 	<-reached
-	segments := w.hooks.Snapshot().Segments
+	segments := w.alloc.Snapshot().Segments
 	resume()
 	require.NoError(t, <-closed)
 	run := segments[slices.IndexFunc(segments, func(s snapshot.Segment) bool { return s.Expandable })]

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"runtime/debug"
 	"slices"
 	"sync"
@@ -14,6 +15,7 @@ import (
 	"github.com/segalloc/segalloc/internal/deviceorder"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/oplog"
+	"github.com/segalloc/segalloc/snapshot"
 )
 
 // Handle is a target's name for one registration. It may be any value, since the hooks only pass it back.
@@ -130,6 +132,17 @@ func New(a *alloc.Allocator) *Hooks {
 
 // Allocator returns the allocator whose segments are registered.
 func (h *Hooks) Allocator() *alloc.Allocator { return h.alloc }
+
+// Snapshot is [alloc.Allocator.Snapshot]. With ObserveOOM and Logger, it lets package snapshot/dump take the hooks.
+func (h *Hooks) Snapshot() *snapshot.Snapshot { return h.alloc.Snapshot() }
+
+// ObserveOOM is [alloc.Allocator.ObserveOOM].
+func (h *Hooks) ObserveOOM(f func(e *alloc.OOMError, take func() *snapshot.Snapshot)) (cancel func()) {
+	return h.alloc.ObserveOOM(f)
+}
+
+// Logger is [alloc.Allocator.Logger].
+func (h *Hooks) Logger() *slog.Logger { return h.alloc.Logger() }
 
 // Attach starts keeping t registered. Errors and snapshots call it by name; if another
 // attached target has that name, a number is added, as in "dp (2)".

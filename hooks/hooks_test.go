@@ -33,7 +33,7 @@ func TestTheCallsOfALife(t *testing.T) {
 
 	third := w.block(40 * MiB)
 	assert.Equal(t, []string{"map", "a register 3", "b register 3"}, w.script())
-	assert.Equal(t, []string{"a", "b"}, w.hooks.Snapshot().Segments[2].Registered)
+	assert.Equal(t, []string{"a", "b"}, w.alloc.Snapshot().Segments[2].Registered)
 
 	w.free(third)
 	w.free(w.block(40 * MiB))

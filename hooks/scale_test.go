@@ -62,7 +62,7 @@ func TestABlockedSeedStopsNoAllocation(t *testing.T) {
 			f := <-seeded
 			require.NoError(t, f.Sync(patient(t)))
 			assert.Equal(t, hooks.Stats{Registrations: manySegments + 2 - 11}, w.hooks.Stats()) // the fake refuses one twice
-			for _, seg := range w.hooks.Snapshot().Segments {
+			for _, seg := range w.alloc.Snapshot().Segments {
 				require.Len(t, seg.Registered, 1, "segment %d", seg.ID)
 			}
 		})

@@ -79,7 +79,7 @@ func (w *world) churn(seed uint64, rounds int) {
 	// Rule 3: those that are left, and have not failed, hold exactly the segments there are.
 	for i := range current {
 		if f := current[i].Load(); w.tolerate(f.Sync(ctx)) {
-			for _, seg := range w.hooks.Snapshot().Segments {
+			for _, seg := range w.alloc.Snapshot().Segments {
 				assert.True(w.t, seg.Releasing || slices.Contains(seg.Registered, f.Name()), "rule 3: %s has missed segment %d", f.name, seg.ID)
 			}
 		}

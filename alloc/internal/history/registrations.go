@@ -45,6 +45,14 @@ func (r *Recorder) Deregistered(l *lease.Lease) {
 	s.trimEnded()
 }
 
+// InForce reports whether the holder of a lease has its segment registered now.
+func (r *Recorder) InForce(l *lease.Lease) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	_, inForce := r.inForce[l]
+	return inForce
+}
+
 // trimEnded drops the registrations that ended before the oldest event, and those that there is no room for.
 func (s *store) trimEnded() {
 	for len(s.ended) > 0 && (s.ended[0].Until < s.oldest || len(s.ended) > max(s.capacity, leastEnded)) {

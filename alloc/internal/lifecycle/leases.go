@@ -43,6 +43,9 @@ func (s *State) Claimants() iter.Seq[*lease.Holder] {
 	}
 }
 
+// Leases yields all the segment's leases, in the order of their offers.
+func (s *State) Leases() iter.Seq[*lease.Lease] { return slices.Values(s.leases) }
+
 // Claimed returns the leases that watchers have claimed.
 func (s *State) Claimed() []*lease.Lease {
 	return slices.DeleteFunc(slices.Clone(s.leases), func(l *lease.Lease) bool { return l.State() != lease.Claimed })
