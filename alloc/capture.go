@@ -49,8 +49,13 @@ func (a *Allocator) Capture(s *Stream, pool *Pool, record func(*Graph) error) (m
 // nil, and the allocator makes no call that would break the capture, whichever
 // goroutine uses it. The pool keeps its segments until its last graph is closed.
 //
-// Graphs that share a pool reuse each other's freed blocks. Do not run them at the
-// same time, and read one's results before launching another that was captured earlier.
+// Graphs that share a pool reuse each other's freed blocks, so capture them on one stream, the largest first. A result of one may
+// lie where an earlier capture had scratch space, so read it before you launch that earlier graph. [Graph.Launch] keeps such graphs
+// from running at the same time. If you launch them through the driver, that is your job.
+//
+// A block from another pool that the capture allocates, frees or records is not reused while the graph lives. Copies and
+// collectives record their blocks. For your own kernels, call [Allocator.RecordStream] during the capture, or keep their inputs live.
+// A block that two streams of the capture use is not reused before the capture ends.
 func (a *Allocator) AnnounceCapture(s *Stream, pool *Pool) (*Graph, error) {
 	s, err := a.Resolve(s)
 	if err != nil {

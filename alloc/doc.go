@@ -51,7 +51,7 @@
 //
 // A stream runs in order, so it can have a block again at once, even while earlier work on the block is
 // still queued. Any other use must be waited for: that of another stream ([Allocator.RecordStream]), a hold,
-// or a [Graph]. The allocator never enqueues a wait on a stream. It polls from the host, and a miss may block its caller to do so.
+// or a [Graph]. The allocator never makes a stream wait in order to reuse a block. It polls from the host, and a miss may block its caller to do so.
 //
 // A hit (fastpath.go) takes the heap's lock, and makes no driver call and no garbage. Now and then it takes other
 // locks to keep the peaks exact. Captures, stacks, debug mode and PyTorch's tuning send every request down the slow path.

@@ -68,6 +68,7 @@ func (g *Graph) hold(h *heap, b *block) bool {
 
 // Launch enqueues on s, where nil is the default stream, a graph that
 // [Allocator.Capture] made. It refuses while a pool that the graph is known to use is paused.
+// Graphs that share a pool reuse each other's memory, so s first waits for the pool's last launch, if that was on another stream.
 func (g *Graph) Launch(s *Stream) error {
 	s, err := g.alloc.Resolve(s)
 	if err != nil {
@@ -75,7 +76,7 @@ func (g *Graph) Launch(s *Stream) error {
 	}
 	call := s.enqueueing.Begin()
 	defer s.enqueueing.End(call)
-	if err := g.exec.Launch(s.raw, s.timeline, func() error { return g.checkLaunch(s) }); err != nil {
+	if err := g.exec.Launch(s.raw, s.timeline, &g.pool.launchOrder, func() error { return g.checkLaunch(s) }); err != nil {
 		return fmt.Errorf("alloc: launching %v: %w", g, err)
 	}
 	for _, group := range g.allGroups() {
@@ -142,6 +143,9 @@ func (g *Graph) close(ctx context.Context) error {
 		return fmt.Errorf("it is still %w", ErrCapturing)
 	}
 	if err := g.awaitLaunches(ctx); err != nil {
+		return err
+	}
+	if err := g.pool.launchOrder.Forget(&g.exec); err != nil {
 		return err
 	}
 	g.taintIfFailed()

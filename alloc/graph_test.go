@@ -107,6 +107,21 @@ func TestGraphCloseWaitsForItsLaunches(t *testing.T) {
 	assert.Len(t, r.Pools(), 1)
 }
 
+func TestGraphsThatShareAPoolDoNotRunAtTheSameTime(t *testing.T) {
+	r := newRig(t)
+	s, other := r.stream(), r.stream()
+	record := func(*alloc.Graph) { r.useScratch(whole, s) }
+	first := r.mustCapture(s, nil, record)
+	sharing, apart := r.mustCapture(s, first.Pool(), record), r.mustCapture(s, nil, record)
+	release := r.hold(s)
+	require.NoError(t, errors.Join(first.Launch(s), apart.Launch(other)))
+	assert.False(t, friend.Of(apart).Busy())
+	require.NoError(t, sharing.Launch(other))
+	assert.True(t, friend.Of(sharing).Busy())
+	release()
+	assert.NoError(t, errors.Join(sharing.Close(), first.Close(), apart.Close()))
+}
+
 func TestANamedPoolOutlivesItsGraphs(t *testing.T) {
 	r := newRig(t, torch)
 	s, p := r.stream(), r.mustPool("p")

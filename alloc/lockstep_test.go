@@ -131,3 +131,13 @@ func TestLockstepFreesComeBackAtFixedPoints(t *testing.T) {
 	release()
 	assert.Equal(t, second.Ptr(), take().Ptr())
 }
+
+func TestALockstepPoolAtTheAllocatorsLimitSaysThatItNeedsItsOwn(t *testing.T) {
+	r := newRig(t, alloc.WithLimit(whole))
+	p := r.mustPool("p", alloc.Lockstep())
+	b := r.mustAllocIn(p, whole, nil)
+	require.NoError(t, errors.Join(r.RecordStream(b, r.stream()), r.Free(b)))
+	err := errOf(p.Alloc(whole, nil))
+	assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
+	assert.ErrorContains(t, err, "PoolLimit")
+}

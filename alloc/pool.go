@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/segalloc/segalloc/alloc/internal/graphexec"
 	"github.com/segalloc/segalloc/alloc/internal/label"
 	"github.com/segalloc/segalloc/alloc/internal/ordered"
 	"github.com/segalloc/segalloc/alloc/internal/policy"
@@ -36,7 +37,8 @@ type Pool struct {
 	policy   policy.Policy
 	traits   policy.Traits
 
-	searches atomic.Uint64 // This is the clock of PyTorch's garbage collection.
+	searches    atomic.Uint64 // This is the clock of PyTorch's garbage collection.
+	launchOrder graphexec.Order
 
 	// These fields are written under every lock, so any one is enough to read them.
 	closed   bool
@@ -94,7 +96,10 @@ func NoSplit() PoolOption { return func(c *poolOptions) { c.noSplit = true } }
 // Its segments stay until its own EmptyCache or Close. A block that is freed under
 // a collective or another stream's work comes back at a fixed point: a request
 // that the cache cannot serve first waits for the older half of such frees, and
-// at the pool's limit for all of them.
+// at the pool's own limit for all of them. If the timeout ends that wait, the request fails, since to grow would put the ranks out of step.
+//
+// The ranks need not reach the allocator's limit or the device's together, so there a request
+// fails rather than take the newer half back. Its error then says to set a [PoolLimit].
 func Lockstep() PoolOption { return func(c *poolOptions) { c.lockstep = true } }
 
 // ByInvitation keeps the pool from every communicator but those that name it.

@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"context"
+	"errors"
 	"math"
 	"slices"
 	"time"
@@ -11,6 +12,10 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
 )
+
+// errLockstepNeedsLimit explains why pending frees have not served a request. The room under the allocator's limit differs
+// between ranks, so one rank would take a block back while another mapped a segment, and their offsets would differ from then on.
+var errLockstepNeedsLimit = errors.New("a lockstep pool takes its newest frees back only at a limit of its own, which all ranks reach together; give it a PoolLimit")
 
 // releaseAllAndRetry is steps 4 and 5 of a miss, for when there was no room for a segment.
 func (r *request) releaseAllAndRetry() error {
@@ -23,6 +28,9 @@ func (r *request) releaseAllAndRetry() error {
 			return err
 		}
 		failure, state := r.pool.explain(r.size, r.leastSegment, errorOf(blockers))
+		if failure.Reason == PendingFrees && failure.Cause == nil && r.pool.options.lockstep && !failure.PoolLimit {
+			failure.Cause = errLockstepNeedsLimit
+		}
 		handler := a.config.oomHandler
 		if handler == nil || a.callbacks.Inside(reentry.OutOfMemory) || !progress.AllowsCall(state, time.Now()) {
 			return r.fail(failure)

@@ -70,17 +70,18 @@ func (x *Exec) CheckRequirements() error {
 	return nil
 }
 
-// Launch enqueues the graph on a stream with the given timeline, unless a requirement or allowed returns an error.
-func (x *Exec) Launch(stream device.Stream, timeline *fence.Timeline, allowed func() error) (err error) {
+// Launch enqueues the graph on a stream with the given timeline, after the last launch in order, unless a requirement or allowed returns an error.
+func (x *Exec) Launch(stream device.Stream, timeline *fence.Timeline, order *Order, allowed func() error) (err error) {
 	x.mu.Lock()
 	graph, destroying := x.graph, x.destroying
 	x.launching++
 	x.mu.Unlock()
+	enqueued := false
 	defer func() {
 		x.mu.Lock()
 		defer x.mu.Unlock()
 		x.launching--
-		if err == nil {
+		if enqueued {
 			x.addLaunch(timeline.Now())
 		}
 	}()
@@ -92,7 +93,8 @@ func (x *Exec) Launch(stream device.Stream, timeline *fence.Timeline, allowed fu
 	case graph == nil:
 		return fmt.Errorf("%w: only a graph that Capture has returned can be launched here", device.ErrInvalid)
 	}
-	return graph.Launch(stream)
+	enqueued, err = order.launch(x, graph, stream, timeline)
+	return err
 }
 
 func (x *Exec) addLaunch(end fence.Point) {

@@ -38,7 +38,7 @@ func captured(t *testing.T) *rig {
 	return r
 }
 
-func (r *rig) launch() error { return r.Launch(r.stream, r.timeline, succeed) }
+func (r *rig) launch() error { return r.Launch(r.stream, r.timeline, new(Order), succeed) }
 
 func TestAGraphIsBusyUntilItsLaunchesOnAllStreamsHaveFinished(t *testing.T) {
 	r := captured(t)
@@ -46,7 +46,7 @@ func TestAGraphIsBusyUntilItsLaunchesOnAllStreamsHaveFinished(t *testing.T) {
 	assert.False(t, r.Busy())
 	require.NoError(t, r.launch())
 	other := r.dev.DefaultStream()
-	require.NoError(t, r.Launch(other, fence.NewTimeline(other), succeed))
+	require.NoError(t, r.Launch(other, fence.NewTimeline(other), new(Order), succeed))
 	var found wait.Blockers
 	r.PollLaunches(&found)
 	assert.Equal(t, wait.Blockers{Streams: []device.StreamID{r.stream.ID()}, Waiting: true}, found)
@@ -57,7 +57,7 @@ func TestAGraphIsBusyUntilItsLaunchesOnAllStreamsHaveFinished(t *testing.T) {
 func TestALaunchIsBusyWhileItIsCheckedAndNotAfterItIsRefused(t *testing.T) {
 	r := captured(t)
 	r.stream.Hold()
-	assert.ErrorIs(t, r.Launch(r.stream, r.timeline, func() error {
+	assert.ErrorIs(t, r.Launch(r.stream, r.timeline, new(Order), func() error {
 		assert.True(t, r.Busy())
 		return errBroken
 	}), errBroken)
