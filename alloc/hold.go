@@ -26,7 +26,7 @@ func NewHold(holder string, poll func()) *Hold {
 }
 
 // NewExportHold returns a hold for blocks that other devices or libraries have mapped, for as long as the program
-// likes. So no allocation waits for it, and [Pool.Pause] refuses the blocks' pool until it has ended. Close waits for it.
+// likes. So no allocation waits for it, and until it has ended, [Allocator.Resize] refuses the blocks and [Pool.Pause] their pool. Close waits for it.
 func NewExportHold(holder string) *Hold { return newHold(holder, nil, fence.Export) }
 
 func newHold(holder string, poll func(), kind fence.HoldKind) *Hold {
@@ -48,6 +48,16 @@ func (a *Allocator) Hold(b Block, under *Hold) error {
 		return fmt.Errorf("alloc: %w: nil hold", ErrInvalid)
 	}
 	return a.withUsableBlock(b, func(h *heap, b *block) { h.usesOf(b).AddHold(&under.hold) })
+}
+
+// checkNotExported returns an error if a block is under an export hold. The caller holds the lock of the block's heap.
+func checkNotExported(b *block) error {
+	if uses := b.Data.uses; uses != nil {
+		if export := uses.HeldBy(fence.Export); export != nil {
+			return fmt.Errorf("%w: %q has mapped %v into other devices", ErrBusy, export.Holder, infoOf(b).Segment)
+		}
+	}
+	return nil
 }
 
 // holdForComm hides holdAPI from the public API. Package comm reaches it with friend.Of.

@@ -76,11 +76,12 @@ func (p *Pool) transition(ctx context.Context, doing string, f func() error) err
 // segment freed. Until Resume, blocks can be freed, and every other use is [ErrPaused].
 // Work that the caller enqueues on them by address would fault.
 //
-// It refuses a pool that has lent live blocks, that has a peer buffer, or that a
+// It refuses a pool that has lent live blocks, that has a peer buffer or a block that another process has mapped, or that a
 // graph's collective has used while that communicator exists.
 //
 // If it fails, the pool goes on as before, unless memory had begun to go or may still
 // be being copied: then [Pool.Paused] is true, and either Pause or Resume can follow.
+// A page comes back with one mapping, the one that it was last in use through.
 // A ctx without a deadline gets the allocator's timeout for each wait.
 func (p *Pool) Pause(ctx context.Context, contents Contents) error {
 	return p.transition(ctx, "pausing", func() error {
@@ -251,10 +252,8 @@ func (s *segment) checkCanPause() error {
 }
 
 func checkCanPause(b *block) error {
-	if uses := b.Data.uses; uses != nil {
-		if export := uses.HeldBy(fence.Export); export != nil {
-			return fmt.Errorf("%w: %q has mapped %v into other devices", ErrBusy, export.Holder, infoOf(b).Segment)
-		}
+	if err := checkNotExported(b); err != nil {
+		return err
 	}
 	if b.Data.borrowed {
 		return fmt.Errorf("%w: it has lent %v to the default pool", ErrBusy, handleOf(b))

@@ -24,7 +24,8 @@ import (
 //
 // Resize is ordered like work on b's own stream, or on the default stream if that one has been closed; a copy is then the default stream's. Before
 // it moves pages it waits for the other streams that were recorded for b, and for collectives on b.
-// It refuses slices, pinned host memory, and a stream that is being captured.
+// It refuses slices, pinned host memory, and a stream that is being captured. While another process or device has
+// the block mapped, as under [NewExportHold], the error matches [ErrBusy], since that mapping would not follow the contents.
 func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 	if b.block == nil {
 		return a.Alloc(size, nil)
@@ -70,7 +71,9 @@ type resizing struct {
 
 func (a *Allocator) newResizing(b Block, size device.Size) (*resizing, error) {
 	z := &resizing{alloc: a, old: b, size: size, rounded: sizes.Align(size)}
+	var exported error
 	err := a.withUsableBlock(b, func(h *heap, b *block) {
+		exported = checkNotExported(b)
 		z.heap, z.pool, z.stream, z.growth = h, h.pool, h.stream, z.rounded-b.Size()
 		z.alignment = h.alignmentOf(b)
 		if b.Data.orphaned {
@@ -86,6 +89,8 @@ func (a *Allocator) newResizing(b Block, size device.Size) (*resizing, error) {
 	switch {
 	case err != nil:
 		return nil, err
+	case exported != nil:
+		return nil, fmt.Errorf("alloc: resizing %v: %w", b, exported)
 	case b.generation&sliceMark != 0:
 		return nil, fmt.Errorf("alloc: %w: %v is a slice; resize the whole block", ErrInvalid, b)
 	case b.onHost():
@@ -108,12 +113,15 @@ func (z *resizing) moveToDefaultStream() error {
 // errChangedHeaps means that another stream has taken the block's segment over since the call began, so that the block must be copied.
 var errChangedHeaps = errors.New("the block has moved to another heap")
 
-// checkUnchanged returns an error if another goroutine has freed the block, or has moved it to another heap. The caller holds the lock of z.heap.
+// checkUnchanged returns an error if another goroutine has freed or exported the block, or has moved it to another heap. The caller holds the lock of z.heap.
 func (z *resizing) checkUnchanged() error {
 	if z.old.block.Data.heap.Load() != z.heap {
 		return errChangedHeaps
 	}
-	return z.alloc.checkLive(z.heap, z.old)
+	if err := z.alloc.checkLive(z.heap, z.old); err != nil {
+		return err
+	}
+	return checkNotExported(z.old.block)
 }
 
 // copyToNewBlock works in any pool, and needs memory for both blocks.

@@ -121,16 +121,15 @@ func TestAMoveWaitsForOtherStreams(t *testing.T) {
 	assert.Equal(t, 128*MiB, r.Stats().ReservedBytes.All.Peak)
 }
 
-func TestABlockThatIsExportedIsCopiedAndStaysMapped(t *testing.T) {
+func TestABlockThatIsExportedIsNotResized(t *testing.T) {
 	r := newRig(t)
 	b, export := r.alloc(64*MiB), alloc.NewExportHold("peer")
-	defer export.Release()
 	require.NoError(t, r.Hold(b, export))
-	copied := r.countCopies()
+	for _, size := range []device.Size{KiB, 128 * MiB} {
+		assert.ErrorIs(t, errOf(r.Resize(b, size)), alloc.ErrBusy)
+	}
+	export.Release()
 	r.resize(b, 128*MiB)
-	require.NoError(t, r.EmptyCache())
-	assert.True(t, r.isMapped(b))
-	assert.Equal(t, 64*MiB, *copied)
 }
 
 func TestAResizedBlockIsWholeWhileATargetTakesItsPool(t *testing.T) {
