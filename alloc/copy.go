@@ -87,7 +87,8 @@ func (s *Stream) Fill(dst Block, value byte) error {
 // Synchronize waits for the work enqueued so far. During a capture it is an error.
 //
 // A stream that has waited for a collective goes on if that fails, with wrong data. Synchronize
-// then returns the failure, until the program has dealt with it; see [Stream.ClearFailure].
+// then returns the failure, until the program has dealt with it; see [Stream.ClearFailure]. So do [Stream.Download] and
+// [Allocator.Synchronize]. A wait through the driver, such as for an event of your own, cannot know of the failure.
 func (s *Stream) Synchronize(ctx context.Context) error {
 	if _, err := s.alloc.Resolve(s); err != nil {
 		return err

@@ -182,6 +182,10 @@ func TestAStreamInheritsTheFailuresOfOneThatItWaitsFor(t *testing.T) {
 			third.ClearFailure()
 			assert.NoError(t, third.Synchronize(t.Context()))
 			assert.ErrorIs(t, second.Synchronize(t.Context()), errInjected)
+			assert.ErrorIs(t, r.Synchronize(), errInjected, "a wait for the whole device gives no results either")
+			first.ClearFailure()
+			second.ClearFailure()
+			assert.NoError(t, r.Synchronize())
 		})
 	}
 }

@@ -34,7 +34,27 @@ var errWaitInCapture = fmt.Errorf("alloc: cannot wait for the device while a str
 
 // Synchronize waits, up to the timeout, for all work on the device. That includes streams which the allocator does not know, if other libraries can make any.
 // The wait would break a capture, so during one that has been announced, the error matches [ErrCapturing].
+// Like [Stream.Synchronize], it returns the failure of a collective that a stream has waited for.
 func (a *Allocator) Synchronize() error {
+	ctx, cancel := a.bounded(context.Background())
+	defer cancel()
+	streams := a.allStreams()
+	awaited := make([]fence.AwaitedSoFar, len(streams))
+	for i, s := range streams {
+		awaited[i] = s.awaited.SoFar()
+	}
+	if err := a.awaitDevice(ctx); err != nil {
+		return err
+	}
+	for _, work := range awaited {
+		if err := work.Outcome(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *Allocator) awaitDevice(ctx context.Context) error {
 	if err := a.checkOpen(); err != nil {
 		return err
 	}
@@ -44,8 +64,6 @@ func (a *Allocator) Synchronize() error {
 	if capturing {
 		return errWaitInCapture
 	}
-	ctx, cancel := a.bounded(context.Background())
-	defer cancel()
 	if a.deviceWaits.Device == nil {
 		return a.await(ctx, workOn(a.allStreams()...).poll)
 	}

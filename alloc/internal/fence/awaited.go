@@ -116,13 +116,26 @@ func (a *Awaited) prune() {
 
 // Check calls wait, which waits for the stream. It then returns the failure of any work that the stream had waited for before the call.
 func (a *Awaited) Check(ctx context.Context, wait func() error) error {
-	a.mu.Lock()
-	a.prune()
-	holds := slices.Clone(a.holds)
-	a.mu.Unlock()
+	before := a.SoFar()
 	if err := wait(); err != nil {
 		return err
 	}
+	return before.Outcome(ctx)
+}
+
+// AwaitedSoFar is the work that a stream had waited for at one moment.
+type AwaitedSoFar []*Hold
+
+// SoFar returns the work that the stream has waited for, and that may have a failure to report.
+func (a *Awaited) SoFar() AwaitedSoFar {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.prune()
+	return slices.Clone(a.holds)
+}
+
+// Outcome waits until the owners of the work know that it has ended, and returns its first failure.
+func (holds AwaitedSoFar) Outcome(ctx context.Context) error {
 	// The newest hold goes first. Collectives end in order, so its owner then knows of the others without asking the device.
 	for _, h := range slices.Backward(holds) {
 		if err := poll.Until(ctx, func() (bool, error) { return h.Ended(), nil }); err != nil {
