@@ -136,6 +136,7 @@ class Library {
   bool synchronize(c10::DeviceIndex device) {
     auto allocator = open(device);
     auto status = calls_->synchronize(allocator);
+    if (status == SEGALLOC_ABORTED) return true;  // The work has finished, although a collective among it was aborted.
     if (status != SEGALLOC_INVALID) warn(status);
     return status == SEGALLOC_OK;
   }
