@@ -47,7 +47,7 @@ func Example() {
 	fmt.Println(string(text))
 	exitOn(errors.Join(mapping.Close(), receiver.Close()))
 
-	// The owner frees the block only when its receivers have finished with it.
+	// The owner could have freed the block as soon as the receiver had opened it.
 	exitOn(errors.Join(a.Free(block), exporter.Close(), a.Close(), owner.Close()))
 	// Output: hello
 }

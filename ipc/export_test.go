@@ -9,3 +9,6 @@ func WithWrongPassword(h Handle) Handle {
 	fields.Password[0]++
 	return fields.encode()
 }
+
+// Remembered returns how many blocks an exporter that has exported one has in its table.
+func (e *Exporter) Remembered() int { return len(e.server.exports.numbers) }

@@ -22,9 +22,8 @@ type Exporter struct {
 // NewExporter returns an exporter for a's blocks. It opens no socket until the first Export. Close it before a.
 func NewExporter(a *alloc.Allocator) *Exporter { return &Exporter{alloc: a} }
 
-// Export returns a handle for the segments under a live block of device memory, and the block's offset from the start
-// of the first. The handle can be opened until one of those segments is released, or the exporter is closed.
-// It does not keep the block or its memory.
+// Export returns a handle for a live block of device memory, and the block's offset from the start of its first segment.
+// The handle can be opened until the block is freed or resized, or the exporter is closed. Pinned host memory cannot be exported.
 func (e *Exporter) Export(b alloc.Block) (h Handle, offset device.Size, err error) {
 	h, offset, err = e.export(b)
 	if err != nil {
@@ -52,9 +51,8 @@ func (e *Exporter) export(b alloc.Block) (Handle, device.Size, error) {
 	fields := handleFields{
 		Socket:   s.socket,
 		Password: s.password,
-		Start:    uint64(first.Addr),
+		Block:    s.exports.add(b),
 		Size:     device.Size(last.Addr-first.Addr) + last.Size,
-		Segments: digestOf(segments),
 	}
 	return fields.encode(), device.Size(b.Ptr() - first.Addr), nil
 }
@@ -81,12 +79,12 @@ func (e *Exporter) serving(sample alloc.Segment) (*server, error) {
 	if err := trial.File.Close(); err != nil {
 		return nil, err
 	}
-	e.server, err = startServer(source{e.alloc, dev})
+	e.server, err = startServer(e.alloc, dev)
 	return e.server, err
 }
 
-// Close closes the socket, and makes the calls of [Open] that are under way fail. Mappings that are open stay usable.
-// A second Close does nothing.
+// Close closes the socket, and makes the calls of [Open] that are under way fail. Mappings that are open stay usable,
+// and the memory of their blocks is never given to another block. But Resize and Pause no longer refuse for them. A second Close does nothing.
 func (e *Exporter) Close() error {
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -83,11 +83,12 @@ func (o *owner) replace(b alloc.Block) alloc.Block {
 	return again
 }
 
-func TestAHandleIsStaleOnceItsSegmentsAreGoneOrOthers(t *testing.T) {
+func TestAHandleIsStaleOnceItsBlockIsFreed(t *testing.T) {
 	o, dev := newOwner(t), newReceiver(t)
 	b := o.block(512)
 	s := o.share(b)
-	require.NoError(t, o.release(b))
+	require.NoError(t, o.Free(b))
+	require.Equal(t, b.Ptr(), o.block(512).Ptr())
 	assert.ErrorIs(t, s.read(t, dev), ipc.ErrStale)
 
 	b = o.spanning()
@@ -101,24 +102,12 @@ func TestAHandleIsStaleOnceItsSegmentsAreGoneOrOthers(t *testing.T) {
 	assert.ErrorIs(t, again.read(t, dev), ipc.ErrStale)
 }
 
-func TestMemoryThatIsReplacedDuringOpenIsNotSent(t *testing.T) {
+func TestABlockThatIsFreedDuringOpenIsStillSent(t *testing.T) {
 	o, dev := newOwner(t), newReceiver(t)
 	b := o.spanning()
 	s := o.share(b)
-	reached, replaced := make(chan struct{}), make(chan struct{})
-	o.dev.at("Export", manyPages, func() error {
-		close(reached)
-		<-replaced
-		return nil
-	})
-	result := make(chan error, 1)
-	go func() { result <- s.read(t, dev) }()
-	<-reached
-	func() {
-		defer close(replaced)
-		o.replace(b)
-	}()
-	assert.ErrorIs(t, <-result, ipc.ErrStale)
+	o.dev.at("Export", ipc.BatchSize+1, func() error { return o.release(b) })
+	assert.NoError(t, s.read(t, dev))
 }
 
 func TestAFailedDriverCallLeaksNothing(t *testing.T) {

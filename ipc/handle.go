@@ -1,7 +1,6 @@
 package ipc
 
 import (
-	"crypto/sha256"
 	"encoding/base64"
 	"encoding/binary"
 	"fmt"
@@ -11,40 +10,27 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// Handle stands for the segments under a block. It is opaque, printable ASCII of about 100 bytes.
+// Handle stands for one exported block. It is opaque, printable ASCII of less than 100 bytes.
 //
-// An exporter gives equal handles for two blocks in the same segments. Handles for other segments differ,
-// even if those come to lie at the same address. So a receiver can use a handle as the key to its mapping.
+// An exporter gives the same handle each time for a block. Handles for other blocks differ, even
+// if those come to lie at the same address. So a receiver can use a handle as the key to its mapping.
 type Handle string
 
 // handlePrefix has the version of both the handle's layout and the messages.
-const handlePrefix = "segalloc-ipc-1:"
+const handlePrefix = "segalloc-ipc-2:"
 
 // handleFields is what a [Handle] encodes. The fields are exported, and have fixed sizes, for package binary.
 type handleFields struct {
 	Socket   socketID
 	Password [16]byte
-	Start    uint64 // This is the address of the first segment in the exporter's process.
-	Size     device.Size
-	Segments digest
+	Block    uint64      // This is the block's number in the exporter's table.
+	Size     device.Size // This is the size of all the segments under the block.
 }
 
 // socketID tells one exporter's socket from all others.
 type socketID [16]byte
 
 func (id socketID) name() string { return fmt.Sprintf("segalloc-ipc-%x", id[:]) }
-
-// digest identifies a list of segments, since an allocator never uses a segment's ID again.
-type digest [16]byte
-
-func digestOf(segments []alloc.Segment) digest {
-	ids := make([]byte, 0, 8*len(segments))
-	for _, seg := range segments {
-		ids = binary.LittleEndian.AppendUint64(ids, uint64(seg.ID))
-	}
-	sum := sha256.Sum256(ids)
-	return digest(sum[:])
-}
 
 func (f handleFields) encode() Handle {
 	data, _ := binary.Append(nil, binary.LittleEndian, f) // It fails only for a type without a fixed size.

@@ -4,18 +4,22 @@ import (
 	"errors"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/ipc"
 )
 
-func TestBlocksInOneSegmentHaveOneHandle(t *testing.T) {
+func TestEachBlockHasOneHandleOfItsOwn(t *testing.T) {
 	o, dev := newOwner(t), newReceiver(t)
-	first, second, other := o.share(o.block(512)), o.share(o.block(1024)), o.share(o.block(30*device.MiB))
-	assert.Equal(t, first.Handle, second.Handle)
+	b := o.block(512)
+	first, second, other := o.share(b), o.share(o.block(1024)), o.share(o.block(30*device.MiB))
+	assert.Equal(t, first, o.share(b))
+	assert.NotEqual(t, first.Handle, second.Handle)
 	assert.NotEqual(t, first.Offset, second.Offset)
 	assert.NotEqual(t, first.Handle, other.Handle)
 	for _, s := range []shared{first, second, other, first} {
@@ -66,8 +70,7 @@ func TestBothEndsHaveOnlyABatchOfDescriptorsOpen(t *testing.T) {
 	})
 	m, err := ipc.Open(t.Context(), dev, s.Handle)
 	require.NoError(t, err)
-	require.NoError(t, o.exporter.Close())
-	assert.Equal(t, before-1, descriptors(t), "a mapping holds none")
+	assert.Eventually(t, func() bool { return descriptors(t) == before+2 }, time.Minute, time.Millisecond, "each end keeps only its connection")
 	assert.NoError(t, m.Close())
 }
 
@@ -81,6 +84,57 @@ func TestAMappingOutlastsItsOwner(t *testing.T) {
 	s.checkMarks(t, dev, m)
 	assert.NoError(t, m.Close())
 	assert.NoError(t, m.Close(), "a second Close does nothing")
+}
+
+func TestAMappedBlockIsNotReusedResizedOrPaused(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	b := o.block(512)
+	s := o.share(b)
+	m, err := ipc.Open(t.Context(), dev, s.Handle)
+	require.NoError(t, err)
+	_, err = o.Resize(b, device.MiB)
+	assert.ErrorIs(t, err, alloc.ErrBusy)
+	assert.ErrorIs(t, o.DefaultPool().Pause(t.Context(), alloc.KeepContents), alloc.ErrBusy)
+	require.NoError(t, o.Free(b))
+	next := o.block(256)
+	assert.NotEqual(t, b.Ptr(), next.Ptr())
+	s.checkMarks(t, dev, m)
+
+	require.NoError(t, errors.Join(m.Close(), o.release(next)))
+	assert.Zero(t, o.Stats().ReservedBytes.All.Current)
+}
+
+func TestABlockThatIsMappedWhenTheExporterClosesIsNeverReused(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	b := o.block(512)
+	s := o.share(b)
+	m, err := ipc.Open(t.Context(), dev, s.Handle)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(o.exporter.Close(), o.Free(b)))
+	o.block(256)
+	s.checkMarks(t, dev, m)
+	assert.NoError(t, m.Close())
+}
+
+func TestAHandleOutlastsAPause(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	s := o.share(o.block(512))
+	require.NoError(t, o.DefaultPool().Pause(t.Context(), alloc.KeepContents))
+	assert.ErrorIs(t, s.read(t, dev), alloc.ErrPaused)
+	require.NoError(t, o.DefaultPool().Resume(t.Context()))
+	assert.NoError(t, s.read(t, dev))
+}
+
+func TestTheExporterForgetsOnlyFreedBlocks(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	kept := o.share(o.block(512))
+	for range 1000 {
+		b := o.block(512)
+		o.share(b)
+		require.NoError(t, o.Free(b))
+	}
+	assert.Less(t, o.exporter.Remembered(), 100)
+	assert.NoError(t, kept.read(t, dev))
 }
 
 func TestManyExportAndOpenAtOnce(t *testing.T) {

@@ -14,6 +14,8 @@ import (
 
 // A receiver sends its handle, and gets a reply with the first batch of segments. It sends the handle again for
 // each further batch. The exporter waits for that, because Linux counts descriptors in transit against the sender's limit.
+// After the last batch, neither end sends anything. The receiver shuts its side down when it has unmapped the block, and the
+// exporter closes the connection when it has released the block.
 const (
 	// batchSize is small so that many calls of Open fit under the limit on open files at once.
 	// A round trip costs little beside the driver calls for a batch.
@@ -31,7 +33,7 @@ type reply struct {
 }
 
 // causes are the errors that keep their identity on the way to the receiver.
-var causes = []error{ErrStale, errors.ErrUnsupported, alloc.ErrInvalid, alloc.ErrClosed, alloc.ErrOutOfMemory, device.ErrFault}
+var causes = []error{ErrStale, errors.ErrUnsupported, alloc.ErrInvalid, alloc.ErrClosed, alloc.ErrPaused, alloc.ErrOutOfMemory, device.ErrFault}
 
 // refusal is an error of the exporter's as the receiver gets it.
 type refusal struct {

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -66,6 +67,22 @@ func readAndAnswer(t *testing.T, blocks []shared) {
 	limitOpenFiles(t, ipc.BatchSize)
 	assert.ErrorContains(t, blocks[1].read(t, dev), "limit on open files")
 	assert.Equal(t, before, descriptors(t))
+}
+
+func TestAKilledReceiverLetsGoOfTheBlock(t *testing.T) {
+	if text := os.Getenv(envChild); text != "" {
+		var s shared
+		require.NoError(t, json.Unmarshal([]byte(text), &s))
+		_, err := ipc.Open(t.Context(), newReceiver(t), s.Handle)
+		require.NoError(t, err)
+		require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGKILL))
+		select {}
+	}
+	o := newOwner(t)
+	b := o.block(512)
+	require.ErrorContains(t, child(t, o.share(b)).Run(), "killed")
+	require.NoError(t, o.Free(b))
+	assert.Eventually(t, func() bool { return o.EmptyCache() == nil && o.Stats().ReservedBytes.All.Current == 0 }, time.Minute, time.Millisecond)
 }
 
 func TestAKilledExporterIsAnErrorAndItsMemoryLasts(t *testing.T) {

@@ -6,15 +6,17 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"sync"
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/share"
 )
 
 const (
-	// maxReceivers bounds how many are served at once, and so the descriptors that serving takes. The others wait in the socket's queue.
+	// maxReceivers bounds how many are sent their segments at once, and so the descriptors that serving takes. The others wait in the socket's queue.
 	maxReceivers = 32
 	// acceptPause keeps the server from spinning while the process has no descriptor to spare.
 	acceptPause = 50 * time.Millisecond
@@ -22,7 +24,9 @@ const (
 
 // server answers the receivers that connect to an exporter's socket.
 type server struct {
-	source   source
+	alloc    *alloc.Allocator
+	dev      device.Sharer
+	exports  *exportTable
 	socket   socketID
 	password [16]byte
 
@@ -31,8 +35,8 @@ type server struct {
 	running  sync.WaitGroup
 }
 
-func startServer(from source) (*server, error) {
-	s := &server{source: from}
+func startServer(a *alloc.Allocator, dev device.Sharer) (*server, error) {
+	s := &server{alloc: a, dev: dev, exports: newExportTable(a)}
 	_, _ = rand.Read(s.socket[:]) // It cannot fail.
 	_, _ = rand.Read(s.password[:])
 	var err error
@@ -66,38 +70,52 @@ func (s *server) accept(ctx context.Context) {
 			continue
 		}
 		slots <- struct{}{} // This wait ends with ctx too, since those who hold the slots do.
-		s.running.Go(func() {
-			defer func() { <-slots }()
-			s.serve(ctx, conn)
-		})
+		s.running.Go(func() { s.serve(ctx, conn, func() { <-slots }) })
 	}
 }
 
-// serve answers a receiver until it has all the segments of its handle.
-func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
+// serve sends a receiver the segments of its handle, and calls sent. It keeps the block under a hold until the receiver hangs up.
+func (s *server) serve(ctx context.Context, conn *net.UnixConn, sent func()) {
 	defer func() { _ = conn.Close() }() // What has been sent still arrives.
-	a := s.source.alloc
-	t := transfer{server: s, conn: conn}
-	for {
-		// The timeout is for each batch, so that it does not limit the size of a block.
-		bounded, cancel := context.WithTimeout(ctx, a.Timeout())
-		err := share.Converse(bounded, conn, t.answer)
-		cancel()
-		if err != nil {
-			a.Logger().Debug("a receiver did not get its memory", "reason", err)
-			return
-		}
-		if len(t.unsent) == 0 {
-			return
-		}
+	t := transfer{server: s, conn: conn, hold: alloc.NewExportHold("a receiver of package ipc")}
+	defer t.hold.Release()
+	err := t.sendAll(ctx)
+	sent()
+	if err != nil {
+		s.alloc.Logger().Debug("a receiver did not get its memory", "reason", err)
+		return
 	}
+	err = share.Converse(ctx, conn, func() error { return awaitHangUp(conn) })
+	if errors.Is(err, os.ErrDeadlineExceeded) { // The exporter is closing, and the receiver may go on using the block.
+		t.hold.Taint()
+	}
+}
+
+// awaitHangUp returns when the other end has shut the connection down, or its process has ended.
+func awaitHangUp(conn *net.UnixConn) error {
+	_, err := conn.Read(make([]byte, 1))
+	return err
 }
 
 // transfer is the serving of one call of Open.
 type transfer struct {
 	*server
 	conn   *net.UnixConn
+	hold   *alloc.Hold
 	unsent []alloc.Segment // It is nil before the first request.
+}
+
+// sendAll answers the receiver until it has all the segments.
+func (t *transfer) sendAll(ctx context.Context) error {
+	for {
+		// The timeout is for each batch, so that it does not limit the size of a block.
+		bounded, cancel := context.WithTimeout(ctx, t.alloc.Timeout())
+		err := share.Converse(bounded, t.conn, t.answer)
+		cancel()
+		if err != nil || len(t.unsent) == 0 {
+			return err
+		}
+	}
 }
 
 // answer waits for a request, and sends the next batch or the reason why there is none.
@@ -119,25 +137,41 @@ func (t *transfer) answer() error {
 	return nil
 }
 
-// admit returns the segments of a handle that has this server's password.
-func (s *server) admit(h Handle) ([]alloc.Segment, error) {
+// admit puts the block of a handle with the right password under the transfer's hold, and returns the block's segments.
+func (t *transfer) admit(h Handle) ([]alloc.Segment, error) {
 	fields, err := h.decode()
 	if err != nil {
 		return nil, err
 	}
-	if err := share.CheckPassword(fields.Password[:], s.password[:]); err != nil {
+	if err := share.CheckPassword(fields.Password[:], t.password[:]); err != nil {
 		return nil, fmt.Errorf("%w: %w in the handle", alloc.ErrInvalid, err)
 	}
-	return s.source.find(fields)
+	b, found := t.exports.find(fields.Block)
+	if !found {
+		return nil, ErrStale
+	}
+	var segments []alloc.Segment
+	err = t.alloc.Hold(b, t.hold)
+	if err == nil {
+		segments, err = t.alloc.SegmentsOf(b)
+	}
+	if errors.Is(err, alloc.ErrFreed) || errors.Is(err, alloc.ErrClosed) {
+		return nil, ErrStale
+	}
+	return segments, err
 }
 
-func (t *transfer) sendNext() error {
-	n := min(batchSize, len(t.unsent))
-	batch, err := t.source.export(t.unsent[:n])
-	if err != nil {
-		return err
+// sendNext sends the descriptors of the next batch of segments.
+func (t *transfer) sendNext() (err error) {
+	var batch []device.Handle
+	defer func() { err = errors.Join(err, share.Close(batch)) }()
+	for _, seg := range t.unsent[:min(batchSize, len(t.unsent))] {
+		h, err := t.dev.Export(seg.Addr, device.ByDescriptor)
+		if err != nil {
+			return fmt.Errorf("exporting %v: %w", seg, err)
+		}
+		batch = append(batch, h)
 	}
-	t.unsent = t.unsent[n:]
-	err = sendBatch(t.conn, t.source.alloc.Device().Info().Backend, batch)
-	return errors.Join(err, share.Close(batch))
+	t.unsent = t.unsent[len(batch):]
+	return sendBatch(t.conn, t.alloc.Device().Info().Backend, batch)
 }

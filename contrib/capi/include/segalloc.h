@@ -61,7 +61,8 @@ segalloc_status segalloc_configure(segalloc_allocator allocator, const char *set
 /* Gives the bound on a wait, for a caller that has waits of its own. */
 segalloc_status segalloc_get_timeout(segalloc_allocator allocator, int64_t *milliseconds);
 
-/* Waits for all work on the device, up to the timeout. During a capture that has been announced, it gives SEGALLOC_INVALID. */
+/* Waits for all work on the device, up to the timeout. During a capture that has been announced, it gives SEGALLOC_INVALID.
+ * If a stream has waited for a collective that has failed, it gives that failure. */
 segalloc_status segalloc_synchronize(segalloc_allocator allocator);
 
 /* Caps the bytes reserved from the device. Zero removes the cap. */
@@ -189,14 +190,15 @@ segalloc_status segalloc_find_segment(segalloc_allocator allocator, const void *
 
 #define SEGALLOC_SHARED_SIZE 256
 
-/* It stands for the segments under a block. Two blocks in the same segments have the same text, and no others ever do. */
+/* It stands for a block and the segments under it. A block always has the same text, and no other block ever does. */
 typedef struct segalloc_shared {
   char text[SEGALLOC_SHARED_SIZE];
   size_t offset; /* of the block, from the start of those segments */
 } segalloc_shared;
 
 /* Lets any process of this user's on this machine map the live block that holds an address.
- * Keep the block for as long as they use it. The device must be a GPU. */
+ * Keep the block until they have imported it. If it is freed after that, it is not reused until they have unimported it.
+ * The device must be a GPU. */
 segalloc_status segalloc_share(segalloc_allocator allocator, const void *address, segalloc_shared *out);
 
 /* Maps the segments that the text of a segalloc_shared stands for. They count towards no limit or statistic. */

@@ -36,7 +36,7 @@ func TestABlockIsSharedAndImported(t *testing.T) {
 	assert.Equal(t, p, first.Add(offset))
 	neighbours, _, err := owner.Share(first)
 	require.NoError(t, err)
-	assert.Equal(t, text, neighbours)
+	assert.NotEqual(t, text, neighbours)
 
 	start, err := r.Import(text)
 	require.NoError(t, err)

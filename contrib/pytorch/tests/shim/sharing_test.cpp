@@ -16,11 +16,12 @@ namespace c10 {
 REGISTER_FREE_MEMORY_CALLBACK("returned", Returned)
 }
 
-TEST(the_blocks_of_a_segment_share_an_import_that_goes_after_the_work_on_it) {
+TEST(the_tensors_of_a_block_share_an_import_that_goes_after_the_work_on_it) {
   install();
   Block first = allocate(1000), second = allocate(1000);
   auto [offset, handle] = allocator().shareIpcHandle(static_cast<char*>(second.get()) + 5);
-  EXPECT(offset == 1024 + 5 && allocator().shareIpcHandle(first.get()).handle == handle);
+  EXPECT(offset == 1024 + 5 && allocator().shareIpcHandle(second.get()).handle == handle);
+  EXPECT(allocator().shareIpcHandle(first.get()).handle != handle);
   auto import = allocator().getIpcDevPtr(handle);
   void* start = import.get();
   EXPECT(start != first.get() && fake::mappingOf(start)->size == 2 * MiB && allocator().getIpcDevPtr(handle) == import);
