@@ -12,7 +12,10 @@ import (
 	"github.com/segalloc/segalloc/comm/nccl"
 	"github.com/segalloc/segalloc/contrib/capi/internal/session"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 // The numbers are part of the ABI.
 func TestStatuses(t *testing.T) {

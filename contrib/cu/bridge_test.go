@@ -16,9 +16,10 @@ import (
 	"github.com/segalloc/segalloc/contrib/cu/internal/cutest"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/cuda"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
-func TestMain(m *testing.M) { cutest.Main(m) }
+func TestMain(m *testing.M) { testenv.Run(func() { cutest.Main(m) }) }
 
 func onBothBackEnds(t *testing.T, test func(*testing.T, *alloc.Allocator, *segcu.Bridge)) {
 	for name, open := range map[string]func() (device.Device, error){

@@ -1,7 +1,6 @@
 package gomlx_test
 
 import (
-	"os"
 	"path/filepath"
 	"runtime/debug"
 	"sync"
@@ -25,10 +24,11 @@ import (
 	"github.com/segalloc/segalloc/contrib/gomlx/internal/backends"
 	"github.com/segalloc/segalloc/contrib/gomlx/internal/gomlxtest"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/testenv"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
 
-func TestMain(m *testing.M) { os.Exit(gomlxtest.Main(m)) }
+func TestMain(m *testing.M) { testenv.Run(func() { gomlxtest.Main(m) }) }
 
 func open(t *testing.T, config string, options ...alloc.Option) (compute.Backend, *segalloc.Memory) {
 	mem, err := gomlx.Memory(0, options...)

@@ -2,6 +2,10 @@
 # gpu-test needs only a PYTHON with PyTorch for CUDA, pip, setuptools and pytest.
 PYTHON ?= python3
 
+# The tests must not see the user's settings. The variables that name a tool are kept.
+settings := SEGALLOC_% NCCL_% PYTORCH_% TORCH_% SLURM_% OMPI_% MASTER_% LOCAL_% RANK WORLD_SIZE XDG_%
+unexport $(filter-out SEGALLOC_NCCL PYTORCH_NEWEST PYTORCH_OLDEST,$(filter $(settings),$(.VARIABLES)))
+
 build := $(CURDIR)/build
 tools = $(or $(PYTORCH_NEWEST),$(error PYTORCH_NEWEST is not set: see .ci/needs/pytorch.sh))/bin
 offline := -q --no-index --no-deps --no-build-isolation --disable-pip-version-check
@@ -24,7 +28,8 @@ shim-test-OLDEST shim-test-NEWEST: shim-test-%: wheel
 		LIBRARY=$(build)/site/segalloc_torch/native/libsegalloc.so
 
 python-test: shim-test-NEWEST
-	PYTHONPATH=$(build)/site $(tools)/pytest -q tests/cpu
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+		HOME=$$folder TMPDIR=$$folder PYTHONPATH=$(build)/site $(tools)/pytest -q tests/cpu
 
 lint:
 	$(tools)/ruff check --config pyproject.toml . ../../bench/torch

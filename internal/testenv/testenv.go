@@ -22,7 +22,7 @@ const isolatedVariable = "SEGALLOC_TEST_ISOLATED"
 
 // userSettings matches the names of the variables that segalloc reads, or a library or a program that its tests run.
 var userSettings = regexp.MustCompile(`^(` +
-	`(SEGALLOC|NCCL|PYTORCH|TORCH|GOMLX|XLA|PYTHON|GIT|XDG)_?.*|` +
+	`(SEGALLOC|NCCL|PYTORCH|TORCH|GOMLX|PYTHON|GIT|XDG)_?.*|` +
 	`(SLURM|OMPI|PMIX?|MASTER|LOCAL|GROUP)_.*|RANK|WORLD_SIZE|` +
 	`MAKE.*|TERM|COLUMNS|NO_COLOR|HTTP_PROXY|http_proxy` +
 	`)$`)

@@ -18,11 +18,12 @@ import (
 	"github.com/segalloc/segalloc/contrib/cu/internal/cutest"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/devicetest"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
 const unit = 2 * device.MiB
 
-func TestMain(m *testing.M) { cutest.Main(m) }
+func TestMain(m *testing.M) { testenv.Run(func() { cutest.Main(m) }) }
 
 func open(t *testing.T) *cudevice.Device {
 	d, err := cudevice.Open(cudevice.Config{})

@@ -8,7 +8,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/comm/local"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 func runOnBothBackEnds(t *testing.T, g group) {
 	for _, backend := range []string{"cuda", "cu"} {

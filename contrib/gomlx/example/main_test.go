@@ -1,7 +1,6 @@
 package main
 
 import (
-	"os"
 	"path/filepath"
 	"testing"
 
@@ -9,9 +8,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/contrib/gomlx/internal/gomlxtest"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
-func TestMain(m *testing.M) { os.Exit(gomlxtest.Main(m)) }
+func TestMain(m *testing.M) { testenv.Run(func() { gomlxtest.Main(m) }) }
 
 func TestItTrainsAloneWithAProgressBar(t *testing.T) {
 	gomlxtest.Backends(t, func(t *testing.T, config string) {

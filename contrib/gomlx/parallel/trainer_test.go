@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"iter"
-	"os"
 	"testing"
 
 	"github.com/gomlx/compute"
@@ -29,9 +28,10 @@ import (
 	"github.com/segalloc/segalloc/contrib/gomlx/example/transformer"
 	"github.com/segalloc/segalloc/contrib/gomlx/internal/gomlxtest"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
-func TestMain(m *testing.M) { os.Exit(gomlxtest.Main(m)) }
+func TestMain(m *testing.M) { testenv.Run(func() { gomlxtest.Main(m) }) }
 
 // These tests compute with GoMLX's back end for the CPU, whose buffers are copied through blocks of host memory.
 

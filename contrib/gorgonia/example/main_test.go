@@ -1,7 +1,6 @@
 package main
 
 import (
-	"os"
 	"strings"
 	"testing"
 
@@ -10,11 +9,12 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/segalloc/segalloc/alloc"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
 
 func TestMain(m *testing.M) {
 	tensor.DontUsePool() // as main does
-	os.Exit(m.Run())
+	testenv.Main(m)
 }
 
 func TestTwoRanksMatchOne(t *testing.T) {

@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/testenv"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
 )
@@ -34,17 +35,13 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	var err error
-	if prefix, err = os.MkdirTemp("", "segalloc-abi"); err == nil {
-		if err = install(prefix); err == nil {
-			m.Run()
+	testenv.Run(func() {
+		prefix = filepath.Join(os.TempDir(), "prefix")
+		if err := install(prefix); err != nil {
+			panic(err)
 		}
-		err = errors.Join(err, os.RemoveAll(prefix))
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
+		m.Run()
+	})
 }
 
 func install(dir string, variables ...string) error {
@@ -55,14 +52,13 @@ func install(dir string, variables ...string) error {
 	return nil
 }
 
-// run returns the output of a command that must succeed. It has none of the user's settings.
+// run returns the output of a command that must succeed.
 func run(t *testing.T, dir string, args ...string) string {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)
 	cmd.Dir, cmd.WaitDelay = dir, time.Second
-	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SEGALLOC_") })
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%v\n%s", args, output)
 	return string(output)

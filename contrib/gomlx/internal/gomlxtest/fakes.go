@@ -25,20 +25,14 @@ var (
 )
 
 // Main builds the fakes, and runs a package's tests with variables that have their child processes load them.
-func Main(m *testing.M) int {
-	if IsChild() {
-		return m.Run()
+// The fakes go in the temporary directory, which the caller removes.
+func Main(m *testing.M) {
+	if !IsChild() {
+		if err := buildFakes(os.TempDir()); err != nil {
+			panic(fmt.Errorf("building the fakes: %w", err))
+		}
 	}
-	dir, err := os.MkdirTemp("", "fakes")
-	if err == nil {
-		defer func() { _ = os.RemoveAll(dir) }() // The tests' result is what counts.
-		err = buildFakes(dir)
-	}
-	if err != nil {
-		fmt.Println("building the fakes:", err)
-		return 1
-	}
-	return m.Run()
+	m.Run()
 }
 
 func buildFakes(dir string) error {

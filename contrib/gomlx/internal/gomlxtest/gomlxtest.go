@@ -27,7 +27,7 @@ func Command(t *testing.T, variables ...string) *exec.Cmd {
 		names[i] = "^" + regexp.QuoteMeta(name) + "$"
 	}
 	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run", strings.Join(names, "/"))
-	cmd.Env = append(cmd.Environ(), childVariable+"=1", "GOPJRT_CUDA_CHECKS=0", "SEGALLOC_CONF=")
+	cmd.Env = append(cmd.Environ(), childVariable+"=1", "GOPJRT_CUDA_CHECKS=0")
 	cmd.Env = append(cmd.Env, variables...)
 	return cmd
 }

@@ -8,4 +8,4 @@ import "testing"
 const OnGPU = true
 
 // Main runs a package's tests.
-func Main(m *testing.M) int { return m.Run() }
+func Main(m *testing.M) { m.Run() }

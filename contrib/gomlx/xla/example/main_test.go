@@ -10,7 +10,10 @@ import (
 
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/contrib/gomlx/xla/internal/xlatest"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 func checkRun(t *testing.T, backend segalloc.Backend, plugin string) {
 	var out strings.Builder

@@ -8,7 +8,8 @@ objects := $(patsubst %.cpp,$(OUT)/%.o,$(wildcard *.cpp))
 
 # conda's libc10 may need a newer libstdc++ than the compiler's. The one in STDCXX serves at run time.
 test: $(OUT)/tests
-	LD_LIBRARY_PATH=$(OUT):$(lib):$(STDCXX) $< $(LIBRARY) $(ONLY)
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+		HOME=$$folder TMPDIR=$$folder LD_LIBRARY_PATH=$(OUT):$(lib):$(STDCXX) $< $(LIBRARY) $(ONLY)
 
 .PHONY: test
 

@@ -140,7 +140,6 @@ c10::cuda::CUDACachingAllocator::CUDAAllocator* cudaMallocSource() {
 int main(int count, char** arguments) {
   EXPECT(count == 2 || count == 3);
   library = arguments[1];
-  unsetenv("SEGALLOC_CONF");
   c10::WarningUtils::set_warning_handler(&warnings);
   int passed = 0, failed = 0;
   for (auto& named : tests()) {

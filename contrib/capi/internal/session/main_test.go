@@ -1,0 +1,9 @@
+package session
+
+import (
+	"testing"
+
+	"github.com/segalloc/segalloc/internal/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
