@@ -1,3 +1,5 @@
+//go:build linux
+
 package peer_test
 
 import (

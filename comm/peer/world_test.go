@@ -1,3 +1,5 @@
+//go:build linux
+
 package peer_test
 
 import (
@@ -6,7 +8,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"os"
-	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -142,9 +143,6 @@ type world []*rank
 // newWorld takes a word a rank: its machine, its process, and then its rack if it has one.
 // Once the test is over, nothing of a buffer may be left.
 func newWorld(t *testing.T, places string) world {
-	if runtime.GOOS != "linux" {
-		t.Skip("descriptors need Linux")
-	}
 	before, fabric := descriptors(t), new(sync.Map)
 	var w world
 	var all []*hooks.Hooks
