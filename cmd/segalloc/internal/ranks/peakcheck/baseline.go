@@ -9,6 +9,7 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/analysis"
+	"github.com/segalloc/segalloc/internal/textfmt"
 )
 
 // baseline is the snapshots of an earlier run.
@@ -33,7 +34,7 @@ func (b *baseline) match(f rankfiles.File) (member, error) {
 		}
 	}
 	if len(matches) == 0 {
-		return member{}, fmt.Errorf("%s: %w: the baseline has no file of the same name or rank", f.Path, analysis.ErrLacks)
+		return member{}, fmt.Errorf("%s: %w: the baseline has no file of the same name or rank", textfmt.Printable(f.Path), analysis.ErrLacks)
 	}
 	for _, m := range matches {
 		if m.Err != nil {

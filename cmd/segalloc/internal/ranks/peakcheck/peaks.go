@@ -10,6 +10,7 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/ranks/rankfiles"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/analysis"
+	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/internal/timeline"
 	"github.com/segalloc/segalloc/snapshot"
 )
@@ -97,7 +98,7 @@ func (p *peaks) checkWhole(path string) error {
 	for _, d := range p.devices {
 		if d.unseen != "" {
 			return fmt.Errorf("%s: %w: device %d %s, so its peak may have been higher; record every event from the first allocation, or give --partial to check only what it shows",
-				path, analysis.ErrLacks, d.ordinal, d.unseen)
+				textfmt.Printable(path), analysis.ErrLacks, d.ordinal, d.unseen)
 		}
 	}
 	return nil
