@@ -18,26 +18,16 @@ type checkFlags struct {
 func checkCommand() *cobra.Command {
 	var f checkFlags
 	cmd := &cobra.Command{
-		Use:   "check FILE...",
-		Short: "Fail if the peak of live memory passes a budget or a baseline",
-		Long: `Check is for CI. It exits with status 3 if the peak of live memory on any device of any file
-is above --max, or is above that of --baseline by more than --tolerance. A file that cannot
-be read gives status 1, and one that shows no live memory gives 4.
-
-` + fileUsage + `
-A folder stands for the snapshots in it and in its sub-folders.`,
-		Example: `  segalloc check --max 70GiB snapshots/
-  segalloc check --baseline main.pickle --tolerance 100MiB branch.pickle
-  segalloc check --baseline last-week/ --max 70GiB snapshots/`,
+		Use:               "check FILE...",
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: files(inputEndings...),
 		RunE:              f.run,
 	}
 	flags := cmd.Flags()
 	sizeFlag(cmd, &f.options.Max, "max", "the most that may be live on one device, such as 70GiB")
-	flags.StringVar(&f.options.Baseline, "baseline", "", "the `file` of an earlier run, or a folder, which is matched by rank")
+	flags.StringVar(&f.options.Baseline, "baseline", "", "the `file` or folder of an earlier run")
 	flags.StringVar(&f.tolerance, "tolerance", "2%", "how far a peak may pass its baseline: a percentage or a `size`")
-	flags.StringSliceVar(&f.options.Skip, "skip", nil, "take a frame for the framework's if its file or function contains this `text`; may be repeated")
+	flags.StringSliceVar(&f.options.Skip, "skip", nil, skipUsage)
 	flags.BoolVar(&f.options.Partial, "partial", false, "let a file pass although it shows only a part of the run")
 	deviceFlag(cmd, &f.options.Device, "the one device to check (default: all)")
 	flags.BoolVar(&f.asJSON, "json", false, "print JSON")

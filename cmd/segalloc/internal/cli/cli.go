@@ -61,6 +61,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	root.SetOut(stdout)
 	root.SetErr(stderr)
 	addCompletionCommand(root)
+	addHelp(root)
 
 	cmd, err := root.ExecuteContextC(ctx)
 	if err == nil {
@@ -80,7 +81,6 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 func rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:           "segalloc",
-		Short:         "A caching GPU memory allocator whose segments stay registered with NCCL",
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}

@@ -24,7 +24,6 @@ var policies = []string{alloc.Lean.String(), alloc.Tight.String(), alloc.Torch.S
 func addCompletionCommand(root *cobra.Command) {
 	root.InitDefaultCompletionCmd()
 	if cmd, _, err := root.Find([]string{"completion"}); err == nil {
-		cmd.Short = "Print the script that completes these commands in a shell"
 		cmd.RunE = func(*cobra.Command, []string) error {
 			return usageError{errors.New("name a shell: bash, zsh or fish")}
 		}

@@ -41,22 +41,7 @@ func convertCommand() *cobra.Command {
 	var c conversion
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "convert FILE [OUT]",
-		Short: "Write a snapshot as a pickle, as JSON, or for pprof or Perfetto",
-		Long: `Convert writes a snapshot in another format. OUT appears whole or not at all;
-if it is - or is left out, it is standard output. Its name gives the format, unless --to does:
-
-  .pickle, .pkl                 pickle    PyTorch's schema, which its viewer opens
-  .json                         json      the same, as JSON
-  .pprof, .prof, .pb            pprof     a heap profile, for go tool pprof
-  .perfetto.json, .trace.json   perfetto  a timeline, for Perfetto
-
-Add .gz to any of them to compress it; a profile always is.
-
-` + fileUsage,
-		Example: `  segalloc convert snapshot.pickle snapshot.json.gz
-  segalloc convert snapshot.pickle heap.pprof && go tool pprof -top heap.pprof
-  segalloc convert snapshot.pickle --to json | jq '.segments[0]'`,
+		Use:               "convert FILE [OUT]",
 		Args:              cobra.RangeArgs(1, 2),
 		ValidArgsFunction: completeArgs(files(inputEndings...), files()),
 		RunE: func(cmd *cobra.Command, args []string) error {

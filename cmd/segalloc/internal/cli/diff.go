@@ -15,14 +15,7 @@ func diffCommand() *cobra.Command {
 	var m momentFlags
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "diff A [B]",
-		Short: "Say what grew from one snapshot or moment to another",
-		Long: `Diff says what grew and what shrank from snapshot A to snapshot B, by stack. Stacks are
-matched by their text, so the two may come from different runs, or from different ranks.
-Either file, but not both, may be - for standard input. With --from, one file is enough.`,
-		Example: `  segalloc diff step10.pickle step500.pickle
-  segalloc diff rank0.pickle rank3.pickle --at peak --by category
-  segalloc diff snapshot.pickle --from 1200 --at peak`,
+		Use: "diff A [B]",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if o.From != "" {
 				return cobra.RangeArgs(1, 2)(cmd, args)
@@ -56,9 +49,9 @@ Either file, but not both, may be - for standard input. With --from, one file is
 		},
 	}
 	m.add(cmd)
-	momentFlag(cmd, &o.From, "from", "the moment of A, if it is not the same as that of B")
+	momentFlag(cmd, &o.From, "from", "the moment of A (default: that of --at)")
 	g.add(cmd, analysis.ByStack, 10, "the most groups to list that grew, and that shrank")
-	deviceFlag(cmd, &o.Device, "the one device to compare (default: all together now, and else the one that failed, or the busiest)")
+	deviceFlag(cmd, &o.Device, "the one device to compare, which both files must have (default: see below)")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

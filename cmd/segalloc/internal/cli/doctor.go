@@ -12,11 +12,7 @@ func doctorCommand() *cobra.Command {
 	var library string
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "doctor",
-		Short: "Check the driver, the GPUs and NCCL, and probe for zero copy",
-		Long: `Doctor checks the driver, each GPU and NCCL, then runs a real all-gather between
-two ranks and reads in NCCL's log whether it used the registered memory.
-It exits with status 1 if a check fails; a warning does not count.`,
+		Use:  "doctor",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			r := doctor.Examine(cmd.Context(), doctor.ThisMachine(library))

@@ -24,21 +24,12 @@ type dumpFlags struct {
 func dumpCommand() *cobra.Command {
 	var f dumpFlags
 	cmd := &cobra.Command{
-		Use:   "dump URL",
-		Short: "Fetch a snapshot from a running program",
-		Long: `Dump fetches a snapshot from a program that has mounted dump.Handler, and saves it once
-all of it has come. URL is where the handler is; without a scheme it is http.
-
-The file is a pickle in PyTorch's schema, or JSON if its name ends in .json; a further
-.gz has it gzipped. Without a name to go by, ?format= in the URL chooses.`,
-		Example: `  segalloc dump localhost:6060/debug/segalloc
-  segalloc dump https://node7:8443/debug/segalloc -o before.pickle.gz
-  segalloc dump localhost:6060/debug/segalloc -o - | segalloc explain -`,
+		Use:  "dump URL",
 		Args: cobra.ExactArgs(1),
 		RunE: f.run,
 	}
 	flags := cmd.Flags()
-	flags.StringVarP(&f.out, "out", "o", "", "the file to write, or - for standard output (default: segalloc-HOST-PORT-TIME.pickle)")
+	flags.StringVarP(&f.out, "out", "o", "", "the `file` to write, or - for standard output (default: segalloc-HOST-PORT-TIME.pickle)")
 	flags.DurationVar(&f.timeout, "timeout", 2*time.Minute, "the longest that the fetch may take; 0 is no bound")
 	flags.BoolVar(&f.json, "json", false, "print the summary as JSON")
 	completeFlag(cmd, "out", files(snapshotEndings...))

@@ -18,17 +18,7 @@ type explainFlags struct {
 func explainCommand() *cobra.Command {
 	var f explainFlags
 	cmd := &cobra.Command{
-		Use:   "explain FILE...",
-		Short: "Say why memory ran out, and what would have fitted",
-		Long: `Explain names the cause of the last failure in a snapshot, or what wastes memory if nothing
-failed. It then replays the trace, with the request that failed, under other settings, and
-says which would have fitted.
-
-` + jobUsage,
-		Example: `  segalloc explain oom.pickle
-  segalloc explain oom.pickle --limit 2GiB
-  segalloc explain no-trace.pickle --request 900MiB
-  segalloc explain snapshots/ --check`,
+		Use:               "explain FILE...",
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: files(inputEndings...),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -12,7 +12,10 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-const ncclUsage = "the NCCL library to load (default: $SEGALLOC_NCCL, or else libnccl.so.2)"
+const (
+	ncclUsage = "the NCCL `library` to load (default: $SEGALLOC_NCCL, or else libnccl.so.2)"
+	skipUsage = "pass over the frames whose file or function contains this `text`; repeat it, or use commas"
+)
 
 // checkedFlag is a flag whose value is checked as the command line is parsed, so that a bad one is a usage error.
 type checkedFlag struct {

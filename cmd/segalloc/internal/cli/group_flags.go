@@ -21,7 +21,7 @@ func (g *groupFlags) add(cmd *cobra.Command, by analysis.Grouping, n int, nUsage
 	choiceFlag(cmd, &g.by, "by", "what to group blocks by: %s (default "+string(by)+")", analysis.Groupings()...)
 	flags := cmd.Flags()
 	flags.IntVarP(&g.n, "count", "n", n, nUsage+"; 0 lists all")
-	flags.StringSliceVar(&g.skip, "skip", nil, "take a frame for the framework's if its file or function contains this `text`; may be repeated")
+	flags.StringSliceVar(&g.skip, "skip", nil, skipUsage)
 	flags.BoolVar(&g.stacks, "stacks", false, "group by stack, and show every frame")
 }
 

@@ -12,13 +12,7 @@ import (
 func hangCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "hang DUMP...",
-		Short: "Say from the ranks' dumps why a job hung",
-		Long: `Hang compares the dumps of a job's ranks. It names the rank that never arrived, the
-first operation on which ranks disagree, or the ranks that issued groups in different orders.
-It reads segalloc's dumps, and those of PyTorch's flight recorder as pickles or JSON.
-A DUMP is a file, a directory of them, or - for standard input.
-It exits with status 0 if nothing is wrong, 1 if something is, and 2 if it cannot read the dumps.`,
+		Use:               "hang DUMP...",
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: files(),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -14,12 +14,7 @@ import (
 func launchCommand() *cobra.Command {
 	c := launch.Config{EndOrphans: true}
 	cmd := &cobra.Command{
-		Use:   "launch -n N [flags] -- PROGRAM [ARG...]",
-		Short: "Run the ranks of a job on this machine",
-		Long: `Launch runs N copies of a program, with the variables that torchrun would set.
-When one fails, it ends the others and their children, and exits with that
-rank's status, or 128 plus the signal that killed it.`,
-		Example:           "  segalloc launch -n 4 --prefix -- ./train --steps 100",
+		Use:               "launch -n N [flags] -- PROGRAM [ARG...]",
 		ValidArgsFunction: files(),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			c.Command, c.Stdout, c.Stderr = args, cmd.OutOrStdout(), cmd.ErrOrStderr()
@@ -40,8 +35,8 @@ rank's status, or 128 plus the signal that killed it.`,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows the program is its own
-	flags.IntVarP(&c.Ranks, "ranks", "n", 0, "how many ranks to start")
-	flags.IntVar(&c.Tolerate, "tolerate", 0, "how many ranks may fail without ending the rest")
+	flags.IntVarP(&c.Ranks, "ranks", "n", 0, "how many ranks to start, from 1 to 1,024 (required)")
+	flags.IntVar(&c.Tolerate, "tolerate", 0, "how many ranks may fail without ending the rest (default 0)")
 	flags.DurationVar(&c.Grace, "grace", 10*time.Second, "the time between asking a rank to end and killing it")
 	flags.BoolVar(&c.Prefix, "prefix", false, "start each line of output with its rank")
 	return cmd

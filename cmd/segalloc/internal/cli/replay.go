@@ -36,21 +36,7 @@ type replayFlags struct {
 func replayCommand() *cobra.Command {
 	var f replayFlags
 	cmd := &cobra.Command{
-		Use:   "replay [FILE]",
-		Short: "Run a recorded workload on the allocator",
-		Long: `Replay runs a recorded workload, and prints the memory that it took beside what the recording shows.
-
-FILE is a PyTorch memory snapshot with a trace, or an RMM CSV log, plain or
-gzipped; - is standard input. With no file, a bundled recording of ResNet-50
-training is replayed. Running out of memory exits with status 3.
-
---out writes the allocator's snapshot at the end of the last pass, or when memory
-ran out, with every event of every pass and the recording's stacks and labels.`,
-		Example: `  segalloc replay
-  segalloc replay snapshot.pickle --policy torch --limit 8GiB
-  segalloc replay snapshot.pickle --policy torch --conf max_split_size_mb:128
-  segalloc replay rmm.csv --passes 3 --comms 2 --json
-  segalloc replay snapshot.pickle --limit 6GiB --out - | segalloc explain -`,
+		Use:               "replay [FILE]",
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: completeArgs(files(inputEndings...)),
 		RunE:              f.run,
@@ -59,12 +45,12 @@ ran out, with every event of every pass and the recording's stacks and labels.`,
 	flags.StringVar(&f.backend, "backend", string(segalloc.Auto), "auto, cuda, host or sim; auto is cuda if there is a GPU, and host if not")
 	flags.StringVar(&f.policy, "policy", alloc.Lean.String(), "lean, tight, or torch for PyTorch's placement")
 	flags.StringVar(&f.conf, "conf", "", "settings in PyTorch's grammar, applied after $"+alloc.ConfVariable+" and before --policy and --limit")
-	flags.StringVar(&f.limit, "limit", "", "the most memory to reserve: bytes, or a size such as 8GiB")
+	flags.StringVar(&f.limit, "limit", "", "the most memory to reserve: bytes, or a `size` such as 8GiB (default: no limit)")
 	flags.IntVar(&f.passes, "passes", 1, "times to run the workload; the cache stays warm")
-	flags.IntVar(&f.comms, "comms", 0, "communicators to keep registered: NCCL on cuda, local ones otherwise")
-	flags.StringVarP(&f.out, "out", "o", "", "write a snapshot to this file: a pickle, or as its .json or .gz says; with -, to standard output, and the report to standard error")
+	flags.IntVar(&f.comms, "comms", 0, "communicators of one rank to attach: NCCL's on cuda, local ones otherwise (default 0)")
+	flags.StringVarP(&f.out, "out", "o", "", "write a snapshot to this `file`: a pickle, or as its .json or .gz says; with -, to standard output, and the report to standard error")
 	flags.BoolVar(&f.json, "json", false, "print JSON")
-	flags.IntVar(&f.device, "device", 0, "the GPU to run on")
+	flags.IntVar(&f.device, "device", 0, "the GPU to run on (default 0)")
 	flags.IntVar(&f.traceDevice, "trace-device", replay.BusiestDevice, "the recorded device to replay; -1 is the one that failed, or else the one with the most events")
 	flags.StringVar(&f.nccl, "nccl", "", ncclUsage)
 	completeFlag(cmd, "backend", oneOf(backends...))

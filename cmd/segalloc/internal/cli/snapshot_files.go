@@ -57,11 +57,6 @@ func (r *watchedReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// fileUsage ends the help of a command that reads one snapshot.
-const fileUsage = `FILE is a snapshot, PyTorch's or segalloc's, as a pickle or JSON; a page of PyTorch's viewer;
-a trace or memory timeline of its profiler; or an RMM CSV log. It may be gzipped.
-The name - is standard input.`
-
 // analyse returns what f makes of the snapshot at path, and shows its progress. Its errors name the file.
 func analyse[O, R any](cmd *cobra.Command, path string, f func(*snapshot.Snapshot, O) (R, error), options O) (result R, err error) {
 	snap, err := readSnapshot(cmd, path)
@@ -83,11 +78,6 @@ func reportOn[O any, R report](cmd *cobra.Command, path string, f func(*snapshot
 	}
 	return emit(cmd, r, asJSON)
 }
-
-// jobUsage ends the help of a command that reads one snapshot, or those of a job.
-const jobUsage = fileUsage + `
-Several files, or a folder with its sub-folders, are taken for the ranks of a job:
-the report has a row for each, and says which fails, grows or is heaviest.`
 
 // jobSource returns the snapshots that args name, and a function that erases the line which shows how far the work on them has come.
 func jobSource(cmd *cobra.Command, args []string) (src rankfiles.Source, stop func()) {

@@ -12,15 +12,7 @@ func statsCommand() *cobra.Command {
 	var o analysis.StatsOptions
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "stats FILE...",
-		Short: "Sum a snapshot up by device, pool and stream",
-		Long: `Stats says how much memory is reserved, allocated, pending and cached, by device,
-pool and stream, and gives the peaks if the file has a trace.
-
-` + jobUsage,
-		Example: `  segalloc stats snapshot.pickle
-  segalloc stats snapshot.pickle --device 1 --json
-  segalloc stats snapshots/`,
+		Use:               "stats FILE...",
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: files(inputEndings...),
 		RunE: func(cmd *cobra.Command, args []string) error {

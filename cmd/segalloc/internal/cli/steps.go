@@ -12,15 +12,7 @@ func stepsCommand() *cobra.Command {
 	var o analysis.StepsOptions
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "steps FILE",
-		Short: "Show the memory of each step of the program's loop",
-		Long: `Steps gives a row for each step of a training or serving loop: what is allocated at its
-start, at its peak and at its end, what is reserved, and how often it allocated and called the
-driver. The steps are those that annotations mark, or else they are inferred from what recurs.
-
-` + fileUsage,
-		Example: `  segalloc steps snapshot.pickle
-  segalloc steps snapshot.pickle -n 0 --json`,
+		Use:               "steps FILE",
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: completeArgs(files(inputEndings...)),
 		RunE: func(cmd *cobra.Command, args []string) error {

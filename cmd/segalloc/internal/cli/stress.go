@@ -52,24 +52,14 @@ func (r *stressReport) String() string {
 func stressCommand() *cobra.Command {
 	f := stressFlags{backend: segalloc.Auto}
 	cmd := &cobra.Command{
-		Use:   "stress",
-		Short: "Try to break the allocator and its communicators",
-		Long: `Stress has goroutines allocate, fill, verify and free across streams and pools, while
-communicators attach, run collectives and abort, and the cache is emptied, paused and
-snapshotted under a tight limit. There are two ranks: NCCL's on cuda, local ones otherwise.
-
-It stops at the first wrong byte, leak, broken rule or hang, and exits with status 1.
-It goes on past the duration until every activity has succeeded. Ctrl-C ends it with a report.`,
-		Example: `  segalloc stress
-  segalloc stress --faults --duration 10m
-  segalloc stress --backend sim --goroutines 32 --seed 7 --json`,
+		Use:  "stress",
 		Args: cobra.NoArgs,
 		RunE: f.run,
 	}
 	choiceFlag(cmd, &f.backend, "backend", "%s; the default, auto, is cuda if there is a GPU, and host if not", backends...)
 	flags := cmd.Flags()
-	flags.DurationVar(&f.Duration, "duration", stress.DefaultDuration, "how long to run, such as 30s or 10m")
-	flags.IntVar(&f.Goroutines, "goroutines", stress.DefaultGoroutines, "goroutines that allocate and free, over all ranks")
+	flags.DurationVar(&f.Duration, "duration", stress.DefaultDuration, "the least time to run, such as 30s or 10m")
+	flags.IntVar(&f.Goroutines, "goroutines", stress.DefaultGoroutines, "goroutines that allocate and free, over all ranks; at most 1,024")
 	flags.Uint64Var(&f.Seed, "seed", 0, "decides what each goroutine does, but not how they interleave (default: a random one)")
 	flags.BoolVar(&f.Faults, "faults", false, "make some driver and registration calls fail or stall")
 	flags.BoolVar(&f.json, "json", false, "print JSON")

@@ -14,21 +14,7 @@ func topCommand() *cobra.Command {
 	var m momentFlags
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "top FILE...",
-		Short: "Say who holds the memory, now or at the peak",
-		Long: `Top ranks the lines of your program by the memory that they hold. A block goes to the
-innermost frame of its stack that is yours, and not PyTorch's or a library's. Blocks
-without a stack go by their label, and in a file with neither, by their size.
-
-With --by category it says how much is parameters, gradients, optimizer state, activations
-and temporaries. With --by phase it goes by the annotations of record_function.
-
-` + jobUsage,
-		Example: `  segalloc top snapshot.pickle
-  segalloc top snapshot.pickle --peak -n 5 --stacks
-  segalloc top snapshot.pickle --peak --by category
-  segalloc top snapshot.pickle --at failure --skip mylib/layers/
-  segalloc top snapshots/ --peak`,
+		Use:               "top FILE...",
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: files(inputEndings...),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -14,10 +14,7 @@ import (
 func versionCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use:   "version",
-		Short: "Say which build this is",
-		Long: `Version prints the version and commit of this build, whether it can use NVML, and the
-newest formats that it reads and writes. For the machine's driver and NCCL, see doctor.`,
+		Use:  "version",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return emit(cmd, versionReport{version.Current(), snapfile.Version, flight.Version}, asJSON)

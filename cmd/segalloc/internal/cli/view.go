@@ -23,19 +23,7 @@ type viewFlags struct {
 func viewCommand() *cobra.Command {
 	var f viewFlags
 	cmd := &cobra.Command{
-		Use:   "view FILE...",
-		Short: "Show a snapshot in a web page that needs no network",
-		Long: `View makes a page with explain's answer, the memory over time, and the segments and
-their blocks at any moment. It serves the page on 127.0.0.1 and prints its address,
-until Ctrl-C. With --out it writes the page as one HTML file instead.
-
-` + fileUsage + `
-Several files, or a folder with its sub-folders, are taken for the ranks of a job:
-the page has a row for each, which leads to that file's own page.`,
-		Example: `  segalloc view oom.pickle
-  segalloc view oom.pickle --port 8080   # then: ssh -L 8080:127.0.0.1:8080 HOST
-  segalloc view oom.pickle -o oom.html
-  segalloc view snapshots/`,
+		Use:               "view FILE...",
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: files(inputEndings...),
 		RunE:              f.run,
