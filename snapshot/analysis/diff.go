@@ -29,9 +29,11 @@ func Diff(before, after *snapshot.Snapshot, o DiffOptions) (*Difference, error) 
 	return analysis.Diff(before, after, analysis.DiffOptions(o))
 }
 
-// The result of [Diff], and its parts.
-type (
-	Difference = analysis.Difference // the Totals Before and After, and the groups that Grew and Shrank
-	Totals     = analysis.Totals     // the memory of a snapshot, or a change in it
-	Change     = analysis.Change     // an Owner, with its Amount Before and After
-)
+// Difference is the result of [Diff]: the Totals Before and After, and the groups that Grew and Shrank.
+type Difference = analysis.Difference
+
+// Totals is the memory of a snapshot, or a change in it.
+type Totals = analysis.Totals
+
+// Change is an Owner, with its Amount Before and After.
+type Change = analysis.Change

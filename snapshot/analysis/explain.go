@@ -67,15 +67,23 @@ func Explain(ctx context.Context, snap *snapshot.Snapshot, o ExplainOptions) (*E
 	return analysis.Explain(ctx, snap, analysis.ExplainOptions(o))
 }
 
-// The result of [Explain], and its parts.
-type (
-	Explanation = analysis.Explanation // a Summary, with Findings, Trials and Advice; its Sound method reports whether nothing is wrong
-	Failure     = analysis.Failure     // the request that found no memory
-	Finding     = analysis.Finding     // a Cause, the Bytes that it accounts for, and the Blocks to blame
-	Culprit     = analysis.Culprit     // a block that a finding names
-	Trial       = analysis.Trial       // a replay under other settings: whether it Fits, and what it Needs
-	Advice      = analysis.Advice      // something to try: a Message, a Setting to paste, and whether it was Replayed
-)
+// Explanation is the result of [Explain]: a Summary, with Findings, Trials and Advice. Its Sound method reports whether nothing is wrong.
+type Explanation = analysis.Explanation
+
+// Failure is the request that found no memory.
+type Failure = analysis.Failure
+
+// Finding is a Cause, the Bytes that it accounts for, and the Blocks to blame.
+type Finding = analysis.Finding
+
+// Culprit is a block that a finding names.
+type Culprit = analysis.Culprit
+
+// Trial is a replay under other settings: whether it Fits, and what it Needs.
+type Trial = analysis.Trial
+
+// Advice is something to try: a Message, a Setting to paste, and whether it was Replayed.
+type Advice = analysis.Advice
 
 // Cause is a kind of finding.
 type Cause = analysis.Cause

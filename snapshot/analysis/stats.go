@@ -16,12 +16,20 @@ func Stats(snap *snapshot.Snapshot, o StatsOptions) (*Summary, error) {
 	return analysis.Stats(snap, analysis.StatsOptions(o))
 }
 
-// The result of [Stats], and its parts.
-type (
-	Summary       = analysis.Summary       // the Usage of the whole snapshot, and its Devices
-	DeviceSummary = analysis.DeviceSummary // one device's Usage, peaks, Pools, Streams and Registrations
-	PoolSummary   = analysis.PoolSummary   // one pool's Usage and Streams
-	StreamSummary = analysis.StreamSummary // one stream's Usage
-	Usage         = analysis.Usage         // the bytes that are Reserved, Allocated, Pending and Cached
-	Registration  = analysis.Registration  // the segments that one communicator holds
-)
+// Summary is the result of [Stats]: the Usage of the whole snapshot, and its Devices.
+type Summary = analysis.Summary
+
+// DeviceSummary is one device's Usage, peaks, Pools, Streams and Registrations.
+type DeviceSummary = analysis.DeviceSummary
+
+// PoolSummary is one pool's Usage and Streams.
+type PoolSummary = analysis.PoolSummary
+
+// StreamSummary is one stream's Usage.
+type StreamSummary = analysis.StreamSummary
+
+// Usage is the bytes that are Reserved, Allocated, Pending and Cached.
+type Usage = analysis.Usage
+
+// Registration is the segments that one communicator holds.
+type Registration = analysis.Registration

@@ -21,8 +21,8 @@ func Steps(snap *snapshot.Snapshot, o StepsOptions) (*StepTable, error) {
 	return analysis.Steps(snap, analysis.StepsOptions(o))
 }
 
-// The result of [Steps], and its part.
-type (
-	StepTable = analysis.StepTable // the Steps, and what came Before the first and After the last
-	Step      = analysis.Step      // the allocated bytes at its Start, Peak and End, and its calls
-)
+// StepTable is the result of [Steps]: the Steps, and what came Before the first and After the last.
+type StepTable = analysis.StepTable
+
+// Step is one step: the bytes that were allocated at its Start, Peak and End, and the calls that it made.
+type Step = analysis.Step

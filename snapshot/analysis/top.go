@@ -39,15 +39,23 @@ func Top(snap *snapshot.Snapshot, o TopOptions) (*Ranking, error) {
 	return analysis.Top(snap, analysis.TopOptions(o))
 }
 
-// The result of [Top], and its parts.
-type (
-	Ranking = analysis.Ranking // the totals at one moment, and the Holders, the largest first
-	Holder  = analysis.Holder  // an Owner and its Amount
-	Owner   = analysis.Owner   // what a group of blocks has in common: a Name, and a Site, Stack, Label or BlockSize
-	Amount  = analysis.Amount  // Bytes and Blocks
-	Call    = analysis.Call    // a frame of a stack
-	Phase   = analysis.Phase   // the Peak of one phase over the whole trace
-)
+// Ranking is the result of [Top]: the totals at one moment, and the Holders, the largest first.
+type Ranking = analysis.Ranking
+
+// Holder is an Owner and its Amount.
+type Holder = analysis.Holder
+
+// Owner is what a group of blocks has in common: a Name, and a Site, Stack, Label or BlockSize.
+type Owner = analysis.Owner
+
+// Amount is a number of Bytes and Blocks.
+type Amount = analysis.Amount
+
+// Call is a frame of a stack.
+type Call = analysis.Call
+
+// Phase is the Peak of one phase over the whole trace.
+type Phase = analysis.Phase
 
 // When is a moment of a recording: one of the named ones, or that of [AtEvent]. All but AtNow need a trace.
 type When = analysis.When
