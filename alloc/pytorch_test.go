@@ -43,8 +43,7 @@ func TestPyTorchAllocatorSettingsRounding(t *testing.T) {
 func TestPyTorchAllocatorSettingsRejects(t *testing.T) {
 	r := newRig(t, torch)
 	for _, text := range []string{
-		"foo:1,bar:2", "garbage_collection_threshold:1.2", "max_split_size_mb:2", "release_lock_on_cudamalloc:none",
-		"pinned_use_cuda_host_register:none", "pinned_num_register_threads:none", "pinned_num_register_threads:1024",
+		"foo:1,bar:2", "garbage_collection_threshold:1.2", "max_split_size_mb:2",
 		"per_process_memory_fraction:-0.1", "per_process_memory_fraction:1.1",
 	} {
 		assert.ErrorIs(t, r.Configure(text), alloc.ErrInvalid, text)

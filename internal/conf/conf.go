@@ -6,7 +6,6 @@ package conf
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -137,14 +136,6 @@ func (p Pair) Fraction() (float64, error) {
 		return 0, errors.New("write a number from 0 to 1")
 	}
 	return f, nil
-}
-
-// OneOf checks that the value is among the choices.
-func (p Pair) OneOf(choices ...string) error {
-	if !slices.Contains(choices, p.Value) {
-		return fmt.Errorf("write %s", strings.Join(choices, " or "))
-	}
-	return nil
 }
 
 // Nearest returns the key that typo was most likely meant to be, or "" if none is near.

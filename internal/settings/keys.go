@@ -13,7 +13,7 @@ import (
 type key struct {
 	apply   func(conf.Pair) error
 	choices []string // These are the values, if they are words.
-	ignored string   // This says why the key has no effect, if it has none. Its value is checked all the same.
+	ignored string   // This says why the key has no effect, if it has none. Such a key has no apply, and takes any value.
 }
 
 // keys returns every key, bound to the fields of s.
@@ -25,7 +25,6 @@ func (s *Settings) keys() map[string]key {
 		bestFit  = "torch places by best fit"
 	)
 	t := &s.Torch
-	anyBool := field(new(bool), conf.Pair.Bool).apply
 	return map[string]key{
 		"policy":       field(&s.Policy, func(p conf.Pair) (Policy, error) { return ParsePolicy(p.Value) }, policyNames...),
 		"limit":        field(&s.Limit, func(p conf.Pair) (device.Size, error) { return device.ParseSize(p.Value) }),
@@ -50,20 +49,20 @@ func (s *Settings) keys() map[string]key {
 		keyPinnedCached:  field(&t.PinnedMaxCached, pinnedBound),
 		keyPinnedReserve: field(&t.PinnedReserve, mebibytes),
 
-		"backend":                              {ignored: "segalloc is the allocator", apply: oneOf("native", "cudaMallocAsync")},
-		"expandable_segments":                  {ignored: paged, apply: anyBool},
-		"expandable_segments_reserve":          {ignored: paged, apply: reserve},
-		"expandable_segments_reserve_by_class": {ignored: paged, apply: reserves},
-		"release_lock_on_cudamalloc":           {ignored: unlocked, apply: anyBool},
-		"release_lock_on_hipmalloc":            {ignored: unlocked, apply: anyBool},
-		"graph_capture_record_stream_reuse":    {ignored: "a block that two streams of a capture use is not reused before the capture ends", apply: anyBool},
-		"pinned_use_cuda_host_register":        {ignored: mapped, apply: anyBool},
-		"pinned_use_hip_host_register":         {ignored: mapped, apply: anyBool},
-		"pinned_num_register_threads":          {ignored: mapped, apply: threads},
-		"pinned_use_background_threads":        {ignored: "pending frees are polled when memory is wanted", apply: anyBool},
-		"pinned_free_catch_all":                {ignored: "a failed free is an error value", apply: anyBool},
-		"large_block_placement":                {ignored: bestFit, apply: oneOf("best_fit", "first_fit")},
-		"first_fit_max_size_mb":                {ignored: bestFit, apply: field(new(device.Size), mebibytes).apply},
+		"backend":                              {ignored: "segalloc is the allocator"},
+		"expandable_segments":                  {ignored: paged},
+		"expandable_segments_reserve":          {ignored: paged},
+		"expandable_segments_reserve_by_class": {ignored: paged},
+		"release_lock_on_cudamalloc":           {ignored: unlocked},
+		"release_lock_on_hipmalloc":            {ignored: unlocked},
+		"graph_capture_record_stream_reuse":    {ignored: "a block that two streams of a capture use is not reused before the capture ends"},
+		"pinned_use_cuda_host_register":        {ignored: mapped},
+		"pinned_use_hip_host_register":         {ignored: mapped},
+		"pinned_num_register_threads":          {ignored: mapped},
+		"pinned_use_background_threads":        {ignored: "pending frees are polled when memory is wanted"},
+		"pinned_free_catch_all":                {ignored: "a failed free is an error value"},
+		"large_block_placement":                {ignored: bestFit},
+		"first_fit_max_size_mb":                {ignored: bestFit},
 	}
 }
 
@@ -77,10 +76,6 @@ func field[T any](into *T, read func(conf.Pair) (T, error), choices ...string) k
 
 func boolean(into *bool) key { return field(into, conf.Pair.Bool, "True", "False") }
 
-func oneOf(choices ...string) func(conf.Pair) error {
-	return func(p conf.Pair) error { return p.OneOf(choices...) }
-}
-
 func (s *Settings) set(pair conf.Pair) error {
 	keys := s.keys()
 	k, known := keys[pair.Key]
@@ -90,13 +85,14 @@ func (s *Settings) set(pair conf.Pair) error {
 		}
 		return fmt.Errorf("unknown setting %.80q", pair.Key)
 	}
-	if err := k.apply(pair); err != nil {
-		return fmt.Errorf("setting %.120q: %w", pair.String(), err)
-	}
 	if k.ignored != "" {
 		// The list is cloned because the running allocator may still share it.
 		s.ignored = slices.DeleteFunc(slices.Clone(s.ignored), func(i Ignored) bool { return i.Key == pair.Key })
 		s.ignored = append(s.ignored, Ignored{pair.Key, k.ignored})
+		return nil
+	}
+	if err := k.apply(pair); err != nil {
+		return fmt.Errorf("setting %.120q: %w", pair.String(), err)
 	}
 	return nil
 }

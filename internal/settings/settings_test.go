@@ -72,30 +72,25 @@ func TestEachKeySetsItsField(t *testing.T) {
 
 func TestBadStringsAreRefusedWithAReason(t *testing.T) {
 	for text, reason := range map[string]string{
-		"debug:True,":                                "stray",
-		"polcy:lean":                                 "did you mean policy?",
-		"colour:red":                                 `unknown setting "colour"`,
-		"policy:fast":                                "choose lean, tight or torch",
-		"timeout_ms:0":                               "more than 0",
-		"max_split_size_mb:0":                        "more than 0",
-		"max_split_size_mb:40abc":                    "whole number",
-		"max_split_size_mb:19":                       "at least the large segment size",
-		"max_non_split_rounding_mb:19":               "at least the large segment size",
-		"large_segment_size_mb:10":                   "more than 10 MiB",
-		"garbage_collection_threshold:1":             "between 0 and 1",
-		"roundup_power2_divisions:3":                 "power of two",
-		"roundup_power2_divisions:[3:4]":             "power of two",
-		"roundup_power2_divisions:[4:3]":             "power of two",
-		"backend:other":                              "native or cudaMallocAsync",
-		"expandable_segments:true":                   "True or False",
-		"expandable_segments_reserve_by_class:40G":   "write a list",
-		"expandable_segments_reserve_by_class:[a:G]": "such as 40G",
-		"pinned_num_register_threads:256":            "up to 128",
+		"debug:True,":                    "stray",
+		"polcy:lean":                     "did you mean policy?",
+		"colour:red":                     `unknown setting "colour"`,
+		"policy:fast":                    "choose lean, tight or torch",
+		"timeout_ms:0":                   "more than 0",
+		"max_split_size_mb:0":            "more than 0",
+		"max_split_size_mb:40abc":        "whole number",
+		"max_split_size_mb:19":           "at least the large segment size",
+		"max_non_split_rounding_mb:19":   "at least the large segment size",
+		"large_segment_size_mb:10":       "more than 10 MiB",
+		"garbage_collection_threshold:1": "between 0 and 1",
+		"roundup_power2_divisions:3":     "power of two",
+		"roundup_power2_divisions:[3:4]": "power of two",
+		"roundup_power2_divisions:[4:3]": "power of two",
 	} {
 		assert.ErrorIs(t, Check(text), device.ErrInvalid, text)
 		assert.ErrorContains(t, Check(text), reason, text)
 	}
-	assert.NoError(t, Check("expandable_segments_reserve_by_class:[a:40G,b:.5], pinned_num_register_threads:128"))
+	assert.NoError(t, Check("expandable_segments_reserve_by_class:[a:40G,b:.5], backend:other"), "a key without effect takes any value")
 }
 
 func TestValidateRefusesWhatOnlyOptionsCanSet(t *testing.T) {

@@ -76,13 +76,6 @@ func powerOfTwo(p conf.Pair) (int, error) {
 	return int(n), nil
 }
 
-func threads(p conf.Pair) error {
-	if n, err := powerOfTwo(p); err != nil || n > 128 {
-		return errors.New("write a power of two up to 128")
-	}
-	return nil
-}
-
 // divisions reads one number for all sizes, or a list of MiB:number and >:number.
 func divisions(p conf.Pair) (buckets [divisionBuckets]int, err error) {
 	fill := func(from, to, d int) {
@@ -116,25 +109,4 @@ func divisions(p conf.Pair) (buckets [divisionBuckets]int, err error) {
 		}
 	}
 	return buckets, nil
-}
-
-var reserveSyntax = regexp.MustCompile(`^(\d+\.?\d*|\.\d+)(?i:[KMGT]i?B?)?$`)
-
-func reserve(p conf.Pair) error {
-	if !reserveSyntax.MatchString(p.Value) {
-		return errors.New("write a fraction of the device's memory, or a size such as 40G")
-	}
-	return nil
-}
-
-func reserves(p conf.Pair) error {
-	if p.List == nil {
-		return errors.New("write a list such as [name:40G]")
-	}
-	for _, item := range p.List {
-		if err := reserve(item); err != nil {
-			return err
-		}
-	}
-	return nil
 }
