@@ -25,25 +25,24 @@ import (
 
 // Why a file is refused. A bad row of an RMM log is none of these, and names its line.
 var (
-	// ErrUnknownFormat means that it is empty, or of no format that is read.
+	// ErrUnknownFormat means that the file is empty, or of no format that is read. The message names the format if it is known.
 	ErrUnknownFormat = errors.New("neither a PyTorch snapshot or profiler trace nor an RMM log (CSV with Action, Pointer, Size and Stream columns)")
 	// ErrNotSnapshot means that a pickle or JSON is sound, but holds something else.
 	ErrNotSnapshot = schema.ErrNotSnapshot
-	// ErrTruncated means that it stops short.
+	// ErrTruncated means that the file stops short, or claims a false length.
 	ErrTruncated = input.ErrTruncated
-	// ErrDamaged means that its pickle, JSON or gzip data is malformed.
+	// ErrDamaged means that the pickle, JSON or gzip data is malformed. The message gives the byte, or gzip's complaint.
 	ErrDamaged = input.ErrDamaged
 	// ErrCode means that a pickle names a function or a class.
 	ErrCode = pickle.ErrCode
-	// ErrLimit means that it expands, nests or repeats itself beyond any
+	// ErrLimit means that the file expands, nests or repeats itself beyond any
 	// real file, or needs more memory than the process can have.
 	ErrLimit = budget.ErrLimit
-	// ErrVersion means that it is of a version after [Version].
+	// ErrVersion means that the file is of a version after [Version].
 	ErrVersion = schema.ErrVersion
 )
 
 // Read reads a file of any kind that the package knows, plain or gzipped, which must be all that r holds.
-// It does not use r once it has returned, so it waits for a read from r that is under way even if it has failed.
 //
 // Equal stacks are one *trace.Stack throughout the snapshot.
 func Read(r io.Reader) (*snapshot.Snapshot, error) {
@@ -51,16 +50,12 @@ func Read(r io.Reader) (*snapshot.Snapshot, error) {
 		return nil, fmt.Errorf("%w: no reader", device.ErrInvalid)
 	}
 	b := new(budget.Budget)
-	in, done, err := input.Open(r, b)
+	in, err := input.Open(r, b)
 	if err != nil {
 		return nil, err
 	}
-	defer done()
 	if what := foreign(headOf(in)); what != "" {
 		return nil, fmt.Errorf("%w: it is %s", ErrUnknownFormat, what)
-	}
-	if schema.IsOwn(in.Rest()) {
-		b.SetOwn()
 	}
 	if pickle.Starts(in.Rest()) {
 		return readTree(in, b, pickle.Decode)

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
-	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -209,7 +208,7 @@ func TestOddEvents(t *testing.T) {
 	}
 }
 
-// Most of a long trace is read by several goroutines, which leave what is new to them.
+// A long trace is stored in several parts.
 func TestALongTrace(t *testing.T) {
 	snap := repeated(20_000, trace.Event{Action: trace.Alloc, Device: 1})
 	snap.Traces[0].Device = 1
@@ -267,30 +266,6 @@ func TestAStreamThatFails(t *testing.T) {
 			assert.ErrorIs(t, err, os.ErrDeadlineExceeded)
 		}
 	}
-}
-
-// stalled is a stream that is silent until its channel is closed, and then ends.
-type stalled chan struct{}
-
-func (s stalled) Read([]byte) (int, error) {
-	<-s
-	return 0, io.EOF
-}
-
-// The bubble fails the test if a goroutine is left behind.
-func TestAStreamIsNotInUseAfterAnEarlyFailure(t *testing.T) {
-	damaged := gzipped(t, []byte("\x80\x04"+strings.Repeat("\x00", 300<<10)))
-	synctest.Test(t, func(t *testing.T) {
-		stall, result := make(stalled), make(chan error, 1)
-		go func() {
-			_, err := snapfile.Read(io.MultiReader(bytes.NewReader(damaged), stall))
-			result <- err
-		}()
-		synctest.Wait()
-		assert.Empty(t, result, "it has returned while a read is under way")
-		close(stall)
-		assert.ErrorIs(t, <-result, snapfile.ErrDamaged)
-	})
 }
 
 func TestSeveralGzipMembers(t *testing.T) {

@@ -2,6 +2,7 @@ package snapfile_test
 
 import (
 	"bytes"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -11,9 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/internal/format/budget"
-	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/snapshot/snapfile"
-	"github.com/segalloc/segalloc/trace"
 )
 
 func TestEveryTruncation(t *testing.T) {
@@ -118,11 +117,11 @@ func TestBombs(t *testing.T) {
 	for name, c := range map[string]struct{ head, unit, want string }{
 		"zeros":                      {"", "\x00", "neither a PyTorch snapshot"},
 		"spaces":                     {"[", " ", "white space in a row"},
-		"a pickle string":            {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", "gzip bomb"},
-		"a JSON string":              {`["`, "x", "gzip bomb"},
+		"a pickle string":            {proto + "\x8d\x00\x00\x00\x00\x01\x00\x00\x00", "x", much},
+		"a JSON string":              {`["`, "x", much},
 		"values":                     {proto, "N", much},
 		"values popped":              {proto, "N0", much},
-		"frames":                     {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", "bomb"},
+		"frames":                     {proto, "\x95\x00\x00\x00\x00\x00\x00\x00\x00", much},
 		"memo entries":               {proto + "N", "\x94", much},
 		"dicts":                      {proto, "}", much},
 		"appends":                    {proto + "]", "Na", much},
@@ -133,14 +132,14 @@ func TestBombs(t *testing.T) {
 		"operators":                  {`{"traceEvents":[`, span("cpu_op", "aten::mm", 1, 2) + ",", much},
 		"annotations":                {`{"traceEvents":[`, span("user_annotation", "step", 1, 2) + ",", much},
 		"a skipped list":             {`{"traceEvents":[],"x":[`, "0,", much},
-		"a skipped string":           {`{"traceEvents":[],"x":"`, "x", "gzip bomb"},
+		"a skipped string":           {`{"traceEvents":[],"x":"`, "x", much},
 		"timeline rows":              {"[", "[1,2,512,7],", much},
 		"new versions":               {"[", "[1,3,-512,7],[1,3,512,7],", much},
 		"a page's pickle":            {pageStart + "gARO", "Tk5O", much},
-		"a page's end":               {pageStart + "gARdLgAA\"}]", "x", "gzip bomb"},
+		"a page's end":               {pageStart + "gARdLgAA\"}]", "x", much},
 		"empty frames":               {`{"device_traces":[[`, `{"action":"oom","frames":[` + strings.Repeat("{},", 1000) + "{}]},", much},
 		"our own header":             {`{"segalloc":{"version":1},"device_traces":[[`, `{"action":"oom"},`, much},
-		"our own header, and labels": {`{"segalloc":{"version":1},"device_traces":[[`, `{"action":"oom","user_metadata":"` + strings.Repeat("x", 1<<17) + `"},`, "gzip bomb"},
+		"our own header, and labels": {`{"segalloc":{"version":1},"device_traces":[[`, `{"action":"oom","user_metadata":"` + strings.Repeat("x", 1<<17) + `"},`, much},
 		"rows":                       {header, "1,t,allocate,0x10,8,0\n1,t,free,0x10,8,0\n", much},
 		"blank rows":                 {header, ",,\n", much},
 		"blank lines":                {header, "\n", "no row ends within 1 MiB"},
@@ -162,33 +161,22 @@ func TestTheDecodedSizeIsBounded(t *testing.T) {
 	events := gzipped(t, []byte(strings.Repeat(`{"action":"oom","user_metadata":"`+strings.Repeat("x", 1<<16)+`"},`, 16)))
 	start := gzipped(t, []byte(`{"device_traces":[[`))
 	end := gzipped(t, []byte(`{"action":"oom"}]]}`))
-	assert.NoError(t, refusal(slices.Concat(start, bytes.Repeat(events, 7), end)))
+	assert.NoError(t, refusal(slices.Concat(start, events, end)))
 
 	bomb := bytes.NewReader(slices.Concat(start, bytes.Repeat(events, 4000), end))
 	_, err := snapfile.Read(bomb)
 	assert.ErrorIs(t, err, snapfile.ErrLimit)
-	assert.ErrorContains(t, err, "the gzip data unpacks to more than")
+	assert.ErrorContains(t, err, "expands to more than")
 	assert.Greater(t, bomb.Len(), 3000*len(events))
 }
 
-func TestWhatWeWriteIsNeverABomb(t *testing.T) {
+// The first release wrote these with its allowance lowered in the same way, and padded them to just within its limits.
+func TestPaddedFilesOfTheFirstReleaseOpenWhole(t *testing.T) {
 	lowerTheAllowance(t)
-	frames := make([]trace.Frame, 300)
-	deepening := repeated(len(frames), trace.Event{Action: trace.Alloc})
-	for i := range frames {
-		deepening.Traces[0].Events[i].Stack = trace.NewStack(frames[:i+1]...)
-	}
-	longList := trace.Extra(`{"x":[` + strings.Repeat("0,", 1000) + "0]}")
-	for name, snap := range map[string]*snapshot.Snapshot{
-		"new stacks":   deepening,
-		"one stack":    repeated(1500, trace.Event{Action: trace.Alloc, Stack: trace.NewStack(frames...)}),
-		"unknown keys": repeated(300, trace.Event{Action: trace.Alloc, Recorded: &trace.Recorded{Extra: longList}}),
-		"equal events": repeated(15_000, trace.Event{Action: trace.Alloc}),
-		"long labels":  repeated(150, trace.Event{Action: trace.Alloc, Label: strings.Repeat("x", 100_000)}),
-	} {
-		for _, ending := range []string{".pickle.gz", ".json.gz"} {
-			assert.NoError(t, refusal(written(t, snap, formats[ending])), name+ending)
-		}
+	for name, events := range map[string]int{"padded-equal-events.pickle.gz": 15_000, "padded-long-labels.json.gz": 150, "padded-unknown-keys.json.gz": 300} {
+		snap, err := snapfile.ReadFile(filepath.Join("testdata", name))
+		require.NoError(t, err)
+		assert.Len(t, snap.Traces[0].Events, events, name)
 	}
 }
 

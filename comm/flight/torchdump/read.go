@@ -64,11 +64,10 @@ func Read(r io.Reader, path string) (*File, error) {
 
 func decode(r io.Reader, doc *tree.Doc) (tree.Value, error) {
 	const headLength = 4096
-	in, done, err := input.Open(r, doc.Budget)
+	in, err := input.Open(r, doc.Budget)
 	if err != nil {
 		return 0, err
 	}
-	defer done()
 	in.Fill(headLength)
 	if pickle.Starts(in.Rest()) {
 		return pickle.Decode(in, doc)

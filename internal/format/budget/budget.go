@@ -1,102 +1,110 @@
-// Package budget bounds the memory that reading a file may take.
+// Package budget bounds what reading a file may cost.
 //
-// There is no largest file. A file earns memory in proportion to its size as it is
-// read, so that a small one cannot take much, however it is packed and whatever it repeats.
+// There is no largest file. A file has an allowance for each of three costs: the bytes that it unpacks to, the memory
+// that it takes, and the work that takes no memory. Each grows as the file is read, so that a small file
+// cannot cost much, however it is packed and whatever it repeats. The limits are the same whoever wrote the file.
 package budget
 
 import (
 	"errors"
 	"fmt"
-	"sync/atomic"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/headroom"
 )
 
-// Base is the memory that any file may take. Only tests change it.
-var Base int64 = 256 << 20
+// Base is what each allowance starts at. It is the memory of about ten million events. Only tests change it.
+var Base int64 = 2 << 30
 
-// PerByte is how much more it may take for each byte of it that has been
-// read. Real snapshots take 3 times their size, and 40 times if they are gzipped.
-const PerByte = 128
+// These say how much an allowance grows with each byte of the file.
+// Earlier releases padded their files up to these ratios, so neither may ever be lowered.
+const (
+	unpackedPerByte = 500 // JSON with stacks unpacks to 200 times its size, and a plain bomb to 1,000.
+	costPerByte     = 128 // Real snapshots take 3 times their size in memory, and up to 80 times if they are gzipped.
+)
 
-// small is how much may be taken without asking the system what there is.
+// small is how much memory may be taken without asking the system what there is.
 const small = 16 << 20
 
 // ErrLimit is behind every refusal of a file for its size or depth.
 var ErrLimit = errors.New("over a limit")
 
-// Budget counts a file's bytes and the memory that they took. The nil Budget has no bounds.
+// Budget counts a file's bytes and what they have cost. It is not safe for concurrent use. The nil Budget has no bounds.
 type Budget struct {
-	earned atomic.Int64
-	own    atomic.Bool
-	worked int64
-	spent  int64
-	room   int64 // what the process can spare; 0 until it matters
-	err    error
+	read                    int64 // This counts the bytes of the file as it is stored.
+	unpacked, spent, worked int64
+	room                    int64 // This is the memory that the process can spare, or 0 until that matters.
+	err                     error
 }
 
-// Earn notes that n more bytes of the file have been read. Any goroutine may call it.
+// Earn notes that n more bytes of the file have been read.
 func (b *Budget) Earn(n int) {
 	if b != nil {
-		b.earned.Add(int64(n) * PerByte)
+		b.read += int64(n)
 	}
 }
 
-// SetOwn notes that the file begins as those that segalloc writes do. Such a file must open in every
-// later release, so it is held only to the limits that its writer kept to, and those must never tighten.
-func (b *Budget) SetOwn() { b.own.Store(true) }
+// Unpack notes that the file has been unpacked to n more bytes, and reports whether reading may go on.
+func (b *Budget) Unpack(n int) bool {
+	if b == nil {
+		return true
+	}
+	b.unpacked += int64(n)
+	return b.allow(b.unpacked, unpackedPerByte)
+}
 
-// Own reports whether SetOwn has been called. Any goroutine may call it.
-func (b *Budget) Own() bool { return b != nil && b.own.Load() }
-
-// Spend notes that n bytes are about to be taken, and reports whether they may be.
-// Once it has refused, it always does.
+// Spend notes that n bytes of memory are about to be taken, and reports whether they may be.
+// Once the budget has refused anything, it refuses everything.
 func (b *Budget) Spend(n int) bool {
 	if b == nil {
 		return true
 	}
-	if b.spent += int64(n); b.spent > min(small, Base) && b.err == nil {
-		b.check()
+	b.spent += int64(n)
+	if b.allow(b.spent, costPerByte) && b.spent > small {
+		b.checkRoom()
 	}
 	return b.err == nil
 }
 
-// Work notes something that takes time and no memory, and reports whether reading may go on.
-// A file may cause as much work as it may take memory, at about a nanosecond for a byte.
+// Work notes something that takes about n nanoseconds and no memory, and reports whether reading may go on.
 func (b *Budget) Work(n int) bool {
 	if b == nil {
 		return true
 	}
-	if b.worked += int64(n); b.worked > Base+b.earned.Load() && b.err == nil {
-		b.err = b.outOfProportion()
+	b.worked += int64(n)
+	return b.allow(b.worked, costPerByte)
+}
+
+// Foresee refuses already if n more bytes of memory would be beyond the allowance. It does not count them.
+func (b *Budget) Foresee(n int) {
+	if b != nil {
+		b.allow(b.spent+int64(n), costPerByte)
+	}
+}
+
+// allow refuses if a cost is beyond its allowance, and reports whether reading may go on.
+func (b *Budget) allow(cost, perByte int64) bool {
+	if cost > Base+perByte*b.read && b.err == nil {
+		b.refuse(perByte)
 	}
 	return b.err == nil
 }
 
-// Foresee refuses already if n more bytes would be out of proportion, without taking them.
-func (b *Budget) Foresee(n int) {
-	if b != nil && b.spent+int64(n) > Base+b.earned.Load() && b.err == nil {
-		b.err = b.outOfProportion()
-	}
+func (b *Budget) refuse(perByte int64) {
+	b.err = fmt.Errorf("%w: %v of the file expands to more than %v, as a bomb does; if it is gzipped and genuine, unpack it first",
+		ErrLimit, device.Size(b.read), device.Size(Base+perByte*b.read))
 }
 
-func (b *Budget) outOfProportion() error {
-	earned := b.earned.Load()
-	return fmt.Errorf("%w: %v of the file expands to more than %v, as a bomb does and no real snapshot; if it is gzipped and genuine, unpack it first",
-		ErrLimit, device.Size(earned/PerByte), device.Size(Base+earned))
-}
-
-func (b *Budget) check() {
+func (b *Budget) checkRoom() {
 	if b.room == 0 {
-		b.room = small + headroom.Bytes()/4*3 // the rest is for garbage
+		b.room = small + headroom.Bytes()/4*3 // The rest is for garbage.
 	}
-	if b.Foresee(0); b.err == nil && b.spent > b.room {
+	if b.spent > b.room {
 		b.err = fmt.Errorf("%w: the file would take more than the %v of memory that this process can spare", ErrLimit, device.Size(b.room))
 	}
 }
 
-// Err says why Spend refused, if it has.
+// Err says why the budget has refused, if it has.
 func (b *Budget) Err() error {
 	if b == nil {
 		return nil

@@ -8,31 +8,22 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
 )
 
-// How far gzip data may expand, after an allowance. A plain bomb expands about a thousand times.
-const (
-	usualRatio = 40  // Real pickles and profiler traces expand less, so they pass at any size.
-	ownRatio   = 500 // Our JSON spells out every stack, and [Packer] pads what would expand more.
-)
-
-// Open returns a window on the contents of r, unpacked if they start like gzip.
-// The bytes of r earn memory in b as they are read. Once done has returned, r is no longer in use.
-func Open(r io.Reader, b *budget.Budget) (in *Window, done func(), err error) {
+// Open returns a window on the contents of r, unpacked if they start like gzip. It counts the bytes of both in b.
+func Open(r io.Reader, b *budget.Budget) (*Window, error) {
 	file := &earner{r: r, budget: b}
-	in = New(file)
+	in := New(file)
 	in.Fill(2)
 	if head := string(in.Rest()[:min(len(in.Rest()), 2)]); head != "\x1f\x8b" && head != "\x1f" {
-		return in, func() {}, in.Err()
+		return in, in.Err()
 	}
 	g := &gunzipper{file: file, packed: bufio.NewReader(in)}
 	if err := g.nextMember(); err != nil {
-		return nil, nil, g.explain(err)
+		return nil, g.explain(err)
 	}
-	unpacked := readAhead(g)
-	return New(unpacked), unpacked.stop, nil
+	return New(g), nil
 }
 
 type earner struct {
@@ -49,10 +40,9 @@ func (e *earner) Read(p []byte) (int, error) {
 }
 
 type gunzipper struct {
-	file     *earner
-	packed   *bufio.Reader
-	member   gzip.Reader
-	unpacked int64
+	file   *earner
+	packed *bufio.Reader
+	member gzip.Reader
 }
 
 // nextMember passes over the zeros that some archivers pad with, as gzip itself does.
@@ -66,27 +56,17 @@ func (g *gunzipper) nextMember() error {
 			break
 		}
 	}
-	_ = g.packed.UnreadByte() // a byte has just been read
+	_ = g.packed.UnreadByte() // It cannot fail, since a byte has just been read.
 	err := g.member.Reset(g.packed)
 	g.member.Multistream(false)
 	return err
 }
 
-// maxUnpacked returns how much the data that has been read so far may unpack to. It bounds
-// the time of a bomb that takes no memory.
-func (g *gunzipper) maxUnpacked() int64 {
-	if g.file.budget.Own() {
-		return budget.Base/2 + ownRatio*g.file.n
-	}
-	return 8*budget.Base + usualRatio*g.file.n
-}
-
 func (g *gunzipper) Read(p []byte) (int, error) {
-	if most := g.maxUnpacked(); g.unpacked > most {
-		return 0, fmt.Errorf("%w: the gzip data unpacks to more than %v, like a gzip bomb; if the file is genuine, unpack it first", budget.ErrLimit, device.Size(most))
-	}
 	n, err := g.member.Read(p)
-	g.unpacked += int64(n)
+	if !g.file.budget.Unpack(n) {
+		return 0, g.file.budget.Err()
+	}
 	if errors.Is(err, io.EOF) {
 		err = g.nextMember()
 	}

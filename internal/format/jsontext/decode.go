@@ -24,14 +24,9 @@ const maxSpace = 1 << 20 // bytes of white space in a row
 // take nothing in the tree, and without this an endless list of them would be read to its end.
 const itemCost = 96
 
-// ItemWork is the work that an item of a list counts as, unless it is a dict. A
+// itemWork is the work that an item of a list counts as, unless it is a dict. A
 // snapshot has few such, and they are what a bomb of short lists is made of.
-const ItemWork = 16
-
-// valueWork is the work that any key or value counts as. It is low, since a real snapshot spells its stacks
-// out again and again, and still stops a bomb of tiny values long before the limit on the decoded size.
-// Our own files are not padded for it, and so are spared it.
-const valueWork = 3
+const itemWork = 16
 
 var errSpace = fmt.Errorf("%w: it has more than %d MiB of white space in a row", budget.ErrLimit, maxSpace>>20)
 
@@ -132,7 +127,7 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 		}
 		v := d.value(depth)
 		if kind == tree.List && v.Kind() != tree.Dict {
-			d.doc.Budget.Work(ItemWork)
+			d.doc.Budget.Work(itemWork)
 		}
 		if d.stack = append(d.stack, v); len(d.stack)-base == tree.Batch {
 			if long == 0 {
@@ -152,9 +147,6 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 		default:
 			d.expected("a comma or " + string(closer))
 		}
-	}
-	if !d.doc.Budget.Own() {
-		d.doc.Budget.Work(valueWork * (len(d.stack) - base))
 	}
 	if d.fail(d.doc.Budget.Err()); d.err != nil {
 		return 0

@@ -20,11 +20,8 @@ type walker struct {
 	doc *tree.Doc
 	err error
 
-	stacks   stackSet
-	extras   extraSet
-	patterns patterns
-	// frozen marks a copy that may only call quickEvent, and then changes nothing that it shares.
-	frozen bool
+	stacks stackSet
+	extras extraSet
 }
 
 // entryCost is about what an entry of a map takes, beside what it points to.
@@ -75,7 +72,7 @@ func each[T any](w *walker, list tree.Value, read func(*T, tree.Value)) []T {
 	if n == 0 || list.Kind() != tree.List || !w.spend(n*int(unsafe.Sizeof(item))) {
 		return nil
 	}
-	items := tree.Make[T](n)
+	items := make([]T, n)
 	for i, v := range w.doc.Items(list) {
 		if read(&items[i], v); w.err != nil {
 			return nil

@@ -1,15 +1,14 @@
 package schema
 
 import (
-	"bytes"
 	"cmp"
+	"compress/gzip"
 	"fmt"
 	"io"
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/atomicfile"
-	"github.com/segalloc/segalloc/internal/format/input"
 	"github.com/segalloc/segalloc/internal/format/jsontext"
 	"github.com/segalloc/segalloc/internal/format/pickle"
 	"github.com/segalloc/segalloc/snapshot"
@@ -27,13 +26,7 @@ func FormatOf(path string) Format {
 	return Format{JSON: strings.HasSuffix(name, ".json"), Gzip: gzipped}
 }
 
-// IsOwn reports whether a file begins as those of [Write] do, with our header as its first key.
-func IsOwn(head []byte) bool {
-	const firstKeyEnd = 24 // In a pickle, the key follows the protocol and the length of a frame.
-	return bytes.Contains(head[:min(len(head), firstKeyEnd)], []byte(keyHeader.String()))
-}
-
-// Write writes snap to w, unless it could not be read back.
+// Write writes snap to w, unless [Check] refuses it.
 func Write(w io.Writer, snap *snapshot.Snapshot, f Format) error {
 	if w == nil || snap == nil {
 		return fmt.Errorf("%w: no snapshot to write, or no writer", device.ErrInvalid)
@@ -43,10 +36,8 @@ func Write(w io.Writer, snap *snapshot.Snapshot, f Format) error {
 	}
 	out, finish := newWriter(), func() error { return nil }
 	if f.Gzip {
-		packer := input.NewPacker(w)
-		w = packer
-		out.cost = packer.Cost
-		finish = packer.Close
+		packed := gzip.NewWriter(w)
+		w, finish = packed, packed.Close
 	}
 	if f.JSON {
 		out.enc = jsontext.NewEncoder(w)

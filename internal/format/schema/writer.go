@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/segalloc/segalloc/internal/format/input"
 	"github.com/segalloc/segalloc/internal/format/jsontext"
@@ -12,17 +11,10 @@ import (
 	"github.com/segalloc/segalloc/trace"
 )
 
-// The most memory that a reader takes for a record, and for a frame of a new stack.
-const (
-	recordCost = 320
-	frameCost  = 96
-)
-
 // writer writes the model's types to an encoder. It keeps the first thing that is wrong with them.
 type writer struct {
-	enc  tree.Encoder
-	cost func(int) // is told what a reader will spend
-	err  error
+	enc tree.Encoder
+	err error
 
 	doc    *tree.Doc // holds the values of every Extra
 	extras map[trace.Extra]*parsedExtra
@@ -30,20 +22,18 @@ type writer struct {
 	stacks map[*trace.Stack]int
 	frames map[trace.Frame]int
 	values map[tree.Value]int
-	texts  map[string]bool // the long ones
 }
 
 type parsedExtra struct {
 	dict  tree.Value
 	keys  keySet
 	label string // if its user_metadata is a dict
-	work  int    // the most that a reader does each time that it meets it
 }
 
 func newWriter() *writer {
 	return &writer{
-		cost: func(int) {}, doc: tree.New(nil, keyNames[:]...), extras: map[trace.Extra]*parsedExtra{"": {}},
-		stacks: map[*trace.Stack]int{}, frames: map[trace.Frame]int{}, values: map[tree.Value]int{}, texts: map[string]bool{},
+		doc: tree.New(nil, keyNames[:]...), extras: map[trace.Extra]*parsedExtra{"": {}},
+		stacks: map[*trace.Stack]int{}, frames: map[trace.Frame]int{}, values: map[tree.Value]int{},
 	}
 }
 
@@ -72,10 +62,6 @@ func (w *writer) text(s string) {
 		w.fail(tree.ErrTooLong)
 		return
 	}
-	if len(s) > recordCost/4 && !w.texts[s] {
-		w.texts[s] = true
-		w.cost(2 * len(s))
-	}
 	w.enc.String(s)
 }
 
@@ -85,7 +71,6 @@ func (w *writer) stack(s *trace.Stack) {
 		return
 	}
 	once(w, w.stacks, s, func() {
-		w.cost(frameCost * len(s.Frames()))
 		list(w, s.Frames(), func(f *trace.Frame) { once(w, w.frames, *f, func() { w.frame(f) }) })
 	})
 }
@@ -103,10 +88,8 @@ func (w *writer) parse(extra trace.Extra) *parsedExtra {
 	if p != nil {
 		return p
 	}
-	listItems := strings.Count(string(extra), "[") + strings.Count(string(extra), ",") // There are no more than these.
-	p = &parsedExtra{label: dictLabel(extra), work: len(extra)/hashedPerWork + jsontext.ItemWork*listItems}
+	p = &parsedExtra{label: dictLabel(extra)}
 	w.extras[extra] = p
-	w.cost(recordCost + 8*len(extra))
 	dict, err := jsontext.Decode(input.Of([]byte(extra)), w.doc)
 	if err == nil && dict.Kind() != tree.Dict {
 		err = errors.New("it is not a JSON object")
@@ -172,7 +155,6 @@ type object struct {
 
 func (w *writer) begin(extra trace.Extra) object {
 	o := object{writer: w, extra: w.parse(extra)}
-	w.cost(recordCost + o.extra.work)
 	w.enc.Begin(tree.Dict)
 	return o
 }
