@@ -12,8 +12,8 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/internal/format/input"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
 	"github.com/segalloc/segalloc/internal/format/pickle"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/internal/format/text"
 	"github.com/segalloc/segalloc/internal/format/tree"
@@ -129,7 +129,7 @@ func readJSON(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
 	case torchprof.SummedTimeline:
 		err = fmt.Errorf("%w: it is a memory timeline of sums by category, which has no blocks%s", ErrNotSnapshot, exportRaw)
 	default:
-		return readTree(in, b, jsontext.Decode)
+		return readTree(in, b, pyjson.Decode)
 	}
 	if err != nil {
 		return nil, err

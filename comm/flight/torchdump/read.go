@@ -22,8 +22,8 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/internal/format/input"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
 	"github.com/segalloc/segalloc/internal/format/pickle"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/internal/format/text"
 	"github.com/segalloc/segalloc/internal/format/tree"
 )
@@ -76,7 +76,7 @@ func decode(r io.Reader, doc *tree.Doc) (tree.Value, error) {
 	in.Fill(headLength)
 	switch head := bytes.TrimLeft(in.Rest(), " \t\r\n"); {
 	case len(head) > 0 && (head[0] == '{' || head[0] == '['):
-		return jsontext.Decode(in, doc)
+		return pyjson.Decode(in, doc)
 	case in.Err() != nil:
 		return 0, in.Err()
 	case len(head) == 0:

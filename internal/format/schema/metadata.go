@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"github.com/segalloc/segalloc/internal/format/input"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -13,7 +13,7 @@ import (
 // The dict itself stays in the event's Extra, so that a conversion writes it back.
 func dictLabel(extra trace.Extra) string {
 	in := input.Of([]byte(extra))
-	c := jsontext.NewCursor(in, nil)
+	c := pyjson.NewCursor(in, nil)
 	var pairs []string
 	for name := range c.Members() {
 		if string(name) != keyUserMetadata.String() {

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -17,7 +17,7 @@ type extraSet struct {
 	records map[trace.Recorded]*trace.Recorded
 	labels  map[*trace.Recorded]string // of the events whose user_metadata is a dict
 
-	text *jsontext.Encoder
+	text *pyjson.Encoder
 	paid int // the size that its buffer has been charged for
 }
 
@@ -25,7 +25,7 @@ func newExtraSet() extraSet {
 	return extraSet{
 		byPairs: map[string]trace.Extra{}, byText: map[trace.Extra]trace.Extra{},
 		records: map[trace.Recorded]*trace.Recorded{}, labels: map[*trace.Recorded]string{},
-		text: jsontext.NewEncoder(nil),
+		text: pyjson.NewEncoder(nil),
 	}
 }
 

@@ -9,8 +9,8 @@ import (
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/atomicfile"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
 	"github.com/segalloc/segalloc/internal/format/pickle"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/snapshot"
 )
 
@@ -40,7 +40,7 @@ func Write(w io.Writer, snap *snapshot.Snapshot, f Format) error {
 		w, finish = packed, packed.Close
 	}
 	if f.JSON {
-		out.enc = jsontext.NewEncoder(w)
+		out.enc = pyjson.NewEncoder(w)
 	} else {
 		out.enc = pickle.NewEncoder(w)
 	}

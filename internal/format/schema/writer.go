@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/segalloc/segalloc/internal/format/input"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/internal/format/tree"
 	"github.com/segalloc/segalloc/trace"
 )
@@ -90,7 +90,7 @@ func (w *writer) parse(extra trace.Extra) *parsedExtra {
 	}
 	p = &parsedExtra{label: dictLabel(extra)}
 	w.extras[extra] = p
-	dict, err := jsontext.Decode(input.Of([]byte(extra)), w.doc)
+	dict, err := pyjson.Decode(input.Of([]byte(extra)), w.doc)
 	if err == nil && dict.Kind() != tree.Dict {
 		err = errors.New("it is not a JSON object")
 	}

@@ -7,7 +7,7 @@ import (
 	"strconv"
 
 	"github.com/segalloc/segalloc/device"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -52,7 +52,7 @@ type event struct {
 	callFrom, deviceType, deviceID, addr, bytes, allocated, reserved []byte
 }
 
-func (e *event) read(c *jsontext.Cursor) {
+func (e *event) read(c *pyjson.Cursor) {
 	for _, field := range [...]*[]byte{
 		&e.name, &e.category, &e.pid, &e.tid, &e.start, &e.duration,
 		&e.callFrom, &e.deviceType, &e.deviceID, &e.addr, &e.bytes, &e.allocated, &e.reserved,
@@ -70,7 +70,7 @@ func (e *event) read(c *jsontext.Cursor) {
 	}
 }
 
-func readField(c *jsontext.Cursor, field *[]byte) {
+func readField(c *pyjson.Cursor, field *[]byte) {
 	if field == nil {
 		c.Skip()
 		return

@@ -6,7 +6,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/internal/format/input"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/snapshot"
 	"github.com/segalloc/segalloc/trace"
@@ -34,7 +34,7 @@ func (r row) event() trace.Event {
 
 // ReadTimeline reads what export_memory_timeline writes to a name that ends in raw.json.gz.
 func ReadTimeline(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
-	c := jsontext.NewCursor(in, b)
+	c := pyjson.NewCursor(in, b)
 	m := newSizeMatcher(&builder{budget: b})
 	var sum schema.Sum
 	var leaving row // the first row of a new version, until its second comes
@@ -77,7 +77,7 @@ func ReadTimeline(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error
 	return snap, nil
 }
 
-func readRow(c *jsontext.Cursor) (r row, ok bool) {
+func readRow(c *pyjson.Cursor) (r row, ok bool) {
 	var fields [4]int64
 	for i := range c.Items() {
 		n, isInteger := parseInteger(c.Scalar())

@@ -9,7 +9,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/internal/format/input"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/internal/format/schema"
 	"github.com/segalloc/segalloc/internal/textfmt"
 	"github.com/segalloc/segalloc/snapshot"
@@ -38,7 +38,7 @@ type deviceCalls struct {
 // ReadTrace reads what export_chrome_trace writes: an object with traceEvents, or that list alone.
 func ReadTrace(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
 	p := &profile{budget: b, properties: map[int64]snapshot.Device{}, calls: map[deviceID]*deviceCalls{}, stacks: newStackFinder(b)}
-	c := jsontext.NewCursor(in, b)
+	c := pyjson.NewCursor(in, b)
 	if c.Peek() == '[' {
 		p.readEvents(c)
 	} else {
@@ -57,7 +57,7 @@ func ReadTrace(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
 	return snap, nil
 }
 
-func (p *profile) readObject(c *jsontext.Cursor) {
+func (p *profile) readObject(c *pyjson.Cursor) {
 	for name := range c.Members() {
 		switch string(name) {
 		case "traceEvents":
@@ -77,7 +77,7 @@ func (p *profile) readObject(c *jsontext.Cursor) {
 }
 
 // readProperties passes over what it does not understand, since no figure depends on a device's description.
-func (p *profile) readProperties(c *jsontext.Cursor) {
+func (p *profile) readProperties(c *pyjson.Cursor) {
 	var d snapshot.Device
 	var id int64
 	for name := range c.Members() {
@@ -97,7 +97,7 @@ func (p *profile) readProperties(c *jsontext.Cursor) {
 	p.properties[id] = d
 }
 
-func (p *profile) readEvents(c *jsontext.Cursor) {
+func (p *profile) readEvents(c *pyjson.Cursor) {
 	var e event
 	for i := range c.Items() {
 		e.read(c)

@@ -1,7 +1,7 @@
-// Package jsontext reads JSON into a tree as it streams by, and writes it.
+// Package pyjson reads JSON into a tree as it streams by, and writes it.
 //
 // It takes what Python's json module writes, which includes NaN and Infinity.
-package jsontext
+package pyjson
 
 import (
 	"bytes"

@@ -1,4 +1,4 @@
-package jsontext
+package pyjson
 
 import (
 	"bytes"

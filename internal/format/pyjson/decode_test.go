@@ -1,4 +1,4 @@
-package jsontext_test
+package pyjson_test
 
 import (
 	"bytes"
@@ -13,7 +13,7 @@ import (
 
 	"github.com/segalloc/segalloc/internal/format/budget"
 	"github.com/segalloc/segalloc/internal/format/input"
-	"github.com/segalloc/segalloc/internal/format/jsontext"
+	"github.com/segalloc/segalloc/internal/format/pyjson"
 	"github.com/segalloc/segalloc/internal/format/tree"
 )
 
@@ -42,12 +42,12 @@ func FuzzAgainstEncodingJSON(f *testing.F) {
 		valid := json.Unmarshal(text, &want) == nil && utf8.Valid(text)
 		for _, in := range []*input.Window{input.Of(text), input.New(iotest.OneByteReader(bytes.NewReader(text)))} {
 			doc := tree.New(nil)
-			root, err := jsontext.Decode(in, doc)
+			root, err := pyjson.Decode(in, doc)
 			if !valid || errors.Is(err, budget.ErrLimit) {
 				continue
 			}
 			require.NoError(t, err)
-			e := jsontext.NewEncoder(nil)
+			e := pyjson.NewEncoder(nil)
 			encode(e, doc, root)
 			require.NoError(t, json.Unmarshal(e.Take(), &got))
 			require.Equal(t, want, got)
