@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/contrib/gomlx"
+	"github.com/segalloc/segalloc/contrib/gomlx/example/transformer"
 	"github.com/segalloc/segalloc/contrib/gomlx/internal/backends"
 	"github.com/segalloc/segalloc/contrib/gomlx/internal/gomlxtest"
 	"github.com/segalloc/segalloc/contrib/gomlx/internal/gpus"
@@ -59,6 +60,24 @@ func TestXLAsOwnChoiceOfAllocatorIsOverridden(t *testing.T) {
 		for _, options := range []string{",preallocate=true,allocator=bfc", ",nopreallocate,tf32"} {
 			_, err := compute.NewWithConfig("stablehlo:" + os.Getenv(gomlxtest.PluginVariable) + options)
 			assert.NoError(t, err)
+		}
+	})
+}
+
+// A step that made streams would write their list while the steps beside it read that list.
+func TestNoStepOfTheCUDABackendMakesStreams(t *testing.T) {
+	gomlxtest.InProcess(t, func() {
+		for range 2 { // The second back end finds the table of driver functions redirected already.
+			backend, _ := open(t, "cuda")
+			streams, launches := counter(t, "fake_streams_created"), counter(t, "fake_graph_launches")
+			trainer := newTrainer(backend)
+			for range 4 {
+				_, err := trainer.TrainStep(transformer.Data{Rows: 8}.Batch(0))
+				require.NoError(t, err)
+			}
+			require.Greater(t, counter(t, "fake_graph_launches"), launches)
+			assert.Equal(t, streams, counter(t, "fake_streams_created"))
+			backend.Finalize()
 		}
 	})
 }

@@ -144,9 +144,6 @@ func TestAProgramsOwnHandlerDoesNotStopTheCollection(t *testing.T) {
 func TestTrainersRunSideBySide(t *testing.T) {
 	gomlxtest.EachBackend(t, func(t *testing.T, config string) {
 		backend, mem := open(t, config)
-		// The cuda back end makes some streams in its first step, with no lock against the steps that run beside it.
-		_, err := train.NewLoop(newTrainer(backend)).RunSteps(transformer.Data{Rows: 8}, 1)
-		require.NoError(t, err)
 		var losses [3]float32
 		var wg sync.WaitGroup
 		for i := range losses {

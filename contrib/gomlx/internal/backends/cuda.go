@@ -54,11 +54,8 @@ func deviceNumber(backend seam.Struct) *int {
 	return seam.Field[int](backend.In("cfg"), "deviceOrdinal")
 }
 
-// hookCUDA needs the lock of cudaHooks.
+// hookCUDA prepares a new back end, and redirects the table if no earlier call has. The caller holds the lock of cudaHooks.
 func hookCUDA(backend compute.Backend) error {
-	if cudaHooks.installed {
-		return nil
-	}
 	concrete, ok := backend.(*cudabackend.Backend)
 	if !ok {
 		return cudaModule.Refuse(fmt.Errorf("its back end is a %T", backend))
@@ -69,7 +66,11 @@ func hookCUDA(backend compute.Backend) error {
 	if err != nil {
 		return cudaModule.Refuse(err)
 	}
-	if _, err := gpus.Open(*number); err != nil {
+	gpu, err := gpus.Open(*number)
+	if err != nil {
+		return err
+	}
+	if err := prepareLanes(fields, gpu); err != nil || cudaHooks.installed {
 		return err
 	}
 	undo := table.hook()

@@ -29,6 +29,18 @@ func TestATableThatHasChangedIsRefusedByName(t *testing.T) {
 	}
 }
 
+func TestLanesThatHaveChangedAreRefusedByName(t *testing.T) {
+	type lane struct{ forkStreams []uint32 }
+	for want, backend := range map[string]seam.Struct{
+		"has no field allLanes like a slice of pointers": seam.Of(&struct{ allLanes []lane }{}),
+		"has no field forkStreams like []uintptr":        seam.Of(&struct{ allLanes []*lane }{[]*lane{{forkStreams: nil}}}),
+	} {
+		err := prepareLanes(backend, nil)
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
 func TestAFieldWithOtherTypeNamesIsFound(t *testing.T) {
 	_, err := findTable(seam.Of(&struct{ cuMemFree func(uint64) result }{}))
 	assert.NotContains(t, err.Error(), "cuMemFree like")

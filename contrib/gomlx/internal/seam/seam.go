@@ -71,6 +71,19 @@ func (s Struct) In(name string) Struct {
 	return Struct{f, s.errs}
 }
 
+// Elements returns the structures in a field that is a slice of pointers to them.
+func (s Struct) Elements(name string) (all []Struct) {
+	f := s.field(name)
+	if f.Kind() != reflect.Slice || f.Type().Elem().Kind() != reflect.Pointer || f.Type().Elem().Elem().Kind() != reflect.Struct {
+		s.lacks(name, "a slice of pointers to structures")
+		return nil
+	}
+	for i := range f.Len() {
+		all = append(all, Struct{f.Index(i).Elem(), s.errs})
+	}
+	return all
+}
+
 // Type returns the structure's type. It must have been found.
 func (s Struct) Type() reflect.Type { return s.value.Type() }
 
@@ -105,7 +118,7 @@ func alike(have, want reflect.Type) bool {
 		return true
 	case have.Kind() != want.Kind():
 		return false
-	case want.Kind() == reflect.Pointer:
+	case want.Kind() == reflect.Pointer, want.Kind() == reflect.Slice:
 		return alike(have.Elem(), want.Elem())
 	case want.Kind() == reflect.Func:
 		return allAlike(have.NumIn(), want.NumIn(), have.In, want.In) && allAlike(have.NumOut(), want.NumOut(), have.Out, want.Out)

@@ -24,7 +24,7 @@
 enum { INVALID_CONTEXT = 201, CAPTURE_UNSUPPORTED = 900 };
 
 // Tests read these.
-_Atomic uint64_t fake_own_allocations, fake_graph_launches;
+_Atomic uint64_t fake_own_allocations, fake_graph_launches, fake_streams_created;
 
 static _Atomic uint64_t serials, captures;
 
@@ -109,7 +109,7 @@ static graph *capture_of(stream *s) {
 	return s && s->capture && s->capture->capture ? s->capture : NULL;
 }
 
-int cuStreamCreate(stream **out) { GIVE(out, NEW(stream, ++serials, contexts[depth])); }
+int cuStreamCreate(stream **out) { fake_streams_created++; GIVE(out, NEW(stream, ++serials, contexts[depth])); }
 int cuStreamDestroy_v2(stream *s) { capture_of(s); GIVE(&s->destroyed, true); }
 int cuStreamGetCtx(stream *s, uintptr_t *out) { capture_of(s); GIVE(out, s->context); }
 int cuStreamGetId(stream *s, uint64_t *out) { return *out = s->serial, capture_of(s) ? CAPTURE_UNSUPPORTED : 0; }
