@@ -2,10 +2,12 @@ package parallel
 
 import (
 	"context"
+	"fmt"
 	"math"
 
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/train"
+	"github.com/gomlx/gomlx/ml/train/optimizer"
 )
 
 // Loop is GoMLX's loop for a [Trainer]. Attach hooks and progress bars to the embedded one; they see the
@@ -28,9 +30,27 @@ func (l Loop) RunSteps(ctx context.Context, data train.Dataset, steps int) ([]*t
 	return l.trainer.train(ctx, func() ([]*tensors.Tensor, error) { return l.Loop.RunSteps(data, steps) })
 }
 
-// RunToGlobalStep is [train.Loop.RunToGlobalStep]. It counts from this rank's step, so every rank must have read the checkpoint.
+// RunToGlobalStep is [train.Loop.RunToGlobalStep]. Every rank counts from rank 0's step, so only rank 0 need have read a checkpoint.
 func (l Loop) RunToGlobalStep(ctx context.Context, data train.Dataset, target int) ([]*tensors.Tensor, error) {
-	return l.trainer.train(ctx, func() ([]*tensors.Tensor, error) { return l.Loop.RunToGlobalStep(data, target) })
+	return l.trainer.train(ctx, func() ([]*tensors.Tensor, error) {
+		if err := l.takeStepOfRank0(ctx); err != nil {
+			return nil, fmt.Errorf("parallel: %w", err)
+		}
+		return l.Loop.RunToGlobalStep(data, target)
+	})
+}
+
+// takeStepOfRank0 sets the global step and the loop's own count of steps to rank 0's.
+func (l Loop) takeStepOfRank0(ctx context.Context) error {
+	all, err := l.trainer.group.comm.Exchange(ctx, fmt.Appendln(nil, l.trainer.GlobalStep(), l.LoopStep))
+	if err != nil {
+		return err
+	}
+	var globalStep int64
+	if _, err := fmt.Sscan(string(all[0]), &globalStep, &l.LoopStep); err != nil {
+		return err
+	}
+	return optimizer.GetGlobalStepVar(l.trainer.Store()).SetValue(tensors.FromScalar(globalStep))
 }
 
 // RunEpochs is [train.Loop.RunEpochs]. Every rank's data must have the same number of batches.

@@ -214,6 +214,30 @@ func TestAnOptimizersStateComesFromRank0(t *testing.T) {
 	assert.Equal(t, got[0], got[1])
 }
 
+func TestEveryRankCountsToAGlobalStepFromRank0s(t *testing.T) {
+	var got [2]map[string][]float32
+	require.NoError(t, onTwoRanks(t, func(ctx context.Context, c *comm.Comm) error {
+		trainer := trainerOnCPU(t, c, fitting(mlp))
+		if c.Rank() == 0 { // This stands for a checkpoint that only rank 0 has read.
+			earlier := train.NewTrainer(trainer.Backend(), trainer.Store(), mlp, loss.MeanSquaredError, adam(), nil, nil)
+			_, err := train.NewLoop(earlier).RunSteps(line{0, 3}, 3)
+			require.NoError(t, err)
+		}
+		loop := trainer.NewLoop()
+		var steps []int
+		loop.OnStep("record", 0, func(loop *train.Loop, _ []*tensors.Tensor) error {
+			steps = append(steps, loop.LoopStep)
+			return nil
+		})
+		_, err := loop.RunToGlobalStep(ctx, line{c.Rank(), 1}, 5)
+		assert.Equal(t, []int{3, 4}, steps)
+		assert.EqualValues(t, 5, trainer.GlobalStep())
+		got[c.Rank()] = weights(trainer.Store())
+		return err
+	}))
+	assert.Equal(t, got[0], got[1])
+}
+
 func TestWhatElseTheUpdateReadsComesFromRank0(t *testing.T) {
 	var got [2]map[string][]float32
 	require.NoError(t, onTwoRanks(t, func(ctx context.Context, c *comm.Comm) error {
