@@ -15,14 +15,14 @@ static pthread_key_t last_error;
  * unless the pointer is null. In a child that entry can wait for ever for one of the parent's threads. */
 extern void (*x_crosscall2_ptr)(void (*)(void *), void *, int, size_t);
 
-static void note_fork(void) {
+static void on_fork(void) {
   forked = 1;
   x_crosscall2_ptr = NULL;
 }
 
 __attribute__((constructor)) static void start(void) {
   pthread_key_create(&last_error, free);
-  pthread_atfork(NULL, NULL, note_fork);
+  pthread_atfork(NULL, NULL, on_fork);
 }
 
 void keep_error(char *message) {
@@ -49,10 +49,10 @@ char *environment_entry(size_t i) { return environ ? environ[i] : NULL; }
 #define ENTER_ONLY(call) (forked ? SEGALLOC_FORKED : call)
 
 /* For a call whose result depends on the frees before it. If the wait runs out, it is made all the same. */
-#define ENTER_SETTLED(a, call) (forked ? SEGALLOC_FORKED : (settle(a), call))
+#define ENTER_AFTER_FREES(a, call) (forked ? SEGALLOC_FORKED : (await_frees(a), call))
 
 /* For a call that no earlier free may follow. */
-#define ENTER_IF_SETTLED(a, call) (forked ? SEGALLOC_FORKED : settle(a) == SEGALLOC_BUSY ? SEGALLOC_BUSY : call)
+#define ENTER_ONLY_AFTER_FREES(a, call) (forked ? SEGALLOC_FORKED : await_frees(a) == SEGALLOC_BUSY ? SEGALLOC_BUSY : call)
 
 segalloc_status segalloc_open(const char *backend, int ordinal, const char *settings, segalloc_allocator *out) {
   if (out) out->id = 0;
@@ -65,7 +65,7 @@ segalloc_status segalloc_get_backend(segalloc_allocator a, const char **out) {
 }
 
 /* A late free could meet another allocator's block at the same address. */
-segalloc_status segalloc_close(segalloc_allocator a) { return ENTER_IF_SETTLED(a, goClose(a)); }
+segalloc_status segalloc_close(segalloc_allocator a) { return ENTER_ONLY_AFTER_FREES(a, goClose(a)); }
 
 segalloc_status segalloc_configure(segalloc_allocator a, const char *settings) {
   return ENTER(goConfigure(a, (char *)settings));
@@ -128,15 +128,15 @@ segalloc_status segalloc_free_later(void *block) { return forked ? SEGALLOC_FORK
 /* A block that grows may need the memory of the frees before it. */
 segalloc_status segalloc_resize(segalloc_allocator a, void *block, size_t size, void **out) {
   uintptr_t resized = 0;
-  segalloc_status status = ENTER_SETTLED(a, goResize(a, (uintptr_t)block, size, out ? &resized : NULL));
-  if (out) *out = (void *)resized;
+  segalloc_status status = ENTER_AFTER_FREES(a, goResize(a, (uintptr_t)block, size, out ? &resized : NULL));
+  if (out) *out = status == SEGALLOC_OK ? (void *)resized : block;
   return status;
 }
 
 segalloc_status segalloc_lookup(segalloc_allocator a, const void *address, void **block, size_t *size) {
   uintptr_t start = 0;
   if (size) *size = 0;
-  segalloc_status status = ENTER_SETTLED(a, goLookup(a, (uintptr_t)address, block ? &start : NULL, size));
+  segalloc_status status = ENTER_AFTER_FREES(a, goLookup(a, (uintptr_t)address, block ? &start : NULL, size));
   if (block) *block = (void *)start;
   return status;
 }
@@ -145,7 +145,7 @@ segalloc_status segalloc_record_stream(segalloc_allocator a, const void *address
   return ENTER(goRecordStream(a, (uintptr_t)address, (uintptr_t)stream));
 }
 
-segalloc_status segalloc_empty_cache(segalloc_allocator a) { return ENTER_SETTLED(a, goEmptyCache(a)); }
+segalloc_status segalloc_empty_cache(segalloc_allocator a) { return ENTER_AFTER_FREES(a, goEmptyCache(a)); }
 
 /* Options that the caller does not know are zero. */
 segalloc_status segalloc_pool_create(segalloc_allocator a, const segalloc_pool_options *options, size_t size, segalloc_pool *out) {
@@ -157,10 +157,10 @@ segalloc_status segalloc_pool_create(segalloc_allocator a, const segalloc_pool_o
 
 /* The block that was at the address may still be on its way to being freed. */
 segalloc_status segalloc_pool_alloc_at(segalloc_allocator a, segalloc_pool pool, void *address, size_t size, segalloc_stream stream) {
-  return ENTER_SETTLED(a, goPoolAllocAt(a, pool, (uintptr_t)address, size, (uintptr_t)stream));
+  return ENTER_AFTER_FREES(a, goPoolAllocAt(a, pool, (uintptr_t)address, size, (uintptr_t)stream));
 }
 
-segalloc_status segalloc_pool_close(segalloc_allocator a, segalloc_pool pool) { return ENTER_SETTLED(a, goPoolClose(a, pool)); }
+segalloc_status segalloc_pool_close(segalloc_allocator a, segalloc_pool pool) { return ENTER_AFTER_FREES(a, goPoolClose(a, pool)); }
 
 segalloc_status segalloc_find_segment(segalloc_allocator a, const void *address, void **start, size_t *size, segalloc_pool *pool) {
   uintptr_t found = 0;
@@ -186,13 +186,13 @@ segalloc_status segalloc_import(segalloc_allocator a, const char *text, void **o
 segalloc_status segalloc_unimport(segalloc_allocator a, void *start) { return ENTER(goUnimport(a, (uintptr_t)start)); }
 
 segalloc_status segalloc_get_stats(segalloc_allocator a, segalloc_stats *out, size_t size) {
-  return ENTER_SETTLED(a, goGetStats(a, out, size));
+  return ENTER_AFTER_FREES(a, goGetStats(a, out, size));
 }
 
-segalloc_status segalloc_reset_peak_stats(segalloc_allocator a) { return ENTER_SETTLED(a, goResetPeakStats(a)); }
+segalloc_status segalloc_reset_peak_stats(segalloc_allocator a) { return ENTER_AFTER_FREES(a, goResetPeakStats(a)); }
 
 segalloc_status segalloc_reset_accumulated_stats(segalloc_allocator a) {
-  return ENTER_SETTLED(a, goResetAccumulatedStats(a));
+  return ENTER_AFTER_FREES(a, goResetAccumulatedStats(a));
 }
 
 segalloc_status segalloc_record_history(segalloc_allocator a, size_t events) {
@@ -201,11 +201,11 @@ segalloc_status segalloc_record_history(segalloc_allocator a, size_t events) {
 
 segalloc_status segalloc_dump(const segalloc_allocator *allocators, size_t count, const char *path) {
   segalloc_allocator first = allocators && count ? allocators[0] : (segalloc_allocator){0};
-  return ENTER_SETTLED(first, goDump((segalloc_allocator *)allocators, count, (char *)path));
+  return ENTER_AFTER_FREES(first, goDump((segalloc_allocator *)allocators, count, (char *)path));
 }
 
 segalloc_status segalloc_visit(segalloc_allocator a, const segalloc_visitor *visitor) {
-  return ENTER_SETTLED(a, goVisit(a, (segalloc_visitor *)visitor));
+  return ENTER_AFTER_FREES(a, goVisit(a, (segalloc_visitor *)visitor));
 }
 
 segalloc_status segalloc_subscribe(segalloc_allocator a, void (*subscriber)(void *, const segalloc_event *), void *argument) {
@@ -214,21 +214,21 @@ segalloc_status segalloc_subscribe(segalloc_allocator a, void (*subscriber)(void
 
 /* The frees before it must not get the stack of a later call. */
 segalloc_status segalloc_record_stacks(segalloc_allocator a, const segalloc_stack_source *source) {
-  return ENTER_SETTLED(a, goRecordStacks(a, (segalloc_stack_source *)source));
+  return ENTER_AFTER_FREES(a, goRecordStacks(a, (segalloc_stack_source *)source));
 }
 
 segalloc_status segalloc_capture_begin(segalloc_allocator a, segalloc_stream stream, const segalloc_graph *share,
                                        segalloc_graph *out) {
   segalloc_graph graph = {0}; /* out may be share */
   segalloc_status status =
-      ENTER_SETTLED(a, goCaptureBegin(a, (uintptr_t)stream, (segalloc_graph *)share, out ? &graph : NULL));
+      ENTER_AFTER_FREES(a, goCaptureBegin(a, (uintptr_t)stream, (segalloc_graph *)share, out ? &graph : NULL));
   if (out) *out = graph;
   return status;
 }
 
 segalloc_status segalloc_capture_begin_in(segalloc_allocator a, segalloc_stream stream, segalloc_pool pool, segalloc_graph *out) {
   if (out) out->id = 0;
-  return ENTER_SETTLED(a, goCaptureBeginIn(a, (uintptr_t)stream, pool, out));
+  return ENTER_AFTER_FREES(a, goCaptureBeginIn(a, (uintptr_t)stream, pool, out));
 }
 
 segalloc_status segalloc_capture_include(segalloc_allocator a, segalloc_graph graph, segalloc_stream stream) {
@@ -237,11 +237,11 @@ segalloc_status segalloc_capture_include(segalloc_allocator a, segalloc_graph gr
 
 /* The graph keeps only the blocks that are freed before this. */
 segalloc_status segalloc_capture_end(segalloc_allocator a, segalloc_graph graph) {
-  return ENTER_IF_SETTLED(a, goCaptureEnd(a, graph));
+  return ENTER_ONLY_AFTER_FREES(a, goCaptureEnd(a, graph));
 }
 
 segalloc_status segalloc_graph_close(segalloc_allocator a, segalloc_graph graph) {
-  return ENTER_SETTLED(a, goGraphClose(a, graph));
+  return ENTER_AFTER_FREES(a, goGraphClose(a, graph));
 }
 
 segalloc_status segalloc_nccl_attach(segalloc_allocator a, segalloc_comm comm, unsigned flags) {

@@ -24,12 +24,12 @@ void release_stack(segalloc_stack_source source, uintptr_t stack);
 /* Blocks from segalloc_free_later, oldest first. */
 typedef struct batch {
   size_t count;
-  uint64_t *flight; /* Go zeroes it once it has freed them */
+  uint64_t *slot; /* Go zeroes it once it has freed them */
   uintptr_t blocks[64];
 } batch;
 
 /* Reports whether a batch numbered up to last has been taken, and not yet freed. */
-int in_flight(uint64_t last);
+int any_in_progress(uint64_t last);
 
 /* Has the next segalloc_free_later ask Go for a failure. */
-void note_late_failure(void);
+void set_late_failure(void);

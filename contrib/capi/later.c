@@ -23,38 +23,38 @@ static void lock_waiting(void) {
 
 static void unlock_waiting(void) { atomic_flag_clear_explicit(&waiting_lock, memory_order_release); }
 
-/* The thread that takes a batch frees it with no lock. Meanwhile its number is in flights, where 0 is a vacancy. */
-enum { MOST_FLIGHTS = 1024 };
-static _Atomic uint64_t flights[MOST_FLIGHTS], last_taken;
-static atomic_size_t flights_used;
+/* The thread that takes a batch frees it with no lock. Meanwhile the batch's number stands in a slot of in_progress. A free slot holds 0. */
+enum { MAX_IN_PROGRESS = 1024 };
+static _Atomic uint64_t in_progress[MAX_IN_PROGRESS], last_taken;
+static atomic_size_t slots_used;
 
-int in_flight(uint64_t last) {
-  for (size_t i = 0, used = flights_used; i < used; i++) {
-    uint64_t number = flights[i];
+int any_in_progress(uint64_t last) {
+  for (size_t i = 0, used = slots_used; i < used; i++) {
+    uint64_t number = in_progress[i];
     if (number && number <= last) return 1;
   }
   return 0;
 }
 
 /* It needs the lock. */
-static uint64_t *begin_flight(void) {
+static uint64_t *claim_slot(void) {
   size_t i = 0;
-  while (flights[i]) {
-    if ((i = (i + 1) % MOST_FLIGHTS) == 0) sched_yield();
+  while (in_progress[i]) {
+    if ((i = (i + 1) % MAX_IN_PROGRESS) == 0) sched_yield();
   }
-  if (i >= flights_used) flights_used = i + 1;
+  if (i >= slots_used) slots_used = i + 1;
   uint64_t number = last_taken + 1;
   atomic_store_explicit(&last_taken, number, memory_order_relaxed);
-  atomic_store_explicit(&flights[i], number, memory_order_release);
-  return (uint64_t *)&flights[i];
+  atomic_store_explicit(&in_progress[i], number, memory_order_release);
+  return (uint64_t *)&in_progress[i];
 }
 
-void note_late_failure(void) { late_failure = 1; }
+void set_late_failure(void) { late_failure = 1; }
 
 /* It needs the lock. */
 static void move_waiting(batch *to) {
   if (!waiting.count) return;
-  to->flight = begin_flight();
+  to->slot = claim_slot();
   memcpy(to->blocks, waiting.blocks, waiting.count * sizeof *waiting.blocks);
   to->count = waiting.count;
   waiting.count = 0;
@@ -80,20 +80,20 @@ void free_waiting(void) {
   if (!subscribers_running) free_batch(take_waiting(&due));
 }
 
-segalloc_status settle(segalloc_allocator a) {
+segalloc_status await_frees(segalloc_allocator a) {
   if (subscribers_running) return SEGALLOC_OK;
   free_waiting();
   uint64_t last = last_taken;
-  return in_flight(last) ? goAwaitBatches(a, last) : SEGALLOC_OK;
+  return any_in_progress(last) ? goAwaitBatches(a, last) : SEGALLOC_OK;
 }
 
 segalloc_status allocate(segalloc_allocator a, segalloc_pool pool, size_t size, uintptr_t stream, uintptr_t *out) {
   batch due;
   take_waiting(&due);
-  int behind = in_flight(due.count ? *due.flight - 1 : UINT64_MAX);
+  int behind = any_in_progress(due.count ? *due.slot - 1 : UINT64_MAX);
   segalloc_status status = goAlloc(&due, a, pool, size, stream, out);
   if (status != SEGALLOC_OUT_OF_MEMORY || !(behind || any_waiting)) return status;
-  settle(a); /* there are frees that it may not have seen */
+  await_frees(a); /* there are frees that it may not have seen */
   return goAlloc(take_waiting(&due), a, pool, size, stream, out);
 }
 

@@ -18,13 +18,13 @@ var lateFailure atomic.Pointer[error]
 
 func failLate(err error) {
 	lateFailure.CompareAndSwap(nil, &err)
-	C.note_late_failure()
+	C.set_late_failure()
 }
 
 func freeBatch(due *C.batch) {
 	if due.count > 0 {
 		freeBlocks(due.blocks[:due.count])
-		atomic.StoreUint64((*uint64)(due.flight), 0)
+		atomic.StoreUint64((*uint64)(due.slot), 0)
 	}
 }
 
@@ -46,12 +46,12 @@ func freeBlocks(blocks []C.uintptr_t) {
 //export goAwaitBatches
 func goAwaitBatches(a C.segalloc_allocator, last C.uint64_t) C.segalloc_status {
 	return with(a, func(s *session.Session) error {
-		const spin, nap = 100 * time.Microsecond, 100 * time.Microsecond
-		for start := time.Now(); C.in_flight(last) != 0; {
+		const spin, pollInterval = 100 * time.Microsecond, 100 * time.Microsecond
+		for start := time.Now(); C.any_in_progress(last) != 0; {
 			if waited := time.Since(start); waited > s.Memory.Timeout() {
 				return fmt.Errorf("segalloc: %w: another thread is still freeing blocks from segalloc_free_later", alloc.ErrBusy)
 			} else if waited > spin {
-				time.Sleep(nap)
+				time.Sleep(pollInterval)
 			}
 		}
 		return nil

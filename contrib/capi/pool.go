@@ -43,7 +43,7 @@ func goPoolCreate(a C.segalloc_allocator, from *C.segalloc_pool_options, argumen
 
 func poolOptions(from *C.segalloc_pool_options, argument C.uintptr_t) ([]alloc.PoolOption, error) {
 	switch {
-	case from.flags&^(C.SEGALLOC_POOL_LENT|C.SEGALLOC_POOL_NO_SPLIT) != 0:
+	case from.flags&^(C.SEGALLOC_POOL_USE_ON_OOM|C.SEGALLOC_POOL_NO_SPLIT) != 0:
 		return nil, fmt.Errorf("segalloc: %w: unknown flags in %#x", alloc.ErrInvalid, uint(from.flags))
 	case (from._map == nil) != (from.unmap == nil):
 		return nil, errNull("one of map and unmap")
@@ -57,7 +57,7 @@ func poolOptions(from *C.segalloc_pool_options, argument C.uintptr_t) ([]alloc.P
 		}
 		options = append(options, alloc.PoolPolicy(policy))
 	}
-	if from.flags&C.SEGALLOC_POOL_LENT != 0 {
+	if from.flags&C.SEGALLOC_POOL_USE_ON_OOM != 0 {
 		options = append(options, alloc.Lent())
 	}
 	if from.flags&C.SEGALLOC_POOL_NO_SPLIT != 0 {

@@ -22,6 +22,10 @@ func goRecordStacks(a C.segalloc_allocator, source *C.segalloc_stack_source) C.s
 		case source.capture == nil || source.resolve == nil || source.release == nil:
 			return errNull("a function of the source")
 		default:
+			functions := session.StackFunctions{uintptr(unsafe.Pointer(source.capture)), uintptr(unsafe.Pointer(source.resolve)), uintptr(unsafe.Pointer(source.release))}
+			if err := s.SetStackFunctions(functions); err != nil {
+				return err
+			}
 			s.Memory.RecordStacks(&stackSource{*source})
 		}
 		return nil

@@ -1,8 +1,8 @@
 /* segalloc: a caching GPU memory allocator, for C, C++ and Rust. Link with -lsegalloc.
  *
  * Any thread may make any call. A call that fails returns a status other than SEGALLOC_OK,
- * sets the handle or pointer at out to zero, and segalloc_last_error says why. The id of an
- * allocator or a graph is never used twice, so a stale one is an error. Addresses are used again.
+ * sets the handle or pointer at out to zero (but see segalloc_resize), and segalloc_last_error says why.
+ * The id of an allocator or a graph is never used twice, so a stale one is an error. Addresses are used again.
  *
  * A wait lasts at most timeout_ms, which is 30 s unless the settings say otherwise.
  *
@@ -43,7 +43,8 @@ typedef struct segalloc_allocator {
 } segalloc_allocator;
 
 /* Opens a device. The back end is "cuda", "host", "sim" or "auto". Settings, if not NULL,
- * are as in "policy:tight,limit:8GiB", and apply after those of SEGALLOC_CONF. */
+ * are as in "policy:tight,limit:8GiB", and apply after those of SEGALLOC_CONF.
+ * This call and segalloc_nccl_attach read the environment, so no other thread may call setenv meanwhile. */
 segalloc_status segalloc_open(const char *backend, int ordinal, const char *settings, segalloc_allocator *out);
 
 /* Gives "cuda", "host" or "sim", to tell what "auto" chose. The text is never freed.
@@ -88,8 +89,9 @@ typedef struct CUstream_st *segalloc_stream;
 
 segalloc_status segalloc_stream_create(segalloc_allocator allocator, segalloc_stream *out);
 
-/* Promises to call segalloc_stream_close before the stream is destroyed, and segalloc_capture_begin before it is
- * captured. A cache hit on it then makes no driver call, and it never needs a wait for the whole device.
+/* Makes a stream "kept": you promise to call segalloc_stream_close before the stream is destroyed, and
+ * segalloc_capture_begin before it is captured. The library cannot tell a destroyed stream from a live one.
+ * A cache hit on it then makes no driver call, and it never needs a wait for the whole device.
  * A stream from segalloc_stream_create counts as kept. */
 segalloc_status segalloc_stream_keep(segalloc_allocator allocator, segalloc_stream stream);
 
@@ -118,16 +120,18 @@ segalloc_status segalloc_free(segalloc_allocator allocator, void *block);
 segalloc_status segalloc_free_on(segalloc_allocator allocator, void *block, segalloc_stream stream);
 
 /* A cheaper free, for a block of any open allocator. The block waits, with up to 63 others, for the next
- * call of another kind by any thread, other than segalloc_find_segment, those for NCCL, and a subscriber's. A failure is returned by a later segalloc_free_later, which takes its
- * own block all the same. Allocators on "sim" share addresses, so use it with one of those at most.
- * If another thread has taken the block, calls that depend on the free wait for it. An allocation
- * waits only once it has failed, which counts in num_ooms, and then tries again. */
+ * call of another kind by any thread, which frees them all. segalloc_find_segment, the calls for NCCL, and
+ * calls that a subscriber makes do not free them. If freeing a block fails, a later segalloc_free_later returns
+ * that failure, and accepts its own block all the same.
+ * While another thread is freeing the waiting blocks, calls that depend on those frees wait for it. An allocation
+ * waits only once it has failed, which counts in num_ooms, and then tries again.
+ * Allocators on "sim" share addresses, so use this call with one of those at most. */
 segalloc_status segalloc_free_later(void *block);
 
 /* Changes a live block's size and keeps its contents, up to the smaller of the two sizes. It is ordered on the
  * stream that the block was allocated for, and copies only where pages do not allow otherwise. The block may
- * move: use the address at out from now on. After a failure the old block is as it was, and out is NULL, so do not
- * pass the only copy of its address as out. Unlike realloc, it refuses a NULL block and a size of zero.
+ * move: use the address at out from now on. After a failure the block is as it was, and out has its old address.
+ * Unlike realloc, it refuses a NULL block and a size of zero.
  * Before it moves pages, it waits for the other streams that were recorded for the block.
  * If the block's stream is not kept, it waits for the whole device, and has finished when it returns. */
 segalloc_status segalloc_resize(segalloc_allocator allocator, void *block, size_t size, void **out);
@@ -149,8 +153,8 @@ typedef struct segalloc_pool {
   uint64_t id;
 } segalloc_pool;
 
-#define SEGALLOC_POOL_LENT 1u     /* the default pool may use its free blocks when memory has run out */
-#define SEGALLOC_POOL_NO_SPLIT 2u /* each block has a segment of its own */
+#define SEGALLOC_POOL_USE_ON_OOM 1u /* the default pool may use its free blocks when memory has run out */
+#define SEGALLOC_POOL_NO_SPLIT 2u   /* each block has a segment of its own */
 
 /* Zero it, and set what you need. It will only ever grow at the end. */
 typedef struct segalloc_pool_options {
@@ -323,7 +327,7 @@ typedef struct segalloc_stack_source {
   void (*release)(uintptr_t stack);
 } segalloc_stack_source;
 
-/* Records stacks from now on, or with NULL stops that. Give an allocator no second source.
+/* Records stacks from now on, or with NULL stops that. An allocator has one source for life: another gives SEGALLOC_INVALID.
  * A block from segalloc_free_later would get the stack of whichever call frees it. */
 segalloc_status segalloc_record_stacks(segalloc_allocator allocator, const segalloc_stack_source *source);
 
@@ -358,7 +362,8 @@ segalloc_status segalloc_graph_close(segalloc_allocator allocator, segalloc_grap
 
 /* ---- NCCL ---- */
 
-/* An ncclComm_t of libnccl.so.2, or of the library that SEGALLOC_NCCL names. */
+/* An ncclComm_t of libnccl.so.2, or of the library that SEGALLOC_NCCL names. If the program has not loaded that
+ * library, as when NCCL is linked statically, calls give SEGALLOC_UNAVAILABLE. No watchdog aborts the communicator. */
 typedef struct ncclComm *segalloc_comm;
 
 /* NCCL may use NVLS on a GPU with multicast, unless NCCL_NVLS_ENABLE is 0. Before 2.32.3, ranks whose
@@ -369,7 +374,7 @@ typedef struct ncclComm *segalloc_comm;
 #define SEGALLOC_ATTACH_NO_POOLS 2u
 
 /* Registers every segment with the communicator, now and from now on. NCCL allows one thread in a
- * communicator, so hold segalloc_nccl_lock round your own calls on it until it is detached.
+ * communicator, so hold segalloc_nccl_lock around your own calls on it until it is detached.
  * After SEGALLOC_BUSY it is not usable, but still held: call segalloc_nccl_detach. */
 segalloc_status segalloc_nccl_attach(segalloc_allocator allocator, segalloc_comm comm, unsigned flags);
 
@@ -384,20 +389,22 @@ segalloc_status segalloc_nccl_remove_pool(segalloc_allocator allocator, segalloc
  * and two at once can crash. It gives an ncclResult_t, and needs no lock. */
 segalloc_status segalloc_nccl_get_async_error(segalloc_comm comm, int *out);
 
-/* Hold the lock round each NCCL call, or from ncclGroupStart to ncclGroupEnd. It is not reentrant.
+/* Hold the lock around each NCCL call, or from ncclGroupStart to ncclGroupEnd. It is not reentrant.
  * If this fails, the lock is not held. */
 segalloc_status segalloc_nccl_lock(segalloc_allocator allocator, segalloc_comm comm);
 
 /* Says, under the lock and before the NCCL call, that work on the stream touches the block that holds
  * an address. It registers what is new, and keeps the block from reuse until that work has ended.
- * A block that spans pages, as one from before the attach may, gives SEGALLOC_INVALID. */
+ * While a communicator is attached, each new block lies in one segment. An older block may span pages, and gives
+ * SEGALLOC_INVALID: attach before you allocate, or set pages:False. */
 segalloc_status segalloc_nccl_use(segalloc_allocator allocator, segalloc_comm comm, const void *address,
                                   segalloc_stream stream);
 
 /* Lets the lock go in any case. It fails if the communicator was aborted meanwhile, whatever NCCL returned. */
 segalloc_status segalloc_nccl_unlock(segalloc_allocator allocator, segalloc_comm comm);
 
-/* Waits for the work, and deregisters every segment. The communicator stays alive.
+/* Waits for the work, and deregisters every segment. The communicator stays alive. Call it before ncclCommDestroy,
+ * since the library cannot tell a destroyed communicator from a live one.
  * After SEGALLOC_BUSY, call it again before you destroy the communicator.
  * SEGALLOC_ABORTED means that segalloc_nccl_abort has destroyed it meanwhile. */
 segalloc_status segalloc_nccl_detach(segalloc_allocator allocator, segalloc_comm comm);

@@ -43,15 +43,15 @@ func (a *attachment) destroyed() bool {
 	return errors.Is(err, comm.ErrAborted) || !errors.Is(err, alloc.ErrClosed)
 }
 
-// blame has err match [comm.ErrAborted] if the communicator has failed, for whatever cause.
-func (a *attachment) blame(err error) error {
+// markIfAborted has err match [comm.ErrAborted] if the communicator has failed, for whatever cause.
+func (a *attachment) markIfAborted(err error) error {
 	if err == nil || errors.Is(err, comm.ErrAborted) {
 		return err
 	}
 	if state := a.comm.Err(); state == nil || errors.Is(state, alloc.ErrClosed) {
 		return err
 	}
-	return &settledError{err.Error(), []error{settled(err), comm.ErrAborted}}
+	return &reducedError{err.Error(), []error{finalError(err), comm.ErrAborted}}
 }
 
 func (s *Session) attachment(handle nccl.Handle) (*attachment, error) {
@@ -71,7 +71,7 @@ func (s *Session) Attach(adopt Adopter, handle nccl.Handle, h *hooks.Hooks) erro
 	if old := s.comms.get(handle); old != nil && !old.ended() { // a new communicator can have an old one's address
 		return invalid("communicator %#x is attached already", handle)
 	}
-	ctx, cancel := s.bounded()
+	ctx, cancel := s.withTimeout()
 	defer cancel()
 	c, err := adopt(ctx, h, handle)
 	switch failed, began := errors.AsType[*comm.AttachError](err); {
@@ -82,9 +82,9 @@ func (s *Session) Attach(adopt Adopter, handle nccl.Handle, h *hooks.Hooks) erro
 			s.comms.put(handle, a)
 			return unfinished(err)
 		}
-		return settled(err)
+		return finalError(err)
 	case errors.Is(err, context.DeadlineExceeded):
-		return settled(err)
+		return finalError(err)
 	}
 	return err
 }
@@ -98,9 +98,9 @@ func (s *Session) usable(handle nccl.Handle, f func(context.Context, *attachment
 	if a.comm == nil {
 		return invalid("communicator %#x could not be attached: detach it", handle)
 	}
-	ctx, cancel := s.bounded()
+	ctx, cancel := s.withTimeout()
 	defer cancel()
-	return a.blame(f(ctx, a))
+	return a.markIfAborted(f(ctx, a))
 }
 
 // AddPool has a communicator register a pool.
@@ -141,7 +141,7 @@ func (s *Session) locked(handle nccl.Handle, f func(*attachment) error) error {
 	if a.guard == nil {
 		return invalid("communicator %#x is not locked", handle)
 	}
-	return a.blame(f(a))
+	return a.markIfAborted(f(a))
 }
 
 // Use says that work under the lock touches the block that holds p.
@@ -202,7 +202,7 @@ func (s *Session) Abort(handle nccl.Handle) error {
 
 // end forgets a communicator once it is let go. Until then the application must not destroy it.
 func (s *Session) end(handle nccl.Handle, a *attachment, how func(*comm.Comm, context.Context) error) (err error) {
-	ctx, cancel := s.bounded()
+	ctx, cancel := s.withTimeout()
 	defer cancel()
 	if a.comm != nil {
 		err = how(a.comm, ctx)
@@ -218,5 +218,5 @@ func (s *Session) end(handle nccl.Handle, a *attachment, how func(*comm.Comm, co
 		err = how(a.comm, context.Background())
 	}
 	s.comms.remove(handle, a)
-	return settled(err)
+	return finalError(err)
 }

@@ -69,8 +69,8 @@ func (r *rig) attach() *engine {
 	return e
 }
 
-// assertSettled checks an error after which the communicator is alive, and the application's.
-func assertSettled(t *testing.T, err error, text string) {
+// assertFinal checks an error after which the communicator is alive, and the application's.
+func assertFinal(t *testing.T, err error, text string) {
 	t.Helper()
 	assert.ErrorContains(t, err, text)
 	for _, kind := range []error{ErrUnfinished, alloc.ErrBusy, context.DeadlineExceeded, comm.ErrAborted} {
@@ -261,7 +261,7 @@ func TestAFailedCommunicator(t *testing.T) {
 			if abort {
 				assert.NoError(t, r.Abort(handle))
 			} else {
-				assertSettled(t, r.Detach(handle), "injected")
+				assertFinal(t, r.Detach(handle), "injected")
 			}
 			assert.Equal(t, abort, e.destroyed.Load())
 		}
@@ -273,13 +273,13 @@ func TestAnAttachThatFails(t *testing.T) {
 		r.alloc(1, 0)
 		e := newEngine()
 		e.register = func() error { return errInjected }
-		assertSettled(t, r.Attach(e.adopt, handle, r.Memory.Hooks), "injected")
+		assertFinal(t, r.Attach(e.adopt, handle, r.Memory.Hooks), "injected")
 		assert.ErrorContains(t, r.Detach(handle), "not attached")
 
 		unready := func(context.Context, *hooks.Hooks, nccl.Handle) (*comm.Comm, error) {
 			return nil, context.DeadlineExceeded
 		}
-		assertSettled(t, r.Attach(unready, handle, r.Memory.Hooks), "deadline")
+		assertFinal(t, r.Attach(unready, handle, r.Memory.Hooks), "deadline")
 
 		gate := make(chan struct{})
 		e = newEngine()

@@ -18,13 +18,13 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("segalloc: %w: %s", alloc.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
-// settled is for the error of a call that has changed something, and need not be made again. It keeps the
+// finalError is for the error of a call that has changed something, and need not be made again. It keeps the
 // text, and of the causes only a fault and those listed: C callers go by the status to know what is theirs.
-func settled(err error, keep ...error) error {
+func finalError(err error, keep ...error) error {
 	if err == nil {
 		return nil
 	}
-	e := &settledError{text: err.Error()}
+	e := &reducedError{text: err.Error()}
 	for _, kind := range append(keep, device.ErrFault) {
 		if errors.Is(err, kind) {
 			e.kinds = append(e.kinds, kind)
@@ -33,11 +33,11 @@ func settled(err error, keep ...error) error {
 	return e
 }
 
-// settledError matches nothing but its kinds.
-type settledError struct {
+// reducedError matches nothing but its kinds.
+type reducedError struct {
 	text  string
 	kinds []error
 }
 
-func (e *settledError) Error() string   { return e.text }
-func (e *settledError) Unwrap() []error { return e.kinds }
+func (e *reducedError) Error() string   { return e.text }
+func (e *reducedError) Unwrap() []error { return e.kinds }

@@ -37,7 +37,7 @@ func (s *Session) BeginCaptureIn(id device.StreamID, pool *alloc.Pool) (ID, erro
 	if err := g.ExpectAny(); err != nil {
 		// Closing it would wait for the very stream that has failed.
 		err = errors.Join(err, g.EndCapture())
-		s.unbegun.put(graph, g)
+		s.failedCaptures.put(graph, g)
 		return 0, err
 	}
 	s.graphs.put(graph, g)
@@ -76,9 +76,9 @@ func (s *Session) CloseGraph(graph ID) error {
 		return err
 	}
 	s.graphs.remove(graph, g)
-	for id, g := range s.unbegun.now() { // one may have a claim on the same pool
+	for id, g := range s.failedCaptures.now() { // one may have a claim on the same pool
 		if g.Close() == nil {
-			s.unbegun.remove(id, g)
+			s.failedCaptures.remove(id, g)
 		}
 	}
 	return err

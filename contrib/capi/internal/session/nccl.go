@@ -1,8 +1,13 @@
 package session
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"os"
 	"sync"
+
+	"github.com/ebitengine/purego"
 
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/nccl"
@@ -12,7 +17,10 @@ import (
 // Adopter attaches a communicator that the application has made.
 type Adopter func(context.Context, *hooks.Hooks, nccl.Handle) (*comm.Comm, error)
 
-// NCCL is the process's NCCL, which is loaded on first use.
+// rtldNoLoad is Linux's RTLD_NOLOAD, which purego does not name.
+const rtldNoLoad = 4
+
+// NCCL is the program's own NCCL, which is looked up on first use.
 type NCCL struct {
 	mu  sync.Mutex
 	lib *nccl.Library
@@ -45,8 +53,15 @@ func (n *NCCL) AsyncError(handle nccl.Handle) (int32, error) {
 func (n *NCCL) load() (_ *nccl.Library, err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.lib == nil {
-		n.lib, err = nccl.Load("")
+	if n.lib != nil {
+		return n.lib, nil
 	}
+	// Only the copy of NCCL that made a communicator can be given it, and the program has loaded that copy already.
+	path := cmp.Or(os.Getenv(nccl.PathVariable), "libnccl.so.2")
+	if _, err := purego.Dlopen(path, purego.RTLD_LAZY|rtldNoLoad); err != nil {
+		return nil, fmt.Errorf("%w: the program has not loaded %s, so that library did not make the communicator; "+
+			"link NCCL as a shared library, and set %s to its path", nccl.ErrNotFound, path, nccl.PathVariable)
+	}
+	n.lib, err = nccl.Load(path)
 	return n.lib, err
 }

@@ -47,5 +47,5 @@ func (s *Session) ClosePool(id ID) error {
 	}
 	s.pools.remove(id, p)
 	s.poolIDs.remove(p.Name(), id)
-	return settled(p.Close())
+	return finalError(p.Close())
 }

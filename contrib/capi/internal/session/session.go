@@ -32,14 +32,16 @@ type Session struct {
 	id     ID
 	closed atomic.Bool
 
-	graphs  index[ID, *alloc.Graph]
-	unbegun index[ID, *alloc.Graph] // whose BeginCapture failed, so that the caller cannot close them
-	comms   index[nccl.Handle, *attachment]
-	pools   index[ID, *alloc.Pool]
-	poolIDs index[string, ID] // by name
+	graphs         index[ID, *alloc.Graph]
+	failedCaptures index[ID, *alloc.Graph] // whose BeginCapture failed, so that the caller cannot close them
+	comms          index[nccl.Handle, *attachment]
+	pools          index[ID, *alloc.Pool]
+	poolIDs        index[string, ID] // by name
 
 	exporter *ipc.Exporter
 	imports  index[device.Ptr, *ipc.Mapping]
+
+	stackFunctions atomic.Pointer[StackFunctions] // It is nil until stacks are first recorded.
 
 	changing sync.Mutex // held by Attach and Close
 	naming   sync.Mutex // held by NewPool
@@ -105,7 +107,7 @@ func (t *Table) Close(id ID) error {
 		t.open.remove(id, s)
 		err = errors.Join(err, s.exporter.Close()) // The device has unmapped the imports.
 	}
-	return settled(errors.Join(detachErr, err), alloc.ErrCorrupt, alloc.ErrLeak)
+	return finalError(errors.Join(detachErr, err), alloc.ErrCorrupt, alloc.ErrLeak)
 }
 
 // Dump writes one snapshot of several sessions.
@@ -129,6 +131,19 @@ func (t *Table) Dump(ids []ID, path string) error {
 	return all.Dump(path)
 }
 
+// StackFunctions are the addresses of the C functions that capture, resolve and release stacks.
+type StackFunctions [3]uintptr
+
+// SetStackFunctions refuses other functions than the session's first. Blocks and events keep the
+// handles that the first functions captured, and a dump would pass those handles to the later ones.
+func (s *Session) SetStackFunctions(f StackFunctions) error {
+	s.stackFunctions.CompareAndSwap(nil, &f)
+	if *s.stackFunctions.Load() != f {
+		return invalid("the allocator has had another source of stacks")
+	}
+	return nil
+}
+
 // AllowPeer lets another GPU use the memory.
 func (s *Session) AllowPeer(ordinal int) error {
 	gpu, err := asGPU(s.Memory.Device())
@@ -145,6 +160,6 @@ func asGPU(dev device.Device) (*cuda.Device, error) {
 	return nil, invalid("%v is not a GPU", dev.Info())
 }
 
-func (s *Session) bounded() (context.Context, context.CancelFunc) {
+func (s *Session) withTimeout() (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.Background(), s.Memory.Timeout())
 }

@@ -16,7 +16,7 @@ func (s *Session) Share(p device.Ptr) (ipc.Handle, device.Size, error) {
 
 // Import maps another process's segments, and returns where they start.
 func (s *Session) Import(h ipc.Handle) (device.Ptr, error) {
-	ctx, cancel := s.bounded()
+	ctx, cancel := s.withTimeout()
 	defer cancel()
 	m, err := ipc.Open(ctx, s.Memory.Device(), h)
 	if err != nil {

@@ -48,13 +48,13 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     if (size == 0) return wrap(nullptr, device);
     auto stream = c10::cuda::getCurrentCUDAStream(device);
     keep(device, stream);
-    return wrap(take(size, device, stream.stream()), device);
+    return wrap(allocateBlock(size, device, stream.stream()), device);
   }
 
   void* raw_alloc(size_t size) override { return allocate(size).release_context(); }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return size ? take(size, c10::cuda::current_device(), stream) : nullptr;
+    return size ? allocateBlock(size, c10::cuda::current_device(), stream) : nullptr;
   }
 
   c10::DataPtr allocateWithAddress(size_t size, void* address) {
@@ -74,7 +74,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     if (!block || Library::forked()) return;
     auto found = library.find(block);
     TORCH_CHECK((found && found->start == block) || uncached_.has(block), "invalid device pointer: ", block);
-    give(block);
+    freeBlock(block);
   }
 
   void recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) override {
@@ -85,7 +85,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     if (stream.device_index() != device) return holds_.add(block.get(), stream);
     keep(device, stream);
     scopes_.notice(device, stream.stream());
-    if (!joins.adoptUse(block.get(), stream)) library.check(library->record_stream(allocator, block.get(), stream.stream()));
+    if (!joins.trackUse(block.get(), stream)) library.check(library->record_stream(allocator, block.get(), stream.stream()));
   }
 
   // A block that spans pages has no one allocation under it, so it stands for itself.
@@ -206,8 +206,8 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   }
 
   // Only a MemPool's destructor passes false, and the pool then closes.
-  void setUseOnOOM(c10::DeviceIndex device, c10::MempoolId_t pool, bool lent) {
-    if (lent) pools_.addFlag({device, pool}, SEGALLOC_POOL_LENT);
+  void setUseOnOOM(c10::DeviceIndex device, c10::MempoolId_t pool, bool useOnOOM) {
+    if (useOnOOM) pools_.addFlag({device, pool}, SEGALLOC_POOL_USE_ON_OOM);
   }
 
   void setUseOnOOM(c10::DeviceIndex device, c10::MempoolId_t pool) { setUseOnOOM(device, pool, true); }
@@ -293,7 +293,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
  private:
   c10::DataPtr allocateStage(size_t size, c10::DeviceIndex device, cudaStream_t stream) override {
-    return wrap(takeFrom({}, size, device, stream), device);
+    return wrap(allocateInPool({}, size, device, stream), device);
   }
 
   void noticeStream(c10::DeviceIndex device, cudaStream_t stream) override { scopes_.notice(device, stream); }
@@ -320,48 +320,48 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     return {block, block, destroy, c10::Device(c10::DeviceType::CUDA, device)};
   }
 
-  void* take(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+  void* allocateBlock(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
     auto allocator = library.open(device);
-    if (Flag::anySet()) [[unlikely]] return takeSlowly(size, device, stream);
-    return askFor(allocator, {}, size, device, stream);
+    if (Flag::anySet()) [[unlikely]] return allocateSlowPath(size, device, stream);
+    return callAlloc(allocator, {}, size, device, stream);
   }
 
-  [[gnu::noinline]] void* takeSlowly(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
-    if (uncached_.enabled()) return uncached_.take(size);
+  [[gnu::noinline]] void* allocateSlowPath(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    if (uncached_.enabled()) return uncached_.allocateBlock(size);
     auto pool = scopes_.notice(device, stream);
     holds_.notice(stream);
     holds_.poll();
     joins.freeJoined(stream);
     if (size > largestSmallBlock) sharing_.freeReturned();
-    void* block = pool.id ? takeFromPrivate(pool, size, device, stream) : takeFrom(pool, size, device, stream);
+    void* block = pool.id ? allocateInPrivatePool(pool, size, device, stream) : allocateInPool(pool, size, device, stream);
     joins.follow(block, stream);
     return block;
   }
 
   // If a tracker has failed, a MemPool's new segment may lack the window that the other ranks have made. So that raises, as in PyTorch.
-  void* takeFromPrivate(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+  void* allocateInPrivatePool(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
     Trackers::takeFailure();
-    auto block = wrap(takeFrom(pool, size, device, stream), device);
+    auto block = wrap(allocateInPool(pool, size, device, stream), device);
     if (auto failure = Trackers::takeFailure(); failure && pools_.isMemPool(pool)) std::rethrow_exception(failure);
     return block.release_context();
   }
 
-  void* takeFrom(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+  void* allocateInPool(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
     History::Call call(history, History::Level::STATE);
-    return askFor(library.open(device), pool, size, device, stream);
+    return callAlloc(library.open(device), pool, size, device, stream);
   }
 
-  void* askFor(segalloc_allocator allocator, segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+  void* callAlloc(segalloc_allocator allocator, segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
     void* block = nullptr;
     auto status = library->pool_alloc(allocator, pool, size, stream, &block);
-    if (status == SEGALLOC_OUT_OF_MEMORY) [[unlikely]] block = askAgain(pool, size, device, stream);
+    if (status == SEGALLOC_OUT_OF_MEMORY) [[unlikely]] block = collectAndRetry(pool, size, device, stream);
     else library.check(status);
     if (c10::memoryProfilingEnabled()) [[unlikely]] profile(block, static_cast<int64_t>(size), device);
     return block;
   }
 
   // Memory has run out, but the shim may hold some that is free.
-  [[gnu::noinline]] void* askAgain(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+  [[gnu::noinline]] void* collectAndRetry(segalloc_pool pool, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
     std::string explanation = library->last_error();
     if (!collect()) failForMemory(size, device, explanation);
     void* block = nullptr;
@@ -387,31 +387,31 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   // A forked child, such as a data loader's worker, still destroys the tensors that it has inherited.
   static void destroy(void* block) {
-    if (block && !Library::forked()) installed->give(block);
+    if (block && !Library::forked()) installed->freeBlock(block);
   }
 
-  void give(void* block) {
-    if (Flag::anySet() || c10::memoryProfilingEnabled()) [[unlikely]] return giveSlowly(block);
+  void freeBlock(void* block) {
+    if (Flag::anySet() || c10::memoryProfilingEnabled()) [[unlikely]] return freeSlowPath(block);
     library.warn(library->free_later(block));
   }
 
-  [[gnu::noinline]] void giveSlowly(void* block) {
-    if (uncached_.give(block)) return;
-    if (c10::memoryProfilingEnabled() || history.enabled()) return giveRecorded(block);
-    if (!isAdopted(block)) library.warn(library->free_later(block));
+  [[gnu::noinline]] void freeSlowPath(void* block) {
+    if (uncached_.freeBlock(block)) return;
+    if (c10::memoryProfilingEnabled() || history.enabled()) return freeAndRecord(block);
+    if (!defersFree(block)) library.warn(library->free_later(block));
   }
 
   // It frees at once, since a free that waits for the next call would be recorded with that call's stack.
-  void giveRecorded(void* block) {
+  void freeAndRecord(void* block) {
     auto found = library.find(block);
     if (!found) return library.warn(library->free_later(block));
     History::Call call(history, History::Level::ALL);
-    if (!isAdopted(block)) library.warn(library->free(library.open(found->device), block));
+    if (!defersFree(block)) library.warn(library->free(library.open(found->device), block));
     if (c10::memoryProfilingEnabled()) profile(block, -static_cast<int64_t>(found->size), found->device);
   }
 
   // Reports whether the shim itself keeps a block that is being freed, for a use that the allocator does not know of.
-  bool isAdopted(void* block) { return holds_.adopt(block) || joins.adoptFree(block); }
+  bool defersFree(void* block) { return holds_.deferFree(block) || joins.deferFree(block); }
 
   // Waits for the memory that only the shim knows to be free, and reports whether there was any.
   bool collect() {

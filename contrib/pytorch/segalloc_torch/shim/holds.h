@@ -44,7 +44,7 @@ class Holds {
   }
 
   // Takes over the free of a block if it is held, and reports whether it is.
-  bool adopt(void* block) {
+  bool deferFree(void* block) {
     if (!hasBlocks_.isSet()) return false;
     std::lock_guard lock(mutex_);
     auto held = live_.extract(block);

@@ -29,7 +29,7 @@ class Joins {
 
   // Takes over a record_stream within the capture that the block is from, and reports whether it is one.
   // An external stream may be gone by the time of the free, so it is left to the allocator.
-  bool adoptUse(void* block, c10::cuda::CUDAStream user) {
+  bool trackUse(void* block, c10::cuda::CUDAStream user) {
     if (!hasBlocks_.isSet() || isExternal(user)) return false;
     std::lock_guard lock(mutex_);
     auto found = live_.find(block);
@@ -39,7 +39,7 @@ class Joins {
   }
 
   // Takes over the free of a block that other streams of a capture have used, and reports whether it is one.
-  bool adoptFree(void* address) {
+  bool deferFree(void* address) {
     if (!hasBlocks_.isSet()) return false;
     std::lock_guard lock(mutex_);
     auto found = live_.extract(address);

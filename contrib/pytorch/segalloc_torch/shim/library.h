@@ -163,7 +163,7 @@ class Library {
 
   // Returns the live block that holds an address, on any device.
   std::optional<Found> find(const void* address) const {
-    for (size_t i = 0; i < mostDevices; i++) {
+    for (size_t i = 0; i < maxDevices; i++) {
       auto device = static_cast<c10::DeviceIndex>(i);
       void* start = nullptr;
       size_t size = 0;
@@ -186,7 +186,7 @@ class Library {
     auto held = lock();
     Settings changed = settings_;
     change(changed);
-    for (size_t i = 0; i < mostDevices; i++) {
+    for (size_t i = 0; i < maxDevices; i++) {
       auto device = static_cast<c10::DeviceIndex>(i);
       if (auto allocator = ifOpen(device)) check(calls_->configure(*allocator, changed.text(device).c_str()));
     }
@@ -201,7 +201,7 @@ class Library {
   // The bound on each wait.
   std::chrono::milliseconds timeout() const { return timeout_; }
 
-  static constexpr size_t mostDevices = std::numeric_limits<c10::DeviceIndex>::max() + 1;
+  static constexpr size_t maxDevices = std::numeric_limits<c10::DeviceIndex>::max() + 1;
 
  private:
   [[gnu::noinline]] segalloc_allocator openAtFirstUse(c10::DeviceIndex device) {
@@ -213,7 +213,7 @@ class Library {
     if (auto known = ifOpen(device)) return *known;
     load();
     segalloc_allocator allocator{};
-    settings_.fix();
+    settings_.freezeEnvironment();
     check(calls_->open("cuda", device, settings_.text(device).c_str(), &allocator));
     int64_t milliseconds = 0;
     check(calls_->get_timeout(allocator, &milliseconds));
@@ -245,7 +245,7 @@ class Library {
   static inline bool forked_ = false;             // written only in a new child, which has one thread
 
   const std::string path_;
-  std::array<std::atomic<uint64_t>, mostDevices> ids_{};
+  std::array<std::atomic<uint64_t>, maxDevices> ids_{};
   std::atomic<std::chrono::milliseconds> timeout_{std::chrono::seconds(30)};
 
   std::mutex mutex_;

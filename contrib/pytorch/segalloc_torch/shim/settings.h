@@ -35,7 +35,7 @@ class Settings {
   explicit Settings(std::string given) : given_(std::move(given)) {}
 
   // Reads the environment, unless it has. A script may set it at any time before its first use of a device.
-  void fix() {
+  void freezeEnvironment() {
     if (!environment_) environment_ = readEnvironment();
   }
 

@@ -22,7 +22,7 @@ class Trackers {
   }
 
   // Whether this thread is telling the trackers of an event.
-  static bool telling() { return telling_; }
+  static bool inCallback() { return inCallback_; }
 
   // Returns what a tracker has thrown at this thread's latest SEGMENT_ALLOC, and forgets it.
   static std::exception_ptr takeFailure() { return std::exchange(failure_, nullptr); }
@@ -33,7 +33,7 @@ class Trackers {
   static void tell(void* argument, const segalloc_event* event) noexcept {
     auto& self = *static_cast<Trackers*>(argument);
     std::exception_ptr failure;
-    telling_ = true;
+    inCallback_ = true;
     for (auto& tracker : self.trackers_.now()) {
       if (auto thrown = attempt([&] { (*tracker)(convert(*event)); })) failure = thrown;
     }
@@ -42,7 +42,7 @@ class Trackers {
     } else {
       attempt([&] { self.launches_.deregisterWindowsAt(reinterpret_cast<void*>(event->address)); });
     }
-    telling_ = false;
+    inCallback_ = false;
   }
 
   static std::exception_ptr attempt(const std::function<void()>& call) noexcept {
@@ -61,7 +61,7 @@ class Trackers {
   static void warnOnce(const char* failure) { TORCH_WARN_ONCE("an allocator hook has failed: ", failure); }
 
   static inline thread_local std::exception_ptr failure_;
-  static inline thread_local bool telling_ = false;
+  static inline thread_local bool inCallback_ = false;
 
   Library& library_;
   nccl::Launches& launches_;

@@ -26,7 +26,7 @@ class Uncached {
 
   bool enabled() const { return enabled_.isSet() || isForced(); }
 
-  void* take(size_t size) {
+  void* allocateBlock(size_t size) {
     void* block = nullptr;
     auto status = cudaMalloc(&block, size);
     if (status == cudaErrorMemoryAllocation) {
@@ -47,7 +47,7 @@ class Uncached {
   }
 
   // Frees a block if it is from take, and reports whether it is.
-  bool give(void* block) {
+  bool freeBlock(void* block) {
     if (!hasBlocks_.isSet()) return false;
     {
       std::lock_guard lock(mutex_);

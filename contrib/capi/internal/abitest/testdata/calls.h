@@ -14,7 +14,7 @@ CALL(segalloc_host_launch(a, NULL, free, NULL));
 CALL(segalloc_alloc(a, 1, NULL, &block));
 CALL(segalloc_free(a, NULL));
 CALL(segalloc_free_on(a, NULL, NULL));
-CALL(segalloc_resize(a, &stats, 1, &block));
+CALL(segalloc_resize(a, NULL, 1, &block));
 CALL(segalloc_record_stream(a, NULL, NULL));
 CALL(segalloc_empty_cache(a));
 CALL(segalloc_pool_alloc(a, pool, 1, NULL, &block));

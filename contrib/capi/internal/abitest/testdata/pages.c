@@ -70,9 +70,9 @@ static void a_block_grows_to_nearly_the_whole_limit(void) {
 static void a_failed_resize_leaves_the_block(void) {
   segalloc_allocator a = open_on("host", "limit:32MiB");
   char *block = memset(take(a, 4 * MiB, NULL), 9, 4 * MiB);
-  void *out = block;
+  void *out = NULL;
   FAILS(segalloc_resize(a, block, 64 * MiB, &out), OUT_OF_MEMORY, "limit of 32 MiB");
-  CHECK(out == NULL);
+  CHECK(out == block); /* so a caller may pass its only copy of the address as out */
   FAILS(segalloc_resize(a, block, SIZE_MAX, &out), OUT_OF_MEMORY, "");
   FAILS(segalloc_resize(a, block, 0, &out), INVALID, "zero bytes");
   FAILS(segalloc_resize(a, block, MiB, NULL), INVALID, "out is NULL");

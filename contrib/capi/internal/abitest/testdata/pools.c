@@ -49,7 +49,7 @@ static void life(const char *backend) {
 static void flags(const char *backend) {
   segalloc_allocator a = open_on(backend, "limit:6MiB");
   segalloc_pool_options options = {.flags = SEGALLOC_POOL_NO_SPLIT};
-  segalloc_pool unsplit = new_pool(a, options), lent = new_pool(a, (segalloc_pool_options){.flags = SEGALLOC_POOL_LENT}), older;
+  segalloc_pool unsplit = new_pool(a, options), lent = new_pool(a, (segalloc_pool_options){.flags = SEGALLOC_POOL_USE_ON_OOM}), older;
   take_from(a, unsplit, 1, NULL);
   take_from(a, unsplit, 1, NULL);
   take_from(a, lent, 1, NULL);

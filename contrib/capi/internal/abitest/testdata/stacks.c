@@ -50,6 +50,8 @@ static void on_block(void *stack, const segalloc_block *block) {
   if (block->state == SEGALLOC_ALLOCATED) *(uintptr_t *)stack = block->stack;
 }
 
+static uintptr_t capture_nothing(void) { return 0; }
+
 int main(void) {
   segalloc_allocator a = open_on("sim", "history:100000");
   OK(segalloc_free_later(take(a, 1, NULL)));
@@ -72,6 +74,9 @@ int main(void) {
 
   line = 1;
   for (int i = 0; i < MANY / 2; i++) OK(segalloc_free(a, take(a, 1, NULL)));
+  OK(segalloc_record_stacks(a, NULL));
+  FAILS(segalloc_record_stacks(a, &(segalloc_stack_source){capture_nothing, resolve, release}), INVALID, "another source");
+  OK(segalloc_record_stacks(a, &(segalloc_stack_source){capture, resolve, release}));
   OK(segalloc_record_stacks(a, NULL));
   uintptr_t last = handles;
   OK(segalloc_free(a, take(a, 1, NULL)));

@@ -112,7 +112,7 @@ class Redirect {
 
   // Outside its hook, PyTorch deregisters only whole pools.
   static Result CommDeregister(Comm comm, void* handle) {
-    bool withItsPool = !Trackers::telling();
+    bool withItsPool = !Trackers::inCallback();
     return attempt([&] { return launches_->deregisterSegment(comm, handle, withItsPool), success; });
   }
 
