@@ -6,6 +6,10 @@
 // their calls for memory redirected. If a back end's version lacks what that takes, they return an error that names it.
 // An XLA plug-in that is not for CUDA is left as it is. Without cgo, or with the build tag noxla, XLA is left out.
 //
+// Neither back end has a call that sets an allocator. On "cuda", the adapter sets unexported fields of the back end's
+// table of driver functions. On XLA, it chooses the allocator cuda_async, and replaces the two driver functions that
+// the plug-in looks up for it. It then checks that a buffer really comes from segalloc and goes back there.
+//
 // When memory runs out, tensors that are garbage are collected, and the request is made again.
 // If it still fails, GoMLX's error carries the allocator's explanation.
 package gomlx

@@ -6,7 +6,7 @@
 //
 // # Lifetimes
 //
-// Package tensor never frees, so each block has one of three lives:
+// Package tensor never frees, so each block has one of three lifetimes:
 //
 //	step     made inside a step, and freed when it ends
 //	held     made inside a step, and still referred to by an open Machine's graph or an
@@ -15,7 +15,7 @@
 //
 // Adam replaces its moments at every step, momentum keeps its first velocities, and the tape
 // machine keeps what G.BindDualValues clones. None of them says so, which is why
-// held blocks are found by looking.
+// the engine finds held blocks by following the pointers of open machines and solvers.
 //
 // # Which tensors have the engine
 //
@@ -33,6 +33,18 @@
 // tape machine runs on a goroutine of its own, where nothing can recover, and a solver that
 // stops half way leaves the weights half updated. So those two finish on Go's heap, and
 // the step fails afterwards.
+//
+// # What stays in Go's heap
+//
+// The headers and shapes of tensors stay there, and so does this data:
+//
+//   - scalars, constants, the copies of G.Read, and inputs that are made without the engine
+//   - the first copy of a sum along an axis, which is then moved to a block
+//   - results that Gorgonia makes without asking the engine: dropout, random nodes, concatenation, Max, type
+//     conversion, group norm, the gradient of a slice, pooling masks, AdamW's moments, and a transpose's scratch
+//
+// The tape machine would also put every matrix product, broadcast, softmax and im2col there. So a Machine fills the
+// registers first, through unexported fields, and [Engine.NewMachine] refuses a version of Gorgonia that lacks those.
 package gorgonia
 
 import (

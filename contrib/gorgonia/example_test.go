@@ -30,8 +30,9 @@ func Example() {
 	check(err)
 	engine, err := gorgonia.New(mem.Allocator)
 	check(err)
-	check(engine.Adopt(w))
-	machine, err := engine.NewMachine(g)
+	check(engine.Adopt(w)) // This moves the weight into a block.
+
+	machine, err := engine.NewMachine(g) // It takes the place of G.NewTapeMachine.
 	check(err)
 	solver, err := engine.NewSolver(G.NewMomentum(G.WithLearnRate(0.1), G.WithMomentum(0.5)))
 	check(err)
@@ -43,8 +44,9 @@ func Example() {
 			return solver.Step([]G.ValueGrad{w})
 		}))
 	}
+	check(engine.Close()) // This copies the weight back to Go's heap.
+
 	fmt.Println(mem.Stats().Segment.All.Allocated, "segment")
-	check(engine.Close())
 	check(mem.Close())
 	fmt.Printf("%.2f\n", w.Value().Data())
 	// Output:

@@ -114,7 +114,7 @@ func (e *Engine) evacuate(roots []any, longest life) (err error) {
 				}
 				copies[r] = slices.Clone(r.memory)
 			}
-			point(t, copies[r][address-r.Uintptr():][:t.MemSize()], tensor.StdEng{})
+			setData(t, copies[r][address-r.Uintptr():][:t.MemSize()], tensor.StdEng{})
 		default:
 			e.detach(t)
 		}

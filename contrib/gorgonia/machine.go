@@ -16,11 +16,11 @@ import (
 // When a step ends it is reset, and the nodes that it computed lose their tensors; scalars, such as a loss, stay.
 // When a step fails, the gradients that [G.BindDualValues] has added up are zeroed, so it can be taken again.
 type Machine struct {
-	engine *Engine
-	graph  *G.ExprGraph
-	tape   *tape.Machine
-	seeded bool // the registers have their tensors
-	ran    bool // in this step
+	engine          *Engine
+	graph           *G.ExprGraph
+	tape            *tape.Machine
+	registersFilled bool // the registers have their tensors
+	ran             bool // in this step
 }
 
 var _ G.VM = (*Machine)(nil)
@@ -70,9 +70,9 @@ func (m *Machine) lend() (takeBack func()) {
 	return func() { takeFrom(m.roots()) }
 }
 
-// knowValues records the nodes' tensors that are in the step's blocks, so that they are emptied when those are freed.
+// trackValues records the nodes' tensors that are in the step's blocks, so that they are emptied when those are freed.
 // An older block records none, since a graph may make a new view of it at every step. It needs the lock.
-func (m *Machine) knowValues() {
+func (m *Machine) trackValues() {
 	for _, n := range m.graph.AllNodes() {
 		for _, v := range [...]G.Value{n.Value(), tape.Accumulated(n)} {
 			t, ok := v.(*tensor.Dense)
@@ -80,7 +80,7 @@ func (m *Machine) knowValues() {
 				continue
 			}
 			if r := m.engine.regions.at(t.Uintptr()); r != nil && r.life == ofStep {
-				r.know(t)
+				r.track(t)
 			}
 		}
 	}
@@ -115,18 +115,18 @@ func (m *Machine) RunAll() error {
 			copies = append(copies, n.Op())
 		}
 	}
-	if !m.seeded {
-		if err := m.tape.Seed(m.newRegister); err != nil {
+	if !m.registersFilled {
+		if err := m.tape.FillRegisters(m.newRegister); err != nil {
 			return err
 		}
-		m.seeded = true
+		m.registersFilled = true
 	}
 	defer m.lend()()
 	m.ran = true
-	err = e.unstoppably(st, m.tape.RunAll)
+	err = e.withHeapFallback(st, m.tape.RunAll)
 	_, spill := e.inStep(what)
 	return errors.Join(err, spill, e.locked(func() error {
-		m.knowValues()
+		m.trackValues()
 		// What G.Read copies is the caller's, who may keep it or its data for any time.
 		return e.evacuate(copies, ofStep)
 	}))
@@ -135,7 +135,7 @@ func (m *Machine) RunAll() error {
 // Reset lets RunAll run again within a step. It frees nothing.
 func (m *Machine) Reset() {
 	m.tape.Reset()
-	m.seeded = false
+	m.registersFilled = false
 }
 
 // Close ends the machine. The tensors that its graph still refers to move to Go's heap, unless they are lasting.

@@ -12,10 +12,10 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// refusalError is an error of the engine's that package tensor may panic with.
-type refusalError struct{ error }
+// engineError is an error of the engine's that package tensor may panic with.
+type engineError struct{ error }
 
-func (e refusalError) Unwrap() error { return e.error }
+func (e engineError) Unwrap() error { return e.error }
 
 // NonStdAlloc does nothing. Package tensor calls Alloc only on an engine that has it.
 func (e *Engine) NonStdAlloc() {}
@@ -26,7 +26,7 @@ func (e *Engine) Alloc(size int64) (tensor.Memory, error) {
 	var st *step // if the memory must be found
 	failed := false
 	err := e.locked(func() error {
-		if e.step != nil && e.step.unstoppable > 0 && size >= 0 {
+		if e.step != nil && e.step.heapFallbacks > 0 && size >= 0 {
 			st, failed = e.step, e.step.err != nil
 		}
 		return nil
@@ -38,14 +38,14 @@ func (e *Engine) Alloc(size int64) (tensor.Memory, error) {
 		}
 	}
 	if st == nil {
-		return nil, refusalError{err}
+		return nil, engineError{err}
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return &region{memory: st.spill(size, err)}, nil
 }
 
-// allocate returns a zeroed region. It does not hold the lock round the allocator's
+// allocate returns a zeroed region. It does not hold the lock around the allocator's
 // call, since an out-of-memory handler may free tensors.
 func (e *Engine) allocate(size device.Size) (*region, error) {
 	var r region
@@ -132,7 +132,7 @@ func isNil(x any) bool {
 // Memcpy copies one tensor's data to another's. It refuses elements that hold pointers.
 func (e *Engine) Memcpy(dst, src tensor.Memory) error {
 	if isNil(dst) || isNil(src) {
-		return refusalError{fmt.Errorf("gorgonia: %w: no memory to copy", alloc.ErrInvalid)}
+		return engineError{fmt.Errorf("gorgonia: %w: no memory to copy", alloc.ErrInvalid)}
 	}
 	if typed, ok := src.(tensor.Dataer); ok && src.MemSize() > 0 {
 		t := reflect.TypeOf(typed.Data())
@@ -140,7 +140,7 @@ func (e *Engine) Memcpy(dst, src tensor.Memory) error {
 			t = t.Elem()
 		}
 		if err := checkDtype(tensor.Dtype{Type: t}); err != nil {
-			return refusalError{err}
+			return engineError{err}
 		}
 	}
 	_, rawDst := dst.(*region)

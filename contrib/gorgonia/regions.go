@@ -36,8 +36,8 @@ func bytesOf(m tensor.Memory) memory {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&p)), m.MemSize())
 }
 
-// point makes m the data of t, and e its engine.
-func point(t *tensor.Dense, m memory, e tensor.Engine) {
+// setData makes m the data of t, and e its engine.
+func setData(t *tensor.Dense, m memory, e tensor.Engine) {
 	tensor.FromMemory(m.Uintptr(), m.MemSize())(t)
 	runtime.KeepAlive(m)
 	tensor.WithEngine(e)(t)
@@ -47,7 +47,7 @@ func point(t *tensor.Dense, m memory, e tensor.Engine) {
 type noArithmetic struct{ tensor.Engine }
 
 // empty takes the data from t, so that reading it or computing with it fails.
-func empty(t *tensor.Dense) { point(t, nil, noArithmetic{tensor.StdEng{}}) }
+func empty(t *tensor.Dense) { setData(t, nil, noArithmetic{tensor.StdEng{}}) }
 
 // region is a live block as the CPU sees it, and what Alloc returns.
 type region struct {
@@ -60,8 +60,8 @@ type region struct {
 	adoptedAt int     // how many steps had begun when the block was first adopted
 }
 
-// know notes that t is in r.
-func (r *region) know(t *tensor.Dense) {
+// track records that t is in r, so that t is emptied when the block is freed.
+func (r *region) track(t *tensor.Dense) {
 	if !slices.Contains(r.tensors, t) {
 		r.tensors = append(r.tensors, t)
 	}
@@ -81,23 +81,23 @@ func (r *region) contains(address uintptr) bool { return address-r.Uintptr() < r
 
 // regions finds a region by any address in it. [alloc.Allocator.Lookup] would not do:
 // it knows no pinned memory, and finds the blocks of other engines too.
-type regions struct{ tree *btree.BTreeG[placed] }
+type regions struct{ tree *btree.BTreeG[regionEntry] }
 
-type placed struct {
+type regionEntry struct {
 	start  uintptr
 	region *region
 }
 
 func newRegions() regions {
-	return regions{btree.NewG(16, func(a, b placed) bool { return a.start < b.start })}
+	return regions{btree.NewG(16, func(a, b regionEntry) bool { return a.start < b.start })}
 }
 
-func (rs regions) add(r *region)    { rs.tree.ReplaceOrInsert(placed{r.Uintptr(), r}) }
-func (rs regions) remove(r *region) { rs.tree.Delete(placed{start: r.Uintptr()}) }
+func (rs regions) add(r *region)    { rs.tree.ReplaceOrInsert(regionEntry{r.Uintptr(), r}) }
+func (rs regions) remove(r *region) { rs.tree.Delete(regionEntry{start: r.Uintptr()}) }
 
 // at returns the region that holds an address, or nil.
 func (rs regions) at(address uintptr) (found *region) {
-	rs.tree.DescendLessOrEqual(placed{start: address}, func(p placed) bool {
+	rs.tree.DescendLessOrEqual(regionEntry{start: address}, func(p regionEntry) bool {
 		if p.region.contains(address) {
 			found = p.region
 		}
@@ -108,7 +108,7 @@ func (rs regions) at(address uintptr) (found *region) {
 
 func (rs regions) all() []*region {
 	list := make([]*region, 0, rs.tree.Len())
-	rs.tree.Ascend(func(p placed) bool {
+	rs.tree.Ascend(func(p regionEntry) bool {
 		list = append(list, p.region)
 		return true
 	})

@@ -59,7 +59,7 @@ func (s *Solver) Step(model []G.ValueGrad) error {
 	} else if err := s.evacuateGradients(model, grads); err != nil {
 		return err
 	}
-	return s.engine.unstoppably(st, func() error { return s.inner.Step(model) })
+	return s.engine.withHeapFallback(st, func() error { return s.inner.Step(model) })
 }
 
 // hasVisibleState reports whether the engine is sure to find every tensor that s keeps.

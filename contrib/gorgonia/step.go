@@ -9,9 +9,9 @@ import (
 
 // step is the state of one call to Step. The engine's lock guards it.
 type step struct {
-	unstoppable int      // how many calls are under way that a panic must not end
-	err         error    // why one of them had to go on in Go's heap
-	spilled     []memory // package tensor takes an address, so these need a reference meanwhile
+	heapFallbacks int      // how many calls are under way that a panic must not end
+	err           error    // why one of them had to go on in Go's heap
+	spilled       []memory // package tensor takes an address, so these need a reference meanwhile
 }
 
 // spill returns Go's memory in place of the allocator's, and fails the step.
@@ -46,8 +46,8 @@ func (e *Engine) Step(f func() error) (err error) {
 	}
 	defer func() {
 		p := recover()
-		if refusal, ok := p.(refusalError); ok {
-			p, err = nil, refusal.error
+		if failure, ok := p.(engineError); ok {
+			p, err = nil, failure.error
 		}
 		err = e.endStep(err, p != nil)
 		if p != nil {
@@ -85,12 +85,12 @@ func (e *Engine) inStep(what string) (st *step, err error) {
 	return st, err
 }
 
-// unstoppably calls f. Meanwhile Alloc does not fail, and takes from Go's heap if it must.
-func (e *Engine) unstoppably(st *step, f func() error) error {
+// withHeapFallback calls f. Meanwhile Alloc does not fail, and takes from Go's heap if it must.
+func (e *Engine) withHeapFallback(st *step, f func() error) error {
 	count := func(n int) {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		st.unstoppable += n
+		st.heapFallbacks += n
 	}
 	count(1)
 	defer count(-1)

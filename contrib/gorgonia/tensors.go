@@ -32,7 +32,7 @@ func (e *Engine) NewTensor(dt tensor.Dtype, shape ...int) (*tensor.Dense, error)
 	}
 	t := tensor.NewDense(dt, shape, tensor.FromMemory(r.Uintptr(), r.MemSize()))
 	return t, e.locked(func() error {
-		r.know(t)
+		r.track(t)
 		return nil
 	})
 }
@@ -43,6 +43,8 @@ func (e *Engine) NewTensor(dt tensor.Dtype, shape ...int) (*tensor.Dense, error)
 //
 // An adopted tensor lasts until [Engine.Free]. So that a loop cannot leak them, Adopt fails and changes nothing if
 // a node has two adopted tensors that were replaced and not freed, or if tensors adopted at 16 other steps are not freed.
+// The time after a step counts with that step, and the time before the first step counts as one step,
+// so a program can set up any number of models at once. A batch needs no adopting.
 func (e *Engine) Adopt(nodes ...*G.Node) error {
 	var dense []*G.Node
 	for _, n := range nodes {
@@ -96,7 +98,7 @@ func (e *Engine) move(t *tensor.Dense) error {
 		return err
 	}
 	copy(r.memory, bytesOf(t))
-	point(t, r.memory, tensor.StdEng{})
+	setData(t, r.memory, tensor.StdEng{})
 	return nil
 }
 
@@ -109,7 +111,7 @@ func (e *Engine) Keep(t tensor.Memory) error {
 // keep makes r, which holds t, lasting. What is then computed from t is in Go's heap. It needs the lock.
 func (e *Engine) keep(r *region, t tensor.Memory) error {
 	if dense, ok := t.(*tensor.Dense); ok {
-		r.know(dense)
+		r.track(dense)
 		e.detach(dense)
 	}
 	return e.prolong(r, lasting)

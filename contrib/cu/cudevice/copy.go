@@ -13,7 +13,7 @@ import (
 // stageSize is the most bytes that one call copies to or from Go memory.
 //
 // They pass through a buffer of their own. cu gives cgo a bare pointer, so cgo checks the
-// whole Go object round it, and panics if the caller's bytes share one with a pointer.
+// whole Go object around it, and panics if the caller's bytes share one with a pointer.
 const stageSize = 4 << 20
 
 // transfer calls f if there are any bytes, and they are in range at each address.

@@ -34,23 +34,23 @@ type Config struct {
 
 // Device implements [device.Device], [device.Timer] and [device.Binder] on a GPU.
 type Device struct {
-	gpu      cu.Device
-	context  cu.CUContext
-	info     device.Info
-	coherent bool // the GPU uses host memory in place, so a copy is not over when its call returns
-	standard *stream
+	gpu           cu.Device
+	context       cu.CUContext
+	info          device.Info
+	coherent      bool // the GPU uses host memory in place, so a copy is not over when its call returns
+	defaultStream *stream
 
 	freeing sync.Mutex // held while what was set aside is freed; taken before mu
 
-	mu       sync.Mutex
-	closed   bool
-	calls    int       // in progress; after Close, the last releases the context
-	mappings []mapping // by address
-	aside    []cu.DevicePtr
-	sweeping bool                 // a timer will look at aside
-	pad      bool                 // cuMemAlloc has returned an address that was not aligned
-	streams  map[*stream]struct{} // its own
-	tails    []*event             // behind the last work of closed streams
+	mu            sync.Mutex
+	closed        bool
+	calls         int       // in progress; after Close, the last releases the context
+	mappings      []mapping // by address
+	deferredFrees []cu.DevicePtr
+	sweeping      bool                 // a timer will look at aside
+	pad           bool                 // cuMemAlloc has returned an address that was not aligned
+	streams       map[*stream]struct{} // its own
+	finalEvents   []*event             // behind the last work of closed streams
 }
 
 // Open opens a GPU. The same one may be opened many times, with this package or device/cuda.
@@ -72,8 +72,8 @@ func Open(c Config) (*Device, error) {
 	if d.context, err = d.gpu.RetainPrimaryCtx(); err != nil {
 		return nil, check("cuDevicePrimaryCtxRetain", err)
 	}
-	d.standard = &stream{dev: d}
-	d.streams = map[*stream]struct{}{d.standard: {}}
+	d.defaultStream = &stream{dev: d}
+	d.streams = map[*stream]struct{}{d.defaultStream: {}}
 	return d, nil
 }
 
@@ -99,11 +99,11 @@ func (d *Device) Do(f func() error) error {
 	if f == nil {
 		return errNoFunction
 	}
-	return d.visit(false, f)
+	return d.do(false, f)
 }
 
-// visit is Do, and closes the device first if asked. A call that is stuck in the driver holds no lock.
-func (d *Device) visit(closing bool, f func() error) (err error) {
+// do is Do, and closes the device first if asked. A call that is stuck in the driver holds no lock.
+func (d *Device) do(closing bool, f func() error) (err error) {
 	d.mu.Lock()
 	if d.closed {
 		d.mu.Unlock()
@@ -141,16 +141,16 @@ func (d *Device) Bind(f func(device.Orderer) error) error {
 
 // Close implements [device.Device].
 func (d *Device) Close() error {
-	err := d.visit(true, func() error {
+	err := d.do(true, func() error {
 		d.mu.Lock()
 		for _, m := range d.mappings {
-			d.aside = append(d.aside, m.base)
+			d.deferredFrees = append(d.deferredFrees, m.base)
 		}
-		tails := d.tails
-		d.mappings, d.tails = nil, nil
+		finalEvents := d.finalEvents
+		d.mappings, d.finalEvents = nil, nil
 		d.mu.Unlock()
-		errs := []error{d.freeAside()}
-		for _, e := range tails {
+		errs := []error{d.freeDeferred()}
+		for _, e := range finalEvents {
 			errs = append(errs, e.life.end(e.destroy))
 		}
 		return errors.Join(errs...)

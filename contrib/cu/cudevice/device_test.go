@@ -115,12 +115,12 @@ func TestMapWaitsAWhileForUnmappedMemory(t *testing.T) {
 
 	_, release := held(t, d)
 	require.NoError(t, d.Unmap(p))
-	cudevice.SetPatience(t, 10*time.Millisecond)
+	cudevice.SetReclaimTimeout(t, 10*time.Millisecond)
 	_, err = d.Map(most)
 	assert.ErrorIs(t, err, device.ErrOutOfMemory)
 	assert.ErrorContains(t, err, "still busy")
 
-	cudevice.SetPatience(t, time.Minute)
+	cudevice.SetReclaimTimeout(t, time.Minute)
 	time.AfterFunc(20*time.Millisecond, release)
 	mapped(t, d, most)
 }

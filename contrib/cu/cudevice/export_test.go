@@ -5,9 +5,9 @@ import (
 	"time"
 )
 
-// SetPatience shortens Map's wait for one test.
-func SetPatience(t *testing.T, d time.Duration) {
-	old := patience
-	patience = d
-	t.Cleanup(func() { patience = old })
+// SetReclaimTimeout shortens Map's wait for one test.
+func SetReclaimTimeout(t *testing.T, d time.Duration) {
+	old := reclaimTimeout
+	reclaimTimeout = d
+	t.Cleanup(func() { reclaimTimeout = old })
 }

@@ -78,7 +78,7 @@ func (d *Device) allocate(size device.Size) (mapping, error) {
 	d.mu.Lock()
 	d.pad = true
 	d.mu.Unlock()
-	if err := d.giveBack(base); err != nil {
+	if err := d.freeOrDefer(base); err != nil {
 		return mapping{}, err
 	}
 	return d.allocate(size)
@@ -111,7 +111,7 @@ func (d *Device) Unmap(p device.Ptr) error {
 		m := d.mappings[i]
 		d.mappings = slices.Delete(d.mappings, i, i+1)
 		d.mu.Unlock()
-		err := d.giveBack(m.base)
+		err := d.freeOrDefer(m.base)
 		if err != nil {
 			d.enter(m)
 		}

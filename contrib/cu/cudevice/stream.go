@@ -24,7 +24,7 @@ type stream struct {
 }
 
 // DefaultStream returns the legacy default stream.
-func (d *Device) DefaultStream() device.Stream { return d.standard }
+func (d *Device) DefaultStream() device.Stream { return d.defaultStream }
 
 // NewStream makes a stream that does not synchronise with the default stream.
 func (d *Device) NewStream() (made device.Stream, err error) {
@@ -48,7 +48,7 @@ func (d *Device) NewStream() (made device.Stream, err error) {
 // that is busy. Unmap then waits for its work, as cuMemFree does.
 func (d *Device) WrapStream(id device.StreamID) (device.Stream, error) {
 	if id == 0 || id == streamLegacy {
-		return d.standard, nil
+		return d.defaultStream, nil
 	}
 	if id == streamPerThread {
 		return nil, invalid("CU_STREAM_PER_THREAD is another stream on each thread")
@@ -117,10 +117,10 @@ func (s *stream) Synchronize(ctx context.Context) error {
 // Close leaves an event behind work that is still running, since cuMemFree would wait for it.
 func (s *stream) Close() error {
 	d := s.dev
-	if s == d.standard {
+	if s == d.defaultStream {
 		return nil
 	}
-	d.tailsDone()
+	d.closedStreamsDone()
 	return s.life.end(func() error {
 		if !s.owned {
 			return nil
@@ -132,7 +132,7 @@ func (s *stream) Close() error {
 					return err
 				}
 				d.mu.Lock()
-				d.tails = append(d.tails, tail)
+				d.finalEvents = append(d.finalEvents, tail)
 				d.mu.Unlock()
 			}
 			if err := new(s.raw).Destroy(); err != nil { // a copy, since cu clears the handle

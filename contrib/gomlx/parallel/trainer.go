@@ -26,6 +26,8 @@ import (
 // applies the mean of the ranks' gradients, with rank 0's learning rate, so the trainable variables stay equal. Metrics, and other
 // variables that the model changes, such as the averages of batch normalization, are each rank's own.
 //
+// GoMLX writes the gradients into buffers of about 32 MiB, the communicator averages those in place, and a second graph applies them.
+//
 // All ranks must take the same number of steps, and all steps must train the same variables. The shapes of the batches may differ.
 type Trainer struct {
 	*train.Trainer

@@ -30,9 +30,11 @@ func Example() {
 	check(mem.DefaultStream().Upload(block, []byte{1, 2, 3, 4}))
 	view, err := client.View(ctx, block, shapes.Make(dtypes.Int8, 4), nil)
 	check(err)
-	check(mem.Free(block)) // the view holds it
 	outputs, err := client.Execute(ctx, program, view.Buffer())
 	check(err)
+	check(view.Close())
+	check(mem.Free(block))
+
 	doubled, _, err := pjrt.BufferToArray[int8](outputs[0])
 	check(err)
 	fmt.Println(doubled)

@@ -1,5 +1,19 @@
 """Runs models on each allocator, and compares losses, time a step and peak memory.
 
+The models have random weights, and new shapes at each step:
+
+  gpt2              GPT-2 training on 8 sequences of 128 to 896 tokens
+  llama             a Llama of 4 layers, training on 4 sequences of 256 to 2,048 tokens
+  gpt2-small-batch  GPT-2 training on 4 sequences of 32 to 512 tokens, where the host sets the pace
+  resnet50          ResNet-50 training on images of 160 to 288 pixels
+  sharded           fine-tuning on 2,048 to 16,384 tokens, with weights and batches from two side streams
+  serving           generation with a Qwen2 of 6 layers, for six requests that come and go, with growing KV caches
+
+Each allocator has a process, and PyTorch's default has two, which shows how much processes differ.
+They take turns of two steps, and the first three turns are not timed. A time is compared with the
+mean of the default's processes, with two standard errors over the turns. Efficiency is peak requested
+over peak reserved bytes. Pending frees count as requested, so all allocators get the least of their peaks.
+
 It exits with 1 if a workload fails or its losses differ. The other workloads still run.
 """
 
@@ -138,7 +152,7 @@ def print_summary(tables: list[list[Row]]) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument(

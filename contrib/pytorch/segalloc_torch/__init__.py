@@ -49,7 +49,8 @@ def install(settings: str = "") -> None:
     in them is raised when a device is first used. A second call must give the same ones.
 
     The first call with a version of PyTorch compiles a shim, which is then cached.
-    It sets NCCL_GRAPH_REGISTER=0 unless that variable is set.
+    It sets NCCL_GRAPH_REGISTER=0 unless that variable is set. It does not affect the processes that this one
+    spawns, which need segalloc in order to receive its tensors: call it there too, or use python -m segalloc_torch.
     """
     global _current, _at_startup
     import torch
@@ -95,7 +96,11 @@ def installed() -> bool:
 
 
 def stats(device: torch.device | str | int | None = None) -> dict[str, int]:
-    """Return torch.cuda.memory_stats, with num_reclaims and num_handovers."""
+    """Return torch.cuda.memory_stats, with two more keys.
+
+    num_reclaims counts the allocations that released idle segments first, and num_handovers
+    counts the idle segments that one stream took over from another.
+    """
     import torch
 
     shim = _installed_shim()
@@ -114,7 +119,7 @@ def record_history(max_entries: int = 1_000_000) -> None:
 
 
 def dump(path: str | os.PathLike[str]) -> None:
-    """Write a snapshot of every device in use: a pickle, or JSON if path ends in .json; .gz gzips it."""
+    """Write a snapshot of every device in use: a pickle, or JSON if path ends in .json. A further .gz gzips it."""
     import torch
 
     _installed_shim().call("dump", ctypes.c_int(torch.cuda.current_device()), _shim.text(path))

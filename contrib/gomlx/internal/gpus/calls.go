@@ -51,7 +51,9 @@ func Current() (*GPU, error) {
 
 // AllocAsync is cuMemAllocAsync.
 func AllocAsync(out *uint64, size, stream uintptr) Result {
-	return allocate(out, func(gpu *GPU) (device.Ptr, error) { return gpu.front.Alloc(device.Size(size), device.StreamID(stream)) })
+	return allocate(out, func(gpu *GPU) (device.Ptr, error) {
+		return gpu.byAddress.Alloc(device.Size(size), device.StreamID(stream))
+	})
 }
 
 // Alloc is cuMemAlloc.
@@ -78,7 +80,7 @@ func allocate(out *uint64, on func(*GPU) (device.Ptr, error)) Result {
 
 // FreeAsync is cuMemFreeAsync. It reports false, and does nothing, if the address is not one of the allocators'.
 func FreeAsync(p uint64, stream uintptr) (r Result, ours bool) {
-	return free(func(gpu *GPU) error { return gpu.front.FreeOn(device.Ptr(p), device.StreamID(stream)) })
+	return free(func(gpu *GPU) error { return gpu.byAddress.FreeOn(device.Ptr(p), device.StreamID(stream)) })
 }
 
 // Free is FreeAsync for cuMemFree. The caller has waited for the device.
@@ -86,7 +88,7 @@ func Free(p uint64) (r Result, ours bool) {
 	return free(func(gpu *GPU) error {
 		segment, b, _ := gpu.Memory.Lookup(device.Ptr(p))
 		if segment.Pool != gpu.direct.Name() || b.Ptr() != device.Ptr(p) {
-			return gpu.front.Free(device.Ptr(p))
+			return gpu.byAddress.Free(device.Ptr(p))
 		}
 		if err := gpu.Memory.Free(b); err != nil {
 			return err

@@ -19,10 +19,10 @@ import (
 type GPU struct {
 	Memory *segalloc.Memory
 
-	ordinal int
-	front   *streamalloc.Allocator
-	direct  *alloc.Pool   // It has the blocks of cuMemAlloc.
-	idle    *alloc.Stream // It never has work, so any stream can use its blocks at once.
+	ordinal   int
+	byAddress *streamalloc.Allocator
+	direct    *alloc.Pool   // It has the blocks of cuMemAlloc.
+	idle      *alloc.Stream // It never has work, so any stream can use its blocks at once.
 }
 
 var (
@@ -64,7 +64,7 @@ func Open(ordinal int, options ...alloc.Option) (*GPU, error) {
 	if err != nil {
 		return nil, fmt.Errorf("gomlx: %w", err)
 	}
-	gpu := &GPU{Memory: mem, ordinal: ordinal, front: streamalloc.New(mem.Allocator)}
+	gpu := &GPU{Memory: mem, ordinal: ordinal, byAddress: streamalloc.New(mem.Allocator)}
 	if err := gpu.openDirect(); err != nil {
 		return nil, errors.Join(fmt.Errorf("gomlx: %w", err), mem.Close())
 	}
@@ -84,7 +84,7 @@ func (gpu *GPU) openDirect() (err error) {
 // Block returns size bytes at p, as a part of the live block that holds them.
 func Block(p device.Ptr, size device.Size) (alloc.Block, error) {
 	for _, gpu := range all() {
-		if b := gpu.front.Lookup(p); b.Size() > 0 {
+		if b := gpu.byAddress.Lookup(p); b.Size() > 0 {
 			return b.Slice(device.Size(p-b.Ptr()), size)
 		}
 	}

@@ -35,7 +35,7 @@ func AllocForXLA(out *uint64, size, stream uintptr) Result {
 	}
 	xlaRequests.Add(1)
 	defer xlaRequests.Add(-1)
-	p, err := gpu.front.Alloc(device.Size(size), id)
+	p, err := gpu.byAddress.Alloc(device.Size(size), id)
 	*out = uint64(p)
 	return ResultOf(err)
 }
@@ -44,7 +44,7 @@ func AllocForXLA(out *uint64, size, stream uintptr) Result {
 func FreeForXLA(p uint64, stream uintptr) (r Result, ours bool) {
 	id := device.StreamID(stream)
 	if gpu := keptStreams()[id]; gpu != nil {
-		if err := gpu.front.FreeOn(device.Ptr(p), id); !isElsewhere(err) {
+		if err := gpu.byAddress.FreeOn(device.Ptr(p), id); !isElsewhere(err) {
 			return ResultOf(err), true
 		}
 	}
@@ -58,7 +58,7 @@ func keep(id device.StreamID) (*GPU, error) {
 	if err != nil || xlaStreams.destroying > 0 {
 		return gpu, err
 	}
-	if err := gpu.front.KeepStream(id); err != nil {
+	if err := gpu.byAddress.KeepStream(id); err != nil {
 		return nil, err
 	}
 	next := map[device.StreamID]*GPU{id: gpu}
@@ -72,7 +72,7 @@ func WhileDestroyingXLA(destroy func()) {
 	xlaStreams.mu.Lock()
 	xlaStreams.destroying++
 	for id, gpu := range keptStreams() {
-		gpu.front.ReleaseStream(id)
+		gpu.byAddress.ReleaseStream(id)
 	}
 	xlaStreams.kept.Store(nil)
 	xlaStreams.mu.Unlock()

@@ -63,8 +63,8 @@ func New(g *G.ExprGraph, e tensor.Engine, options []G.VMOpt) (_ *Machine, err er
 	return m, nil
 }
 
-// Seed fills the registers whose tensors the machine would otherwise make.
-func (m *Machine) Seed(zeroes func(tensor.Dtype, ...int) (*tensor.Dense, error)) error {
+// FillRegisters fills the registers whose tensors the machine would otherwise make.
+func (m *Machine) FillRegisters(zeroes func(tensor.Dtype, ...int) (*tensor.Dense, error)) error {
 	for _, register := range m.order {
 		n := m.seeds[register]
 		t, err := zeroes(n.Dtype(), n.Shape()...)
