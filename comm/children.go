@@ -19,7 +19,7 @@ const NoColor = -1
 // Split makes a new group of the ranks that give each colour, ordered by key and then
 // by their rank here. Every rank calls it. With [NoColor] it returns nil.
 //
-// A child is seeded like any other group, and lives and ends apart from its parent.
+// A child is a new communicator, with its parent's options and pools. It lives and ends apart from its parent.
 // Its ranks have the parent's timeout to make it, and at least a minute.
 func (c *Comm) Split(ctx context.Context, color, key int, options ...Option) (*Comm, error) {
 	if color < NoColor {

@@ -239,7 +239,7 @@ func (c *Comm) Err() error {
 // Close waits for unfinished work, deregisters every segment and destroys the
 // communicator. Every rank should call it. If the group has failed, or
 // ctx ends while there is unfinished work, it is aborted instead, and Close returns
-// an error. The last step waits for the machine's other ranks and cannot be
+// an error. If a peer has aborted and nothing was unfinished, Close returns nil. The last step waits for the machine's other ranks and cannot be
 // aborted; if ctx ends during it, the memory is already free of this communicator.
 //
 // An adopted communicator is only detached: it stays alive, and is the
@@ -249,7 +249,8 @@ func (c *Comm) Err() error {
 // [alloc.Allocator.Capture] are destroyed; the last step waits until the
 // application has destroyed any others.
 //
-// A ctx without a deadline gets the allocator's timeout.
+// Close goes on past errors. A ctx without a deadline gets the allocator's timeout. Once
+// that has ended, the teardown goes on in the background, and the error says what it waits for.
 func (c *Comm) Close(ctx context.Context) error {
 	c.noteEnd()
 	c.pollFailure()
@@ -260,12 +261,16 @@ func (c *Comm) Close(ctx context.Context) error {
 // communicator, deregisters every segment and destroys it, adopted or not.
 // It needs no help from the peers, whose groups fail too. If the watchdog has
 // begun an abort, it waits for that one. Graphs and deadlines are as for Close.
+//
+// It detaches, tells the peers, revokes, deregisters and aborts, in that order. To deregister before the revoke
+// faults a late peer and hangs on a stopped one, and to leave registrations to NCCL's abort crashes the peer.
+// Unfinished work fails with [ErrAborted], whatever the engine has returned.
 func (c *Comm) Abort(ctx context.Context) error {
 	c.noteEnd()
 	return c.explainUnfinished(c.attachment.Abort(ctx))
 }
 
-// Done is closed when a Close or an abort has finished, even one that timed out first.
+// Done is closed when a Close or an abort has finished, even one that timed out first. The group then holds no registrations.
 func (c *Comm) Done() <-chan struct{} { return c.attachment.Done() }
 
 // Gone says that the application has destroyed an adopted communicator. Until then, the memory

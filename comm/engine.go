@@ -10,6 +10,7 @@ import (
 // Register, Deregister, Launch, Settle, Abort and Close are called one at a time; the rest at any time.
 type Engine interface {
 	hooks.Target
+	// Rank returns this rank's index, from 0, and Size the number of ranks.
 	Rank() int
 	Size() int
 	// ID is the same on all ranks, and differs between groups. It is empty if that is not known.

@@ -66,7 +66,7 @@ func (e *TimeoutError) Error() string {
 // Is reports whether target is ErrTimeout.
 func (e *TimeoutError) Is(target error) bool { return target == ErrTimeout }
 
-// AttachError means that the segments there were could not be registered.
+// AttachError means that [Attach] could not register the segments that the allocator already had.
 type AttachError struct {
 	Err error
 	// Done is closed once the engine will not be called again. Unless a call to

@@ -97,6 +97,8 @@ func (c *Comm) through(ctx context.Context, in []byte, to device.Ptr, out []byte
 // Exchange returns every rank's data, in rank order. It is a collective that blocks,
 // for the small things that hosts must agree on. The lengths may differ.
 // If ctx ends once it has begun, the group fails.
+//
+// A group's first Exchange or Barrier maps 2 MiB outside the allocator, so both work at its limit and while it is paused.
 func (c *Comm) Exchange(ctx context.Context, data []byte) ([][]byte, error) {
 	all := make([][]byte, c.size)
 	err := c.withRoom(ctx, func(room Buffer) error {

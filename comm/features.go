@@ -13,7 +13,7 @@ import (
 // rank, since NCCL hangs if one rank's buffer is registered and its peer's is not.
 type Registration uint8
 
-// The choices. The two in the middle are for where NVLS could hang on ranks that pair their segments differently from one call to the next.
+// The choices. RegisterNamedPools and RegisterAddedPools are for versions of NCCL in which NVLS can hang; see package nccl.
 const (
 	// RegisterAll gives the engine only registered memory. A block of a pool that the hooks do not select is registered when it is first used.
 	RegisterAll Registration = iota
@@ -63,8 +63,9 @@ type Featured interface{ Features() Features }
 
 // EngineOptions is the options that an engine must heed before it calls [Attach].
 type EngineOptions struct {
+	// Each field is set by the [Option] of the same name, or of that name after With, and is otherwise zero.
 	Link           Link
-	Members        []int // It is nil unless there is [WithMembers].
+	Members        []int
 	NoRegistration bool
 	CopyEngines    bool
 	Fabric         func(device.Info) (device.Fabric, error)

@@ -15,7 +15,7 @@ import (
 
 var errNotHeld = fmt.Errorf("comm: %w: the lock is not held", alloc.ErrInvalid)
 
-// Guard is a hold on a communicator's lock. It belongs to one goroutine at a time.
+// Guard is a communicator's lock while it is held; see [Comm.Lock]. It belongs to one goroutine at a time.
 type Guard struct {
 	comm    *Comm
 	hold    hooks.Guard
@@ -28,7 +28,8 @@ type Guard struct {
 // not reentrant: the Comm's own collectives, and Close, wait for it.
 //
 // Allocating and freeing work under the lock. Segments cannot be deregistered
-// under it, so memory that this communicator holds is not released until Unlock.
+// under it, so memory that this communicator holds is not released until Unlock. At the memory limit, an allocation
+// under the lock that needs such memory fails after the allocator's timeout, and names the communicator.
 // The hold and its work count towards the timeout. They are not part of the device's order of issue.
 func (c *Comm) Lock(ctx context.Context) (*Guard, error) {
 	c.waiting.Add(1)

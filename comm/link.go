@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// Link carries word between the ranks of a job, outside any engine, so it still
+// Link carries messages between the ranks of a job, outside any engine, so it still
 // works when a group has failed. Package job has one for processes.
 //
 // A member is a rank of the job. Lists of members hold the caller, in any order.

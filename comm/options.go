@@ -48,7 +48,7 @@ func WithTimeout(d time.Duration) Option {
 }
 
 // WithPatience sets how long [Comm.Regroup] waits for a rank that lives. The default is twice
-// the timeout, which covers one that learns of the failure only by its own.
+// the timeout, which covers a rank that learns of the failure only through its own timeout.
 func WithPatience(d time.Duration) Option { return func(s *settings) { s.patience = d } }
 
 // WithTiming has each operation timed on the device. See [Work.Duration].
@@ -81,9 +81,10 @@ func Unordered() Option { return func(s *settings) { s.unordered = true } }
 func NoRegistration() Option { return func(s *settings) { s.noRegistration = true } }
 
 // CopyEngines has all-gathers and all-to-alls into windows run on the GPU's copy engines, which leaves the multiprocessors
-// to other work; see [Comm.RegisterWindows]. Give it to every rank. Where NCCL cannot do that, it has no effect.
+// to other work; see [Comm.RegisterWindows]. Give it to every rank. Before NCCL 2.31.2 it has no effect.
 //
-// NCCL cannot revoke such a collective. If a peer never joins it, the streams that wait for it hang until the process ends.
+// NCCL cannot revoke such a collective. If a peer never joins it, Abort times
+// out, and the streams and groups that wait for it hang until the process ends.
 func CopyEngines() Option { return func(s *settings) { s.copyEngines = true } }
 
 // WithFabric has the engine ask f, such as topology.Fabric, which multi-node NVLink fabric the GPU is in.

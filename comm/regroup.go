@@ -44,7 +44,8 @@ func (g generation) key() string { return fmt.Sprintf("%s regroup %d", g.origin,
 // wait for those that have died, and for the others only so long; see [WithPatience]. It needs a [Link].
 //
 // Those that come must be more than half of the ranks that are not known to have ended, so a group has
-// one successor at most. Otherwise the error matches [ErrNoMajority]; see also [AllowMinority].
+// one successor at most. Otherwise the error matches [ErrNoMajority]; see also [AllowMinority]. A rank
+// that is killed or closes its job has ended. One that is stuck, stopped, cut off or on a lost machine has not.
 //
 // The ranks may have got to different points: an operation can finish on some and fail on others.
 // One that comes too late gets an error, and the same one if it calls again. If a rank

@@ -195,7 +195,7 @@ func checkPart(groups []overlap.Group, c, first *Comm) error {
 	return nil
 }
 
-// Ranks is all the ranks of a group that are in this process.
+// Ranks is all the ranks of a group that are in this process. Each needs an allocator of its own.
 type Ranks []*Comm
 
 // Each calls f for every rank, side by side, as calls that block on their peers need.

@@ -15,8 +15,12 @@ import (
 // Windows let NCCL use its symmetric kernels, and with [CopyEngines], its collectives that need no kernel. It reports
 // false where the engine has no windows. The pool is registered in the ordinary way in any case, as by [Comm.AddPool].
 //
-// In a collective on a window, every rank must pass blocks at the same place in its pool. A segment loses its window when it
-// is released or paused. Call RegisterWindows again after the pool has grown or resumed. If the ranks' pools differ, no window is made.
+// In a collective on a window, every rank must pass blocks at the same place in its pool. NCCL does not check that, and
+// a check would cost an exchange between the hosts in each call. Package local does check it, so try the program there first.
+//
+// A segment loses its window when it
+// is released or paused. Call RegisterWindows again after the pool has grown or resumed.
+// If the ranks' pools differ, each gets an error, and no window is made.
 func (c *Comm) RegisterWindows(ctx context.Context, p *alloc.Pool) (bool, error) {
 	if p == nil || !p.IsLockstep() {
 		return false, c.named(invalid("windows need a lockstep pool"))

@@ -1,8 +1,8 @@
 // Package local is a communicator whose ranks are in one process, on any
 // devices. It moves real bytes, through host memory.
 //
-// It is strict where NCCL is silent. An operation fails if the ranks disagree about it,
-// if its memory is not in one registration until it ends, if that is of an earlier segment at that
+// It checks what NCCL does not. An operation fails if the ranks disagree about it, if its memory
+// is not in one registration until it ends, if that registration is of an earlier segment at the same
 // address, or if one rank's memory is registered or in a window and its peer's is not. That
 // makes it the test of the hooks on machines without a GPU. It takes spans, and has windows.
 //

@@ -118,11 +118,19 @@ func (l *Library) CreateAll(ctx context.Context, ranks []*hooks.Hooks, options .
 // Adopt keeps every segment of h registered with a communicator that the
 // application made, with this same library and on the GPU of h.
 //
-// From now on the application must hold [comm.Comm.Lock] around its own calls on
-// the handle. [comm.Comm.Close] detaches, and leaves the communicator alive.
-// The ranks cannot agree on what they register, so give them the same pools, options and settings. They take no spans.
-// If several of its ranks are in this process, abort them all, side by side.
-// After a [*comm.AttachError], wait for its Done before you destroy the handle.
+// NCCL allows one thread in a communicator, so from now on the application must hold [comm.Comm.Lock] around its own calls on the
+// handle. [comm.Comm.Close] detaches, and leaves the communicator alive. If Close times out, or after a [*comm.AttachError], a call on the
+// handle may be under way, so wait for Done before you destroy it. Then call [comm.Comm.Gone], if graphs have held its collectives.
+//
+// The watchdog dumps and aborts an adopted communicator only with [comm.WithTimeout]. Otherwise a failure just puts it out of use.
+//
+// Adopting is not a collective, and NCCL does not tell which handles belong together. That has these consequences:
+//
+//   - The ranks agree on nothing, so give them the same pools, options and settings. They take no spans.
+//   - They hear of each other's aborts only through [comm.WithLink]. Give that to ranks that may be aborted, since
+//     NCCL lets the peers of a revoked rank end their work with wrong data and no error.
+//   - If several are in this process, abort them with [comm.Ranks.Abort]. One alone waits for the others, and times out.
+//   - The blocks of their failed work are never reused.
 func (l *Library) Adopt(ctx context.Context, h *hooks.Hooks, handle Handle, options ...comm.Option) (*comm.Comm, error) {
 	if handle == 0 {
 		return nil, fmt.Errorf("nccl: %w: null communicator", alloc.ErrInvalid)

@@ -1,10 +1,3 @@
-// Package nccl makes communicators with NVIDIA's NCCL, which it loads at run
-// time: it needs no SDK and no cgo.
-//
-// [Library.Join] makes a group of a job's processes, [Library.CreateAll] one of this
-// process's GPUs, and [Library.Create] one rank of any. [Library.Adopt] takes
-// a communicator that the application made itself. Either way every segment of the
-// allocator stays registered with it, so NCCL can move blocks without a copy.
 package nccl
 
 import (
@@ -57,6 +50,7 @@ const (
 	copyEngineVersion Version = 23102
 )
 
+// String returns the version as in "2.28.7".
 func (v Version) String() string {
 	if v < 10000 { // before 2.9, the major version counted thousands
 		return fmt.Sprintf("%d.%d.%d", v/1000, v%1000/100, v%100)
@@ -92,6 +86,11 @@ type Library struct {
 //
 //   - With NCCL_GRAPH_REGISTER, NCCL would register the buffers of captured collectives by itself, whatever the ranks have agreed on.
 //   - With NCCL_NVLS_UB_SIZE, each NVLS operation would wait for the machine's other ranks in a loop that no abort can end.
+//
+// NCCL reads each setting once for the process. If other code uses NCCL before Load, start the process with both set to 0.
+// If NCCL was in the process already and NCCL_GRAPH_REGISTER was not set, Load takes the variable to be on: an abort may leave NCCL's
+// memory allocated, as the package comment says, and a group that does not register all pools refuses to capture its operations.
+// Nothing shows which value of NCCL_NVLS_UB_SIZE NCCL has kept. With the wrong one, Abort can time out once a peer has died.
 func Load(path string) (*Library, error) {
 	path = cmp.Or(path, os.Getenv(PathVariable), defaultName)
 	if err := setDefaults(dylib.IsLoaded(path)); err != nil {

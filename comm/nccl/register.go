@@ -35,7 +35,7 @@ func (e *engine) register(addr device.Ptr, size device.Size) (hooks.Handle, erro
 	return h, err
 }
 
-// longestSpan returns how many pages NCCL can pass to a peer as one registration. It has a limit of its own, and opens a file
+// longestSpan returns how many pages NCCL can pass to a peer as one registration. NCCL has a limit of its own, and opens a file
 // descriptor for each page at once. With more, this rank alone would fall back to unregistered memory, and the ranks would hang.
 func longestSpan() int {
 	const ncclLimit, descriptorsPerPage = 8192, 4 // The rest of the descriptors are the program's, and those of the peers' spans.

@@ -68,12 +68,14 @@ func isOn(name string) bool { return ncclenv.Get(name) != "" && !ncclenv.Is(name
 // Terms is what the ranks of a communicator register.
 type Terms struct {
 	Registration comm.Registration
-	Spans        bool
+	// Spans says that adjacent pages are registered as one.
+	Spans bool
 	// Reason says why the ranks do not register all pools with spans. It is empty if they do.
 	Reason string
 }
 
-// TermsOn returns the terms of a group with default options that has a process for each of so many GPUs of this machine, all like the given one.
+// TermsOn predicts the terms of a group on this machine, without making one. The group
+// has default options and the given number of GPUs, all like info, with a process for each.
 func (l *Library) TermsOn(info device.Info, gpus int) Terms {
 	return termsOf(inSeparateProcesses(l.newOffer(info), gpus))
 }

@@ -22,15 +22,15 @@ type Buffer struct {
 	rank       int
 	name       string
 	alloc      *alloc.Allocator
-	sharer     device.Sharer // nil if the device is none
+	sharer     device.Sharer // nil if the device cannot share memory
 	block      alloc.Block
 	hold       *alloc.Hold
 	source     *failure.Source // stands for the permutes
 	readSource *failure.Source // stands for the holds of Work.earlierReads
 	layout     *layout
 	stream     *alloc.Stream
-	signaler   device.Signaler // stream's
-	served     []*net.UnixConn // the other ends of the peers' lines
+	signaler   device.Signaler // stream, if it can write and await counters
+	served     []*net.UnixConn // the connections by which peers in other processes see that this one lives
 	detect     atomic.Bool
 
 	turn      chan struct{} // full while a permute is being enqueued, and for good once closing
@@ -46,7 +46,7 @@ type Buffer struct {
 	closed     chan struct{}
 	outcome    error // of closing
 
-	mu         sync.Mutex      // the holder of turn may read signal page and peers without it
+	mu         sync.Mutex      // the holder of turn may read page and peers without it
 	failure    *permuteFailure // nil until a permute has failed
 	page       *signalPage     // nil if the device has no counters
 	peers      []remote        // by rank
@@ -59,8 +59,8 @@ type Buffer struct {
 type remote struct {
 	memory share.Span    // zero outside the domain
 	page   *signalPage   // nil unless transfers go by copy
-	conn   *net.UnixConn // to another process; it ends when that does
-	gone   bool          // the line has ended
+	conn   *net.UnixConn // to the other process, whose death ends it
+	gone   bool          // conn has ended
 }
 
 func newBuffer(g group, block alloc.Block) *Buffer {
@@ -119,15 +119,17 @@ func (b *Buffer) Memory(rank int) (device.Ptr, device.Size, error) {
 	return b.peers[rank].memory.Start().Add(c.Offset), c.Size, nil
 }
 
-// DetectStuck switches the stuck-copy detector, for the permutes that follow. With it,
-// a timeout is a [*StuckError], and each copy costs the sender one more signal.
-// A receiver can tell how far a copy got only if its sender has it on too.
+// DetectStuck switches the stuck-copy detector, for the permutes that follow. With it, a timeout is a [*StuckError], which
+// names the permute, the pair and the [Stage]. The ranks that share counters get that error too. So does this rank's timeout in a
+// collective, if the permute has used half its own time. After another failure, such a permute's stage is in the error's text.
+//
+// Switch it on at both ends, since only the sender can mark the start of a copy. It costs one more counter write a copy.
 func (b *Buffer) DetectStuck(on bool) { b.detect.Store(on) }
 
 // Err returns nil while the buffer can be used, and after that, why not.
 func (b *Buffer) Err() error { return b.poll() }
 
-// event returns one that no unfinished work has. It needs the turn.
+// event returns an event that no unfinished work has. It needs the turn.
 func (b *Buffer) event() (device.Event, error) {
 	b.mu.Lock()
 	if n := len(b.freeEvents) - 1; n >= 0 {

@@ -14,8 +14,9 @@ import (
 // [Buffer.Memory] must have finished. It is a collective of the communicator: ranks that
 // close their buffers in different orders fail.
 //
-// After a failure it waits for no other rank, and returns that failure. The block
-// is then tainted: once freed, it is never handed out again.
+// After a failure it waits for no other rank, and returns that failure. The block is then tainted, since
+// nothing tells this rank when the peers have stopped using their addresses of it. Once it is freed,
+// it is never handed out again, and its memory is released when nothing else in its segment is in use.
 //
 // If ctx ends first, the buffer fails. It is still given back as soon as its stream
 // is idle, and Close can be called again to wait for that.

@@ -28,8 +28,8 @@ type Stage uint8
 
 // The stages.
 const (
-	ReceiverNotReady Stage = iota + 1 // it has not called, or its stream has not got there
-	SenderNotStarted                  // likewise
+	ReceiverNotReady Stage = iota + 1 // the receiver has not called, or its stream has not got there
+	SenderNotStarted                  // the sender has not called, or its stream has not got there
 	CopyUnfinished                    // both got there: the copy engine or the link is at fault
 )
 

@@ -11,7 +11,7 @@ import (
 
 // checkFailure looks for a failure, and returns the account of it that says most. It needs b.mu.
 func (b *Buffer) checkFailure(finished uint64, groupErr error) (notice, error) {
-	// The diagnosis comes first: if a peer had raised counters by then, its notice is up.
+	// The counters are read before the notices. A peer posts its notice before it raises counters, so a raised one is never taken for progress.
 	var slow *Work // has used half its time: a collective that was issued before it may time out first
 	var late bool
 	var stuck *StuckError

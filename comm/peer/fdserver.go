@@ -12,7 +12,7 @@ import (
 	"github.com/segalloc/segalloc/internal/share"
 )
 
-// address is what it takes to collect from a server. Anyone on the machine can list
+// address is what it takes to fetch descriptors from a server. Anyone on the machine can list
 // Name; only the group's ranks are told the passwords.
 type address struct {
 	Name                           string // in the abstract namespace, so no file is made
@@ -27,7 +27,7 @@ type fdServer struct {
 	running  sync.WaitGroup
 
 	mu     sync.Mutex
-	served []*net.UnixConn // those served
+	served []*net.UnixConn // the connections of the ranks that have had their descriptors
 }
 
 // newFDServer needs p to stay open until the server is closed.
@@ -75,7 +75,7 @@ func (d *fdServer) serve(ctx context.Context, conn *net.UnixConn, p handleSet) {
 	d.served = append(d.served, conn)
 }
 
-// close returns the connections of those served. They take the end of one for this process's death.
+// close returns the connections of the ranks that it has served. A rank takes the end of its connection for this process's death.
 func (d *fdServer) close() []*net.UnixConn {
 	_ = d.listener.Close() // it may be closed already
 	d.stop()
@@ -83,7 +83,7 @@ func (d *fdServer) close() []*net.UnixConn {
 	return d.served
 }
 
-// fetchDescriptors gives each handle of a blank handles its descriptor, and returns a connection on
+// fetchDescriptors gives each handle in a set from offer.blank its descriptor, and returns a connection on
 // which nothing more is sent. If it fails, it has closed the descriptors that came.
 func fetchDescriptors(ctx context.Context, from address, into handleSet) (*net.UnixConn, error) {
 	conn, err := share.Dial(ctx, from.Name)

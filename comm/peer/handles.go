@@ -37,7 +37,7 @@ func (o offer) blank(r device.Route) (p handleSet) {
 	return p
 }
 
-// size returns that of all the segments together.
+// size returns the size of all the segments together.
 func (o offer) size() (total device.Size) {
 	for _, size := range o.Segments {
 		total += size
@@ -50,7 +50,7 @@ func (o offer) size() (total device.Size) {
 var directHandles sync.Map
 
 // refused reports whether err is a reason to do without r, and logs it. A fabric that is
-// not set up fails in many ways, so there only the device's own troubles are errors.
+// not set up fails in many ways, so there only the device's own failures are errors.
 func (s *setup) refused(r device.Route, err error) bool {
 	fatal := errors.Is(err, device.ErrOutOfMemory) || errors.Is(err, device.ErrFault) || errors.Is(err, device.ErrClosed)
 	if !errors.Is(err, errors.ErrUnsupported) && (r != device.ByFabric || fatal) {

@@ -31,7 +31,7 @@ type group interface {
 	Batch(ctx context.Context, s *alloc.Stream, ops ...comm.Op) (*comm.Work, error)
 }
 
-// communicator is a [group]. The monitor asks for its failure, and that does not tell the application of it.
+// communicator is a [group]. Its Err does not count as having told the application of a failure, since the monitor calls it.
 type communicator struct{ *comm.Comm }
 
 func (c communicator) Err() error { return friend.Of(c.Comm).Err() }
@@ -56,9 +56,11 @@ var thisProcess = sync.OnceValue(rand.Text)
 // must call it, in the same order as its other collectives. Sizes may differ.
 //
 // The block keeps its memory until the buffer is closed, even if it is freed, and
-// its pool cannot be paused. Peers map the whole segment that it is in, or each page that it spans.
+// its pool cannot be paused. Peers map the whole segment that it is in: to keep other blocks from them, use a
+// pool with [alloc.NoSplit]. If the block spans pages, peers map each of them, side by side, so
+// that [Buffer.Memory] is still one range. Between processes, Map needs one descriptor a page while it runs.
 //
-// What fails on one rank is a [*MapError] on the others, and c can still be used.
+// What fails on one rank is a [*MapError] on the others. Nothing then stays mapped, and c can still be used.
 // If ctx ends after the ranks have begun to talk, c fails.
 func Map(ctx context.Context, c *comm.Comm, block alloc.Block, options ...Option) (*Buffer, error) {
 	if c == nil {

@@ -125,7 +125,7 @@ func (b *Buffer) allHaveFailed() bool {
 	return true
 }
 
-// poll settles the work that has ended, and returns why b cannot be used, if it cannot.
+// poll ends the works that the stream has passed, and returns why b cannot be used, if it cannot.
 func (b *Buffer) poll() error {
 	finished := b.finished()
 	var groupErr error
@@ -144,7 +144,7 @@ func (b *Buffer) poll() error {
 	return err
 }
 
-// fail puts b and its communicator out of use, unless err is nil or b is already.
+// fail puts b and its communicator out of use, unless err is nil or b is out of use already.
 func (b *Buffer) fail(err error) {
 	b.mu.Lock()
 	err = b.recordFailure(notice{dead: noRank}, err)

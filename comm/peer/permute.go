@@ -18,16 +18,22 @@ import (
 
 // Permute moves, for each pair, the send of one rank into the recv of the other. A
 // rank that no pair leads to gets zeros. Every rank must call it with the same pairs, and
-// in the same order as its other permutes and collectives.
+// in the same order as its other permutes and collectives. Ranks that use two buffers
+// in different orders wait for each other until the timeout.
 //
 // recv is this rank's block or a slice of it. send is any device memory of that size
 // that does not overlap it; it may be freed at once, and is ignored on a rank that has
-// no target. The two ranks of a pair must give the same size.
+// no target. The two ranks of a pair must give the same size. Copies use blocks that span
+// pages as they are, and a communicator that takes no spans stages them.
 //
 // It runs on the buffer's own stream, after earlier permutes and after the work
-// that is on s now, where nil is the default stream. Nothing is written to recv before then.
-// The call waits until the ranks that it copies to and from have called too.
-// Other pairs go through the communicator: see [Buffer.Copies].
+// that is on s now, where nil is the default stream. The copy waits until the receiver's stream has
+// got there, and the receiver waits for the copy. There is no barrier. Pairs that cannot
+// be copied go through the communicator, in the same permute: see [Buffer.Copies].
+//
+// The call waits until the ranks that it copies to and from have called too, so give each rank its own
+// goroutine. The host can run ahead until the driver's queue is full, which took 70 to 200 permutes on an
+// H200. It then blocks in the driver, where the group's timeout frees it and ctx does not.
 //
 // Bad arguments are an error that changes nothing. Any later error, such as the end of
 // ctx during that wait, fails the buffer and its communicator.

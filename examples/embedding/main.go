@@ -1,4 +1,4 @@
-// Embedding is the small tensor runtime of docs/embedding.md. Two ranks on the host back end take three steps of gradient descent.
+// Embedding is a small tensor runtime on top of the allocator. Two ranks on the host back end take three steps of gradient descent.
 package main
 
 import (
