@@ -1,6 +1,6 @@
 package stress
 
-import "github.com/segalloc/segalloc/bench/stress/internal/witness"
+import "github.com/segalloc/segalloc/bench/stress/internal/monitor"
 
 // activity is something that a run does, and counts.
 type activity uint8
@@ -13,7 +13,7 @@ const (
 	crossStream
 	crossGoroutine
 	pin
-	spoil
+	failedHold
 	upload
 	uploadPinned
 	borrow
@@ -55,7 +55,7 @@ const (
 	abortBusy
 	abortHung
 
-	// From here on they are faults, in the order of [witness.Fault].
+	// From here on they are faults, in the order of [monitor.Fault].
 	driverFailure
 	driverStall
 	registerFailure
@@ -68,7 +68,7 @@ const (
 // Programs read these names in reports, so to rename one breaks them.
 var activityNames = [activities]string{
 	allocate: "allocate", free: "free", verify: "verify", reuse: "reuse_in_flight", crossStream: "cross_stream_free",
-	crossGoroutine: "cross_goroutine_free", pin: "pin", spoil: "spoil", upload: "upload", uploadPinned: "upload_pinned",
+	crossGoroutine: "cross_goroutine_free", pin: "pin", failedHold: "spoil", upload: "upload", uploadPinned: "upload_pinned",
 	borrow: "borrow", scope: "scope", staleFree: "stale_free", racingFrees: "racing_frees", renewStream: "close_stream",
 	renewPool: "close_pool", capture: "capture", outOfMemory: "out_of_memory", resize: "resize",
 	churnPages: "page_churn", mapPage: "page_map", aliasPage: "page_alias", spanningBlock: "spanning_block",
@@ -84,7 +84,7 @@ var activityNames = [activities]string{
 
 func (a activity) String() string { return activityNames[a] }
 
-func (t *tally) countFault(f witness.Fault) { t.count(driverFailure+activity(f), nil) }
+func (t *tally) countFault(f monitor.Fault) { t.count(driverFailure+activity(f), nil) }
 
 func (t *tally) countPage(isAlias bool) {
 	if isAlias {

@@ -14,15 +14,15 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 	"github.com/segalloc/segalloc/internal/poll"
 )
 
 const (
 	tick      = 100 * time.Millisecond
 	maxStacks = 4 << 20
-	// lastTries is how long a call is repeated once a fault has been found, after which it may fail for good.
-	lastTries = 500 * time.Millisecond
+	// retryAfterFinding is how long a call is repeated once a fault has been found, after which it may fail for good.
+	retryAfterFinding = 500 * time.Millisecond
 )
 
 // actor is one of a run's goroutines.
@@ -37,13 +37,13 @@ type actor struct {
 // step is what an actor is doing.
 type step struct {
 	what string
-	last atomic.Pointer[error] // of a call that it keeps repeating
+	last atomic.Pointer[error] // the last error of a call that it keeps repeating
 	// age is counted in ticks by the supervisor, so a process that is stopped does not seem to hang.
 	age time.Duration
 }
 
-// crew is the actors that have not ended.
-type crew struct {
+// actorSet is the actors that have not ended.
+type actorSet struct {
 	mu     sync.Mutex
 	actors []*actor
 }
@@ -52,20 +52,20 @@ type crew struct {
 func (r *run) start(name string, id uint64, f func(*actor)) *actor {
 	a := &actor{run: r, name: name, random: rand.New(rand.NewPCG(r.Seed, id)), ended: make(chan struct{})}
 	a.begin("starting")
-	r.crew.mu.Lock()
-	defer r.crew.mu.Unlock()
-	r.crew.actors = append(r.crew.actors, a)
+	r.actorSet.mu.Lock()
+	defer r.actorSet.mu.Unlock()
+	r.actorSet.actors = append(r.actorSet.actors, a)
 	go func() {
 		defer close(a.ended)
-		defer a.survive()
+		defer a.reportPanic()
 		debug.SetPanicOnFault(true) // pinned memory may be gone
 		f(a)
 	}()
 	return a
 }
 
-// survive turns a panic into a finding.
-func (a *actor) survive() {
+// reportPanic turns a panic into a finding.
+func (a *actor) reportPanic() {
 	if cause := recover(); cause != nil {
 		a.keepStacks(string(debug.Stack()))
 		a.violation("%s has panicked: %v", a.name, cause)
@@ -81,7 +81,7 @@ func (t *tally) keepStacks(stacks string) {
 // begin starts a step, which must end within the timeout.
 func (a *actor) begin(what string) { a.step.Store(&step{what: what}) }
 
-// await waits for what other actors do, which are watched themselves.
+// await waits for other actors. The wait cannot count as a hang, because their own steps are timed.
 func (a *actor) await(ch <-chan struct{}) {
 	a.step.Store(nil)
 	<-ch
@@ -97,7 +97,7 @@ func (r *run) supervise(main *actor) {
 			return
 		case <-ticker.C:
 		}
-		if hung := r.crew.overdue(r.Timeout); len(hung) > 0 {
+		if hung := r.actorSet.overdue(r.Timeout); len(hung) > 0 {
 			stacks := make([]byte, maxStacks)
 			r.keepStacks(string(stacks[:runtime.Stack(stacks, true)]))
 			r.violation("hang: no progress for %v: %s", r.Timeout, strings.Join(hung, "; "))
@@ -110,7 +110,7 @@ func (r *run) supervise(main *actor) {
 }
 
 // overdue adds a tick to every step's age, and describes those that have reached the timeout.
-func (c *crew) overdue(timeout time.Duration) (hung []string) {
+func (c *actorSet) overdue(timeout time.Duration) (hung []string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.actors = slices.DeleteFunc(c.actors, func(a *actor) bool { return poll.IsClosed(a.ended) })
@@ -132,7 +132,7 @@ func expected(err error) bool {
 	if errors.Is(err, alloc.ErrCorrupt) || errors.Is(err, alloc.ErrLeak) { // debug mode joins these with others
 		return false
 	}
-	for _, target := range []error{errNotNow, witness.ErrInjected, alloc.ErrOutOfMemory, alloc.ErrBusy, alloc.ErrPaused, context.DeadlineExceeded} {
+	for _, target := range []error{errNotNow, monitor.ErrInjected, alloc.ErrOutOfMemory, alloc.ErrBusy, alloc.ErrPaused, context.DeadlineExceeded} {
 		if errors.Is(err, target) {
 			return true
 		}
@@ -149,9 +149,9 @@ func (a *actor) tolerate(err error) bool {
 }
 
 func (a *actor) unexpected(err error) {
-	kind := witness.Violation
+	kind := monitor.Violation
 	if errors.Is(err, alloc.ErrCorrupt) {
-		kind = witness.Corruption
+		kind = monitor.Corruption
 	}
 	a.found(kind, fmt.Sprintf("%s, in %s: unexpected error: %v", a.name, a.step.Load().what, err))
 }
@@ -164,10 +164,10 @@ func (a *actor) do(what activity, f func() error) bool {
 	return a.tolerate(err)
 }
 
-// persist repeats a call that is said to be repeatable until it works. If it never does, that is a hang.
-func (a *actor) persist(f func() error) {
+// retry repeats a call that is said to be repeatable until it works. If it never does, that is a hang.
+func (a *actor) retry(f func() error) {
 	began := time.Now()
-	for err := f(); !a.tolerate(err) && expected(err) && (!a.hasFindings() || time.Since(began) < lastTries); err = f() {
+	for err := f(); !a.tolerate(err) && expected(err) && (!a.hasFindings() || time.Since(began) < retryAfterFinding); err = f() {
 		a.step.Load().last.Store(new(err))
 		time.Sleep(time.Millisecond)
 	}
@@ -179,27 +179,27 @@ func (a *actor) upTo(d time.Duration) time.Duration { return time.Duration(a.ran
 
 func pick[T any](a *actor, from []T) T { return from[a.random.IntN(len(from))] }
 
-// move is an activity, and its share of an actor's choices.
-type move struct {
+// choice is an activity, and its share of an actor's choices.
+type choice struct {
 	activity
 	weight int
 	f      func() error
 }
 
-// choose makes one of the moves that the devices allow. It favours those that have yet to succeed.
-func (a *actor) choose(moves []move) {
-	weight := func(m move) int {
+// choose does one of the activities that the devices allow. It favours those that have yet to succeed.
+func (a *actor) choose(choices []choice) {
+	weight := func(m choice) int {
 		switch {
 		case !a.counts[m.activity].required:
 			return 0
-		case a.wants(m.activity):
+		case a.isUntested(m.activity):
 			return max(m.weight, 50)
 		}
 		return m.weight
 	}
-	var chosen move
+	var chosen choice
 	total := 0
-	for _, m := range moves {
+	for _, m := range choices {
 		if w := weight(m); w > 0 {
 			if total += w; a.random.IntN(total) < w {
 				chosen = m

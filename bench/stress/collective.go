@@ -18,15 +18,15 @@ type shape struct {
 	root  int
 }
 
-func (l *leader) anyShape() shape {
-	h := &l.sides[0].hand
+func (d *groupDriver) anyShape() shape {
+	h := &d.members[0].verifier
 	sh := shape{
-		kind:  pick(l.actor, []comm.Kind{comm.AllGather, comm.AllGather, comm.AllReduce, comm.ReduceScatter, comm.Broadcast, comm.AllToAll}),
-		share: 4 * h.size(window/4), root: l.random.IntN(len(l.sides)),
+		kind:  pick(d.actor, []comm.Kind{comm.AllGather, comm.AllGather, comm.AllReduce, comm.ReduceScatter, comm.Broadcast, comm.AllToAll}),
+		share: 4 * h.size(window/4), root: d.random.IntN(len(d.members)),
 	}
 	// NCCL uses registrations for large messages only. A reduction on the CPU is slow.
-	if gpu, reduces := isGPU(l.Devices[0]), sh.kind == comm.AllReduce || sh.kind == comm.ReduceScatter; gpu && l.oneIn(2) || !reduces && l.oneIn(8) {
-		sh.share = device.MiB * device.Size(1+l.random.IntN(2))
+	if gpu, reduces := isGPU(d.Devices[0]), sh.kind == comm.AllReduce || sh.kind == comm.ReduceScatter; gpu && d.oneIn(2) || !reduces && d.oneIn(8) {
+		sh.share = device.MiB * device.Size(1+d.random.IntN(2))
 		if gpu {
 			sh.share *= 2
 		}
@@ -34,7 +34,7 @@ func (l *leader) anyShape() shape {
 	return sh
 }
 
-// part is one rank's in a collective.
+// part is one rank's operation and buffers in a collective.
 type part struct {
 	op     comm.Op
 	tag    byte
@@ -42,10 +42,10 @@ type part struct {
 }
 
 // supply returns a buffer that is being filled.
-type supply func(*side, device.Size) (*block, error)
+type supply func(*groupRank, device.Size) (*block, error)
 
 // prepare allocates and fills the buffers.
-func (s *side) prepare(sh shape, buffer supply, ranks int) (p part, err error) {
+func (s *groupRank) prepare(sh shape, buffer supply, ranks int) (p part, err error) {
 	whole := sh.share * device.Size(ranks)
 	sizes := map[comm.Kind][]device.Size{
 		comm.AllGather: {whole, sh.share}, comm.AllReduce: {sh.share, sh.share}, comm.ReduceScatter: {sh.share, whole},
@@ -70,11 +70,11 @@ func (s *side) prepare(sh shape, buffer supply, ranks int) (p part, err error) {
 }
 
 // buffer tries several pools, since one may be full or paused.
-func (s *side) buffer(size device.Size) (b *block, err error) {
+func (s *groupRank) buffer(size device.Size) (b *block, err error) {
 	for range bufferTries {
 		from := pick(s.actor, s.rank.pools)
 		if from.private || s.oneIn(2) {
-			from = s.rank.standard
+			from = s.rank.defaultPool
 		}
 		if b, err = s.filled(from, size, s.stream.Stream); err == nil || !expected(err) {
 			break
@@ -84,7 +84,7 @@ func (s *side) buffer(size device.Size) (b *block, err error) {
 }
 
 // release frees all but so many of the buffers.
-func (s *side) release(p *part, leave int) {
+func (s *groupRank) release(p *part, leave int) {
 	for ; len(p.blocks) > leave; p.blocks = p.blocks[:len(p.blocks)-1] {
 		s.free(p.blocks[len(p.blocks)-1])
 	}
@@ -105,15 +105,15 @@ func (sh shape) result(parts []part) (tags []byte) {
 	return tags
 }
 
-// errCutShort is a collective that was issued, and that an abort of the leader's has ended.
+// errCutShort is a collective that was issued, and that an abort of the group driver's has ended.
 var errCutShort = errors.New("cut short")
 
 // prepare returns every rank's part, or holds nothing.
-func (l *leader) prepare(sh shape, buffer supply) (parts []part, err error) {
-	for _, s := range l.sides {
-		p, err := s.prepare(sh, buffer, len(l.sides))
+func (d *groupDriver) prepare(sh shape, buffer supply) (parts []part, err error) {
+	for _, s := range d.members {
+		p, err := s.prepare(sh, buffer, len(d.members))
 		if err != nil {
-			l.release(parts)
+			d.release(parts)
 			return nil, err
 		}
 		parts = append(parts, p)
@@ -121,34 +121,34 @@ func (l *leader) prepare(sh shape, buffer supply) (parts []part, err error) {
 	return parts, nil
 }
 
-func (l *leader) release(parts []part) {
+func (d *groupDriver) release(parts []part) {
 	for i := range parts {
-		l.sides[i].release(&parts[i], 0)
-		l.sides[i].discard()
+		d.members[i].release(&parts[i], 0)
+		d.members[i].discard()
 	}
 }
 
-// collective issues one on new buffers.
-func (l *leader) collective(sh shape, meanwhile func()) error {
-	parts, err := l.prepare(sh, (*side).buffer)
+// collective issues a collective on new buffers.
+func (d *groupDriver) collective(sh shape, meanwhile func()) error {
+	parts, err := d.prepare(sh, (*groupRank).buffer)
 	if err != nil {
 		return err
 	}
-	return l.issue(sh, parts, meanwhile)
+	return d.issue(sh, parts, meanwhile)
 }
 
 // issue issues a collective on all ranks, enqueues reading it back, frees its buffers, and then calls meanwhile, if
 // that is not nil. Whatever has happened by then, work that says it has succeeded must have the right bytes.
-func (l *leader) issue(sh shape, parts []part, meanwhile func()) (err error) {
-	defer l.release(parts)
-	calls := make([]comm.Call, len(l.sides))
-	for i, s := range l.sides {
-		calls[i] = comm.Call{Comm: l.group[i], After: s.stream.Stream, Ops: []comm.Op{parts[i].op}}
+func (d *groupDriver) issue(sh shape, parts []part, meanwhile func()) (err error) {
+	defer d.release(parts)
+	calls := make([]comm.Call, len(d.members))
+	for i, s := range d.members {
+		calls[i] = comm.Call{Comm: d.group[i], After: s.stream.Stream, Ops: []comm.Op{parts[i].op}}
 	}
 	var works []*comm.Work
 	issue := func() { works, err = comm.Together(context.Background(), calls...) }
-	if l.shared {
-		l.witness.Together(len(calls), issue)
+	if d.shared {
+		d.monitor.Together(len(calls), issue)
 	} else {
 		issue()
 	}
@@ -156,19 +156,19 @@ func (l *leader) issue(sh shape, parts []part, meanwhile func()) (err error) {
 		return err
 	}
 	result := sh.result(parts)
-	for i, s := range l.sides {
+	for i, s := range d.members {
 		s.release(&parts[i], 1)
 		err = errors.Join(err, s.readResult(works[i], parts[i].blocks[0], result))
 		s.release(&parts[i], 0)
 	}
-	sound := l.failure() == nil
+	sound := d.failure() == nil
 	if meanwhile != nil {
 		meanwhile()
 	}
-	for i, s := range l.sides {
+	for i, s := range d.members {
 		switch failure := works[i].Wait(context.Background()); {
 		case failure == nil:
-			s.settle(0)
+			s.verifyReadbacks(0)
 		case meanwhile != nil && sound && errors.Is(failure, comm.ErrAborted):
 			err = errors.Join(err, fmt.Errorf("%w: %w", errCutShort, failure))
 		default:
@@ -178,7 +178,7 @@ func (l *leader) issue(sh shape, parts []part, meanwhile func()) (err error) {
 	return err
 }
 
-func (s *side) readResult(w *comm.Work, recv *block, tags []byte) error {
+func (s *groupRank) readResult(w *comm.Work, recv *block, tags []byte) error {
 	err := w.Before(s.stream.Stream)
 	size := recv.Size() / device.Size(len(tags))
 	for i, tag := range tags {

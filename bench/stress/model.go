@@ -8,23 +8,23 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/extent"
 )
 
 const alignment = 512
 
-// block is one that an actor has allocated.
+// block is a block that an actor has allocated, with what the run knows of it.
 type block struct {
 	alloc.Block
 	pool     pool
-	mappings []*witness.Mapping // several if it spans
+	mappings []*monitor.Mapping // several if it spans
 	freed    atomic.Bool        // set before the call to Free
 	// writers are the ranks of failed work that has used it. It is set before freed is.
-	writers []*witness.Engine
+	writers []*monitor.Engine
 
-	// The rest belongs to whoever has the block.
+	// The fields below belong to the actor that holds the block.
 	stream *alloc.Stream // all work on it is ordered before this stream's next
 	tag    byte          // what every byte holds
 }
@@ -33,7 +33,7 @@ func (b *block) spans() bool { return len(b.mappings) > 1 }
 
 // hasComeBack reports whether the block was freed after failed work, and every rank of that work has stopped since.
 func (b *block) hasComeBack() bool {
-	return b.freed.Load() && b.writers != nil && !slices.ContainsFunc(b.writers, func(e *witness.Engine) bool { return !e.Stopping.Load() })
+	return b.freed.Load() && b.writers != nil && !slices.ContainsFunc(b.writers, func(e *monitor.Engine) bool { return !e.Stopping.Load() })
 }
 
 // sharesMemory reports whether the two lie on one physical allocation, at least in part.
@@ -72,7 +72,7 @@ func (m *model) add(b *block) (clash *block) {
 }
 
 // through returns a block that lies on one of the given mappings, if there is one.
-func (m *model) through(mappings []*witness.Mapping) *block {
+func (m *model) through(mappings []*monitor.Mapping) *block {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, mapping := range mappings {
@@ -117,7 +117,7 @@ func (k *rank) enter(p pool, size device.Size, s *alloc.Stream, got alloc.Block,
 	if _, ok := errors.AsType[*alloc.OOMError](err); ok {
 		k.count(outOfMemory, nil)
 	}
-	if errors.Is(err, witness.ErrRefused) {
+	if errors.Is(err, monitor.ErrRefused) {
 		k.violation("%s: rule 5: a target's failure has failed an allocation: %v", k.name, err)
 	}
 	if err != nil {

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
 )
@@ -26,14 +26,14 @@ func (w *worker) churnPages() error {
 	return errors.Join(err, w.readAndFree(brief, s))
 }
 
-// checkSegments compares the segments that the allocator lists under b with the mappings that the witness has seen.
-func (h *hand) checkSegments(b *block) error {
-	k := h.rank
+// checkSegments compares the segments that the allocator lists under b with the mappings that the monitor has seen.
+func (v *verifier) checkSegments(b *block) error {
+	k := v.rank
 	listed, err := k.mem.SegmentsOf(b.Block)
 	if err != nil {
 		return err
 	}
-	if !slices.EqualFunc(listed, b.mappings, func(seg alloc.Segment, m *witness.Mapping) bool {
+	if !slices.EqualFunc(listed, b.mappings, func(seg alloc.Segment, m *monitor.Mapping) bool {
 		start, size := m.Range()
 		return seg.Addr == start && seg.Size == size
 	}) {
@@ -46,7 +46,7 @@ func (h *hand) checkSegments(b *block) error {
 }
 
 // attachToPages attaches a target to a pool in which blocks span. It must register every page, and cover none of those blocks.
-func (r *registrar) attachToPages() error {
+func (r *targetDriver) attachToPages() error {
 	k := r.rank
 	isPaged := func(p pool) bool { return p == k.paged }
 	s, err := r.newStream()
@@ -74,41 +74,41 @@ func (r *registrar) attachToPages() error {
 }
 
 // largeShape has buffers that are likely to span. It has no reduction, which is slow on the CPU.
-func (l *leader) largeShape() shape {
+func (d *groupDriver) largeShape() shape {
 	return shape{
-		kind:  pick(l.actor, []comm.Kind{comm.AllGather, comm.Broadcast, comm.AllToAll}),
-		share: 3 * device.MiB, root: l.random.IntN(len(l.sides)),
+		kind:  pick(d.actor, []comm.Kind{comm.AllGather, comm.Broadcast, comm.AllToAll}),
+		share: 3 * device.MiB, root: d.random.IntN(len(d.members)),
 	}
 }
 
 // prepareSpans returns nil, and counts a failure, unless it gets buffers that all span.
-func (l *leader) prepareSpans(sh shape) []part {
-	l.begin("preparing buffers that span")
-	parts, err := l.prepare(sh, (*side).spanningBuffer)
-	if !l.tolerate(err) {
-		l.count(collectiveOnSpan, err)
+func (d *groupDriver) prepareSpans(sh shape) []part {
+	d.begin("preparing buffers that span")
+	parts, err := d.prepare(sh, (*groupRank).spanningBuffer)
+	if !d.tolerate(err) {
+		d.count(collectiveOnSpan, err)
 	}
 	return parts
 }
 
-func (s *side) spanningBuffer(size device.Size) (*block, error) {
+func (s *groupRank) spanningBuffer(size device.Size) (*block, error) {
 	return s.spanningBlock(size, s.stream.Stream)
 }
 
 // spanningBlock grows a block, since that puts it in pages even on a stream that still has whole segments.
-func (h *hand) spanningBlock(size device.Size, s *alloc.Stream) (*block, error) {
-	b, err := h.rank.alloc(h.rank.paged, 2*device.MiB, s)
+func (v *verifier) spanningBlock(size device.Size, s *alloc.Stream) (*block, error) {
+	b, err := v.rank.alloc(v.rank.paged, 2*device.MiB, s)
 	if err != nil {
 		return nil, err
 	}
-	if b, err = h.resized(b, size); err == nil && !b.spans() {
+	if b, err = v.resized(b, size); err == nil && !b.spans() {
 		err = errNotNow
 	}
 	if err == nil {
-		err = h.fill(b, s)
+		err = v.fill(b, s)
 	}
 	if err != nil {
-		h.free(b)
+		v.free(b)
 		return nil, err
 	}
 	return b, nil

@@ -47,7 +47,7 @@ func before(f func(*hooks.Hooks)) newGroup {
 	}
 }
 
-// between returns local groups in which f stands between rank 0's hooks and the witness.
+// between returns local groups in which f stands between rank 0's hooks and the monitor.
 func between(f func(comm.Engine, *hooks.Hooks) comm.Engine) newGroup {
 	return func(ctx context.Context, ranks []*hooks.Hooks, options ...comm.Option) (comm.Ranks, error) {
 		return local.New(ctx, ranks, append(options, comm.WithEngineWrapper(func(h *hooks.Hooks, _ string, e comm.Engine) comm.Engine {
@@ -60,7 +60,7 @@ func between(f func(comm.Engine, *hooks.Hooks) comm.Engine) newGroup {
 }
 
 // hasty is a device that tells the allocator that work is done as soon as it asks. That fools the
-// witness too, so only the bytes can tell. It unmaps nothing, so that no stream crashes first.
+// monitor too, so only the bytes can tell. It unmaps nothing, so that no stream crashes first.
 type hasty struct{ *host.Device }
 
 type hastyEvent struct{ device.Event }
@@ -103,7 +103,7 @@ func TestPlantedEarlyReuseShowsWithoutBytes(t *testing.T) {
 }
 
 // stingy is a device that has one page of each size, and maps it again whenever it is asked
-// for a new one. That fools the witness too, so only the bytes can tell.
+// for a new one. That fools the monitor too, so only the bytes can tell.
 type stingy struct {
 	*host.Device
 	aliaser device.Aliaser
@@ -276,7 +276,7 @@ func TestPlantedHang(t *testing.T) {
 
 func TestPlantedPanic(t *testing.T) {
 	r := run(t, stress.Config{Devices: twoSims(t), Duration: untilFound, NewGroup: before(func(*hooks.Hooks) { panic("planted") })})
-	requireFinding(t, r, stress.Violation, "the leader has panicked: planted")
+	requireFinding(t, r, stress.Violation, "the group driver has panicked: planted")
 	assert.Contains(t, r.Stacks, "TestPlantedPanic")
 }
 
@@ -287,7 +287,7 @@ func (mute) Launch(context.Context, comm.Launch) error { return nil }
 
 func TestPlantedWrongCollective(t *testing.T) {
 	r := run(t, stress.Config{Devices: []device.Device{openHost(t)}, Duration: untilFound, NewGroup: between(func(e comm.Engine, _ *hooks.Hooks) comm.Engine { return mute{e} })})
-	requireFinding(t, r, stress.Corruption, "the leader: byte 0")
+	requireFinding(t, r, stress.Corruption, "the group driver: byte 0")
 }
 
 // severed fails every collective.

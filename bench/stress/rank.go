@@ -8,12 +8,12 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 )
 
-// The allocator's waits are short, so that they run out.
+// The allocator's timeouts are short, so that a run also tests what happens when they expire.
 const (
 	allocTimeout  = 200 * time.Millisecond
 	allocPatience = 10 * time.Millisecond
@@ -31,10 +31,10 @@ var tunings = []string{
 	"roundup_power2_divisions:4,pinned_max_cached_size_mb:1",
 }
 
-// pool is one of a rank's.
+// pool is a pool of one rank, with what the run may do to it.
 type pool struct {
 	*alloc.Pool
-	pausable bool // the janitor may pause it, so only calls that check for that may touch its blocks
+	pausable bool // maintenance may pause it, so only calls that check for that may touch its blocks
 	private  bool // only targets that ask for it register it
 }
 
@@ -44,25 +44,25 @@ type rank struct {
 	index  int
 	name   string
 	tuning string
-	dev    *witness.Device
+	dev    *monitor.Device
 	mem    *alloc.Allocator
 	hooks  *hooks.Hooks
 	model  model
 
-	standard, lent, pinned pool
-	paged                  pool        // seldom has a target, which would keep it whole
-	pools                  []pool      // of device memory, for anyone's use
-	parcels                chan parcel // on their way from one worker to another
-	ballast                device.Ptr  // see hand.lag
+	defaultPool, lent, pinned pool
+	paged                     pool         // seldom has a target, which would keep it whole
+	pools                     []pool       // of device memory, for anyone's use
+	handoffs                  chan handoff // on their way from one worker to another
+	busyWork                  device.Ptr   // see verifier.lag
 
-	names    atomic.Int64 // given out
-	pauses   atomic.Int64 // odd while one of the pools is not in service
-	squeezed atomic.Bool  // a resume needs the workers' memory
+	names             atomic.Int64 // counts the names that have been given out
+	pauses            atomic.Int64 // odd while one of the pools is not in service
+	resumeNeedsMemory atomic.Bool  // a resume needs the workers' memory
 }
 
 func (g *round) open(a *actor, index int) (_ *rank, err error) {
-	k := &rank{round: g, index: index, name: fmt.Sprint("rank ", index), parcels: make(chan parcel, 8)}
-	k.dev = g.witness.Watch(k.name, g.Devices[index], g.limit)
+	k := &rank{round: g, index: index, name: fmt.Sprint("rank ", index), handoffs: make(chan handoff, 8)}
+	k.dev = g.monitor.Watch(k.name, g.Devices[index], g.limit)
 	k.model.init()
 	options := []alloc.Option{
 		alloc.WithDefaults(), alloc.WithPolicy(policies[(g.number+index)%len(policies)]),
@@ -84,13 +84,13 @@ func (g *round) open(a *actor, index int) (_ *rank, err error) {
 		err = errors.Join(err, poolErr)
 		return p
 	}
-	// Two of these give nothing back unasked, so they have limits of their own.
-	k.standard = pool{Pool: k.mem.DefaultPool(), pausable: true}
+	// The lockstep and torch pools release no memory by themselves, so they have limits of their own.
+	k.defaultPool = pool{Pool: k.mem.DefaultPool(), pausable: true}
 	k.lent = pool{Pool: newPool("lent", alloc.Lent(), alloc.PoolPolicy(alloc.Lean)), pausable: true}
 	k.pinned = pool{Pool: k.mem.HostPool(), private: true}
 	k.paged = pool{Pool: newPool("paged", alloc.ByInvitation(), alloc.PoolPolicy(pick(a, pagingPolicies))), pausable: a.oneIn(2), private: true}
 	k.pools = []pool{
-		k.standard, k.lent, k.paged,
+		k.defaultPool, k.lent, k.paged,
 		{Pool: newPool("lean", alloc.PoolPolicy(alloc.Lean)), pausable: true},
 		{Pool: newPool("lockstep", alloc.Lockstep(), alloc.PoolLimit(g.limit/6)), pausable: true},
 		{Pool: newPool("tight", alloc.PoolPolicy(alloc.Tight))},
@@ -98,7 +98,7 @@ func (g *round) open(a *actor, index int) (_ *rank, err error) {
 		{Pool: newPool("whole", alloc.NoSplit(), alloc.ByInvitation(), alloc.PoolPolicy(alloc.Tight)), private: true},
 	}
 	if err == nil && isGPU(g.Devices[index]) {
-		k.ballast, err = g.Devices[index].Map(ballastSize.RoundUp(k.dev.Info().Granularity))
+		k.busyWork, err = g.Devices[index].Map(busyWorkSize.RoundUp(k.dev.Info().Granularity))
 	}
 	return k, err
 }
@@ -110,17 +110,17 @@ func (k *rank) newPool(options ...alloc.PoolOption) (*alloc.Pool, error) {
 	return k.mem.NewPool(k.newName("pool"), options...)
 }
 
-// close checks the books, gives everything back, and counts what is left. No other actor is running.
+// close audits the statistics, gives everything back, and counts what is left. No other actor is running.
 func (k *rank) close(a *actor) {
 	a.begin("closing the hooks")
 	ctx, cancel := context.WithTimeout(context.Background(), k.Timeout)
 	defer cancel()
-	if err := k.hooks.Close(ctx); err != nil && !excused(err) {
+	if err := k.hooks.Close(ctx); err != nil && !hasInjectedCause(err) {
 		a.unexpected(err)
 	}
-	k.dev.EndRegistrars()
-	for len(k.parcels) > 0 {
-		a.persist((<-k.parcels).ready.Close)
+	k.dev.EndTargets()
+	for len(k.handoffs) > 0 {
+		a.retry((<-k.handoffs).ready.Close)
 	}
 	a.do(audit, k.audit)
 
@@ -129,16 +129,16 @@ func (k *rank) close(a *actor) {
 		k.free(a, b)
 	}
 	for _, p := range k.mem.Pools() {
-		a.persist(p.Close)
+		a.retry(p.Close)
 	}
-	a.persist(k.mem.EmptyCache)
+	a.retry(k.mem.EmptyCache)
 	k.dev.ReportMapped("after every block was freed and the cache emptied")
-	a.persist(k.mem.Close)
+	a.retry(k.mem.Close)
 	k.dev.ReportReserved("after the allocator has closed")
 	for what, n := range k.dev.Unclosed() {
 		k.violation("%s: the allocator has closed, and %d of its %ss have not", k.name, n, what)
 	}
-	if k.ballast != 0 && !k.hasFindings() { // every stream has been waited for
-		a.tolerate(k.Devices[k.index].Unmap(k.ballast))
+	if k.busyWork != 0 && !k.hasFindings() { // every stream has been waited for
+		a.tolerate(k.Devices[k.index].Unmap(k.busyWork))
 	}
 }

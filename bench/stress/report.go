@@ -26,11 +26,11 @@ type Report struct {
 	Limit   device.Size   `json:"limit_bytes"` // of each allocator
 	// Interrupted says that the context ended the run, so some activities may not have been done.
 	Interrupted bool `json:"interrupted"`
-	// Activities leaves out those that the devices cannot do.
+	// Activities lists what the run did. It leaves out what the devices cannot do.
 	Activities []Activity `json:"activities"`
-	// Findings describes the first 20, and the first of each kind. Later ones often follow from the first.
+	// Findings describes the first 20 findings, and the first of each kind. Later ones often follow from the first.
 	Findings []Finding `json:"findings"`
-	// Stacks has those of all goroutines at a hang, or that of a panic.
+	// Stacks has the stacks of all goroutines at a hang, or the stack of a panic.
 	Stacks string `json:"stacks,omitempty"`
 }
 

@@ -35,7 +35,7 @@ func (w *worker) resize() error {
 		stripes = cut(stripes, b.Size())
 		if b.Size() > old {
 			growth := stripe{old, b.Size() - old, w.newTag()}
-			if err = w.paint(b, growth); err == nil {
+			if err = w.fillStripe(b, growth); err == nil {
 				stripes = append(stripes, growth)
 			}
 		}
@@ -56,8 +56,8 @@ func (w *worker) readElsewhere(b *block, part stripe) error {
 	return w.expect(slice(b.Block, part.offset, part.size), part.tag, other)
 }
 
-// paint fills a stripe. It waits for the other stream, since a block that shrinks and grows in place gets back bytes that may still be read there.
-func (w *worker) paint(b *block, part stripe) error {
+// fillStripe fills a stripe. It waits for the other stream, since a block that shrinks and grows in place gets back bytes that may still be read there.
+func (w *worker) fillStripe(b *block, part stripe) error {
 	if err := w.order(w.otherThan(b.stream), b.stream); err != nil {
 		return err
 	}
@@ -75,8 +75,8 @@ func cut(stripes []stripe, size device.Size) (left []stripe) {
 }
 
 // resized returns the block that takes the place of old in the model. After an error it has old's handle, which must still be good.
-func (h *hand) resized(old *block, size device.Size) (*block, error) {
-	k := h.rank
+func (v *verifier) resized(old *block, size device.Size) (*block, error) {
+	k := v.rank
 	k.model.remove(old)
 	old.freed.Store(true)
 	got, err := k.mem.Resize(old.Block, size)
@@ -85,10 +85,10 @@ func (h *hand) resized(old *block, size device.Size) (*block, error) {
 	}
 	b := k.admit(old.pool, size, old.stream, got)
 	if b.Block != old.Block {
-		h.refused(old.Block)
+		v.refused(old.Block)
 	}
 	if b.spans() && size > old.Size() && b.sharesMemory(old) {
-		h.count(resizeInPages, nil)
+		v.count(resizeInPages, nil)
 	}
 	return b, nil
 }

@@ -21,13 +21,13 @@ type round struct {
 	ranks  []*rank
 	actors uint64 // started so far
 
-	// calm is read-held by a capture, and held while a group on a GPU is made, hangs or ends. NCCL
+	// captureMu is read-held by a capture, and held while a group on a GPU is made, hangs or ends. NCCL
 	// may then wait for the whole GPU, which breaks a capture; and making a graph waits for a hung kernel.
-	calm sync.RWMutex
+	captureMu sync.RWMutex
 }
 
-// play has the actors stop in two stages, since those that meddle need the workers to go on beside them.
-func (r *run) play(a *actor, number int, length time.Duration) {
+// runRound has the actors stop in two stages, since maintenance and the drivers need the workers to go on beside them.
+func (r *run) runRound(a *actor, number int, length time.Duration) {
 	a.begin("opening the allocators")
 	g := &round{run: r, number: number}
 	defer g.close(a)
@@ -41,37 +41,37 @@ func (r *run) play(a *actor, number int, length time.Duration) {
 			return
 		}
 	}
-	r.witness.Faults.On.Store(r.Faults)
+	r.monitor.Faults.On.Store(r.Faults)
 
-	meddling, stop := context.WithTimeout(r.halted, length)
+	disturbing, stop := context.WithTimeout(r.halted, length)
 	defer stop()
-	working, rest := context.WithCancel(context.Background())
-	defer rest()
+	working, stopWorkers := context.WithCancel(context.Background())
+	defer stopWorkers()
 	// A target keeps its pools whole. So every other round has none in its first half, and all its pools can turn to pages.
-	lull, endLull := context.WithTimeout(meddling, length/2*time.Duration(number%2))
-	defer endLull()
-	afterLull := func(f func(context.Context, *actor)) func(*actor) {
+	noTargets, cancelNoTargets := context.WithTimeout(disturbing, length/2*time.Duration(number%2))
+	defer cancelNoTargets()
+	withTargets := func(f func(context.Context, *actor)) func(*actor) {
 		return func(a *actor) {
-			a.await(lull.Done())
+			a.await(noTargets.Done())
 			a.begin("starting")
-			f(meddling, a)
+			f(disturbing, a)
 		}
 	}
-	meddlers := []*actor{g.start("the leader", afterLull(g.lead))}
+	disturbers := []*actor{g.start("the group driver", withTargets(g.driveGroups))}
 	for _, k := range g.ranks {
-		meddlers = append(meddlers,
-			g.start(k.name+"'s janitor", func(a *actor) { k.tidy(meddling, a) }),
-			g.start(k.name+"'s registrar", afterLull(k.register)))
+		disturbers = append(disturbers,
+			g.start(k.name+"'s maintenance", func(a *actor) { k.maintain(disturbing, a) }),
+			g.start(k.name+"'s target driver", withTargets(k.register)))
 	}
 	var workers []*actor
 	for i := range r.Goroutines {
 		k := g.ranks[i%len(g.ranks)]
 		workers = append(workers, g.start(fmt.Sprintf("%s's worker %d", k.name, i), func(a *actor) { k.work(working, a, i == k.index) }))
 	}
-	for _, m := range meddlers {
+	for _, m := range disturbers {
 		a.await(m.ended)
 	}
-	rest()
+	stopWorkers()
 	for _, w := range workers {
 		a.await(w.ended)
 	}
@@ -83,9 +83,9 @@ func (g *round) start(name string, f func(*actor)) *actor {
 }
 
 func (g *round) close(a *actor) {
-	g.witness.Faults.On.Store(false)
+	g.monitor.Faults.On.Store(false)
 	for _, k := range g.ranks {
 		k.close(a)
 	}
-	g.played.Add(1)
+	g.roundsRun.Add(1)
 }

@@ -1,20 +1,3 @@
-// Package stress tries to break an allocator, its hooks and its communicators. It is
-// the harness behind `segalloc stress`, and takes any device, communicator or target.
-//
-// A run is a series of rounds. Each opens an allocator on every device, under a tight
-// limit, and sets these going at once:
-//
-//	workers     allocate, fill, verify, resize and free, across streams and pools
-//	janitors    empty the cache, pause pools and take snapshots; one a device
-//	registrars  attach targets, use them, get them stuck and close them; one a device
-//	a leader    makes groups of all the devices, runs collectives, and closes or aborts them
-//
-// It then checks the books, frees everything, and counts what is left.
-//
-// Three things look for faults. The bytes that were written are read back, later and
-// asynchronously. A model knows which blocks must not be handed out. And a witness round
-// each device and target checks every call against the hooks' rules and the order of the
-// streams. None goes by the allocator's own books.
 package stress
 
 import (
@@ -28,7 +11,7 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/comm/local"
 	"github.com/segalloc/segalloc/device"
@@ -50,7 +33,8 @@ const (
 // Config describes a run. Only Devices must be set.
 type Config struct {
 	// Devices has one open device for each rank. For ranks that share a GPU, open it once
-	// for each. A run leaves them open; after a hang or a leak, they are still in use.
+	// for each. Each needs 96 MiB free, and a GPU 256 MiB more.
+	// A run leaves them open; after a hang or a leak, they are still in use.
 	Devices []device.Device
 	// Duration is the least that the run takes. It goes on until every activity has succeeded.
 	Duration time.Duration
@@ -67,8 +51,11 @@ type Config struct {
 	// NewGroup makes a group with a rank on each of the hooks, through [comm.Attach], and passes
 	// the options on. The default is [local.New]; NCCL's is the CreateAll of its Library.
 	//
-	// The allocators' devices are wrappers, but an engine's Launch gets the device's own
-	// stream. Groups take all pools, and ranks place blocks differently, so NVLS must be off.
+	// It returns one Comm for each of the hooks, in their order.
+	//
+	// An allocator's Device is the monitor's wrapper, so give your engine the real device yourself.
+	// An engine's Launch does get the device's own stream.
+	// Groups take all pools, and ranks place blocks differently, so NVLS must be off.
 	NewGroup func(context.Context, []*hooks.Hooks, ...comm.Option) (comm.Ranks, error)
 	// NewTarget makes something that registers memory of Devices[rank], such as an RDMA card. Several
 	// are attached at once. One that is an [io.Closer] is closed afterwards. The default registers nothing.
@@ -107,13 +94,13 @@ func isNil(dev device.Device) bool {
 type run struct {
 	Config
 	*tally
-	witness *witness.Witness
-	crew    crew
-	began   time.Time
-	halted  context.Context // ends at the first finding, or with the caller's
-	limit   device.Size     // of each allocator
-	dumps   string          // where aborted groups write
-	shared  bool            // some ranks have the same GPU
+	monitor  *monitor.Monitor
+	actorSet actorSet
+	began    time.Time
+	halted   context.Context // ends at the first finding, or with the caller's
+	limit    device.Size     // of each allocator
+	dumps    string          // where aborted groups write
+	shared   bool            // some ranks have the same GPU
 }
 
 // Run runs the harness until its time is up, it has found a fault, or ctx ends. It then
@@ -129,9 +116,9 @@ func Run(ctx context.Context, c Config) (*Report, error) {
 	halted, halt := context.WithCancel(ctx)
 	defer halt()
 	r := &run{Config: c, tally: &tally{halt: halt}, halted: halted}
-	r.witness = witness.New(witness.NewFaults(c.Seed, r.countFault), r.found)
-	r.witness.OnPage = r.countPage
-	if err := r.survey(); err != nil {
+	r.monitor = monitor.New(monitor.NewFaults(c.Seed, r.countFault), r.found)
+	r.monitor.OnPage = r.countPage
+	if err := r.findCapabilities(); err != nil {
 		return nil, fmt.Errorf("stress: %w", err)
 	}
 	var err error
@@ -149,7 +136,7 @@ func Run(ctx context.Context, c Config) (*Report, error) {
 	return report, nil
 }
 
-// rounds has at least three, unless the run is halted, so that each device meets each policy.
+// rounds runs at least three rounds, unless the run is halted, so that each device meets each policy.
 func (r *run) rounds(a *actor) {
 	length := min(max(r.Duration/time.Duration(len(policies)), shortestRound), longestRound)
 	var waitingFor int
@@ -166,6 +153,6 @@ func (r *run) rounds(a *actor) {
 				return
 			}
 		}
-		r.play(a, n, length)
+		r.runRound(a, n, length)
 	}
 }

@@ -7,27 +7,27 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 )
 
-// maxFindings bounds those that are described. One fault often causes many.
+// maxFindings bounds the findings that a report describes. One fault often causes many.
 const maxFindings = 20
 
 var kinds = [...]Kind{
-	witness.Violation: Violation, witness.Corruption: Corruption,
-	witness.LeakedSegment: LeakedSegment, witness.LeakedRegistration: LeakedRegistration,
+	monitor.Violation: Violation, monitor.Corruption: Corruption,
+	monitor.LeakedSegment: LeakedSegment, monitor.LeakedRegistration: LeakedRegistration,
 }
 
 // tally is what a run has done and found. It is safe for concurrent use.
 type tally struct {
 	halt   func()
-	can    abilities
+	can    capabilities
 	counts [activities]struct {
 		required     bool
 		done, failed atomic.Int64
-		last         atomic.Pointer[error] // failure
+		last         atomic.Pointer[error] // the latest failure
 	}
-	played atomic.Int64 // rounds
+	roundsRun atomic.Int64
 
 	mu       sync.Mutex
 	totals   [len(kinds)]int64
@@ -48,12 +48,12 @@ func (t *tally) count(a activity, err error) {
 
 func (t *tally) done(a activity) int64 { return t.counts[a].done.Load() }
 
-// wants reports whether a can be done, and has yet to be.
-func (t *tally) wants(a activity) bool { return t.counts[a].required && t.done(a) == 0 }
+// isUntested reports whether a can be done, and has yet to be.
+func (t *tally) isUntested(a activity) bool { return t.counts[a].required && t.done(a) == 0 }
 
 func (t *tally) missing() (list []activity) {
 	for a := range activities {
-		if t.wants(a) {
+		if t.isUntested(a) {
 			list = append(list, a)
 		}
 	}
@@ -75,7 +75,7 @@ func because(err *error) string {
 	return fmt.Sprintf(" (%v)", *err)
 }
 
-func (t *tally) found(kind witness.Kind, text string) {
+func (t *tally) found(kind monitor.Kind, text string) {
 	t.halt()
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -92,16 +92,16 @@ func (t *tally) hasFindings() bool {
 }
 
 func (t *tally) violation(format string, args ...any) {
-	t.found(witness.Violation, fmt.Sprintf(format, args...))
+	t.found(monitor.Violation, fmt.Sprintf(format, args...))
 }
 
 func (r *run) report() *Report {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	report := &Report{
-		Seed: r.Seed, Elapsed: time.Since(r.began), Rounds: r.played.Load(), Limit: r.limit,
-		Corruptions: r.totals[witness.Corruption], Violations: r.totals[witness.Violation],
-		LeakedSegments: r.totals[witness.LeakedSegment], LeakedRegistrations: r.totals[witness.LeakedRegistration],
+		Seed: r.Seed, Elapsed: time.Since(r.began), Rounds: r.roundsRun.Load(), Limit: r.limit,
+		Corruptions: r.totals[monitor.Corruption], Violations: r.totals[monitor.Violation],
+		LeakedSegments: r.totals[monitor.LeakedSegment], LeakedRegistrations: r.totals[monitor.LeakedRegistration],
 		Findings: append([]Finding{}, r.findings...), Stacks: r.stacks,
 	}
 	for a := range activities {

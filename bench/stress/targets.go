@@ -9,66 +9,66 @@ import (
 	"time"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/hooks"
 )
 
 const (
-	maxTargets    = 3
-	registrarRest = 10 * time.Millisecond
+	maxTargets  = 3
+	targetPause = 10 * time.Millisecond
 	// hooksGrace is how long an allocation waits for one target before it goes on to the next.
 	hooksGrace = 100 * time.Millisecond
 
 	seedRule = "rule 3: once attached"
 )
 
-// idleTarget leaves all to the witness.
+// idleTarget registers nothing. The monitor around it still checks every call.
 type idleTarget struct{}
 
 func (idleTarget) Register(alloc.Segment) (hooks.Handle, error) { return 0, nil }
 func (idleTarget) Deregister(hooks.Handle) error                { return nil }
 
-// target is one that is attached.
+// target is a target that is attached.
 type target struct {
 	*hooks.Attachment
-	witness *witness.Registrar
+	monitor *monitor.Target
 	own     hooks.Target
 }
 
-// heralded calls a function before each registration.
-type heralded struct {
+// notifyingTarget calls a function before each registration.
+type notifyingTarget struct {
 	hooks.Target
 	before func()
 }
 
-func (t heralded) Register(seg alloc.Segment) (hooks.Handle, error) {
+func (t notifyingTarget) Register(seg alloc.Segment) (hooks.Handle, error) {
 	t.before()
 	return t.Target.Register(seg)
 }
 
-// registrar attaches, uses and closes plain targets.
-type registrar struct {
-	hand
+// targetDriver attaches, uses and closes plain targets.
+type targetDriver struct {
+	verifier
 	targets []*target
 }
 
 func (k *rank) register(ctx context.Context, a *actor) {
-	r := &registrar{hand: hand{actor: a, rank: k}}
-	moves := []move{
-		{attachTarget, 40, r.renew}, {useTarget, 200, r.use}, {stuckTarget, 3, r.stick}, {stuckAtLimit, 2, r.stickAtLimit},
+	r := &targetDriver{verifier: verifier{actor: a, rank: k}}
+	choices := []choice{
+		{attachTarget, 40, r.renew}, {useTarget, 200, r.use}, {stuckTarget, 3, r.stall}, {stuckAtLimit, 2, r.stallAtLimit},
 		{attachToPages, 20, r.attachToPages},
 	}
 	for ctx.Err() == nil {
-		r.choose(moves)
-		time.Sleep(r.upTo(registrarRest))
+		r.choose(choices)
+		time.Sleep(r.upTo(targetPause))
 	}
 	for _, t := range r.targets {
 		r.close(t)
 	}
 }
 
-func (r *registrar) attach(h *hooks.Hooks, beforeRegister func()) (t *target, err error) {
+func (r *targetDriver) attach(h *hooks.Hooks, beforeRegister func()) (t *target, err error) {
 	k, t := r.rank, new(target)
 	if t.own, err = r.NewTarget(k.index); err != nil {
 		return nil, err
@@ -77,25 +77,25 @@ func (r *registrar) attach(h *hooks.Hooks, beforeRegister func()) (t *target, er
 		return nil, errors.New("NewTarget has returned nil")
 	}
 	name := k.newName("target")
-	t.witness = k.dev.NewRegistrar(name, heralded{t.own, beforeRegister})
-	if t.Attachment, err = h.Attach(name, t.witness); err != nil {
+	t.monitor = k.dev.NewTarget(name, notifyingTarget{t.own, beforeRegister})
+	if t.Attachment, err = h.Attach(name, t.monitor); err != nil {
 		r.closeOwn(t, name)
 	}
 	return t, err
 }
 
-func (r *registrar) close(t *target) {
+func (r *targetDriver) close(t *target) {
 	end := pick(r.actor, []func(context.Context) error{t.Close, t.Abort})
 	err := end(context.Background())
 	<-t.Done()
-	t.witness.End()
+	t.monitor.End()
 	r.count(closeTarget, err)
 	r.tolerate(err)
 	r.closeOwn(t, t.Name())
 }
 
-// closeOwn excuses no error, since the run injects none here.
-func (r *registrar) closeOwn(t *target, name string) {
+// closeOwn closes the user's own target. Any error is a violation, since the run injects none here.
+func (r *targetDriver) closeOwn(t *target, name string) {
 	if closer, ok := t.own.(io.Closer); ok {
 		if err := closer.Close(); err != nil {
 			r.violation("%s: closing %q: %v", r.rank.name, name, err)
@@ -104,7 +104,7 @@ func (r *registrar) closeOwn(t *target, name string) {
 }
 
 // renew attaches a target, in place of the oldest.
-func (r *registrar) renew() error {
+func (r *targetDriver) renew() error {
 	if len(r.targets) == maxTargets {
 		r.close(r.targets[0])
 		r.targets = r.targets[1:]
@@ -117,7 +117,7 @@ func (r *registrar) renew() error {
 	return r.check(t, seedRule, isPublic)
 }
 
-func (r *registrar) use() error {
+func (r *targetDriver) use() error {
 	if len(r.targets) == 0 {
 		return r.renew()
 	}
@@ -131,8 +131,8 @@ func (r *registrar) use() error {
 }
 
 // check takes a target's lock, as an application does to use it.
-func (r *registrar) check(t *target, rule string, takes func(pool) bool) error {
-	failed, missed := t.witness.Failed(), r.rank.noteLive(takes)
+func (r *targetDriver) check(t *target, rule string, takes func(pool) bool) error {
+	failed, missed := t.monitor.Failed(), r.rank.registrationCheck(takes)
 	guard, err := t.Lock(context.Background())
 	if err != nil {
 		return err
@@ -141,7 +141,7 @@ func (r *registrar) check(t *target, rule string, takes func(pool) bool) error {
 	if failed {
 		r.violation("%s: rule 5: %q can be used after a registration has failed", r.rank.name, t.Name())
 	}
-	if b := missed(t.witness); b != nil {
+	if b := missed(t.monitor); b != nil {
 		r.rank.unregistered(rule, t.Name(), b)
 	}
 	return nil
@@ -149,10 +149,10 @@ func (r *registrar) check(t *target, rule string, takes func(pool) bool) error {
 
 func isPublic(p pool) bool { return !p.private }
 
-// noteLive returns a function that finds a block of the pools that a target takes, which is live now, still is then, and is not registered.
-func (k *rank) noteLive(takes func(pool) bool) (missed func(*witness.Registrar) *block) {
+// registrationCheck returns a function that finds a block of the pools that a target takes, which is live now, still is then, and is not registered.
+func (k *rank) registrationCheck(takes func(pool) bool) (missed func(*monitor.Target) *block) {
 	pauses, live := k.pauses.Load(), k.model.live()
-	return func(r *witness.Registrar) *block {
+	return func(r *monitor.Target) *block {
 		for _, b := range live {
 			// In this order, since a block may be freed or paused at any moment.
 			if takes(b.pool) && !r.Holds(b.Ptr(), b.Size()) && !b.freed.Load() && (!b.pool.pausable || pauses%2 == 0 && k.pauses.Load() == pauses) {
@@ -168,13 +168,13 @@ func (k *rank) unregistered(rule, target string, b *block) {
 }
 
 // ownPool returns a pool that has a segment for each block, and the hooks for a target that takes no other.
-func (r *registrar) ownPool(options ...alloc.PoolOption) (pool, *hooks.Hooks, error) {
+func (r *targetDriver) ownPool(options ...alloc.PoolOption) (pool, *hooks.Hooks, error) {
 	p, err := r.rank.newPool(append(options, alloc.NoSplit(), alloc.ByInvitation(), alloc.PoolPolicy(alloc.Tight))...)
 	return pool{Pool: p, private: true}, r.rank.hooks.WithPools(p), err
 }
 
-// stick has a target block in a registration. If that stops the allocation or another target, it is a hang.
-func (r *registrar) stick() error {
+// stall has a target block in a registration. If that stops the allocation or another target, it is a hang.
+func (r *targetDriver) stall() error {
 	p, only, err := r.ownPool()
 	if err != nil {
 		return err
@@ -197,14 +197,14 @@ func (r *registrar) stick() error {
 		return err
 	}
 	defer r.free(b)
-	if err = other.Sync(context.Background()); err == nil && !other.witness.Holds(b.Ptr(), b.Size()) {
+	if err = other.Sync(context.Background()); err == nil && !other.monitor.Holds(b.Ptr(), b.Size()) {
 		r.violation("%s: rule 7: %q has not registered %v while %q is stuck", r.rank.name, other.Name(), b.mappings, stuck.Name())
 	}
 	return err
 }
 
-// stickAtLimit asks for memory that only a stuck target could give back. It succeeds if the error names the target.
-func (r *registrar) stickAtLimit() error {
+// stallAtLimit asks for memory that only a stuck target could give back. It succeeds if the error names the target.
+func (r *targetDriver) stallAtLimit() error {
 	k := r.rank
 	size := (2 * device.MiB).RoundUp(k.dev.Info().Granularity)
 	p, only, err := r.ownPool(alloc.PoolLimit(2 * size))
@@ -223,7 +223,7 @@ func (r *registrar) stickAtLimit() error {
 	}
 	guard, err := t.Lock(context.Background())
 	defer guard.Unlock()
-	if r.free(b); err != nil || !t.witness.Holds(b.Ptr(), size) {
+	if r.free(b); err != nil || !t.monitor.Holds(b.Ptr(), size) {
 		return errors.Join(errNotNow, err)
 	}
 	if b, err = k.alloc(p, 2*size, nil); err == nil {
@@ -239,7 +239,7 @@ func (r *registrar) stickAtLimit() error {
 // checkOrder checks that a new segment reaches targets in the order in which they attached. That shows
 // only while nothing else maps memory, and only if none is slow enough to be left behind.
 func (k *rank) checkOrder(a *actor) {
-	r := &registrar{hand: hand{actor: a, rank: k}}
+	r := &targetDriver{verifier: verifier{actor: a, rank: k}}
 	a.do(attachOrder, func() error {
 		p, only, err := r.ownPool()
 		if err != nil {

@@ -14,21 +14,21 @@ const maxHeld = 12 // blocks that a worker keeps from one step to the next
 
 // worker allocates, fills, verifies and frees.
 type worker struct {
-	hand
+	verifier
 	streams [2]stream
 	held    []*block    // filled, each on one of the streams
 	stale   alloc.Block // freed a while ago
 }
 
-// parcel is a block that one worker gives another.
-type parcel struct {
+// handoff is a block that one worker gives another.
+type handoff struct {
 	*block
 	ready device.Event // behind the work on it
 }
 
 // work leaves the blocks that it holds at the end for the audit.
 func (k *rank) work(ctx context.Context, a *actor, onDefault bool) {
-	w := &worker{hand: hand{actor: a, rank: k}}
+	w := &worker{verifier: verifier{actor: a, rank: k}}
 	defer w.retire()
 	for i := range w.streams {
 		var err error
@@ -38,36 +38,36 @@ func (k *rank) work(ctx context.Context, a *actor, onDefault bool) {
 			}
 		}
 	}
-	moves := []move{
+	choices := []choice{
 		{reuse, 400, w.replace}, {crossStream, 150, w.crossStream}, {crossGoroutine, 100, w.swap},
-		{pin, 40, func() error { return w.pin(false) }}, {spoil, 2, func() error { return w.pin(true) }},
+		{pin, 40, func() error { return w.pin(false) }}, {failedHold, 2, func() error { return w.pin(true) }},
 		{upload, 20, w.upload}, {uploadPinned, 60, w.uploadPinned}, {borrow, 3, w.borrow}, {scope, 40, w.scope},
 		{staleFree, 100, w.burst}, {racingFrees, 20, w.raceFrees},
 		{renewStream, 3, w.renewStream}, {renewPool, 3, w.renewPool}, {capture, 5, w.capture},
 		{churnPages, 80, w.churnPages}, {resize, 20, w.resize},
 	}
 	for ctx.Err() == nil {
-		if k.squeezed.Load() {
+		if k.resumeNeedsMemory.Load() {
 			w.begin("making room")
-			w.shed(0)
-			w.settle(0)
+			w.freeHeldBlocks(0)
+			w.verifyReadbacks(0)
 			time.Sleep(time.Millisecond)
 			continue
 		}
-		w.choose(moves)
-		w.settle(w.random.IntN(2 * maxReadings))
+		w.choose(choices)
+		w.verifyReadbacks(w.random.IntN(2 * maxReadbacks))
 	}
 }
 
 func (w *worker) retire() {
 	w.begin("stopping")
-	w.settle(0)
+	w.verifyReadbacks(0)
 	for _, s := range w.streams {
 		w.closeStream(s)
 	}
 }
 
-// anyStream now and then holds the stream up.
+// anyStream returns one of the worker's streams, and now and then delays its work first.
 func (w *worker) anyStream() *alloc.Stream {
 	s := pick(w.actor, w.streams[:]).Stream
 	if w.oneIn(16) {
@@ -87,7 +87,7 @@ func (w *worker) otherThan(s *alloc.Stream) *alloc.Stream {
 func (w *worker) fresh() (*block, error) {
 	b, err := w.filled(w.anyPool(), w.anySize(), w.anyStream())
 	if errors.Is(err, alloc.ErrOutOfMemory) {
-		w.shed(len(w.held) / 2)
+		w.freeHeldBlocks(len(w.held) / 2)
 	}
 	return b, err
 }
@@ -108,12 +108,12 @@ func (w *worker) takeHeld() *block {
 }
 
 func (w *worker) keep(b *block) {
-	w.shed(maxHeld - 1)
+	w.freeHeldBlocks(maxHeld - 1)
 	w.held = append(w.held, b)
 }
 
-// shed reads back and frees all but so many of the held blocks.
-func (w *worker) shed(leave int) {
+// freeHeldBlocks reads back and frees all but so many of the held blocks.
+func (w *worker) freeHeldBlocks(leave int) {
 	for len(w.held) > leave {
 		b := w.takeHeld()
 		w.tolerate(w.readAndFree(b, b.stream))
@@ -130,7 +130,7 @@ func (w *worker) readAndFree(b *block, s *alloc.Stream) error {
 func (w *worker) overwrite(old *block) error {
 	p := old.pool
 	if !slices.Contains(w.rank.pools, p) { // it may have closed
-		p = w.rank.standard
+		p = w.rank.defaultPool
 	}
 	b, err := w.filled(p, old.Size(), old.stream)
 	if err == nil {
@@ -180,13 +180,13 @@ func (w *worker) crossStream() error {
 // swap sends a block off to whichever worker comes next, and reads and frees one that was sent earlier.
 func (w *worker) swap() (err error) {
 	select {
-	case p := <-w.rank.parcels:
+	case p := <-w.rank.handoffs:
 		s := w.anyStream()
 		if err = s.Raw().Wait(p.ready); err == nil {
 			err = w.read(p.block, s)
 		}
 		w.free(p.block)
-		w.persist(p.ready.Close)
+		w.retry(p.ready.Close)
 	default:
 		err = errNotNow
 	}
@@ -197,7 +197,7 @@ func (w *worker) swap() (err error) {
 }
 
 func (w *worker) send() error {
-	if len(w.rank.parcels) == cap(w.rank.parcels) {
+	if len(w.rank.handoffs) == cap(w.rank.handoffs) {
 		return nil
 	}
 	b, err := w.some()
@@ -210,10 +210,10 @@ func (w *worker) send() error {
 		return err
 	}
 	select {
-	case w.rank.parcels <- parcel{b, ready}:
+	case w.rank.handoffs <- handoff{b, ready}:
 	default:
 		w.keep(b)
-		w.persist(ready.Close)
+		w.retry(ready.Close)
 	}
 	return nil
 }

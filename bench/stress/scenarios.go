@@ -92,11 +92,11 @@ func (w *worker) borrow() error {
 		return err
 	}
 	w.tolerate(w.readAndFree(b, s))
-	if err := k.standard.SetLimit(1); err != nil {
+	if err := k.defaultPool.SetLimit(1); err != nil {
 		return err
 	}
-	b, err = w.filled(k.standard, size, s)
-	if w.tolerate(k.standard.SetLimit(0)); err != nil {
+	b, err = w.filled(k.defaultPool, size, s)
+	if w.tolerate(k.defaultPool.SetLimit(0)); err != nil {
 		return err
 	}
 	under, err := k.mem.SegmentsOf(b.Block)
@@ -144,10 +144,10 @@ func (w *worker) scope() (err error) {
 }
 
 // refused checks that a block that has been freed is of no use, whoever has its address now.
-func (h *hand) refused(b alloc.Block) {
-	for call, err := range map[string]error{"Free": h.rank.mem.Free(b), "RecordStream": h.rank.mem.RecordStream(b, nil)} {
+func (v *verifier) refused(b alloc.Block) {
+	for call, err := range map[string]error{"Free": v.rank.mem.Free(b), "RecordStream": v.rank.mem.RecordStream(b, nil)} {
 		if !errors.Is(err, alloc.ErrFreed) {
-			h.violation("%s: %s of the freed %v returns %v", h.name, call, b, err)
+			v.violation("%s: %s of the freed %v returns %v", v.name, call, b, err)
 		}
 	}
 }
@@ -206,10 +206,10 @@ func (w *worker) raceFrees() error {
 // capture records a copy through scratch memory, frees its source, and launches it while others would take that.
 func (w *worker) capture() error {
 	k, s := w.rank, w.streams[1].Stream
-	if !k.calm.TryRLock() {
+	if !k.captureMu.TryRLock() {
 		return errNotNow
 	}
-	defer k.calm.RUnlock()
+	defer k.captureMu.RUnlock()
 	from, size := w.anyPool(), w.size(8*window)
 	if w.oneIn(4) {
 		from, size = k.paged, w.largeSize()
@@ -228,7 +228,7 @@ func (w *worker) capture() error {
 	defer func() {
 		k.model.remove(in)
 		if graph != nil {
-			w.persist(graph.Close)
+			w.retry(graph.Close)
 		}
 	}()
 	if _, err = k.mem.Capture(s, nil, func(g *alloc.Graph) error {

@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"errors"
@@ -52,8 +52,8 @@ type access struct {
 	span
 	stream  *Stream // nil for the CPU
 	number  uint64
-	by      *Registrar // if it is a collective
-	through *Mapping   // set when it is booked; an access that spans is booked once for each mapping
+	by      *Target  // if it is a collective
+	through *Mapping // set when it is recorded; an access that spans is recorded once for each mapping
 }
 
 func (a access) String() string {
@@ -92,9 +92,9 @@ func (m *Mapping) running() []access {
 	return slices.DeleteFunc(slices.Clone(m.memory.running()), func(a access) bool { return a.through != m })
 }
 
-var errStopped = errors.New("the witness has stopped a call that breaks a rule")
+var errStopped = errors.New("the monitor has stopped a call that breaks a rule")
 
-// admit checks an access, and books it unless it is the CPU's.
+// admit checks an access, and records it unless it is the CPU's.
 func (d *Device) admit(a access) error {
 	under := d.under(a.start, a.size)
 	if under == nil || slices.ContainsFunc(under, func(m *Mapping) bool { return m.evicted }) {
@@ -125,8 +125,8 @@ func (d *Device) checkOrder(a access) {
 	}
 }
 
-// note checks and books one piece of work that s is about to get. It takes d.mu.
-func (s *Stream) note(by *Registrar, spans ...span) error {
+// note checks and records one piece of work that s is about to get. It takes d.mu.
+func (s *Stream) note(by *Target, spans ...span) error {
 	d := s.dev
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"context"
@@ -8,7 +8,7 @@ import (
 	"github.com/segalloc/segalloc/device"
 )
 
-// Stream is a stream under watch. It is a [device.Capturer] whatever is inside, and refuses if that is not.
+// Stream is a stream whose calls the monitor checks. It is a [device.Capturer] whatever is inside, and refuses if that is not.
 type Stream struct {
 	dev    *Device
 	inner  device.Stream
@@ -23,7 +23,7 @@ type Stream struct {
 }
 
 // DefaultStream implements [device.Device]. The result is a *[Stream].
-func (d *Device) DefaultStream() device.Stream { return d.standard }
+func (d *Device) DefaultStream() device.Stream { return d.defaultStream }
 
 // NewStream implements [device.Device]. The result is a *[Stream].
 func (d *Device) NewStream() (_ device.Stream, err error) {
@@ -46,7 +46,7 @@ func (s *Stream) ID() device.StreamID { return s.inner.ID() }
 func (s *Stream) Device() device.Device { return s.dev.outer }
 
 // Lag keeps the stream busy for a while. A stream that can run a function really sleeps.
-// On any other, the witness holds back the news that later work has finished.
+// On any other, the monitor holds back the news that later work has finished.
 func (s *Stream) Lag(d time.Duration) error {
 	if host, ok := s.inner.(interface{ Launch(func() error) error }); ok {
 		return host.Launch(func() error { time.Sleep(d); return nil })
@@ -59,8 +59,8 @@ func (s *Stream) Lag(d time.Duration) error {
 	return nil
 }
 
-// Burden gives the stream real work: it fills memory that the witness does not know, and nobody reads.
-func (s *Stream) Burden(p device.Ptr, n device.Size) error {
+// FillUntracked gives the stream real work: it fills memory that the monitor does not know, and nobody reads.
+func (s *Stream) FillUntracked(p device.Ptr, n device.Size) error {
 	return s.dev.gated(func() error { return s.inner.Fill(p, 0, n) })
 }
 
@@ -100,7 +100,7 @@ func (s *Stream) Wait(e device.Event) error { return unbound.Wait(s, e) }
 
 // Synchronize implements [device.Stream].
 func (s *Stream) Synchronize(ctx context.Context) error {
-	if err := s.dev.Faults.strike(callSync); err != nil {
+	if err := s.dev.Faults.inject(callSync); err != nil {
 		return err
 	}
 	return s.drain(func() error { return s.inner.Synchronize(ctx) })
@@ -180,7 +180,7 @@ func (s *Stream) EndCapture() (device.Graph, error) {
 	if g == nil {
 		return nil, device.ErrInvalid
 	}
-	injected := d.Faults.strike(callGraph)
+	injected := d.Faults.inject(callGraph)
 	if err := d.gated(func() (err error) {
 		if g.inner, err = s.inner.(device.Capturer).EndCapture(); err == nil && injected != nil {
 			return errors.Join(injected, g.inner.Close())

@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"slices"
@@ -8,8 +8,8 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 )
 
-// registerSpan is the witness of [hooks.SpanTarget.RegisterSpan].
-func (r *Registrar) registerSpan(segments []alloc.Segment, inner func([]alloc.Segment) (hooks.Handle, error)) (_ hooks.Handle, err error) {
+// registerSpan is the monitor of [hooks.SpanTarget.RegisterSpan].
+func (r *Target) registerSpan(segments []alloc.Segment, inner func([]alloc.Segment) (hooks.Handle, error)) (_ hooks.Handle, err error) {
 	d := r.dev
 	defer r.leave()
 	if !r.enter("RegisterSpan") {
@@ -22,7 +22,7 @@ func (r *Registrar) registerSpan(segments []alloc.Segment, inner func([]alloc.Se
 		d.found(Violation, "rule 1: %q is given a span of %v, which are not adjacent segments that it holds", r.name, segments)
 		return 0, errStopped
 	}
-	if err = r.strike(RegisterFailure); err == nil {
+	if err = r.inject(RegisterFailure); err == nil {
 		reg.handle, err = inner(segments)
 	}
 	d.mu.Lock()
@@ -36,8 +36,8 @@ func (r *Registrar) registerSpan(segments []alloc.Segment, inner func([]alloc.Se
 	return r.handles, nil
 }
 
-func (r *Registrar) deregisterSpan(h hooks.Handle, reg *registration) error {
-	err := r.strike(DeregisterFailure)
+func (r *Target) deregisterSpan(h hooks.Handle, reg *registration) error {
+	err := r.inject(DeregisterFailure)
 	if err == nil {
 		err = r.inner.Deregister(reg.handle)
 	}
@@ -49,8 +49,8 @@ func (r *Registrar) deregisterSpan(h hooks.Handle, reg *registration) error {
 	return err
 }
 
-// anySpan needs Device.mu.
-func (r *Registrar) anySpan(is func([]*Mapping) bool) bool {
+// anySpan reports whether any span that the target holds passes a test. It needs Device.mu.
+func (r *Target) anySpan(is func([]*Mapping) bool) bool {
 	for _, reg := range r.held {
 		if reg.span != nil && is(reg.span) {
 			return true
@@ -60,7 +60,7 @@ func (r *Registrar) anySpan(is func([]*Mapping) bool) bool {
 }
 
 // holdsInOneSpan reports whether one span has all the mappings under the n bytes at p.
-func (r *Registrar) holdsInOneSpan(p device.Ptr, n device.Size) bool {
+func (r *Target) holdsInOneSpan(p device.Ptr, n device.Size) bool {
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
 	under := r.dev.under(p, n)

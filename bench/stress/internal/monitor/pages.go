@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import "github.com/segalloc/segalloc/device"
 
@@ -22,10 +22,10 @@ func (d *Device) reserve(p device.Ptr, size device.Size) {
 	d.reservations.Put(p, size, struct{}{})
 }
 
-// Unreserve changes the books first, since the device may hand the addresses out again at once.
+// Unreserve changes the monitor's records first, since the device may hand the addresses out again at once.
 func (a aliaser) Unreserve(p device.Ptr) error {
 	d := a.dev
-	if err := d.Faults.strike(callUnreserve); err != nil {
+	if err := d.Faults.inject(callUnreserve); err != nil {
 		return err
 	}
 	size, err := d.unreserve(p)

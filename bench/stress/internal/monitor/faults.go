@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"errors"
@@ -12,13 +12,13 @@ import (
 )
 
 var (
-	// ErrInjected is matched by every failure that the witness makes.
+	// ErrInjected is matched by every failure that the monitor makes.
 	ErrInjected = errors.New("injected failure")
-	// ErrRefused is that of a registration or a deregistration.
+	// ErrRefused is the injected failure of a registration or a deregistration.
 	ErrRefused = fmt.Errorf("%w of a target", ErrInjected)
 )
 
-// Fault is a kind of trouble that the witness makes.
+// Fault is a kind of failure or delay that the monitor injects.
 type Fault uint8
 
 // The faults.
@@ -32,9 +32,9 @@ const (
 
 // call is a kind of driver call. One in so many fails, and as many stall.
 type call struct {
-	name   string
-	oneIn  int
-	hungry bool // it can run out of memory
+	name      string
+	oneIn     int
+	allocates bool // it can run out of memory
 }
 
 // Calls that are made often fail seldom, or no communicator would live to do anything.
@@ -95,12 +95,12 @@ func (f *Faults) stall(kind Fault, oneIn int) {
 	}
 }
 
-func (f *Faults) strike(c call) error {
+func (f *Faults) inject(c call) error {
 	if f.stall(DriverStall, c.oneIn); !f.oneIn(c.oneIn) {
 		return nil
 	}
 	f.count(DriverFailure)
-	if c.hungry && f.oneIn(2) {
+	if c.allocates && f.oneIn(2) {
 		return fmt.Errorf("%w of %s: %w", ErrInjected, c.name, device.ErrOutOfMemory)
 	}
 	return fmt.Errorf("%w of %s", ErrInjected, c.name)

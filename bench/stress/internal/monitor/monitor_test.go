@@ -1,4 +1,4 @@
-package witness_test
+package monitor_test
 
 import (
 	"context"
@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/bench/stress/internal/witness"
+	"github.com/segalloc/segalloc/bench/stress/internal/monitor"
 	"github.com/segalloc/segalloc/comm"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/device/sim"
@@ -21,16 +21,16 @@ import (
 
 const size = 2 * device.MiB
 
-// scene is a device under watch, with one segment, two streams and an engine.
+// scene is a device whose calls the monitor checks, with one segment, two streams and an engine.
 type scene struct {
 	*testing.T
-	*witness.Device
+	*monitor.Device
 	inner    *sim.Device
 	p        device.Ptr
 	seg      alloc.Segment
 	x, y     device.Stream
 	fake     *fake
-	engine   *witness.Engine
+	engine   *monitor.Engine
 	findings []string
 }
 
@@ -50,7 +50,7 @@ func newScene(t *testing.T) *scene {
 	s := &scene{T: t, fake: &fake{inCall: func() {}}}
 	var errs [4]error
 	s.inner, errs[0] = sim.Open(sim.Config{})
-	w := witness.New(witness.NewFaults(1, func(witness.Fault) {}), func(_ witness.Kind, text string) { s.findings = append(s.findings, text) })
+	w := monitor.New(monitor.NewFaults(1, func(monitor.Fault) {}), func(_ monitor.Kind, text string) { s.findings = append(s.findings, text) })
 	s.Device = w.Watch("dev", s.inner, 2*size)
 	s.p, errs[1] = s.Map(size)
 	s.x, errs[2] = s.NewStream()
@@ -74,7 +74,7 @@ func (s *scene) register() hooks.Handle {
 	return h
 }
 
-func (s *scene) launch(e *witness.Engine) error {
+func (s *scene) launch(e *monitor.Engine) error {
 	return e.Launch(s.Context(), comm.Launch{Stream: s.x, Tasks: []comm.Task{{Send: comm.Buffer{Ptr: s.p, Size: 8}}}})
 }
 
@@ -89,17 +89,17 @@ func (s *scene) pages() (page, alias device.Ptr) {
 
 func (s *scene) aliaser() device.Aliaser { return s.Outer().(device.Aliaser) }
 
-// rule is something that is done in a scene, and what the witness makes of it.
+// rule is something that is done in a scene, and what the monitor makes of it.
 type rule struct {
-	play func(*scene)
-	want string // in the first finding; none if empty
+	runRound func(*scene)
+	want     string // in the first finding; none if empty
 }
 
 func checkRules(t *testing.T, rules map[string]rule) {
 	for name, c := range rules {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
-			if c.play(s); c.want == "" {
+			if c.runRound(s); c.want == "" {
 				assert.Empty(t, s.findings)
 			} else if assert.NotEmpty(t, s.findings) {
 				assert.Contains(t, s.findings[0], c.want)
@@ -120,7 +120,7 @@ func TestRules(t *testing.T) {
 		"an event nobody asked": {func(s *scene) { s.fill(s.x); s.mark(s.x); s.fill(s.y) }, "reused early"},
 		"an earlier event":      {func(s *scene) { e := s.mark(s.x); s.fill(s.x); _, _ = e.Done(); s.fill(s.y) }, "reused early"},
 		"a stream that lags": {func(s *scene) {
-			_ = s.x.(*witness.Stream).Lag(time.Hour)
+			_ = s.x.(*monitor.Stream).Lag(time.Hour)
 			s.fill(s.x)
 			_, _ = s.mark(s.x).Done()
 			s.fill(s.y)
@@ -161,10 +161,10 @@ func TestRules(t *testing.T) {
 }
 
 func TestRulesOfPages(t *testing.T) {
-	paged := func(play func(s *scene, page, alias device.Ptr)) func(*scene) {
+	paged := func(runRound func(s *scene, page, alias device.Ptr)) func(*scene) {
 		return func(s *scene) {
 			page, alias := s.pages()
-			play(s, page, alias)
+			runRound(s, page, alias)
 		}
 	}
 	const twoMappings = "a page is in use through two mappings"
@@ -224,7 +224,7 @@ func TestAFailedCallDoesNothing(t *testing.T) {
 			err = s.Unmap(p)
 		}
 		if err != nil {
-			assert.ErrorIs(t, err, witness.ErrInjected)
+			assert.ErrorIs(t, err, monitor.ErrInjected)
 			failures++
 		}
 	}

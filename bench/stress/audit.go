@@ -55,7 +55,7 @@ func (k *rank) checkStats(s alloc.Stats) {
 	}
 }
 
-// audit checks, while nothing changes, that the statistics, a snapshot, the model and the witness agree exactly.
+// audit checks, while nothing changes, that the statistics, a snapshot, the model and the monitor agree exactly.
 func (k *rank) audit() error {
 	live, snap, stats := k.model.live(), k.mem.Snapshot(), k.mem.Stats()
 	k.checkSnapshot(snap, live)

@@ -16,12 +16,12 @@ const (
 	mostLimit      = device.GiB
 )
 
-// abilities is what every device of a run can do.
-type abilities struct{ data, pins, evicts, aliases, captures bool }
+// capabilities is what every device of a run can do.
+type capabilities struct{ data, pins, evicts, aliases, captures bool }
 
-// survey finds out what the devices can do, and so which activities must succeed.
-func (r *run) survey() error {
-	r.can = abilities{true, true, true, true, true}
+// findCapabilities finds out what the devices can do, and so which activities must succeed.
+func (r *run) findCapabilities() error {
+	r.can = capabilities{true, true, true, true, true}
 	r.limit = min(leastLimit+limitPerWorker*device.Size(r.Goroutines/len(r.Devices)), mostLimit)
 	for rank, dev := range r.Devices {
 		info := dev.Info()
@@ -55,7 +55,7 @@ func (r *run) try(dev device.Device) (err error) {
 	_, evicts := dev.(device.Pager)
 	_, aliases := dev.(device.Aliaser)
 	_, captures := s.(device.Capturer)
-	r.can = abilities{r.can.data && info.HoldsData, r.can.pins && pins, r.can.evicts && evicts, r.can.aliases && aliases, r.can.captures && captures}
+	r.can = capabilities{r.can.data && info.HoldsData, r.can.pins && pins, r.can.evicts && evicts, r.can.aliases && aliases, r.can.captures && captures}
 
 	p, err := dev.Map(info.Granularity)
 	if err != nil {

@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"errors"
@@ -9,39 +9,39 @@ import (
 	"github.com/segalloc/segalloc/internal/extent"
 )
 
-// Device is a device under watch. It is a [device.Pinner] and a [device.Binder]
+// Device is a device whose calls the monitor checks. It is a [device.Pinner] and a [device.Binder]
 // whatever is inside, and refuses what that cannot do.
 type Device struct {
-	*Witness
-	inner    device.Device
-	outer    device.Device
-	name     string
-	limit    device.Size
-	standard *Stream
+	*Monitor
+	inner         device.Device
+	outer         device.Device
+	name          string
+	limit         device.Size
+	defaultStream *Stream
 
 	mu           sync.Mutex
 	mappings     extent.Map[*Mapping]
 	reservations extent.Map[struct{}]
 	backed       device.Size // device memory that is mapped and not evicted
 	objects      map[*object]bool
-	registrars   map[*Registrar]bool // that have not ended
-	streams      int                 // there have been
+	targets      map[*Target]bool // those that have not ended
+	streams      int              // counts those that have been made
 }
 
-// Watch returns a witness of dev, on which no more than limit may be mapped. Findings call it by name.
-func (w *Witness) Watch(name string, dev device.Device, limit device.Size) *Device {
+// Watch returns a monitor of dev, on which no more than limit may be mapped. Findings call it by name.
+func (mon *Monitor) Watch(name string, dev device.Device, limit device.Size) *Device {
 	d := &Device{
-		Witness: w, inner: dev, name: name, limit: limit,
+		Monitor: mon, inner: dev, name: name, limit: limit,
 		mappings: extent.New[*Mapping](), reservations: extent.New[struct{}](),
-		objects: map[*object]bool{}, registrars: map[*Registrar]bool{},
+		objects: map[*object]bool{}, targets: map[*Target]bool{},
 	}
-	d.standard = &Stream{dev: d, inner: dev.DefaultStream(), ahead: clock{}}
-	d.outer = d.withAbilities()
+	d.defaultStream = &Stream{dev: d, inner: dev.DefaultStream(), ahead: clock{}}
+	d.outer = d.withCapabilities()
 	return d
 }
 
-// withAbilities returns d with the optional methods for memory that the device inside has.
-func (d *Device) withAbilities() device.Device {
+// withCapabilities returns d with the optional methods for memory that the device inside has.
+func (d *Device) withCapabilities() device.Device {
 	innerPager, evicts := d.inner.(device.Pager)
 	innerAliaser, aliases := d.inner.(device.Aliaser)
 	switch {
@@ -74,7 +74,7 @@ func (d *Device) Info() device.Info { return d.inner.Info() }
 
 // Available implements [device.Device].
 func (d *Device) Available() (device.Size, error) {
-	if err := d.Faults.strike(callAvailable); err != nil {
+	if err := d.Faults.inject(callAvailable); err != nil {
 		return 0, err
 	}
 	return d.inner.Available()
@@ -83,7 +83,7 @@ func (d *Device) Available() (device.Size, error) {
 // Close does nothing: the device inside is its owner's to close.
 func (d *Device) Close() error { return nil }
 
-// Do is that of a GPU, which NCCL needs.
+// Do passes f to the Do of the GPU inside, which NCCL needs.
 func (d *Device) Do(f func() error) error {
 	if gpu, ok := d.inner.(interface{ Do(func() error) error }); ok {
 		return gpu.Do(f)
@@ -98,8 +98,8 @@ func (d *Device) Bind(f func(device.Orderer) error) error {
 
 // object is a stream, an event or a graph.
 type object struct {
-	what    string
-	excused bool // a call to close it was made to fail, and its owner may have had nobody to tell
+	what        string
+	closeFailed bool // a call to close it was made to fail, and its owner may have had nobody to tell
 }
 
 func (d *Device) opened(what string) *object {
@@ -114,7 +114,7 @@ func (d *Device) close(o *object, c call, f func() error) error {
 	err := d.pass(c, f)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if o.excused = errors.Is(err, ErrInjected); err == nil {
+	if o.closeFailed = errors.Is(err, ErrInjected); err == nil {
 		delete(d.objects, o)
 	}
 	return err
@@ -126,7 +126,7 @@ func (d *Device) Unclosed() map[string]int {
 	defer d.mu.Unlock()
 	counts := map[string]int{}
 	for o := range d.objects {
-		if !o.excused {
+		if !o.closeFailed {
 			counts[o.what]++
 		}
 	}

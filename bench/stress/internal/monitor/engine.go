@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"context"
@@ -10,31 +10,31 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 )
 
-// Engine is a rank of a communicator under watch. The engine inside gets the device's own streams.
+// Engine is a rank of a communicator whose calls the monitor checks. The engine inside gets the device's own streams.
 type Engine struct {
 	comm.Engine
-	Registrar *Registrar
-	Launches  atomic.Int64 // that have reached the engine inside
-	Stopping  atomic.Bool  // its last call has begun
-	NoSpans   bool         // it hides that the engine inside takes spans
+	Target   *Target
+	Launches atomic.Int64 // that have reached the engine inside
+	Stopping atomic.Bool  // its last call has begun
+	NoSpans  bool         // it hides that the engine inside takes spans
 
 	revoking    context.Context
 	revoke      context.CancelFunc
 	irrevocable atomic.Bool // so what is registered under unfinished work is left to its abort
 }
 
-// NewEngine returns a witness of e.
+// NewEngine returns a monitor of e.
 func (d *Device) NewEngine(name string, e comm.Engine) *Engine {
-	w := &Engine{Engine: e, Registrar: d.NewRegistrar(name, e)}
+	w := &Engine{Engine: e, Target: d.NewTarget(name, e)}
 	w.revoking, w.revoke = context.WithCancel(context.Background())
 	return w
 }
 
 // Register implements [comm.Engine].
-func (e *Engine) Register(seg alloc.Segment) (hooks.Handle, error) { return e.Registrar.Register(seg) }
+func (e *Engine) Register(seg alloc.Segment) (hooks.Handle, error) { return e.Target.Register(seg) }
 
 // Deregister implements [comm.Engine].
-func (e *Engine) Deregister(h hooks.Handle) error { return e.Registrar.Deregister(h) }
+func (e *Engine) Deregister(h hooks.Handle) error { return e.Target.Deregister(h) }
 
 // Features implements [comm.Featured].
 func (e *Engine) Features() (f comm.Features) {
@@ -50,14 +50,14 @@ func (e *Engine) Features() (f comm.Features) {
 	inner := f.RegisterSpan
 	f.RegisterSpan = nil
 	if inner != nil && !e.NoSpans {
-		f.RegisterSpan = func(segments []alloc.Segment) (hooks.Handle, error) { return e.Registrar.registerSpan(segments, inner) }
+		f.RegisterSpan = func(segments []alloc.Segment) (hooks.Handle, error) { return e.Target.registerSpan(segments, inner) }
 	}
 	return f
 }
 
 // Launch implements [comm.Engine]. It takes the group to register all its blocks.
 func (e *Engine) Launch(ctx context.Context, l comm.Launch) error {
-	r, s := e.Registrar, l.Stream.(*Stream)
+	r, s := e.Target, l.Stream.(*Stream)
 	defer r.leave()
 	if !r.enter("Launch") {
 		return errStopped
@@ -82,7 +82,7 @@ func (e *Engine) Launch(ctx context.Context, l comm.Launch) error {
 		}
 	}
 	l.Stream = s.inner
-	return r.dev.meet(e.revoking, func() error {
+	return r.dev.launchAtBarrier(e.revoking, func() error {
 		if err := s.note(r, spans...); err != nil {
 			return err
 		}
@@ -93,7 +93,7 @@ func (e *Engine) Launch(ctx context.Context, l comm.Launch) error {
 
 // Revoke implements [comm.Engine].
 func (e *Engine) Revoke() error {
-	r := e.Registrar
+	r := e.Target
 	if !r.alive("Revoke") {
 		return errStopped
 	}
@@ -109,7 +109,7 @@ func (e *Engine) Revoke() error {
 
 // last makes the last call.
 func (e *Engine) last(what string, f func() error) error {
-	r := e.Registrar
+	r := e.Target
 	defer r.leave()
 	if !r.enter(what) {
 		return errStopped

@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"errors"
@@ -16,7 +16,7 @@ type Mapping struct {
 	host, evicted bool
 	leftShared    bool // its memory had another mapping when it was last evicted
 	leaked        bool // it has been reported
-	holders       map[*Registrar]bool
+	holders       map[*Target]bool
 }
 
 // memory is one physical allocation. It stays the same one across an eviction.
@@ -45,7 +45,7 @@ func (d *Device) MappingsOf(p device.Ptr, n device.Size) []*Mapping {
 	return d.under(p, n)
 }
 
-// under needs d.mu.
+// under is MappingsOf for a caller that holds d.mu.
 func (d *Device) under(p device.Ptr, n device.Size) (found []*Mapping) {
 	if e, ok := d.mappings.Covering(p, n); ok {
 		return []*Mapping{e.Value}
@@ -139,9 +139,9 @@ func (d *Device) mapWith(f func(device.Size) (device.Ptr, error), size device.Si
 	return p, nil
 }
 
-// enter books a mapping that the device has made.
+// enter records a mapping that the device has made.
 func (d *Device) enter(m *Mapping) {
-	m.holders = map[*Registrar]bool{}
+	m.holders = map[*Target]bool{}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, e := range d.mappings.Overlapping(m.start, m.size) {
@@ -155,7 +155,7 @@ func (d *Device) enter(m *Mapping) {
 func (d *Device) back(m *Mapping) {
 	m.memory.mappings = append(m.memory.mappings, m)
 	if len(m.memory.mappings) == 1 {
-		d.book(m, m.size)
+		d.countBacked(m, m.size)
 	}
 }
 
@@ -163,12 +163,12 @@ func (d *Device) back(m *Mapping) {
 func (d *Device) strip(m *Mapping) {
 	m.memory.mappings = slices.DeleteFunc(m.memory.mappings, func(other *Mapping) bool { return other == m })
 	if len(m.memory.mappings) == 0 {
-		d.book(m, -m.size)
+		d.countBacked(m, -m.size)
 	}
 }
 
-// book needs d.mu.
-func (d *Device) book(m *Mapping, change device.Size) {
+// countBacked adds change to the device memory that is mapped, and checks the limit. It needs d.mu.
+func (d *Device) countBacked(m *Mapping, change device.Size) {
 	if m.host {
 		return
 	}
@@ -177,9 +177,9 @@ func (d *Device) book(m *Mapping, change device.Size) {
 	}
 }
 
-// takeAway unmaps or evicts. The books change first, since the device may hand the addresses out again at once.
+// takeAway unmaps or evicts. The monitor's records change first, since the device may hand the addresses out again at once.
 func (d *Device) takeAway(f func(device.Ptr) error, p device.Ptr, keepAddresses bool) error {
-	if err := d.Faults.strike(callUnmap); err != nil {
+	if err := d.Faults.inject(callUnmap); err != nil {
 		return err
 	}
 	d.mu.Lock()
@@ -212,7 +212,7 @@ func (d *Device) takeAway(f func(device.Ptr) error, p device.Ptr, keepAddresses 
 	return err
 }
 
-// mayGo needs d.mu.
+// mayGo checks that nothing still uses or holds a mapping that is to be unmapped or evicted. It needs d.mu.
 func (d *Device) mayGo(m *Mapping) bool {
 	for r := range m.holders {
 		d.found(Violation, "rule 2: %v is unmapped while %q has it registered", m, r.name)
@@ -224,7 +224,7 @@ func (d *Device) mayGo(m *Mapping) bool {
 	return len(running)+len(m.holders) == 0
 }
 
-// setEvicted needs d.mu.
+// setEvicted records that a mapping has lost or regained its memory. It needs d.mu.
 func (d *Device) setEvicted(m *Mapping, evicted bool) {
 	switch was := m.evicted; {
 	case evicted && !was:

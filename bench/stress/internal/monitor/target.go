@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"slices"
@@ -9,18 +9,18 @@ import (
 	"github.com/segalloc/segalloc/hooks"
 )
 
-// Registrar is a target under watch.
-type Registrar struct {
+// Target is a target whose calls the monitor checks.
+type Target struct {
 	dev   *Device
 	name  string
 	inner hooks.Target
 	calls atomic.Int32 // in progress
 
 	// Guarded by Device.mu.
-	held           map[hooks.Handle]*registration // by the witness's handles, since a target's need not differ
+	held           map[hooks.Handle]*registration // by the monitor's handles, since a target's need not differ
 	handles        hooks.Handle
-	doom           int  // calls until the one that is made to fail; 0 for never
-	failed         bool // a registration has
+	callsToFailure int  // calls until the one that is made to fail; 0 for never
+	failed         bool // a registration has failed
 	revoked, ended bool
 }
 
@@ -30,21 +30,21 @@ type registration struct {
 	handle  hooks.Handle // the target's
 }
 
-// NewRegistrar returns a witness of t. Of those made while the faults are on, some have one call fail.
+// NewTarget returns a monitor of t. Of those made while the faults are on, some have one call fail.
 // None has two: a deregistration that fails for good is left to NCCL's abort, which can crash.
-func (d *Device) NewRegistrar(name string, t hooks.Target) *Registrar {
-	r := &Registrar{dev: d, name: name, inner: t, held: map[hooks.Handle]*registration{}}
+func (d *Device) NewTarget(name string, t hooks.Target) *Target {
+	r := &Target{dev: d, name: name, inner: t, held: map[hooks.Handle]*registration{}}
 	if d.Faults.oneIn(5) {
-		r.doom = 1 + d.Faults.intN(4<<d.Faults.intN(7))
+		r.callsToFailure = 1 + d.Faults.intN(4<<d.Faults.intN(7))
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.registrars[r] = true
+	d.targets[r] = true
 	return r
 }
 
 // enter begins one of the calls that must be made one at a time. It reports whether to pass it on.
-func (r *Registrar) enter(what string) bool {
+func (r *Target) enter(what string) bool {
 	if r.calls.Add(1) > 1 {
 		r.dev.found(Violation, "%s is called on %q while another call is in progress", what, r.name)
 		return false
@@ -52,9 +52,9 @@ func (r *Registrar) enter(what string) bool {
 	return r.alive(what)
 }
 
-func (r *Registrar) leave() { r.calls.Add(-1) }
+func (r *Target) leave() { r.calls.Add(-1) }
 
-func (r *Registrar) alive(what string) bool {
+func (r *Target) alive(what string) bool {
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
 	if r.ended {
@@ -63,13 +63,13 @@ func (r *Registrar) alive(what string) bool {
 	return !r.ended
 }
 
-// strike stalls or fails a call.
-func (r *Registrar) strike(kind Fault) error {
+// inject stalls or fails a call.
+func (r *Target) inject(kind Fault) error {
 	d := r.dev
 	d.Faults.stall(TargetStall, 100)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if r.doom--; r.doom != 0 || !d.Faults.On.Load() {
+	if r.callsToFailure--; r.callsToFailure != 0 || !d.Faults.On.Load() {
 		return nil
 	}
 	d.Faults.count(kind)
@@ -77,7 +77,7 @@ func (r *Registrar) strike(kind Fault) error {
 }
 
 // Register implements [hooks.Target].
-func (r *Registrar) Register(seg alloc.Segment) (_ hooks.Handle, err error) {
+func (r *Target) Register(seg alloc.Segment) (_ hooks.Handle, err error) {
 	d := r.dev
 	defer r.leave()
 	if !r.enter("Register") {
@@ -87,7 +87,7 @@ func (r *Registrar) Register(seg alloc.Segment) (_ hooks.Handle, err error) {
 	if reg.mapping == nil {
 		return 0, errStopped
 	}
-	if err = r.strike(RegisterFailure); err == nil {
+	if err = r.inject(RegisterFailure); err == nil {
 		reg.handle, err = r.inner.Register(seg)
 	}
 	d.mu.Lock()
@@ -103,7 +103,7 @@ func (r *Registrar) Register(seg alloc.Segment) (_ hooks.Handle, err error) {
 }
 
 // claim makes r a holder of the mapping that seg is, and returns that; or nil if it must not be.
-func (r *Registrar) claim(seg alloc.Segment) *Mapping {
+func (r *Target) claim(seg alloc.Segment) *Mapping {
 	d := r.dev
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -120,7 +120,7 @@ func (r *Registrar) claim(seg alloc.Segment) *Mapping {
 }
 
 // Deregister implements [hooks.Target].
-func (r *Registrar) Deregister(h hooks.Handle) error {
+func (r *Target) Deregister(h hooks.Handle) error {
 	d := r.dev
 	defer r.leave()
 	if !r.enter("Deregister") {
@@ -145,7 +145,7 @@ func (r *Registrar) Deregister(h hooks.Handle) error {
 	if inUse {
 		d.found(Violation, "%v is deregistered from %q under a collective that has neither finished nor been revoked", reg.mapping, r.name)
 	}
-	err := r.strike(DeregisterFailure)
+	err := r.inject(DeregisterFailure)
 	if err == nil {
 		err = r.inner.Deregister(reg.handle)
 	}
@@ -159,7 +159,7 @@ func (r *Registrar) Deregister(h hooks.Handle) error {
 }
 
 // Holds reports whether all the n bytes at p are inside registrations, of the memory that is there now.
-func (r *Registrar) Holds(p device.Ptr, n device.Size) bool {
+func (r *Target) Holds(p device.Ptr, n device.Size) bool {
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
 	under := r.dev.under(p, n)
@@ -167,28 +167,28 @@ func (r *Registrar) Holds(p device.Ptr, n device.Size) bool {
 }
 
 // Failed reports whether a registration has failed.
-func (r *Registrar) Failed() bool {
+func (r *Target) Failed() bool {
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
 	return r.failed
 }
 
 // Ended reports whether the target has had its last call.
-func (r *Registrar) Ended() bool {
+func (r *Target) Ended() bool {
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
 	return r.ended
 }
 
 // End says that the target is not to be called again. What it still holds has leaked.
-func (r *Registrar) End() {
+func (r *Target) End() {
 	r.dev.mu.Lock()
 	defer r.dev.mu.Unlock()
 	r.end(true)
 }
 
-// end needs Device.mu.
-func (r *Registrar) end(leaks bool) {
+// end drops the target's registrations, and reports them as leaked if leaks is set. It needs Device.mu.
+func (r *Target) end(leaks bool) {
 	for _, reg := range r.held {
 		if reg.span != nil { // Its segments are registered too, and are reported.
 			continue
@@ -199,14 +199,14 @@ func (r *Registrar) end(leaks bool) {
 	}
 	clear(r.held)
 	r.ended = true
-	delete(r.dev.registrars, r)
+	delete(r.dev.targets, r)
 }
 
-// EndRegistrars ends those that are left.
-func (d *Device) EndRegistrars() {
+// EndTargets ends the targets that have not ended yet.
+func (d *Device) EndTargets() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for r := range d.registrars {
+	for r := range d.targets {
 		r.end(true)
 	}
 }

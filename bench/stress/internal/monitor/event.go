@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"time"
@@ -15,7 +15,7 @@ type event struct {
 
 // NewEvent implements [device.Device].
 func (d *Device) NewEvent() (device.Event, error) {
-	if err := d.Faults.strike(callEvent); err != nil {
+	if err := d.Faults.inject(callEvent); err != nil {
 		return nil, err
 	}
 	inner, err := d.inner.NewEvent()
@@ -34,7 +34,7 @@ func (e *event) position() position {
 func (e *event) Record(s device.Stream) error { return unbound.Record(e, s) }
 
 func (e *event) Done() (bool, error) {
-	if err := e.dev.Faults.strike(callQuery); err != nil {
+	if err := e.dev.Faults.inject(callQuery); err != nil {
 		return false, err
 	}
 	at := e.position()
@@ -79,7 +79,7 @@ func (o orderer) Wait(on device.Stream, what device.Event) error {
 	return nil
 }
 
-// plain is the first form.
+// plain makes those calls in their first form, which is not bound to a thread.
 type plain struct{}
 
 func (plain) Record(e device.Event, s device.Stream) error { return e.Record(s) }

@@ -1,4 +1,4 @@
-package witness_test
+package monitor_test
 
 import (
 	"testing"

@@ -1,4 +1,4 @@
-package witness
+package monitor
 
 import (
 	"context"
@@ -7,10 +7,10 @@ import (
 	"github.com/segalloc/segalloc/comm"
 )
 
-// meeting is the launches of one collective.
-type meeting struct {
-	toCome, toLeave atomic.Int64
-	begun, over     chan struct{}
+// barrier is the launches of one collective.
+type barrier struct {
+	toArrive, toLeave atomic.Int64
+	begun, over       chan struct{}
 }
 
 // Together calls f, in which each of so many ranks launches once. No launch begins before
@@ -18,24 +18,24 @@ type meeting struct {
 //
 // Ranks that share a GPU need that. The first one's kernel waits on the GPU for the others'. A driver
 // call in between that waits for the GPU, or work in a hardware queue behind that kernel, can keep them out for good.
-func (w *Witness) Together(ranks int, f func()) {
-	m := &meeting{begun: make(chan struct{}), over: make(chan struct{})}
-	m.toCome.Store(int64(ranks))
+func (mon *Monitor) Together(ranks int, f func()) {
+	m := &barrier{begun: make(chan struct{}), over: make(chan struct{})}
+	m.toArrive.Store(int64(ranks))
 	m.toLeave.Store(int64(ranks))
-	w.meeting.Store(m)
-	defer w.meeting.Store(nil)
+	mon.barrier.Store(m)
+	defer mon.barrier.Store(nil)
 	f()
 }
 
-// meet makes one rank's launch, unless the rank is revoked while it waits for the others.
-func (w *Witness) meet(revoking context.Context, launch func() error) error {
-	m := w.meeting.Load()
+// launchAtBarrier makes one rank's launch, unless the rank is revoked while it waits for the others.
+func (mon *Monitor) launchAtBarrier(revoking context.Context, launch func() error) error {
+	m := mon.barrier.Load()
 	if m == nil {
 		return launch()
 	}
-	if m.toCome.Add(-1) == 0 {
-		w.gate.Lock()
-		defer w.gate.Unlock()
+	if m.toArrive.Add(-1) == 0 {
+		mon.gate.Lock()
+		defer mon.gate.Unlock()
 		close(m.begun)
 	}
 	err := comm.ErrAborted
