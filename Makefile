@@ -1,8 +1,9 @@
 GO ?= go
 GOLANGCI_LINT ?= golangci-lint
+GORELEASER ?= goreleaser
 
-# The race detector needs a C compiler. Without one, the tests run without it.
-RACE := $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env CC)" >/dev/null && echo -race)
+# This is empty unless cgo works here. Without it, the tests run without the race detector and no archive has NVML.
+CGO := $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env CC)")
 
 .PHONY: run test browser-test screenshot lint dist install-test gpu-test bench bench-memory bench-snapshots bench-collectives contrib-test contrib-lint contrib-pin
 
@@ -10,9 +11,9 @@ RACE := $(shell [ "$$($(GO) env CGO_ENABLED)" = 1 ] && command -v "$$($(GO) env 
 run:
 	$(GO) run ./cmd/segalloc replay --passes 3
 
-# Every test that needs no GPU.
+# The tests that need only Go.
 test:
-	$(GO) test $(RACE) ./...
+	$(GO) test $(if $(CGO),-race) ./...
 
 # The viewer's page, in the Chromium or Chrome that is on PATH, or that SEGALLOC_CHROMIUM names.
 browser-test:
@@ -23,8 +24,8 @@ screenshot:
 	$(GO) test -C e2e -count 1 -run Screenshot ./viewer -screenshot
 
 lint:
-	$(GO) vet -tags gpu,install ./...
-	$(GOLANGCI_LINT) run --build-tags gpu,install
+	$(GO) vet -tags gpu ./...
+	$(GOLANGCI_LINT) run
 	cd e2e && $(GOLANGCI_LINT) run
 
 # The adapters. Each has a Makefile of its own, which says what it needs.
@@ -40,14 +41,26 @@ contrib-pin:
 		$(GO) mod edit -require=$$($(GO) list -m)@$$version $$mod && echo "$$mod requires $$version" || exit; \
 	done
 
-# Archives of the command for each platform, and their checksums, in dist/. Only the one
-# for this machine has NVML, if it runs Linux and has a C compiler. CGO_ENABLED=0 leaves it out.
+# Archives of the command for each platform, and their checksums, in dist/. It needs GoReleaser 2 and git.
+# Only the archive for this machine has NVML, if it runs Linux and has a C compiler. CGO_ENABLED=0 leaves it out.
+# The archives are named by the version that Go records in the command, so no tag or remote is needed.
 dist:
-	@$(GO) run -trimpath ./cmd/segalloc/internal/dist
+	rm -rf build/completions dist/segalloc-*.tar.gz dist/SHA256SUMS
+	mkdir -p build/completions dist
+	$(GO) build -trimpath -buildvcs=auto -o build/segalloc ./cmd/segalloc
+	build/segalloc completion bash >build/completions/segalloc.bash
+	build/segalloc completion zsh >build/completions/_segalloc
+	build/segalloc completion fish >build/completions/segalloc.fish
+	DIST_CGO='$(CGO)' DIST_VERSION=$$(build/segalloc version | awk 'NR == 1 { print $$2 }') \
+		DIST_TIME=$$(git log -1 --no-show-signature --format=%cI || echo 1970-01-01T00:00:00Z) \
+		DIST_UNIX_TIME=$$(git log -1 --no-show-signature --format=%ct || echo 0) \
+		$(GORELEASER) release --snapshot --clean
+	mv build/goreleaser/*.tar.gz build/goreleaser/SHA256SUMS dist
 
-# Install as users do, outside the checkout: from a git URL and from the archives.
+# Install as users do, outside the checkout: from a git URL and from the archives. It needs git, tar, GoReleaser 2,
+# a C compiler and a module proxy. It skips the shells that are missing, and building contrib/cu without CUDA_SDK.
 install-test:
-	$(GO) test -tags install -count 1 -timeout 20m -v ./cmd/segalloc/internal/installtest
+	GORELEASER='$(GORELEASER)' $(GO) test -C e2e -count 1 -timeout 30m -v ./install
 
 # The tests that need a GPU and NCCL. One package at a time, since they measure free memory.
 gpu-test:

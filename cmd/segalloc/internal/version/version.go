@@ -31,11 +31,10 @@ var pseudoVersion = regexp.MustCompile(`[-.]\d{14}-([0-9a-f]{12})$`)
 // Current describes the running binary.
 func Current() Build {
 	info, _ := debug.ReadBuildInfo()
-	return Of(cmp.Or(info, &debug.BuildInfo{}))
+	return describe(cmp.Or(info, &debug.BuildInfo{}))
 }
 
-// Of describes the binary that info was read from.
-func Of(info *debug.BuildInfo) Build {
+func describe(info *debug.BuildInfo) Build {
 	settings := map[string]string{}
 	for _, s := range info.Settings {
 		settings[s.Key] = s.Value

@@ -1,6 +1,4 @@
-//go:build install
-
-package installtest
+package install_test
 
 import (
 	"fmt"
@@ -12,6 +10,11 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+)
+
+const (
+	module   = "github.com/segalloc/segalloc"
+	checkout = "../.."
 )
 
 // site is a user's machine, on which the module's URL leads to a local repository.
@@ -81,10 +84,7 @@ func (s site) with(env ...string) site {
 func (s site) command(t *testing.T, dir, name string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(t.Context(), name, args...)
 	cmd.Dir = dir
-	// Under a git hook, git's variables would lead its commands back to the checkout.
-	cmd.Env = append(slices.DeleteFunc(cmd.Environ(), func(v string) bool {
-		return strings.HasPrefix(v, "GIT_") || strings.HasPrefix(v, "SEGALLOC_") || strings.HasPrefix(v, "MAKE")
-	}), s.env...)
+	cmd.Env = append(cmd.Environ(), s.env...)
 	return cmd
 }
 

@@ -1,9 +1,8 @@
-//go:build install
-
-package installtest
+package install_test
 
 import (
 	"archive/zip"
+	"cmp"
 	"encoding/json"
 	"io"
 	"os"
@@ -16,15 +15,18 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/segalloc/segalloc/cmd/segalloc/internal/version"
 	"github.com/segalloc/segalloc/device"
 )
 
 // hasNVML is whether a plain build on this machine should.
-var hasNVML = version.Current().NVML
+var hasNVML = runtime.GOOS == "linux"
 
 func TestInstalling(t *testing.T) {
-	s := newSite(t)
+	for _, tool := range []string{"git", "make", "tar", "cc", cmp.Or(os.Getenv("GORELEASER"), "goreleaser")} {
+		_, err := exec.LookPath(tool)
+		require.NoError(t, err, "these tests need git, make, tar, a C compiler and GoReleaser 2")
+	}
+	s := newSite(t).with("CGO_ENABLED=1")
 	t.Run("the README's program", s.readme)
 	t.Run("the module's zip", s.moduleZip)
 	t.Run("go install", func(t *testing.T) { s.install(t, hasNVML) })
@@ -93,10 +95,14 @@ func (s site) build(t *testing.T) {
 // checkCommand runs an installed command in an empty directory.
 func (s site) checkCommand(t *testing.T, command string, nvml bool) {
 	dir := t.TempDir()
-	var b version.Build
+	type build struct {
+		Version, Commit, Go, OS, Arch string
+		Modified, NVML                bool
+	}
+	var b build
 	require.NoError(t, json.Unmarshal([]byte(s.run(t, dir, command, "version", "--json")), &b))
 	assert.Regexp(t, `^v\d.*-`+s.commit+"$", b.Version)
-	assert.Equal(t, version.Build{Version: b.Version, Commit: s.commit, Go: runtime.Version(), OS: runtime.GOOS, Arch: runtime.GOARCH, NVML: nvml}, b)
+	assert.Equal(t, build{Version: b.Version, Commit: s.commit, Go: runtime.Version(), OS: runtime.GOOS, Arch: runtime.GOARCH, NVML: nvml}, b)
 	assert.Contains(t, s.run(t, dir, command, "--version"), "commit    "+s.commit+"\n")
 
 	replayed := s.run(t, dir, command, "replay")

@@ -1,6 +1,4 @@
-//go:build install
-
-package installtest
+package install_test
 
 import (
 	"cmp"
@@ -67,12 +65,7 @@ func (s site) pin(t *testing.T) {
 	clone := s.clone(t)
 	s.run(t, clone, "make", "contrib-pin")
 	for _, name := range adapterNames(t, clone) {
-		var required string
-		for _, r := range readGoMod(t, filepath.Join(clone, "contrib", name)).Require {
-			if r.Path == module {
-				required = r.Version
-			}
-		}
+		required := s.run(t, filepath.Join(clone, "contrib", name), "go", "list", "-m", "-f", "{{.Version}}", module)
 		require.Contains(t, required, s.commit, name)
 		assert.Equal(t, module+" "+required, s.run(t, t.TempDir(), "go", "list", "-m", module+"@"+required))
 	}

@@ -1,4 +1,4 @@
-package installtest
+package segalloc_test
 
 import (
 	"encoding/json"
@@ -15,42 +15,30 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const (
-	module   = "github.com/segalloc/segalloc"
-	checkout = "../../../.."
-)
-
-type goMod struct {
-	Module           struct{ Path string }
-	Require          []struct{ Path, Version string }
-	Replace, Exclude []json.RawMessage
-}
-
-func readGoMod(t *testing.T, dir string) (mod goMod) {
-	out, err := exec.CommandContext(t.Context(), "go", "mod", "edit", "-json", filepath.Join(dir, "go.mod")).Output()
-	require.NoError(t, err)
-	require.NoError(t, json.Unmarshal(out, &mod))
-	return mod
-}
-
 func TestTheRootModuleHasNothingThatGoInstallRefuses(t *testing.T) {
-	mod := readGoMod(t, checkout)
+	out, err := exec.CommandContext(t.Context(), "go", "mod", "edit", "-json").Output()
+	require.NoError(t, err)
+	var mod struct {
+		Module           struct{ Path string }
+		Replace, Exclude []json.RawMessage
+	}
+	require.NoError(t, json.Unmarshal(out, &mod))
 	assert.Equal(t, module, mod.Module.Path)
 	assert.Empty(t, mod.Replace)
 	assert.Empty(t, mod.Exclude)
 }
 
-// source is what pkg.go.dev would show of a directory.
-type source struct {
+// packageDocs is what pkg.go.dev would show of a directory.
+type packageDocs struct {
 	name, doc string
 	examples  int
 }
 
-// packages reads those of every module in the repository, under any build tags, by directory.
-func packages(t *testing.T) map[string]source {
-	found := map[string]source{}
-	require.NoError(t, filepath.WalkDir(checkout, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || path == checkout {
+// readPackageDocs reads the packages of every module in the repository, under any build tags, by directory.
+func readPackageDocs(t *testing.T) map[string]packageDocs {
+	found := map[string]packageDocs{}
+	require.NoError(t, filepath.WalkDir(".", func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || path == "." {
 			return err
 		}
 		if entry.IsDir() && (entry.Name() == "testdata" || strings.HasPrefix(entry.Name(), ".")) {
@@ -63,7 +51,7 @@ func packages(t *testing.T) map[string]source {
 		if err != nil {
 			return err
 		}
-		dir := strings.TrimPrefix(filepath.Dir(path), checkout) + "/"
+		dir := "/" + filepath.Dir(path) + "/"
 		s := found[dir]
 		if !strings.HasSuffix(path, "_test.go") {
 			s.name, s.doc = file.Name.Name, s.doc+file.Doc.Text()
@@ -81,7 +69,7 @@ func packages(t *testing.T) map[string]source {
 }
 
 func TestEveryPackageIsDocumented(t *testing.T) {
-	for dir, s := range packages(t) {
+	for dir, s := range readPackageDocs(t) {
 		switch s.name {
 		case "": // tests alone
 		case "main":

@@ -1,6 +1,4 @@
-//go:build install
-
-package installtest
+package install_test
 
 import (
 	"cmp"
