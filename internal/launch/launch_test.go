@@ -326,8 +326,8 @@ func TestAProcessThatLeavesItsGroupDoesNotHoldTheLauncher(t *testing.T) {
 
 // This test must not be parallel: the launcher would take the ranks of other tests for orphans.
 func TestProcessesThatLeaveTheirGroupEndWithTheJob(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("only on Linux")
+	if _, err := exec.LookPath("setsid"); err != nil || runtime.GOOS != "linux" {
+		t.Skip("it needs Linux and setsid")
 	}
 	for daemon, grace := range map[string]time.Duration{
 		`trap "echo saved; exit" TERM; sleep 600 & echo $$ $!; wait`: time.Hour,

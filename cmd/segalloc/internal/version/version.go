@@ -21,7 +21,9 @@ type Build struct {
 	Go       string `json:"go"`
 	OS       string `json:"os"`
 	Arch     string `json:"arch"`
-	// NVML says that the binary can load NVML, whether or not the machine has it.
+	// NVML says that the binary can load NVML, whether or not the machine has it. Only a build for Linux with cgo can.
+	// Without NVML, an out-of-memory error does not name the other processes on the GPU, and doctor skips the
+	// check for NVLink between machines.
 	NVML bool `json:"nvml"`
 }
 
