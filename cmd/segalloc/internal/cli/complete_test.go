@@ -12,7 +12,7 @@ import (
 	"github.com/segalloc/segalloc/internal/settings"
 )
 
-// offers asks what the shells' scripts ask. Real shells are tested in internal/installtest.
+// offers asks what the shells' scripts ask. Real shells are tested in e2e/install.
 func offers(t *testing.T, line string) (words []string, directive string) {
 	code, stdout, stderr := run(t, "", append([]string{cobra.ShellCompNoDescRequestCmd}, strings.Split(line, " ")...)...)
 	require.Zero(t, code, stderr)

@@ -11,7 +11,7 @@ import (
 	"github.com/segalloc/segalloc/cmd/segalloc/internal/version"
 )
 
-// What real builds say of their version and commit is tested in internal/installtest.
+// What real builds say of their version and commit is tested in e2e/install.
 func TestVersion(t *testing.T) {
 	build := version.Current()
 	for _, name := range []string{"version", "--version"} {
