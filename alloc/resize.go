@@ -9,14 +9,15 @@ import (
 	"github.com/segalloc/segalloc/alloc/internal/label"
 	"github.com/segalloc/segalloc/alloc/internal/policy"
 	"github.com/segalloc/segalloc/alloc/internal/reentry"
+	"github.com/segalloc/segalloc/alloc/internal/scope"
 	"github.com/segalloc/segalloc/alloc/internal/sizes"
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/trace"
 )
 
-// Resize returns a block of the given size that starts with b's contents, and has its pool, stream, label and alignment.
+// Resize returns a block of the given size that starts with b's contents, and has its pool, stream, label, alignment and scopes.
 // It counts as a free of b and an allocation, so b is refused from then on, and the address may change. After an error b is as it was.
-// The caller owns the result; [Scope.Add] hands it to a scope.
+// The limits of those scopes are checked before the block grows, so a concurrent allocation in one of them may take it past its limit.
 //
 // Where the pool may use pages, a large block grows without a copy and needs only the memory that it adds, so it can grow to
 // nearly the whole limit. It gets pages after its end, or its pages are mapped at new addresses, and only those that it shares with
@@ -36,7 +37,29 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 		return Block{}, err
 	case size == 0:
 		return Block{}, a.Free(b)
-	case a.debug != nil && !z.heap.pool.HasSource() || size < 0 || size >= sizes.MaxRequest:
+	}
+	growth := size - b.size
+	for _, owner := range z.scopes {
+		if err := z.pool.underScopeLimit(growth, func() (*scope.Refusal, error) { return owner.CheckRoom(growth), nil }); err != nil {
+			return Block{}, err
+		}
+	}
+	resized, err := z.run()
+	if err != nil {
+		return Block{}, err
+	}
+	_ = a.withBlock(resized, func(h *heap, b *block) error { // That fails only once the allocator has closed, which frees every block.
+		for _, owner := range z.scopes {
+			owner.Inherit(resized, size, &h.extrasOf(b).owners)
+		}
+		return nil
+	})
+	return resized, nil
+}
+
+// run resizes the block in place, in pages or by a copy, whichever works first.
+func (z *resizing) run() (Block, error) {
+	if z.alloc.debug != nil && !z.heap.pool.HasSource() || z.size < 0 || z.size >= sizes.MaxRequest {
 		return z.copyToNewBlock()
 	}
 	if resized := z.withinBlock(false); resized.block != nil {
@@ -63,6 +86,7 @@ type resizing struct {
 	pool      *Pool // This is the default pool if that has borrowed the block.
 	stream    *Stream
 	label     *label.Label
+	scopes    []*scope.Scope[Block]
 	alignment device.Size
 	rounded   device.Size
 	growth    device.Size // This is how far the new size, rounded, exceeds all that the block has.
@@ -76,6 +100,9 @@ func (a *Allocator) newResizing(b Block, size device.Size) (*resizing, error) {
 		exported = checkNotExported(b)
 		z.heap, z.pool, z.stream, z.growth = h, h.pool, h.stream, z.rounded-b.Size()
 		z.alignment = h.alignmentOf(b)
+		if b.Data.extras != 0 {
+			z.scopes = h.extrasOf(b).owners.Scopes()
+		}
 		if b.Data.orphaned {
 			z.stream = a.defaultStream
 		}

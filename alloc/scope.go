@@ -45,7 +45,7 @@ func (sc *Scope) AllocAligned(size, alignment device.Size, s *Stream) (b Block, 
 	if err := checkAlignment(alignment); err != nil {
 		return Block{}, err
 	}
-	err = sc.underLimit(size, func() (refusal *scope.Refusal, err error) {
+	err = sc.pool.underScopeLimit(size, func() (refusal *scope.Refusal, err error) {
 		b, refusal, err = sc.tryAlloc(size, alignment, s)
 		return refusal, err
 	})
@@ -88,7 +88,7 @@ func (sc *Scope) Add(b Block) error {
 	}); err != nil {
 		return err
 	}
-	return sc.underLimit(size, func() (*scope.Refusal, error) { return sc.tryAdd(b) })
+	return sc.pool.underScopeLimit(size, func() (*scope.Refusal, error) { return sc.tryAdd(b) })
 }
 
 func (sc *Scope) tryAdd(b Block) (refusal *scope.Refusal, err error) {
@@ -99,11 +99,11 @@ func (sc *Scope) tryAdd(b Block) (refusal *scope.Refusal, err error) {
 	return refusal, err
 }
 
-// underLimit calls try, which gives the scope a block of the given size, and turns a refusal that garbage does not explain into an error.
-func (sc *Scope) underLimit(size device.Size, try func() (*scope.Refusal, error)) error {
+// underScopeLimit calls try, which gives a scope a block of the given size, and turns a refusal that garbage does not explain into an error.
+func (p *Pool) underScopeLimit(size device.Size, try func() (*scope.Refusal, error)) error {
 	refusal, err := try()
 	if refusal != nil && err == nil {
-		sc.pool.alloc.withoutGarbage(context.Background(), func() bool {
+		p.alloc.withoutGarbage(context.Background(), func() bool {
 			refusal, err = try()
 			return refusal == nil || err != nil || size > refusal.Limit
 		})
@@ -112,7 +112,7 @@ func (sc *Scope) underLimit(size device.Size, try func() (*scope.Refusal, error)
 		return err
 	}
 	return &OOMError{
-		Device: sc.pool.alloc.info, Pool: sc.pool.name, Requested: size, Reason: Full,
+		Device: p.alloc.info, Pool: p.name, Requested: size, Reason: Full,
 		ScopeLimit: true, Scope: refusal.Scope, Limit: refusal.Limit, Allocated: refusal.Bytes,
 	}
 }
@@ -150,7 +150,7 @@ type ScopeStats struct {
 	PeakBytes device.Size // since the scope was made, or since [Scope.ResetPeak]
 }
 
-// Stats returns the scope's counts at one moment. A block stops counting as soon as it is freed or resized, or leaves the scope by Keep.
+// Stats returns the scope's counts at one moment. A block stops counting as soon as it is freed, or leaves the scope by Keep.
 func (sc *Scope) Stats() ScopeStats { return ScopeStats(sc.blocks.Stats()) }
 
 // ResetPeak sets the peak of this scope alone to its present bytes.
@@ -158,7 +158,7 @@ func (sc *Scope) ResetPeak() { sc.blocks.ResetPeak() }
 
 // SetLimit caps the bytes in [Scope.Stats]; zero removes the cap. The blocks that the scope has already stay.
 //
-// An Alloc or Add that would pass the cap, here or in a scope inside this one, returns an [*OOMError] that names
+// An Alloc, Add or Resize that would pass the cap, here or in a scope inside this one, returns an [*OOMError] that names
 // this scope. The device is not short of memory then, so there is no event, count or call to the handler.
 func (sc *Scope) SetLimit(limit device.Size) error {
 	if limit < 0 {

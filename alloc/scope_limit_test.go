@@ -35,7 +35,7 @@ func TestAScopeCountsEachChangeAtOnce(t *testing.T) {
 			require.NoError(t, layer.Keep(kept))
 			expect(counts(3, 4301, 4321), counts(1, 4000, 4320))
 			resized = r.resize(resized, 3000)
-			expect(counts(2, 301, 4321), counts(0, 0, 4320))
+			expect(counts(3, 3301, 4321), counts(1, 3000, 4320))
 			layer.ResetPeak()
 			require.NoError(t, errors.Join(layer.Add(orExit(resized.Slice(0, 1))), layer.Add(resized), step.Add(resized), layer.Add(own)))
 			expect(counts(3, 3301, 4321), counts(2, 3001, 3001))
@@ -51,7 +51,7 @@ func TestAScopeCountsEachChangeAtOnce(t *testing.T) {
 	}
 }
 
-func TestEveryKindOfResizeTakesABlockOutOfItsScope(t *testing.T) {
+func TestEveryKindOfResizeLeavesABlockInItsScope(t *testing.T) {
 	r := newRig(t)
 	sc := r.NewScope("")
 	b := r.scoped(sc, KiB)
@@ -59,9 +59,13 @@ func TestEveryKindOfResizeTakesABlockOutOfItsScope(t *testing.T) {
 		assert.ErrorIs(t, errOf(r.Resize(b, 1<<50)), alloc.ErrOutOfMemory)
 		require.Equal(t, b.Size(), sc.Stats().Bytes)
 		b = r.resize(b, size)
-		require.Zero(t, sc.Stats().Bytes)
-		require.NoError(t, sc.Add(b))
+		require.Equal(t, size, sc.Stats().Bytes)
 	}
+	require.NoError(t, sc.SetLimit(MiB))
+	assert.ErrorContains(t, errOf(r.Resize(b, MiB+1)), "in scope")
+	b = r.resize(b, MiB)
+	require.NoError(t, sc.Free())
+	assert.ErrorIs(t, r.Free(b), alloc.ErrFreed)
 }
 
 func TestAScopeCountsABlockWhoseSegmentHasPassedToAnotherStream(t *testing.T) {

@@ -70,6 +70,14 @@ func (t *tree[B]) recycle(e *entry[B]) {
 // Owners is the scopes that own one block. The zero Owners has none.
 type Owners[B any] struct{ first *entry[B] }
 
+// Scopes returns the scopes that own the block.
+func (o *Owners[B]) Scopes() (list []*Scope[B]) {
+	for e := o.first; e != nil; e = e.sibling {
+		list = append(list, e.owner)
+	}
+	return list
+}
+
 // Clear takes the block out of all its scopes.
 func (o *Owners[B]) Clear() {
 	for o.first != nil {

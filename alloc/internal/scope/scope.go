@@ -104,11 +104,23 @@ func (s *Scope[B]) Add(block B, size device.Size, owners *Owners[B]) *Refusal {
 	if refusal := s.checkRoom(size, owners); refusal != nil {
 		return refusal
 	}
+	s.add(block, size, owners)
+	return nil
+}
+
+// Inherit is Add with no regard to limits, for a block that has taken the place of one of the scope's.
+func (s *Scope[B]) Inherit(block B, size device.Size, owners *Owners[B]) {
+	s.tree.mu.Lock()
+	defer s.tree.mu.Unlock()
+	s.add(block, size, owners)
+}
+
+// add is called under the tree's lock.
+func (s *Scope[B]) add(block B, size device.Size, owners *Owners[B]) {
 	e := s.tree.newEntry()
 	e.block, e.size, e.owner = block, size, s
 	e.sibling, owners.first = owners.first, e
 	owners.count(e, 1)
-	return nil
 }
 
 // PassUp gives a block of the scope, or of one inside it, to the scope's parent. In an outermost scope the
