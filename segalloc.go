@@ -39,14 +39,14 @@ type Memory struct {
 	// Fallback is why [Auto] chose host memory. It is nil otherwise.
 	Fallback error
 
-	stopDumps func() // nil unless Open made it
+	stopDumps func() // It is nil unless Open has made the Memory.
 }
 
 // DumpOnVariable is the environment variable that has [Open] turn automatic snapshots on. It
 // lists oom, SIGUSR1 or SIGUSR2, joined by commas. Package snapshot/dump describes them.
 const DumpOnVariable = "SEGALLOC_DUMP_ON"
 
-// Open opens the device with the given index. For settings of the device itself,
+// Open opens the device with the given index. Only [Auto] falls back from a GPU to host memory. For settings of the device itself,
 // open it with its own package, and call [alloc.New] and [hooks.New].
 func Open(backend Backend, ordinal int, options ...alloc.Option) (*Memory, error) {
 	m := new(Memory)

@@ -131,7 +131,7 @@ func TestTheTraceAgreesWithTheSegmentsAtEveryMoment(t *testing.T) {
 			meddlers = append(meddlers, &meddler{rig: r, random: rand.New(rand.NewPCG(seed, i)), pools: pools, graph: &graph, watch: &watch, s: r.stream()})
 		}
 		var calls atomic.Uint64
-		r.dev.Intercept(func(c sim.Call) error { // no lock is held round a driver call
+		r.dev.Intercept(func(c sim.Call) error { // no lock is held around a driver call
 			if runtime.Gosched(); c.Op == sim.OpUnmap || c.Op == sim.OpEvict || c.Op == sim.OpRestore {
 				w.look(t, r.Allocator)
 			}

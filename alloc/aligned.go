@@ -14,6 +14,8 @@ import (
 //
 // Placement depends on addresses only if the alignment exceeds the device's granularity, in pinned host memory,
 // or with a [PoolSource]. A [Lockstep] or [NoSplit] pool refuses such an alignment with [ErrInvalid].
+// Any other pool gives such a block more than 1 MiB, and maps a whole segment for it larger by up to the alignment.
+// A history does not record alignments, so a replay places the block as an ordinary one.
 func (a *Allocator) AllocAligned(size, alignment device.Size, s *Stream) (Block, error) {
 	return a.defaultPool.AllocAligned(size, alignment, s)
 }
@@ -61,7 +63,7 @@ func (p *Pool) allocateAligned(size, alignment device.Size, s *Stream, l *label.
 // segmentAlignment returns the largest alignment that every segment of the pool has. A device makes no promise about pinned host memory, and a source makes none.
 func (p *Pool) segmentAlignment() device.Size {
 	a := p.alloc
-	if a.isHost() || p.HasSource() {
+	if a.isHost() || p.hasSource() {
 		return sizes.Alignment
 	}
 	return a.info.Granularity & -a.info.Granularity

@@ -49,6 +49,7 @@ func errNoFit(n device.Size, b Block) error {
 // Upload enqueues a copy of src to the start of dst. The caller may change src at once.
 //
 // Like the other copies, it checks the block and calls [Allocator.RecordStream] for it.
+// On a stream that is being captured, Upload and Download return [ErrCapturing], and the capture goes on.
 func (s *Stream) Upload(dst Block, src []byte) error {
 	return s.enqueueWithGo(dst, len(src), func() error { return s.raw.Upload(dst.ptr, src) })
 }

@@ -59,7 +59,7 @@ func (c *checkedBlock) memory() memcheck.Block[*checkedBlock] {
 func (d *debugger) checksMemory() bool { return d != nil && d.alloc.info.HoldsData }
 
 // mayBeChecked reports whether debug mode may write to the pool's memory. The device refuses copies to memory that it has not mapped.
-func (p *Pool) mayBeChecked() bool { return !p.mustKeepSegments() && !p.HasSource() }
+func (p *Pool) mayBeChecked() bool { return !p.mustKeepSegments() && !p.hasSource() }
 
 // describeNew returns what writeGuard needs of a block that has just been allocated, or nil if it gets no guard.
 func (d *debugger) describeNew(h *heap, b *block) *checkedBlock {

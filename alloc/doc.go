@@ -116,7 +116,7 @@
 //	heap.mu             one heap's blocks; a goroutine holds several only under Allocator.mu
 //
 // "Every lock" means Allocator.mu and each heap.mu, so what is written under every lock can be read under any
-// one. The small locks that say so, and those of the inner packages, come last, except for a timeline's, which are held around driver calls.
+// one. The small locks that say so, and those of the inner packages, come last, except for a timeline's and the order of a pool's graphs, which are held around driver calls.
 //
 // Allocator.mu and heap.mu are never held around a driver call, a wait, a log line or a callback of the
 // program's. A function returns with the locks that it was called with. Under the race detector, package lockrank checks

@@ -16,7 +16,8 @@ import (
 //
 // f runs on the goroutine that caused the event, with no lock held, so it may
 // read the allocator and free blocks. If it allocates, it gets [ErrInvalid]. Calls from different
-// goroutines can overlap and arrive out of order; Event.Seq has the true order.
+// goroutines can overlap and arrive out of order; Event.Seq has the true order. f is not told of pinned host memory.
+// Each mapping of a page is a segment, so the sizes of the segments can add up to more than is reserved.
 //
 // SegmentAlloc is delivered before any block of the segment is handed out, and SegmentFree before
 // it is unmapped. The segment waits for f, so during those two events a call that would

@@ -165,7 +165,7 @@ func TestANewHistoryHasNothingOfTheLast(t *testing.T) {
 func TestAHistoryCanBeginWithTheSecondHalfOfAFree(t *testing.T) {
 	r := newRig(t)
 	r.alloc(KiB)
-	for pairs := 60; pairs < 70; pairs++ { // round the end of a page
+	for pairs := 60; pairs < 70; pairs++ { // around the end of a page
 		r.RecordHistory(2)
 		for range pairs {
 			pair(t, r.Allocator, KiB, nil)

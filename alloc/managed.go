@@ -21,7 +21,9 @@ type Managed struct {
 // A scope that owns b still counts it, and may free it first.
 //
 // The collector does not know the block's size, so garbage can pile up. While any managed block is live, a request that
-// has no room therefore forces a collection and waits for its frees, up to the timeout, before it releases the cache or fails.
+// has no room therefore forces a collection and waits for its frees, up to the timeout, before it releases the cache or fails. So does
+// [Pool.Resume]. Until then garbage can fill the device, so set a limit if the device is shared.
+// The frees run on a goroutine of the allocator's, where a subscriber's panic is logged.
 //
 // Manage refuses a slice, a block that is managed already, and a block of a [Lockstep] pool, whose frees must not depend on timing.
 func (a *Allocator) Manage(b Block) (Managed, error) {

@@ -20,9 +20,11 @@ type Policy uint8
 const (
 	// Lean typically reserves 2 to 4% more than the program's peak. It starts with whole segments, and turns to pages at the first
 	// sign of fragmentation. Where it must keep whole segments it typically reserves a tenth more than the peak; see [WithLeeway].
+	// Without pages it is weak where long-lived blocks replace larger ones, as when weights are converted to a smaller type. Give those Tight, or a pool of their own.
 	Lean = Policy(settings.Lean)
 	// Torch places blocks exactly as PyTorch's allocator does by default. It keeps
-	// every segment until memory runs out or the cache is emptied.
+	// every segment until memory runs out or the cache is emptied. Among free blocks of one size it takes the
+	// newer segment's, where PyTorch goes by address, so single blocks can land elsewhere.
 	Torch = Policy(settings.TorchPolicy)
 	// Tight reserves the least, and pays for it with driver calls.
 	Tight = Policy(settings.Tight)
@@ -91,7 +93,10 @@ func WithDefaults() Option { return func(c *config) { *c = config{Settings: sett
 // WithPolicy chooses the placement policy. The default is [Lean].
 func WithPolicy(p Policy) Option { return func(c *config) { c.Policy = settings.Policy(p) } }
 
-// WithLimit caps the bytes reserved from the device. Zero, the default, is no cap.
+// WithLimit caps the bytes reserved from the device. Zero, the default, is no cap. [Allocator.SetLimit] changes it later.
+//
+// A page that is in use cannot be split, so a program may need a few percent more than its peak, and more with many streams.
+// The sizes of pages follow the limit. So within that margin, a slightly higher limit can fail where a lower one did not.
 func WithLimit(limit device.Size) Option { return func(c *config) { c.Limit = limit } }
 
 // WithMemoryFraction caps the reserved bytes at a part of the device's capacity, from 0 to 1. The lower cap counts.
@@ -107,17 +112,24 @@ func WithTorchSettings(s TorchSettings) Option {
 func WithTimeout(d time.Duration) Option { return func(c *config) { c.Timeout = d } }
 
 // WithPatience bounds a wait that only saves memory. The whole of it is used only when memory is
-// nearly full, and a tenth while there is plenty. When a wait runs out, the allocator
+// nearly full, and a tenth while there is plenty, unless the wait is for a collective that the stream has waited for too.
+// When a wait runs out, the allocator
 // grows instead, and for a while does not wait at all.
 func WithPatience(d time.Duration) Option { return func(c *config) { c.Patience = d } }
 
 // WithLeeway bounds the allowance of [Lean]: the memory that it may spend on making fewer driver calls.
 // The bound is a part of the peak, from 0 to 1. The allowance starts at zero, grows
 // each time that idle segments have to be released or while pages keep being remapped, and shrinks near a limit.
+// It does not bound all waste, since segments that are partly in use cannot be released.
 func WithLeeway(part float64) Option { return func(c *config) { c.Leeway = part } }
 
 // WithPages says whether [Lean] and [Tight] may turn to pages once memory fragments, which by default they may.
 // Without pages every block lies in one segment, at the price of more memory and more driver calls.
+// Kernels and copies need no care for pages. A library that takes a pointer for one physical allocation needs a block from a pool without them.
+//
+// Under [Torch], in a [Lockstep], [NoSplit], [PoolSource] or pinned host pool, and on a device that is not a [device.Aliaser], there are never pages.
+// A pool places no new block in pages while it has graphs, while a target that takes no spans is attached to it, or
+// while a communicator exists that has captured work on its pages. Blocks that span pages already stay valid.
 func WithPages(allowed bool) Option { return func(c *config) { c.Pages = allowed } }
 
 // WithPromptFrees has a small block that another stream has used come back as soon as that work has ended, as in PyTorch.
@@ -127,6 +139,7 @@ func WithPromptFrees() Option { return func(c *config) { c.PromptFrees = true } 
 // WithOOMHandler sets a function to call before an allocation fails. It runs with no lock held, and
 // may free blocks. If it returns true the request is tried again, and it is called again for as long
 // as blocks are being freed or the limit changes. It is not called for an allocation of its own.
+// A request that is larger than the limit or the device comes to it at once, and the cache is kept.
 func WithOOMHandler(f func(*OOMError) (retry bool)) Option {
 	return func(c *config) { c.oomHandler = f }
 }
@@ -140,11 +153,18 @@ func WithOOMObserver(f func(*OOMError, *snapshot.Snapshot)) Option {
 
 // WithProcesses lets an [OOMError] name the other processes on the device.
 // Package device/topology has such a function, on NVML.
+// Without it, or in a container whose process IDs NVML does not see, the error gives only the bytes outside the allocator.
+// Of those, an eighth of the device up to 1 GiB, or a 64th if that is more, is taken to be this process's own context and libraries.
 func WithProcesses(others func(device.Info) ([]device.Process, error)) Option {
 	return func(c *config) { c.processes = others }
 }
 
 // WithLogger has the allocator, its hooks and its communicators log to l. By default nothing is logged.
+//
+//   - Debug has each segment that is mapped or released.
+//   - Info has pauses and resumes, waits to save memory that ran out, and automatic snapshots.
+//   - Warn has settings that have no effect, pages that the driver would not map again, and what keeps a communicator from registering.
+//   - Error has failed allocations and registrations, the findings of debug mode, and snapshots that could not be written.
 func WithLogger(l *slog.Logger) Option { return func(c *config) { c.log = l } }
 
 // WithHistory keeps the latest n events for snapshots. [Allocator.RecordHistory] changes that later.
@@ -156,7 +176,12 @@ func WithStacks() Option { return func(c *config) { c.Stacks = true } }
 // WithDebug turns debug mode on, which is slow and takes more memory. It records
 // stacks, follows each block with guard bytes, and fills freed blocks with poison and
 // keeps them out of use for a while. Free, [Allocator.Check] and Close then report
-// overruns and writes after free, and Close reports the blocks that were never freed.
+// overruns and writes after free, and Close reports the blocks that were never freed, other than managed ones.
+//
+// A guard has at least 512 bytes. The poison is 0xff, which is a NaN in every floating-point type. The last 1,024 freed blocks,
+// up to 256 MiB, are kept out of use, and EmptyCache or a shortage ends that early. A write that comes later is missed.
+// Work that was enqueued before a Free, on the block's stream or a recorded one, is no fault. Free reports an overrun only if no other stream
+// has used the block. Blocks in a graph's pool have no guards, and on the sim back end only leaks are found.
 func WithDebug() Option { return func(c *config) { c.Debug = true } }
 
 // ConfVariable is the environment variable whose settings [New] starts from.
@@ -192,6 +217,9 @@ type TorchSettings struct {
 // and policy, pages, limit, timeout_ms, patience_ms, leeway, prompt_frees, history, stacks and debug. A typo, a bad
 // value or a stray separator makes New fail. See also [Allocator.Ineffective].
 //
+// The string is key:value pairs joined by commas. Lists are in brackets, booleans are exactly True or False, and white space is ignored.
+// A size in MiB may also be given in bytes, as in max_split_size_mb:100000000B. PyTorch's own environment variables are not read.
+//
 // As in PyTorch, each string first resets max_split_size_mb,
 // max_non_split_rounding_mb, roundup_power2_divisions and garbage_collection_threshold.
 func WithConf(text string) Option {
@@ -206,6 +234,7 @@ var errFixedSetting = errors.New("policy, pages, timeout_ms, patience_ms, leeway
 
 // Configure applies a string like [WithConf]'s to later requests. It cannot change the policy, pages,
 // the timeout, the patience, the leeway, prompt frees, stacks or debug mode. After an error, nothing has changed.
+// A new value for history discards the events kept so far.
 func (a *Allocator) Configure(text string) error {
 	oldHistory := a.events.Capacity()
 	s := settings.Settings{Fixed: a.config.Fixed, History: oldHistory}

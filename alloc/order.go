@@ -15,7 +15,11 @@ import (
 //
 // To wait for a stream that is being captured joins the capture, and Wait calls [Graph.Include] for that.
 // The stream that began the capture must wait for s in turn before the end. A wait that would break a
-// capture is refused with [ErrCapturing], and the capture goes on.
+// capture is refused with [ErrCapturing], and the capture goes on. That is so in these cases:
+//
+//   - A captured stream would wait for a stream outside its capture, or the default stream for a captured one.
+//   - Either stream is the default stream, while a wrapped stream is being captured.
+//   - After [Graph.ExpectAny], other is not known to be in the capture.
 func (s *Stream) Wait(other *Stream) error {
 	if s == nil && other == nil {
 		return nil

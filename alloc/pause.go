@@ -76,7 +76,7 @@ func (p *Pool) transition(ctx context.Context, doing string, f func() error) err
 // segment freed. Until Resume, blocks can be freed, and every other use is [ErrPaused].
 // Work that the caller enqueues on them by address would fault.
 //
-// It refuses a pool that has lent live blocks, that has a peer buffer or a block that another process has mapped, or that a
+// It refuses a pool that has lent live blocks, that a capture is allocating from, that has a peer buffer or a block that another process has mapped, or that a
 // graph's collective has used while that communicator exists.
 //
 // If it fails, the pool goes on as before, unless memory had begun to go or may still

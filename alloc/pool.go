@@ -25,6 +25,8 @@ const (
 )
 
 // Pool is a set of segments with its own limit, policy and statistics. It is safe for concurrent use.
+//
+// When memory is short, a pool's idle segments are released for the others, except in the pools that [Allocator.EmptyCache] leaves alone.
 type Pool struct {
 	// These fields never change.
 	alloc    *Allocator
@@ -102,7 +104,7 @@ func NoSplit() PoolOption { return func(c *poolOptions) { c.noSplit = true } }
 // fails rather than take the newer half back. Its error then says to set a [PoolLimit].
 func Lockstep() PoolOption { return func(c *poolOptions) { c.lockstep = true } }
 
-// ByInvitation keeps the pool from every communicator but those that name it.
+// ByInvitation has only the targets that name the pool register all of it. The others register just the segments that their work uses.
 func ByInvitation() PoolOption { return func(c *poolOptions) { c.invited = true } }
 
 // OpenDuringGraphs lets a pool take ordinary requests while it has graphs, as PyTorch's pools do. A launch
@@ -171,7 +173,7 @@ func (a *Allocator) addPool(name string, id trace.PoolID, options poolOptions) *
 	}
 	p.policy = policy.New(settings.Policy(options.policy), policy.PoolConfig{
 		Default: isDefault, HostMemory: a.isHost(), NoSplit: options.noSplit, Lockstep: options.lockstep, Granularity: a.info.Granularity,
-		Pages: options.pages && a.aliaser != nil && !p.HasSource(),
+		Pages: options.pages && a.aliaser != nil && !p.hasSource(),
 	})
 	p.traits = p.policy.Traits()
 	if !isDefault {
@@ -196,9 +198,6 @@ func (a *Allocator) checkPool(p *Pool) error {
 
 // Name returns the pool's name.
 func (p *Pool) Name() string { return p.name }
-
-// Policy returns the pool's placement policy.
-func (p *Pool) Policy() Policy { return p.options.policy }
 
 // IsLockstep reports whether the pool was made with [Lockstep].
 func (p *Pool) IsLockstep() bool { return p.options.lockstep }

@@ -59,8 +59,10 @@ func TestNewPool(t *testing.T) {
 		assert.ErrorContains(t, err, want)
 	}
 	assert.True(t, slices.Equal([]*alloc.Pool{r.DefaultPool(), kv, weights}, r.Pools()))
-	assert.Equal(t, []any{"kv", alloc.Torch, false}, []any{kv.Name(), kv.Policy(), kv.IsLockstep()})
-	assert.Equal(t, []any{"weights", alloc.Tight, true}, []any{weights.Name(), weights.Policy(), weights.IsLockstep()})
+	assert.Equal(t, []any{"kv", false}, []any{kv.Name(), kv.IsLockstep()})
+	assert.Equal(t, []any{"weights", true}, []any{weights.Name(), weights.IsLockstep()})
+	pools := r.Snapshot().Devices[0].Pools
+	assert.Equal(t, []string{"torch", "tight"}, []string{pools[1].Policy, pools[2].Policy})
 	assert.ErrorIs(t, errOf(kv.Alloc(1, newRig(t).DefaultStream())), alloc.ErrForeign)
 }
 

@@ -59,7 +59,7 @@ func (a *Allocator) Resize(b Block, size device.Size) (Block, error) {
 
 // run resizes the block in place, in pages or by a copy, whichever works first.
 func (z *resizing) run() (Block, error) {
-	if z.alloc.debug != nil && !z.heap.pool.HasSource() || z.size < 0 || z.size >= sizes.MaxRequest {
+	if z.alloc.debug != nil && !z.heap.pool.hasSource() || z.size < 0 || z.size >= sizes.MaxRequest {
 		return z.copyToNewBlock()
 	}
 	if resized := z.withinBlock(false); resized.block != nil {
@@ -69,7 +69,7 @@ func (z *resizing) run() (Block, error) {
 	if errors.Is(err, errNoPages) || errors.Is(err, errChangedHeaps) {
 		resized, err = z.copyToNewBlock()
 	}
-	if errors.Is(err, ErrOutOfMemory) || err != nil && z.heap.pool.HasSource() { // The device may refuse to copy a source's memory.
+	if errors.Is(err, ErrOutOfMemory) || err != nil && z.heap.pool.hasSource() { // The device may refuse to copy a source's memory.
 		if resized := z.withinBlock(true); resized.block != nil {
 			return resized, nil
 		}

@@ -122,7 +122,7 @@ func (p *Pool) restore(ctx context.Context) error {
 
 // backWithRetry puts memory under the segments of the pause. It makes room for them as a miss would.
 func (p *Pool) backWithRetry(ctx context.Context) error {
-	if p.Policy() != Torch {
+	if p.options.policy != Torch {
 		p.makeRoom(p.Stats().PausedBytes)
 	}
 	if err := p.back(ctx); !errors.Is(err, ErrOutOfMemory) {

@@ -70,7 +70,7 @@ func (a *Allocator) withOtherMemory(own *snapshot.Snapshot) *snapshot.Snapshot {
 func (a *Allocator) snapshotLocked() *snapshot.Snapshot {
 	d := snapshot.Device{Ordinal: a.info.Ordinal, Backend: a.info.Backend, Name: a.info.Name, Capacity: a.info.Capacity, Limit: a.limitInForce()}
 	for _, p := range a.pools {
-		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.Policy().String(), Limit: p.limit})
+		d.Pools = append(d.Pools, snapshot.Pool{Name: p.name, Policy: p.options.policy.String(), Limit: p.limit})
 	}
 	snap := &snapshot.Snapshot{Source: snapshot.Segalloc, Devices: []snapshot.Device{d}, Settings: a.settingsText()}
 	snap.Segments = a.describeSegments()

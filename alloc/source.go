@@ -22,14 +22,14 @@ type SegmentSource interface {
 // A segment that it releases goes back to the source with its addresses, even if a communicator remembers those from a capture.
 func PoolSource(s SegmentSource) PoolOption { return func(c *poolOptions) { c.source = s } }
 
-// HasSource reports whether the pool was made with [PoolSource].
-func (p *Pool) HasSource() bool { return p.options.source != nil }
+// hasSource reports whether the pool was made with [PoolSource].
+func (p *Pool) hasSource() bool { return p.options.source != nil }
 
 // mapMemory gets the memory of a whole segment. It refuses an address at which the segment's blocks would not be aligned.
 func (p *Pool) mapMemory(size device.Size) (device.Ptr, error) {
 	addr, err := p.source.Map(size)
 	switch {
-	case err != nil || !p.HasSource():
+	case err != nil || !p.hasSource():
 		return addr, err
 	case addr == 0:
 		return 0, fmt.Errorf("%w: the source of pool %q has returned no address and no error", ErrInvalid, p.name)
@@ -43,5 +43,5 @@ func (p *Pool) mapMemory(size device.Size) (device.Ptr, error) {
 // pager returns what can take the memory from under the pool's segments, if anything can.
 func (p *Pool) pager() (device.Pager, bool) {
 	pager, ok := p.alloc.dev.(device.Pager)
-	return pager, ok && !p.HasSource()
+	return pager, ok && !p.hasSource()
 }

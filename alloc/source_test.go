@@ -10,6 +10,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/trace"
 )
 
@@ -58,8 +59,8 @@ func TestASourceSuppliesItsPoolAndNoOther(t *testing.T) {
 	eachPolicy(t, func(t *testing.T, policy alloc.Option) {
 		l, r := newLibrary(t, libraryStart), newRig(t, policy, alloc.WithLimit(device.GiB))
 		p, random := r.mustPool("own", alloc.PoolSource(l)), rand.New(rand.NewPCG(3, 3))
-		assert.True(t, p.HasSource())
-		assert.False(t, r.DefaultPool().HasSource())
+		assert.True(t, friend.Of(r.Allocator).HasSource(p))
+		assert.False(t, friend.Of(r.Allocator).HasSource(r.DefaultPool()))
 		pools, streams, live := []*alloc.Pool{r.DefaultPool(), p}, []*alloc.Stream{nil, r.stream()}, make([]alloc.Block, 20)
 		for range 500 {
 			i := random.IntN(len(live))

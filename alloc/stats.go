@@ -61,7 +61,8 @@ type Counters struct {
 }
 
 // All yields every statistic under its key in torch.cuda.memory_stats,
-// such as "reserved_bytes.all.peak", in a fixed order.
+// such as "reserved_bytes.all.peak", in a fixed order. It adds num_reclaims, num_handovers
+// and paused_bytes, and leaves out max_split_size and the keys for oversize blocks.
 func (s Stats) All() iter.Seq2[string, int64] {
 	return func(yield func(string, int64) bool) {
 		_ = s.Allocation.each("allocation", yield) && s.Active.each("active", yield) &&

@@ -20,6 +20,9 @@ type hooksAPI struct{ alloc *Allocator }
 // PoolOf returns the pool of a block that is not empty.
 func (hooksAPI) PoolOf(b Block) *Pool { return b.pool() }
 
+// HasSource reports whether a pool was made with [PoolSource].
+func (hooksAPI) HasSource(p *Pool) bool { return p.hasSource() }
+
 // OnDevice reports whether a block is in the allocator's device memory. An empty block is not.
 func (api hooksAPI) OnDevice(b Block) bool { return b.block != nil && b.pool().alloc == api.alloc }
 

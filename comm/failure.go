@@ -104,7 +104,7 @@ func (c *Comm) fail(cause error) {
 	}
 	c.log.Fail(cause.Error())
 	if !byChoice && (f.fault || !f.aborts) {
-		c.attachment.Fail(cause)
+		friend.Of(c.attachment).Fail(cause)
 	}
 	close(c.failed)
 	c.order.Leave()

@@ -20,7 +20,7 @@ type Interop interface {
 
 // StreamState is what a stream's handle stands for at one moment.
 type StreamState struct {
-	// Serial differs between two streams that have had the same handle. It is zero if the driver cannot tell, as during a capture.
+	// Serial differs between two streams that have had the same handle. It is zero during a capture, when the driver does not tell.
 	Serial uint64
 	// Capture identifies the capture that the stream is in. It is zero if there is none.
 	Capture uint64

@@ -92,11 +92,11 @@ type Timer interface {
 
 // Binder is a [Device] that must bind itself to the thread for each call, and can do so once for many.
 type Binder interface {
-	// Bind calls f on one thread. The Orderer is good there, until f returns.
+	// Bind calls f on one thread. The Orderer may be used only on that thread, and until f returns.
 	Bind(f func(Orderer) error) error
 }
 
-// Orderer has [Event.Record] and [Stream.Wait].
+// Orderer makes the calls [Event.Record] and [Stream.Wait] on a thread that a [Binder] has bound, where they are cheaper.
 type Orderer interface {
 	Record(Event, Stream) error
 	Wait(Stream, Event) error

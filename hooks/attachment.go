@@ -28,10 +28,10 @@ type Attachment struct {
 	takesSpans bool         // The target is a SpanTarget, and says so.
 	watch      watch
 
-	// turn is the target's lock, which is held while the channel has a value. A channel
+	// The target's lock is held while the channel has a value. A channel
 	// serves its waiters in order, so neither the worker nor the application starves.
-	turn  chan struct{}
-	spans spanTable // The holder of the target's lock may use it.
+	targetLock chan struct{}
+	spans      spanTable // The holder of the target's lock may use it.
 
 	wake chan struct{} // A value in it ends the worker's nap.
 
@@ -77,11 +77,11 @@ func newAttachment(h *Hooks, name string, t Target) *Attachment {
 	spanTarget, isSpanTarget := t.(SpanTarget)
 	return &Attachment{
 		hooks: h, name: name, target: t, comm: comm, owned: comm != nil && comm.Owned(), takesSpans: isSpanTarget && spanTarget.TakesSpans(),
-		held:     map[snapshot.SegmentID]registration{},
-		uses:     map[*use]struct{}{},
-		turn:     make(chan struct{}, 1),
-		wake:     make(chan struct{}, 1),
-		teardown: teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
+		held:       map[snapshot.SegmentID]registration{},
+		uses:       map[*use]struct{}{},
+		targetLock: make(chan struct{}, 1),
+		wake:       make(chan struct{}, 1),
+		teardown:   teardown{detached: make(chan struct{}), revoked: make(chan struct{}), done: make(chan struct{})},
 	}
 }
 
@@ -116,7 +116,7 @@ func (at *Attachment) leases() []*lease.Lease {
 }
 
 // Err returns nil while the target can be used. After that it says why not: a
-// [*CallError] or what was given to Fail, [ErrAborted], [alloc.ErrClosed], or several.
+// [*CallError], a communicator's failure, [ErrAborted], [alloc.ErrClosed], or several.
 func (at *Attachment) Err() error {
 	at.mu.Lock()
 	defer at.mu.Unlock()
@@ -139,11 +139,7 @@ func (at *Attachment) named(err error) error {
 	return fmt.Errorf("%s: %w", at.name, err)
 }
 
-// Fail says that the target's work has failed. It cannot be locked any more, and
-// takes no new segments. It keeps those it has until it is closed or aborted,
-// since to deregister before a revoke could fault a peer. The first error stays.
-func (at *Attachment) Fail(err error) { at.fail(err, true) }
-
+// fail records the target's first error. If freeze is set, the target keeps its segments until the teardown.
 func (at *Attachment) fail(err error, freeze bool) {
 	if err == nil {
 		return
@@ -162,7 +158,7 @@ func (at *Attachment) acquire(ctx context.Context) bool {
 		return true
 	}
 	select {
-	case at.turn <- struct{}{}:
+	case at.targetLock <- struct{}{}:
 		return true
 	case <-at.detached:
 	case <-ctx.Done():
@@ -173,14 +169,14 @@ func (at *Attachment) acquire(ctx context.Context) bool {
 // tryAcquire takes the target's lock if it is free.
 func (at *Attachment) tryAcquire() bool {
 	select {
-	case at.turn <- struct{}{}:
+	case at.targetLock <- struct{}{}:
 		return true
 	default:
 		return false
 	}
 }
 
-func (at *Attachment) release() { <-at.turn }
+func (at *Attachment) release() { <-at.targetLock }
 
 // ready reports whether the holder of the lock has nothing to register first. The caller holds at.mu.
 func (at *Attachment) ready() bool { return len(at.offers) == 0 && at.usable() }

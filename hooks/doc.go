@@ -52,7 +52,7 @@
 //
 // # Locks
 //
-// In the order in which they are taken: Attachment.turn, the target's lock; the
+// In the order in which they are taken: Attachment.targetLock, the target's lock; the
 // allocator's locks; Attachment.mu, which guards the queues and is never held
 // around a call to the target or to the allocator.
 package hooks

@@ -71,3 +71,8 @@ func (api attachmentAPI) MarkDestroyed() error {
 
 // Failure returns the error that has failed the target, without the target's name. It is nil if the target has only been closed or aborted.
 func (api attachmentAPI) Failure() error { return api.at.failed() }
+
+// Fail says that the target's work has failed. It cannot be locked any more, and
+// takes no new segments. It keeps those it has until it is closed or aborted,
+// since to deregister before a revoke could fault a peer. The first error stays.
+func (api attachmentAPI) Fail(err error) { api.at.fail(err, true) }

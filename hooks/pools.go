@@ -45,7 +45,7 @@ func (h *Hooks) admit(p *alloc.Pool) error {
 	switch {
 	case !slices.Contains(h.alloc.Pools(), p):
 		return fmt.Errorf("%w: not an open pool of this allocator's device memory", alloc.ErrInvalid)
-	case h.lockstep && !p.IsLockstep() && !p.HasSource(): // A program that brings its own memory, as from ncclMemAlloc, answers for its placement.
+	case h.lockstep && !p.IsLockstep() && !friend.Of(h.alloc).HasSource(p): // A program that brings its own memory, as from ncclMemAlloc, answers for its placement.
 		return fmt.Errorf("%w: pool %q is not in lockstep, and the ranks must pair the same segments; see Hooks.WithAllPools", alloc.ErrInvalid, p.Name())
 	}
 	return nil

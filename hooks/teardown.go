@@ -115,14 +115,14 @@ func (at *Attachment) await(ctx context.Context) error {
 
 // tearDown runs once, on a goroutine of its own, since any step can block.
 func (at *Attachment) tearDown() {
-	at.turn <- struct{}{} // The lock is never released, so nothing else calls the target again.
+	at.targetLock <- struct{}{} // The lock is never released, so nothing else calls the target again.
 	if at.comm != nil {
 		_ = poll.Until(context.Background(), func() (bool, error) {
 			if at.isAborting() {
 				return true, nil
 			}
 			busy := at.isBusy()
-			at.Fail(catchPanic(at.comm.Err))
+			at.fail(catchPanic(at.comm.Err), true)
 			at.abortIfFailed()
 			return !busy, nil
 		})
@@ -159,10 +159,10 @@ func (at *Attachment) isIdle() bool { return at.unfinishedUses() == 0 && allIdle
 
 // isBusy asks a communicator whether it has unfinished work. One that panics has failed, and is not waited for.
 func (at *Attachment) isBusy() (busy bool) {
-	at.Fail(catchPanic(func() error {
+	at.fail(catchPanic(func() error {
 		busy = at.comm.Busy()
 		return nil
-	}))
+	}), true)
 	return busy
 }
 

@@ -9,7 +9,8 @@ import (
 	"github.com/segalloc/segalloc/internal/friend"
 )
 
-// AnnounceCapture is [alloc.Allocator.AnnounceCapture] for a handle. A capture needs it only if its stream has been kept, or to share a pool.
+// AnnounceCapture is [alloc.Allocator.AnnounceCapture] for a handle. A capture needs it if its stream
+// has been kept, to share a pool, or to be safe from the waits for the whole device that the package comment lists.
 func (f *Allocator) AnnounceCapture(id device.StreamID, pool *alloc.Pool) (*alloc.Graph, error) {
 	on, err := f.begin(id)
 	if err != nil {

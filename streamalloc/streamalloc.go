@@ -5,17 +5,27 @@
 //	p, err := front.Alloc(size, stream) // for work on stream, and on streams that are ordered after it
 //	err = front.FreeOn(p, other)        // after the work that other has by now
 //
-// The runtime need give no notice of anything. A stream that it has made is transient: the allocator touches
-// that stream only during a call that names it, and first asks the driver whether the handle has gone
-// to a new stream, and whether it is being captured. A block that is allocated during a capture comes from a pool
-// of that graph's own, which is kept until the driver has destroyed the graph.
+// # Transient and kept streams
 //
-// Where it must know that a transient stream has finished, the allocator waits for the whole device: when memory has run out,
-// to empty the cache, to resize, to close, and now and then to take back the caches of destroyed streams.
-// That breaks a capture that it does not know of.
+// A stream that the runtime has made is transient: the runtime may destroy or capture it without notice. The allocator touches
+// such a stream only during a call that names it, since the driver crashes on one that has been destroyed. Each call first asks the driver
+// whether the handle has gone to a new stream, and whether the stream is being captured. A free also records an event for each 256 KiB, and for
+// the stream's last block. A block that is allocated during a capture comes from a pool of that graph's own, which is kept until the
+// driver has destroyed the graph. On a GPU, the runtime's own streams need a driver for CUDA 12.0 or later.
 //
-// A runtime that can give notice calls [Allocator.KeepStream], which spares it those driver calls and waits.
+// A runtime that can give notice calls [Allocator.KeepStream], which spares it those driver calls, and the waits below.
 // Such a stream is said to be kept. A capture that the runtime tells of is announced, and any other is followed.
+//
+// # Waits for the whole device
+//
+// Where the allocator must know that a transient stream has finished, it waits for the whole device. That happens:
+//
+//   - when a request would fail otherwise, and in EmptyCache, Pause and the Close of a graph, a pool or the allocator;
+//   - in Resize, and in debug mode at a free that does not name the block's stream;
+//   - each time that 64 handles have gone to new streams, so that the caches of the old streams come back.
+//
+// The driver fails every capture that is under way at such a wait, and cannot be asked whether there is one. No wait begins during an
+// announced capture. So if other threads use the allocator while one captures, call [Allocator.AnnounceCapture] for a transient stream too.
 //
 // A cache hit takes the locks of its stream's cache and of one of a thousand shards of addresses, and no other.
 package streamalloc
@@ -34,26 +44,26 @@ import (
 // ErrNoBlock means that an address is not that of one of the Allocator's live blocks. It matches [alloc.ErrInvalid] too.
 var ErrNoBlock = fmt.Errorf("%w: no live block", alloc.ErrInvalid)
 
-// Allocator is the stream-ordered front of an [alloc.Allocator]. It is safe for concurrent use.
+// Allocator allocates from an [alloc.Allocator] by stream handle, and frees by address. It is safe for concurrent use.
 // It needs no closing: its blocks and streams end with the allocator behind it.
 type Allocator struct {
 	blocks byAddress // It comes first, so that each of its shards lies in one cache line.
 
-	alloc    *alloc.Allocator
-	interop  device.Interop // It is nil if no other library can make streams on the device.
-	standard *stream
-	streams  atomic.Pointer[map[device.StreamID]*stream] // The map is read with no lock, and copied for each change.
-	captures followedCaptures
+	alloc         *alloc.Allocator
+	interop       device.Interop // It is nil if no other library can make streams on the device.
+	defaultStream *stream
+	streams       atomic.Pointer[map[device.StreamID]*stream] // The map is read with no lock, and copied for each change.
+	captures      followedCaptures
 
 	mu   sync.Mutex      // It is held while streams changes, and guards gone.
 	gone []*alloc.Stream // These transient streams have lost their handles to others.
 }
 
-// New returns a front for a.
+// New returns an Allocator that takes its memory from a.
 func New(a *alloc.Allocator) *Allocator {
-	f := &Allocator{alloc: a, standard: &stream{Stream: a.DefaultStream()}}
+	f := &Allocator{alloc: a, defaultStream: &stream{Stream: a.DefaultStream()}}
 	f.interop, _ = a.Device().(device.Interop)
-	f.streams.Store(&map[device.StreamID]*stream{0: f.standard})
+	f.streams.Store(&map[device.StreamID]*stream{0: f.defaultStream})
 	return f
 }
 
@@ -141,6 +151,7 @@ func (f *Allocator) orderAfter(e entry, on call) error {
 }
 
 // Free frees a block after the work on the stream that it was allocated on, which may have been destroyed since.
+// Prefer [Allocator.FreeOn]: after Free, other streams can have the memory only once a call has named its stream again, or after a wait for the whole device.
 //
 // It cannot ask that stream whether it is being captured. If an unannounced capture has used the block, and no call during
 // that capture has named the stream, free with FreeOn instead, or keep the block for as long as the graph.

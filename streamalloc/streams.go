@@ -89,7 +89,7 @@ func (c call) end() {
 // find returns the stream behind a handle, and if it is transient, its state.
 func (f *Allocator) find(id device.StreamID) (s *stream, state device.StreamState, err error) {
 	if id == 0 {
-		return f.standard, state, nil
+		return f.defaultStream, state, nil
 	}
 	s = f.known(id)
 	switch {
@@ -130,8 +130,8 @@ func (f *Allocator) enter(id device.StreamID) (s *stream, state device.StreamSta
 		return nil, state, err
 	}
 	if raw.ID() == 0 { // The default stream has a second handle.
-		f.setKnown(id, f.standard)
-		return f.standard, state, nil
+		f.setKnown(id, f.defaultStream)
+		return f.defaultStream, state, nil
 	}
 	if state, err = f.interop.Inspect(id); err != nil || old != nil && !old.isGone(state) {
 		return old, state, err
@@ -223,7 +223,7 @@ func (f *Allocator) CloseStream(id device.StreamID) error {
 	switch {
 	case s == nil && f.interop == nil:
 		return f.errNoStream(id)
-	case s == nil || s == f.standard:
+	case s == nil || s == f.defaultStream:
 		return nil
 	case s.isTransient():
 		on, err := f.begin(id)

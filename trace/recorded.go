@@ -12,7 +12,7 @@ type PoolID [2]uint64
 // String formats id as PyTorch does, as in "(1, 0)".
 func (id PoolID) String() string { return fmt.Sprintf("(%d, %d)", id[0], id[1]) }
 
-// Recorded is the rarer facts about an event. Events share one, so it must not be changed.
+// Recorded holds the fields that few events have, so that the others need no memory for them. Events share one, so it must not be changed.
 type Recorded struct {
 	Action string // the name of an [Unknown] action
 	PoolID PoolID // of its pool; PyTorch records it from 2026 on

@@ -12,7 +12,7 @@ import (
 // Action is what happened. The actions are PyTorch's.
 type Action uint8
 
-// The actions. An allocator emits all but the last three. Its history has SegmentMap and SegmentUnmap too.
+// The actions. Subscribers are told of those from Alloc to Snapshot. An allocator's history has SegmentMap and SegmentUnmap too.
 const (
 	Unknown       Action = iota // in a recording: an action that is not listed here
 	Alloc                       // a block was handed out

@@ -165,7 +165,7 @@ type api struct {
 	streamDestroy func(s device.StreamID) result
 	streamSync    func(s device.StreamID) result
 	streamQuery   func(s device.StreamID) result
-	streamInfo    func(s device.StreamID) (info streamInfo, failedCall string, r result)
+	streamInfo    func(s device.StreamID) (info streamInfo, failedCall string, r result) // nil before CUDA 12.0
 	streamContext func(s device.StreamID, c *contextID) result
 	streamWait    func(s device.StreamID, e eventID, flags uint32) result
 	launchHost    func(s device.StreamID, callback, argument uintptr) result
@@ -284,16 +284,16 @@ func (a *api) bindInterop(l *dylib.Library) {
 	dylib.BindOptional(l, &a.objectRelease, "cuUserObjectRelease")
 	dylib.BindOptional(l, &a.graphRetain, "cuGraphRetainUserObject")
 	query, getSerial, captureInfo := l.Find("cuStreamQuery"), l.FindOptional("cuStreamGetId"), l.FindOptional("cuStreamGetCaptureInfo_v2")
-	if captureInfo == 0 {
-		captureInfo = l.Find("cuStreamGetCaptureInfo") // It lacks only the arguments from the graph on.
-	}
 	a.streamQuery = func(s device.StreamID) result { return result(query.Call(uintptr(s))) }
+	if getSerial == 0 || captureInfo == 0 {
+		return
+	}
 	a.streamInfo = func(s device.StreamID) (streamInfo, string, result) {
 		info := streamInfos.Get().(*streamInfo)
 		defer streamInfos.Put(info)
 		*info = streamInfo{}
 		r := result(captureInfo.Call(uintptr(s), uintptr(unsafe.Pointer(&info.status)), uintptr(unsafe.Pointer(&info.capture)), uintptr(unsafe.Pointer(&info.graph)), 0, 0))
-		if r != success || info.status != notCapturing || getSerial == 0 { // The driver refuses cuStreamGetId during a capture.
+		if r != success || info.status != notCapturing { // The driver refuses cuStreamGetId during a capture.
 			return *info, "cuStreamGetCaptureInfo", r
 		}
 		r = result(getSerial.Call(uintptr(s), uintptr(unsafe.Pointer(&info.serial))))

@@ -24,21 +24,21 @@ type Config struct {
 // [device.Binder], [device.Aliaser], [device.Interop], [device.Sharer] and [device.SpanImporter] on a GPU.
 // Its streams implement [device.Capturer] and [device.Signaler].
 type Device struct {
-	driver    *Driver
-	api       *api
-	gpu       gpu
-	context   contextID
-	info      device.Info
-	form      form   // of device memory
-	hostForms []form // of pinned host memory, the best first
-	standard  *stream
-	counts    bool // its streams can set and wait for counters
-	coherent  bool // the GPU reads Go memory directly, so the driver need not stage it
+	driver        *Driver
+	api           *api
+	gpu           gpu
+	context       contextID
+	info          device.Info
+	form          form   // This is how device memory is made.
+	hostForms     []form // These are the ways to make pinned host memory, the best first.
+	defaultStream *stream
+	counts        bool // The streams can set and wait for counters.
+	coherent      bool // The GPU reads Go memory directly, so the driver need not stage it.
 
 	closed atomic.Bool
-	users  atomic.Int64 // calls in progress, and one for being open; the last releases the context
+	users  atomic.Int64 // This counts the calls in progress, and one for being open. The last user releases the context.
 
-	granting sync.RWMutex // guards form.access; taken before a mapping's lock
+	granting sync.RWMutex // It guards form.access, and is taken before a mapping's lock.
 
 	mu   sync.Mutex
 	maps mappings.Table[*mapping]
@@ -52,7 +52,7 @@ func (d *Driver) Open(c Config) (*Device, error) {
 		return nil, err
 	}
 	dev := &Device{driver: d, api: d.api, gpu: g, info: device.Info{Backend: "cuda", Ordinal: c.Ordinal, HoldsData: true}}
-	dev.standard = &stream{dev: dev}
+	dev.defaultStream = &stream{dev: dev}
 	if dev.form.access, err = d.accessList(g, c); err != nil {
 		return nil, err
 	}

@@ -17,7 +17,7 @@ type graph struct {
 
 // BeginCapture uses the relaxed mode, the only one that any thread may end.
 func (s *stream) BeginCapture() error {
-	if s == s.dev.standard {
+	if s == s.dev.defaultStream {
 		return fmt.Errorf("%v: %w: the default stream cannot be captured", s.dev.info, device.ErrInvalid)
 	}
 	if err := s.dev.checkGraphs(); err != nil {
@@ -58,7 +58,7 @@ func (d *Device) checkGraphs() error {
 
 // capturing reports whether s is in a capture, whoever began it.
 func (s *stream) capturing() (bool, error) {
-	if s == s.dev.standard {
+	if s == s.dev.defaultStream {
 		return false, nil
 	}
 	var status captureStatus

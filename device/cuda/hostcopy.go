@@ -21,10 +21,10 @@ func (s *stream) copyOnHost(dst, src device.Ptr, n device.Size) error {
 	if err := errors.Join(dstErr, srcErr); err != nil {
 		return err
 	}
-	callback, ticket := newCallback(func() { copy(to, from) })
-	err := s.call("cuLaunchHostFunc", func() result { return s.dev.api.launchHost(s.id, callback, ticket) })
+	callback, key := newCallback(func() { copy(to, from) })
+	err := s.call("cuLaunchHostFunc", func() result { return s.dev.api.launchHost(s.id, callback, key) })
 	if err != nil {
-		cancelCallback(ticket)
+		cancelCallback(key)
 	}
 	return err
 }

@@ -14,7 +14,7 @@ import (
 func (d *Device) WrapStream(id device.StreamID) (device.Stream, error) {
 	switch id {
 	case 0, streamLegacy:
-		return d.standard, nil
+		return d.defaultStream, nil
 	case streamPerThread:
 		return nil, fmt.Errorf("%v: %w: CU_STREAM_PER_THREAD changes as a goroutine changes threads; create a stream", d.info, device.ErrInvalid)
 	}
@@ -28,7 +28,8 @@ func (d *Device) WrapStream(id device.StreamID) (device.Stream, error) {
 	return &stream{dev: d, id: id}, nil
 }
 
-// Inspect implements [device.Interop]. Before CUDA 12.0 the serial number is zero.
+// Inspect implements [device.Interop]. An older driver than CUDA 12.0's cannot tell a stream
+// from a destroyed one that had its handle, so there the error matches [errors.ErrUnsupported].
 //
 // It may come before every allocation, so it does not make the context current. A stream that was created knows its own.
 func (d *Device) Inspect(id device.StreamID) (state device.StreamState, err error) {
@@ -46,6 +47,9 @@ func (d *Device) Inspect(id device.StreamID) (state device.StreamState, err erro
 }
 
 func (d *Device) inspect(id device.StreamID) (device.StreamState, graphID, error) {
+	if d.api.streamInfo == nil {
+		return device.StreamState{}, 0, fmt.Errorf("%v: %w: another library's streams need a driver for CUDA 12.0 or later", d.info, errors.ErrUnsupported)
+	}
 	info, call, r := d.api.streamInfo(id)
 	if r != success {
 		return device.StreamState{}, 0, d.api.check(call, r)
@@ -86,13 +90,13 @@ func (d *Device) AfterGraph(id device.StreamID, f func()) error {
 			return fmt.Errorf("%v: %w: stream %#x is not in a capture, or its capture is broken", d.info, device.ErrInvalid, id)
 		}
 		var object objectID
-		callback, ticket := newCallback(func() { go f() })
-		if r := d.api.objectCreate(&object, ticket, callback, 1, objectNoDestructorSync); r != success {
-			cancelCallback(ticket)
+		callback, key := newCallback(func() { go f() })
+		if r := d.api.objectCreate(&object, key, callback, 1, objectNoDestructorSync); r != success {
+			cancelCallback(key)
 			return d.api.check("cuUserObjectCreate", r)
 		}
 		if r := d.api.graphRetain(graph, object, 1, objectMove); r != success {
-			cancelCallback(ticket)
+			cancelCallback(key)
 			return errors.Join(d.api.check("cuGraphRetainUserObject", r), d.api.check("cuUserObjectRelease", d.api.objectRelease(object, 1)))
 		}
 		return nil

@@ -204,3 +204,13 @@ func TestNestedCallsRestoreTheCaptureMode(t *testing.T) {
 	assert.Equal(t, threadLocal, f.mode)
 	f.mode = 0
 }
+
+func TestADriverThatCannotTellStreamsApartRefusesToInspectThem(t *testing.T) {
+	f := newFake(t)
+	d, err := f.open(Config{})
+	require.NoError(t, err)
+	d.api.streamInfo = nil
+	_, err = d.Inspect(0x1000)
+	assert.ErrorIs(t, err, errors.ErrUnsupported)
+	assert.NoError(t, d.Close())
+}

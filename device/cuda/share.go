@@ -32,8 +32,8 @@ func (d *Device) sharedForm() (*form, error) {
 	return &f, nil
 }
 
-// MapShared implements [device.Sharer]. It needs CUDA 12.2. To register a file's
-// pages would not, but to unregister them waits for the GPU and blocks every launch meanwhile.
+// MapShared implements [device.Sharer]. It needs CUDA 12.2. An older driver could register the pages of a shared file
+// instead, but to unregister those waits for the GPU and blocks every launch meanwhile.
 func (d *Device) MapShared(size device.Size) (device.Ptr, error) {
 	return d.mapOn(mappings.OnHost, size, func() (*mapping, error) {
 		f, err := d.sharedForm()

@@ -18,7 +18,7 @@ type stream struct {
 }
 
 // DefaultStream returns the legacy default stream.
-func (d *Device) DefaultStream() device.Stream { return d.standard }
+func (d *Device) DefaultStream() device.Stream { return d.defaultStream }
 
 // NewStream makes a stream that does not synchronise with the default stream.
 func (d *Device) NewStream() (device.Stream, error) {
@@ -119,7 +119,7 @@ func (s *stream) Synchronize(ctx context.Context) error {
 }
 
 func (s *stream) Close() error {
-	if s == s.dev.standard {
+	if s == s.dev.defaultStream {
 		return nil
 	}
 	return s.life.end(func() error {

@@ -34,12 +34,12 @@ type Config struct {
 // Device implements [device.Device], [device.Pager], [device.Pinner], [device.Viewer], [device.Timer]
 // and [device.Sharer] on CPU memory. On Linux it is also a [device.Aliaser] and a [device.SpanImporter].
 type Device struct {
-	info       device.Info
-	shareable  bool
-	standard   *Stream
-	lastStream atomic.Uintptr
-	closed     atomic.Bool
-	captures   *capture.Tracker[step]
+	info          device.Info
+	shareable     bool
+	defaultStream *Stream
+	lastStream    atomic.Uintptr
+	closed        atomic.Bool
+	captures      *capture.Tracker[step]
 
 	mu           sync.RWMutex // read-held while a copy runs
 	maps         mappings.Table[*region]
@@ -58,7 +58,7 @@ func Open(c Config) (*Device, error) {
 		info: info, shareable: c.Shareable, captures: capture.New[step](info),
 		maps: mappings.New[*region](info), extra: map[*entry]int{}, reservations: extent.New[*region](),
 	}
-	d.standard = &Stream{dev: d}
+	d.defaultStream = &Stream{dev: d}
 	return d, nil
 }
 
@@ -73,7 +73,7 @@ func (d *Device) checkOpen() error {
 }
 
 // DefaultStream implements [device.Device]. The result is a *[Stream].
-func (d *Device) DefaultStream() device.Stream { return d.standard }
+func (d *Device) DefaultStream() device.Stream { return d.defaultStream }
 
 // NewStream implements [device.Device]. The result is a *[Stream].
 func (d *Device) NewStream() (device.Stream, error) {

@@ -71,17 +71,17 @@ func (r *region) failure(call string, err error) error {
 func (r *region) renew(inFile bool) (err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	var spare *os.File
+	var other *os.File
 	if inFile {
-		if spare, err = memoryFile(int64(len(r.aligned))); err != nil {
+		if other, err = memoryFile(int64(len(r.aligned))); err != nil {
 			return err
 		}
 	}
-	if err = r.cover(spare); err == nil {
-		r.file, spare = spare, r.file
+	if err = r.cover(other); err == nil {
+		r.file, other = other, r.file
 	}
-	if spare != nil {
-		err = errors.Join(err, spare.Close())
+	if other != nil {
+		err = errors.Join(err, other.Close())
 	}
 	return err
 }

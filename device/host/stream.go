@@ -221,7 +221,7 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 func (s *Stream) Close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closed = s != s.dev.standard
+	s.closed = s != s.dev.defaultStream
 	s.dev.captures.Abandon(s.id)
 	return nil
 }

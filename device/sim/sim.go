@@ -35,10 +35,10 @@ type Usage struct {
 
 // Device implements [device.Device], [device.Pager], [device.Aliaser], [device.Interop] and [device.Pinner] without device memory.
 type Device struct {
-	info     device.Info
-	standard *Stream
-	hook     atomic.Pointer[func(Call) error]
-	captures *capture.Tracker[transfer]
+	info          device.Info
+	defaultStream *Stream
+	hook          atomic.Pointer[func(Call) error]
+	captures      *capture.Tracker[transfer]
 
 	mu                      sync.Mutex             // also guards all streams, events and graphs
 	maps                    mappings.Table[[]byte] // the bytes of host memory, once asked for
@@ -63,8 +63,8 @@ func Open(c Config) (*Device, error) {
 		info: info, maps: mappings.New[[]byte](info), captures: capture.New[transfer](info),
 		next: firstAddress, vacant: map[device.Size][]device.Ptr{}, afterGraph: map[uint64][]func(){},
 	}
-	d.standard = &Stream{dev: d}
-	d.byID = map[device.StreamID]*Stream{0: d.standard}
+	d.defaultStream = &Stream{dev: d}
+	d.byID = map[device.StreamID]*Stream{0: d.defaultStream}
 	return d, nil
 }
 
@@ -84,7 +84,7 @@ func (d *Device) Usage() Usage {
 }
 
 // DefaultStream implements [device.Device]. The result is a *[Stream].
-func (d *Device) DefaultStream() device.Stream { return d.standard }
+func (d *Device) DefaultStream() device.Stream { return d.defaultStream }
 
 // NewStream implements [device.Device]. The result is a *[Stream].
 func (d *Device) NewStream() (s device.Stream, err error) {

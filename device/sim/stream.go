@@ -128,7 +128,7 @@ func (s *Stream) Synchronize(ctx context.Context) error {
 // Close implements [device.Stream].
 func (s *Stream) Close() error {
 	return s.dev.do(Call{Op: OpCloseStream, Stream: s.id}, func() error {
-		if !s.closed && s != s.dev.standard {
+		if !s.closed && s != s.dev.defaultStream {
 			s.closed = true
 			s.dev.streams--
 			delete(s.dev.byID, s.id)

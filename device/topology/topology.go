@@ -3,6 +3,9 @@
 // It is the module's only use of cgo, so no other library package imports it.
 // NVML is loaded at run time. Without it, without cgo, or off Linux, every call
 // returns [ErrNoNVML].
+//
+// Its binding, go-nvml, leaves NVML's symbols for the loader to resolve at their first call.
+// So a program that links this package with cgo does not start under LD_BIND_NOW=1.
 package topology
 
 import (

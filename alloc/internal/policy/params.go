@@ -3,7 +3,7 @@ package policy
 import "github.com/segalloc/segalloc/device"
 
 // This file has every tuned number of lean and tight. They were chosen together, by replaying the traces
-// that docs/benchmarks.md lists, for the fewest driver calls at about 97% efficiency in pages, and 90% in whole segments.
+// in bench/traces, for the fewest driver calls at about 97% efficiency in pages, and 90% in whole segments.
 // Run bench/memory after changing any.
 
 // params is what differs between lean and tight.

@@ -280,7 +280,7 @@ func (r *rig) pair(h *heap) bool {
 	return first || second
 }
 
-// takeTurns passes one block's worth of quota round the heaps until central mode begins.
+// takeTurns passes one block's worth of quota around the heaps until central mode begins.
 func (r *rig) takeTurns(t *testing.T) {
 	for i := 0; ; i++ {
 		require.Less(t, i, 1000, "central mode has not begun")

@@ -45,7 +45,7 @@ type Entry[V any] struct {
 	sharers *int // how many mappings in the table have this memory; nil until it has an alias
 }
 
-// Table records a device's mappings. The back end locks round it.
+// Table records a device's mappings. The back end holds its own lock around each call.
 type Table[V any] struct {
 	info     device.Info
 	entries  extent.Map[*Entry[V]]
