@@ -375,6 +375,8 @@ typedef struct ncclComm *segalloc_comm;
 
 /* Registers every segment with the communicator, now and from now on. NCCL allows one thread in a
  * communicator, so hold segalloc_nccl_lock around your own calls on it until it is detached.
+ * Set NCCL_GRAPH_REGISTER=0 and NCCL_NVLS_UB_SIZE=0 before you first use NCCL, which reads them once. Otherwise
+ * an abort may leak NCCL's memory, or time out once a peer has died.
  * After SEGALLOC_BUSY it is not usable, but still held: call segalloc_nccl_detach. */
 segalloc_status segalloc_nccl_attach(segalloc_allocator allocator, segalloc_comm comm, unsigned flags);
 
@@ -411,6 +413,7 @@ segalloc_status segalloc_nccl_detach(segalloc_allocator allocator, segalloc_comm
 
 /* Use it in place of ncclCommAbort, and not under your own lock. It frees a thread that hangs in NCCL,
  * waits for that thread's unlock, deregisters every segment and destroys the communicator.
+ * Tell the other ranks yourself: NCCL can let their work end with wrong data and no error.
  * Abort a process's ranks side by side, a thread each. After SEGALLOC_BUSY, call it again.
  * After SEGALLOC_INVALID the communicator is not attached, and this call has not destroyed it. */
 segalloc_status segalloc_nccl_abort(segalloc_allocator allocator, segalloc_comm comm);
