@@ -50,6 +50,8 @@ type Attachment struct {
 	failure error
 	frozen  bool // The target's work has failed, so recalls are left for the teardown.
 
+	changed chan struct{} // It is nil unless someone is in awaitChange, or has been since the last change.
+
 	teardown
 }
 
@@ -147,6 +149,7 @@ func (at *Attachment) fail(err error, freeze bool) {
 	at.mu.Lock()
 	defer at.mu.Unlock()
 	at.failure, at.offers, at.handled = cmp.Or(at.failure, err), nil, at.offered
+	at.signalChange()
 	if freeze {
 		at.frozen, at.recalls = true, nil
 	}
@@ -197,6 +200,7 @@ func (at *Attachment) Lock(ctx context.Context) (Guard, error) {
 	at.mu.Lock()
 	at.guards++
 	at.guard = at.guards
+	at.signalChange()
 	g, ready := Guard{at, at.guard}, at.ready()
 	at.mu.Unlock()
 	if ready {

@@ -8,7 +8,6 @@ import (
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/lease"
-	"github.com/segalloc/segalloc/internal/poll"
 )
 
 // defaultGrace is how long an allocation waits for a new segment to be registered.
@@ -32,6 +31,7 @@ func (w *watcher) Offer(l *lease.Lease) {
 		before := len(w.offers)
 		w.offers = slices.DeleteFunc(w.offers, (*lease.Lease).Ended)
 		w.handled += uint64(before - len(w.offers))
+		(*Attachment)(w).signalChange()
 	}
 	w.offers = append(w.offers, l)
 	w.offered++
@@ -47,14 +47,40 @@ func (w *watcher) Flush() {
 	case at.wake <- struct{}{}:
 	default:
 	}
-	if poll.For(at.hooks.grace, func() (bool, error) {
-		at.mu.Lock()
-		defer at.mu.Unlock()
-		return at.handled >= offered || at.guard != 0 || at.behind || !at.usable(), nil
-	}) != nil {
-		at.mu.Lock()
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	if !at.awaitChange(func() bool { return at.handled >= offered || at.guard != 0 || at.behind || !at.usable() }) {
 		at.behind = at.working
+		at.signalChange()
+	}
+}
+
+// awaitChange waits for the grace period at most until done reports true, and returns its last answer.
+// The caller holds at.mu, which is released during the wait. Whatever makes done true must call signalChange.
+func (at *Attachment) awaitChange(done func() bool) bool {
+	timer := time.NewTimer(at.hooks.grace)
+	defer timer.Stop()
+	for expired := false; !expired && !done(); {
+		if at.changed == nil {
+			at.changed = make(chan struct{})
+		}
+		changed := at.changed
 		at.mu.Unlock()
+		select {
+		case <-changed:
+		case <-timer.C:
+			expired = true
+		}
+		at.mu.Lock()
+	}
+	return done()
+}
+
+// signalChange wakes the callers of awaitChange. The caller holds at.mu.
+func (at *Attachment) signalChange() {
+	if at.changed != nil {
+		close(at.changed)
+		at.changed = nil
 	}
 }
 
@@ -188,6 +214,7 @@ func (at *Attachment) registerOffers() {
 		}
 		at.mu.Lock()
 		at.handled++
+		at.signalChange()
 		at.mu.Unlock()
 	}
 }

@@ -80,6 +80,7 @@ func (at *Attachment) begin(to stage) {
 		return
 	}
 	at.stage, at.offers, at.recalls = to, nil, nil
+	at.signalChange()
 	comm := at.comm
 	at.mu.Unlock()
 
