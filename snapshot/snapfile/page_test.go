@@ -47,6 +47,16 @@ func TestPagesAsTheyAreSaved(t *testing.T) {
 	}
 }
 
+func TestAPageWithoutFreesIsNotedAsPerhapsFiltered(t *testing.T) {
+	notes := func(events string) string {
+		pickle := written(t, mustRead(t, `{"device_traces": [[`+events+`]]}`), snapfile.Format{})
+		return strings.Join(mustRead(t, page(string(pickle))).Notes, "\n")
+	}
+	const allocation = `{"action": "alloc", "addr": 512, "size": 512}`
+	assert.Contains(t, notes(allocation), "filter_freed=True")
+	assert.Empty(t, notes(allocation+`, {"action": "free_completed", "addr": 512, "size": 512}`))
+}
+
 func TestBadPages(t *testing.T) {
 	pickle := string(load(t, "oom.pickle"))
 	whole := page(pickle)

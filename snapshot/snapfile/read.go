@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/segalloc/segalloc/device"
@@ -21,6 +22,7 @@ import (
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/rmmlog"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/torchprof"
 	"github.com/segalloc/segalloc/snapshot/snapfile/internal/vizpage"
+	"github.com/segalloc/segalloc/trace"
 )
 
 // Why a file is refused. A bad row of an RMM log is none of these, and names its line.
@@ -115,7 +117,19 @@ func readPage(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the snapshot in the page: %w", err)
 	}
-	return torchprof.FromPlot(snap), nil
+	snap = torchprof.FromPlot(snap)
+	if snap.Source != snapshot.MemoryTimeline && slices.ContainsFunc(snap.Traces, neverFrees) {
+		snap.Notes = append(snap.Notes, "the page's trace frees nothing; if it was made with filter_freed=True, it lacks the freed blocks, and the true peak is higher")
+	}
+	return snap, nil
+}
+
+// neverFrees reports whether t allocates, and completes no free.
+func neverFrees(t snapshot.Trace) bool {
+	has := func(action trace.Action) bool {
+		return slices.ContainsFunc(t.Events, func(e trace.Event) bool { return e.Action == action })
+	}
+	return has(trace.Alloc) && !has(trace.FreeCompleted)
 }
 
 func readJSON(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error) {
