@@ -20,7 +20,7 @@ var (
 )
 
 type cell struct {
-	title string // of its column
+	title string // This is the title of the cell's column.
 	unit
 	value float64
 }

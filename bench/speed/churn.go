@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	churned    = 1000    // blocks
+	churned    = 1000    // So many blocks are replaced again and again.
 	churnSteps = 1 << 15 // after so many, the steps repeat
 )
 
@@ -32,7 +32,7 @@ type churner struct {
 	blocks    [churned]alloc.Block
 	steps     [churnSteps]churnStep
 	next      int
-	heapBytes float64 // of Go's heap, for each live block
+	heapBytes float64 // Each live block takes so many bytes of Go's heap.
 }
 
 type churnStep struct{ slot, size int32 }

@@ -11,16 +11,16 @@ import (
 type contender interface {
 	// load sets the workload of passes and latencies.
 	load(*replay.Workload) error
-	// passes replays it n times. Peak statistics are reset before each, and what is left is freed after, untimed.
+	// passes replays the workload n times. It resets the peak statistics before each pass and frees what is left after it, untimed.
 	passes(n int) (reading, error)
-	// latencies replays it once, and times each operation.
+	// latencies replays the workload once, and times each operation.
 	latencies() (reading, error)
 	statistics() (map[string]int64, error)
 	// pairs has each goroutine allocate and free n times, and counts a pair for each block.
 	pairs(job pairJob, n int) (reading, error)
 	// firstBlock empties the cache, and times one allocation.
 	firstBlock(device.Size) (reading, error)
-	// close gives its memory back.
+	// close gives the allocator's memory back.
 	close() error
 }
 

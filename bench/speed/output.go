@@ -40,7 +40,7 @@ func (s *session) print(name string, got sample) {
 func (s *session) printConfig(peerVersions map[string]string) {
 	config := func(key, value string) {
 		if value != "" {
-			_, _ = fmt.Fprintf(s.out, "%s: %s\n", key, value) // the first sample reports an error
+			_, _ = fmt.Fprintf(s.out, "%s: %s\n", key, value) // If the output fails, printing the first sample reports that.
 		}
 	}
 	config("goos", runtime.GOOS)

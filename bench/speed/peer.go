@@ -36,7 +36,7 @@ var errLeftOut = errors.New("left out")
 // Its process lasts from case to case. After a failure, the next case starts another.
 type peer struct {
 	program, name string
-	timeout       time.Duration // of one request
+	timeout       time.Duration // One request may take this long.
 	stderr        io.Writer
 
 	cmd      *exec.Cmd // nil unless it is running
@@ -90,7 +90,7 @@ func (p *peer) start() error {
 func (p *peer) stop() {
 	if p.cmd != nil {
 		p.kill()
-		_ = p.cmd.Wait() // killed, or it has said why it exited
+		_ = p.cmd.Wait() // The peer was killed, or has printed why it exited.
 		p.cmd = nil
 	}
 }

@@ -53,9 +53,9 @@ func (o *ours) seed(segments int, miss bool) (sample, error) {
 		arrived  atomic.Int64
 		seeded   atomic.Bool
 		wg       sync.WaitGroup
-		done     int           // before the seeding was over
-		worst    time.Duration // also of the one that was under way then
-		otherErr = operation() // fills the cache for hits
+		done     int           // This counts the operations that ended before the seeding did.
+		worst    time.Duration // This is the slowest operation, including the one under way when the seeding ended.
+		otherErr = operation() // The first operation fills the cache.
 	)
 	wg.Go(func() {
 		barrier(&arrived, 2)

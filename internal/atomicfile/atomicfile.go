@@ -114,7 +114,7 @@ func replaceByDraft(dir, path string, mode fs.FileMode, write func(io.Writer) er
 	}
 	defer unlock()
 	done := false
-	defer func() { // also if write panics
+	defer func() { // The draft is removed even if write panics.
 		if !done {
 			_, _ = f.Close(), os.Remove(f.Name()) // the first error is the one to report
 		}

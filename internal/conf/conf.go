@@ -125,7 +125,7 @@ func (p Pair) Whole(most int64) (int64, error) {
 	if p.Value == "" || strings.Trim(p.Value, "0123456789") != "" {
 		return 0, errors.New("write a whole number, with no sign or unit")
 	}
-	n, _ := strconv.ParseInt(p.Value, 10, 64) // beyond its range it gives the largest
+	n, _ := strconv.ParseInt(p.Value, 10, 64) // Beyond its range, ParseInt gives the largest value.
 	return min(n, most), nil
 }
 

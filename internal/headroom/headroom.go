@@ -1,4 +1,5 @@
-// Package headroom says how much more memory the process can take.
+// Package headroom says how much more memory the process can take. Go has no error for running out of memory,
+// so the readers of files ask here first, and the command tells the garbage collector.
 package headroom
 
 // unbounded is more memory than there is.

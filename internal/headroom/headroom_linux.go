@@ -27,7 +27,7 @@ func headroom() int64 {
 // usage returns what the process has of each resource that a cap may be on, and its resident bytes.
 func usage() (used map[int]int64, resident int64) {
 	var mapped, data, skipped int64
-	statm, _ := os.ReadFile("/proc/self/statm") // without it, the caps count in full
+	statm, _ := os.ReadFile("/proc/self/statm") // If the file is missing, nothing counts as used.
 	_, _ = fmt.Sscan(string(statm), &mapped, &resident, &skipped, &skipped, &skipped, &data)
 	page := int64(os.Getpagesize())
 	return map[int]int64{syscall.RLIMIT_AS: mapped * page, syscall.RLIMIT_DATA: data * page}, resident * page
@@ -52,7 +52,7 @@ func machineLimit() int64 {
 // cgroupLimit returns the least limit on the process's control group and those above it.
 func cgroupLimit(root string) int64 {
 	least := int64(unbounded)
-	groups, _ := os.ReadFile(path.Join(root, "proc/self/cgroup")) // without it there are none
+	groups, _ := os.ReadFile(path.Join(root, "proc/self/cgroup")) // If the file is missing, there are no control groups.
 	for line := range strings.Lines(string(groups)) {
 		_, rest, _ := strings.Cut(strings.TrimSpace(line), ":")
 		controller, group, _ := strings.Cut(rest, ":")

@@ -1,4 +1,5 @@
 // Package poll waits for conditions that can only be asked about, such as a GPU event.
+// To wait for a goroutine, use a channel instead.
 package poll
 
 import (

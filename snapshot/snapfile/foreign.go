@@ -34,7 +34,7 @@ const (
 var signatures = []struct {
 	offset int
 	magic  string // a ? stands for any byte
-	mark   string // is somewhere in the head too
+	mark   string // The start of the file must also contain this text.
 	what   string
 }{
 	{0, zipStart, "[Content_Types].xml", workbook},

@@ -15,7 +15,7 @@ type Window struct {
 	Pos  int
 
 	r      io.Reader
-	offset int64 // of Data[0] in the stream
+	offset int64 // This is the position of Data[0] in the stream.
 	err    error
 }
 

@@ -44,12 +44,12 @@ type decoder struct {
 	in    *input.Window
 	doc   *tree.Doc
 	stack []tree.Value
-	floor int   // where the innermost mark is in the stack
-	marks []int // the floors before it
+	floor int   // This is the position of the innermost mark in the stack.
+	marks []int // These are the positions of the outer marks.
 	memo  tree.Column[tree.Value]
 	err   error
 
-	framed int64 // the furthest that a frame has claimed to reach
+	framed int64 // This is the furthest offset that a frame has claimed to reach.
 }
 
 // Decode reads one pickle, which must be all that in holds.
@@ -58,7 +58,7 @@ func Decode(in *input.Window, doc *tree.Doc) (tree.Value, error) {
 	for d.err == nil {
 		in.Fill(lookahead)
 		d.run()
-		if d.reserve(); doc.Budget.Err() != nil { // a push would grow the stack all the same
+		if d.reserve(); doc.Budget.Err() != nil { // Going on would grow the stack although the budget has refused.
 			d.fail(doc.Budget.Err())
 			break
 		}

@@ -23,7 +23,7 @@ const (
 // Encoder is a [tree.Encoder] that writes protocol 4, in the opcodes that PyTorch's viewer knows.
 type Encoder struct {
 	w       io.Writer
-	buf     []byte // the frame under way, after room for its header
+	buf     []byte // It holds room for a frame's header, and then the frame under way.
 	open    []level
 	strings map[string]int
 	memos   int
@@ -33,7 +33,7 @@ type Encoder struct {
 // level is a container that is being written.
 type level struct {
 	closer  byte
-	pending int // values since its mark
+	pending int // This counts the values since the container's mark.
 }
 
 // NewEncoder returns an encoder that writes to w.

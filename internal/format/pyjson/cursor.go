@@ -20,8 +20,8 @@ type Cursor struct {
 	decoder
 	budget  *budget.Budget
 	depth   int
-	name    []byte // of the current member
-	charged int64  // how much of the text the budget has been told of
+	name    []byte // This is the name of the current member.
+	charged int64  // The budget has been charged for the text up to here.
 }
 
 // NewCursor returns a cursor before the one value that in holds. It charges b for the time that it takes.

@@ -35,7 +35,7 @@ type decoder struct {
 	in    *input.Window
 	doc   *tree.Doc
 	stack []tree.Value
-	met   map[string]tree.Value // by their spelling, the strings and numbers that are slow to parse
+	met   map[string]tree.Value // This caches the strings and numbers that are slow to parse, by their spelling.
 	err   error
 }
 
@@ -120,7 +120,7 @@ func (d *decoder) container(kind tree.Kind, closer byte, depth int) tree.Value {
 	}
 	d.in.Pos++
 	base, batches := len(d.stack), 0
-	var long tree.Value // the container, once it has more than a batch
+	var long tree.Value // This is the container, once it has more items than a batch.
 	for more := d.peek() != closer; more && d.err == nil; {
 		if kind == tree.Dict {
 			d.key()
@@ -244,7 +244,7 @@ func (d *decoder) remember(spelling []byte, v tree.Value) tree.Value {
 
 // word reads a number or a literal.
 func (d *decoder) word() tree.Value {
-	const safeDigits = 17 // they fit a tree.Int
+	const safeDigits = 17 // So many digits always fit a tree.Int.
 	rest := d.in.Rest()
 	var n int64
 	for i, c := range rest[:min(len(rest), safeDigits+1)] {

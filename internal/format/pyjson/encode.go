@@ -14,10 +14,10 @@ const flushSize = 64 << 10
 type Encoder struct {
 	w       io.Writer
 	buf     []byte
-	closers []byte // of the open containers
-	comma   bool   // one is due before the next key or value
+	closers []byte // Each open container has its closing bracket here.
+	comma   bool   // A comma is due before the next key or value.
 	kept    [][]byte
-	keeping int // calls of Keep under way, during which buf must stay
+	keeping int // This counts the calls of Keep under way, during which buf must not be flushed.
 	err     error
 }
 

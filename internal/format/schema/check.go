@@ -88,7 +88,7 @@ func checkSegment(seg *snapshot.Segment, sum *Sum) error {
 func checkEvents(events []trace.Event, sum *Sum) error {
 	for i := range events {
 		e := &events[i]
-		if e.Action == trace.OOM && e.Size >= 0 { // a program may ask for anything
+		if e.Action == trace.OOM && e.Size >= 0 { // A failed request may be of any size.
 			continue
 		}
 		if err := sum.Add(e.Size); err != nil {

@@ -69,7 +69,7 @@ const (
 	keyUntilTime
 	keyVersion
 
-	keyCount // at most 64, for keySet
+	keyCount // A keySet has room for 64 keys.
 )
 
 var keyNames = [keyCount]string{

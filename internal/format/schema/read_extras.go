@@ -11,14 +11,14 @@ import (
 
 // extraSet makes each Extra, and each Recorded, once.
 type extraSet struct {
-	pairs   []tree.Value // the keys and values that a record has left
+	pairs   []tree.Value // These are the keys and values that a record has left.
 	byPairs map[string]trace.Extra
 	byText  map[trace.Extra]trace.Extra
 	records map[trace.Recorded]*trace.Recorded
-	labels  map[*trace.Recorded]string // of the events whose user_metadata is a dict
+	labels  map[*trace.Recorded]string // These are the labels of the events whose user_metadata is a dict.
 
 	text *pyjson.Encoder
-	paid int // the size that its buffer has been charged for
+	paid int // The budget has been charged for so many bytes of text's buffer.
 }
 
 func newExtraSet() extraSet {

@@ -144,7 +144,7 @@ func (w *walker) device(d *snapshot.Device, v tree.Value) {
 
 func (w *walker) settings(snap *snapshot.Snapshot, v tree.Value) {
 	r := w.record("allocator_settings", v)
-	if !r.left.has(keyConf) { // other back ends have their own name for it
+	if !r.left.has(keyConf) { // PyTorch's other back ends have their own name for the variable.
 		for name, value := range w.doc.Pairs(v) {
 			if strings.HasSuffix(w.doc.Text(name), "_ALLOC_CONF") && value.Kind() == tree.String {
 				snap.Settings = w.doc.Text(value)

@@ -11,8 +11,8 @@ import (
 // stackSet makes each stack once. It knows a list or a frame that it has met by
 // its contents in the document, which is quick, and otherwise by what it says.
 type stackSet struct {
-	byList   map[tree.Value]*trace.Stack // nil for a list of anything but frames
-	byFrames map[string]*trace.Stack     // by the numbers of its frames
+	byList   map[tree.Value]*trace.Stack // The stack is nil for a list of anything but frames.
+	byFrames map[string]*trace.Stack     // The key is the numbers of the stack's frames.
 	frameOf  map[tree.Value]uint32
 	numberOf map[trace.Frame]uint32
 	frames   []trace.Frame

@@ -90,7 +90,7 @@ type record struct {
 	what    string
 	dict    tree.Value
 	left    keySet
-	unknown bool // it has keys beyond those
+	unknown bool // The dict has keys that the schema does not know.
 	values  [keyCount]tree.Value
 }
 

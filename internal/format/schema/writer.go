@@ -16,7 +16,7 @@ type writer struct {
 	enc tree.Encoder
 	err error
 
-	doc    *tree.Doc // holds the values of every Extra
+	doc    *tree.Doc // It holds the values of every Extra.
 	extras map[trace.Extra]*parsedExtra
 	// What has been written, by the encoder's number for it.
 	stacks map[*trace.Stack]int
@@ -27,7 +27,7 @@ type writer struct {
 type parsedExtra struct {
 	dict  tree.Value
 	keys  keySet
-	label string // if its user_metadata is a dict
+	label string // It is empty unless the Extra's user_metadata is a dict.
 }
 
 func newWriter() *writer {
@@ -140,10 +140,10 @@ const maxExtraDepth = tree.MaxDepth / 2
 type presence uint8
 
 const (
-	required presence = iota // always, from the model
-	usual                    // always, but the Extra's value goes before a zero
-	optional                 // unless it is zero
-	derived                  // always, but the Extra's value goes first
+	required presence = iota // The key is always written, with the model's value.
+	usual                    // The key is always written. If the model's value is zero, the Extra's is preferred.
+	optional                 // The key is left out if the model's value is zero.
+	derived                  // The key is always written, and the Extra's value is preferred.
 )
 
 // object is a dict that is being written.

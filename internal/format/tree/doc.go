@@ -14,18 +14,18 @@ type Doc struct {
 
 	arena  []*[ChunkSize]Value
 	slab   slab[Value]
-	end    int // of what is used of the arena
+	end    int // The arena is used up to here.
 	nodes  Column[run]
-	chains [][]run // of the containers that have more than one run
+	chains [][]run // Each container of more than one run has a chain.
 	texts  Column[string]
 
 	seed                  maphash.Seed
 	knownTexts, knownRuns table
-	shapes                [16]struct { // the latest keys, by how many they are
+	shapes                [16]struct { // This caches the keys of the latest dicts, by their number.
 		keys []Value
 		run  run
 	}
-	short [256]shortText // the latest, by a cheap hash
+	short [256]shortText // This caches the latest short strings, by a cheap hash.
 }
 
 // Batch is the most items, or pairs, in a run.

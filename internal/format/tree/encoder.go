@@ -8,9 +8,9 @@ type Encoder interface {
 	Bool(bool)
 	Int(int64)
 	Uint(uint64)
-	Number(text string) // as JSON spells it
+	Number(text string) // The text is spelled as in JSON.
 	String(string)
-	Pair(a, b uint64) // a tuple, where there are tuples
+	Pair(a, b uint64) // It writes a tuple, if the format has tuples.
 
 	// Begin opens a List or a Dict, and End closes it. Key comes before each value of a Dict.
 	Begin(Kind)

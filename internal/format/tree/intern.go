@@ -14,7 +14,7 @@ type table struct {
 	used  int
 }
 
-type slot struct{ hash, item uint64 } // the hash is odd, or the slot is empty
+type slot struct{ hash, item uint64 } // The hash is odd, unless the slot is empty.
 
 func (t *table) find(hash uint64) *slot {
 	mask := uint64(len(t.slots) - 1)
@@ -31,7 +31,7 @@ func (d *Doc) remember(t *table, s *slot, hash, item uint64) {
 		return
 	}
 	if !d.Budget.Spend(2 * len(t.slots) * int(unsafe.Sizeof(*s))) {
-		clear(t.slots) // the document is about to be abandoned
+		clear(t.slots) // The document is about to be abandoned, so nothing is lost.
 		t.used = 0
 		return
 	}
@@ -51,7 +51,7 @@ type shortText struct {
 
 // String returns the value of text, with U+FFFD for whatever is not UTF-8.
 func (d *Doc) String(text []byte) Value {
-	const short = 16 // as keys and actions are
+	const short = 16 // Keys and actions are no longer than this.
 	n := len(text)
 	if n == 0 || n > short {
 		return d.intern(text)

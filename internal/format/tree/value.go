@@ -40,11 +40,11 @@ type Kind uint8
 const (
 	Null Kind = iota
 	Bool
-	Int    // an integer of up to 60 bits
-	Uint   // a larger one that fits a uint64
-	Number // any other, kept as JSON spells it
+	Int    // An Int has up to 60 bits.
+	Uint   // A Uint is a larger integer that fits a uint64.
+	Number // Any other number is kept as JSON spells it.
 	String
-	List // or a tuple, or a set
+	List // Tuples and sets are lists too.
 	Dict
 )
 
@@ -54,7 +54,7 @@ type Value uint64
 const (
 	kindMask  = 7
 	openFlag  = 8
-	valueBits = 4 // below the payload
+	valueBits = 4 // So many bits of a Value lie below its payload.
 )
 
 // False and True are the values of kind Bool.

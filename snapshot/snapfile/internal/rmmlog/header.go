@@ -22,10 +22,10 @@ const (
 // Thread,Time,Action,Pointer,Size,Stream, but a spreadsheet may have been at it.
 type Header struct {
 	separator                           rune
-	action, pointer, size, stream, time int // time may be -1
+	action, pointer, size, stream, time int // These are the columns' indexes. That of time is -1 if there is none.
 	width                               int
-	line, length                        int  // up to its end
-	afterCR                             bool // it ends with a carriage return
+	line, length                        int  // These count the lines and the bytes up to the header's end.
+	afterCR                             bool // The header ends with a carriage return.
 }
 
 func newCSV(r io.Reader, separator rune) *csv.Reader {
@@ -90,9 +90,9 @@ type lines struct {
 	in       *input.Window
 	afterCR  bool
 	sinceRow int
-	passed   int64 // how many bytes it has handed on
-	last     byte  // the last of those
-	err      error // what stopped it, other than the end
+	passed   int64 // So many bytes have been handed on.
+	last     byte  // This is the last byte that was handed on.
+	err      error // This is the error that stopped the reading, unless that was the end of the file.
 }
 
 func (l *lines) Read(p []byte) (int, error) {

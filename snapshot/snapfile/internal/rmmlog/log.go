@@ -38,18 +38,18 @@ type reader struct {
 
 	calls     tree.Column[call]
 	events    int
-	live      map[device.Ptr]bool // false once it is freed
+	live      map[device.Ptr]bool // An address maps to false once it has been freed.
 	streams   map[device.StreamID]bool
 	clock     clock
-	spellings map[string]bool // of the streams, while they are few
-	cutLine   int             // the line of a row that is cut short, which must be the last; or 0
+	spellings map[string]bool // These are the streams as the log spells them, up to maxStreams.
+	cutLine   int             // This is the line of a row that is cut short, which must be the last row, or 0.
 }
 
 const (
 	maxStreams = 4096
 	eventCost  = int(unsafe.Sizeof(trace.Event{}))
 	rowWork    = 128
-	entryCost  = 64 // of a map
+	entryCost  = 64 // An entry of a map takes about so many bytes.
 )
 
 // Read returns the log in in, which has the header h. A free gives two events, as in PyTorch. Errors name their line.
@@ -83,7 +83,7 @@ func Read(in *input.Window, h *Header, b *budget.Budget) (*snapshot.Snapshot, er
 			r.cutLine = line
 			continue
 		}
-		const usual = 128 // bytes in a row; more are charged for, so that endless padding is refused too
+		const usual = 128 // A row's bytes beyond these are charged for, so that endless padding is refused too.
 		b.Work(8 * max(int(rows.InputOffset()-start)-usual, 0))
 		if err := cmp.Or(r.add(row), b.Err()); err != nil {
 			return nil, fmt.Errorf("line %d: %w", line, err)
@@ -191,7 +191,7 @@ func (r *reader) parse(c *call, row []string) error {
 	} else {
 		r.clock.broken = true
 	}
-	if c.action == trace.OOM { // it has no pointer
+	if c.action == trace.OOM { // A failed allocation has no pointer.
 		return cmp.Or(badStream, badSize)
 	}
 	c.addr = device.Ptr(pointer)

@@ -38,9 +38,9 @@ func push[T any](b *budget.Budget, items []T, item T) []T {
 // builder makes one device's trace.
 type builder struct {
 	trace  snapshot.Trace
-	events tree.Column[trace.Event] // those that have been emitted
+	events tree.Column[trace.Event] // These events have been emitted so far.
 	budget *budget.Budget
-	madeUp device.Size // how much of the made-up addresses is taken
+	madeUp device.Size // So many bytes of the made-up addresses are taken.
 }
 
 func (b *builder) emit(action trace.Action, e trace.Event) {

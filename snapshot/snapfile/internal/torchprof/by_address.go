@@ -17,13 +17,13 @@ const earlierLabel = "before the profile"
 // the missing call at the moment that it learns of it. The allocator's totals keep the bytes right meanwhile.
 type addressMatcher struct {
 	*builder
-	counted bool             // every call has the allocator's totals
-	used    extent.Map[bool] // the addresses that blocks have had; true for a block that is live
-	earlier device.Size      // what was allocated before the profile, less the blocks of it that are known
-	sum     device.Size      // of the live blocks, with earlier
+	counted bool             // Every call has the allocator's totals.
+	used    extent.Map[bool] // These are the addresses that blocks have had, with true for a live block.
+	earlier device.Size      // So many bytes from before the profile are not in any known block.
+	sum     device.Size      // This is the bytes of the live blocks, plus earlier.
 
 	// As of the latest total:
-	missed   device.Size // the allocated bytes beyond sum
+	missed   device.Size // The allocator's total exceeds sum by so much.
 	reserved device.Size
 }
 

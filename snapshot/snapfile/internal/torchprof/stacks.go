@@ -20,7 +20,7 @@ type stackFinder struct {
 	threads map[string]*thread
 	key     []byte
 
-	frames   []trace.Frame // the first is empty
+	frames   []trace.Frame // The first frame is empty, so that 0 means none.
 	numberOf map[trace.Frame]uint32
 	byName   map[string]uint32 // the frames that an event's name stands for
 	byPlace  map[string]uint32 // the frames, without a function, that a CallFrom stands for

@@ -37,7 +37,7 @@ func ReadTimeline(in *input.Window, b *budget.Budget) (*snapshot.Snapshot, error
 	c := pyjson.NewCursor(in, b)
 	m := newSizeMatcher(&builder{budget: b})
 	var sum schema.Sum
-	var leaving row // the first row of a new version, until its second comes
+	var leaving row // A tensor's new version takes two rows. This is the first, until the second comes.
 	for i := range c.Items() {
 		r, ok := readRow(c)
 		if !ok || !r.fits(leaving) {
