@@ -85,7 +85,7 @@ func (in instance) remoteness() int {
 	if e := in.first(); e == nil || !e.overlapping() {
 		return 0
 	}
-	reached := in.ranks(func(p party, e *entry) bool { return waiting(p, e) && e.Step == p.view.lane.fronts[0].Step })
+	reached := in.ranks(func(p party, e *entry) bool { return waiting(p, e) && e.Step == p.view.queue.fronts[0].Step })
 	switch {
 	case len(reached) == 0:
 		return 2

@@ -54,14 +54,14 @@ func (a *analysis) earlierMismatch(f *finding) *finding {
 // reason: a batch ends as a whole, and a plan's kernels may take turns.
 func (a *analysis) tieSteps() {
 	type step struct {
-		*lane
+		*queue
 		number uint64
 	}
 	stuck := map[step]*channel{}
 	for _, in := range a.heads {
 		for _, p := range in.parties {
 			if e := p.entry(in.position); waiting(p, e) && a.causes[in.channel].Kind != Stalled {
-				stuck[step{p.view.lane, e.Step}] = in.channel
+				stuck[step{p.view.queue, e.Step}] = in.channel
 			}
 		}
 	}
@@ -69,7 +69,7 @@ func (a *analysis) tieSteps() {
 		f := a.causes[in.channel]
 		for _, p := range in.parties {
 			if e := p.entry(in.position); f.Kind == Stalled && f.behind == nil && waiting(p, e) {
-				f.behind = stuck[step{p.view.lane, e.Step}]
+				f.behind = stuck[step{p.view.queue, e.Step}]
 			}
 		}
 	}

@@ -43,9 +43,9 @@ type Dump struct {
 	// Unrecorded names the calls that the other recorder leaves out, although a rank can wait for others in them.
 	Unrecorded string `json:"unrecorded,omitempty"`
 
-	// Groups holds those that are open, and those that Ops mentions.
+	// Groups holds the groups that are open, and those that Ops mentions.
 	Groups []Group `json:"groups"`
-	// Ops is in the order of issue. Dropped counts the earlier ones, which the ring has lost.
+	// Ops is in the order of issue. Dropped counts the earlier operations, which the ring has lost.
 	Ops     []Op   `json:"ops"`
 	Dropped uint64 `json:"dropped"`
 }
@@ -53,23 +53,23 @@ type Dump struct {
 // Group is one rank's view of a group.
 type Group struct {
 	ID   string `json:"id"`             // the same on all its ranks
-	Name string `json:"name,omitempty"` // the user's
+	Name string `json:"name,omitempty"` // the name that the user gave it
 	Rank int    `json:"rank"`
 	// Members gives each rank's number in the job. Where that is not known, it counts from 0.
 	Members []int `json:"members"`
 	// Unordered says that its operations do not wait for those of other groups, nor theirs for its.
 	Unordered bool `json:"unordered,omitempty"`
 
-	// Collectives counts those issued. Sent and Received count the point-to-point operations, by peer rank.
+	// Collectives counts the collectives that the rank has issued. Sent and Received count the point-to-point operations, by peer rank.
 	Collectives uint64         `json:"collectives"`
 	Sent        map[int]uint64 `json:"sent,omitempty"`
 	Received    map[int]uint64 `json:"received,omitempty"`
 
-	Closed  bool   `json:"closed,omitempty"` // in good order
+	Closed  bool   `json:"closed,omitempty"` // it was closed, and not aborted
 	Failure string `json:"failure,omitempty"`
 }
 
-// State is how far an operation got.
+// State is how far an [Op] had got when the dump was written.
 type State string
 
 // The states.
@@ -104,8 +104,8 @@ type Op struct {
 	Turn uint64 `json:"turn,omitempty"`
 
 	// The ranks of a collective must agree on Kind, Peer and all of these. The two ends of a send must agree on Bytes.
-	Bytes        device.Size `json:"bytes"`              // of one rank's share
-	Received     device.Size `json:"received,omitempty"` // by an all-to-all whose ranks exchange unequal shares
+	Bytes        device.Size `json:"bytes"`              // the size of one rank's part
+	Received     device.Size `json:"received,omitempty"` // only for an all-to-all whose ranks exchange unequal parts
 	Type         string      `json:"type,omitempty"`
 	Reduction    string      `json:"reduction,omitempty"`
 	Pairs        string      `json:"pairs,omitempty"`        // of a permute, as in "0>1 1>0"

@@ -19,14 +19,14 @@ type view struct {
 	*Group  // as last seen
 	history *history
 	group   *group // nil if the view is left out
-	lane    *lane
+	queue   *queue
 	// failedBy is the time of the first dump in which the group had failed, if one is.
 	failedBy time.Time
 	shifted  bool // its dumps differ on its rank or size
 }
 
-// lane is what runs in order on a device: an unordered group, or all the others together.
-type lane struct {
+// queue is what runs in order on a device: an unordered group, or all the others together.
+type queue struct {
 	// fronts holds the first open entry of each of its groups, in the order of issue.
 	fronts []*entry
 	ended  uint64 // the last step seen to finish
@@ -57,7 +57,7 @@ func merge(dumps []*Dump) *history {
 	})
 	h := &history{latest: dumps[len(dumps)-1]}
 	h.entries = make([]entry, 0, len(h.latest.Ops))
-	views, ordered := map[string]*view{}, &lane{}
+	views, ordered := map[string]*view{}, &queue{}
 	var held uint64 // the operations issued up to the last entry
 	for _, d := range dumps {
 		failure := false
@@ -65,9 +65,9 @@ func merge(dumps []*Dump) *history {
 			g := &d.Groups[i]
 			v := views[g.ID]
 			if v == nil {
-				v = &view{Group: g, history: h, lane: ordered}
+				v = &view{Group: g, history: h, queue: ordered}
 				if g.Unordered {
-					v.lane = &lane{}
+					v.queue = &queue{}
 				}
 				views[g.ID], h.views = v, append(h.views, v)
 			} else if g.Rank != v.Rank || len(g.Members) != len(v.Members) {
@@ -96,21 +96,21 @@ func merge(dumps []*Dump) *history {
 			held = d.issued()
 		}
 	}
-	h.settle()
+	h.findFronts()
 	return h
 }
 
-// settle closes the entries that were only not seen to end, and finds the lanes' fronts.
-func (h *history) settle() {
+// findFronts closes the entries that were only not seen to end, and finds the queues' fronts.
+func (h *history) findFronts() {
 	for i := range h.entries {
 		if e := &h.entries[i]; e.State == Finished && e.Kind != Own { // that is outside the order of issue
-			e.view.lane.ended = e.Step
+			e.view.queue.ended = e.Step
 		}
 	}
 	fronted := map[*view]bool{}
 	for i := range h.entries {
 		e := &h.entries[i]
-		l := e.view.lane
+		l := e.view.queue
 		if e.open && !h.latest.Overlapping && e.State == Enqueued && e.Kind != Own && e.view.Failure == "" && e.Step < l.ended {
 			e.open = false
 		}
@@ -138,7 +138,7 @@ func (v *view) failedBefore(at time.Time) bool { return v.Failure != "" && v.fai
 // holder returns the first open entry of another channel that the rank had to get past
 // for its part in an operation issued at a time. own is that part, or nil if it never issued it.
 func (v *view) holder(c *channel, own *entry, at time.Time) *entry {
-	for _, e := range v.lane.fronts {
+	for _, e := range v.queue.fronts {
 		if e.channel == nil || e.channel == c || e.view.failedBefore(at) {
 			continue
 		}

@@ -80,12 +80,12 @@ func newJob(dumps []*Dump) *job {
 	groups := map[string]*group{}
 	for _, h := range j.histories {
 		for _, v := range h.views {
-			j.seat(groups, v)
+			j.addView(groups, v)
 		}
 	}
 	for _, h := range j.histories {
 		for i := range h.entries {
-			h.entries[i].file()
+			h.entries[i].addToChannel()
 		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(groups)) {
@@ -99,8 +99,8 @@ func (j *job) note(format string, args ...any) {
 	j.notes = append(j.notes, textfmt.Printable(fmt.Sprintf(format, args...)))
 }
 
-// seat gives a view its place in its group.
-func (j *job) seat(groups map[string]*group, v *view) {
+// addView gives a view its place in its group.
+func (j *job) addView(groups map[string]*group, v *view) {
 	g := groups[v.ID]
 	if g == nil {
 		g = &group{id: v.ID, members: v.Members, views: make([]*view, len(v.Members)), byRoute: map[route]*channel{}}
@@ -114,8 +114,8 @@ func (j *job) seat(groups map[string]*group, v *view) {
 	g.views[v.Rank], v.group = v, g
 }
 
-// file puts an entry in its channel.
-func (e *entry) file() {
+// addToChannel puts an entry in its channel.
+func (e *entry) addToChannel() {
 	g, rank := e.view.group, e.view.Rank
 	if g == nil || e.Kind != Own && e.position() == 0 {
 		return

@@ -14,9 +14,9 @@ import (
 // Steps are nodes so that two batches need the sum of their sizes in edges, not the product.
 type waits struct {
 	graph
-	nodes map[instance]int
-	ops   []instance // by node; the steps' nodes come after
-	lanes []*lane    // by node, less len(ops)
+	nodes  map[instance]int
+	ops    []instance // by node; the steps' nodes come after
+	queues []*queue   // by node, less len(ops)
 }
 
 func newWaits(histories []*history) *waits {
@@ -34,7 +34,7 @@ func newWaits(histories []*history) *waits {
 		number       uint64
 		node, before int // before is -1 in the first
 	}
-	last := map[*lane]step{}
+	last := map[*queue]step{}
 	for _, h := range histories {
 		for i := range h.entries {
 			e := &h.entries[i]
@@ -43,7 +43,7 @@ func newWaits(histories []*history) *waits {
 			if !ok || e.State == Captured || !e.hung && (e.pointToPoint() || e.overlapping()) {
 				continue
 			}
-			s, begun := last[e.view.lane]
+			s, begun := last[e.view.queue]
 			if begun && s.number != e.Step && e.overlapping() {
 				w.graph[n] = append(w.graph[n], s.node) // it is known to wait only for the first step
 				continue
@@ -53,7 +53,7 @@ func newWaits(histories []*history) *waits {
 					s.node = -1
 				}
 				s = step{number: e.Step, node: w.add(), before: s.node}
-				last[e.view.lane], w.lanes = s, append(w.lanes, e.view.lane)
+				last[e.view.queue], w.queues = s, append(w.queues, e.view.queue)
 			}
 			w.graph[s.node] = append(w.graph[s.node], n)
 			if s.before >= 0 {
@@ -66,7 +66,7 @@ func newWaits(histories []*history) *waits {
 		issued := in.issued()
 		for _, p := range in.parties {
 			if p.absent(in.position) && p.view.holder(in.channel, nil, issued) != nil {
-				if s, ok := last[p.view.lane]; ok {
+				if s, ok := last[p.view.queue]; ok {
 					w.graph[n] = append(w.graph[n], s.node)
 				}
 			}
@@ -75,7 +75,7 @@ func newWaits(histories []*history) *waits {
 	return w
 }
 
-// cycles returns a finding for each knot that a channel's head is in, under all the heads in it.
+// cycles returns a finding for each strongly connected component that a channel's head is in, under all the heads in it.
 func cycles(histories []*history, heads []instance) map[*channel]*finding {
 	w := newWaits(histories)
 	component := w.components()
@@ -105,13 +105,13 @@ type link struct {
 	absent         bool   // none of them has issued later
 }
 
-// links turns a cycle's nodes, an operation and a step by turns, into one link for each run along a lane.
+// links turns a cycle's nodes, an operation and a step by turns, into one link for each run along a queue.
 func (w *waits) links(cycle []int) (links []link) {
-	laneAfter := func(i int) *lane { return w.lanes[cycle[(i+1+len(cycle))%len(cycle)]-len(w.ops)] }
+	queueAfter := func(i int) *queue { return w.queues[cycle[(i+1+len(cycle))%len(cycle)]-len(w.ops)] }
 	var turns []instance
 	for i := 0; i < len(cycle); i += 2 {
-		// A rank's send to itself has both its ends on one lane.
-		if in := w.ops[cycle[i]]; laneAfter(i) != laneAfter(i-2) || in.pointToPoint() && in.from == in.to {
+		// A rank's send to itself has both its ends on one queue.
+		if in := w.ops[cycle[i]]; queueAfter(i) != queueAfter(i-2) || in.pointToPoint() && in.from == in.to {
 			turns = append(turns, in)
 		}
 	}
@@ -122,18 +122,18 @@ func (w *waits) links(cycle []int) (links []link) {
 }
 
 func newLink(later, earlier instance) link {
-	before := map[*lane]*entry{}
+	before := map[*queue]*entry{}
 	for _, p := range earlier.parties {
-		if e := p.entry(earlier.position); e != nil && (before[p.view.lane] == nil || e.Step < before[p.view.lane].Step) {
-			before[p.view.lane] = e
+		if e := p.entry(earlier.position); e != nil && (before[p.view.queue] == nil || e.Step < before[p.view.queue].Step) {
+			before[p.view.queue] = e
 		}
 	}
 	l := link{later: later, earlier: earlier, absent: true}
 	for _, p := range later.parties {
-		if p.view == nil || before[p.view.lane] == nil {
+		if p.view == nil || before[p.view.queue] == nil {
 			continue
 		}
-		first, e := before[p.view.lane], p.entry(later.position)
+		first, e := before[p.view.queue], p.entry(later.position)
 		if queued := e != nil && first.Step < e.Step; queued || p.absent(later.position) {
 			l.ranks, l.first, l.absent = append(l.ranks, p.rank), first.Kind, l.absent && !queued
 			l.site = first.Site

@@ -20,7 +20,7 @@ const (
 	Crossed Kind = "crossed"
 	// Absent: a rank never issued a collective, and nothing in its dump holds it up.
 	Absent Kind = "absent"
-	// Unmatched: the same, for the other end of a send or receive.
+	// Unmatched: a rank never issued its end of a send or receive, and nothing in its dump holds it up.
 	Unmatched Kind = "unmatched"
 	// ClosedEarly: a rank closed the group without issuing an operation that others did.
 	ClosedEarly Kind = "closed"
@@ -44,7 +44,7 @@ type Finding struct {
 	// Sequence is the collective's, or the Turn of a send or receive.
 	Sequence uint64 `json:"sequence,omitempty"`
 	// Suspects holds the ranks to look at, by their numbers in the job and in rising
-	// order. It may be empty. One that waits behind another has that one's.
+	// order. It may be empty. A consequence has the suspects of its cause.
 	Suspects []int `json:"suspects"`
 	// Skipped says that the suspects seem to have left out one call.
 	Skipped bool `json:"skipped,omitempty"`
@@ -66,10 +66,10 @@ func (f Finding) text() string {
 	return strings.Join(lines, "\n  ") + "\n"
 }
 
-// Report is what a job's dumps say.
+// Report is what [Analyze] finds in a job's dumps. Its JSON is what `segalloc hang --json` prints.
 type Report struct {
-	Dumps   int `json:"dumps"`   // that were used
-	Devices int `json:"devices"` // that wrote them
+	Dumps   int `json:"dumps"`   // the dumps that were used
+	Devices int `json:"devices"` // the devices that wrote them
 	Groups  int `json:"groups"`
 	// Findings has the likeliest cause first, and consequences last. It is empty if nothing is wrong.
 	Findings []Finding `json:"findings"`

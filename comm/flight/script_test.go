@@ -60,9 +60,9 @@ func record(all groups, rank int, script string) (dumps []*flight.Dump) {
 			r.group(arg).Failure = "timed out"
 		case "abort":
 			r.group(arg).Failure = "timed out"
-			r.settle(arg, flight.Failed)
+			r.setState(arg, flight.Failed)
 		case "end":
-			r.settle(arg, flight.Finished)
+			r.setState(arg, flight.Finished)
 		default:
 			r.issue(verb, arg)
 		}
@@ -88,7 +88,7 @@ func (r *recorder) group(name string) *flight.Group {
 	return &r.Groups[slices.IndexFunc(r.Groups, func(g flight.Group) bool { return g.Name == name })]
 }
 
-func (r *recorder) settle(name string, state flight.State) {
+func (r *recorder) setState(name string, state flight.State) {
 	for i, op := range r.Ops {
 		if op.Group == "id-"+name && op.State != flight.Finished {
 			r.Ops[i].State = state

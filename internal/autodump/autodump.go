@@ -55,11 +55,11 @@ type dumper struct {
 	mostFiles int // The dumper keeps this many of its own files.
 	writeFile func(path string, snap *snapshot.Snapshot) error
 
-	mu      sync.Mutex
-	last    *attempt // never nil
-	stopped bool
-	ration  *ration  // nil if dumps need no pauses
-	files   []string // These are the dumper's own files, oldest first.
+	mu        sync.Mutex
+	last      *attempt // never nil
+	stopped   bool
+	rateLimit *rateLimit // nil if dumps need no pauses
+	files     []string   // These are the dumper's own files, oldest first.
 }
 
 // attempt is the writing of one file. It starts when the one before it has ended.
@@ -142,7 +142,7 @@ func (d *dumper) begin() (before, a *attempt) {
 	if busy {
 		deadline = before.deadline
 	}
-	if d.stopped || !time.Now().Before(deadline) || !d.ration.grant(busy) {
+	if d.stopped || !time.Now().Before(deadline) || !d.rateLimit.grant(busy) {
 		return before, nil
 	}
 	d.last = &attempt{deadline, make(chan struct{})}
@@ -154,7 +154,7 @@ func (d *dumper) begin() (before, a *attempt) {
 func (d *dumper) account(took time.Duration, path string, err error) {
 	var surplus string
 	d.mu.Lock()
-	d.ration.pause(took)
+	d.rateLimit.pause(took)
 	if err == nil {
 		d.files = append(d.files, path)
 	}

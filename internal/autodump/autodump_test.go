@@ -42,7 +42,7 @@ func failing(t *testing.T, dir string, disk func() error) (fail func() string) {
 	}
 }
 
-func TestALoopOfFailuresIsRationed(t *testing.T) {
+func TestALoopOfFailuresIsRateLimited(t *testing.T) {
 	for _, c := range []struct {
 		took time.Duration
 		err  error

@@ -7,21 +7,21 @@ import (
 	"github.com/segalloc/segalloc/snapshot"
 )
 
-// What a program that keeps failing may cost.
+// These bound the disk space and the time that a program which keeps failing spends on dumps.
 const (
 	mostOOMFiles = 3           // kept, and written without a pause
 	leastPause   = time.Minute // between later dumps
 	pauseFactor  = 20          // the pause is also so many times as long as the last dump took
 )
 
-// ration bounds the time that dumps take. A nil one bounds nothing.
-type ration struct {
+// rateLimit bounds the time that dumps take. A nil *rateLimit bounds nothing.
+type rateLimit struct {
 	attempts int
 	resume   time.Time
 }
 
 // grant counts an attempt, if one may begin. busy says that another is under way.
-func (r *ration) grant(busy bool) bool {
+func (r *rateLimit) grant(busy bool) bool {
 	if r == nil {
 		return true
 	}
@@ -33,7 +33,7 @@ func (r *ration) grant(busy bool) bool {
 }
 
 // pause starts the pause after an attempt.
-func (r *ration) pause(took time.Duration) {
+func (r *rateLimit) pause(took time.Duration) {
 	if r != nil {
 		r.resume = time.Now().Add(max(leastPause, pauseFactor*took))
 	}
@@ -49,7 +49,7 @@ func OnOOM(src Source, c Config) (stop func(), err error) {
 }
 
 func (d *dumper) onOOM(src Source) (stop func()) {
-	d.ration = new(ration)
+	d.rateLimit = new(rateLimit)
 	cancel := src.ObserveOOM(func(e *alloc.OOMError, take func() *snapshot.Snapshot) {
 		if path := d.dump(take); path != "" {
 			e.Dump = path

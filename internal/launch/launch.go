@@ -99,7 +99,7 @@ func Run(ctx context.Context, c Config) error {
 			break
 		}
 		ranks = append(ranks, r)
-		s.running.Go(func() { s.tend(r) })
+		s.running.Go(func() { s.await(r) })
 	}
 	go s.finish(ranks)
 	s.supervise(ctx)

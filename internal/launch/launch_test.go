@@ -237,11 +237,11 @@ func TestOneRequestToEndKeepsTheGrace(t *testing.T) {
 		}
 		now := time.Now()
 		for range c.signals {
-			s.hear(syscall.SIGTERM, now)
+			s.onSignal(syscall.SIGTERM, now)
 		}
-		assert.NoError(t, s.hurry.Err(), name)
-		s.hear(syscall.SIGTERM, now.Add(time.Second))
-		assert.Error(t, s.hurry.Err(), name)
+		assert.NoError(t, s.killing.Err(), name)
+		s.onSignal(syscall.SIGTERM, now.Add(time.Second))
+		assert.Error(t, s.killing.Err(), name)
 	}
 }
 
@@ -368,7 +368,7 @@ func TestASlowReaderGetsAllOutputAfterASignal(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSupervisor(Config{})
 		defer s.killNow()
-		s.hear(syscall.SIGTERM, time.Now())
+		s.onSignal(syscall.SIGTERM, time.Now())
 		s.writing.Go(func() {
 			for range 100 {
 				s.out.write(slow{}, nil)

@@ -64,8 +64,8 @@ func (s *supervisor) start(n int, env []string) (*rank, error) {
 	return nil, &Error{Status: status, what: fmt.Sprintf("rank %d did not start: %v", n, err)}
 }
 
-// tend reports a rank's failure, and ends its process group when it exits or the job ends.
-func (s *supervisor) tend(r *rank) {
+// await reports a rank's failure, and ends its process group when it exits or the job ends.
+func (s *supervisor) await(r *rank) {
 	exited := make(chan struct{})
 	go func() {
 		defer close(exited)
@@ -82,7 +82,7 @@ func (s *supervisor) tend(r *rank) {
 	r.signal(signal)
 	r.signal(syscall.SIGCONT) // or a stopped one would not act on it
 
-	grace, cancel := context.WithTimeout(s.hurry, s.Grace)
+	grace, cancel := context.WithTimeout(s.killing, s.Grace)
 	defer cancel()
 	select {
 	case <-exited:
@@ -104,7 +104,7 @@ func (s *supervisor) tend(r *rank) {
 // finish waits for the ranks, and ends their orphans. Only then does it stop relaying output, since an orphan may have written some.
 func (s *supervisor) finish(ranks []*rank) {
 	s.running.Wait()
-	grace, cancel := context.WithTimeout(s.hurry, s.Grace)
+	grace, cancel := context.WithTimeout(s.killing, s.Grace)
 	defer cancel()
 	s.orphans.end(grace)
 	for _, r := range ranks {

@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// echo is how soon after the first signal another is the same request: timeout(1) sends two.
-const echo = 100 * time.Millisecond
+// repeatWindow is how soon after the first signal another is the same request: timeout(1) sends two.
+const repeatWindow = 100 * time.Millisecond
 
 // supervisor decides when a job ends. It never waits for output while a rank runs.
 type supervisor struct {
@@ -26,13 +26,13 @@ type supervisor struct {
 	cause     error
 	signal    syscall.Signal
 	signalled time.Time // when the first signal came
-	hurry     context.Context
+	killing   context.Context
 	killNow   context.CancelFunc
 }
 
 func newSupervisor(c Config) *supervisor {
 	s := &supervisor{Config: c, out: newConsole(), exits: make(chan *Error, c.Ranks), ending: make(chan struct{})}
-	s.hurry, s.killNow = context.WithCancel(context.Background())
+	s.killing, s.killNow = context.WithCancel(context.Background())
 	return s
 }
 
@@ -44,10 +44,10 @@ func (s *supervisor) end(cause error, signal syscall.Signal) {
 	}
 }
 
-func (s *supervisor) hear(received os.Signal, now time.Time) {
+func (s *supervisor) onSignal(received os.Signal, now time.Time) {
 	if s.signalled.IsZero() {
 		s.signalled = now
-	} else if now.Sub(s.signalled) > echo {
+	} else if now.Sub(s.signalled) > repeatWindow {
 		s.killNow()
 	}
 	signal, _ := received.(syscall.Signal)
@@ -68,7 +68,7 @@ func (s *supervisor) supervise(ctx context.Context) {
 				s.say("%v; the others go on", failure)
 			}
 		case received := <-s.Signals:
-			s.hear(received, time.Now())
+			s.onSignal(received, time.Now())
 		case <-lost:
 			lost = nil
 			if closed, ok := errors.AsType[*Error](context.Cause(s.out.lost)); ok {
@@ -93,14 +93,14 @@ func (s *supervisor) flush(ctx context.Context) error {
 		select {
 		case <-written:
 		case received := <-s.Signals:
-			s.hear(received, time.Now())
+			s.onSignal(received, time.Now())
 		case <-ctx.Done():
 		}
 	}
-	for s.hurry.Err() == nil && s.out.drains(written) {
+	for s.killing.Err() == nil && s.out.drains(written) {
 		select {
 		case received := <-s.Signals:
-			s.hear(received, time.Now())
+			s.onSignal(received, time.Now())
 		default:
 		}
 	}

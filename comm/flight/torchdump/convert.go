@@ -133,7 +133,7 @@ func (c *converter) convert(processes []*process) {
 		}
 		j = newJob(c, current)
 	}
-	j.settle()
+	j.reconcile()
 	for _, g := range j.groups {
 		g.id = c.newID(cmp.Or(g.name, "unnamed"))
 		g.sizeAllToAlls()

@@ -72,7 +72,7 @@ func convertCommand() *cobra.Command {
 	return cmd
 }
 
-// plan settles the output and its format, before anything is read.
+// plan decides the output and its format, before anything is read.
 func (c *conversion) plan(cmd *cobra.Command, args []string, asJSON bool) error {
 	c.In = args[0]
 	switch flagged := cmd.Flags().Changed("out"); {

@@ -52,8 +52,8 @@ func (j *job) stale() map[*process]bool {
 	return stale
 }
 
-// settle corrects the states that one file cannot be trusted on, by what the other files say.
-func (j *job) settle() {
+// reconcile corrects the states that one file cannot be trusted on, by what the other files say.
+func (j *job) reconcile() {
 	leads := j.leads()
 	for _, g := range j.groups {
 		g.failUnjoined()
