@@ -16,7 +16,7 @@ func onlyZombies(int) bool { return false }
 // orphans does nothing here. Only Linux lets a process adopt the descendants that have left their process group.
 type orphans struct{}
 
-func adoptOrphans() (o *orphans, stop func(), err error) { return nil, func() {}, nil }
+func adoptOrphans() (o *orphans, stop func()) { return nil, func() {} }
 
 func (*orphans) except(start func() (pid int)) { start() }
 

@@ -84,10 +84,7 @@ func Run(ctx context.Context, c Config) error {
 	s := newSupervisor(c)
 	defer s.killNow()
 	if c.EndOrphans {
-		adopted, stop, err := adoptOrphans()
-		if err != nil {
-			return err
-		}
+		adopted, stop := adoptOrphans()
 		defer stop()
 		s.orphans = adopted
 	}

@@ -2,7 +2,6 @@ package launch
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"os/signal"
 	"sync"
@@ -22,16 +21,14 @@ type orphans struct {
 }
 
 // adoptOrphans makes this process the parent of all orphans among its descendants, and collects those that exit, until stop is called.
-func adoptOrphans() (o *orphans, stop func(), err error) {
+func adoptOrphans() (o *orphans, stop func()) {
 	o = &orphans{others: map[int]bool{}}
 	for _, p := range processes() {
 		if p.parent == os.Getpid() {
 			o.others[p.pid] = true
 		}
 	}
-	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
-		return nil, nil, fmt.Errorf("becoming the parent of the ranks' orphans: %w", err)
-	}
+	_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) // A sandbox may refuse. The job still runs, and its process groups are ended.
 	exits := make(chan os.Signal, 1)
 	signal.Notify(exits, syscall.SIGCHLD)
 	var collector sync.WaitGroup
@@ -44,8 +41,8 @@ func adoptOrphans() (o *orphans, stop func(), err error) {
 		signal.Stop(exits)
 		close(exits)
 		collector.Wait()
-		_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0) // The same call has succeeded before.
-	}, nil
+		_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+	}
 }
 
 // except calls start, which starts a child that is no orphan and returns its process ID.
