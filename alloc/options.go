@@ -220,10 +220,6 @@ type TorchSettings struct {
 // The string is key:value pairs joined by commas. Lists are in brackets, booleans are exactly True or False, and white space is ignored.
 // A size in MiB may also be given in bytes, as in max_split_size_mb:100000000B. PyTorch's own environment variables are not read.
 //
-// The text is key:value pairs joined by commas, with lists in brackets. Booleans are exactly True or False, and white space
-// is ignored. Some things that PyTorch lets through are errors here, such as "40abc" or a last comma. A size in MiB may also
-// be given in bytes, as in "max_split_size_mb:100000000B". PyTorch's own environment variables are not read.
-//
 // The keys that stand for the fields of [TorchSettings] tune only the policy [Torch], and per_process_memory_fraction
 // is [WithMemoryFraction]. PyTorch's other keys, such as expandable_segments, take any value and have no effect.
 //
