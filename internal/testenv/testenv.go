@@ -72,7 +72,9 @@ func isolate(dir string) error {
 // home directory otherwise, and so a test that runs it would download and compile everything again.
 func keepGoDirectories() error {
 	names := []string{"GOCACHE", "GOENV", "GOMODCACHE", "GOPATH"}
-	out, err := exec.Command("go", append([]string{"env"}, names...)...).Output()
+	cmd := exec.Command("go", append([]string{"env"}, names...)...)
+	cmd.Env = append(os.Environ(), "GOTOOLCHAIN=local") // Any release gives the same answer, so none is downloaded.
+	out, err := cmd.Output()
 	if errors.Is(err, exec.ErrNotFound) {
 		return nil // The test binary was built on another machine.
 	} else if err != nil {
