@@ -145,7 +145,7 @@ func (g *Graph) close(ctx context.Context) error {
 	if err := g.awaitLaunches(ctx); err != nil {
 		return err
 	}
-	if err := g.pool.launchOrder.Forget(&g.exec); err != nil {
+	if err := a.await(ctx, func(found *wait.Blockers) { g.pool.launchOrder.Forget(&g.exec, found) }); err != nil {
 		return err
 	}
 	g.taintIfFailed()

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/segalloc/segalloc/alloc/internal/fence"
+	"github.com/segalloc/segalloc/alloc/internal/wait"
 	"github.com/segalloc/segalloc/device"
 )
 
@@ -42,21 +43,24 @@ func (o *Order) launch(x *Exec, graph device.Graph, stream device.Stream, timeli
 	return true, o.event.Record(stream)
 }
 
-// Forget is for a graph whose launches have all finished. If it made the last launch, all earlier
-// ones have finished too, and the event is destroyed. After an error, Forget can be called again.
-func (o *Order) Forget(x *Exec) error {
-	if o.owner.Load() != x { // This needs no lock, which another graph's launch may hold for long on a full stream.
-		return nil
+// Forget is for a graph whose launches have all finished. If it made the last launch, all earlier ones have finished
+// too, and the event is destroyed. Forget does not wait: it records in found whatever has kept it from that, and can be called again.
+func (o *Order) Forget(x *Exec, found *wait.Blockers) {
+	if o.owner.Load() != x {
+		return
 	}
-	o.mu.Lock()
+	if !o.mu.TryLock() { // A launch can block for as long as its stream's queue is full.
+		found.AddHolder("a launch of another graph of the pool")
+		return
+	}
 	defer o.mu.Unlock()
 	if o.owner.Load() != x {
-		return nil
+		return
 	}
 	if err := fence.UnlessFault(o.event.Close()); err != nil {
-		return err
+		found.Fail(err)
+		return
 	}
 	o.event, o.stream = nil, nil
 	o.owner.Store(nil)
-	return nil
 }
