@@ -1,4 +1,4 @@
-// Quickstart is the program in the README.
+// Quickstart copies a few bytes to a block and back.
 package main
 
 import (
