@@ -1,11 +1,10 @@
 package analysis
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
-
-	"cmp"
 
 	"github.com/segalloc/segalloc/device"
 	"github.com/segalloc/segalloc/internal/analysis/growth"
@@ -76,6 +75,8 @@ func (rec *Recording) Explain(ctx context.Context, o ExplainOptions) (*Explanati
 	if err := q.runTrials(ctx, o.Progress); err != nil {
 		return nil, err
 	}
+	_, replayed := q.recorded()
+	q.mayNotFit = q.request == nil && q.LimitBasis == basisGiven && !replayed && slices.Max(q.t.Reserved) > q.Limit
 	q.advise()
 	q.summarise()
 	q.noteGaps()

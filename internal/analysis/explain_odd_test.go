@@ -101,6 +101,18 @@ func TestReplaysThatTakeTooLongAreLeftOut(t *testing.T) {
 	require.Contains(t, unwrapped(e), "10 of the 10 replays took too long")
 }
 
+func TestALimitThatNoReplayHasTestedDoesNotPass(t *testing.T) {
+	snap := recording(t, "healthy")
+	unlimited := explainUnder(t, snap, 0)
+	require.True(t, unlimited.Sound(), unlimited.Summary)
+	analysis.SetReplayTimeout(t, 0)
+
+	below := explainUnder(t, snap, unlimited.PeakAllocated+1)
+	require.False(t, below.Sound(), below.String())
+	require.Contains(t, below.Summary, "it may not fit under a limit")
+	require.True(t, explainUnder(t, snap, device.TiB).Sound(), "the recording itself shows that this limit has room")
+}
+
 func TestATraceWithTooManyStreamsIsNotReplayed(t *testing.T) {
 	snap := recording(t, "oom.pickle")
 	for i := range 2000 {

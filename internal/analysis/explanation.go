@@ -32,11 +32,14 @@ type Explanation struct {
 	Trials   []Trial   `json:"trials"`
 	Advice   []Advice  `json:"advice"` // the best first
 	Notes    []string  `json:"notes,omitempty"`
+
+	// mayNotFit says that the recording reserved more than a limit that was given, and that no replay shows whether less would do.
+	mayNotFit bool
 }
 
-// Sound reports whether nothing is wrong: no request failed or would under the limit, and there is no finding.
+// Sound reports whether nothing is wrong: no request failed or might under the limit, and there is no finding.
 func (e *Explanation) Sound() bool {
-	return e.Failure == nil && len(e.Findings) == 0 && !e.wouldFail()
+	return e.Failure == nil && len(e.Findings) == 0 && !e.wouldFail() && !e.mayNotFit
 }
 
 // wouldFail reports whether the recorded settings run out under a limit that was given. Under

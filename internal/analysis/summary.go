@@ -118,6 +118,8 @@ func (q *explainer) whatHappened() string {
 		return fmt.Sprintf("No request failed, but it would not fit under a limit of %v: live blocks alone reach %v.", q.Limit, q.Findings[full].Bytes)
 	case q.wouldFail():
 		return fmt.Sprintf("No request failed, but with the recorded settings one would under a limit of %v.", q.Limit)
+	case q.mayNotFit && len(q.Findings) == 0:
+		return fmt.Sprintf("No request failed, but it may not fit under a limit of %v: it reserved %v, and was not replayed with less.", q.Limit, slices.Max(q.t.Reserved))
 	case q.find(Retries) > 0:
 		return fmt.Sprintf("No request failed, but %s, and %s.", q.clause(q.Findings[0]), q.clause(q.Findings[q.find(Retries)]))
 	case len(q.Findings) > 0:
