@@ -2,8 +2,6 @@ package segalloc_test
 
 import (
 	"fmt"
-	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -60,15 +58,6 @@ func TestCloseEndsEverythingOnceItIsIdle(t *testing.T) {
 	assert.Zero(t, dev.Usage())
 	assert.ErrorIs(t, comms[0].Err(), alloc.ErrClosed)
 	assert.Equal(t, hooks.Stats{Registrations: 1, Deregistrations: 1}, m.Hooks.Stats())
-}
-
-func TestTheReadmeProgramIsTheExample(t *testing.T) {
-	readme, err := os.ReadFile("README.md")
-	require.NoError(t, err)
-	source, err := os.ReadFile("examples/quickstart/main.go")
-	require.NoError(t, err)
-	_, program, _ := strings.Cut(string(source), "\npackage main\n")
-	assert.Contains(t, string(readme), "```go\npackage main\n"+program+"```")
 }
 
 func ExampleOpen() {

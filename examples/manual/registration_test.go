@@ -24,18 +24,17 @@ func Example_target() {
 	attachment, err := mem.Hooks.Attach("card", card{})
 	check(err)
 	block := filled(mem, stream, 7)
-	send := func(handle hooks.Handle, block alloc.Block) { fmt.Println(handle, block.Size()) }
+	startTransfer := func(handle hooks.Handle, block alloc.Block) error {
+		fmt.Println(handle, block.Size())
+		return nil
+	}
 
-	guard, err := attachment.Lock(ctx)
+	done, err := attachment.Use(ctx, block, stream, func(handle hooks.Handle) error {
+		return startTransfer(handle, block) // handle is what Register returned for the block's segment
+	})
 	check(err)
-	handle, err := guard.Use(block, nil) // what Register returned for the block's segment
-	check(err)
-	hold := alloc.NewHold("card", nil)
-	check(mem.Hold(block, hold))
-	send(handle, block)
-	guard.Unlock()
 	check(mem.Free(block))
-	hold.Release() // Call this once the card has finished with the block.
+	done() // Call this once the transfer has ended, from any goroutine.
 
 	check(mem.Close())
 	// Output: 1 4 MiB

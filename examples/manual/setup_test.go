@@ -2,11 +2,15 @@ package manual_test
 
 import (
 	"context"
+	"testing"
 
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/internal/testenv"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 const size = 4 * device.MiB
 
@@ -19,8 +23,8 @@ func check(err error) {
 }
 
 // open returns an allocator in host memory, and a stream other than its default one.
-func open(options ...alloc.Option) (*segalloc.Memory, *alloc.Stream) {
-	mem, err := segalloc.Open(segalloc.Host, 0, append([]alloc.Option{alloc.WithDefaults()}, options...)...)
+func open() (*segalloc.Memory, *alloc.Stream) {
+	mem, err := segalloc.Open(segalloc.Host, 0)
 	check(err)
 	stream, err := mem.NewStream()
 	check(err)

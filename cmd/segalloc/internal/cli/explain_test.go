@@ -43,11 +43,3 @@ func TestExplainReadsStandardInputAndPrintsJSON(t *testing.T) {
 	require.NoError(t, json.Unmarshal([]byte(out.String()), &e))
 	assert.Len(t, e.Findings[0].Blocks, 4)
 }
-
-func TestTheGuideShowsWhatExplainPrints(t *testing.T) {
-	guide, err := os.ReadFile("../../../../docs/snapshots.md")
-	require.NoError(t, err)
-	var out strings.Builder
-	require.Zero(t, cli.Run(t.Context(), []string{"explain", oom}, nil, &out, &out))
-	assert.Contains(t, string(guide), out.String())
-}

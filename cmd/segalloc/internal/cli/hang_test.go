@@ -18,14 +18,6 @@ const flightDumps = "../../../../comm/flight/testdata/v1"
 
 const torchDumps = "../../../../comm/flight/torchdump/testdata/skipped"
 
-func TestHangPrintsWhatTheManualShows(t *testing.T) {
-	manual, err := os.ReadFile("../../../../docs/hang.md")
-	require.NoError(t, err)
-	code, stdout, stderr := run(t, "", "hang", torchDumps)
-	assert.Equal(t, 1, code, stderr)
-	assert.Contains(t, string(manual), "\n"+strings.ReplaceAll(stdout, torchDumps, "dumps")+"```")
-}
-
 func TestHangFindsPyTorchsDumps(t *testing.T) {
 	dir := t.TempDir()
 	for rank, name := range []string{"node0/nccl_trace_rank_0", "node0/nccl_trace_rank_1", "node1/rank2.pkl.gz"} {

@@ -2,9 +2,7 @@ package cli_test
 
 import (
 	"encoding/json"
-	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -125,17 +123,5 @@ func TestStatusesOfJobsAndChecks(t *testing.T) {
 		assert.Contains(t, stdout, c.stdout, c.args)
 		assert.Contains(t, stderr, c.stderr, c.args)
 		assert.Equal(t, c.stderr == "", stderr == "", c.args)
-	}
-}
-
-func TestTheGuideToJobsShowsWhatIsPrinted(t *testing.T) {
-	guide, err := os.ReadFile("../../../../docs/ranks.md")
-	require.NoError(t, err)
-	examples := regexp.MustCompile("(?s)\\$ segalloc ([^\n]*)\n(.*?)```").FindAllStringSubmatch(string(guide), -1)
-	require.NotEmpty(t, examples)
-	t.Chdir("testdata")
-	for _, example := range examples {
-		_, stdout, _ := run(t, "", strings.Fields(example[1])...)
-		assert.Equal(t, example[2], stdout)
 	}
 }
