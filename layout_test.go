@@ -86,8 +86,8 @@ func TestTheCoreNeedsThreeModulesAndNoCgo(t *testing.T) {
 	assert.Equal(t, []string{"github.com/ebitengine/purego", "github.com/google/btree", "golang.org/x/sys"}, slices.Compact(modules))
 }
 
-func TestNoPackageHasCgoOfItsOwn(t *testing.T) {
-	assert.Empty(t, goList(t, "1", "-f", "{{if .CgoFiles}}{{.ImportPath}}{{end}}", "./..."))
+func TestOnlyTheCommandHasCgoOfItsOwn(t *testing.T) {
+	assert.Subset(t, []string{"./cmd/segalloc"}, goList(t, "1", "-f", "{{if .CgoFiles}}{{.ImportPath}}{{end}}", "./..."))
 }
 
 func TestTheRootPackageLeavesHTTPOut(t *testing.T) {

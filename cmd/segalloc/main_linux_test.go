@@ -1,3 +1,5 @@
+//go:build cgo
+
 package main
 
 import (
@@ -30,15 +32,18 @@ func TestUnderACapOnAMachineOfManyCores(t *testing.T) {
 	long := gzipped(`{"device_traces": [[` + strings.Repeat(`{"action": "alloc", "addr": 512, "size": 512}, {"action": "free_completed", "addr": 512, "size": 512},`, events/2) + `{"action": "snapshot"}]]}`)
 	bomb := append(gzipped("\x80\x04"), bytes.Repeat(gzipped(strings.Repeat("}", 1<<20)), 1000)...)
 
-	run := func(file []byte, args string) (string, int) {
-		cmd := exec.Command("sh", "-c", `ulimit -d 1048576 && exec "$0" `+args, command)
-		cmd.Stdin, cmd.Env = bytes.NewReader(file), append(os.Environ(), "GOMAXPROCS=64")
-		out, _ := cmd.CombinedOutput() // The exit code says as much as the error.
-		return string(out), cmd.ProcessState.ExitCode()
+	for _, resource := range []string{"-v", "-d"} {
+		run := func(file []byte, args string) (string, int) {
+			cmd := exec.Command("sh", "-c", "ulimit "+resource+` 1048576 && exec "$0" `+args, command)
+			cmd.Stdin = bytes.NewReader(file)
+			cmd.Env = append(os.Environ(), "GOMAXPROCS=64")
+			out, _ := cmd.CombinedOutput() // The exit code says as much as the error.
+			return string(out), cmd.ProcessState.ExitCode()
+		}
+		text, code := run(long, "view - -o /dev/null")
+		assert.Zero(t, code, "%s: %.300s", resource, text)
+		text, code = run(bomb, "stats -")
+		assert.Equal(t, 1, code, "%s: %.300s", resource, text)
+		assert.Contains(t, text, "that this process can spare")
 	}
-	text, code := run(long, "view - -o /dev/null")
-	assert.Zero(t, code, "%.300s", text)
-	text, code = run(bomb, "stats -")
-	assert.Equal(t, 1, code, "%.300s", text)
-	assert.Contains(t, text, "that this process can spare")
 }

@@ -152,7 +152,7 @@
 // It opens once it is unpacked.
 //
 // Cap a reader's memory with a control group or ulimit -d. Under ulimit -v, Go's runtime reserves about 700 MiB as it starts,
-// and glibc 64 MiB for each thread unless MALLOC_ARENA_MAX=1, so a process may end before any limit here is reached.
+// and glibc 64 MiB for each thread. The command prevents the latter if it is built with cgo; any other program needs MALLOC_ARENA_MAX=1.
 //
 // The other limits are fixed:
 //
