@@ -22,6 +22,9 @@ archives:
     files:
       - { src: README.md, info: &text { owner: root, group: root, mode: 0644, mtime: "{{ .Env.DIST_TIME }}" } }
       - { src: "LICEN[CS]E*", info: *text }
+      - { src: CHANGELOG.md, info: *text }
+      - { src: CONTRIBUTING.md, info: *text }
+      - { src: SECURITY.md, info: *text }
       - { src: docs/*.md, info: *text }
       - { src: docs/images/*, info: *text }
       - { src: contrib/*/README.md, info: *text }

@@ -22,7 +22,7 @@ func (s site) archives(t *testing.T) {
 	dir := t.TempDir()
 	s.run(t, dir, "tar", "xzf", native[0])
 	top := filepath.Join(dir, strings.TrimSuffix(filepath.Base(native[0]), ".tar.gz"))
-	for doc := range strings.FieldsSeq(s.run(t, clone, "git", "ls-files", "README.md", "docs", ":(glob)contrib/*/README.md")) {
+	for doc := range strings.FieldsSeq(s.run(t, clone, "git", "ls-files", ":(glob)*.md", "docs", ":(glob)contrib/*/README.md")) {
 		assert.Equal(t, read(t, clone, doc), read(t, top, doc), doc)
 	}
 	s.checkCommand(t, filepath.Join(top, "segalloc"), hasNVML)

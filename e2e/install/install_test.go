@@ -27,7 +27,7 @@ func TestInstalling(t *testing.T) {
 		require.NoError(t, err, "these tests need git, make, tar, a C compiler and GoReleaser 2")
 	}
 	s := newSite(t).with("CGO_ENABLED=1")
-	t.Run("the README's program", s.readme)
+	t.Run("the manual's first program", s.firstProgram)
 	t.Run("the module's zip", s.moduleZip)
 	t.Run("go install", func(t *testing.T) { s.install(t, hasNVML) })
 	t.Run("go install with no C compiler", func(t *testing.T) { s.withoutCompiler(t).install(t, false) })
@@ -37,8 +37,8 @@ func TestInstalling(t *testing.T) {
 	t.Run("make contrib-pin", s.pin)
 }
 
-func (s site) readme(t *testing.T) {
-	_, program, found := strings.Cut(read(t, s.repo, "README.md"), "```go\npackage main\n")
+func (s site) firstProgram(t *testing.T) {
+	_, program, found := strings.Cut(read(t, s.repo, "docs/getting-started.md"), "```go\npackage main\n")
 	require.True(t, found)
 	program, _, _ = strings.Cut(program, "```")
 	dir := s.newModule(t)

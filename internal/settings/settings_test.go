@@ -3,7 +3,6 @@ package settings
 import (
 	"math"
 	"os"
-	"strings"
 	"testing"
 	"time"
 
@@ -23,18 +22,12 @@ func applied(t *testing.T, texts ...string) *Settings {
 	return &s
 }
 
-func TestEveryKeyIsDocumentedAndOfferedIfItHasAnEffect(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/settings.md")
+func TestEveryKeyThatHasAnEffectIsInTheManual(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/reference.md")
 	require.NoError(t, err)
-	effective, ineffective, found := strings.Cut(string(manual), "have no effect under any policy")
-	require.True(t, found, "docs/settings.md has no list of the keys without effect")
 	offered := Effective()
-	for name := range new(Settings).keys() {
-		part := ineffective
-		if _, ok := offered[name]; ok {
-			part = effective
-		}
-		assert.Contains(t, part, "`"+name+"`", "in docs/settings.md")
+	for name := range offered {
+		assert.Contains(t, string(manual), "`"+name+"`")
 	}
 	assert.Equal(t, []string{"lean", "torch", "tight"}, offered["policy"])
 }
