@@ -139,17 +139,18 @@
 //
 // # Limits
 //
-// There is no largest file, and the limits are the same whoever wrote it. What a file may cost grows with its size as stored:
+// There is no largest file. What a file may cost grows with its size as stored:
 //
 //   - It may take 2 GiB of memory, and 128 bytes more for each byte that has been read. An event takes about 200 bytes.
 //     Repetition that takes time and no memory counts against an allowance of the same size, in nanoseconds.
-//   - Gzip data may unpack to 2 GiB, and 500 bytes more for each byte that has been read.
+//   - Gzip data may unpack to 2 GiB, and 40 bytes more for each byte that has been read, or 500 if it begins with the key "segalloc".
 //     A file that stays within this is read to its end, in a time that grows with its size.
 //   - On Linux, it may take three quarters of the memory that the process has left under its control group,
 //     its resource limits and the machine's size.
 //
 // So a gzipped file of more than ten million nearly equal events may be refused as a bomb, even if [Write] made it.
-// It opens once it is unpacked.
+// So may
+// gigabytes of JSON with stacks from another writer. Either opens once it is unpacked.
 //
 // Cap a reader's memory with a control group or ulimit -d. Under ulimit -v, Go's runtime reserves about 700 MiB as it starts,
 // and glibc 64 MiB for each thread. The command prevents the latter if it is built with cgo; any other program needs MALLOC_ARENA_MAX=1.

@@ -59,6 +59,9 @@ func Read(r io.Reader) (*snapshot.Snapshot, error) {
 	if what := foreign(headOf(in)); what != "" {
 		return nil, fmt.Errorf("%w: it is %s", ErrUnknownFormat, what)
 	}
+	if schema.IsOwn(in.Rest()) {
+		b.SetOwn()
+	}
 	if pickle.Starts(in.Rest()) {
 		return readTree(in, b, pickle.Decode)
 	}

@@ -170,6 +170,14 @@ func TestTheDecodedSizeIsBounded(t *testing.T) {
 	assert.Greater(t, bomb.Len(), 3000*len(events))
 }
 
+func TestOnlyOurOwnFilesMayUnpackToHundredsOfTimesTheirSize(t *testing.T) {
+	lowerTheAllowance(t)
+	event := `{"action":"oom"},` + strings.Repeat(" ", 1200)
+	traces := `"device_traces":[[` + strings.Repeat(event, 10_000) + `{"action":"oom"}]]}`
+	assert.NoError(t, refusal(gzipped(t, []byte(`{"segalloc":{"version":1},`+traces))))
+	assert.ErrorIs(t, refusal(gzipped(t, []byte(`{`+traces))), snapfile.ErrLimit)
+}
+
 // The first release wrote these with its allowance lowered in the same way, and padded them to just within its limits.
 func TestPaddedFilesOfTheFirstReleaseOpenWhole(t *testing.T) {
 	lowerTheAllowance(t)

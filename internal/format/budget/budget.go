@@ -2,7 +2,7 @@
 //
 // There is no largest file. A file has an allowance for each of three costs: the bytes that it unpacks to, the memory
 // that it takes, and the work that takes no memory. Each grows as the file is read, so that a small file
-// cannot cost much, however it is packed and whatever it repeats. The limits are the same whoever wrote the file.
+// cannot cost much, however it is packed and whatever it repeats.
 package budget
 
 import (
@@ -17,10 +17,11 @@ import (
 var Base int64 = 2 << 30
 
 // These say how much an allowance grows with each byte of the file.
-// Earlier releases padded their files up to these ratios, so neither may ever be lowered.
+// Earlier releases padded their files up to the last two ratios, so those may never be lowered.
 const (
-	unpackedPerByte = 500 // JSON with stacks unpacks to 200 times its size, and a plain bomb to 1,000.
-	costPerByte     = 128 // Real snapshots take 3 times their size in memory, and up to 80 times if they are gzipped.
+	unpackedPerByte    = 40  // Real pickles and profiler traces unpack to less, and a plain bomb to 1,000 times its size.
+	ownUnpackedPerByte = 500 // segalloc's JSON spells out every stack, and unpacks to 200 times its size.
+	costPerByte        = 128 // Real snapshots take 3 times their size in memory, and up to 80 times if they are gzipped.
 )
 
 // small is how much memory may be taken without asking the system what there is.
@@ -34,8 +35,12 @@ type Budget struct {
 	read                    int64 // This counts the bytes of the file as it is stored.
 	unpacked, spent, worked int64
 	room                    int64 // This is the memory that the process can spare, or 0 until that matters.
+	own                     bool
 	err                     error
 }
+
+// SetOwn notes that the file begins as those that segalloc writes do, so that it may unpack further than others.
+func (b *Budget) SetOwn() { b.own = true }
 
 // Earn notes that n more bytes of the file have been read.
 func (b *Budget) Earn(n int) {
@@ -50,6 +55,9 @@ func (b *Budget) Unpack(n int) bool {
 		return true
 	}
 	b.unpacked += int64(n)
+	if b.own {
+		return b.allow(b.unpacked, ownUnpackedPerByte)
+	}
 	return b.allow(b.unpacked, unpackedPerByte)
 }
 

@@ -1,6 +1,7 @@
 package schema
 
 import (
+	"bytes"
 	"cmp"
 	"compress/gzip"
 	"fmt"
@@ -24,6 +25,12 @@ type Format struct{ JSON, Gzip bool }
 func FormatOf(path string) Format {
 	name, gzipped := strings.CutSuffix(strings.ToLower(path), ".gz")
 	return Format{JSON: strings.HasSuffix(name, ".json"), Gzip: gzipped}
+}
+
+// IsOwn reports whether a file begins as those of [Write] do, with our header as its first key.
+func IsOwn(head []byte) bool {
+	const firstKeyEnd = 24 // In a pickle, the key follows the protocol and the length of a frame.
+	return bytes.Contains(head[:min(len(head), firstKeyEnd)], []byte(keyHeader.String()))
 }
 
 // Write writes snap to w, unless [Check] refuses it.
