@@ -27,8 +27,9 @@ import (
 )
 
 const (
-	envRanks = "SEGALLOC_TEST_RANKS" // the ranks that a child plays, a digit each
-	envDir   = "SEGALLOC_TEST_DIR"   // where the ranks meet
+	envRanks   = "SEGALLOC_TEST_RANKS"   // the ranks that a child plays, a digit each
+	envDir     = "SEGALLOC_TEST_DIR"     // where the ranks meet
+	envMachine = "SEGALLOC_TEST_MACHINE" // what ranksPerHost has returned in the parent
 
 	sharedGPUVersion = 23003
 )
@@ -56,8 +57,14 @@ type Job struct {
 	After func(dir string)
 }
 
-// ranksPerHost returns how many can be on one machine.
+// ranksPerHost returns how many ranks can be on one machine. A child takes its parent's answer, because
+// nccl.Load does not trust its own settings if NCCL is in the process already, and graphs then behave differently.
 func ranksPerHost(t *testing.T) (ranks, gpus int) {
+	if answer := os.Getenv(envMachine); answer != "" {
+		_, err := fmt.Sscan(answer, &ranks, &gpus)
+		require.NoError(t, err)
+		return ranks, gpus
+	}
 	driver, err := cuda.Load()
 	require.NoError(t, err)
 	lib, err := dylib.Open(cmp.Or(os.Getenv("SEGALLOC_NCCL"), "libnccl.so.2"))
@@ -75,6 +82,7 @@ func ranksPerHost(t *testing.T) (ranks, gpus int) {
 func (j Job) Run(t *testing.T, scenario func(*Rank)) {
 	j.Size, j.Timeout = cmp.Or(j.Size, 2), cmp.Or(j.Timeout, 90*time.Second)
 	perHost, gpus := ranksPerHost(t)
+	machine := fmt.Sprintf("%s=%d %d", envMachine, perHost, gpus)
 	if j.Apart {
 		perHost = 1
 	}
@@ -97,7 +105,7 @@ func (j Job) Run(t *testing.T, scenario func(*Rank)) {
 	dir := t.TempDir()
 	for i, ranks := range children {
 		env := []string{
-			envRanks + "=" + ranks, envDir + "=" + dir, "SEGALLOC_DUMP_DIR=" + filepath.Join(dir, "dumps"),
+			envRanks + "=" + ranks, envDir + "=" + dir, machine, "SEGALLOC_DUMP_DIR=" + filepath.Join(dir, "dumps"),
 			"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_NVLS_ENABLE=0",
 			"NCCL_DEBUG=INFO", "NCCL_DEBUG_SUBSYS=REG,INIT,DESTROY", "NCCL_DEBUG_FILE=" + filepath.Join(dir, "log"+ranks),
 		}
