@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"runtime/debug"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -31,6 +32,20 @@ func descriptors(t *testing.T) (n int) {
 		}
 	}
 	return n
+}
+
+// sockets returns the descriptors of the process's open sockets.
+func sockets(t *testing.T) (fds []int) {
+	entries, err := os.ReadDir("/proc/self/fd")
+	require.NoError(t, err)
+	for _, e := range entries {
+		if name, _ := os.Readlink("/proc/self/fd/" + e.Name()); strings.HasPrefix(name, "socket:") {
+			fd, err := strconv.Atoi(e.Name())
+			require.NoError(t, err)
+			fds = append(fds, fd)
+		}
+	}
+	return fds
 }
 
 // watched is a host device that counts what a receiver holds, and lets a test step in before a driver call.

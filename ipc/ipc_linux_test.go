@@ -2,7 +2,9 @@ package ipc_test
 
 import (
 	"errors"
+	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -11,6 +13,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device"
+	"github.com/segalloc/segalloc/device/host"
 	"github.com/segalloc/segalloc/ipc"
 )
 
@@ -114,6 +117,43 @@ func TestABlockThatIsMappedWhenTheExporterClosesIsNeverReused(t *testing.T) {
 	o.block(256)
 	s.checkMarks(t, dev, m)
 	assert.NoError(t, m.Close())
+}
+
+// A child that the owner has forked has a copy of each of its sockets, so to close a socket does not end its connection.
+func TestAForkedChildDoesNotKeepAClosedMappingsConnectionOpen(t *testing.T) {
+	o, dev := newOwner(t), newReceiver(t)
+	s := o.share(o.block(512))
+	older := sockets(t)
+	m, err := ipc.Open(t.Context(), dev, s.Handle)
+	require.NoError(t, err)
+	var copies []int
+	for _, fd := range sockets(t) {
+		if !slices.Contains(older, fd) {
+			copied, err := syscall.Dup(fd)
+			require.NoError(t, err)
+			t.Cleanup(func() { assert.NoError(t, syscall.Close(copied)) })
+			copies = append(copies, copied)
+		}
+	}
+	require.Len(t, copies, 2, "one socket at each end")
+	require.NoError(t, m.Close())
+	for _, fd := range copies {
+		assert.Eventually(t, func() bool {
+			n, err := syscall.Read(fd, make([]byte, 1))
+			return n == 0 && err == nil
+		}, 10*time.Second, time.Millisecond, "each end sees the other hang up")
+	}
+}
+
+func TestAMappingCanBeClosedAfterItsDevice(t *testing.T) {
+	o := newOwner(t)
+	for _, b := range []alloc.Block{o.block(512), o.spanning()} {
+		dev := newDevice(t, host.Config{})
+		m, err := ipc.Open(t.Context(), dev, o.share(b).Handle)
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(dev.Close(), m.Close(), o.Free(b)))
+	}
+	assert.Eventually(t, func() bool { return o.EmptyCache() == nil && o.Stats().ReservedBytes.All.Current == 0 }, time.Minute, time.Millisecond)
 }
 
 func TestAHandleOutlastsAPause(t *testing.T) {

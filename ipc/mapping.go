@@ -70,7 +70,8 @@ func open(ctx context.Context, dev device.Device, h Handle) (*Mapping, error) {
 	})
 	// If ctx has ended, the connection may have been cut short, and the owner would not hold the block.
 	if err := cmp.Or(err, context.Cause(ctx)); err != nil {
-		return nil, errors.Join(err, span.Unmap(), conn.Close())
+		defer hangUp(conn)
+		return nil, errors.Join(err, span.Unmap())
 	}
 	m := &Mapping{ptr: span.Start(), size: fields.Size, conn: conn, released: make(chan struct{}), span: span}
 	go m.watchOwner()
@@ -116,11 +117,11 @@ func (m *Mapping) Ptr() device.Ptr { return m.ptr }
 func (m *Mapping) Size() device.Size { return m.size }
 
 // Close unmaps the memory, and lets the owner reuse it. It does not wait for work that uses it: the caller makes sure that such work has ended.
-// After a failure it may be called again. Otherwise a second Close does nothing.
+// It is needed even if the device has been closed first. After a failure it may be called again. Otherwise a second Close does nothing.
 func (m *Mapping) Close() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if err := m.span.Unmap(); err != nil {
+	if err := m.span.Unmap(); err != nil && !errors.Is(err, device.ErrClosed) { // A device unmaps all its memory as it closes.
 		return fmt.Errorf("ipc: closing the mapping at %v: %w", m.ptr, err)
 	}
 	// These two calls fail only if the connection has ended already.

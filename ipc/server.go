@@ -76,7 +76,7 @@ func (s *server) accept(ctx context.Context) {
 
 // serve sends a receiver the segments of its handle, and calls sent. It keeps the block under a hold until the receiver hangs up.
 func (s *server) serve(ctx context.Context, conn *net.UnixConn, sent func()) {
-	defer func() { _ = conn.Close() }() // What has been sent still arrives.
+	defer hangUp(conn)
 	t := transfer{server: s, conn: conn, hold: alloc.NewExportHold("a receiver of package ipc")}
 	defer t.hold.Release()
 	err := t.sendAll(ctx)
@@ -89,6 +89,13 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn, sent func()) {
 	if errors.Is(err, os.ErrDeadlineExceeded) { // The exporter is closing, and the receiver may go on using the block.
 		t.hold.Taint()
 	}
+}
+
+// hangUp ends a connection, and what has been sent still arrives. To close the socket would not be enough, because a child
+// that this process has forked has a copy of it. The calls fail only if the connection has ended already.
+func hangUp(conn *net.UnixConn) {
+	_ = conn.CloseWrite()
+	_ = conn.Close()
 }
 
 // awaitHangUp returns when the other end has shut the connection down, or its process has ended.
