@@ -98,16 +98,20 @@ func (t *Table) Close(id ID) error {
 			return unfinished(detachErr)
 		}
 	}
+	// The exporter ends next, or the allocator would wait for other processes to unimport its blocks. Their mappings keep the memory.
+	exportErr := s.exporter.Close()
 	err = s.Memory.Close()
 	if errors.Is(err, alloc.ErrBusy) {
-		return unfinished(errors.Join(detachErr, err))
+		return unfinished(errors.Join(detachErr, exportErr, err))
 	}
 	if _, open := s.Memory.Device().Available(); err == nil || errors.Is(open, device.ErrClosed) {
 		s.closed.Store(true)
 		t.open.remove(id, s)
-		err = errors.Join(err, s.exporter.Close()) // The device has unmapped the imports.
+		for _, m := range s.imports.now() { // The device has unmapped them, but their owners still hold the blocks.
+			err = errors.Join(err, m.Close())
+		}
 	}
-	return finalError(errors.Join(detachErr, err), alloc.ErrCorrupt, alloc.ErrLeak)
+	return finalError(errors.Join(detachErr, exportErr, err), alloc.ErrCorrupt, alloc.ErrLeak)
 }
 
 // Dump writes one snapshot of several sessions.

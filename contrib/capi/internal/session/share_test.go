@@ -3,6 +3,7 @@ package session
 import (
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -10,6 +11,7 @@ import (
 	"github.com/segalloc/segalloc"
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device/host"
+	"github.com/segalloc/segalloc/hooks"
 	"github.com/segalloc/segalloc/ipc"
 	"github.com/segalloc/segalloc/streamalloc"
 )
@@ -53,4 +55,33 @@ func TestABlockIsSharedAndImported(t *testing.T) {
 	_, err = r.Import(text)
 	require.NoError(t, err)
 	assert.NoError(t, r.close(), "with an import left")
+}
+
+func TestCloseLetsGoOfTheBlocksThatAreStillImported(t *testing.T) {
+	owner, r := newSharing(t), newRig(t, segalloc.Host, "")
+	p, err := owner.Alloc(1000, 0)
+	require.NoError(t, err)
+	text, _, err := owner.Share(p)
+	require.NoError(t, err)
+	_, err = r.Import(text)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(r.close(), owner.Free(p)))
+	assert.Eventually(t, func() bool {
+		return owner.Memory.EmptyCache() == nil && owner.Memory.Stats().ReservedBytes.All.Current == 0
+	}, 10*time.Second, time.Millisecond)
+}
+
+func TestCloseDoesNotWaitForAnotherProcessToUnimport(t *testing.T) {
+	owner, r := newSharing(t), newRig(t, segalloc.Host, "")
+	owner.id, owner.Memory.Hooks = newID(), hooks.New(owner.Memory.Allocator)
+	var table Table
+	table.open.put(owner.id, owner)
+	p, err := owner.Alloc(1000, 0)
+	require.NoError(t, err)
+	text, _, err := owner.Share(p)
+	require.NoError(t, err)
+	start, err := r.Import(text)
+	require.NoError(t, err)
+	assert.NoError(t, table.Close(owner.id))
+	assert.NoError(t, r.Unimport(start))
 }
