@@ -230,7 +230,7 @@ func TestAStoppedLeaderWakesToAnError(t *testing.T) {
 func TestUnderLaunch(t *testing.T) {
 	t.Parallel()
 	var out strings.Builder
-	command := []string{"env", "GORACE=atexit_sleep_ms=0", os.Args[0], asRank, "0s", "1h"}
+	command := []string{"sh", "-c", `GORACE=atexit_sleep_ms=0 exec "$0" "$@"`, os.Args[0], asRank, "0s", "1h"}
 	err := launch.Run(bounded(t), launch.Config{Command: command, Ranks: 3, Grace: time.Minute, Stdout: &out, Stderr: &out})
 	assert.NoError(t, err)
 	assert.Equal(t, strings.Repeat("[0 1 2]\n", 6), out.String())
