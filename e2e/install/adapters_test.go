@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -65,8 +66,8 @@ func (s site) pin(t *testing.T) {
 	clone := s.clone(t)
 	s.run(t, clone, "make", "contrib-pin")
 	for _, name := range adapterNames(t, clone) {
-		required := s.run(t, filepath.Join(clone, "contrib", name), "go", "list", "-m", "-f", "{{.Version}}", module)
-		require.Contains(t, required, s.commit, name)
+		required := regexp.MustCompile(`v\S*` + s.commit).FindString(read(t, clone, "contrib", name, "go.mod"))
+		require.NotEmpty(t, required, name)
 		assert.Equal(t, module+" "+required, s.run(t, t.TempDir(), "go", "list", "-m", module+"@"+required))
 	}
 }
