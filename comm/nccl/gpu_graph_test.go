@@ -103,11 +103,12 @@ func TestGPUGraphsShareAPool(t *testing.T) {
 				assert.Positive(r, stats.DeviceAllocs, "segments mapped inside captures")
 				assert.Less(r, stats.ReservedBytes.All.Current, batches*(batches+1)*row/2, "under half of what separate pools would need")
 
-				// Ranks in one context: the driver may make a graph only while no collective waits on the GPU.
-				r.Barrier()
 				value := byte(0)
 				for range 3 {
 					for i, g := range graphs {
+						// Ranks that are threads on one GPU share a context. A rank that runs far ahead blocks in the driver,
+						// and so keeps its peer from the driver calls that it is waiting for. Nor may a graph be made while a collective waits.
+						r.Barrier()
 						value++
 						require.NoError(r, r.Stream.Fill(in, value+byte(r.Index)))
 						require.NoError(r, g.Launch(r.Stream))

@@ -93,7 +93,8 @@ func TestGPUTwoProcessesTrainOneModel(t *testing.T) {
 			cmd := gomlxtest.Command(t, "GOMLX_BACKEND="+config, resultVariable+"="+path, "NCCL_SOCKET_IFNAME=lo",
 				"NCCL_MULTI_RANK_GPU_ENABLE=1", "NCCL_NVLS_ENABLE=0", "NCCL_DEBUG=INFO", "NCCL_DEBUG_SUBSYS=REG", "NCCL_DEBUG_FILE="+path+".log")
 			if i < 2 {
-				cmd.Env = append(cmd.Env, fmt.Sprint("RANK=", i), "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", "SEGALLOC_SECRET="+dir)
+				// The job's name gives it a port of its own, since the back ends' jobs run side by side.
+				cmd.Env = append(cmd.Env, fmt.Sprint("RANK=", i), "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", "SEGALLOC_JOB="+dir, "SEGALLOC_SECRET="+dir)
 			}
 			wg.Go(func() {
 				output, err := cmd.CombinedOutput()
