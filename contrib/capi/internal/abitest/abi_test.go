@@ -32,9 +32,14 @@ const (
 var (
 	strict = []string{"-O1", "-Wall", "-Wextra", "-Werror", "-pedantic"}
 	prefix string // where the library is installed
+	rustc  string // This is the path of the Rust compiler, or empty if there is none.
 )
 
 func TestMain(m *testing.M) {
+	// rustup looks for its compilers in the home directory, which testenv replaces, so the compiler is found first.
+	if root, err := exec.Command("rustc", "--print", "sysroot").Output(); err == nil {
+		rustc = filepath.Join(strings.TrimSpace(string(root)), "bin", "rustc")
+	}
 	testenv.Run(func() {
 		prefix = filepath.Join(os.TempDir(), "prefix")
 		if err := install(prefix); err != nil {

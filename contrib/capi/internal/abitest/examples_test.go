@@ -2,7 +2,6 @@ package abitest
 
 import (
 	"os"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -22,11 +21,11 @@ func TestTheCExample(t *testing.T) {
 }
 
 func TestTheRustExample(t *testing.T) {
-	if _, err := exec.LookPath("rustc"); err != nil {
-		t.Skip(err)
+	if rustc == "" {
+		t.Skip("there is no Rust compiler")
 	}
 	program := filepath.Join(t.TempDir(), "program")
-	run(t, ".", "rustc", "--edition=2021", "-Dwarnings", "-L", prefix+"/lib", "-Clink-arg=-Wl,-rpath,"+prefix+"/lib", "-o", program, module+"/example/main.rs")
+	run(t, ".", rustc, "--edition=2021", "-Dwarnings", "-L", prefix+"/lib", "-Clink-arg=-Wl,-rpath,"+prefix+"/lib", "-o", program, module+"/example/main.rs")
 	output := run(t, ".", program, "host")
 	assert.Contains(t, output, "the second block has the first one's address: true\n")
 	assert.Contains(t, output, "cannot allocate 2 GiB under a limit of 1 GiB")
