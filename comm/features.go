@@ -25,7 +25,8 @@ const (
 	RegisterNothing
 )
 
-// Features is what an engine's ranks have agreed on, and what the engine can do beyond [Engine]. The zero Features is always safe to claim.
+// Features is what an engine's ranks have agreed on, and what the engine can do beyond [Engine].
+// The zero Features claims no extra ability, and registers all memory. An engine that is built on NVLS must choose its Registration.
 type Features struct {
 	Registration Registration
 
