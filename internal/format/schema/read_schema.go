@@ -267,18 +267,6 @@ func (w *walker) traces(snap *snapshot.Snapshot, lists tree.Value, byDevice map[
 	snap.IdleDevices = max(w.doc.Len(lists)-devicesInUse(snap), 0)
 }
 
-// events reads a device's trace. An event that has no number of its own follows the one before it.
-func (w *walker) events(list tree.Value, ordinal int) []trace.Event {
-	r := &record{walker: w, what: "an event"}
-	var seq uint64
-	return each(w, list, func(e *trace.Event, v tree.Value) {
-		e.Device, e.Seq = ordinal, seq+1
-		r.load(v)
-		r.event(e)
-		seq = e.Seq
-	})
-}
-
 func (r *record) event(e *trace.Event) {
 	name := r.text(keyAction, required)
 	if e.Action = trace.ActionNamed(name); name == e.Action.String() {

@@ -41,7 +41,7 @@ func (w *walker) stack(v tree.Value) *trace.Stack {
 		return nil
 	}
 	stack, met := w.stacks.byList[v]
-	if !met && w.spend(entryCost) {
+	if !met && !w.frozen && w.spend(entryCost) {
 		stack = w.newStack(v)
 		w.stacks.byList[v] = stack
 	}

@@ -20,8 +20,11 @@ type walker struct {
 	doc *tree.Doc
 	err error
 
-	stacks stackSet
-	extras extraSet
+	stacks   stackSet
+	extras   extraSet
+	patterns patterns
+	// frozen marks a copy that may only call quickEvent, and then changes nothing that it shares.
+	frozen bool
 }
 
 // entryCost is about what an entry of a map takes, beside what it points to.
@@ -72,7 +75,7 @@ func each[T any](w *walker, list tree.Value, read func(*T, tree.Value)) []T {
 	if n == 0 || list.Kind() != tree.List || !w.spend(n*int(unsafe.Sizeof(item))) {
 		return nil
 	}
-	items := make([]T, n)
+	items := tree.Make[T](n)
 	for i, v := range w.doc.Items(list) {
 		if read(&items[i], v); w.err != nil {
 			return nil

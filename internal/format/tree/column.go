@@ -51,7 +51,7 @@ func (s *slab[T]) chunk(have int, b *budget.Budget) *[ChunkSize]T {
 		if !b.Spend(n * int(unsafe.Sizeof(s.rest[0]))) {
 			n = 1
 		}
-		s.rest = make([][ChunkSize]T, n)
+		s.rest = Make[[ChunkSize]T](n)
 	}
 	chunk := &s.rest[0]
 	s.rest = s.rest[1:]

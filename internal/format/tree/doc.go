@@ -169,6 +169,16 @@ func (d *Doc) Part(v Value, i int) (keys, values []Value) {
 	return d.words(run(words[0])), words[1:]
 }
 
+// SmallDict returns the keys and values of v, if it is a dict of one run.
+func (d *Doc) SmallDict(v Value) (keys, values []Value, ok bool) {
+	r := run(d.Contents(v).payload())
+	if v.Kind() != Dict || r == 0 || r&chainFlag != 0 {
+		return nil, nil, false
+	}
+	words := d.words(r)
+	return d.words(run(words[0])), words[1:], true
+}
+
 // Len returns the number of items or pairs in a container, and 0 for another kind.
 func (d *Doc) Len(v Value) (n int) {
 	if v.Kind() < List {

@@ -85,6 +85,14 @@ func (v Value) Name() uint64 {
 // Small returns the value of an integer of up to 60 bits.
 func Small(n int64) Value { return pack(Int, uint64(n)) }
 
+// Small returns v if it is of kind Int, and otherwise 0.
+func (v Value) Small() int64 {
+	if v.Kind() != Int {
+		return 0
+	}
+	return int64(v) >> valueBits
+}
+
 // Int returns the value of n.
 func (d *Doc) Int(n int64) Value {
 	if n<<valueBits>>valueBits == n {
