@@ -84,7 +84,7 @@ bench-memory:
 
 # The snapshot tool, beside Python's pickle, and the viewer in Chromium.
 bench-snapshots:
-	$(GO) test -run '^$$' -bench Million -benchtime 3x -p 1 ./snapshot/...
+	$(GO) test -run '^$$' -bench Million -benchtime 3x -p 1 ./snapshot/... ./internal/analysis
 	$(GO) test -C e2e -run '^$$' -bench Million -benchtime 3x ./viewer
 	$(GO) run ./bench/snapshots
 
