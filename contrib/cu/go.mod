@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/ebitengine/purego v0.11.3
-	github.com/segalloc/segalloc v0.0.0-20270102114517-e20b733641eb
+	github.com/segalloc/segalloc v0.0.0-20270102121516-74eda9c26f56
 	github.com/stretchr/testify v1.12.1
 	gorgonia.org/cu v0.9.6
 )

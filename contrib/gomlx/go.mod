@@ -9,7 +9,7 @@ require (
 	github.com/gomlx/go-xla v0.4.47
 	github.com/gomlx/gomlx v0.28.52
 	github.com/schollz/progressbar/v3 v3.19.0
-	github.com/segalloc/segalloc v0.0.0-20270102114517-e20b733641eb
+	github.com/segalloc/segalloc v0.0.0-20270102121516-74eda9c26f56
 	github.com/stretchr/testify v1.12.1
 	golang.org/x/sys v0.50.0
 )

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/google/btree v1.1.3
-	github.com/segalloc/segalloc v0.0.0-20270102114517-e20b733641eb
+	github.com/segalloc/segalloc v0.0.0-20270102121516-74eda9c26f56
 	github.com/stretchr/testify v1.12.1
 	go4.org/unsafe/assume-no-moving-gc v0.0.0-20231121144256-b99613f794b6
 	gorgonia.org/gorgonia v0.9.18
