@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/device/cuda"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/fanout"
 )
 
 // Devices is several open devices, for a process that drives them all.
@@ -49,13 +49,7 @@ func (d Devices) Hooks() []*hooks.Hooks {
 
 // Close closes their communicators side by side, since ranks may wait for each other, and then the devices.
 func (d Devices) Close() error {
-	errs := make([]error, len(d))
-	var wg sync.WaitGroup
-	for i, h := range d.Hooks() {
-		wg.Go(func() { errs[i] = h.Close(context.Background()) })
-	}
-	wg.Wait()
-	err := errors.Join(errs...)
+	err := fanout.All(d.Hooks(), func(h *hooks.Hooks) error { return h.Close(context.Background()) })
 	for _, m := range d {
 		err = errors.Join(err, m.Close())
 	}

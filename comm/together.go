@@ -8,9 +8,9 @@ import (
 	"sync"
 
 	"github.com/segalloc/segalloc/alloc"
-	"github.com/segalloc/segalloc/comm/internal/fanout"
 	"github.com/segalloc/segalloc/comm/overlap"
 	"github.com/segalloc/segalloc/internal/deviceorder"
+	"github.com/segalloc/segalloc/internal/fanout"
 )
 
 // Call is one rank's [Comm.Batch].

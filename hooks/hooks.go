@@ -2,7 +2,6 @@ package hooks
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"runtime/debug"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/internal/deviceorder"
+	"github.com/segalloc/segalloc/internal/fanout"
 	"github.com/segalloc/segalloc/internal/friend"
 	"github.com/segalloc/segalloc/internal/oplog"
 	"github.com/segalloc/segalloc/snapshot"
@@ -265,12 +265,5 @@ func (h *Hooks) Close(ctx context.Context) error {
 	h.mu.Lock()
 	h.closed = true
 	h.mu.Unlock()
-	all := h.all()
-	errs := make([]error, len(all))
-	var wg sync.WaitGroup
-	for i, at := range all {
-		wg.Go(func() { errs[i] = at.Close(ctx) })
-	}
-	wg.Wait()
-	return errors.Join(errs...)
+	return fanout.All(h.all(), func(at *Attachment) error { return at.Close(ctx) })
 }

@@ -8,8 +8,8 @@ import (
 
 	"github.com/segalloc/segalloc/alloc"
 	"github.com/segalloc/segalloc/comm"
-	"github.com/segalloc/segalloc/comm/internal/fanout"
 	"github.com/segalloc/segalloc/hooks"
+	"github.com/segalloc/segalloc/internal/fanout"
 )
 
 // Check returns an error unless each of the hooks can be a rank of one group.

@@ -1,5 +1,5 @@
-// Package fanout makes one call for each rank at the same time, since the ranks of a group wait for each other.
-// It stands in for errgroup, which package comm may not depend on.
+// Package fanout makes several calls at the same time, for calls that may wait for each other, as those of a group's ranks do.
+// It stands in for errgroup, which the allocator, the hooks and package comm may not depend on.
 package fanout
 
 import (
